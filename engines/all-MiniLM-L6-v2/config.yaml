@@ -1,0 +1,21 @@
+# Sentence embeddings, from sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0) in Xenova's export.
+source: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+
+# One context in each group, so that traffic moving between `sentence` and `paragraph` makes it
+# switch, which shows in /metrics. For throughput, leave this out: the default is one a lane.
+contexts: 1
+
+# Ranges are [min, opt, max].
+profiles:
+  - name: query
+    strategy: static
+    dims: {batch_size: [1, 1, 32], sequence_length: [1, 8, 16]}
+  - name: sentence
+    strategy: on_profile_change
+    dims: {batch_size: [1, 4, 8], sequence_length: [17, 32, 64]}
+  - name: paragraph
+    strategy: on_profile_change
+    dims: {batch_size: [1, 4, 8], sequence_length: [65, 128, 128]}
+  - name: document
+    strategy: user_managed
+    dims: {batch_size: [1, 1, 4], sequence_length: [129, 256, 512]}

@@ -1,0 +1,8 @@
+"""An inference server that schedules device memory.
+
+The public interface is the `trtserve` command and its HTTP routes; the modules are internal.
+"""
+
+from importlib.metadata import version
+
+__version__ = version("trtserve")

@@ -1,0 +1,5 @@
+import sys
+
+from trtserve.cli.main import main
+
+sys.exit(main())

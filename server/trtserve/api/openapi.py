@@ -1,0 +1,66 @@
+"""Adds inference to the OpenAPI document. FastAPI can't: the route isn't one of its own."""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from trtserve.api.schemas import Error, InferenceRequest, InferenceResponse
+from trtserve.protocol.request import HEADER_LENGTH
+
+_REFERENCE = "#/components/schemas/{model}"
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_JSON_LENGTH = {
+    "description": "With binary tensors: the length of the JSON. Their bytes follow it, in order.",
+    "schema": {"type": "integer", "minimum": 1},
+}
+_EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
+_ERRORS = {
+    "400": "The request is malformed, or the model refused it.",
+    "404": "No such model or version is ready.",
+    "413": "The body is larger than --max-request-size.",
+    "500": "The server failed.",
+    "501": "The request uses an extension that the server lacks.",
+    "503": "The queue is full, the timeout passed, or the memory budget is too small.",
+}
+
+
+def add_inference(document: dict[str, Any]) -> None:
+    _, definitions = models_json_schema(
+        [(model, "validation") for model in (InferenceRequest, InferenceResponse, Error)],
+        ref_template=_REFERENCE,
+    )
+    document["components"]["schemas"] |= definitions["$defs"]
+    document["paths"]["/v2/models/{name}/infer"] = _operation("infer", ["name"])
+    document["paths"]["/v2/models/{name}/versions/{version}/infer"] = _operation(
+        "infer_version", ["name", "version"]
+    )
+
+
+def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in path_parameters
+    ]
+    success = {
+        "description": "The outputs.",
+        "headers": {HEADER_LENGTH: _JSON_LENGTH},
+        "content": _json(InferenceResponse) | _BINARY,
+    }
+    errors = {
+        code: {"description": text, "content": _json(Error)} for code, text in _ERRORS.items()
+    }
+    request = _json(InferenceRequest, example=_EXAMPLE) | _BINARY
+    return {
+        "post": {
+            "summary": "Infer",
+            "operationId": operation_id,
+            "parameters": [*parameters, {"name": HEADER_LENGTH, "in": "header", **_JSON_LENGTH}],
+            "requestBody": {"required": True, "content": request},
+            "responses": {"200": success, **errors},
+        }
+    }
+
+
+def _json(model: type, **more: object) -> dict[str, Any]:
+    schema = {"$ref": _REFERENCE.format(model=model.__name__)}
+    return {"application/json": {"schema": schema, **more}}

@@ -1,0 +1,106 @@
+"""The bodies of the HTTP routes. Those of inference only describe it: protocol/ does the work."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from trtserve.profiles import Strategy
+from trtserve.tensors import DTYPES
+
+_DATATYPE = Field(json_schema_extra={"enum": list(DTYPES)})
+_BINARY_SIZE = Field(None, ge=0, description="In place of `data`: its bytes after the JSON.")
+
+
+class Error(BaseModel):
+    error: str
+
+
+class Live(BaseModel):
+    live: Literal[True] = True
+
+
+class Ready(BaseModel):
+    ready: Literal[True] = True
+
+
+class ModelReady(Ready):
+    name: str
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str = _DATATYPE
+    shape: list[int] = Field(description="-1 is a dynamic axis.")
+
+
+class BatchingMetadata(BaseModel):
+    enabled: bool
+    reason: str
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
+    outputs: list[TensorMetadata]
+    batching: BatchingMetadata
+
+
+class TensorParameters(BaseModel):
+    binary_data_size: int | None = _BINARY_SIZE
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: str = _DATATYPE
+    shape: list[int]
+    data: list[Any] | None = Field(
+        None, description="Row-major; flat, or in a request nested. NaN and Infinity are bare."
+    )
+    parameters: TensorParameters | None = None
+
+
+class OutputParameters(BaseModel):
+    binary_data: bool = False
+
+
+class RequestedOutput(BaseModel):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class RequestParameters(BaseModel):
+    binary_data_output: bool = Field(False, description="All outputs in binary, if none is listed.")
+    explain: bool = Field(False, description="Say how the request was run.")
+    timeout: int = Field(0, ge=0, description="Microseconds that it may wait in the queue.")
+
+
+class InferenceRequest(BaseModel):
+    id: str | None = None
+    parameters: RequestParameters | None = None
+    inputs: list[Tensor]
+    outputs: list[RequestedOutput] | None = Field(None, description="Absent or empty: all.")
+
+
+class Explanation(BaseModel):
+    profile: str
+    strategy: Strategy
+    batch_rows: int
+    queue_us: int
+    compute_us: int
+
+
+class InferenceResponse(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: Explanation | None = None
+    outputs: list[Tensor]

@@ -1,0 +1,121 @@
+"""Reads an ONNX file's signature, and the names of its external weights."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from trtserve.backends.contract import ModelFile
+from trtserve.errors import ConfigError, UnsupportedModelError
+from trtserve.tensors import DATATYPES, Axis, Signature, TensorSpec
+
+# By protocol name, the element type's number in ONNX and in ONNX Runtime's C API alike.
+ELEMENT_TYPES = {
+    name: int(onnx.helper.np_dtype_to_tensor_dtype(dtype)) for dtype, name in DATATYPES.items()
+}
+_DATATYPES = {element_type: name for name, element_type in ELEMENT_TYPES.items()}
+
+# Before this IR version every weight had to be listed as an input, and none can be overridden.
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+def read_onnx_file(path: Path) -> ModelFile:
+    model = _parse(path)
+    if not all(output.type.WhichOneof("value") for output in model.graph.output):
+        model = onnx.shape_inference.infer_shapes(model)
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    weights |= {sparse.values.name for sparse in graph.sparse_initializer}
+    inputs = tuple(
+        _spec(path, "input", value, has_default=value.name in weights)
+        for value in graph.input
+        if value.name not in weights or model.ir_version >= _FIRST_IR_WITH_DEFAULTS
+    )
+    outputs = {value.name: _spec(path, "output", value) for value in graph.output}
+    signature = Signature(inputs, tuple(outputs.values()))
+    return ModelFile(path, signature, _external_files(path, model))
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
+    if content.startswith(b"version https://git-lfs"):
+        raise ConfigError(f"{path}: is a Git LFS pointer, not a model. Run `git lfs pull`")
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output:
+        raise ConfigError(
+            f"{path}: is not an ONNX model, or is cut short ({len(content)} bytes). "
+            "Export or download it again"
+        )
+    return model
+
+
+def _spec(
+    path: Path, role: str, value: onnx.ValueInfoProto, *, has_default: bool = False
+) -> TensorSpec:
+    is_optional = value.type.HasField("optional_type")
+    declared = value.type.optional_type.elem_type if is_optional else value.type
+    if not declared.HasField("tensor_type"):
+        kind = (declared.WhichOneof("value") or "unknown_type").replace("_", " ")
+        raise UnsupportedModelError(
+            f"{path}: {role} '{value.name}' is of {kind}, and the protocol carries only tensors. "
+            "Export the model with tensor inputs and outputs (for scikit-learn, zipmap=False)"
+        )
+    tensor = declared.tensor_type
+    if tensor.elem_type not in _DATATYPES:
+        names = {number: name for name, number in onnx.TensorProto.DataType.items()}
+        raise UnsupportedModelError(
+            f"{path}: {role} '{value.name}' holds {names.get(tensor.elem_type, tensor.elem_type)}, "
+            "for which the protocol has no datatype. Cast it inside the model"
+        )
+    axes = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, _DATATYPES[tensor.elem_type], axes, is_optional or has_default)
+
+
+def _axis(dim: onnx.TensorShapeProto.Dimension) -> Axis:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return Axis(dim.dim_value)
+    # Exporters write these for "no name"; two such axes have nothing in common.
+    return Axis(None, None if dim.dim_param in ("", "?", "-1", "None") else dim.dim_param)
+
+
+def _external_files(path: Path, model: onnx.ModelProto) -> tuple[str, ...]:
+    tensors = [*_graph_tensors(model.graph)]
+    for function in model.functions:
+        tensors += _node_tensors(function.node)
+    names = {
+        entry.value
+        for tensor in tensors
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ConfigError(
+                f"{path}: its weights '{name}' lie outside its folder. "
+                "Save the model again with its external data beside it"
+            )
+    return tuple(sorted(names))
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _node_tensors(graph.node)
+
+
+def _node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.TENSOR:
+                yield attribute.t
+            elif attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _graph_tensors(attribute.g)

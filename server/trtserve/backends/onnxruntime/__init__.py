@@ -1,0 +1,1 @@
+"""ONNX Runtime on the CPU, run inside blocks that the server owns."""

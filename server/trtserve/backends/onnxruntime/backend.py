@@ -1,0 +1,90 @@
+"""The backend: it compiles by saving the optimised graph, and loads that as a session."""
+
+import platform
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from trtserve.backends.contract import (
+    DEFAULT_LANE_COUNT,
+    Capabilities,
+    DeviceGauges,
+    DeviceInfo,
+    ModelFile,
+)
+from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnxruntime import host
+from trtserve.backends.onnxruntime.c_api import OrtError
+from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
+from trtserve.backends.onnxruntime.environment import environment
+from trtserve.errors import TrtserveError, UnsupportedModelError
+from trtserve.memory.budget import Reservation
+from trtserve.memory.ledger import Kind
+from trtserve.profiles import Profile, Strategy
+from trtserve.tensors import DTYPES, Signature
+
+_MODEL_NAME = "model.onnx"
+_WEIGHTS_NAME = "weights.bin"
+
+
+class OnnxRuntimeBackend:
+    def __init__(self, lane_count: int | None) -> None:
+        self._limits = host.HostLimits()
+        cores = self._limits.cores()
+        lanes = lane_count or min(cores, DEFAULT_LANE_COUNT)
+        self.device = DeviceInfo("cpu", platform.machine(), None, lanes)
+        self._env = environment()
+        self._env.start(helper_threads=max(cores - lanes, 0))
+        self.allocator = host.HostAllocator()
+        self.capabilities = Capabilities(
+            name="onnxruntime",
+            version=self._env.api.version,
+            platform="onnxruntime_onnx",
+            file_suffixes=frozenset({".onnx"}),
+            datatypes=frozenset(DTYPES),
+            strategies=frozenset(Strategy),
+        )
+        self._resident_at_start_bytes = host.resident_bytes()
+
+    def gauges(self) -> DeviceGauges:
+        growth_bytes = max(host.resident_bytes() - self._resident_at_start_bytes, 0)
+        return DeviceGauges(*self._limits.total_and_free_bytes(), observed_bytes=growth_bytes)
+
+    def stream(self) -> AbstractContextManager[None]:
+        return nullcontext()  # on the CPU a thread is its own stream
+
+    def inspect(self, path: Path) -> ModelFile:
+        return read_onnx_file(path)
+
+    def build_key(self, profiles: Sequence[Profile]) -> str:
+        """Without the profiles: one optimised graph runs every shape."""
+        return f"{self.capabilities.name} {self.capabilities.version} {platform.machine()}"
+
+    def compile(self, file: ModelFile, profiles: Sequence[Profile], folder: Path) -> None:
+        try:
+            self._env.save_optimized(file.path, folder / _MODEL_NAME, _WEIGHTS_NAME)
+        except OrtError as error:
+            raise UnsupportedModelError(
+                f"{file.path}: ONNX Runtime {self.capabilities.version} can't load it. Export it "
+                f"again with operators and an opset that it supports. It says: {error}"
+            ) from None
+        finally:
+            host.release_freed_heap()
+
+    def load(
+        self, folder: Path, signature: Signature, reservation: Reservation
+    ) -> OnnxRuntimeEngine:
+        # The optimised graph is what a session holds. The source's size can be far from it
+        # (casts of weights are folded), and our allocator sees only the prepacked weights.
+        size_bytes = sum(path.stat().st_size for path in folder.iterdir())
+        weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
+        try:
+            session = self._env.create_session(folder / _MODEL_NAME)
+        except OrtError as error:
+            weights.free()
+            raise TrtserveError(f"ONNX Runtime can't load the compiled model: {error}") from None
+        finally:
+            host.release_freed_heap()
+        if (folder / _WEIGHTS_NAME).exists():
+            host.make_resident((folder / _WEIGHTS_NAME).resolve())
+        return OnnxRuntimeEngine(self._env, self.allocator, session, signature, weights)

@@ -1,0 +1,155 @@
+/* An OrtAllocator that makes a run live inside a block of the caller's, as TensorRT's
+ * set_device_memory does.
+ *
+ * Between block_begin and block_end, the calling thread's allocations are cut from its block,
+ * first fit from the lowest address. So the highest offset reached doesn't depend on the block's
+ * size, and is the size that the same run needs next time. All other allocations go to ONNX
+ * Runtime's default allocator. The state is per thread, so there are no locks.
+ *
+ * It is C because callbacks in Python wait for the GIL hundreds of times a run, and can't refuse.
+ */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
+
+/* ONNX Runtime's kernels assume this alignment, and a few read a little past a buffer's end. */
+#define ALIGNMENT ((size_t)64)
+#define TOO_LARGE (SIZE_MAX / 2)
+
+/* The layout that version 18 of ONNX Runtime's C API reads. */
+typedef struct Allocator {
+    uint32_t version;
+    void *(*alloc)(struct Allocator *, size_t);
+    void (*free)(struct Allocator *, void *);
+    const void *(*info)(const struct Allocator *);
+    void *(*reserve)(struct Allocator *, size_t);
+} Allocator;
+
+/* Stands in the first ALIGNMENT bytes of every span, whether in use or a hole. */
+typedef struct Span {
+    size_t span_bytes;
+    size_t asked_bytes;
+    struct Span *next_hole;
+} Span;
+
+/* Mirrored in blocks.py. */
+typedef struct {
+    size_t needed_bytes; /* above the block's size if an allocation was refused */
+    size_t peak_live_bytes;
+    size_t live_bytes;
+} Usage;
+
+typedef struct {
+    char *base; /* NULL outside a run */
+    size_t size_bytes;
+    size_t top_bytes; /* everything from here up is free */
+    Span *holes;      /* below the top, in address order, never adjacent */
+    Usage usage;
+} Block;
+
+static _Thread_local Block current;
+static Allocator *fallback;
+
+static char *end_of(Span *span) { return (char *)span + span->span_bytes; }
+
+static Span *cut_from_hole(Block *block, size_t span_bytes) {
+    for (Span **link = &block->holes; *link; link = &(*link)->next_hole) {
+        Span *hole = *link;
+        if (hole->span_bytes < span_bytes) continue;
+        *link = hole->next_hole;
+        if (hole->span_bytes > span_bytes) {
+            Span *rest = (Span *)((char *)hole + span_bytes);
+            *rest = (Span){hole->span_bytes - span_bytes, 0, hole->next_hole};
+            *link = rest;
+        }
+        return hole;
+    }
+    return NULL;
+}
+
+static Span *cut_from_top(Block *block, size_t span_bytes) {
+    size_t needed_bytes = block->top_bytes + span_bytes + ALIGNMENT;
+    if (needed_bytes > block->usage.needed_bytes) block->usage.needed_bytes = needed_bytes;
+    if (needed_bytes > block->size_bytes) return NULL;
+    Span *span = (Span *)(block->base + block->top_bytes);
+    block->top_bytes += span_bytes;
+    return span;
+}
+
+static void *block_alloc(Allocator *self, size_t size) {
+    (void)self;
+    Block *block = &current;
+    if (!block->base) return fallback->alloc(fallback, size);
+    if (size > TOO_LARGE) size = TOO_LARGE;
+
+    size_t span_bytes = ALIGNMENT + (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    Span *span = cut_from_hole(block, span_bytes);
+    if (!span) span = cut_from_top(block, span_bytes);
+    /* ONNX Runtime would crash on NULL; a refusal has to be a C++ exception. Its own allocator
+     * throws one when asked for half the address space. */
+    if (!span) return fallback->alloc(fallback, TOO_LARGE);
+
+    *span = (Span){span_bytes, size, NULL};
+    Usage *usage = &block->usage;
+    usage->live_bytes += size;
+    if (usage->live_bytes > usage->peak_live_bytes) usage->peak_live_bytes = usage->live_bytes;
+    return (char *)span + ALIGNMENT;
+}
+
+static void block_free(Allocator *self, void *pointer) {
+    (void)self;
+    Block *block = &current;
+    if (!block->base || (uintptr_t)pointer - (uintptr_t)block->base >= block->size_bytes) {
+        fallback->free(fallback, pointer);
+        return;
+    }
+    Span *span = (Span *)((char *)pointer - ALIGNMENT);
+    block->usage.live_bytes -= span->asked_bytes;
+
+    Span **link = &block->holes;
+    while (*link && end_of(*link) < (char *)span) link = &(*link)->next_hole;
+    Span *next = *link;
+    if (next && end_of(next) == (char *)span) { /* join the hole below */
+        next->span_bytes += span->span_bytes;
+        span = next;
+        next = span->next_hole;
+    }
+    if (next && end_of(span) == (char *)next) { /* join the hole above */
+        span->span_bytes += next->span_bytes;
+        next = next->next_hole;
+    }
+    if (end_of(span) == block->base + block->top_bytes) {
+        block->top_bytes -= span->span_bytes;
+        *link = NULL;
+    } else {
+        span->next_hole = next;
+        *link = span;
+    }
+}
+
+static const void *block_info(const Allocator *self) {
+    (void)self;
+    return fallback->info(fallback);
+}
+
+/* Called once, before any session exists. */
+EXPORT Allocator *block_allocator(Allocator *default_allocator) {
+    static Allocator allocator = {18, block_alloc, block_free, block_info, block_alloc};
+    fallback = default_allocator;
+    return &allocator;
+}
+
+/* Starts empty, whatever a failed run left behind. */
+EXPORT void block_begin(char *base, size_t size_bytes) {
+    current = (Block){.base = base, .size_bytes = size_bytes};
+}
+
+EXPORT Usage block_end(void) {
+    current.base = NULL;
+    return current.usage;
+}

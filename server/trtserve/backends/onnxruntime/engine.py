@@ -1,0 +1,163 @@
+"""One session as an engine. A context is nothing but the block in which the session runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from ctypes import Array as CArray
+from ctypes import c_char_p, c_void_p
+
+from trtserve.backends.contract import BlockTooSmallError, RunResult
+from trtserve.backends.onnxruntime import blocks, values
+from trtserve.backends.onnxruntime.c_api import OrtError
+from trtserve.backends.onnxruntime.environment import Environment
+from trtserve.backends.onnxruntime.host import HostAllocator, release_freed_heap
+from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.memory.budget import Block, Reservation
+from trtserve.memory.ledger import Kind
+from trtserve.profiles import Strategy
+from trtserve.tensors import DTYPES, Array, InputShapes, Shape, Signature
+
+_ALIGNMENT_BYTES = 64
+
+
+class OnnxRuntimeEngine:
+    context_state_bytes = 0
+
+    def __init__(
+        self,
+        env: Environment,
+        allocator: HostAllocator,
+        session: int,
+        signature: Signature,
+        weights: Block,
+    ) -> None:
+        self._env = env
+        self._allocator = allocator
+        self._session = session
+        self._weights = weights
+        self._datatypes = {spec.name: spec.datatype for spec in signature.inputs}
+        self._outputs = signature.outputs
+        self._output_names = _c_strings([spec.name for spec in signature.outputs])
+
+    def activation_bytes(self, profile: int) -> None:
+        return None
+
+    def io_bytes(self, shapes: InputShapes) -> int:
+        """Inputs only: outputs are made inside the activation block."""
+        return sum(self._slot_bytes(name, shape) for name, shape in shapes)
+
+    def create_context(
+        self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation
+    ) -> "OnnxRuntimeContext":
+        context = OnnxRuntimeContext(self)
+        context.select_profile(profile, block_bytes, reservation)
+        return context
+
+    def close(self) -> None:
+        self._env.api.release_session(self._session)
+        release_freed_heap()
+        self._weights.free()
+
+    def run(
+        self, shapes: InputShapes, parts: Mapping[str, Sequence[Array]], io: Block, block: Block
+    ) -> RunResult:
+        inputs = (c_void_p * len(shapes))()
+        failure = None
+        blocks.begin(block.address, block.size_bytes)
+        try:
+            self._gather(shapes, parts, io, inputs)
+            outputs = self._run_session([name for name, _ in shapes], inputs)
+        except OrtError as error:
+            failure = str(error)
+        finally:
+            for value in inputs:
+                self._env.api.release_value(value)
+            usage = blocks.end()
+
+        if usage.needed_bytes > block.size_bytes:
+            raise BlockTooSmallError(usage.needed_bytes)
+        if failure is not None:
+            # The session loaded, so what is left to go wrong is the values and their shapes.
+            raise InvalidRequestError(failure)
+        if usage.live_bytes:
+            raise TrtserveError("an operator kept activation memory after its run")
+        return RunResult(outputs, usage.needed_bytes, usage.peak_live_bytes)
+
+    def _gather(
+        self,
+        shapes: InputShapes,
+        parts: Mapping[str, Sequence[Array]],
+        io: Block,
+        inputs: "CArray[c_void_p]",
+    ) -> None:
+        assert io.address is not None
+        mapping, offset = self._allocator.mapping(io.address), 0
+        for index, (name, shape) in enumerate(shapes):
+            datatype = self._datatypes[name]
+            if datatype == "BYTES":
+                inputs[index] = values.string_tensor(self._env, shape, parts[name])
+                continue
+            mapping.seek(offset)
+            size_bytes = sum(map(mapping.write, parts[name]))  # type: ignore[arg-type]
+            inputs[index] = values.tensor_at(
+                self._env, io.address + offset, size_bytes, datatype, shape
+            )
+            offset += self._slot_bytes(name, shape)
+
+    def _run_session(self, names: list[str], inputs: "CArray[c_void_p]") -> dict[str, Array]:
+        api, results = self._env.api, (c_void_p * len(self._outputs))()
+        try:
+            api.run(
+                self._session,
+                None,
+                _c_strings(names),
+                inputs,
+                len(inputs),
+                self._output_names,
+                len(results),
+                results,
+            )
+            return {
+                spec.name: array
+                for spec, value in zip(self._outputs, results, strict=True)
+                if (array := values.copy_out(api, value, spec)) is not None
+            }
+        finally:
+            # They lie in the block, so they must go before it ends.
+            for value in results:
+                api.release_value(value)
+
+    def _slot_bytes(self, name: str, shape: Shape) -> int:
+        datatype = self._datatypes[name]
+        if datatype == "BYTES":  # ONNX Runtime keeps strings on the heap
+            return 0
+        size_bytes = math.prod(shape) * DTYPES[datatype].itemsize
+        return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+
+class OnnxRuntimeContext:
+    def __init__(self, engine: OnnxRuntimeEngine) -> None:
+        self._engine = engine
+        self.blocks: list[Block] = []
+
+    def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
+        if block_bytes != sum(block.size_bytes for block in self.blocks):
+            self.close()
+            self.blocks = [reservation.allocate(block_bytes, Kind.ACTIVATION)]
+
+    def run(
+        self,
+        shapes: InputShapes,
+        parts: Mapping[str, Sequence[Array]],
+        io: Block,
+        lease: Block | None,
+    ) -> RunResult:
+        return self._engine.run(shapes, parts, io, lease or self.blocks[0])
+
+    def close(self) -> None:
+        held, self.blocks = self.blocks, []
+        for block in held:
+            block.free()
+
+
+def _c_strings(names: list[str]) -> "CArray[c_char_p]":
+    return (c_char_p * len(names))(*map(str.encode, names))

@@ -1,0 +1,80 @@
+"""ONNX Runtime's environment, and the sessions made in it."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtserve.backends.onnxruntime import blocks
+from trtserve.backends.onnxruntime.c_api import Api, encode_path, pointer_from
+
+_LOG_FATAL_ONLY = 4  # errors come back as statuses; logging them too would let callers flood stderr
+_OPTIMIZE_EXTENDED = 2  # all but the layouts that tie a model to this processor
+_DEVICE_ALLOCATOR = _DEFAULT_MEMORY = 0
+
+
+class Environment:
+    """One thread pool and our allocator, for every session. It lasts as long as the process."""
+
+    def __init__(self) -> None:
+        self.api = api = Api()
+        self.default_allocator = pointer_from(api.get_default_allocator)
+        self.memory_info = pointer_from(
+            api.create_cpu_memory_info, _DEVICE_ALLOCATOR, _DEFAULT_MEMORY
+        )
+        self._env = 0
+
+    def start(self, helper_threads: int) -> None:
+        """Helpers join whichever lane is running. The library heeds only the first call."""
+        if self._env:
+            return
+        api = self.api
+        options = pointer_from(api.create_threading_options)
+        api.set_global_intra_op_threads(options, helper_threads + 1)  # it counts the caller
+        api.set_global_inter_op_threads(options, 1)
+        api.set_global_spin_control(options, 0)
+        self._env = pointer_from(
+            api.create_env_with_global_thread_pools, _LOG_FATAL_ONLY, b"trtserve", options
+        )
+        api.release_threading_options(options)
+        api.disable_telemetry_events(self._env)
+        api.register_allocator(self._env, blocks.create_allocator(self.default_allocator))
+
+    def create_session(self, path: Path) -> int:
+        with self._session_options() as options:
+            return pointer_from(self.api.create_session, self._env, encode_path(path), options)
+
+    def save_optimized(self, source: Path, target: Path, weights_name: str) -> None:
+        """Large weights go into a file beside `target`, which later sessions map."""
+        api = self.api
+        with self._session_options() as options:
+            api.set_graph_optimization_level(options, _OPTIMIZE_EXTENDED)
+            api.set_optimized_model_file_path(options, encode_path(target))
+            api.add_session_config_entry(options, b"session.disable_prepacking", b"1")
+            api.add_session_config_entry(
+                options,
+                b"session.optimized_model_external_initializers_file_name",
+                weights_name.encode(),
+            )
+            api.release_session(
+                pointer_from(api.create_session, self._env, encode_path(source), options)
+            )
+
+    @contextmanager
+    def _session_options(self) -> Iterator[int]:
+        api = self.api
+        options = pointer_from(api.create_session_options)
+        try:
+            api.disable_per_session_threads(options)
+            api.add_session_config_entry(options, b"session.use_env_allocators", b"1")
+            # Either would keep activation memory of its own, which the ledger can't see.
+            api.disable_cpu_mem_arena(options)
+            api.disable_mem_pattern(options)
+            yield options
+        finally:
+            api.release_session_options(options)
+
+
+@functools.cache
+def environment() -> Environment:
+    return Environment()

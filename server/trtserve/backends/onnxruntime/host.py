@@ -1,0 +1,128 @@
+"""The host as a device: its memory, and how much of it and of its cores this process may use."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from trtserve.errors import OutOfMemoryError
+
+_MADV_POPULATE_READ = 22
+
+
+class HostAllocator:
+    """Each block is a mapping of its own, so freeing it gives the memory back to the system."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[int, mmap.mmap] = {}
+
+    def allocate(self, size_bytes: int) -> int:
+        try:
+            mapping = _private_mapping(size_bytes)
+        except OSError as error:
+            raise OutOfMemoryError(
+                f"the host refused {size_bytes} bytes of memory: {error.strerror}"
+            ) from None
+        # Touch every page: memory that is in the books is really held.
+        pages = np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE]
+        pages[:] = 0
+        address: int = pages.ctypes.data
+        self._mappings[address] = mapping
+        return address
+
+    def free(self, address: int) -> None:
+        self._mappings.pop(address).close()
+
+    def mapping(self, address: int) -> mmap.mmap:
+        return self._mappings[address]
+
+
+def _private_mapping(size_bytes: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size_bytes)
+    mapping = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # fewer page faults, where the kernel offers them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def release_freed_heap() -> None:
+    """glibc keeps what a load frees, which would stay resident outside the books."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def make_resident(path: Path) -> None:
+    """Reads in this process's mappings of a file, so that no request has to wait for the disk."""
+    if sys.platform != "linux":
+        return
+    madvise = ctypes.CDLL(None).madvise
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        if line.endswith(os.fsencode(path)):
+            start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
+            # Kernels before 5.14 refuse, and the pages then come in as they are used.
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_READ)
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class HostLimits:
+    """The machine's size, cut down by the affinity mask and by cgroups, v1 or v2."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def cores(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        for folder in self._cgroups("cpu"):
+            share = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+            if len(share) == 2:  # otherwise the quota is "max" or -1
+                cores = min(cores, math.ceil(share[0] / share[1]))
+        return cores
+
+    def total_and_free_bytes(self) -> tuple[int, int]:
+        memory = psutil.virtual_memory()
+        total_bytes, free_bytes = memory.total, memory.available
+        for folder in self._cgroups("memory"):
+            for limit_bytes in _numbers(folder, "memory.max", "memory.limit_in_bytes"):
+                # The cgroup's usage counter includes file cache, which the kernel gives up.
+                words = _words(folder / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                used_bytes = int(stat.get("anon") or stat.get("total_rss") or 0)
+                total_bytes = min(total_bytes, limit_bytes)
+                free_bytes = min(free_bytes, max(limit_bytes - used_bytes, 0))
+        return total_bytes, free_bytes
+
+    def _cgroups(self, controller: str) -> Iterator[Path]:
+        """This process's cgroup and those above it: a limit on any of them binds."""
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                for each in (group, *group.parents):
+                    yield self._root / "sys/fs/cgroup" / controllers / each
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    return [int(word) for name in names for word in _words(folder / name) if word.isdigit()]
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,134 @@
+"""`trtserve check`: validates what `serve` would be given, and prints it as understood."""
+
+import io
+import json
+from collections.abc import Mapping
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from trtserve.backends.contract import Backend
+from trtserve.backends.selection import open_backend
+from trtserve.cli.summary import describe_ranges, table
+from trtserve.config.files import read_document, read_settings
+from trtserve.config.model import ModelConfig
+from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.errors import ConfigError, TrtserveError, UnsupportedModelError
+from trtserve.repository.loader import compile_source
+from trtserve.repository.sources import CONFIG_NAMES, ModelSource, find_all, holds_model
+from trtserve.runtime.cache import BuildCache
+from trtserve.tensors import TensorSpec
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+Report = dict[str, Any]
+
+
+def check(
+    target: str, flags: Mapping[str, str | None], environ: Mapping[str, str], as_json: bool
+) -> bool:
+    try:
+        report, text = _check_target(target, flags, environ)
+    except ConfigError as error:
+        if not as_json:
+            raise TrtserveError(str(error)) from None  # a plain "no", not bad usage
+        report, text = {"valid": False, "error": str(error)}, ""
+    print(json.dumps(report, indent=2) if as_json else text)
+    return bool(report["valid"])
+
+
+def _check_target(
+    target: str, flags: Mapping[str, str | None], environ: Mapping[str, str]
+) -> tuple[Report, str]:
+    path = Path(target)
+    if path.suffix.lower() in _CONFIG_SUFFIXES and "://" not in target:
+        if _is_server_config(path):
+            config = load_server_config(path, flags, environ)
+            report, text = _check_models(find_all([], config, path), config)
+            settings = config.model_dump(mode="json", by_alias=True)
+            return report | {"config": settings}, f"{_yaml(settings)}\n\n{text}".strip()
+        model_config = read_settings(path, ModelConfig)
+        if path.name not in CONFIG_NAMES or not (model_config.source or holds_model(path.parent)):
+            settings = model_config.model_dump(mode="json", by_alias=True)
+            note = "# Valid on its own. Names and shapes are checked when it lies beside its model."
+            return {"valid": True, "config": settings}, f"{note}\n{_yaml(settings)}"
+        target = str(path.parent)
+
+    config = load_server_config(None, flags, environ)
+    if not (sources := find_all([target], config, None)):
+        raise ConfigError(f"{target}: holds no models. Expected NAME/1/model.onnx, or NAME.onnx")
+    return _check_models(sources, config)
+
+
+def _is_server_config(path: Path) -> bool:
+    """By which kind's keys it has more of. Two keys are in both, and a misspelt one in neither."""
+    keys = set(read_document(path))
+    server, model = (len(keys & set(schema.keys())) for schema in (ServerConfig, ModelConfig))
+    return server > model or (server == model and path.name not in CONFIG_NAMES)
+
+
+def _check_models(sources: list[ModelSource], config: ServerConfig) -> tuple[Report, str]:
+    backend = open_backend(config.device)
+    with closing(BuildCache(config.cache_dir)) as cache:
+        checked = [_check_model(source, config, backend, cache) for source in sources]
+    models = [report for report, _ in checked]
+    valid = all(model["status"] == "serves" for model in models)
+    return {"valid": valid, "models": models}, "\n\n".join(text for _, text in checked)
+
+
+def _check_model(
+    source: ModelSource, config: ServerConfig, backend: Backend, cache: BuildCache
+) -> tuple[Report, str]:
+    """It compiles the model: only the backend can say whether it takes every operator."""
+    report: Report = {"name": source.name, "version": source.version, "file": str(source.location)}
+    title = f"{source.name} version {source.version}"
+    try:
+        compiled = compile_source(source, config, backend, cache, nullcontext)
+    except ConfigError as error:
+        status = "unsupported" if isinstance(error, UnsupportedModelError) else "invalid"
+        return report | {"status": status, "error": str(error)}, f"{title}: {status}\n    {error}"
+
+    signature = compiled.signature
+    report |= {
+        "status": "serves",
+        "inputs": list(map(_tensor, signature.inputs)),
+        "outputs": list(map(_tensor, signature.outputs)),
+        "profiles": [
+            {"name": each.name, "strategy": each.strategy, "ranges": each.ranges}
+            for each in compiled.profiles
+        ],
+        "config": source.config.model_dump(mode="json", by_alias=True),
+    }
+    rows = [_tensor_row("input", spec) for spec in signature.inputs]
+    rows += [_tensor_row("output", spec) for spec in signature.outputs]
+    rows += [
+        ("profile", each.name, each.strategy, describe_ranges(signature, each))
+        for each in compiled.profiles
+    ]
+    return report, f"{title}: serves, from {source.location}\n{table(rows)}"
+
+
+def _tensor(spec: TensorSpec) -> Report:
+    return {
+        "name": spec.name,
+        "datatype": spec.datatype,
+        "shape": spec.wire_shape,
+        "axes": [axis.name for axis in spec.axes or ()],
+        "optional": spec.optional,
+    }
+
+
+def _tensor_row(role: str, spec: TensorSpec) -> tuple[str, str, str, str]:
+    sizes = [
+        str(axis.name or -1) if axis.size is None else str(axis.size) for axis in spec.axes or ()
+    ]
+    shape = "any shape" if spec.axes is None else f"[{', '.join(sizes)}]"
+    return role, spec.name, spec.datatype, shape + (", optional" if spec.optional else "")
+
+
+def _yaml(settings: Report) -> str:
+    text = io.StringIO()
+    YAML().dump(settings, text)
+    return text.getvalue().rstrip()

@@ -1,0 +1,132 @@
+"""The `trtserve` command."""
+
+import argparse
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtserve import __version__
+from trtserve.cli.logs import configure_logging
+from trtserve.errors import ConfigError, TrtserveError
+
+logger = logging.getLogger(__name__)
+
+_INTERRUPTED = 130
+
+_SOURCES = """\
+A SOURCE is one of:
+  a model repository    REPO/NAME/VERSION/model.onnx, with an optional REPO/NAME/config.yaml
+  one model's folder    or a flat folder of model files
+  an .onnx file         served under its stem
+  a file on the hub     hf://OWNER/REPO[@REVISION]/PATH, served under REPO
+  NAME=SOURCE           any one model, under that name
+"""
+_SERVE_EPILOG = f"""{_SOURCES}
+Flags beat TRTSERVE_<FLAG> variables (such as TRTSERVE_MEMORY_BUDGET), which beat the file.
+
+examples:
+  trtserve serve engines
+  trtserve serve embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --memory-budget 1GiB
+"""
+# Each flag's placeholder and help. Values stay text here: config/server.py checks them.
+_SETTINGS = {
+    "host": ("ADDRESS", "where to listen (default: 127.0.0.1)"),
+    "port": ("N", "the HTTP port; 0 picks a free one (default: 8000)"),
+    "device": ("DEVICE", "auto or cpu (default: auto)"),
+    "backend": ("NAME", "onnxruntime (default: by device)"),
+    "strategy": (
+        "NAME",
+        "static, on_profile_change or user_managed: how contexts get their memory, for profiles "
+        "and models that name none (default: user_managed)",
+    ),
+    "memory_budget": (
+        "SIZE",
+        "the most to hold on the device, such as 2GiB, 2GB or 80%% (default: 90%% of what is free)",
+    ),
+    "streams": ("N", "lanes: how many batches run at once (default: 4, or the cores if fewer)"),
+    "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
+    "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
+    "log_format": ("FORMAT", "plain or json (default: plain)"),
+    "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    flags = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
+    configure_logging("plain", "warning")
+    try:
+        status: int = arguments.run(arguments, flags)
+    except TrtserveError as error:
+        logger.error("%s", error)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
+
+
+# The commands import their modules late, so that --help answers at once.
+
+
+def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.serve import serve
+    from trtserve.config.server import load_server_config
+    from trtserve.repository.sources import find_all
+
+    config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
+    config_path = Path(config_path) if config_path else None
+    config = load_server_config(config_path, flags, os.environ)
+    configure_logging(config.log_format, config.log_level)
+    if not (arguments.sources or config.sources or config.models):
+        raise ConfigError("there is nothing to serve. Name a SOURCE: see `trtserve serve --help`")
+    serve(find_all(arguments.sources, config, config_path), config)
+    return 0
+
+
+def _check(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.check import check
+
+    return 0 if check(arguments.path, flags, os.environ, arguments.json) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtserve",
+        description="An inference server that schedules device memory.",
+        epilog="Exit status: 0 done; 1 the answer is no, or the work failed; 2 bad usage.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"trtserve {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add_command(name: str, text: str, epilog: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    serve = add_command("serve", "Serve models over HTTP.", _SERVE_EPILOG)
+    serve.set_defaults(run=_serve)
+    serve.add_argument("sources", nargs="*", metavar="SOURCE", help="the models; see below")
+    serve.add_argument("--config", metavar="FILE", help="a server config, in YAML")
+    _add_settings(serve, list(_SETTINGS))
+
+    check = add_command(
+        "check", "Validate models or a config, and print them as understood.", _SOURCES
+    )
+    check.set_defaults(run=_check)
+    check.add_argument("path", metavar="PATH", help="a SOURCE, a server config or a model config")
+    check.add_argument("--json", action="store_true", help="print only JSON")
+    _add_settings(check, ["cache_dir"])
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
+    for name in names:
+        placeholder, text = _SETTINGS[name]
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=placeholder, help=text)

@@ -1,0 +1,1 @@
+"""Server and model settings, and the reader of their files."""

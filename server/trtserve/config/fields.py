@@ -1,0 +1,60 @@
+"""The base of every settings model, and the field types that they share."""
+
+import difflib
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+from trtserve.profiles import Strategy
+from trtserve.units import parse_duration_ns, parse_size_bytes
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_empty_keys(cls, data: Any) -> Any:
+        """A key with nothing after it, such as a section all commented out, means the default."""
+        if not isinstance(data, dict):
+            return data
+        known = cls.keys()
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+
+def suggest(word: str, choices: list[str]) -> str:
+    """The remedy for a name that isn't among the choices."""
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}" if choices else "There are none"
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _strategy(value: object) -> object:
+    """Any letter case, hyphens, and TensorRT's kSTATIC spellings."""
+    return str(_lower(value)).replace("-", "_").removeprefix("k")
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"got {str(value).lower()}, expected a whole number")
+    return value
+
+
+AnyCase = BeforeValidator(_lower)
+StrategyName = Annotated[Strategy, BeforeValidator(_strategy)]
+Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Count = Annotated[Natural, Field(ge=1)]
+SizeBytes = Annotated[int, BeforeValidator(lambda value: parse_size_bytes(str(value))), Field(gt=0)]
+DurationNs = Annotated[
+    int,
+    BeforeValidator(lambda value: parse_duration_ns(str(value))),
+    PlainSerializer(lambda duration_ns: f"{duration_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"),
+]

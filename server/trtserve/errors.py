@@ -1,0 +1,61 @@
+"""Every error that a user or a caller is shown, with the statuses that it maps to."""
+
+from typing import Self
+
+
+class TrtserveError(Exception):
+    """The work failed. The message is complete: it is shown without a traceback."""
+
+    exit_status = 1
+    http_status = 500
+    outcome = "error"  # the label in trtserve_requests_total
+
+    def within(self, subject: str) -> Self:
+        """The same error, led by what it is about: a model, a tensor."""
+        return type(self)(f"{subject}: {self}")
+
+
+class ConfigError(TrtserveError):
+    """A flag, a config or a model file is wrong."""
+
+    exit_status = 2
+
+
+class UnsupportedModelError(ConfigError):
+    """The model file may be sound, but this backend or the protocol can't serve it."""
+
+
+class InvalidRequestError(TrtserveError):
+    """The request is wrong, or the model refused its values."""
+
+    http_status = 400
+    outcome = "invalid"
+
+
+class NotFoundError(InvalidRequestError):
+    http_status = 404
+
+
+class TooLargeError(InvalidRequestError):
+    http_status = 413
+
+
+class UnsupportedRequestError(InvalidRequestError):
+    """The request uses a protocol extension that the server lacks."""
+
+    http_status = 501
+
+
+class UnavailableError(TrtserveError):
+    """The request is sound, but the server can't take it."""
+
+    http_status = 503
+    outcome = "rejected"
+
+
+class QueueTimeoutError(UnavailableError):
+    outcome = "timeout"
+
+
+class OutOfMemoryError(UnavailableError):
+    """The budget, or the device itself, has no room."""

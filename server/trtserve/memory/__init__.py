@@ -1,0 +1,1 @@
+"""The books on a device's memory: ledger, budget and pool."""

@@ -1,0 +1,142 @@
+"""The budget: reserve first, then allocate. A reservation may say no.
+
+Any thread may reserve. A reservation or a block is used by one thread at a time.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from trtserve.errors import OutOfMemoryError
+from trtserve.memory.ledger import Account, Kind, Ledger
+from trtserve.units import format_size
+
+# Activation and I/O blocks are whole pages, so that the books match what the device hands out.
+PAGE_BYTES = 4096
+
+
+def whole_pages(size_bytes: int) -> int:
+    """Rounds up, to one page at least: no device hands out an empty block."""
+    return max(-(-size_bytes // PAGE_BYTES), 1) * PAGE_BYTES
+
+
+class Allocator(Protocol):
+    def allocate(self, size_bytes: int) -> int:
+        """Returns an address aligned for any tensor, or raises OutOfMemoryError."""
+
+    def free(self, address: int) -> None: ...
+
+
+class Budget:
+    def __init__(self, limit_bytes: int, allocator: Allocator) -> None:
+        self.limit_bytes = limit_bytes
+        self.allocator = allocator
+        self.ledger = Ledger()
+        self._free_bytes = limit_bytes  # neither reserved nor in a block
+        self._lock = threading.Lock()
+
+    @property
+    def free_bytes(self) -> int:
+        return self._free_bytes
+
+    def reserve(self, size_bytes: int, owner: Account) -> "Reservation | None":
+        with self._lock:
+            if size_bytes > self._free_bytes:
+                return None
+            self._free_bytes -= size_bytes
+        return Reservation(self, size_bytes, owner)
+
+    def refusal(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
+        needed, free, limit = (
+            f"{format_size(size)} ({size} bytes)"
+            for size in (needed_bytes, max(free_bytes, 0), self.limit_bytes)
+        )
+        return OutOfMemoryError(
+            f"{purpose} needs at least {needed}, but only {free} of the memory budget of {limit} "
+            "can be freed for it. Raise --memory-budget, or use smaller shapes, fewer contexts "
+            "or the user_managed strategy"
+        )
+
+    def _give_back(self, size_bytes: int) -> None:
+        with self._lock:
+            self._free_bytes += size_bytes
+
+
+@dataclass(eq=False)
+class Block:
+    """Device memory that stands in the ledger until its one owner frees it."""
+
+    address: int | None  # None: a library allocated it, and frees it itself
+    size_bytes: int
+    kind: Kind
+    owner: Account
+    kept: bool  # outlives a run
+    _budget: Budget
+
+    def move_to(self, owner: Account) -> None:
+        self._budget.ledger.move(self.owner, owner, self.kind, self.size_bytes, kept=self.kept)
+        self.owner = owner
+
+    def free(self, into: "Reservation | None" = None) -> None:
+        """With `into`, the room goes to that reservation, and no one else can take it."""
+        if self.address is not None:
+            self._budget.allocator.free(self.address)
+        self._budget.ledger.hold(self.owner, self.kind, -self.size_bytes, kept=self.kept)
+        if into is None:
+            self._budget._give_back(self.size_bytes)
+        else:
+            into.left_bytes += self.size_bytes
+
+
+@dataclass(eq=False)
+class Reservation:
+    """Room in the budget. Leaving its `with` gives back what wasn't turned into blocks.
+
+    Drawing on it never waits, so a library's allocator callback may do so.
+    """
+
+    _budget: Budget
+    left_bytes: int
+    owner: Account
+
+    def allocate(
+        self, size_bytes: int, kind: Kind, *, owner: Account | None = None, kept: bool = True
+    ) -> Block:
+        self._require(size_bytes)
+        address = self._budget.allocator.allocate(size_bytes)
+        return self._enter(
+            Block(address, size_bytes, kind, owner or self.owner, kept, self._budget)
+        )
+
+    def adopt(self, size_bytes: int, kind: Kind) -> Block:
+        """Enters memory that a library allocates by its own means."""
+        self._require(size_bytes)
+        return self._enter(Block(None, size_bytes, kind, self.owner, True, self._budget))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._budget._give_back(self.left_bytes)
+        self.left_bytes = 0
+
+    def _require(self, size_bytes: int) -> None:
+        if size_bytes > self.left_bytes:
+            raise OutOfMemoryError(
+                f"an allocation of {size_bytes} bytes exceeds the {self.left_bytes} reserved for it"
+            )
+
+    def _enter(self, block: Block) -> Block:
+        self.left_bytes -= block.size_bytes
+        self._budget.ledger.hold(block.owner, block.kind, block.size_bytes, kept=block.kept)
+        return block
+
+
+class Reserve(Protocol):
+    def __call__(
+        self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
+    ) -> Reservation:
+        """How a load gets memory: at least `least_bytes`, and up to `wanted_bytes` if it is there.
+
+        It makes room and waits where that helps, and otherwise raises OutOfMemoryError.
+        """

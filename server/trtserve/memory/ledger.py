@@ -1,0 +1,147 @@
+"""The ledger: who holds every byte of one device.
+
+Accounts form a tree: the device, then its models and pools, then each model's profiles. An entry
+is made in an account and in all above it, so current figures add up exactly. Marks don't.
+
+Any thread may call. The lock is a leaf: nothing is called while it is held.
+"""
+
+import threading
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    WEIGHTS = "weights"
+    CONTEXT = "context"
+    ACTIVATION = "activation"
+    IO = "io"
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Requested is what the work needs; committed is what is held for it.
+
+    The first four are high-water marks: at any moment (peak), and of what outlives a run
+    (persisting). The last two are current.
+    """
+
+    peak_requested_bytes: int
+    peak_committed_bytes: int
+    persisting_requested_bytes: int
+    persisting_committed_bytes: int
+    requested_bytes: int
+    committed_bytes: int
+
+
+@dataclass(frozen=True)
+class Statement:
+    """One account at one instant."""
+
+    figures: Figures
+    by_kind: dict[Kind, int]  # committed now
+    kept_bytes: int  # committed now, and outliving a run
+
+
+class _Level:
+    """A current value and its high-water mark."""
+
+    __slots__ = ("mark", "now")
+
+    def __init__(self) -> None:
+        self.now = self.mark = 0
+
+    def add(self, delta_bytes: int) -> None:
+        self.now += delta_bytes
+        if self.now > self.mark:
+            self.mark = self.now
+
+
+class Account:
+    """Changed only by its ledger."""
+
+    def __init__(self, parent: "Account | None") -> None:
+        # This account and those above it, the device last.
+        self.lineage: tuple[Account, ...] = (self, *parent.lineage) if parent else (self,)
+        self.requested = _Level()
+        self.committed = _Level()
+        self.kept_requested = _Level()
+        self.kept_committed = _Level()
+        self.by_kind = dict.fromkeys(Kind, 0)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.device = Account(None)
+        self._lock = threading.Lock()
+
+    def hold(self, account: Account, kind: Kind, delta_bytes: int, *, kept: bool) -> None:
+        """Enters memory taken from the device, or given back if negative."""
+        with self._lock:
+            _hold(account, kind, delta_bytes, kept)
+
+    def move(self, old: Account, new: Account, kind: Kind, size_bytes: int, *, kept: bool) -> None:
+        with self._lock:
+            _hold(old, kind, -size_bytes, kept)
+            _hold(new, kind, size_bytes, kept)
+
+    def lend(self, pool: Account, borrower: Account, kind: Kind, delta_bytes: int) -> None:
+        """Enters a lease, or its end if negative. The device's own totals don't change."""
+        with self._lock:
+            pool.committed.add(-delta_bytes)
+            pool.by_kind[kind] -= delta_bytes
+            for account in borrower.lineage[:-1]:
+                account.committed.add(delta_bytes)
+                account.by_kind[kind] += delta_bytes
+
+    def request(self, account: Account, delta_bytes: int) -> None:
+        """Enters what a run needs of the memory that is already committed to it."""
+        with self._lock:
+            for each in account.lineage:
+                each.requested.add(delta_bytes)
+
+    def kept_bytes_outside(self, *accounts: Account) -> int:
+        """What the device keeps between runs now, leaving out these accounts."""
+        with self._lock:
+            left_out_bytes = sum(account.kept_committed.now for account in accounts)
+            return self.device.kept_committed.now - left_out_bytes
+
+    def restart_marks(self, accounts: list[Account]) -> None:
+        with self._lock:
+            for each in accounts:
+                for level in (
+                    each.requested,
+                    each.committed,
+                    each.kept_requested,
+                    each.kept_committed,
+                ):
+                    level.mark = level.now
+
+    def statements(self, accounts: list[Account]) -> dict[Account, Statement]:
+        """All of one instant, so that they add up under traffic too."""
+        with self._lock:
+            return {account: _statement(account) for account in accounts}
+
+
+def _hold(account: Account, kind: Kind, delta_bytes: int, kept: bool) -> None:
+    # Weights and context state are needed whole, for as long as they are held.
+    needed_bytes = delta_bytes if kind in (Kind.WEIGHTS, Kind.CONTEXT) else 0
+    for each in account.lineage:
+        each.by_kind[kind] += delta_bytes
+        each.committed.add(delta_bytes)
+        each.requested.add(needed_bytes)
+        if kept:
+            each.kept_committed.add(delta_bytes)
+            each.kept_requested.add(needed_bytes)
+
+
+def _statement(account: Account) -> Statement:
+    figures = Figures(
+        peak_requested_bytes=account.requested.mark,
+        peak_committed_bytes=account.committed.mark,
+        persisting_requested_bytes=account.kept_requested.mark,
+        persisting_committed_bytes=account.kept_committed.mark,
+        requested_bytes=account.requested.now,
+        committed_bytes=account.committed.now,
+    )
+    return Statement(figures, dict(account.by_kind), account.kept_committed.now)

@@ -1,0 +1,1 @@
+"""Open Inference Protocol bodies to and from arrays. No I/O."""

@@ -1,0 +1,135 @@
+"""A tensor's `data` in JSON. Nothing is converted silently: NumPy would wrap, round and parse."""
+
+import json
+import reprlib
+import struct
+from itertools import chain
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import orjson
+
+from trtserve.errors import InvalidRequestError
+from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array
+
+MAX_NESTING = 64
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 120
+_SHORT.maxlevel = 2
+
+# `struct` refuses a value that its code can't hold. It has no BF16, which goes through FP32.
+_STRUCT_CODES = {
+    "BOOL": "?",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "FP16": "e",
+    "BF16": "f",
+    "FP32": "f",
+    "FP64": "d",
+}
+_JSON_TYPES: dict[str, set[type]] = {
+    **{name: {int, float} if name in FLOAT_DATATYPES else {int} for name in DTYPES},
+    "BOOL": {bool},
+    "BYTES": {str},
+}
+
+
+def decode(data: object, datatype: str, count: int) -> Array:
+    """A flat array of `count` elements, from a flat or nested list."""
+    values, types = _flatten(data if isinstance(data, list) else [data])
+    if len(values) != count:
+        raise InvalidRequestError(f"data has {len(values)} values, expected {count} for its shape")
+    if types <= _JSON_TYPES[datatype] and (array := _convert(values, datatype)) is not None:
+        return array
+    index = _first_fault(values, datatype)
+    raise InvalidRequestError(
+        f"value {index} is {show(values[index])}, expected {_expected(datatype)}"
+    )
+
+
+def encode(array: Array, datatype: str) -> object:
+    """What orjson writes as a flat list, with `null` for any value that isn't finite."""
+    flat = array.reshape(-1)
+    if datatype == "BYTES":
+        try:
+            return [element.decode() for element in flat]
+        except UnicodeDecodeError:
+            raise InvalidRequestError(
+                "holds bytes that aren't UTF-8, which JSON can't carry. Ask for it with the "
+                "parameter binary_data"
+            ) from None
+    return flat.astype(np.float32) if datatype in ("FP16", "BF16") else flat
+
+
+def with_nonfinite_tokens(encoded: object) -> object:
+    """The same list with NaN and Infinity bare, as Triton writes them. Slower than `encode`."""
+    if isinstance(encoded, np.ndarray) and not np.isfinite(encoded).all():
+        return orjson.Fragment(json.dumps(encoded.tolist(), separators=(",", ":")))
+    return encoded
+
+
+def show(value: object) -> str:
+    """A caller's value in a message: spelled as in JSON, and short whatever its size."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return _SHORT.repr(value)
+
+
+def _flatten(values: list[Any]) -> tuple[list[Any], set[type]]:
+    for _ in range(MAX_NESTING):
+        types = set(map(type, values))
+        if list not in types:
+            return values, types
+        if len(types) > 1 or len(set(map(len, values))) > 1:
+            raise InvalidRequestError("data is ragged, expected nested lists of equal lengths")
+        values = list(chain.from_iterable(values))
+    raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
+
+
+def _convert(values: list[Any], datatype: str) -> Array | None:
+    """None if a value is out of the datatype's range."""
+    try:
+        if datatype == "BYTES":
+            return np.array([text.encode() for text in values], dtype=object)
+        packed = struct.pack(f"<{len(values)}{_STRUCT_CODES[datatype]}", *values)
+    except (struct.error, OverflowError, UnicodeEncodeError):
+        return None
+    if datatype != "BF16":
+        return np.frombuffer(packed, DTYPES[datatype])
+    wide = np.frombuffer(packed, np.float32)
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(DTYPES[datatype])
+        return narrow if np.array_equal(np.isinf(narrow), np.isinf(wide)) else None
+
+
+def _first_fault(values: list[Any], datatype: str) -> int:
+    """By halving, since converting millions of values one at a time would take seconds."""
+    start, end = 0, len(values)
+    while end - start > 1:
+        middle = (start + end) // 2
+        half = values[start:middle]
+        if set(map(type, half)) <= _JSON_TYPES[datatype] and _convert(half, datatype) is not None:
+            start = middle
+        else:
+            end = middle
+    return start
+
+
+def _expected(datatype: str) -> str:
+    if datatype == "BOOL":
+        return "true or false"
+    if datatype == "BYTES":
+        return "a string of valid Unicode"
+    if datatype in FLOAT_DATATYPES:
+        largest = float(ml_dtypes.finfo(DTYPES[datatype]).max)  # type: ignore[no-untyped-call]
+        return f"a number within ±{largest:.5g} for {datatype}"
+    limits = np.iinfo(DTYPES[datatype])
+    return f"an integer from {limits.min} to {limits.max} for {datatype}"

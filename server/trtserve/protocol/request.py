@@ -1,0 +1,202 @@
+"""Decodes an inference request. It knows no model: the scheduler checks the signature."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from trtserve.errors import InvalidRequestError, TrtserveError, UnsupportedRequestError
+from trtserve.protocol import binary_data, json_data
+from trtserve.protocol.json_data import show
+from trtserve.tensors import DTYPES, Array, Shape
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+MAX_RANK = 32
+
+_TYPE_NAMES = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    bool: "true or false",
+    int: "a whole number, zero or more",
+}
+# Ignoring one of these would give an answer that wasn't asked for.
+_UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
+
+
+@dataclass(slots=True)
+class InferRequest:
+    id: str
+    inputs: dict[str, Array]
+    outputs: dict[str, bool]  # whether each is wanted in binary; empty: all outputs
+    all_binary: bool  # for the outputs, when none is listed
+    explain: bool
+    timeout_us: int  # 0: none
+
+
+def decode_request(body: bytes, header_length: bytes | None) -> InferRequest:
+    """`header_length` is the value of the header of that name: where JSON ends in the body."""
+    if header_length is None:
+        document, binary = _parse_json(body), None
+    else:
+        json_bytes = _json_length(header_length, len(body))
+        document, binary = _parse_json(body[:json_bytes]), memoryview(body)[json_bytes:]
+    if type(document) is not dict:
+        raise InvalidRequestError(f"the body is {show(document)}, expected a JSON object")
+
+    parameters = _field(document, "parameters", dict, {})
+    return InferRequest(
+        id=_field(document, "id", str, ""),
+        inputs=_decode_inputs(_field(document, "inputs", list), binary),
+        outputs=_decode_outputs(_field(document, "outputs", list, ())),
+        all_binary=_field(parameters, "binary_data_output", bool, False),
+        explain=_field(parameters, "explain", bool, False),
+        timeout_us=_field(parameters, "timeout", int, 0),
+    )
+
+
+def _json_length(header: bytes, body_bytes: int) -> int:
+    if not header.isdigit() or len(header) > 20 or int(header) > body_bytes:
+        raise InvalidRequestError(
+            f"{HEADER_LENGTH} is {show(header.decode('latin-1'))}, expected a number up to the "
+            f"body's length of {body_bytes} bytes"
+        )
+    if int(header) == 0:
+        raise UnsupportedRequestError(
+            f"{HEADER_LENGTH} is 0, and raw binary requests aren't supported. Send the JSON header"
+        )
+    return int(header)
+
+
+def _parse_json(text: bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        pass
+    # The standard library is slower, but reads Triton's bare NaN and Infinity, and a BOM.
+    try:
+        document = json.loads(text, parse_float=_finite_float)
+        if isinstance(document, dict):
+            str(document.get("id")).encode()  # it is echoed, and half a surrogate pair can't be
+    except RecursionError:
+        raise InvalidRequestError("the JSON is nested too deep") from None
+    except ValueError as error:
+        hint = ""
+        if b'"binary_data_size"' in text:
+            hint = f". {HEADER_LENGTH} must be the length of the JSON alone, not {len(text)} bytes"
+        raise InvalidRequestError(f"the body is not valid JSON: {error}{hint}") from None
+    return document
+
+
+def _finite_float(literal: str) -> float:
+    if math.isinf(value := float(literal)):
+        raise ValueError(f"the number {show(literal)} is too large for any datatype")
+    return value
+
+
+def _field(parent: dict[str, Any], key: str, expected: type, default: object = None) -> Any:
+    """Required unless it has a default. `null` counts as absent."""
+    value: Any = parent.get(key)
+    if value is None:
+        if default is None:
+            raise InvalidRequestError(f"'{key}' is missing, expected {_TYPE_NAMES[expected]}")
+        return default
+    if type(value) is not expected or (isinstance(value, int) and value < 0):
+        raise InvalidRequestError(f"'{key}' is {show(value)}, expected {_TYPE_NAMES[expected]}")
+    return value
+
+
+def _tensor_name(entry: object, role: str, earlier: dict[str, Any]) -> str:
+    if type(entry) is not dict or type(name := entry.get("name")) is not str:
+        raise InvalidRequestError(f"an {role} is {show(entry)}, expected an object with a 'name'")
+    if name in earlier:
+        raise InvalidRequestError(f"{role} {show(name)} already exists in request")
+    return name
+
+
+def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
+    parameters: dict[str, Any] = _field(entry, "parameters", dict, {})
+    for key in _UNSUPPORTED_PARAMETERS if parameters else ():
+        if parameters.get(key):
+            raise UnsupportedRequestError(f"the parameter '{key}' isn't supported")
+    return parameters
+
+
+def _decode_inputs(entries: list[Any], binary: memoryview | None) -> dict[str, Array]:
+    inputs: dict[str, Array] = {}
+    offset = 0
+    for entry in entries:
+        name = _tensor_name(entry, "input", inputs)
+        try:
+            inputs[name], offset = _decode_input(entry, binary, offset)
+        except TrtserveError as error:
+            raise error.within(f"input {show(name)}") from None
+    if binary is not None and offset != len(binary):
+        raise InvalidRequestError(
+            f"{len(binary)} bytes follow the JSON, but the inputs' binary_data_size add up to "
+            f"{offset}"
+        )
+    return inputs
+
+
+def _decode_input(
+    entry: dict[str, Any], binary: memoryview | None, offset: int
+) -> tuple[Array, int]:
+    datatype = _field(entry, "datatype", str)
+    if datatype not in DTYPES:
+        raise InvalidRequestError(
+            f"datatype is {show(datatype)}, expected one of {', '.join(DTYPES)}"
+        )
+    shape = _shape(_field(entry, "shape", list))
+    data, parameters = entry.get("data"), _tensor_parameters(entry)
+
+    if parameters.get("binary_data_size") is None:
+        if data is None:
+            raise InvalidRequestError("has neither 'data' nor the parameter binary_data_size")
+        return json_data.decode(data, datatype, math.prod(shape)).reshape(shape), offset
+
+    size_bytes = _field(parameters, "binary_data_size", int)
+    if data is not None:
+        raise InvalidRequestError(
+            f"has both 'data' and a binary_data_size of {size_bytes}, expected only one"
+        )
+    if binary is None and size_bytes:
+        raise InvalidRequestError(
+            f"binary_data_size is {size_bytes}, but with no {HEADER_LENGTH} header the whole body "
+            "is JSON, and 0 bytes follow it"
+        )
+    content = binary[offset : offset + size_bytes] if binary else memoryview(b"")
+    if len(content) != size_bytes:
+        raise InvalidRequestError(
+            f"binary_data_size is {size_bytes}, but only {len(content)} bytes are left in the body"
+        )
+    array = binary_data.decode(content, datatype, math.prod(shape))
+    return array.reshape(shape), offset + size_bytes
+
+
+def _shape(sizes: list[Any]) -> Shape:
+    if len(sizes) > MAX_RANK:
+        raise InvalidRequestError(f"shape has {len(sizes)} axes, expected at most {MAX_RANK}")
+    span = 1  # an empty tensor has no data to contradict its other axes, so bound them here
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            raise InvalidRequestError(
+                f"shape is {show(sizes)}, expected whole numbers, zero or more"
+            )
+        span *= size or 1
+    if span >= 1 << 56:
+        raise InvalidRequestError(f"shape is {show(sizes)}, which is larger than any tensor")
+    return tuple(sizes)
+
+
+def _decode_outputs(entries: list[Any]) -> dict[str, bool]:
+    outputs: dict[str, bool] = {}
+    for entry in entries:
+        name = _tensor_name(entry, "output", outputs)
+        try:
+            outputs[name] = _field(_tensor_parameters(entry), "binary_data", bool, False)
+        except TrtserveError as error:
+            raise error.within(f"output {show(name)}") from None
+    return outputs

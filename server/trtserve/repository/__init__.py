@@ -1,0 +1,1 @@
+"""Finding models, and loading them onto a device."""

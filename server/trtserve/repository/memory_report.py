@@ -1,0 +1,116 @@
+"""The ledger at one instant, by device, model and profile: the body of GET /v2/memory.
+
+The metrics and the start-up summary are drawn from it too. A figure that can't be given is None,
+and absent on the wire.
+"""
+
+from dataclasses import dataclass
+
+from trtserve.memory.ledger import Account, Figures, Kind, Statement
+from trtserve.profiles import Strategy
+from trtserve.repository.repository import Repository
+from trtserve.scheduling.dispatcher import Growth
+from trtserve.scheduling.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileMemory(Figures):
+    profile: str
+    strategy: Strategy
+    activation_bytes: int | None = None  # one run at the profile's largest shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelMemory(Figures):
+    model: str
+    version: str
+    device: str
+    weights_bytes: int
+    by_kind: dict[Kind, int]
+    pinned: bool
+    in_flight: int
+    last_used: float | None = None
+    profiles: list[ProfileMemory]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceMemory(Figures):
+    device: str
+    budget_bytes: int
+    total_bytes: int
+    free_bytes: int
+    observed_bytes: int | None = None
+    pool_bytes: int
+    reclaimable_bytes: int
+    idle_pool_bytes: int
+    idle_io_bytes: int
+    by_kind: dict[Kind, int]
+    pool_grown_by: Growth | None = None
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    schema_version: int
+    devices: list[DeviceMemory]
+    models: list[ModelMemory]
+
+
+def memory_report(repository: Repository) -> MemoryReport:
+    """Any thread may call it."""
+    device, dispatcher = repository.device, repository.device.dispatcher
+    ledger = device.budget.ledger
+    models = [
+        (each.model, each.source.version) for each in repository.entries.values() if each.model
+    ]
+    accounts = [ledger.device, dispatcher.pool.account, dispatcher.buffers.account]
+    for model, _ in models:
+        accounts += [model.account, *model.profile_accounts]
+    statements = ledger.statements(accounts)
+
+    whole, pool, buffers = (statements[account] for account in accounts[:3])
+    gauges = device.backend.gauges()
+    device_memory = DeviceMemory(
+        **vars(whole.figures),
+        device=device.info.id,
+        budget_bytes=device.budget.limit_bytes,
+        total_bytes=gauges.total_bytes,
+        free_bytes=gauges.free_bytes,
+        observed_bytes=gauges.observed_bytes,
+        pool_bytes=pool.kept_bytes,
+        reclaimable_bytes=pool.figures.committed_bytes,
+        idle_pool_bytes=pool.figures.committed_bytes,
+        idle_io_bytes=buffers.figures.committed_bytes,
+        by_kind=whole.by_kind,
+        pool_grown_by=dispatcher.pool_grown_by,
+    )
+    return MemoryReport(
+        schema_version=1,
+        devices=[device_memory],
+        models=[_model_memory(*each, device.info.id, statements) for each in models],
+    )
+
+
+def _model_memory(
+    model: Model, version: str, device_id: str, statements: dict[Account, Statement]
+) -> ModelMemory:
+    statement = statements[model.account]
+    return ModelMemory(
+        **vars(statement.figures),
+        model=model.name,
+        version=version,
+        device=device_id,
+        weights_bytes=statement.by_kind[Kind.WEIGHTS],
+        by_kind=statement.by_kind,
+        pinned=model.config.pinned,
+        in_flight=model.queue.depth + model.running_requests,
+        last_used=model.last_used_s,
+        profiles=[
+            ProfileMemory(
+                **vars(statements[model.profile_accounts[index]].figures),
+                profile=profile.name,
+                strategy=profile.strategy,
+                activation_bytes=model.needs.at_max_bytes[index],
+            )
+            for index, profile in enumerate(model.profiles)
+        ],
+    )

@@ -1,0 +1,215 @@
+"""The load-time check that batching leaves a model's answers as they are.
+
+A request's answer must be the same alone and in a batch, within a tolerance, since kernels differ
+by batch size. In batches of one size it must be exactly the same, whoever its batch-mates are.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trtserve.errors import InvalidRequestError, OutOfMemoryError
+from trtserve.profiles import Profile
+from trtserve.runtime import made_up
+from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, Signature, TensorSpec
+
+Tensors = dict[str, Array]
+Run = Callable[[int, Mapping[str, Array]], Tensors]  # on that profile
+
+_SAMPLE_COUNT = 3
+_LARGE_BATCH_INPUT_BYTES = 1 << 20  # bounds the time that the largest trial takes
+_LOUD_FACTOR = 100
+# Of the largest magnitude in the request's output.
+_TOLERANCES = {"FP64": 1e-9, "FP32": 1e-4, "FP16": 1e-2, "BF16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Batching:
+    enabled: bool
+    reason: str
+
+
+class _ChangesAnswersError(Exception):
+    pass
+
+
+class _InconclusiveError(Exception):
+    pass
+
+
+def check_batching(
+    signature: Signature,
+    profiles: Sequence[Profile],
+    setting: Literal["auto", True, False],
+    open_max_rows: int,
+    run: Run,
+) -> Batching:
+    """`true` vouches for a model that the check can't judge. It doesn't overrule a failure."""
+    if setting is False:
+        return Batching(False, "batching.enabled is false")
+    if reason := missing_batch_axis(signature):
+        return Batching(False, reason)
+    specs = signature.required_inputs
+    rows = [profile.row_range([spec.name for spec in specs], open_max_rows) for profile in profiles]
+    roomy = [index for index, each in enumerate(rows) if 2 * each.start in each]
+    if not roomy:
+        return Batching(False, "no profile has room for two requests")
+
+    index = min(roomy, key=lambda each: _row_elements(specs, profiles[each]))
+    shapes = {
+        name: (rows[index].start, *shape[1:])
+        for name, shape in made_up.shapes_at(specs, profiles[index], "opt").items()
+    }
+    trial = _Trial(specs, shapes, rows[index], lambda inputs: run(index, inputs))
+    try:
+        with np.errstate(all="ignore"):
+            trial.check()
+    except _ChangesAnswersError as error:
+        return Batching(False, str(error))
+    except (_InconclusiveError, OutOfMemoryError) as error:
+        if setting is True:
+            return Batching(True, f"batching.enabled is true, though it wasn't checked: {error}")
+        return Batching(False, str(error))
+    return Batching(True, "answers are the same alone and in a batch")
+
+
+def missing_batch_axis(signature: Signature) -> str | None:
+    """Why the signature alone rules batching out, if it does."""
+    if not signature.required_inputs:
+        return "the model has no required input"
+    for spec in signature.required_inputs:
+        if not spec.axes or spec.axes[0].size is not None:
+            shape = "any shape" if spec.axes is None else f"the shape {spec.wire_shape}"
+            return f"input '{spec.name}' takes {shape}, with no dynamic axis 0 to batch on"
+    return None
+
+
+def _row_elements(specs: Sequence[TensorSpec], profile: Profile) -> int:
+    return sum(math.prod(shape[1:]) for shape in made_up.shapes_at(specs, profile, "opt").values())
+
+
+class _Trial:
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        shapes: dict[str, Shape],
+        rows: range,
+        run: Callable[[Tensors], Tensors],
+    ) -> None:
+        self._specs = specs
+        self._shapes = shapes
+        self._request_rows = rows.start
+        self._max_requests = rows[-1] // rows.start
+        self._run = run
+
+    def check(self) -> None:
+        samples = self._samples()
+        alone = [self._answers([sample])[0] for sample in samples]
+        self._require_same(alone[0], self._answers([samples[0]])[0], "between two equal runs")
+        if all(_difference(alone[0], other, exact=True) is None for other in alone[1:]):
+            raise _InconclusiveError("its outputs are the same for all made-up inputs")
+
+        size = min(_SAMPLE_COUNT, self._max_requests)
+        sample_bytes = sum(array.nbytes for array in samples[0].values()) or 1
+        large = min(self._max_requests, max(size, _LARGE_BATCH_INPUT_BYTES // sample_bytes))
+        # In both orders, which shows up a model that sorts or accumulates along axis 0.
+        for order in ([0, 1, 2][:size], [2, 1, 0][:size], [each % 3 for each in range(large)]):
+            together = self._answers([samples[each] for each in order])
+            for each, answer in zip(order, together, strict=True):
+                self._require_same(alone[each], answer, "in a batch", exact=False)
+
+        for sample in samples[:2]:
+            beside_itself = self._answers([sample] * size)[0]
+            for mate in (samples[2], *self._extremes(samples[2])):
+                beside_mate = self._answers([sample] + [mate] * (size - 1))[0]
+                self._require_same(beside_itself, beside_mate, "with its batch-mates")
+
+    def _samples(self) -> list[Tensors]:
+        """Requests of the most varied values that the model takes, found input by input."""
+        samples = [
+            {
+                spec.name: made_up.constant(spec.datatype, self._shapes[spec.name], 1)
+                for spec in self._specs
+            }
+        ] * _SAMPLE_COUNT
+        try:
+            baseline = _nonfinite_count(self._run(samples[0]))
+        except InvalidRequestError as error:
+            raise _InconclusiveError(f"it fails on made-up input: {error}") from None
+        for spec in self._specs:
+            for bounds in made_up.value_ranges(spec.datatype):
+                arrays = made_up.distinct(
+                    spec.datatype, self._shapes[spec.name], bounds, _SAMPLE_COUNT
+                )
+                varied = [old | {spec.name: new} for old, new in zip(samples, arrays, strict=True)]
+                if all(self._takes(sample, baseline) for sample in varied):
+                    samples = varied
+                    break
+        return samples
+
+    def _extremes(self, sample: Tensors) -> list[Tensors]:
+        """Batch-mates far from the samples, as far as the model takes them."""
+        floats = [name for name, array in sample.items() if _is_float(array)]
+        mates = [
+            sample | {name: (sample[name] * factor).astype(sample[name].dtype) for name in floats}
+            for factor in ((0, _LOUD_FACTOR) if floats else ())
+        ]
+        return [mate for mate in mates if self._takes(mate, math.inf)]
+
+    def _takes(self, sample: Tensors, max_nonfinite: float) -> bool:
+        try:
+            return _nonfinite_count(self._run(sample)) <= max_nonfinite
+        except InvalidRequestError:
+            return False
+
+    def _answers(self, requests: list[Tensors]) -> list[Tensors]:
+        """Runs them as one batch, and splits its outputs as a lane would."""
+        rows = self._request_rows * len(requests)
+        batch = {name: np.concatenate([each[name] for each in requests]) for name in self._shapes}
+        try:
+            outputs = self._run(batch)
+        except InvalidRequestError as error:
+            raise _ChangesAnswersError(f"it fails on a batch of {rows} rows: {error}") from None
+        for name, array in outputs.items():
+            if array.shape[:1] != (rows,):
+                raise _ChangesAnswersError(
+                    f"output '{name}' has the shape {list(array.shape)} for {rows} input rows, "
+                    "so it can't be split among callers"
+                )
+        return [
+            {name: array[start : start + self._request_rows] for name, array in outputs.items()}
+            for start in range(0, rows, self._request_rows)
+        ]
+
+    @staticmethod
+    def _require_same(expected: Tensors, got: Tensors, when: str, *, exact: bool = True) -> None:
+        if (name := _difference(expected, got, exact=exact)) is not None:
+            raise _ChangesAnswersError(f"a request's output '{name}' changes {when}")
+
+
+def _is_float(array: Array) -> bool:
+    return DATATYPES[array.dtype] in FLOAT_DATATYPES
+
+
+def _nonfinite_count(outputs: Tensors) -> int:
+    return sum(int((~np.isfinite(array)).sum()) for array in outputs.values() if _is_float(array))
+
+
+def _difference(expected: Tensors, got: Tensors, *, exact: bool) -> str | None:
+    """The name of the first output that differs."""
+    for name in expected | got:
+        one, other = expected.get(name), got.get(name)
+        if one is None or other is None or one.shape != other.shape:
+            return name
+        if _is_float(one):
+            tolerance = 0 if exact else _TOLERANCES[DATATYPES[one.dtype]]
+            one, other = one.astype(np.float64), other.astype(np.float64)
+            scale = np.abs(one[np.isfinite(one)]).max(initial=0)
+            if not np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True):
+                return name
+        elif not np.array_equal(one, other):
+            return name
+    return None

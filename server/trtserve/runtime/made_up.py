@@ -1,0 +1,67 @@
+"""Made-up inputs, for the runs at load time."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from trtserve.profiles import Profile
+from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
+
+# Sizes for open-ended axes: the first that keeps a row small. None is a size that batches of the
+# check have, so an output that only happens to have the batch's length isn't taken for batched.
+_OPEN_SIZES = (24, 8)
+_MAX_ROW_ELEMENTS = 1 << 20
+
+
+def shapes_at(
+    specs: Sequence[TensorSpec], profile: Profile, point: Literal["min", "opt", "max"]
+) -> dict[str, Shape]:
+    """One size serves all open-ended axes, so that those which must be equal are."""
+    for open_size in _OPEN_SIZES:
+        shapes = {
+            spec.name: tuple(
+                getattr(bounds, point) if bounds else open_size
+                for bounds in profile.ranges[spec.name] or ()
+            )
+            for spec in specs
+        }
+        if all(math.prod(shape[1:]) <= _MAX_ROW_ELEMENTS for shape in shapes.values()):
+            break
+    return shapes
+
+
+def constant(datatype: str, shape: Shape, value: int) -> Array:
+    """A view of one element: a profile too large for the budget must not fill the host first."""
+    element = str(value).encode() if datatype == "BYTES" else value
+    return np.broadcast_to(np.array(element, DTYPES[datatype]), shape)
+
+
+def value_ranges(datatype: str) -> tuple[tuple[int, int], ...]:
+    """From the most telling to the safest. An integer may be an index, a token type or a mask."""
+    if datatype in FLOAT_DATATYPES:
+        return (-1, 1), (0, 1), (1, 1)
+    if datatype == "BOOL":
+        return (0, 1), (1, 1)
+    return (1, 100), (1, 9), (1, 3), (0, 1), (1, 1)
+
+
+def distinct(datatype: str, shape: Shape, bounds: tuple[int, int], count: int) -> list[Array]:
+    """Arrays that differ from each other as far as the bounds allow. The same at every load."""
+    low, high = bounds
+    if low == high:
+        return [constant(datatype, shape, low)] * count
+    arrays: list[Array]
+    random = np.random.default_rng(0)
+    if datatype in FLOAT_DATATYPES:
+        # Each has twice the range of the last, which shows up a scale taken over the batch.
+        scales = (2.0**-index for index in reversed(range(count)))
+        arrays = [random.uniform(low, high, shape) * scale for scale in scales]
+    else:
+        span = high - low + 1
+        starts = random.integers(span, size=shape)
+        arrays = [low + (starts + index) % span for index in range(count)]
+    if datatype == "BYTES":
+        arrays = [array.astype(bytes) for array in arrays]
+    return [array.astype(DTYPES[datatype]) for array in arrays]

@@ -1,0 +1,1 @@
+"""Queues, batches, contexts and the lanes that run them."""

@@ -1,0 +1,42 @@
+"""Groups of execution contexts, and who may take which."""
+
+from dataclasses import dataclass, field
+
+from trtserve.backends.contract import Context
+from trtserve.memory.ledger import Kind
+from trtserve.profiles import Strategy
+
+
+@dataclass(eq=False)
+class Slot:
+    """A place for one context. Whoever has taken it from its group may touch it."""
+
+    profile: int
+    context: Context | None = None  # None until it is first needed
+
+    @property
+    def block_bytes(self) -> int:
+        blocks = self.context.blocks if self.context else ()
+        return sum(block.size_bytes for block in blocks if block.kind is Kind.ACTIVATION)
+
+
+@dataclass(eq=False)
+class ContextGroup:
+    """All of a model's static profiles share a group, and so do its on_profile_change ones.
+
+    Each user-managed profile has a group of its own, so those contexts never switch.
+    """
+
+    strategy: Strategy
+    slots: list[Slot]
+    idle: list[Slot] = field(init=False)  # the most recently used last
+
+    def __post_init__(self) -> None:
+        self.idle = self.slots[::-1]
+
+    def best_idle(self, profile: int) -> Slot | None:
+        """One already on the profile, since a switch is slow; else the one unused for longest."""
+        for slot in reversed(self.idle):
+            if slot.profile == profile:
+                return slot
+        return self.idle[0] if self.idle else None

@@ -1,0 +1,205 @@
+"""A device: its lanes, and the lock under which they and the event loop share the dispatcher.
+
+The lock is held only for deciding. Allocating, copying and running happen outside it.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from trtserve.backends.contract import Backend, BlockTooSmallError, RunResult
+from trtserve.errors import QueueTimeoutError, TrtserveError
+from trtserve.memory.budget import Budget, Reservation, Reserve
+from trtserve.memory.ledger import Account
+from trtserve.runtime.batching_check import Batching
+from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
+from trtserve.scheduling.execution import execute, split_outputs
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.queue import Answer, Request
+from trtserve.tensors import Array
+
+logger = logging.getLogger(__name__)
+
+_MAX_SLEEP_S = 3600  # the platform's timers overflow on a timeout of years
+
+
+class Device:
+    """Lanes belong to the device, so a thousand models cost no more threads than one."""
+
+    def __init__(self, backend: Backend, budget_bytes: int) -> None:
+        self.backend = backend
+        self.info = backend.device
+        self.budget = Budget(budget_bytes, backend.allocator)
+        self.dispatcher = Dispatcher(self.budget, self.info.lane_count)
+        self._lock = threading.Lock()
+        self._lane_freed = threading.Condition(self._lock)
+        # The lane that ran last is woken first, so light traffic grows only one pool block.
+        self._sleepers: list[threading.Condition] = []
+        self._waking: threading.Condition | None = None
+        self._is_load_waiting = False
+        self._is_closing = False
+        self._lanes = [
+            threading.Thread(target=self._run_lane, args=(lane,), name=f"lane-{lane}", daemon=True)
+            for lane in range(self.info.lane_count)
+        ]
+        for thread in self._lanes:
+            thread.start()
+
+    async def infer(self, model: Model, inputs: Mapping[str, Array], timeout_ns: int = 0) -> Answer:
+        """The shorter of `timeout_ns` and the model's bounds the wait for a lane; 0 is none."""
+        loop = asyncio.get_running_loop()
+        request = Request(
+            inputs, model.fitter.fit(inputs), time.monotonic_ns(), loop.create_future()
+        )
+        with self._lock:
+            self.dispatcher.submit(model, request)
+            self._wake_a_lane()
+        if not timeout_ns and not model.config.queue.timeout_ns:
+            return await request.reply
+        timeout_ns = min(filter(None, (timeout_ns, model.config.queue.timeout_ns)))
+        timer = loop.call_later(timeout_ns / 1e9, self._expire, model, request, timeout_ns)
+        try:
+            return await request.reply
+        finally:
+            timer.cancel()
+
+    @contextmanager
+    def loading(self) -> Iterator[Reserve]:
+        """Lets the calling thread load a model beside the traffic. One thread at a time."""
+        try:
+            with self.backend.stream():
+                yield self._reserve_for_load
+        finally:
+            with self._lock:
+                self._wake_a_lane()  # a batch may have been waiting for what the load held
+
+    def close(self) -> None:
+        """Lets running jobs end, and frees the pools. Queued requests get no answer."""
+        with self._lock:
+            self._is_closing = True
+            for sleeper in self._sleepers:
+                sleeper.notify()
+        for thread in self._lanes:
+            thread.join()
+        with self.backend.stream():
+            self.dispatcher.trim()
+
+    def _reserve_for_load(
+        self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
+    ) -> Reservation:
+        with self._lock:
+            # No new job starts meanwhile, so steady traffic can't starve the load.
+            self._is_load_waiting = True
+            try:
+                while not (
+                    reservation := self.dispatcher.reserve_for_load(
+                        owner, purpose, least_bytes, wanted_bytes
+                    )
+                ):
+                    self._lane_freed.wait()
+            finally:
+                self._is_load_waiting = False
+                self._wake_a_lane()
+            return reservation
+
+    def _expire(self, model: Model, request: Request, timeout_ns: int) -> None:
+        with self._lock:
+            if not self.dispatcher.withdraw(model, request):
+                return
+            self._wake_a_lane()  # others may have been waiting behind it
+        error = QueueTimeoutError(
+            f"Request timeout expired after {timeout_ns / 1e6:g} ms in the queue"
+        )
+        _settle([request], [error])
+
+    def _wake_a_lane(self) -> None:
+        """One at a time: a lane that finds work wakes the next if there is more."""
+        if self._sleepers and self._waking is None and self.dispatcher.has_work:
+            self._waking = self._sleepers[-1]
+            self._waking.notify()
+
+    def _run_lane(self, lane: int) -> None:
+        sleeper = threading.Condition(self._lock)
+        with self.backend.stream():
+            while work := self._wait_for_work(lane, sleeper):
+                if isinstance(work, Refusal):
+                    _reply([work.request], [work.error])
+                else:
+                    self._run_job(work)
+                del work  # or a sleeping lane would keep the last request's tensors
+
+    def _wait_for_work(self, lane: int, sleeper: threading.Condition) -> Job | Refusal | None:
+        with self._lock:
+            while not self._is_closing:
+                now_ns, sleep_s = time.monotonic_ns(), None
+                if not self._is_load_waiting:
+                    if work := self.dispatcher.next_job(lane, now_ns):
+                        self._wake_a_lane()
+                        return work
+                    if self.dispatcher.due_ns is not None:
+                        sleep_s = min((self.dispatcher.due_ns - now_ns) / 1e9, _MAX_SLEEP_S)
+                self._sleepers.append(sleeper)
+                sleeper.wait(sleep_s)
+                self._sleepers.remove(sleeper)
+                if self._waking is sleeper:
+                    self._waking = None
+        return None
+
+    def _run_job(self, job: Job) -> None:
+        dispatcher, model, batch = self.dispatcher, job.model, job.batch
+        started_ns = time.monotonic_ns()
+        outcome = self._try(job)
+        compute_ns = time.monotonic_ns() - started_ns
+        result = outcome if isinstance(outcome, RunResult) else None
+        shares = split_outputs(batch, result.outputs) if result else None
+        if result and not shares:
+            model.batching = Batching(False, "under traffic, an output's rows weren't the batch's")
+            logger.warning("model '%s': batching is now off: %s", model.name, model.batching.reason)
+
+        with self._lock:
+            dispatcher.release(job, result, time.time())
+            if self._is_load_waiting:
+                self._lane_freed.notify()
+            if isinstance(outcome, BlockTooSmallError):
+                return dispatcher.retry(model, batch, outcome.min_bytes)
+            if not shares and len(batch.requests) > 1:
+                return dispatcher.retry_apart(model, batch)
+
+        if isinstance(outcome, TrtserveError):
+            return _reply(batch.requests, [outcome])
+        assert shares is not None
+        profile = model.profiles[batch.profile]
+        answers = [
+            Answer(share, profile, batch.rows, started_ns - request.arrived_ns, compute_ns)
+            for request, share in zip(batch.requests, shares, strict=True)
+        ]
+        return _reply(batch.requests, answers)
+
+    def _try(self, job: Job) -> RunResult | BlockTooSmallError | TrtserveError:
+        """A lane outlives any failure of its job."""
+        try:
+            return execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
+        except (BlockTooSmallError, TrtserveError) as error:
+            return error.with_traceback(None)
+        except Exception:
+            logger.exception("model '%s': a run failed", job.model.name)
+            return TrtserveError("the run failed; the server's log has the cause")
+
+
+def _reply(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError]) -> None:
+    """Wakes the event loop once for the whole batch."""
+    with suppress(RuntimeError):  # the loop has closed: the server was stopped by force
+        requests[0].reply.get_loop().call_soon_threadsafe(_settle, requests, outcomes)
+
+
+def _settle(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError]) -> None:
+    for request, outcome in zip(requests, outcomes, strict=True):
+        if request.reply.cancelled():
+            continue
+        if isinstance(outcome, TrtserveError):
+            request.reply.set_exception(outcome)
+        else:
+            request.reply.set_result(outcome)

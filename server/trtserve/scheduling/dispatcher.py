@@ -1,0 +1,224 @@
+"""Decides what a free lane runs next.
+
+It has no clock and no thread: its device holds a lock around every call.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trtserve.backends.contract import RunResult
+from trtserve.errors import OutOfMemoryError
+from trtserve.memory.budget import PAGE_BYTES, Budget, Reservation, whole_pages
+from trtserve.memory.ledger import Account, Kind
+from trtserve.memory.pool import Pool
+from trtserve.profiles import Strategy
+from trtserve.scheduling.contexts import Slot
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.queue import Batch, Request
+
+
+@dataclass(slots=True)
+class Sizes:
+    io_bytes: int
+    lease_bytes: int  # of the lane's pool block; 0 unless user-managed
+    own_block_bytes: int  # the context's own block; 0 if user-managed
+    context_growth_bytes: int  # what making or switching the context allocates
+    live_bytes: int  # what these shapes used last time; 0 if they are new
+
+
+@dataclass(slots=True)
+class Job:
+    """A batch with all that it needs to run. Nothing of this is held by a batch that waits."""
+
+    lane: int
+    model: Model
+    batch: Batch
+    slot: Slot
+    sizes: Sizes
+    reservation: Reservation
+    switches_profile: bool
+    grows_pool: bool
+
+
+@dataclass(slots=True)
+class Refusal:
+    """A request that could not fit even with the device to itself."""
+
+    request: Request
+    error: OutOfMemoryError
+
+
+@dataclass(frozen=True)
+class Growth:
+    model: str
+    profile: str
+    time: float  # Unix time
+
+
+class Dispatcher:
+    def __init__(self, budget: Budget, lane_count: int) -> None:
+        self.budget = budget
+        self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count)
+        self.buffers = Pool(budget.ledger, Kind.IO, lane_count)
+        self.pool_grown_by: Growth | None = None
+        self.memory_waits = 0
+        self.memory_refusals = 0
+        self.due_ns: int | None = None  # after `next_job` found none: when to ask again
+        self.busy_lanes: set[int] = set()
+        self._lane_count = lane_count
+        self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
+        self._is_waiting_for_memory = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._turns)
+
+    def submit(self, model: Model, request: Request) -> None:
+        model.queue.add(request)
+        self._turns[model] = None
+
+    def withdraw(self, model: Model, request: Request) -> bool:
+        withdrawn = model.queue.withdraw(request)
+        if not model.queue:
+            self._turns.pop(model, None)
+        return withdrawn
+
+    def next_job(self, lane: int, now_ns: int) -> Job | Refusal | None:
+        """Models take turns, so none starves another.
+
+        Nothing overtakes a batch that waits for memory, or small runs could starve a large one.
+        """
+        self.due_ns = None
+        while found := self._next_ready(now_ns):
+            model, batch, slot = found
+            try:
+                return self._claim(lane, model, batch, slot)
+            except OutOfMemoryError as error:
+                self._take(model, batch)
+                if len(batch.requests) == 1:
+                    self.memory_refusals += 1
+                    return Refusal(batch.requests[0], error)
+                self.retry_apart(model, batch)
+        return None
+
+    def release(self, job: Job, result: RunResult | None, now_s: float) -> None:
+        """Takes back the job's context and lane. `result` is None if the run failed."""
+        model, batch = job.model, job.batch
+        self.busy_lanes.remove(job.lane)
+        model.groups[batch.profile].idle.append(job.slot)
+        model.running_requests -= len(batch.requests)
+        model.last_used_s = now_s
+        model.stats.profile_switches += job.switches_profile
+        profile_name = model.profiles[batch.profile].name
+        if job.grows_pool:
+            self.pool_grown_by = Growth(model.name, profile_name, now_s)
+        if result:
+            model.needs.record(batch.profile, batch.shapes, result)
+            model.stats.runs[profile_name] += 1
+            model.stats.batch_rows.observe(batch.rows)
+
+    def retry(self, model: Model, batch: Batch, min_block_bytes: int) -> None:
+        model.queue.retry(batch, min_block_bytes)
+        self._turns[model] = None
+
+    def retry_apart(self, model: Model, batch: Batch) -> None:
+        model.queue.retry_apart(batch)
+        self._turns[model] = None
+
+    def reserve_for_load(
+        self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int
+    ) -> Reservation | None:
+        """None: ask again when a job has ended. Raises OutOfMemoryError if that can't help."""
+        room_bytes = self._room_bytes()
+        if least_bytes <= room_bytes:
+            size_bytes = max(least_bytes, min(wanted_bytes, room_bytes))
+            reservation = self._reserve(lambda: size_bytes, owner)
+            if reservation or self.busy_lanes:
+                return reservation
+        self.memory_refusals += 1
+        raise self.budget.refusal(purpose, least_bytes, room_bytes)
+
+    def trim(self) -> None:
+        """Gives the blocks of idle lanes back to the device."""
+        for lane in set(range(self._lane_count)) - self.busy_lanes:
+            self.pool.trim(lane)
+            self.buffers.trim(lane)
+
+    def _next_ready(self, now_ns: int) -> tuple[Model, Batch, Slot] | None:
+        for model in self._turns:
+            for batch in model.queue.candidates(merge=model.batching.enabled):
+                if batch.due_ns > now_ns:
+                    self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
+                elif slot := model.groups[batch.profile].best_idle(batch.profile):
+                    return model, batch, slot
+        return None
+
+    def _claim(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Job | None:
+        """Takes the context and the memory together, or neither."""
+        sizes = self._sizes(model, batch, slot)
+        owner = model.profile_accounts[batch.profile]
+        reservation = self._reserve(lambda: self._growth_bytes(lane, sizes), owner)
+        if reservation is None:
+            self.memory_waits += not self._is_waiting_for_memory
+            self._is_waiting_for_memory = True
+            return None
+        self._is_waiting_for_memory = False
+        self._take(model, batch)
+        self.busy_lanes.add(lane)
+        model.groups[batch.profile].idle.remove(slot)
+        model.running_requests += len(batch.requests)
+        switches_profile = slot.profile != batch.profile
+        grows_pool = self.pool.growth_bytes(lane, sizes.lease_bytes) > 0
+        return Job(lane, model, batch, slot, sizes, reservation, switches_profile, grows_pool)
+
+    def _take(self, model: Model, batch: Batch) -> None:
+        model.queue.take(batch)
+        del self._turns[model]
+        if model.queue:
+            self._turns[model] = None
+
+    def _reserve(self, size_bytes: Callable[[], int], owner: Account) -> Reservation | None:
+        """Trims if need be. The size is asked for anew then: the lane's own blocks have gone."""
+        if reservation := self.budget.reserve(size_bytes(), owner):
+            return reservation
+        self.trim()
+        return self.budget.reserve(size_bytes(), owner)
+
+    def _room_bytes(self) -> int:
+        """What would be free if nothing ran, and the pools were empty."""
+        kept_bytes = self.budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
+        return self.budget.limit_bytes - kept_bytes
+
+    def _growth_bytes(self, lane: int, sizes: Sizes) -> int:
+        return (
+            sizes.context_growth_bytes
+            + self.buffers.growth_bytes(lane, whole_pages(sizes.io_bytes))
+            + self.pool.growth_bytes(lane, sizes.lease_bytes)
+        )
+
+    def _sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        """Raises OutOfMemoryError if the least that the batch needs can never fit."""
+        strategy = model.profiles[batch.profile].strategy
+        need = model.needs.expect(batch.profile, batch.shapes, batch.min_block_bytes)
+        io_bytes = model.engine.io_bytes(batch.shapes)
+        state_bytes = 0 if slot.context else model.engine.context_state_bytes
+        least_bytes = whole_pages(max(batch.min_block_bytes, model.own_block_bytes[batch.profile]))
+
+        keeps_block = slot.block_bytes >= least_bytes and (
+            strategy is Strategy.STATIC or slot.profile == batch.profile
+        )
+        # A context's old block stays in the count: TensorRT may make the new one before freeing it.
+        room_bytes = self._room_bytes()
+        fixed_bytes = whole_pages(io_bytes) + state_bytes
+        if (needed_bytes := fixed_bytes + (0 if keeps_block else least_bytes)) > room_bytes:
+            raise self.budget.refusal("this request", needed_bytes, room_bytes)
+        if keeps_block:
+            return Sizes(io_bytes, 0, slot.block_bytes, 0, min(need.live_bytes, slot.block_bytes))
+
+        # The expected size may be a guess, and a guess is no reason to refuse.
+        most_bytes = (room_bytes - fixed_bytes) // PAGE_BYTES * PAGE_BYTES
+        block_bytes = min(max(need.block_bytes, least_bytes), most_bytes)
+        live_bytes = min(need.live_bytes, block_bytes)
+        if strategy is Strategy.USER_MANAGED:
+            return Sizes(io_bytes, block_bytes, 0, state_bytes, live_bytes)
+        return Sizes(io_bytes, 0, block_bytes, state_bytes + block_bytes, live_bytes)

@@ -1,0 +1,125 @@
+"""Checks a request against a model's signature, and chooses the profile for a run."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtserve.errors import InvalidRequestError
+from trtserve.profiles import Profile
+from trtserve.protocol.json_data import show
+from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.tensors import DATATYPES, Array, InputShapes, Shape, Signature, TensorSpec
+
+# Traffic repeats its shapes, so each verdict is worked out once.
+_MAX_CACHED_SHAPES = 4096
+_MAX_LISTED_NAMES = 20
+
+
+class Fit(NamedTuple):
+    shapes: InputShapes
+    rows: int  # 1 where there is no batch axis
+    key: Hashable  # requests with equal keys may share a run
+    max_rows: int  # in such a run; 0: this request always runs alone
+
+
+class Fitter:
+    """Any thread may call it."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        profiles: Sequence[Profile],
+        profile_bytes: Sequence[int],
+        open_max_rows: int,
+    ) -> None:
+        self._signature = signature
+        self._inputs = {spec.name: spec for spec in signature.inputs}
+        self._outputs = dict.fromkeys(spec.name for spec in signature.outputs)
+        self._has_batch_axis = missing_batch_axis(signature) is None
+        self._profiles = profiles
+        self._profile_bytes = profile_bytes
+        self._open_max_rows = open_max_rows
+        self._fit = functools.lru_cache(_MAX_CACHED_SHAPES)(self._work_out_fit)
+        self.choose_profile = functools.lru_cache(_MAX_CACHED_SHAPES)(self._nearest_profile)
+
+    def fit(self, inputs: Mapping[str, Array]) -> Fit:
+        return self._fit(*[(name, array.dtype, array.shape) for name, array in inputs.items()])
+
+    def check_outputs(self, names: Mapping[str, object]) -> None:
+        for name in names:
+            if name not in self._outputs:
+                raise _unexpected("output", name, list(self._outputs))
+
+    def _nearest_profile(self, shapes: InputShapes) -> int | None:
+        """Of those that admit the shapes, the nearest to its `opt`, then the smallest."""
+        return min(
+            (index for index, profile in enumerate(self._profiles) if profile.admits(shapes)),
+            key=lambda index: (self._profiles[index].distance(shapes), self._profile_bytes[index]),
+            default=None,
+        )
+
+    def _work_out_fit(self, *tensors: tuple[str, np.dtype[Any], Shape]) -> Fit:
+        for name, dtype, shape in tensors:
+            if name not in self._inputs:
+                raise _unexpected("input", name, list(self._inputs))
+            _check_tensor(self._inputs[name], DATATYPES[dtype], shape)
+        given = {name: shape for name, _, shape in tensors}
+        for spec in self._signature.required_inputs:
+            if spec.name not in given:
+                raise InvalidRequestError(
+                    f"input '{spec.name}' is missing, expected {spec.datatype} {spec.wire_shape}"
+                )
+        shapes = tuple((name, given[name]) for name in self._inputs if name in given)
+        if self.choose_profile(shapes) is None:
+            raise self._outside_profiles(shapes)
+
+        # The load-time check says nothing of optional inputs, so a request with one runs alone.
+        only_required = len(shapes) == len(self._signature.required_inputs)
+        if self._has_batch_axis and only_required:
+            rows = shapes[0][1][0]
+            if all(shape[0] == rows for _, shape in shapes):
+                key = ("rows", *(shape[1:] for _, shape in shapes))
+                max_rows = self._max_rows(shapes) if rows else 0
+                return Fit(shapes, rows, key if max_rows else shapes, max_rows)
+        return Fit(shapes, 1, shapes, 0)
+
+    def _max_rows(self, shapes: InputShapes) -> int:
+        names = [name for name, _ in shapes]
+        most = [each.row_range(names, self._open_max_rows).stop - 1 for each in self._profiles]
+        pairs = zip(self._profiles, most, strict=True)
+        return max(
+            (rows for each, rows in pairs if each.admits(with_rows(shapes, rows))), default=0
+        )
+
+    def _outside_profiles(self, shapes: InputShapes) -> InvalidRequestError:
+        got = ", ".join(f"'{name}' {list(shape)}" for name, shape in shapes)
+        expected = "; ".join(
+            f"profile '{profile.name}' takes "
+            + ", ".join(f"'{name}' {profile.describe(name)}" for name, _ in shapes)
+            for profile in self._profiles
+        )
+        return InvalidRequestError(f"no optimization profile takes {got}: {expected}")
+
+
+def with_rows(shapes: InputShapes, rows: int) -> InputShapes:
+    return tuple([(name, (rows, *shape[1:])) for name, shape in shapes])
+
+
+def _check_tensor(spec: TensorSpec, datatype: str, shape: Shape) -> None:
+    if datatype != spec.datatype:
+        raise InvalidRequestError(
+            f"unexpected datatype for input '{spec.name}': got {datatype}, expected {spec.datatype}"
+        )
+    if not spec.admits(shape):
+        raise InvalidRequestError(
+            f"unexpected shape for input '{spec.name}': got {list(shape)}, "
+            f"expected {spec.wire_shape}"
+        )
+
+
+def _unexpected(role: str, name: str, known: list[str]) -> InvalidRequestError:
+    listed = ", ".join(f"'{each}'" for each in known[:_MAX_LISTED_NAMES]) or "none"
+    more = ", ..." if len(known) > _MAX_LISTED_NAMES else ""
+    return InvalidRequestError(f"unexpected inference {role} {show(name)}, expected {listed}{more}")

@@ -1,0 +1,120 @@
+"""One model's waiting requests, and the batches that they form. No clock, thread or device."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trtserve.errors import UnavailableError
+from trtserve.profiles import Profile
+from trtserve.scheduling.fitting import Fit, with_rows
+from trtserve.tensors import Array, InputShapes
+
+
+class Answer(NamedTuple):
+    outputs: Mapping[str, Array]
+    profile: Profile
+    batch_rows: int
+    queue_ns: int
+    compute_ns: int
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    inputs: Mapping[str, Array]
+    fit: Fit
+    arrived_ns: int
+    reply: "asyncio.Future[Answer]"  # touched only on the event loop
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    requests: list[Request]
+    shapes: InputShapes
+    rows: int
+    profile: int
+    due_ns: int = 0  # until then, it waits for company
+    min_block_bytes: int = 0  # above 0 once it has outgrown an activation block
+
+
+class RequestQueue:
+    def __init__(
+        self, max_size: int, max_delay_ns: int, choose_profile: Callable[[InputShapes], int | None]
+    ) -> None:
+        self.depth = 0  # requests that haven't started
+        self._max_size = max_size
+        self._max_delay_ns = max_delay_ns
+        self._choose_profile = choose_profile
+        self._lines: dict[Hashable, deque[Request]] = {}  # by Fit.key; none is empty
+        self._retries: list[Batch] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._lines or self._retries)
+
+    def add(self, request: Request) -> None:
+        if self.depth >= self._max_size:
+            raise UnavailableError(f"Exceeds maximum queue size of {self._max_size} requests")
+        if (line := self._lines.get(request.fit.key)) is None:
+            line = self._lines[request.fit.key] = deque()
+        line.append(request)
+        self.depth += 1
+
+    def withdraw(self, request: Request) -> bool:
+        """False if it has already started."""
+        waiting = request in self._lines.get(request.fit.key, ())
+        if waiting:
+            self._remove(request)
+        return waiting
+
+    def candidates(self, merge: bool) -> Iterator[Batch]:
+        """What could run next: retries, then a batch for each shape, the oldest request first."""
+        yield from self._retries
+        for line in sorted(self._lines.values(), key=lambda line: line[0].arrived_ns):
+            yield self._merged(line) if merge and line[0].fit.max_rows else self._alone(line[0])
+
+    def take(self, batch: Batch) -> None:
+        if batch in self._retries:
+            self._retries.remove(batch)
+        else:
+            for request in batch.requests:
+                self._remove(request)
+
+    def retry(self, batch: Batch, min_block_bytes: int) -> None:
+        batch.min_block_bytes = min_block_bytes
+        self._retries.append(batch)
+
+    def retry_apart(self, batch: Batch) -> None:
+        """Each request runs alone, so that only the one at fault fails."""
+        self._retries += map(self._alone, batch.requests)
+
+    def _remove(self, request: Request) -> None:
+        line = self._lines[request.fit.key]
+        line.remove(request)
+        self.depth -= 1
+        if not line:
+            del self._lines[request.fit.key]
+
+    def _alone(self, request: Request) -> Batch:
+        profile = self._choose_profile(request.fit.shapes)
+        assert profile is not None, "a request that fits no profile is never queued"
+        return Batch([request], request.fit.shapes, request.fit.rows, profile)
+
+    def _merged(self, line: deque[Request]) -> Batch:
+        oldest = line[0]
+        requests: list[Request] = []
+        rows = 0
+        for request in line:
+            if requests and rows + request.fit.rows > oldest.fit.max_rows:
+                break
+            requests.append(request)
+            rows += request.fit.rows
+        is_full = rows >= oldest.fit.max_rows or len(requests) < len(line)
+        due_ns = 0 if is_full else oldest.arrived_ns + self._max_delay_ns
+
+        # Profiles may leave gaps between their row counts. The oldest request alone always fits.
+        while (
+            profile := self._choose_profile(shapes := with_rows(oldest.fit.shapes, rows))
+        ) is None:
+            rows -= requests.pop().fit.rows
+        return Batch(requests, shapes, rows, profile, due_ns)

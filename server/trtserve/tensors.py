@@ -1,0 +1,70 @@
+"""Datatypes, shapes and model signatures."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+# The name and shape of each input of one run, in the signature's order.
+InputShapes = tuple[tuple[str, Shape], ...]
+
+# By their names in the protocol. A BYTES array holds `bytes` objects.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "FP16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+    "BYTES": np.dtype(object),
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+FLOAT_DATATYPES = frozenset({"FP16", "BF16", "FP32", "FP64"})
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int | None  # None: dynamic
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    datatype: str
+    axes: tuple[Axis, ...] | None  # None: any rank
+    optional: bool = False
+
+    @property
+    def wire_shape(self) -> list[int]:
+        """The shape in model metadata, which can't say "any rank" and gives [-1] for it."""
+        if self.axes is None:
+            return [-1]
+        return [-1 if axis.size is None else axis.size for axis in self.axes]
+
+    def admits(self, shape: Shape) -> bool:
+        return self.axes is None or (
+            len(shape) == len(self.axes)
+            and all(axis.size in (None, size) for axis, size in zip(self.axes, shape, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @property
+    def required_inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.inputs if not spec.optional)

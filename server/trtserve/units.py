@@ -1,0 +1,39 @@
+"""Sizes and durations, as people write and read them."""
+
+import re
+from decimal import Decimal
+
+_QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([^\d\s]*)\s*")
+
+_BYTES_PER_UNIT = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _BYTES_PER_UNIT[f"{_prefix}b"] = 1000**_power
+    _BYTES_PER_UNIT |= dict.fromkeys((_prefix, f"{_prefix}i", f"{_prefix}ib"), 1024**_power)
+
+_NS_PER_UNIT = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
+
+
+def parse_size_bytes(text: str) -> int:
+    """`GB` is 10^9; `GiB` and a bare `g` are 2^30; a bare number is bytes."""
+    return _parse(text, _BYTES_PER_UNIT, "a size such as 512MiB, 2GB or 2g")
+
+
+def parse_duration_ns(text: str) -> int:
+    """Any duration but zero needs its unit: a bare 5 could mean seconds or microseconds."""
+    if text.strip() in ("0", "0.0"):
+        return 0
+    return _parse(text, _NS_PER_UNIT, "a duration with its unit, such as 500us, 5ms or 1.5s")
+
+
+def format_size(size_bytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size_bytes >= 1 << power:
+            return f"{size_bytes / (1 << power):.1f} {unit}"
+    return f"{size_bytes} B"
+
+
+def _parse(text: str, units: dict[str, int], expected: str) -> int:
+    match = _QUANTITY.fullmatch(text.casefold())
+    if match is None or match[2] not in units:
+        raise ValueError(f"got {text!r}, expected {expected}")
+    return int(Decimal(match[1]) * units[match[2]])
