@@ -16,11 +16,14 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
-        return socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise TrtserveError(
             f"can't listen on {host} port {port}: {error}. Choose another with --host or --port"
         ) from None
+    # Connections inherit it. uvloop would set it anyway, but asyncio's own loop wouldn't.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:

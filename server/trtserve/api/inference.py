@@ -79,7 +79,8 @@ class InferenceRoute:
         body = await self._read_body(headers, receive)
         request = decode_request(body, headers.get(_HEADER_LENGTH))
         del body  # once decoded, JSON text needn't wait in the queue too
-        model.fitter.check_outputs(request.outputs)
+        if request.outputs:
+            model.fitter.check_outputs(request.outputs)
         device = self._repository.device
         answer = await device.infer(model, request.inputs, request.timeout_us * 1000)
 
@@ -94,7 +95,7 @@ class InferenceRoute:
         return 200, [_BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)], body
 
     async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
-        if (encoding := headers.get(b"content-encoding", b"identity")).lower() != b"identity":
+        if (encoding := headers.get(b"content-encoding")) and encoding.lower() != b"identity":
             raise UnsupportedRequestError(
                 f"Content-Encoding is {show(encoding.decode('latin-1'))}, expected none"
             )

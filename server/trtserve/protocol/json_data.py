@@ -57,7 +57,7 @@ def decode(data: object, datatype: str, count: int) -> Array:
 
 def encode(array: Array, datatype: str) -> object:
     """What orjson writes as a flat list, with `null` for any value that isn't finite."""
-    flat = array.reshape(-1)
+    flat = array.ravel()
     if datatype == "BYTES":
         try:
             return [element.decode() for element in flat]
@@ -84,14 +84,14 @@ def show(value: object) -> str:
 
 
 def _flatten(values: list[Any]) -> tuple[list[Any], set[type]]:
-    for _ in range(MAX_NESTING):
-        types = set(map(type, values))
-        if list not in types:
-            return values, types
+    depth = 1
+    while list in (types := set(map(type, values))):
+        if (depth := depth + 1) > MAX_NESTING:
+            raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
         if len(types) > 1 or len(set(map(len, values))) > 1:
             raise InvalidRequestError("data is ragged, expected nested lists of equal lengths")
         values = list(chain.from_iterable(values))
-    raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
+    return values, types
 
 
 def _convert(values: list[Any], datatype: str) -> Array | None:

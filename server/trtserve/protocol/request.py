@@ -28,12 +28,12 @@ _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
 
 @dataclass(slots=True)
 class InferRequest:
-    id: str
     inputs: dict[str, Array]
     outputs: dict[str, bool]  # whether each is wanted in binary; empty: all outputs
-    all_binary: bool  # for the outputs, when none is listed
-    explain: bool
-    timeout_us: int  # 0: none
+    id: str = ""
+    all_binary: bool = False  # for the outputs, when none is listed
+    explain: bool = False
+    timeout_us: int = 0  # 0: none
 
 
 def decode_request(body: bytes, header_length: bytes | None) -> InferRequest:
@@ -46,15 +46,15 @@ def decode_request(body: bytes, header_length: bytes | None) -> InferRequest:
     if type(document) is not dict:
         raise InvalidRequestError(f"the body is {show(document)}, expected a JSON object")
 
-    parameters = _field(document, "parameters", dict, {})
-    return InferRequest(
-        id=_field(document, "id", str, ""),
-        inputs=_decode_inputs(_field(document, "inputs", list), binary),
-        outputs=_decode_outputs(_field(document, "outputs", list, ())),
-        all_binary=_field(parameters, "binary_data_output", bool, False),
-        explain=_field(parameters, "explain", bool, False),
-        timeout_us=_field(parameters, "timeout", int, 0),
-    )
+    request = InferRequest(_decode_inputs(_field(document, "inputs", list), binary), {})
+    if len(document) > 1:
+        request.id = _field(document, "id", str, "")
+        request.outputs = _decode_outputs(_field(document, "outputs", list, ()))
+        if parameters := _field(document, "parameters", dict, {}):
+            request.all_binary = _field(parameters, "binary_data_output", bool, False)
+            request.explain = _field(parameters, "explain", bool, False)
+            request.timeout_us = _field(parameters, "timeout", int, 0)
+    return request
 
 
 def _json_length(header: bytes, body_bytes: int) -> int:
@@ -99,13 +99,12 @@ def _finite_float(literal: str) -> float:
 def _field(parent: dict[str, Any], key: str, expected: type, default: object = None) -> Any:
     """Required unless it has a default. `null` counts as absent."""
     value: Any = parent.get(key)
-    if value is None:
-        if default is None:
-            raise InvalidRequestError(f"'{key}' is missing, expected {_TYPE_NAMES[expected]}")
+    if type(value) is expected and (expected is not int or value >= 0):  # type: ignore[operator]
+        return value
+    if value is None and default is not None:
         return default
-    if type(value) is not expected or (isinstance(value, int) and value < 0):
-        raise InvalidRequestError(f"'{key}' is {show(value)}, expected {_TYPE_NAMES[expected]}")
-    return value
+    got = "missing" if value is None else show(value)
+    raise InvalidRequestError(f"'{key}' is {got}, expected {_TYPE_NAMES[expected]}")
 
 
 def _tensor_name(entry: object, role: str, earlier: dict[str, Any]) -> str:
@@ -117,8 +116,10 @@ def _tensor_name(entry: object, role: str, earlier: dict[str, Any]) -> str:
 
 
 def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
+    if "parameters" not in entry:
+        return {}
     parameters: dict[str, Any] = _field(entry, "parameters", dict, {})
-    for key in _UNSUPPORTED_PARAMETERS if parameters else ():
+    for key in _UNSUPPORTED_PARAMETERS:
         if parameters.get(key):
             raise UnsupportedRequestError(f"the parameter '{key}' isn't supported")
     return parameters

@@ -49,6 +49,6 @@ def encode_response(
             if "data" in entry:
                 entry["data"] = json_data.with_nonfinite_tokens(entry["data"])
         text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    if not any(map(len, binary)):
+    if not binary or not any(map(len, binary)):
         return text, None
     return b"".join([text, *binary]), len(text)

@@ -3,6 +3,8 @@
 import logging
 import posixpath
 import re
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -37,30 +39,18 @@ class HubFile:
         return replace(self, path=posixpath.join(posixpath.dirname(self.path), name))
 
     def fetch(self) -> Path:
-        """Downloads it once, with a progress bar. After that the hub is not asked again."""
-        # Imported late: it is slow to import, and most servers never need it.
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        """Downloads it once, with a progress bar on a terminal. The hub is not asked again.
 
-        repo_id, revision = f"{self.owner}/{self.repo}", self.revision and unquote(self.revision)
-        try:
-            cached = try_to_load_from_cache(repo_id, self.path, revision=revision)
-            if isinstance(cached, str):
-                return Path(cached)
-            logger.info("downloading %s", self)
-            return Path(hf_hub_download(repo_id, self.path, revision=revision))
-        except (
-            errors.HFValidationError,
-            errors.RemoteEntryNotFoundError,
-            errors.RepositoryNotFoundError,
-            errors.RevisionNotFoundError,
-        ) as error:
-            raise ConfigError(
-                f"{self}: the hub has no such file. Check its spelling, and for a private or "
-                f"gated model run `hf auth login`. The hub says: {_first_line(error)}"
-            ) from None
-        except Exception as error:  # its HTTP library's errors come through unwrapped
-            raise TrtserveError(f"{self}: can't be downloaded: {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+        In a child process, or the hub's client would stay in the server's memory for good.
+        """
+        command = [sys.executable, "-P", "-X", "utf8", "-m", "trtserve.repository.download"]
+        command += [f"{self.owner}/{self.repo}", self.path]
+        if self.revision:
+            command.append(unquote(self.revision))
+        logger.info("fetching %s, unless it is cached", self)
+        child = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8")
+        answer = child.stdout.strip().rpartition("\n")[2]
+        if child.returncode:
+            kind = ConfigError if child.returncode == ConfigError.exit_status else TrtserveError
+            raise kind(f"{self}: {answer or 'the download was interrupted'}")
+        return Path(answer)

@@ -101,7 +101,7 @@ def _model_memory(
         device=device_id,
         weights_bytes=statement.by_kind[Kind.WEIGHTS],
         by_kind=statement.by_kind,
-        pinned=model.config.pinned,
+        pinned=model.pinned,
         in_flight=model.queue.depth + model.running_requests,
         last_used=model.last_used_s,
         profiles=[

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from numpy.random import default_rng
 
 from trtserve.profiles import Profile
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
@@ -53,7 +54,7 @@ def distinct(datatype: str, shape: Shape, bounds: tuple[int, int], count: int) -
     if low == high:
         return [constant(datatype, shape, low)] * count
     arrays: list[Array]
-    random = np.random.default_rng(0)
+    random = default_rng(0)
     if datatype in FLOAT_DATATYPES:
         # Each has twice the range of the last, which shows up a scale taken over the batch.
         scales = (2.0**-index for index in reversed(range(count)))

@@ -23,7 +23,7 @@ from trtserve.tensors import Array
 
 logger = logging.getLogger(__name__)
 
-_MAX_SLEEP_S = 3600  # the platform's timers overflow on a timeout of years
+_MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
 class Device:
@@ -48,23 +48,23 @@ class Device:
         for thread in self._lanes:
             thread.start()
 
-    async def infer(self, model: Model, inputs: Mapping[str, Array], timeout_ns: int = 0) -> Answer:
-        """The shorter of `timeout_ns` and the model's bounds the wait for a lane; 0 is none."""
-        loop = asyncio.get_running_loop()
-        request = Request(
-            inputs, model.fitter.fit(inputs), time.monotonic_ns(), loop.create_future()
-        )
+    def infer(
+        self, model: Model, inputs: Mapping[str, Array], timeout_ns: int = 0
+    ) -> "asyncio.Future[Answer]":
+        """Queues a request from the event loop, or refuses it at once.
+
+        The shorter of `timeout_ns` and the model's bounds the wait for a lane; 0 is none.
+        """
+        fit, loop = model.fitter.fit(inputs), asyncio.get_running_loop()
+        request = Request(inputs, fit, time.monotonic_ns(), loop.create_future())
         with self._lock:
             self.dispatcher.submit(model, request)
             self._wake_a_lane()
-        if not timeout_ns and not model.config.queue.timeout_ns:
-            return await request.reply
-        timeout_ns = min(filter(None, (timeout_ns, model.config.queue.timeout_ns)))
-        timer = loop.call_later(timeout_ns / 1e9, self._expire, model, request, timeout_ns)
-        try:
-            return await request.reply
-        finally:
-            timer.cancel()
+        if timeout_ns or model.timeout_ns:
+            timeout_ns = min(filter(None, (timeout_ns, model.timeout_ns, _MAX_WAIT_NS)))
+            timer = loop.call_later(timeout_ns / 1e9, self._expire, model, request, timeout_ns)
+            request.reply.add_done_callback(lambda _: timer.cancel())
+        return request.reply
 
     @contextmanager
     def loading(self) -> Iterator[Reserve]:
@@ -117,7 +117,7 @@ class Device:
 
     def _wake_a_lane(self) -> None:
         """One at a time: a lane that finds work wakes the next if there is more."""
-        if self._sleepers and self._waking is None and self.dispatcher.has_work:
+        if self._waking is None and self._sleepers and self.dispatcher.has_work:
             self._waking = self._sleepers[-1]
             self._waking.notify()
 
@@ -140,7 +140,7 @@ class Device:
                         self._wake_a_lane()
                         return work
                     if self.dispatcher.due_ns is not None:
-                        sleep_s = min((self.dispatcher.due_ns - now_ns) / 1e9, _MAX_SLEEP_S)
+                        sleep_s = min(self.dispatcher.due_ns - now_ns, _MAX_WAIT_NS) / 1e9
                 self._sleepers.append(sleeper)
                 sleeper.wait(sleep_s)
                 self._sleepers.remove(sleeper)

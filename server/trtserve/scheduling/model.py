@@ -23,7 +23,8 @@ class Model:
         stats: ModelStats,
     ) -> None:
         self.name = name
-        self.config = config
+        self.pinned = config.pinned
+        self.timeout_ns = config.queue.timeout_ns
         self.stats = stats
         self.engine = loaded.engine
         self.signature = loaded.signature

@@ -4,7 +4,6 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from trtserve.errors import UnavailableError
 from trtserve.profiles import Profile
@@ -12,7 +11,8 @@ from trtserve.scheduling.fitting import Fit, with_rows
 from trtserve.tensors import Array, InputShapes
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
     outputs: Mapping[str, Array]
     profile: Profile
     batch_rows: int

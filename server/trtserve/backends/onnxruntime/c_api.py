@@ -52,6 +52,7 @@ class Api:
         self._error_message = ctypes.PYFUNCTYPE(c_char_p, ptr)(self._table[2])
         self.disable_telemetry_events = call(6, ptr)
         self.create_session = call(7, ptr, _PATH, ptr, ptr, slow=True)
+        self.create_session_from_array = call(8, ptr, c_char_p, size, ptr, ptr, slow=True)
         self.run = call(9, ptr, ptr, ptr, ptr, size, ptr, size, ptr, slow=True)
         self.create_session_options = call(10, ptr)
         self.set_optimized_model_file_path = call(11, ptr, _PATH)

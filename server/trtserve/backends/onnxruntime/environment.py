@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
+
 from trtserve.backends.onnxruntime import blocks
 from trtserve.backends.onnxruntime.c_api import Api, encode_path, pointer_from
 
 _LOG_FATAL_ONLY = 4  # errors come back as statuses; logging them too would let callers flood stderr
 _OPTIMIZE_EXTENDED = 2  # all but the layouts that tie a model to this processor
 _DEVICE_ALLOCATOR = _DEFAULT_MEMORY = 0
+_EMPTY_MODEL = '<ir_version: 9, opset_import: ["": 19]> g (float x) => (float y) {y = Abs(x)}'
 
 
 class Environment:
@@ -39,6 +42,7 @@ class Environment:
         api.release_threading_options(options)
         api.disable_telemetry_events(self._env)
         api.register_allocator(self._env, blocks.create_allocator(self.default_allocator))
+        self._register_operators()
 
     def create_session(self, path: Path) -> int:
         with self._session_options() as options:
@@ -59,6 +63,16 @@ class Environment:
             api.release_session(
                 pointer_from(api.create_session, self._env, encode_path(source), options)
             )
+
+    def _register_operators(self) -> None:
+        """The first session does that, for about 8 MiB that belong to no model.
+
+        Paid now, they stay out of the growth that `observed_bytes` sets beside the ledger.
+        """
+        model = onnx.parser.parse_model(_EMPTY_MODEL).SerializeToString()
+        with self._session_options() as options:
+            create = self.api.create_session_from_array
+            self.api.release_session(pointer_from(create, self._env, model, len(model), options))
 
     @contextmanager
     def _session_options(self) -> Iterator[int]:
