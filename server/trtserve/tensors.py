@@ -33,6 +33,10 @@ DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT_DATATYPES = frozenset({"FP16", "BF16", "FP32", "FP64"})
 
 
+def describe(shapes: InputShapes) -> str:
+    return ", ".join(f"'{name}' {list(shape)}" for name, shape in shapes) or "no input"
+
+
 @dataclass(frozen=True)
 class Axis:
     size: int | None  # None: dynamic

@@ -138,7 +138,7 @@ class _Trial:
         try:
             baseline = _nonfinite_count(self._run(samples[0]))
         except InvalidRequestError as error:
-            raise _InconclusiveError(f"it fails on made-up input: {error}") from None
+            raise _InconclusiveError(f"on made-up input, {error}") from None
         for spec in self._specs:
             for bounds in made_up.value_ranges(spec.datatype):
                 arrays = made_up.distinct(
@@ -172,7 +172,7 @@ class _Trial:
         try:
             outputs = self._run(batch)
         except InvalidRequestError as error:
-            raise _ChangesAnswersError(f"it fails on a batch of {rows} rows: {error}") from None
+            raise _ChangesAnswersError(f"on made-up input of {rows} rows, {error}") from None
         for name, array in outputs.items():
             if array.shape[:1] != (rows,):
                 raise _ChangesAnswersError(

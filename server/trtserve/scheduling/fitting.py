@@ -10,7 +10,7 @@ from trtserve.errors import InvalidRequestError
 from trtserve.profiles import Profile
 from trtserve.protocol.json_data import show
 from trtserve.runtime.batching_check import missing_batch_axis
-from trtserve.tensors import DATATYPES, Array, InputShapes, Shape, Signature, TensorSpec
+from trtserve.tensors import DATATYPES, Array, InputShapes, Shape, Signature, TensorSpec, describe
 
 # Traffic repeats its shapes, so each verdict is worked out once.
 _MAX_CACHED_SHAPES = 4096
@@ -94,13 +94,12 @@ class Fitter:
         )
 
     def _outside_profiles(self, shapes: InputShapes) -> InvalidRequestError:
-        got = ", ".join(f"'{name}' {list(shape)}" for name, shape in shapes)
         expected = "; ".join(
             f"profile '{profile.name}' takes "
             + ", ".join(f"'{name}' {profile.describe(name)}" for name, _ in shapes)
             for profile in self._profiles
         )
-        return InvalidRequestError(f"no optimization profile takes {got}: {expected}")
+        return InvalidRequestError(f"no optimization profile takes {describe(shapes)}: {expected}")
 
 
 def with_rows(shapes: InputShapes, rows: int) -> InputShapes:

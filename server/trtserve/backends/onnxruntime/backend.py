@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trtserve.backends.contract import (
@@ -51,14 +51,14 @@ class OnnxRuntimeBackend:
         return DeviceGauges(*self._limits.total_and_free_bytes(), observed_bytes=growth_bytes)
 
     def stream(self) -> AbstractContextManager[None]:
-        return nullcontext()  # on the CPU a thread is its own stream
+        return host.as_compute_thread()  # on the CPU a thread is its own stream
 
     def inspect(self, path: Path) -> ModelFile:
         return read_onnx_file(path)
 
     def build_key(self, profiles: Sequence[Profile]) -> str:
-        """Without the profiles: one optimised graph runs every shape."""
-        return f"{self.capabilities.name} {self.capabilities.version} {platform.machine()}"
+        """The optimised graph runs every shape, but its layouts depend on the processor."""
+        return f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
 
     def compile(self, file: ModelFile, profiles: Sequence[Profile], folder: Path) -> None:
         try:

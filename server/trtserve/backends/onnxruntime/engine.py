@@ -14,7 +14,7 @@ from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
-from trtserve.tensors import DTYPES, Array, InputShapes, Shape, Signature
+from trtserve.tensors import DTYPES, Array, InputShapes, Shape, Signature, describe
 
 _ALIGNMENT_BYTES = 64
 
@@ -77,7 +77,7 @@ class OnnxRuntimeEngine:
             raise BlockTooSmallError(usage.needed_bytes)
         if failure is not None:
             # The session loaded, so what is left to go wrong is the values and their shapes.
-            raise InvalidRequestError(failure)
+            raise InvalidRequestError(f"the run failed on {describe(shapes)}: {failure}")
         if usage.live_bytes:
             raise TrtserveError("an operator kept activation memory after its run")
         return RunResult(outputs, usage.needed_bytes, usage.peak_live_bytes)

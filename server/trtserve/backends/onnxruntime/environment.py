@@ -11,7 +11,7 @@ from trtserve.backends.onnxruntime import blocks
 from trtserve.backends.onnxruntime.c_api import Api, encode_path, pointer_from
 
 _LOG_FATAL_ONLY = 4  # errors come back as statuses; logging them too would let callers flood stderr
-_OPTIMIZE_EXTENDED = 2  # all but the layouts that tie a model to this processor
+_NO_OPTIMIZATION = 0
 _DEVICE_ALLOCATOR = _DEFAULT_MEMORY = 0
 _EMPTY_MODEL = '<ir_version: 9, opset_import: ["": 19]> g (float x) => (float y) {y = Abs(x)}'
 
@@ -45,14 +45,18 @@ class Environment:
         self._register_operators()
 
     def create_session(self, path: Path) -> int:
+        """For a file from `save_optimized`.
+
+        Optimising it again would fuse more, and answers would drift from a plain session's.
+        """
         with self._session_options() as options:
+            self.api.set_graph_optimization_level(options, _NO_OPTIMIZATION)
             return pointer_from(self.api.create_session, self._env, encode_path(path), options)
 
     def save_optimized(self, source: Path, target: Path, weights_name: str) -> None:
         """Large weights go into a file beside `target`, which later sessions map."""
         api = self.api
         with self._session_options() as options:
-            api.set_graph_optimization_level(options, _OPTIMIZE_EXTENDED)
             api.set_optimized_model_file_path(options, encode_path(target))
             api.add_session_config_entry(options, b"session.disable_prepacking", b"1")
             api.add_session_config_entry(

@@ -5,6 +5,7 @@ import ctypes
 import math
 import mmap
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,25 @@ def _private_mapping(size_bytes: int) -> mmap.mmap:
     return mapping
 
 
+@contextlib.contextmanager
+def as_compute_thread() -> Iterator[None]:
+    """Tells Linux that the calling thread, when woken, shouldn't push another off its core.
+
+    Its share of time stays the same. But on a shared core the event loop gets to queue all that
+    has arrived before a lane takes any, so batches are fuller.
+    """
+    changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # some sandboxes refuse
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def release_freed_heap() -> None:
     """glibc keeps what a load frees, which would stay resident outside the books."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
@@ -70,6 +90,11 @@ def make_resident(path: Path) -> None:
             start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
             # Kernels before 5.14 refuse, and the pages then come in as they are used.
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_READ)
+
+
+def instruction_sets() -> list[str]:
+    simd = np.show_config(mode="dicts")["SIMD Extensions"]
+    return [platform.machine(), *simd.get("baseline", ()), *simd.get("found", ())]
 
 
 def resident_bytes() -> int:

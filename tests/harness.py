@@ -1,0 +1,130 @@
+"""Real servers on free loopback ports, real ONNX files, and the calls that tests make to them."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import onnx
+import tritonclient.http as triton
+from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import np_to_triton_dtype
+
+TRTSERVE = [sys.executable, "-m", "trtserve"]
+
+
+def parse_model(graph):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
+
+
+def write_model(repository, name, model, config=None, version=1):
+    """`model` is a ModelProto, or a graph in ONNX's text syntax."""
+    folder = repository / name / str(version)
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(parse_model(model) if isinstance(model, str) else model, folder / "model.onnx")
+    if config is not None:
+        text = config if isinstance(config, str) else json.dumps(config)
+        (repository / name / "config.yaml").write_text(text)
+    return folder / "model.onnx"
+
+
+def run_command(*arguments, **options):
+    command = [*TRTSERVE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def tensor(name, datatype, shape, data):
+    return {"name": name, "datatype": datatype, "shape": shape, "data": data}
+
+
+def at_once(function, arguments):
+    with ThreadPoolExecutor(len(arguments)) as threads:
+        return list(threads.map(function, arguments))
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        self.log = []
+        self.url = self.wait_for_log("listening")["url"]
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def wait_for_log(self, start):
+        for line in self.process.stderr:
+            self.log.append(line)
+            record = json.loads(line) if line.startswith("{") else {"message": ""}
+            if record["message"].startswith(start):
+                return record
+        raise AssertionError(f"the server ended before '{start}':\n{''.join(self.log)}")
+
+    def client(self):
+        return triton.InferenceServerClient(self.url.removeprefix("http://"))
+
+    def post(self, model, *inputs, **fields):
+        """A JSON request. It is written by `json`, which allows a bare NaN."""
+        body = json.dumps({"inputs": inputs, **fields})
+        return self.http.post(f"/v2/models/{model}/infer", content=body)
+
+    def infer(self, model, arrays, binary=True):
+        """Through tritonclient. Returns the outputs by name, and the explanation."""
+        inputs = [
+            triton.InferInput(
+                name, list(array.shape), np_to_triton_dtype(array.dtype)
+            ).set_data_from_numpy(array, binary)
+            for name, array in arrays.items()
+        ]
+        with self.client() as client:
+            outputs = None
+            if not binary:
+                names = [each["name"] for each in client.get_model_metadata(model)["outputs"]]
+                outputs = [triton.InferRequestedOutput(name, binary_data=False) for name in names]
+            result = client.infer(model, inputs, outputs=outputs, parameters={"explain": True})
+        response = result.get_response()
+        answers = {each["name"]: result.as_numpy(each["name"]) for each in response["outputs"]}
+        return answers, response["parameters"]
+
+    def metadata(self, model):
+        return self.http.get(f"/v2/models/{model}").raise_for_status().json()
+
+    def memory(self, model=None):
+        """The ledger, or one model's part of it with its profiles by name."""
+        report = self.http.get("/v2/memory").raise_for_status().json()
+        if model is None:
+            return report
+        (entry,) = (each for each in report["models"] if each["model"] == model)
+        return entry | {"profiles": {each["profile"]: each for each in entry["profiles"]}}
+
+    def samples(self):
+        text = self.http.get("/metrics").raise_for_status().text
+        return [each for family in text_string_to_metric_families(text) for each in family.samples]
+
+    def metric(self, name, **labels):
+        (value,) = (
+            sample.value
+            for sample in self.samples()
+            if sample.name == f"trtserve_{name}" and labels.items() <= sample.labels.items()
+        )
+        return value
+
+
+@contextmanager
+def serving(*arguments, wait=True, **options):
+    """On leaving, it checks that the server stops cleanly."""
+    command = [*TRTSERVE, "serve", *map(str, arguments), "--port", "0", "--log-format", "json"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+    try:
+        server = Server(process)
+        if wait:
+            server.wait_for_log("ready")
+            threading.Thread(target=server.log.extend, args=(process.stderr,), daemon=True).start()
+        with server.http:
+            yield server
+        process.terminate()
+        assert process.wait(timeout=60) == 0
+        assert "Traceback" not in "".join(server.log)
+    finally:
+        process.kill()
+        process.wait()

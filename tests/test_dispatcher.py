@@ -1,0 +1,164 @@
+"""The dispatcher stepped by hand, with real engines and no threads."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from harness import write_model
+from trtserve.backends.selection import open_backend
+from trtserve.config.server import ServerConfig
+from trtserve.errors import OutOfMemoryError
+from trtserve.repository.repository import Repository
+from trtserve.repository.sources import find_all
+from trtserve.scheduling.device import Device
+from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
+from trtserve.scheduling.execution import execute
+from trtserve.scheduling.queue import Request
+
+MIB = 1 << 20
+# A row is 1 MiB in, and 1 MiB of activations.
+WIDTH = MIB // 4
+NEGATE = f"g (float[N, {WIDTH}] x) => (float[N, {WIDTH}] y) {{y = Neg(x)}}"
+UP_TO_FOUR = {"profiles": [{"dims": {"N": [1, 1, 4]}}]}
+ALONE = UP_TO_FOUR | {"batching": {"enabled": False}}
+
+
+class Bench:
+    def __init__(self, folder, budget_bytes, configs):
+        for name, config in configs.items():
+            write_model(folder, name, NEGATE, config)
+        settings = ServerConfig(cache_dir=folder / ".cache", device={"stream_count": 3})
+        self.device = Device(open_backend(settings.device), budget_bytes)
+        self.repository = Repository(find_all([str(folder)], settings, None), settings, self.device)
+        self.budget = self.device.budget
+        # Not the device's own, which its lanes would take from.
+        self.dispatcher = Dispatcher(self.budget, lane_count=3)
+        self.clock_ns = 0
+
+    def submit(self, name, rows=1):
+        model, inputs = self.repository.entries[name].model, {"x": np.ones((rows, WIDTH), "f")}
+        self.clock_ns += 1
+        request = Request(inputs, model.fitter.fit(inputs), self.clock_ns, reply=None)
+        self.dispatcher.submit(model, request)
+        return request
+
+    def next(self, lane=0):
+        return self.dispatcher.next_job(lane, self.clock_ns)
+
+    def finish(self, job):
+        result = execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
+        self.dispatcher.release(job, result, now_s=0)
+        return job.batch.requests
+
+    def close(self):
+        self.dispatcher.trim()
+        self.device.close()
+        self.repository.close()
+
+
+@pytest.fixture
+def bench(tmp_path):
+    benches = []
+
+    def start(budget_bytes=100 * MIB, **configs):
+        benches.append(Bench(tmp_path, budget_bytes, configs))
+        benches[0].repository.load_all()
+        return benches[0]
+
+    yield start
+    with closing(benches[0]):
+        budget = benches[0].budget
+    assert budget.free_bytes == budget.limit_bytes
+    assert budget.ledger.device.committed.now == budget.ledger.device.requested.now == 0
+
+
+def test_a_batch_takes_what_is_queued_in_order_up_to_its_profile(bench):
+    bench = bench(m=UP_TO_FOUR)
+    requests = [bench.submit("m", rows) for rows in (1, 2, 2, 1)]
+    assert bench.finish(bench.next()) == requests[:2]
+    assert bench.finish(bench.next()) == requests[2:]
+    assert bench.next() is None
+
+
+def test_a_batch_never_lands_in_a_gap_between_profiles(bench):
+    bench = bench(m={"profiles": [{"dims": {"N": [1, 1, 2]}}, {"dims": {"N": 4}}]})
+    requests = [bench.submit("m") for _ in range(7)]
+    batches = [bench.finish(bench.next()) for _ in range(3)]
+    assert batches == [requests[:4], requests[4:6], requests[6:]]
+
+
+def test_a_flooded_model_does_not_starve_another(bench):
+    bench = bench(flooded=ALONE, quiet=ALONE)
+    flood = [bench.submit("flooded") for _ in range(5)]
+    quiet = bench.submit("quiet")
+    assert [bench.finish(bench.next()) for _ in range(3)] == [[flood[0]], [quiet], [flood[1]]]
+
+
+def test_contexts_bound_a_model_but_not_its_neighbour(bench):
+    bench = bench(single=ALONE | {"contexts": 1}, other=ALONE)
+    _, second = bench.submit("single"), bench.submit("single")
+    running = bench.next(0)
+    assert bench.next(1) is None
+    other = bench.submit("other")
+    assert bench.finish(bench.next(1)) == [other]
+    bench.finish(running)
+    assert bench.finish(bench.next(1)) == [second]
+
+
+def test_max_delay_holds_a_batch_until_it_is_due(bench):
+    bench = bench(m=UP_TO_FOUR | {"batching": {"max_delay": "1us"}})
+    request = bench.submit("m")
+    assert bench.next() is None
+    assert bench.dispatcher.due_ns == request.arrived_ns + 1000
+    bench.clock_ns = bench.dispatcher.due_ns
+    assert bench.finish(bench.next()) == [request]
+
+
+def test_a_batch_waits_for_memory_holding_nothing_and_is_not_overtaken(bench):
+    bench = bench(9 * MIB, a=ALONE, b=ALONE)
+    bench.submit("a")
+    running = bench.next(0)
+    free_bytes = bench.budget.free_bytes
+    large, small = bench.submit("b", rows=4), bench.submit("a")
+    assert bench.next(1) is None
+    assert bench.next(2) is None
+    assert (bench.budget.free_bytes, bench.dispatcher.memory_waits) == (free_bytes, 1)
+
+    bench.finish(running)
+    # Lane 1 gets the room by trimming the idle blocks of lane 0.
+    assert bench.finish(bench.next(1)) == [large]
+    assert bench.finish(bench.next(1)) == [small]
+
+
+def test_a_batch_that_cannot_fit_is_split_and_only_a_request_is_refused(bench):
+    bench = bench(8 * MIB, m={})
+    small, huge = bench.submit("m"), bench.submit("m", rows=9)
+    job, refusal = bench.next(0), bench.next(1)
+    assert isinstance(job, Job)
+    assert isinstance(refusal, Refusal)
+    assert (bench.finish(job), refusal.request) == ([small], huge)
+
+
+def test_steady_traffic_keeps_its_blocks(bench):
+    bench = bench(m=ALONE)
+    reserved = []
+    for rows in (4, 1, 4, 2):
+        bench.submit("m", rows)
+        job = bench.next()
+        reserved.append(job.reservation.left_bytes)
+        bench.finish(job)
+    assert reserved[0] > 8 * MIB
+    assert reserved[1:] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("config", "purpose"),
+    [
+        ({"profiles": [{"dims": {"N": [1, 1, 10**6]}}]}, "profile '0' at its largest shapes"),
+        (UP_TO_FOUR | {"strategy": "static", "contexts": 3}, "a static context for profile '0'"),
+    ],
+)
+def test_a_load_that_does_not_fit_leaves_nothing_held(bench, config, purpose):
+    with pytest.raises(OutOfMemoryError, match=purpose):
+        bench(10 * MIB, m=config)

@@ -1,0 +1,76 @@
+"""The example repository, the README's curl line and the example script, on the real model."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from harness import at_once, serving
+from trtserve.repository.hub import HubFile
+
+ROOT = Path(__file__).parents[1]
+MODEL = "all-MiniLM-L6-v2"
+HUB = f"hf://Xenova/{MODEL}/onnx"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(ROOT / "engines", f"quantised={HUB}/model_quantized.onnx") as server:
+        yield server
+
+
+def tokens(length, seed=0):
+    ids = np.random.default_rng(seed).integers(1000, 30000, (1, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
+def test_memory_moves_as_traffic_moves_between_profiles(server):
+    held = {}
+    for length, profile, strategy in [
+        (8, "query", "static"),
+        (100, "paragraph", "on_profile_change"),
+        (30, "sentence", "on_profile_change"),
+        (300, "document", "user_managed"),
+    ]:
+        _, explanation = server.infer(MODEL, tokens(length))
+        assert (explanation["profile"], explanation["strategy"]) == (profile, strategy)
+        assert server.metric("profile_memory_peak_requested_bytes", profile=profile) > 0
+        held[profile] = server.metric("model_memory_committed_bytes", model=MODEL)
+    assert held["paragraph"] > held["sentence"] == held["document"]
+    assert server.metric("device_memory_pool_bytes") > 0
+
+
+def test_answers_equal_direct_ones_under_concurrent_traffic(server):
+    session = onnxruntime.InferenceSession(HubFile.parse(f"{HUB}/model.onnx").fetch())
+    requests = [tokens(length, seed) for seed in range(4) for length in (8, 30, 100, 200)]
+    answers = at_once(lambda inputs: server.infer(MODEL, inputs)[0], requests)
+    for inputs, answer in zip(requests, answers, strict=True):
+        np.testing.assert_allclose(
+            answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-4
+        )
+
+
+def test_batching_is_off_where_activations_are_quantised_over_the_batch(server):
+    assert server.metadata(MODEL)["batching"]["enabled"]
+    batching = server.metadata("quantised")["batching"]
+    assert not batching["enabled"]
+    assert "changes" in batching["reason"]
+
+
+def test_the_readme_curl_line(server):
+    command = re.search(r"^curl .*?infer.*?\}'$", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+    command = command.replace("127.0.0.1:8000", server.url.removeprefix("http://"))
+    (output,) = json.loads(subprocess.check_output(command, shell=True))["outputs"]
+    assert output["shape"] == [1, 4, 384]
+
+
+def test_the_example_finds_the_sentences_that_are_alike(server):
+    command = [sys.executable, ROOT / "examples/similarity.py", "--url", server.url]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    similarities = np.array([line.split()[:4] for line in lines], float)
+    assert (similarities - np.eye(4)).argmax(axis=1).tolist() == [1, 0, 3, 2]
