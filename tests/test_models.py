@@ -124,6 +124,25 @@ def test_models_that_fail_on_made_up_input_serve_unbatched(server):
         assert "made-up input" in batching["reason"]
 
 
+def test_an_output_shape_that_no_array_can_have(server):
+    inputs = tensor("x", "FP32", [1], [1]), tensor("shape", "INT64", [70], [1] * 70)
+    response = server.post("reshape", *inputs)
+    assert (response.status_code, "output 'y'" in response.text) == (400, True)
+
+
+def test_a_kernel_that_allocates_in_a_parallel_loop_may_outgrow_its_block(tmp_path):
+    """With one lane there is a core to spare, which intra-op threads would take."""
+    model = parse_model(
+        "g (float16[1, 4, S, 64] x) => (float16[1, 4, S, 64] y) {y = Attention(x, x, x)}"
+    )
+    model.opset_import[0].version = 23
+    write_model(tmp_path, "m", model)
+    with serving(tmp_path, "--streams", 1) as server:
+        for length in range(8, 400, 16):
+            x = np.ones((1, 4, length, 64), np.float16)
+            np.testing.assert_allclose(answer(server, "m", x=x), x, atol=0.01)
+
+
 def test_a_profile_that_cannot_be_measured_has_no_figure_and_still_serves(server):
     assert answer(server, "unmeasurable", x=ones(1, 1, 96, 32)).shape == (1, 1024, 3, 1)
     assert "activation_bytes" not in server.memory("unmeasurable")["profiles"]["0"]

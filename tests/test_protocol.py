@@ -227,7 +227,11 @@ def test_values_are_never_converted_silently(server, datatype, value, shown):
         (b"\xff\xfe\xfd", "not valid JSON"),
         ('{"inputs": [1e999]}', "too large"),
         ('{"id": "\\ud800", "inputs": []}', "not valid JSON"),
-        ('{"inputs": [{"name": "x", "data": %s}]}' % ("[" * 2000 + "]" * 2000), "nested"),
+        (
+            '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": %s}]}'
+            % ("[" * 2000 + "]" * 2000),
+            "nested",
+        ),
         ([], "expected a JSON object"),
         ({}, "'inputs' is missing"),
         ({"inputs": {}}, "expected a list"),

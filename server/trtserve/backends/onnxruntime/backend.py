@@ -30,11 +30,9 @@ _WEIGHTS_NAME = "weights.bin"
 class OnnxRuntimeBackend:
     def __init__(self, lane_count: int | None) -> None:
         self._limits = host.HostLimits()
-        cores = self._limits.cores()
-        lanes = lane_count or min(cores, DEFAULT_LANE_COUNT)
+        lanes = lane_count or min(self._limits.cores(), DEFAULT_LANE_COUNT)
         self.device = DeviceInfo("cpu", platform.machine(), None, lanes)
         self._env = environment()
-        self._env.start(helper_threads=max(cores - lanes, 0))
         self.allocator = host.HostAllocator()
         self.capabilities = Capabilities(
             name="onnxruntime",

@@ -17,7 +17,7 @@ _EMPTY_MODEL = '<ir_version: 9, opset_import: ["": 19]> g (float x) => (float y)
 
 
 class Environment:
-    """One thread pool and our allocator, for every session. It lasts as long as the process."""
+    """Our allocator, for every session. It lasts as long as the process."""
 
     def __init__(self) -> None:
         self.api = api = Api()
@@ -25,21 +25,7 @@ class Environment:
         self.memory_info = pointer_from(
             api.create_cpu_memory_info, _DEVICE_ALLOCATOR, _DEFAULT_MEMORY
         )
-        self._env = 0
-
-    def start(self, helper_threads: int) -> None:
-        """Helpers join whichever lane is running. The library heeds only the first call."""
-        if self._env:
-            return
-        api = self.api
-        options = pointer_from(api.create_threading_options)
-        api.set_global_intra_op_threads(options, helper_threads + 1)  # it counts the caller
-        api.set_global_inter_op_threads(options, 1)
-        api.set_global_spin_control(options, 0)
-        self._env = pointer_from(
-            api.create_env_with_global_thread_pools, _LOG_FATAL_ONLY, b"trtserve", options
-        )
-        api.release_threading_options(options)
+        self._env = pointer_from(api.create_env, _LOG_FATAL_ONLY, b"trtserve")
         api.disable_telemetry_events(self._env)
         api.register_allocator(self._env, blocks.create_allocator(self.default_allocator))
         self._register_operators()
@@ -83,7 +69,9 @@ class Environment:
         api = self.api
         options = pointer_from(api.create_session_options)
         try:
-            api.disable_per_session_threads(options)
+            # Some kernels allocate inside their parallel loops (FP16 Attention does). Other threads'
+            # allocations would miss the block, and a refusal thrown there crashes the process.
+            api.set_intra_op_threads(options, 1)
             api.add_session_config_entry(options, b"session.use_env_allocators", b"1")
             # Either would keep activation memory of its own, which the ledger can't see.
             api.disable_cpu_mem_arena(options)

@@ -108,7 +108,9 @@ class HostLimits:
         self._root = root
 
     def cores(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = os.cpu_count() or 1
+        if sys.platform == "linux":
+            cores = len(os.sched_getaffinity(0))
         for folder in self._cgroups("cpu"):
             share = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
             if len(share) == 2:  # otherwise the quota is "max" or -1

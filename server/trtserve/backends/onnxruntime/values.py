@@ -10,6 +10,7 @@ import numpy as np
 from trtserve.backends.onnx_file import ELEMENT_TYPES
 from trtserve.backends.onnxruntime.c_api import Api, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
+from trtserve.errors import InvalidRequestError
 from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
 
 # ctypes.memmove, but keeping the GIL.
@@ -50,7 +51,12 @@ def copy_out(api: Api, value: int | None, spec: TensorSpec) -> Array | None:
         api.has_value(value, byref(present))
         if not present.value:
             return None
-    array = np.empty(_shape(api, value), DTYPES[spec.datatype])
+    try:
+        array = np.empty(_shape(api, value), DTYPES[spec.datatype])
+    except ValueError as error:
+        raise InvalidRequestError(
+            f"output '{spec.name}' has a shape that can't be sent: {error}"
+        ) from None
     if array.size and spec.datatype == "BYTES":
         array.reshape(-1)[:] = _strings(api, value, array.size)
     elif array.size:
