@@ -31,6 +31,22 @@ UNBATCHABLE = {
         mean = ReduceMean(x, axis) leak = Mul(mean, small) y = Add(x, leak)}""",
         "with its batch-mates",
     ),
+    "leak_beside_a_huge_value": (
+        ROWS
+        + """<int64 axis = {0}, float[4] mask = {0, 0, 0, -1000000000}> {
+        sums = CumSum(x, axis) y = Add(sums, mask)}""",
+        "changes in a batch",
+    ),
+    "trimmed_to_the_longest": (
+        """g (float[N, L] x, int64[N, L] mask) => (float[N, M] y) <int64[1] zero = {0}> {
+        used = ReduceMax<keepdims=0>(mask, zero) keep = Cast<to=9>(used)
+        y = Compress<axis=1>(x, keep)}""",
+        "with its batch-mates",
+    ),
+    "split_words": (
+        "g (string[N] x) => (string[N, M] y, int64[N] n) {y, n = StringSplit(x)}",
+        "with its batch-mates",
+    ),
     "quantised": (
         ROWS + "{q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero)}",
         "changes in a batch",

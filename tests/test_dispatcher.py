@@ -140,6 +140,41 @@ def test_a_batch_that_cannot_fit_is_split_and_only_a_request_is_refused(bench):
     assert (bench.finish(job), refusal.request) == ([small], huge)
 
 
+def test_requests_of_a_split_batch_still_count_as_queued_and_can_expire(bench):
+    bench = bench(8 * MIB, m={})
+    _, huge = bench.submit("m"), bench.submit("m", rows=9)
+    job = bench.next()
+    assert job.model.queue.depth == 1
+    assert bench.dispatcher.withdraw(job.model, huge)
+    assert (job.model.queue.depth, bench.dispatcher.has_work) == (0, False)
+    bench.finish(job)
+
+
+def test_a_switch_that_does_not_fit_waits_for_the_context_that_has_switched(bench):
+    profiles = [{"dims": {"N": 1}}, {"dims": {"N": 4}}]
+    bench = bench(
+        12 * MIB, m={"strategy": "on_profile_change", "contexts": 2, "profiles": profiles}
+    )
+    bench.submit("m", rows=4)
+    bench.finish(bench.next(0))
+    _, second = bench.submit("m", rows=4), bench.submit("m", rows=4)
+    running = bench.next(0)
+    assert bench.next(1) is None
+    bench.finish(running)
+    assert bench.finish(bench.next(1)) == [second]
+    assert bench.dispatcher.memory_refusals == 0
+
+
+def test_a_model_whose_context_comes_free_does_not_overtake_a_wait_for_memory(bench):
+    bench = bench(9 * MIB, a=ALONE | {"contexts": 1}, b=ALONE)
+    bench.submit("a"), bench.submit("a")
+    running = bench.next(0)
+    large = bench.submit("b", rows=4)
+    assert bench.next(1) is None
+    bench.finish(running)
+    assert bench.finish(bench.next(0)) == [large]
+
+
 def test_steady_traffic_keeps_its_blocks(bench):
     bench = bench(m=ALONE)
     reserved = []

@@ -128,7 +128,9 @@ def test_a_context_already_on_the_profile_is_preferred(serve):
 
 
 def test_user_managed_models_share_one_pool_and_lease_what_the_shapes_need(serve):
-    with serve({"a": config("user_managed"), "b": config("user_managed")}) as server:
+    with serve(
+        {"a": config("user_managed"), "b": config("user_managed")}, "--streams", 1
+    ) as server:
         assert server.memory()["devices"][0]["pool_bytes"] == 0
         run(server, "a", 16)
         grown = server.memory()["devices"][0]
@@ -136,7 +138,7 @@ def test_user_managed_models_share_one_pool_and_lease_what_the_shapes_need(serve
         shared = server.memory()["devices"][0]
         model = server.memory("b")
     assert 4 * MIB <= grown["pool_bytes"] == grown["reclaimable_bytes"] < 7 * MIB
-    assert shared["pool_bytes"] <= 2 * grown["pool_bytes"]  # one block for each lane, at most
+    assert shared["pool_bytes"] == grown["pool_bytes"]
     assert grown["pool_grown_by"]["model"] == "a"
     assert grown["pool_grown_by"]["profile"] == "large"
     large = model["profiles"]["large"]
@@ -176,6 +178,17 @@ def test_a_run_that_outgrows_its_block_is_run_again_up_to_the_budget(tmp_path, s
         assert server.metric("memory_refusals_total") == 2
         assert_books_balance(server.memory())
         assert server.memory("fill")["peak_requested_bytes"] > 30 * MIB
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_large_request_does_not_shut_another_model_out(tmp_path, strategy):
+    write_model(tmp_path, "fill", FILL, {"strategy": strategy, "contexts": 1})
+    write_model(tmp_path, "other", wide_model())
+    with serving(tmp_path, "--memory-budget", "32MiB") as server:
+        for _ in range(2):
+            assert fill(server, 22 * MIB).is_success
+            run(server, "other", 64)
+        assert_books_balance(server.memory())
 
 
 def test_the_books_balance_under_mixed_traffic_on_a_tight_budget(serve):

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
+    threading.excepthook = _exit_with_thread
     backend = open_backend(config.device)
     with listen(config.host, config.port) as listener:
         gauges = backend.gauges()
@@ -45,7 +46,7 @@ def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
         loader.start()
         server.run([listener])
 
-    if loader.is_loading or server.force_exit:
+    if loader.is_loading or server.force_exit or device.dispatcher.jobs:
         # A download, a build or a run can't be interrupted, and the interpreter can't shut down
         # safely around one. What they leave in the caches is made to be picked up again.
         logger.info("stopped with work under way")
@@ -55,6 +56,12 @@ def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
     if loader.failure:
         raise loader.failure
     logger.info("stopped")
+
+
+def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """A server that has lost a lane would look alive, and leave its callers waiting."""
+    logger.critical("a thread of the server failed", exc_info=failure.exc_value)
+    os._exit(1)
 
 
 class _Loader(threading.Thread):

@@ -109,7 +109,7 @@ class ServerCollector(Collector):
         ready = {labels: int(labels in loaded) for labels in entries}
         yield _gauge("model_ready", "1 if it serves.", _MODEL, ready)
         depths = {labels: model.queue.depth for labels, model in loaded.items()}
-        yield _gauge("queue_depth", "Requests that haven't started.", _MODEL, depths)
+        yield _gauge("queue_depth", "Requests waiting for a lane.", _MODEL, depths)
 
         for name, field, text in (
             ("profile_switches", "profile_switches", "Times that a context changed its profile."),

@@ -21,9 +21,8 @@ Run = Callable[[int, Mapping[str, Array]], Tensors]  # on that profile
 
 _SAMPLE_COUNT = 3
 _LARGE_BATCH_INPUT_BYTES = 1 << 20  # bounds the time that the largest trial takes
-_LOUD_FACTOR = 100
-# Of the largest magnitude in the request's output.
-_TOLERANCES = {"FP64": 1e-9, "FP32": 1e-4, "FP16": 1e-2, "BF16": 5e-2}
+# Of each value, plus of its output's typical value: one huge value must not excuse the rest.
+_TOLERANCES = {"FP64": 1e-9, "FP32": 1e-3, "FP16": 2e-2, "BF16": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -121,11 +120,15 @@ class _Trial:
             for each, answer in zip(order, together, strict=True):
                 self._require_same(alone[each], answer, "in a batch", exact=False)
 
-        for sample in samples[:2]:
-            beside_itself = self._answers([sample] * size)[0]
-            for mate in (samples[2], *self._extremes(samples[2])):
-                beside_mate = self._answers([sample] + [mate] * (size - 1))[0]
-                self._require_same(beside_itself, beside_mate, "with its batch-mates")
+        # Each sits before and after the other, and is compared with the same place among copies.
+        patterns = [(0, 1, 0)] if size == 3 else [(0, 1), (1, 0)]
+        plain = self._answers([samples[0]] * size)
+        for mate in (samples[2], *self._extremes(samples[2])):
+            pair, copies = (samples[0], mate), (plain, self._answers([mate] * size))
+            for pattern in patterns:
+                mixed = self._answers([pair[each] for each in pattern])
+                for place, each in enumerate(pattern):
+                    self._require_same(copies[each][place], mixed[place], "with its batch-mates")
 
     def _samples(self) -> list[Tensors]:
         """Requests of the most varied values that the model takes, found input by input."""
@@ -152,10 +155,10 @@ class _Trial:
 
     def _extremes(self, sample: Tensors) -> list[Tensors]:
         """Batch-mates far from the samples, as far as the model takes them."""
-        floats = [name for name, array in sample.items() if _is_float(array)]
         mates = [
-            sample | {name: (sample[name] * factor).astype(sample[name].dtype) for name in floats}
-            for factor in ((0, _LOUD_FACTOR) if floats else ())
+            sample | {name: extreme}
+            for name, array in sample.items()
+            for extreme in made_up.extremes(array)
         ]
         return [mate for mate in mates if self._takes(mate, math.inf)]
 
@@ -207,8 +210,9 @@ def _difference(expected: Tensors, got: Tensors, *, exact: bool) -> str | None:
         if _is_float(one):
             tolerance = 0 if exact else _TOLERANCES[DATATYPES[one.dtype]]
             one, other = one.astype(np.float64), other.astype(np.float64)
-            scale = np.abs(one[np.isfinite(one)]).max(initial=0)
-            if not np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True):
+            sizes = np.abs(one[np.isfinite(one) & (one != 0)])
+            typical = float(np.median(sizes)) if sizes.size else 0
+            if not np.allclose(other, one, tolerance, tolerance * typical, equal_nan=True):
                 return name
         elif not np.array_equal(one, other):
             return name

@@ -11,8 +11,8 @@ from trtserve.profiles import Profile
 from trtserve.runtime.cache import BuildCache, content_key
 from trtserve.tensors import Signature
 
-# Building holds the parsed file, the optimised graph and what it writes. It was seen to peak at
-# 3.1 times the file for a model whose half-precision weights double when their casts are folded.
+# Building holds the parsed file, the optimised graph and what it writes. An estimate: weights
+# that grow when constants are folded can take more.
 _BUILD_BYTES_PER_SOURCE_BYTE = 3
 
 

@@ -8,16 +8,18 @@ import numpy as np
 from numpy.random import default_rng
 
 from trtserve.profiles import Profile
-from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
+from trtserve.tensors import DATATYPES, DTYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
 
 # Sizes for open-ended axes: the first that keeps a row small. None is a size that batches of the
 # check have, so an output that only happens to have the batch's length isn't taken for batched.
 _OPEN_SIZES = (24, 8)
 _MAX_ROW_ELEMENTS = 1 << 20
+_LOUD_FACTOR = 100
+_LONG_TEXT = b"Some words, a/b c-d e_f g|h; one.two:three\tand\nmore"
 
 
 def shapes_at(
-    specs: Sequence[TensorSpec], profile: Profile, point: Literal["min", "opt", "max"]
+    specs: Sequence[TensorSpec], profile: Profile, point: Literal["opt", "max"]
 ) -> dict[str, Shape]:
     """One size serves all open-ended axes, so that those which must be equal are."""
     for open_size in _OPEN_SIZES:
@@ -37,6 +39,18 @@ def constant(datatype: str, shape: Shape, value: int) -> Array:
     """A view of one element: a profile too large for the budget must not fill the host first."""
     element = str(value).encode() if datatype == "BYTES" else value
     return np.broadcast_to(np.array(element, DTYPES[datatype]), shape)
+
+
+def extremes(array: Array) -> list[Array]:
+    """Far from the usual: silent and loud floats, a padded sequence, empty and long text."""
+    datatype = DATATYPES[array.dtype]
+    if datatype in FLOAT_DATATYPES:
+        return [(array * factor).astype(array.dtype) for factor in (0, _LOUD_FACTOR)]
+    if datatype == "BYTES":
+        return [np.full(array.shape, text, object) for text in (b"", _LONG_TEXT)]
+    padded = array.copy()
+    padded[..., array.shape[-1] // 2 :] = 0
+    return [padded]
 
 
 def value_ranges(datatype: str) -> tuple[tuple[int, int], ...]:

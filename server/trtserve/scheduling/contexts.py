@@ -12,12 +12,18 @@ class Slot:
     """A place for one context. Whoever has taken it from its group may touch it."""
 
     profile: int
-    context: Context | None = None  # None until it is first needed
+    load_block_bytes: int  # its own block's size on the profile that it starts on
+    context: Context | None = None  # None until it is needed
 
     @property
     def block_bytes(self) -> int:
         blocks = self.context.blocks if self.context else ()
         return sum(block.size_bytes for block in blocks if block.kind is Kind.ACTIVATION)
+
+    def close(self) -> None:
+        if self.context:
+            self.context.close()
+            self.context = None
 
 
 @dataclass(eq=False)

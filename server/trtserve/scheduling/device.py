@@ -1,6 +1,7 @@
 """A device: its lanes, and the lock under which they and the event loop share the dispatcher.
 
-The lock is held only for deciding. Allocating, copying and running happen outside it.
+The lock is held for deciding, and for the frees of a trim. Allocating, copying and running happen
+outside it.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ from trtserve.tensors import Array
 
 logger = logging.getLogger(__name__)
 
+_UNSPLITTABLE = Batching(False, "under traffic, an output's rows weren't the batch's")
 _MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
@@ -155,12 +157,13 @@ class Device:
         compute_ns = time.monotonic_ns() - started_ns
         result = outcome if isinstance(outcome, RunResult) else None
         shares = split_outputs(batch, result.outputs) if result else None
-        if result and not shares:
-            model.batching = Batching(False, "under traffic, an output's rows weren't the batch's")
-            logger.warning("model '%s': batching is now off: %s", model.name, model.batching.reason)
+        if unsplittable := result and not shares:
+            logger.warning("model '%s': batching is now off: %s", model.name, _UNSPLITTABLE.reason)
 
         with self._lock:
             dispatcher.release(job, result, time.time())
+            if unsplittable:
+                model.batching = _UNSPLITTABLE
             if self._is_load_waiting:
                 self._lane_freed.notify()
             if isinstance(outcome, BlockTooSmallError):

@@ -3,7 +3,6 @@
 It has no clock and no thread: its device holds a lock around every call.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtserve.backends.contract import RunResult
@@ -64,10 +63,14 @@ class Dispatcher:
         self.memory_waits = 0
         self.memory_refusals = 0
         self.due_ns: int | None = None  # after `next_job` found none: when to ask again
-        self.busy_lanes: set[int] = set()
+        self.jobs: dict[int, Job] = {}  # those running, by lane
         self._lane_count = lane_count
         self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
-        self._is_waiting_for_memory = False
+        self._waiting_for_memory: Request | None = None  # the first of the last batch that did
+        # Contexts whose blocks traffic has made larger than at load, with the bytes that each may
+        # hold. They give way like the pools, so that one large request can't shut others out.
+        self._grown: dict[Slot, int] = {}
+        self._grown_bytes = 0
 
     @property
     def has_work(self) -> bool:
@@ -104,8 +107,10 @@ class Dispatcher:
     def release(self, job: Job, result: RunResult | None, now_s: float) -> None:
         """Takes back the job's context and lane. `result` is None if the run failed."""
         model, batch = job.model, job.batch
-        self.busy_lanes.remove(job.lane)
+        del self.jobs[job.lane]
         model.groups[batch.profile].idle.append(job.slot)
+        block_bytes = job.slot.block_bytes
+        self._mark_grown(job.slot, block_bytes if block_bytes > job.slot.load_block_bytes else 0)
         model.running_requests -= len(batch.requests)
         model.last_used_s = now_s
         model.stats.profile_switches += job.switches_profile
@@ -132,20 +137,32 @@ class Dispatcher:
         room_bytes = self._room_bytes()
         if least_bytes <= room_bytes:
             size_bytes = max(least_bytes, min(wanted_bytes, room_bytes))
-            reservation = self._reserve(lambda: size_bytes, owner)
-            if reservation or self.busy_lanes:
+            if size_bytes > self.budget.free_bytes:
+                self.trim()
+            reservation = self.budget.reserve(size_bytes, owner)
+            if reservation or self.jobs:
                 return reservation
         self.memory_refusals += 1
         raise self.budget.refusal(purpose, least_bytes, room_bytes)
 
     def trim(self) -> None:
-        """Gives the blocks of idle lanes back to the device."""
-        for lane in set(range(self._lane_count)) - self.busy_lanes:
+        """Gives back the blocks of idle lanes, and closes idle contexts that have grown."""
+        for lane in range(self._lane_count) - self.jobs.keys():
             self.pool.trim(lane)
             self.buffers.trim(lane)
+        for slot in self._grown.keys() - {job.slot for job in self.jobs.values()}:
+            slot.close()
+            self._mark_grown(slot, 0)
+
+    def _mark_grown(self, slot: Slot, size_bytes: int) -> None:
+        self._grown_bytes += size_bytes - self._grown.pop(slot, 0)
+        if size_bytes:
+            self._grown[slot] = size_bytes
 
     def _next_ready(self, now_ns: int) -> tuple[Model, Batch, Slot] | None:
         for model in self._turns:
+            if not any(group.idle for group in model.groups):
+                continue  # without forming its batches, which takes long when many shapes wait
             for batch in model.queue.candidates(merge=model.batching.enabled):
                 if batch.due_ns > now_ns:
                     self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
@@ -156,20 +173,27 @@ class Dispatcher:
     def _claim(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Job | None:
         """Takes the context and the memory together, or neither."""
         sizes = self._sizes(model, batch, slot)
-        owner = model.profile_accounts[batch.profile]
-        reservation = self._reserve(lambda: self._growth_bytes(lane, sizes), owner)
+        if (growth_bytes := self._growth_bytes(lane, sizes)) > self.budget.free_bytes:
+            self.trim()  # which may take this very lane's blocks, and this very context
+            sizes = self._sizes(model, batch, slot)
+            growth_bytes = self._growth_bytes(lane, sizes)
+        reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
-            self.memory_waits += not self._is_waiting_for_memory
-            self._is_waiting_for_memory = True
+            self.memory_waits += self._waiting_for_memory is not batch.requests[0]
+            self._waiting_for_memory = batch.requests[0]
+            self._turns = {model: None} | self._turns
             return None
-        self._is_waiting_for_memory = False
+        self._waiting_for_memory = None
         self._take(model, batch)
-        self.busy_lanes.add(lane)
         model.groups[batch.profile].idle.remove(slot)
         model.running_requests += len(batch.requests)
+        if sizes.context_growth_bytes and sizes.own_block_bytes:
+            self._mark_grown(slot, slot.block_bytes + sizes.own_block_bytes)
         switches_profile = slot.profile != batch.profile
         grows_pool = self.pool.growth_bytes(lane, sizes.lease_bytes) > 0
-        return Job(lane, model, batch, slot, sizes, reservation, switches_profile, grows_pool)
+        job = Job(lane, model, batch, slot, sizes, reservation, switches_profile, grows_pool)
+        self.jobs[lane] = job
+        return job
 
     def _take(self, model: Model, batch: Batch) -> None:
         model.queue.take(batch)
@@ -177,17 +201,10 @@ class Dispatcher:
         if model.queue:
             self._turns[model] = None
 
-    def _reserve(self, size_bytes: Callable[[], int], owner: Account) -> Reservation | None:
-        """Trims if need be. The size is asked for anew then: the lane's own blocks have gone."""
-        if reservation := self.budget.reserve(size_bytes(), owner):
-            return reservation
-        self.trim()
-        return self.budget.reserve(size_bytes(), owner)
-
     def _room_bytes(self) -> int:
-        """What would be free if nothing ran, and the pools were empty."""
+        """What would be free if nothing ran, after a trim."""
         kept_bytes = self.budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
-        return self.budget.limit_bytes - kept_bytes
+        return self.budget.limit_bytes - kept_bytes + self._grown_bytes
 
     def _growth_bytes(self, lane: int, sizes: Sizes) -> int:
         return (
@@ -207,7 +224,7 @@ class Dispatcher:
         keeps_block = slot.block_bytes >= least_bytes and (
             strategy is Strategy.STATIC or slot.profile == batch.profile
         )
-        # A context's old block stays in the count: TensorRT may make the new one before freeing it.
+        # A switch gets no credit for the old block: TensorRT may make the new one first.
         room_bytes = self._room_bytes()
         fixed_bytes = whole_pages(io_bytes) + state_bytes
         if (needed_bytes := fixed_bytes + (0 if keeps_block else least_bytes)) > room_bytes:

@@ -12,7 +12,7 @@ from trtserve.scheduling.stats import ModelStats
 
 
 class Model:
-    """Owns the engine and its contexts. Once it serves, only the dispatcher changes its state."""
+    """Owns the engine and its contexts. Once it serves, it changes under its device's lock."""
 
     def __init__(
         self,
@@ -64,7 +64,10 @@ class Model:
                     self.prepare(slot, slot.profile, block_bytes, reservation)
 
     def prepare(self, slot: Slot, profile: int, block_bytes: int, reservation: Reservation) -> None:
-        """Gives the slot a context that is on the profile, with a block of its own of that size."""
+        """Gives the slot a context that is on the profile, with a block of its own of that size.
+
+        For whoever has taken the slot, who needs no lock.
+        """
         if slot.context is None:
             strategy = self.profiles[profile].strategy
             slot.context = self.engine.create_context(strategy, profile, block_bytes, reservation)
@@ -77,8 +80,7 @@ class Model:
     def close(self) -> None:
         for group in dict.fromkeys(self.groups):
             for slot in group.slots:
-                if slot.context:
-                    slot.context.close()
+                slot.close()
         self.engine.close()
 
     def _group_profiles(self, context_count: int) -> list[ContextGroup]:
@@ -90,6 +92,6 @@ class Model:
         ]
         for index, key in enumerate(keys):
             if key not in groups:
-                slots = [Slot(index) for _ in range(context_count)]
+                slots = [Slot(index, self.own_block_bytes[index]) for _ in range(context_count)]
                 groups[key] = ContextGroup(self.profiles[index].strategy, slots)
         return [groups[key] for key in keys]

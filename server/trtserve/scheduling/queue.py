@@ -42,7 +42,7 @@ class RequestQueue:
     def __init__(
         self, max_size: int, max_delay_ns: int, choose_profile: Callable[[InputShapes], int | None]
     ) -> None:
-        self.depth = 0  # requests that haven't started
+        self.depth = 0  # requests waiting, to start or to be tried again
         self._max_size = max_size
         self._max_delay_ns = max_delay_ns
         self._choose_profile = choose_profile
@@ -61,11 +61,15 @@ class RequestQueue:
         self.depth += 1
 
     def withdraw(self, request: Request) -> bool:
-        """False if it has already started."""
-        waiting = request in self._lines.get(request.fit.key, ())
-        if waiting:
+        """False if it is running, or in a batch that has run and is about to run again."""
+        if request in self._lines.get(request.fit.key, ()):
             self._remove(request)
-        return waiting
+            return True
+        for batch in self._retries:
+            if batch.requests == [request]:
+                self.take(batch)
+                return True
+        return False
 
     def candidates(self, merge: bool) -> Iterator[Batch]:
         """What could run next: retries, then a batch for each shape, the oldest request first."""
@@ -76,6 +80,7 @@ class RequestQueue:
     def take(self, batch: Batch) -> None:
         if batch in self._retries:
             self._retries.remove(batch)
+            self.depth -= len(batch.requests)
         else:
             for request in batch.requests:
                 self._remove(request)
@@ -83,10 +88,12 @@ class RequestQueue:
     def retry(self, batch: Batch, min_block_bytes: int) -> None:
         batch.min_block_bytes = min_block_bytes
         self._retries.append(batch)
+        self.depth += len(batch.requests)
 
     def retry_apart(self, batch: Batch) -> None:
         """Each request runs alone, so that only the one at fault fails."""
-        self._retries += map(self._alone, batch.requests)
+        for request in batch.requests:
+            self.retry(self._alone(request), min_block_bytes=0)
 
     def _remove(self, request: Request) -> None:
         line = self._lines[request.fit.key]
