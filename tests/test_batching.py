@@ -43,13 +43,18 @@ UNBATCHABLE = {
         y = Compress<axis=1>(x, keep)}""",
         "with its batch-mates",
     ),
+    "scaled_difference": (
+        """g (float[N, 4] a, float[N, 4] b) => (float[N, 4] y) {
+        d = Sub(a, b) most = ReduceMax(d) scaled = Mul(d, most) y = Add(b, scaled)}""",
+        "changes in a batch",
+    ),
     "split_words": (
         "g (string[N] x) => (string[N, M] y, int64[N] n) {y, n = StringSplit(x)}",
         "with its batch-mates",
     ),
     "quantised": (
         ROWS + "{q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero)}",
-        "changes in a batch",
+        "DynamicQuantizeLinear",
     ),
     "unique": ("g (float[N] x) => (float[M] y) {y = Unique<sorted=0>(x)}", "split"),
     "one_row": (

@@ -44,6 +44,8 @@ def test_usage(tmp_path, arguments, status, fragment):
     [
         ("stratgy: static", "Did you mean 'strategy'?"),
         ("profiles: [{dims: {M: 1}}]", "profiles[0].dims.M: no input has an axis of that name"),
+        ("profiles: [{dims: {N: 1000000000000000000}}]", "larger than any tensor"),
+        ("source: ~no-such-user/m.onnx", "doesn't exist"),
         ("axes: {x: [rows]}", "axes.x: got 1 axes, expected 2"),
         ("profiles: [{shapes: {x: {min: [1, 4], opt: [1, 4], max: [1, 5]}}}]", "always 4"),
     ],
@@ -175,6 +177,18 @@ def test_a_download_that_fails(tmp_path):
     environ = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     result = run_command("serve", "hf://owner/name/model.onnx", "--port", 0, env=environ)
     assert_fails(result, 1, "hf://owner/name/model.onnx: can't be downloaded")
+
+
+def test_a_download_ends_with_its_server(tmp_path):
+    """The hub is a socket of the test's that never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(60)
+        endpoint = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        environ = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
+        with serving("hf://owner/name/model.onnx", wait=False, env=environ) as server:
+            connection, _ = hub.accept()
+        with connection:
+            assert "Traceback" not in server.process.stderr.read()  # until the child closes it too
 
 
 def test_the_summary_in_json_logs(tmp_path):

@@ -11,6 +11,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
 from trtserve.repository.repository import Repository
 from trtserve.repository.sources import find_all
+from trtserve.runtime import trials
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
 from trtserve.scheduling.execution import execute
@@ -25,9 +26,9 @@ ALONE = UP_TO_FOUR | {"batching": {"enabled": False}}
 
 
 class Bench:
-    def __init__(self, folder, budget_bytes, configs):
+    def __init__(self, folder, budget_bytes, graph, configs):
         for name, config in configs.items():
-            write_model(folder, name, NEGATE, config)
+            write_model(folder, name, graph, config)
         settings = ServerConfig(cache_dir=folder / ".cache", device={"stream_count": 3})
         self.device = Device(open_backend(settings.device), budget_bytes)
         self.repository = Repository(find_all([str(folder)], settings, None), settings, self.device)
@@ -61,8 +62,8 @@ class Bench:
 def bench(tmp_path):
     benches = []
 
-    def start(budget_bytes=100 * MIB, **configs):
-        benches.append(Bench(tmp_path, budget_bytes, configs))
+    def start(budget_bytes=100 * MIB, graph=NEGATE, **configs):
+        benches.append(Bench(tmp_path, budget_bytes, graph, configs))
         benches[0].repository.load_all()
         return benches[0]
 
@@ -173,6 +174,17 @@ def test_a_model_whose_context_comes_free_does_not_overtake_a_wait_for_memory(be
     assert bench.next(1) is None
     bench.finish(running)
     assert bench.finish(bench.next(0)) == [large]
+
+
+def test_a_model_that_never_ends_on_made_up_input_still_loads(bench, monkeypatch):
+    monkeypatch.setattr(trials, "TIME_LIMIT_S", 0.05)
+    squares_until_small = """g (float[N] x) => (float[N] y) <bool go = {1}, float small = {0.01}> {
+        y = Loop("", go, x)<body = b (int64 i, bool c, float[N] a) => (bool more, float[N] square) {
+            square = Mul(a, a)
+            most = ReduceMax<keepdims=0>(square) more = Greater(most, small)}>}"""
+    batching = bench(graph=squares_until_small, m={}).repository.entries["m"].model.batching
+    assert not batching.enabled
+    assert "didn't end within" in batching.reason
 
 
 def test_steady_traffic_keeps_its_blocks(bench):

@@ -59,7 +59,7 @@ def test_batching_is_off_where_activations_are_quantised_over_the_batch(server):
     assert server.metadata(MODEL)["batching"]["enabled"]
     batching = server.metadata("quantised")["batching"]
     assert not batching["enabled"]
-    assert "changes" in batching["reason"]
+    assert "whole batch" in batching["reason"]
 
 
 def test_the_readme_curl_line(server):

@@ -133,13 +133,13 @@ def test_an_output_shape_that_no_array_can_have(server):
 def test_a_kernel_that_allocates_in_a_parallel_loop_may_outgrow_its_block(tmp_path):
     """With one lane there is a core to spare, which intra-op threads would take."""
     model = parse_model(
-        "g (float16[1, 4, S, 64] x) => (float16[1, 4, S, 64] y) {y = Attention(x, x, x)}"
+        "g (float16[N, 2, S, 8] x) => (float16[N, 2, S, 8] y) {y = Attention(x, x, x)}"
     )
     model.opset_import[0].version = 23
     write_model(tmp_path, "m", model)
     with serving(tmp_path, "--streams", 1) as server:
-        for length in range(8, 400, 16):
-            x = np.ones((1, 4, length, 64), np.float16)
+        for length in range(40, 480, 8):
+            x = np.ones((1, 2, length, 8), np.float16)
             np.testing.assert_allclose(answer(server, "m", x=x), x, atol=0.01)
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import socket
 
+import httpx
 import jsonschema
 import ml_dtypes
 import numpy as np
@@ -298,6 +299,14 @@ def test_an_oversized_body(server, chunked):
     body = b" " * (2**20 + 1)
     response = server.http.post("/v2/models/two/infer", content=iter([body]) if chunked else body)
     assert_refused(server, response, 413, "exceeds the maximum allowed", "1048576")
+
+
+def test_an_upgrade_offer_is_named_as_the_cause(server):
+    headers = {"connection": "Upgrade", "upgrade": "h2c"}
+    response = httpx.post(
+        f"{server.url}/v2/models/two/infer", json={"inputs": [X]}, headers=headers
+    )
+    assert_refused(server, response, 400, "HTTP/1.1")
 
 
 def test_missing_extensions_are_refused_not_ignored(server):

@@ -12,6 +12,9 @@ Shape = tuple[int, ...]
 # The name and shape of each input of one run, in the signature's order.
 InputShapes = tuple[tuple[str, Shape], ...]
 
+# Beyond any device, and short of where a size in bytes would overflow.
+MAX_ELEMENTS = 1 << 56
+
 # By their names in the protocol. A BYTES array holds `bytes` objects.
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),

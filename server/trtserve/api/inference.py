@@ -11,7 +11,13 @@ import time
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trtserve.errors import TooLargeError, TrtserveError, UnavailableError, UnsupportedRequestError
+from trtserve.errors import (
+    InvalidRequestError,
+    TooLargeError,
+    TrtserveError,
+    UnavailableError,
+    UnsupportedRequestError,
+)
 from trtserve.protocol.json_data import show
 from trtserve.protocol.request import HEADER_LENGTH, decode_request
 from trtserve.protocol.response import encode_response
@@ -110,6 +116,11 @@ class InferenceRoute:
             read_bytes += len(chunks[-1])
             self._check_size(read_bytes)  # a chunked body declares no length
             if not message["more_body"]:
+                if not read_bytes and b"upgrade" in headers:  # uvicorn drops such a body
+                    raise InvalidRequestError(
+                        "the request offers an Upgrade, which isn't supported. "
+                        "Set the client to HTTP/1.1"
+                    )
                 return b"".join(chunks)
 
     def _check_size(self, size_bytes: int) -> None:

@@ -56,6 +56,7 @@ class ModelFile:
     path: Path
     signature: Signature
     external_files: tuple[str, ...]  # weights kept apart, relative to the file's folder
+    operators: frozenset[str]  # the ONNX operators in it, where the file tells
 
     @property
     def paths(self) -> list[Path]:
@@ -96,6 +97,9 @@ class Context(Protocol):
         Only a user-managed context takes a lease. Raises BlockTooSmallError, or
         InvalidRequestError if the model refuses the values.
         """
+
+    def interrupt(self) -> None:
+        """From any thread: fails its run early, if the library can. It is not run again."""
 
     def close(self) -> None: ...
 

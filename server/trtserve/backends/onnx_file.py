@@ -1,4 +1,4 @@
-"""Reads an ONNX file's signature, and the names of its external weights."""
+"""Reads an ONNX file's signature, its operators and the names of its external weights."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -34,7 +34,10 @@ def read_onnx_file(path: Path) -> ModelFile:
     )
     outputs = {value.name: _spec(path, "output", value) for value in graph.output}
     signature = Signature(inputs, tuple(outputs.values()))
-    return ModelFile(path, signature, _external_files(path, model))
+    nodes = list(_all_nodes(graph.node))
+    nodes += [node for function in model.functions for node in _all_nodes(function.node)]
+    operators = frozenset(node.op_type for node in nodes)
+    return ModelFile(path, signature, _external_files(path, graph, nodes), operators)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -85,10 +88,14 @@ def _axis(dim: onnx.TensorShapeProto.Dimension) -> Axis:
     return Axis(None, None if dim.dim_param in ("", "?", "-1", "None") else dim.dim_param)
 
 
-def _external_files(path: Path, model: onnx.ModelProto) -> tuple[str, ...]:
-    tensors = [*_graph_tensors(model.graph)]
-    for function in model.functions:
-        tensors += _node_tensors(function.node)
+def _external_files(
+    path: Path, graph: onnx.GraphProto, nodes: list[onnx.NodeProto]
+) -> tuple[str, ...]:
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    tensors = [each.t for each in attributes if each.HasField("t")]
+    for each in (graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
+        tensors += each.initializer
+        tensors += [sparse.values for sparse in each.sparse_initializer]
     names = {
         entry.value
         for tensor in tensors
@@ -105,17 +112,9 @@ def _external_files(path: Path, model: onnx.ModelProto) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _node_tensors(graph.node)
-
-
-def _node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those inside branches and loops."""
     for node in nodes:
+        yield node
         for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.TENSOR:
-                yield attribute.t
-            elif attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _graph_tensors(attribute.g)
+            yield from _all_nodes(attribute.g.node)

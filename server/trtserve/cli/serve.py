@@ -1,5 +1,6 @@
 """`trtserve serve`: opens the port, then loads the models while it answers."""
 
+import faulthandler
 import logging
 import os
 import signal
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
+    faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
     backend = open_backend(config.device)
     with listen(config.host, config.port) as listener:

@@ -56,7 +56,7 @@ def _describe_model(model: Model, memory: ModelMemory) -> str:
             profile.name,
             profile.strategy,
             describe_ranges(model.signature, profile),
-            format_size(each.activation_bytes) if each.activation_bytes else "unknown",
+            format_size(each.activation_bytes) if each.activation_bytes else "learned from traffic",
             format_size(each.committed_bytes),
         )
         for profile, each in zip(model.profiles, memory.profiles, strict=True)

@@ -41,6 +41,13 @@ def _budget(text: str) -> str:
     return text
 
 
+def _expand_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"got '{path}', whose home folder is unknown") from None
+
+
 class DeviceSettings(Settings):
     kind: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     device_id: Natural = 0
@@ -60,7 +67,7 @@ class ServerConfig(Settings):
     strategy: StrategyName = Strategy.USER_MANAGED
     memory_budget: Annotated[str, AfterValidator(_budget)] | None = None
     max_request_bytes: SizeBytes = Field(default=64 << 20, alias="max_request_size")
-    cache_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
+    cache_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
         default_factory=lambda: user_cache_path("trtserve")
     )
     log_format: Annotated[Literal["plain", "json"], AnyCase] = "plain"

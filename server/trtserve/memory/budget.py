@@ -53,8 +53,7 @@ class Budget:
         )
         return OutOfMemoryError(
             f"{purpose} needs at least {needed}, but only {free} of the memory budget of {limit} "
-            "can be freed for it. Raise --memory-budget, or use smaller shapes, fewer contexts "
-            "or the user_managed strategy"
+            "can be freed for it. Raise --memory-budget, or serve fewer models, contexts or rows"
         )
 
     def _give_back(self, size_bytes: int) -> None:

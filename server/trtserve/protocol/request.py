@@ -10,7 +10,7 @@ import orjson
 from trtserve.errors import InvalidRequestError, TrtserveError, UnsupportedRequestError
 from trtserve.protocol import binary_data, json_data
 from trtserve.protocol.json_data import show
-from trtserve.tensors import DTYPES, Array, Shape
+from trtserve.tensors import DTYPES, MAX_ELEMENTS, Array, Shape
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MAX_RANK = 32
@@ -187,7 +187,7 @@ def _shape(sizes: list[Any]) -> Shape:
                 f"shape is {show(sizes)}, expected whole numbers, zero or more"
             )
         span *= size or 1
-    if span >= 1 << 56:
+    if span > MAX_ELEMENTS:
         raise InvalidRequestError(f"shape is {show(sizes)}, which is larger than any tensor")
     return tuple(sizes)
 

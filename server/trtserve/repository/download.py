@@ -3,8 +3,9 @@
 It prints the file's local path, or why there is none, and its exit status tells which.
 """
 
-import signal
+import os
 import sys
+import threading
 
 from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
@@ -35,8 +36,13 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this returns when it has gone
+    os._exit(1)
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches this process too
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         print(download(*sys.argv[1:]))
     except TrtserveError as failure:

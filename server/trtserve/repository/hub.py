@@ -1,18 +1,16 @@
 """Files on the Hugging Face hub: hf://OWNER/REPO[@REVISION]/PATH."""
 
-import logging
 import posixpath
 import re
 import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import PIPE
 from typing import Self
 from urllib.parse import unquote
 
 from trtserve.errors import ConfigError, TrtserveError
-
-logger = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 
@@ -47,9 +45,13 @@ class HubFile:
         command += [f"{self.owner}/{self.repo}", self.path]
         if self.revision:
             command.append(unquote(self.revision))
-        logger.info("fetching %s, unless it is cached", self)
-        child = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8")
-        answer = child.stdout.strip().rpartition("\n")[2]
+        # The child is out of Ctrl-C's reach, and ends when its standard input does: with us.
+        with subprocess.Popen(
+            command, stdin=PIPE, stdout=PIPE, encoding="utf-8", start_new_session=True
+        ) as child:
+            assert child.stdout is not None
+            answer = child.stdout.read().strip().rpartition("\n")[2]
+            child.wait()
         if child.returncode:
             kind = ConfigError if child.returncode == ConfigError.exit_status else TrtserveError
             raise kind(f"{self}: {answer or 'the download was interrupted'}")

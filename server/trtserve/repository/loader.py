@@ -47,6 +47,7 @@ def load_model(
     source: ModelSource, config: ServerConfig, device: Device, cache: BuildCache, stats: ModelStats
 ) -> Model:
     """Blocks, so never on the event loop. If it raises, nothing stays held."""
+    logger.info("loading model '%s' from %s", source.name, source.location)
     ledger = device.budget.ledger
     with device.loading() as reserve:
         compiled = compile_source(

@@ -54,7 +54,7 @@ def find_all(
 
 def find(source: str, base: Path) -> list[ModelSource]:
     name, equals, rest = source.partition("=")
-    if not equals or "/" in name or (base / source).exists():
+    if not equals or "/" in name or _existing(source, base):
         return _find_unnamed(source, base)
     models = _find_unnamed(rest, base)
     if len(models) != 1:
@@ -92,13 +92,20 @@ def _find_unnamed(source: str, base: Path) -> list[ModelSource]:
 def _locate(source: str, base: Path) -> Path | HubFile:
     if source.startswith(SCHEME):
         return HubFile.parse(source)
-    path = base / Path(source).expanduser()
-    if "://" in source or not source or not path.exists():
+    if "://" in source or not source or (path := _existing(source, base)) is None:
         raise ConfigError(
             f"{source!r} doesn't exist. Name a model file, a folder of models, or "
             f"{SCHEME}OWNER/REPO/PATH"
         )
     return path
+
+
+def _existing(source: str, base: Path) -> Path | None:
+    try:
+        path = base / Path(source).expanduser()
+        return path if path.exists() else None
+    except (OSError, RuntimeError):  # too long a name, or ~ with no such user
+        return None
 
 
 def _from_file(path: Path) -> ModelSource:

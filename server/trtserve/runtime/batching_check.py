@@ -14,11 +14,14 @@ import numpy as np
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.profiles import Profile
 from trtserve.runtime import made_up
+from trtserve.runtime.compile import CompiledModel
 from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, Signature, TensorSpec
 
 Tensors = dict[str, Array]
 Run = Callable[[int, Mapping[str, Array]], Tensors]  # on that profile
 
+# Trials can miss these behind a coarse output, such as a class, so they are looked for by name.
+_BATCH_WIDE_OPERATORS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 _SAMPLE_COUNT = 3
 _LARGE_BATCH_INPUT_BYTES = 1 << 20  # bounds the time that the largest trial takes
 # Of each value, plus of its output's typical value: one huge value must not excuse the rest.
@@ -40,8 +43,7 @@ class _InconclusiveError(Exception):
 
 
 def check_batching(
-    signature: Signature,
-    profiles: Sequence[Profile],
+    model: CompiledModel,
     setting: Literal["auto", True, False],
     open_max_rows: int,
     run: Run,
@@ -49,8 +51,11 @@ def check_batching(
     """`true` vouches for a model that the check can't judge. It doesn't overrule a failure."""
     if setting is False:
         return Batching(False, "batching.enabled is false")
+    signature, profiles = model.signature, model.profiles
     if reason := missing_batch_axis(signature):
         return Batching(False, reason)
+    if operators := sorted(model.operators & _BATCH_WIDE_OPERATORS):
+        return Batching(False, f"{operators[0]} takes its scale from the whole batch")
     specs = signature.required_inputs
     rows = [profile.row_range([spec.name for spec in specs], open_max_rows) for profile in profiles]
     roomy = [index for index, each in enumerate(rows) if 2 * each.start in each]
@@ -144,9 +149,7 @@ class _Trial:
             raise _InconclusiveError(f"on made-up input, {error}") from None
         for spec in self._specs:
             for bounds in made_up.value_ranges(spec.datatype):
-                arrays = made_up.distinct(
-                    spec.datatype, self._shapes[spec.name], bounds, _SAMPLE_COUNT
-                )
+                arrays = made_up.distinct(spec, self._shapes[spec.name], bounds, _SAMPLE_COUNT)
                 varied = [old | {spec.name: new} for old, new in zip(samples, arrays, strict=True)]
                 if all(self._takes(sample, baseline) for sample in varied):
                     samples = varied

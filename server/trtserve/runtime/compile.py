@@ -21,6 +21,7 @@ class CompiledModel:
     folder: Path
     signature: Signature
     profiles: tuple[Profile, ...]
+    operators: frozenset[str]
     size_bytes: int
 
 
@@ -48,7 +49,7 @@ def compile_model(
 
     folder = cache.folder(key, build)
     size_bytes = sum(path.stat().st_size for path in folder.iterdir())
-    return CompiledModel(folder, file.signature, profiles, size_bytes)
+    return CompiledModel(folder, file.signature, profiles, file.operators, size_bytes)
 
 
 def check_file_type(capabilities: Capabilities, path: Path) -> None:

@@ -45,9 +45,7 @@ def load_engine(
         needs = ActivationNeeds([size and whole_pages(size) for size in sizes])
         runner = TrialRunner(engine, needs, ledger, reserve, account)
         warnings = [_measure(signature, *each, needs, runner) for each in enumerate(profiles)]
-        batching = check_batching(
-            signature, profiles, config.batching.enabled, open_max_rows, runner.run
-        )
+        batching = check_batching(compiled, config.batching.enabled, open_max_rows, runner.run)
     except BaseException:
         engine.close()
         raise

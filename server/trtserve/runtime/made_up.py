@@ -62,13 +62,13 @@ def value_ranges(datatype: str) -> tuple[tuple[int, int], ...]:
     return (1, 100), (1, 9), (1, 3), (0, 1), (1, 1)
 
 
-def distinct(datatype: str, shape: Shape, bounds: tuple[int, int], count: int) -> list[Array]:
+def distinct(spec: TensorSpec, shape: Shape, bounds: tuple[int, int], count: int) -> list[Array]:
     """Arrays that differ from each other as far as the bounds allow. The same at every load."""
-    low, high = bounds
+    datatype, (low, high) = spec.datatype, bounds
     if low == high:
         return [constant(datatype, shape, low)] * count
     arrays: list[Array]
-    random = default_rng(0)
+    random = default_rng(list(spec.name.encode()))  # or two inputs would be equal
     if datatype in FLOAT_DATATYPES:
         # Each has twice the range of the last, which shows up a scale taken over the batch.
         scales = (2.0**-index for index in reversed(range(count)))

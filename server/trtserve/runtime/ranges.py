@@ -1,12 +1,13 @@
 """Lays a model's config over its signature: axis names, and each profile's ranges."""
 
+import math
 from dataclasses import replace
 
 from trtserve.config.fields import suggest
 from trtserve.config.model import ModelConfig, ProfileConfig, ShapeRange
 from trtserve.errors import ConfigError
 from trtserve.profiles import AxisRange, Profile, Strategy
-from trtserve.tensors import Axis, Signature, TensorSpec
+from trtserve.tensors import MAX_ELEMENTS, Axis, Signature, TensorSpec
 
 DEFAULT_PROFILE_NAME = "default"
 
@@ -39,6 +40,11 @@ def resolve_profiles(
         key = f"profiles[{index}]"
         _check_names(signature, entry, key)
         ranges = {spec.name: _ranges(spec, entry, key) for spec in signature.inputs}
+        for name, axes in ranges.items():
+            if math.prod(max(each.max, 1) for each in axes or () if each) > MAX_ELEMENTS:
+                raise ConfigError(
+                    f"{key}: input '{name}' would be larger than any tensor. Lower max"
+                )
         strategy = entry.strategy or config.strategy or default_strategy
         profiles.append(Profile(names[index], strategy, ranges))
     return tuple(profiles)

@@ -1,16 +1,22 @@
 """Runs at load time: on the loader's thread, outside the lanes, inside the budget."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from trtserve.backends.contract import BlockTooSmallError, Engine
+from trtserve.backends.contract import BlockTooSmallError, Context, Engine
+from trtserve.errors import InvalidRequestError
 from trtserve.memory.budget import PAGE_BYTES, Reserve, whole_pages
 from trtserve.memory.ledger import Account, Kind, Ledger
 from trtserve.profiles import Strategy
 from trtserve.runtime.needs import ActivationNeeds
 from trtserve.tensors import Array, InputShapes
+
+# A loop in a model may never end on made-up input.
+TIME_LIMIT_S = 30.0
 
 
 class TrialRunner:
@@ -63,9 +69,26 @@ class TrialRunner:
             held.callback(lease.free)
 
             parts = {name: [np.ascontiguousarray(array)] for name, array in inputs.items()}
-            result = context.run(shapes, parts, io, lease)
+            with _time_limit(context):
+                result = context.run(shapes, parts, io, lease)
             self._needs.record(profile, shapes, result)
             # In and out again: it is for the device's peak, which covers load-time runs too.
             self._ledger.request(self._owner, io_bytes + result.live_bytes)
             self._ledger.request(self._owner, -io_bytes - result.live_bytes)
             return result.outputs
+
+
+@contextmanager
+def _time_limit(context: Context) -> Iterator[None]:
+    timer = threading.Timer(TIME_LIMIT_S, context.interrupt)
+    deadline_s = time.monotonic() + TIME_LIMIT_S
+    timer.start()
+    try:
+        yield
+    except InvalidRequestError:
+        if time.monotonic() < deadline_s:
+            raise
+        raise InvalidRequestError(f"the run didn't end within {TIME_LIMIT_S:g} s") from None
+    finally:
+        timer.cancel()
+        timer.join()  # so that it never touches a closed context

@@ -1,4 +1,4 @@
-"""One session as an engine. A context is nothing but the block in which the session runs."""
+"""One session as an engine. A context is little more than the block in which the session runs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_void_p
 
 from trtserve.backends.contract import BlockTooSmallError, RunResult
 from trtserve.backends.onnxruntime import blocks, values
-from trtserve.backends.onnxruntime.c_api import OrtError
+from trtserve.backends.onnxruntime.c_api import Api, OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
 from trtserve.backends.onnxruntime.host import HostAllocator, release_freed_heap
 from trtserve.errors import InvalidRequestError, TrtserveError
@@ -48,9 +48,8 @@ class OnnxRuntimeEngine:
     def create_context(
         self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation
     ) -> "OnnxRuntimeContext":
-        context = OnnxRuntimeContext(self)
-        context.select_profile(profile, block_bytes, reservation)
-        return context
+        held = [reservation.allocate(block_bytes, Kind.ACTIVATION)] if block_bytes else []
+        return OnnxRuntimeContext(self, self._env.api, held)
 
     def close(self) -> None:
         self._env.api.release_session(self._session)
@@ -58,14 +57,19 @@ class OnnxRuntimeEngine:
         self._weights.free()
 
     def run(
-        self, shapes: InputShapes, parts: Mapping[str, Sequence[Array]], io: Block, block: Block
+        self,
+        shapes: InputShapes,
+        parts: Mapping[str, Sequence[Array]],
+        io: Block,
+        block: Block,
+        run_options: int,
     ) -> RunResult:
         inputs = (c_void_p * len(shapes))()
         failure = None
         blocks.begin(block.address, block.size_bytes)
         try:
             self._gather(shapes, parts, io, inputs)
-            outputs = self._run_session([name for name, _ in shapes], inputs)
+            outputs = self._run_session([name for name, _ in shapes], inputs, run_options)
         except OrtError as error:
             failure = str(error)
         finally:
@@ -103,12 +107,14 @@ class OnnxRuntimeEngine:
             )
             offset += self._slot_bytes(name, shape)
 
-    def _run_session(self, names: list[str], inputs: "CArray[c_void_p]") -> dict[str, Array]:
+    def _run_session(
+        self, names: list[str], inputs: "CArray[c_void_p]", run_options: int
+    ) -> dict[str, Array]:
         api, results = self._env.api, (c_void_p * len(self._outputs))()
         try:
             api.run(
                 self._session,
-                None,
+                run_options,
                 _c_strings(names),
                 inputs,
                 len(inputs),
@@ -135,13 +141,15 @@ class OnnxRuntimeEngine:
 
 
 class OnnxRuntimeContext:
-    def __init__(self, engine: OnnxRuntimeEngine) -> None:
+    def __init__(self, engine: OnnxRuntimeEngine, api: Api, held: list[Block]) -> None:
+        self.blocks = held
         self._engine = engine
-        self.blocks: list[Block] = []
+        self._api = api
+        self._run_options = pointer_from(api.create_run_options)
 
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
         if block_bytes != sum(block.size_bytes for block in self.blocks):
-            self.close()
+            self._free_blocks()
             self.blocks = [reservation.allocate(block_bytes, Kind.ACTIVATION)]
 
     def run(
@@ -151,9 +159,16 @@ class OnnxRuntimeContext:
         io: Block,
         lease: Block | None,
     ) -> RunResult:
-        return self._engine.run(shapes, parts, io, lease or self.blocks[0])
+        return self._engine.run(shapes, parts, io, lease or self.blocks[0], self._run_options)
+
+    def interrupt(self) -> None:
+        self._api.terminate_run(self._run_options)
 
     def close(self) -> None:
+        self._api.release_run_options(self._run_options)
+        self._free_blocks()
+
+    def _free_blocks(self) -> None:
         held, self.blocks = self.blocks, []
         for block in held:
             block.free()

@@ -69,8 +69,8 @@ class Environment:
         api = self.api
         options = pointer_from(api.create_session_options)
         try:
-            # Some kernels allocate inside their parallel loops (FP16 Attention does). Other threads'
-            # allocations would miss the block, and a refusal thrown there crashes the process.
+            # Some kernels allocate inside their parallel loops (FP16 Attention does). There,
+            # other threads would miss the block, and a refusal crashes the process.
             api.set_intra_op_threads(options, 1)
             api.add_session_config_entry(options, b"session.use_env_allocators", b"1")
             # Either would keep activation memory of its own, which the ledger can't see.
