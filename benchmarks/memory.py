@@ -27,13 +27,14 @@ CONFIG = {
     ],
 }
 # One after the other, on one server.
-TRAFFIC = {"short": [(1, 12), (8, 32)], "mixed": [(1, 12), (8, 256), (4, 100), (8, 32), (8, 256)]}
+MIXED = [(1, 12), (8, 256), (4, 100), (8, 32), (8, 256)]
+TRAFFIC = {"short": [(1, 12), (8, 32)], "mixed": MIXED, "JSON": MIXED}
 
 
-def send(url, shapes):
+def send(url, traffic):
     random = np.random.default_rng(0)
     with triton.InferenceServerClient(url.removeprefix("http://")) as client:
-        for shape in shapes * 2:
+        for shape in TRAFFIC[traffic] * 2:
             arrays = {
                 "input_ids": random.integers(1000, 30000, shape),
                 "attention_mask": np.ones(shape, np.int64),
@@ -43,7 +44,8 @@ def send(url, shapes):
                 triton.InferInput(name, list(shape), "INT64").set_data_from_numpy(array)
                 for name, array in arrays.items()
             ]
-            client.infer("minilm", inputs)
+            output = triton.InferRequestedOutput("last_hidden_state", traffic != "JSON")
+            client.infer("minilm", inputs, outputs=[output])
 
 
 def sample(url, pid):
@@ -59,9 +61,9 @@ def measure(repository):
     (repository / "minilm/config.yaml").write_text(json.dumps(CONFIG))
     for strategy in STRATEGIES:
         with running("trtserve", "serve", repository, "--strategy", strategy) as (url, pid):
-            for traffic, shapes in TRAFFIC.items():
+            for traffic in TRAFFIC:
                 with ThreadPoolExecutor(CLIENTS) as clients:
-                    list(clients.map(send, [url] * CLIENTS, [shapes] * CLIENTS))
+                    list(clients.map(send, [url] * CLIENTS, [traffic] * CLIENTS))
                 committed_bytes, resident_bytes = sample(url, pid)
                 yield strategy, traffic, committed_bytes, resident_bytes - empty_bytes
 

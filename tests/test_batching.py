@@ -48,6 +48,12 @@ UNBATCHABLE = {
         d = Sub(a, b) most = ReduceMax(d) scaled = Mul(d, most) y = Add(b, scaled)}""",
         "changes in a batch",
     ),
+    "rescaled_if_bright": (
+        ROWS
+        + """<float limit = {128}, float full = {255}, float one = {1}> {most = ReduceMax(x)
+        bright = Greater(most, limit) scale = Where(bright, full, one) y = Div(x, scale)}""",
+        "with its batch-mates",
+    ),
     "split_words": (
         "g (string[N] x) => (string[N, M] y, int64[N] n) {y, n = StringSplit(x)}",
         "with its batch-mates",

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,6 @@ from trtserve.cli.logs import configure_logging
 from trtserve.errors import ConfigError, TrtserveError
 
 logger = logging.getLogger(__name__)
-
-_INTERRUPTED = 130
 
 _SOURCES = """\
 A SOURCE is one of:
@@ -53,6 +52,9 @@ _SETTINGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Until a command handles Ctrl-C itself, it just ends the process: KeyboardInterrupt would come
+    # out of an import as a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     arguments = _parser().parse_args(argv)
     flags = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
     configure_logging("plain", "warning")
@@ -61,8 +63,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except TrtserveError as error:
         logger.error("%s", error)
         return error.exit_status
-    except KeyboardInterrupt:
-        return _INTERRUPTED
     return status
 
 

@@ -14,7 +14,7 @@ from trtserve.tensors import DATATYPES, DTYPES, FLOAT_DATATYPES, Array, Shape, T
 # check have, so an output that only happens to have the batch's length isn't taken for batched.
 _OPEN_SIZES = (24, 8)
 _MAX_ROW_ELEMENTS = 1 << 20
-_LOUD_FACTOR = 100
+_LOUD_FACTOR = 1000
 _LONG_TEXT = b"Some words, a/b c-d e_f g|h; one.two:three\tand\nmore"
 
 

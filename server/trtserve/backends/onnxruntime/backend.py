@@ -42,6 +42,7 @@ class OnnxRuntimeBackend:
             datatypes=frozenset(DTYPES),
             strategies=frozenset(Strategy),
         )
+        host.bound_freed_heap()
         self._resident_at_start_bytes = host.resident_bytes()
 
     def gauges(self) -> DeviceGauges:

@@ -16,6 +16,8 @@ import psutil
 from trtserve.errors import OutOfMemoryError
 
 _MADV_POPULATE_READ = 22
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class HostAllocator:
@@ -76,8 +78,18 @@ def as_compute_thread() -> Iterator[None]:
 
 def release_freed_heap() -> None:
     """glibc keeps what a load frees, which would stay resident outside the books."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    _call_glibc("malloc_trim", 0)
+
+
+def bound_freed_heap() -> None:
+    """Left alone, glibc learns from one large body to keep tens of MiB for each thread."""
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 << 20)
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
 
 
 def make_resident(path: Path) -> None:
