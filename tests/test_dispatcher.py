@@ -187,6 +187,16 @@ def test_a_model_that_never_ends_on_made_up_input_still_loads(bench, monkeypatch
     assert "didn't end within" in batching.reason
 
 
+def test_a_context_can_always_go_back_to_the_block_that_it_was_loaded_with(bench):
+    """Four rows fit only if the block for one row is gone first."""
+    profiles = [{"dims": {"N": 4}}, {"dims": {"N": 1}}]
+    config = {"strategy": "on_profile_change", "contexts": 1, "profiles": profiles}
+    bench = bench(17 * MIB // 2, m=config)
+    for rows in (1, 4, 1, 4):
+        request = bench.submit("m", rows)
+        assert bench.finish(bench.next()) == [request]
+
+
 def test_steady_traffic_keeps_its_blocks(bench):
     bench = bench(m=ALONE)
     reserved = []

@@ -67,10 +67,10 @@ class Dispatcher:
         self._lane_count = lane_count
         self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
-        # Contexts whose blocks traffic has made larger than at load, with the bytes that each may
+        # Contexts whose blocks traffic has resized since the load, with the bytes that each may
         # hold. They give way like the pools, so that one large request can't shut others out.
-        self._grown: dict[Slot, int] = {}
-        self._grown_bytes = 0
+        self._resized: dict[Slot, int] = {}
+        self._resized_bytes = 0
 
     @property
     def has_work(self) -> bool:
@@ -110,7 +110,7 @@ class Dispatcher:
         del self.jobs[job.lane]
         model.groups[batch.profile].idle.append(job.slot)
         block_bytes = job.slot.block_bytes
-        self._mark_grown(job.slot, block_bytes if block_bytes > job.slot.load_block_bytes else 0)
+        self._mark_resized(job.slot, block_bytes if block_bytes != job.slot.load_block_bytes else 0)
         model.running_requests -= len(batch.requests)
         model.last_used_s = now_s
         model.stats.profile_switches += job.switches_profile
@@ -146,18 +146,18 @@ class Dispatcher:
         raise self.budget.refusal(purpose, least_bytes, room_bytes)
 
     def trim(self) -> None:
-        """Gives back the blocks of idle lanes, and closes idle contexts that have grown."""
+        """Gives back the blocks of idle lanes, and closes idle contexts that were resized."""
         for lane in range(self._lane_count) - self.jobs.keys():
             self.pool.trim(lane)
             self.buffers.trim(lane)
-        for slot in self._grown.keys() - {job.slot for job in self.jobs.values()}:
+        for slot in self._resized.keys() - {job.slot for job in self.jobs.values()}:
             slot.close()
-            self._mark_grown(slot, 0)
+            self._mark_resized(slot, 0)
 
-    def _mark_grown(self, slot: Slot, size_bytes: int) -> None:
-        self._grown_bytes += size_bytes - self._grown.pop(slot, 0)
+    def _mark_resized(self, slot: Slot, size_bytes: int) -> None:
+        self._resized_bytes += size_bytes - self._resized.pop(slot, 0)
         if size_bytes:
-            self._grown[slot] = size_bytes
+            self._resized[slot] = size_bytes
 
     def _next_ready(self, now_ns: int) -> tuple[Model, Batch, Slot] | None:
         for model in self._turns:
@@ -188,7 +188,7 @@ class Dispatcher:
         model.groups[batch.profile].idle.remove(slot)
         model.running_requests += len(batch.requests)
         if sizes.context_growth_bytes and sizes.own_block_bytes:
-            self._mark_grown(slot, slot.block_bytes + sizes.own_block_bytes)
+            self._mark_resized(slot, slot.block_bytes + sizes.own_block_bytes)
         switches_profile = slot.profile != batch.profile
         grows_pool = self.pool.growth_bytes(lane, sizes.lease_bytes) > 0
         job = Job(lane, model, batch, slot, sizes, reservation, switches_profile, grows_pool)
@@ -204,7 +204,7 @@ class Dispatcher:
     def _room_bytes(self) -> int:
         """What would be free if nothing ran, after a trim."""
         kept_bytes = self.budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
-        return self.budget.limit_bytes - kept_bytes + self._grown_bytes
+        return self.budget.limit_bytes - kept_bytes + self._resized_bytes
 
     def _growth_bytes(self, lane: int, sizes: Sizes) -> int:
         return (
