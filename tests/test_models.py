@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from harness import parse_model, serving, tensor, write_model
+from trtserve.backends.onnx_file import read_onnx_file
 
 NEGATE = "g (float[N, L] x) => (float[N, L] y) {y = Neg(x)}"
 WEIGHTS = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
@@ -180,6 +181,16 @@ def test_weights_wherever_they_are_kept(server, name, factor):
         answer(server, name, x=np.eye(64, dtype=np.float32)), factor * WEIGHTS
     )
     assert WEIGHTS.nbytes <= server.memory(name)["weights_bytes"] < 1.1 * WEIGHTS.nbytes
+
+
+def test_both_halves_of_a_sparse_weight_count_as_external_files(tmp_path):
+    model = parse_model(NEGATE)
+    sparse = model.graph.sparse_initializer.add()
+    for half, name in ((sparse.values, "values.data"), (sparse.indices, "indices.data")):
+        half.data_location = onnx.TensorProto.EXTERNAL
+        half.external_data.add(key="location", value=name)
+    file = read_onnx_file(write_model(tmp_path, "m", model))
+    assert file.external_files == ("indices.data", "values.data")
 
 
 def test_axes_without_useful_names_are_never_tied(server):

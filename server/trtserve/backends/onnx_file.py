@@ -95,7 +95,8 @@ def _external_files(
     tensors = [each.t for each in attributes if each.HasField("t")]
     for each in (graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
         tensors += each.initializer
-        tensors += [sparse.values for sparse in each.sparse_initializer]
+        for sparse in each.sparse_initializer:
+            tensors += (sparse.values, sparse.indices)
     names = {
         entry.value
         for tensor in tensors
