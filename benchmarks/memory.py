@@ -26,8 +26,8 @@ CONFIG = {
         {"name": "long", "dims": {"batch_size": [1, 4, 8], "sequence_length": [33, 128, 256]}},
     ],
 }
-# One after the other, on one server.
 MIXED = [(1, 12), (8, 256), (4, 100), (8, 32), (8, 256)]
+# One after the other, on one server.
 TRAFFIC = {"short": [(1, 12), (8, 32)], "mixed": MIXED, "JSON": MIXED}
 
 

@@ -49,9 +49,12 @@ def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
         server.run([listener])
 
     if loader.is_loading or server.force_exit or device.dispatcher.jobs:
-        # A download, a build or a run can't be interrupted, and the interpreter can't shut down
-        # safely around one. What they leave in the caches is made to be picked up again.
+        # A build or a run may be inside the library, and the interpreter can't shut down safely
+        # around one. What a load leaves in the caches is made to be picked up again.
         logger.info("stopped with work under way")
+        if loader.failure:
+            logger.error("%s", loader.failure)
+            os._exit(getattr(loader.failure, "exit_status", 1))
         os._exit(0)
     device.close()
     repository.close()
