@@ -1,0 +1,88 @@
+"""Device and pinned memory. Device addresses are made up and never reused."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fake_gpu import streams
+from fake_gpu.device import CudaError, gpu
+
+GARBAGE = 0xCD
+DEVICE_BASE = 1 << 60  # No host pointer is this high.
+_live = {}
+_next_address = DEVICE_BASE + 512
+
+
+class Block:
+    def __init__(self, address, data):
+        self.address, self.data, self.size, self.freed = address, data, data.size, False
+        self.pinned = address < DEVICE_BASE
+        # Device bytes are stored masked, so untouched pages read as garbage and cost no RAM.
+        self.mask = np.uint8(0 if self.pinned else GARBAGE)
+        _live[address] = self
+
+    def free(self):
+        if self.freed:
+            raise gpu.misuse("memory was freed twice")
+        streams.forbid_in_capture("freeing memory")
+        streams.check_idle(Span(self, 0, self.size), "pinned" if self.pinned else "device")
+        self.freed = True
+        del _live[self.address]
+        if self.pinned:
+            self.data[:] = GARBAGE
+            gpu.count(pinned_bytes=-self.size)
+        else:
+            self.data = None
+            gpu.count(frees=1, used_bytes=-self.size)
+
+
+class Span(NamedTuple):
+    block: Block
+    start: int
+    stop: int
+
+    def overlaps(self, other):
+        shared = max(self.start, other.start) < min(self.stop, other.stop)
+        return shared and self.block is other.block
+
+    def read(self):
+        return self.block.data[self.start : self.stop] ^ self.block.mask
+
+    def write(self, data):
+        self.block.data[self.start : self.stop] = data ^ self.block.mask
+
+
+def allocate(size):
+    global _next_address
+    gpu.need_health()
+    streams.forbid_in_capture("allocating memory")
+    if size <= 0:
+        raise CudaError(1, "invalid argument")
+    with gpu.lock:
+        if gpu.used_bytes + size > gpu.total_bytes:
+            raise CudaError(2, "out of memory")
+        address = _next_address
+        _next_address += (size // 1024 + 2) * 1024  # Aligned to 512 bytes and no better.
+        gpu.count(allocations=1, used_bytes=size)
+        gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)
+    return Block(address, np.zeros(size, np.uint8))
+
+
+def allocate_pinned(size):
+    gpu.need_health()
+    streams.forbid_in_capture("allocating memory")
+    padded = np.full(size + 512, GARBAGE, np.uint8)
+    skip = -padded.ctypes.data % 512
+    gpu.count(pinned_bytes=size)
+    return Block(padded.ctypes.data + skip, padded[skip : skip + size])
+
+
+def find(address, size, what, pinned=False):
+    """The live memory at an address. Anything else there is a misuse."""
+    for block in list(_live.values()):
+        start = address - block.address
+        if block.pinned == pinned and 0 <= start < block.size:
+            if start + size > block.size:
+                raise gpu.misuse(f"{what} is out of bounds: {start}+{size} of {block.size} bytes")
+            return Span(block, start, start + size)
+    raise gpu.misuse(f"{what} is not in live {'pinned' if pinned else 'device'} memory")

@@ -1,0 +1,80 @@
+"""Where TensorRT-RTX differs from full TensorRT."""
+
+import weakref
+
+from fake_gpu import streams
+from fake_gpu.device import Sealed, gpu
+
+from fake_trt import builder, context, engine, parser
+from fake_trt.calls import CallError, api
+from fake_trt.interfaces import ComputeCapability, Specialization, typed
+
+
+class OnnxParser(parser.OnnxParser):
+    _lacks = ("NonZero",)
+
+
+class IBuilderConfig(builder.IBuilderConfig):
+    num_compute_capabilities = 0
+    _capabilities = ()
+
+    @api(False)
+    def set_compute_capability(self, compute_capability, index):
+        if not 0 <= index < self.num_compute_capabilities:
+            raise CallError("There is no compute capability at this index.")
+        self._capabilities += (typed(compute_capability, ComputeCapability),)
+        return True
+
+    def _target(self):
+        if ComputeCapability.CURRENT in self._capabilities and not gpu.has_driver:
+            raise CallError("CUDA initialization failure with error: 35")
+        chosen = self._capabilities or [each for each in ComputeCapability if each.value >= 80]
+        capabilities = [
+            gpu.compute_capability if each is ComputeCapability.CURRENT else divmod(each.value, 10)
+            for each in chosen
+        ]
+        version = gpu.rtx_version
+        return {"library": "tensorrt_rtx", "version": version, "compute_capabilities": capabilities}
+
+
+class Builder(builder.Builder):
+    _needs_driver = False
+    _config_class = IBuilderConfig
+
+
+class IRuntimeCache(Sealed):
+    def serialize(self):
+        return memoryview(b"kernels")
+
+    def deserialize(self, blob):
+        return bytes(blob) == b"kernels"
+
+
+class IRuntimeConfig(engine.IRuntimeConfig):
+    dynamic_shapes_kernel_specialization_strategy = Specialization.LAZY
+    _cache = None
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache=None):
+        self._cache = cache and weakref.ref(typed(cache, IRuntimeCache))
+        return True
+
+    def _borrowed(self):
+        return [weakref.ref(self), *filter(None, [self._cache])]
+
+
+class IExecutionContext(context.IExecutionContext):
+    @api(False)
+    def is_stream_capturable(self, stream):
+        streams.find(int(stream))
+        return self._capturable()
+
+
+class ICudaEngine(engine.ICudaEngine):
+    _config_class, _context_class = IRuntimeConfig, IExecutionContext
+
+
+class Runtime(engine.Runtime):
+    _library, _version_knob, _engine_class = "tensorrt_rtx", "rtx_version", ICudaEngine

@@ -1,0 +1,211 @@
+"""A double of pycuda's driver module."""
+# ruff: noqa: N801
+
+import functools
+import math
+import operator
+import threading
+from enum import IntEnum
+
+import numpy as np
+from fake_gpu import memory as _memory
+from fake_gpu import streams as _streams
+from fake_gpu.device import CudaError, Sealed
+from fake_gpu.device import gpu as _gpu
+
+if not _gpu.has_driver:
+    raise ImportError("libcuda.so.1: cannot open shared object file: No such file or directory")
+
+_creators = set()  # Threads that retained the context; pycuda can clean up in them unasked.
+
+
+class Error(Exception): ...
+
+
+class MemoryError(Error): ...
+
+
+class LogicError(Error): ...
+
+
+class LaunchError(Error): ...
+
+
+class RuntimeError(Error): ...
+
+
+class event_flags(IntEnum):
+    DEFAULT = 0
+    BLOCKING_SYNC = 1
+    DISABLE_TIMING = 2
+
+
+def _call(name, context=True):
+    def decorate(function):
+        @functools.wraps(function)
+        def call(*arguments, **keywords):
+            try:
+                if context:
+                    _gpu.need_context(name)
+                    if "pycuda" not in _gpu.stack:
+                        raise _gpu.misuse(f"{name} with no current context known to pycuda", 201)
+                return function(*arguments, **keywords)
+            except CudaError as error:
+                kinds = {2: MemoryError, 100: RuntimeError, 702: LaunchError, 719: LaunchError}
+                raise kinds.get(error.code, LogicError)(f"{name} failed: {error}") from None
+
+        return call
+
+    return decorate
+
+
+@_call("cuInit", context=False)
+def init(flags=0):
+    if not _gpu.has_driver:
+        raise CudaError(100, "no CUDA-capable device is detected")
+    _gpu.initialised = True
+
+
+class Device(Sealed):
+    @_call("cuDeviceGet", context=False)
+    def __init__(self, ordinal, /):
+        if not _gpu.initialised:
+            raise _gpu.misuse("a device was asked for before init", 3)
+        if ordinal != 0:
+            raise CudaError(101, "invalid device ordinal")
+
+    def retain_primary_context(self):
+        _gpu.count(primary_refs=1)
+        _creators.add(threading.get_ident())
+        return Context()
+
+
+class Context(Sealed):
+    _attached = True
+
+    @_call("cuCtxPushCurrent", context=False)
+    def push(self):
+        if not self._attached:
+            raise _gpu.misuse("push of a context that was released", 201)
+        _gpu.push("pycuda")
+
+    @staticmethod
+    @_call("context::pop", context=False)
+    def pop():
+        _gpu.pop("pycuda")
+
+    @_call("context::detach", context=False)
+    def detach(self):
+        if not self._attached:
+            raise _gpu.misuse("the primary context was released twice", 201)
+        self._attached = False
+        _gpu.release_primary()
+        if not _gpu.primary_refs:
+            _gpu.stack[:] = [library for library in _gpu.stack if library != "pycuda"]
+
+
+class Stream(Sealed):
+    _queue = None
+
+    @_call("cuStreamCreate")
+    def __init__(self, flags=0):
+        _gpu.need_health()
+        if flags != 1:
+            _gpu.misuse("a blocking stream, which waits on the default stream")
+        self._queue = _streams.Queue()
+
+    handle = property(lambda self: self._queue.handle)
+
+    @_call("cuStreamSynchronize")
+    def synchronize(self):
+        self._queue.drain()
+
+    def __del__(self):
+        if self._queue and _gpu.watching:
+            _streams.destroy(self._queue)
+
+
+def _queue_of(stream):
+    return _streams.find(0 if stream is None else stream.handle)
+
+
+class Event(Sealed):
+    _queue = _mark = None
+
+    @_call("cuEventCreate")
+    def __init__(self, flags=0):
+        _gpu.need_health()
+
+    @_call("cuEventRecord")
+    def record(self, stream=None):
+        self._queue, self._mark = _queue_of(stream), _streams.Work("event")
+        self._queue.submit(self._mark)
+        return self
+
+    @_call("cuEventSynchronize")
+    def synchronize(self):
+        if self._queue:
+            self._queue.drain(self._mark)
+        _gpu.need_health()
+        return self
+
+
+class _Allocation(Sealed):
+    def __init__(self, block):
+        self._block = block
+
+    @_call("cuMemFree")
+    def free(self):
+        self._block.free()
+
+    def __del__(self):
+        if self._block.freed or not _gpu.watching:
+            return
+        if _gpu.stack or threading.get_ident() in _creators:
+            self._block.free()
+        else:
+            _gpu.misuse("memory leaked: it was collected in a thread with no current context")
+
+
+class DeviceAllocation(_Allocation):
+    def __index__(self):
+        return self._block.address
+
+
+class PagelockedHostAllocation(_Allocation):
+    __array_interface__ = property(lambda self: self._layout)
+
+
+@_call("cuMemAlloc")
+def mem_alloc(size, /):
+    return DeviceAllocation(_memory.allocate(operator.index(size)))
+
+
+@_call("cuMemHostAlloc")
+def pagelocked_empty(shape, dtype, order="C", mem_flags=0):
+    shape, dtype = tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype)
+    owner = PagelockedHostAllocation(_memory.allocate_pinned(math.prod(shape) * dtype.itemsize))
+    data = (owner._block.address, False)
+    owner._layout = {"version": 3, "shape": shape, "typestr": dtype.str, "data": data}
+    return np.asarray(owner)
+
+
+def _copy(address, buffer, stream, to_device):
+    queue, flat = _queue_of(stream), np.frombuffer(buffer, np.uint8)
+    if not to_device and not flat.flags.writeable:
+        raise ValueError("buffer source array is read-only")
+    if flat.size:
+        host = _memory.find(flat.ctypes.data, flat.size, "a copy's host side", pinned=True)
+        device = _memory.find(operator.index(address), flat.size, "a copy's device side")
+        source, target = (host, device) if to_device else (device, host)
+        queue.submit(_streams.Work("copy", lambda: target.write(source.read()), [source], [target]))
+
+
+@_call("cuMemcpyHtoDAsync")
+def memcpy_htod_async(dest, src, stream=None):
+    _copy(dest, src, stream, to_device=True)
+
+
+@_call("cuMemcpyDtoHAsync")
+def memcpy_dtoh_async(dest, src, stream=None):
+    _copy(src, dest, stream, to_device=False)
