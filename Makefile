@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxruntime/block_allocator.c
 
-.PHONY: serve example test lint bench clean
+.PHONY: serve example test test-gpu lint bench bench-gpu clean
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -15,6 +15,10 @@ example: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
+# On a machine with a GPU. See docs/architecture.md for what to install first.
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +28,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/memory.py
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) dist

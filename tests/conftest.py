@@ -1,6 +1,9 @@
 import os
+from contextlib import closing
 
 import pytest
+
+from devices import Host, available
 
 # Tests compare answers with ONNX Runtime's Python module, which reads this when it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,4 +16,14 @@ def _own_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("TRTSERVE_")]:
             patch.delenv(name)
         patch.setenv("TRTSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRTSERVE_DEVICE", "cpu")  # or on a machine with a GPU, `auto` would take it
         yield
+
+
+@pytest.fixture
+def host(device, tmp_path):
+    """On the `device` that the test's module or its parameters name."""
+    (tmp_path / "models").mkdir()
+    cache_dir = os.environ["TRTSERVE_CACHE_DIR"]
+    with available(device) as flag, closing(Host(tmp_path / "models", flag, cache_dir)) as host:
+        yield host

@@ -29,7 +29,7 @@ def assert_fails(result, status, *fragments):
         (["serve", "absent"], 2, "'absent' doesn't exist"),
         (["serve", ".", "--stream", "1"], 2, "--stream"),
         (["serve", ".", "--streams", "0"], 2, "--streams: got '0'"),
-        (["serve", ".", "--device", "cuda:0"], 2, "Use --device cpu"),
+        (["serve", ".", "--device", "cuda:99"], 2, "Use --device cpu"),
         (["serve", "--config", "absent.yaml"], 2, "absent.yaml: can't be read"),
         (["check", "."], 1, "holds no models"),
         (["serve", "--help"], 0, "--memory-budget SIZE"),

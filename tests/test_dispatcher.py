@@ -29,12 +29,16 @@ class Bench:
     def __init__(self, folder, budget_bytes, graph, configs):
         for name, config in configs.items():
             write_model(folder, name, graph, config)
-        settings = ServerConfig(cache_dir=folder / ".cache", device={"stream_count": 3})
-        self.device = Device(open_backend(settings.device), budget_bytes)
+        settings = ServerConfig(
+            cache_dir=folder / ".cache",
+            memory_budget=budget_bytes,
+            device={"kind": "cpu", "stream_count": 3},
+        )
+        self.device = Device(open_backend(settings), settings)
         self.repository = Repository(find_all([str(folder)], settings, None), settings, self.device)
         self.budget = self.device.budget
         # Not the device's own, which its lanes would take from.
-        self.dispatcher = Dispatcher(self.budget, lane_count=3)
+        self.dispatcher = Dispatcher(self.budget, lane_count=3, graph_count=1)
         self.clock_ns = 0
 
     def submit(self, name, rows=1):

@@ -25,6 +25,10 @@ class UnsupportedModelError(ConfigError):
     """The model file may be sound, but this backend or the protocol can't serve it."""
 
 
+class NeedsRangesError(ConfigError):
+    """The model has dynamic axes that its config doesn't bound, and the backend needs that."""
+
+
 class InvalidRequestError(TrtserveError):
     """The request is wrong, or the model refused its values."""
 
@@ -59,3 +63,9 @@ class QueueTimeoutError(UnavailableError):
 
 class OutOfMemoryError(UnavailableError):
     """The budget, or the device itself, has no room."""
+
+
+class DeviceLostError(UnavailableError):
+    """The device has failed in a way that only a new process recovers from."""
+
+    outcome = "error"

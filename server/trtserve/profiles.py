@@ -30,6 +30,7 @@ class Profile:
     name: str
     strategy: Strategy
     # For each input, a range for each axis. None is open-ended: any size, or any rank.
+    # For a shape tensor, a range for each of its values.
     ranges: Mapping[str, tuple[AxisRange | None, ...] | None]
 
     def admits(self, shapes: InputShapes) -> bool:

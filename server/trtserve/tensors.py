@@ -1,5 +1,6 @@
 """Datatypes, shapes and model signatures."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-# The name and shape of each input of one run, in the signature's order.
+# The name and shape of each input of one run, in the signature's order. A shape tensor's own
+# shape never varies, and its values decide what other shapes do, so they stand in its place.
 InputShapes = tuple[tuple[str, Shape], ...]
 
 # Beyond any device, and short of where a size in bytes would overflow.
@@ -52,6 +54,15 @@ class TensorSpec:
     datatype: str
     axes: tuple[Axis, ...] | None  # None: any rank
     optional: bool = False
+    is_shape: bool = False  # an input whose values are a shape. Profiles bound those values.
+
+    def sizes_of(self, array: Array) -> Shape:
+        """What stands for this input in InputShapes."""
+        return tuple(array.ravel().tolist()) if self.is_shape else array.shape
+
+    def shape_of(self, sizes: Shape) -> Shape:
+        """Its own shape, from what stands for it in InputShapes."""
+        return tuple(self.wire_shape) if self.is_shape else sizes
 
     @property
     def wire_shape(self) -> list[int]:
@@ -75,3 +86,7 @@ class Signature:
     @property
     def required_inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in self.inputs if not spec.optional)
+
+    def shapes_of(self, inputs: Mapping[str, Array]) -> InputShapes:
+        given = (spec for spec in self.inputs if spec.name in inputs)
+        return tuple((spec.name, spec.sizes_of(inputs[spec.name])) for spec in given)

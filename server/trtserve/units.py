@@ -18,6 +18,15 @@ def parse_size_bytes(text: str) -> int:
     return _parse(text, _BYTES_PER_UNIT, "a size such as 512MiB, 2GB or 2g")
 
 
+def parse_share_bytes(text: str, whole_bytes: int) -> int:
+    """A size, or a percentage of the whole."""
+    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", text):
+        if float(match[1]) > 100:
+            raise ValueError(f"got {text!r}, expected at most 100%")
+        return int(whole_bytes * Decimal(match[1]) / 100)
+    return parse_size_bytes(text)
+
+
 def parse_duration_ns(text: str) -> int:
     """Any duration but zero needs its unit: a bare 5 could mean seconds or microseconds."""
     if text.strip() in ("0", "0.0"):

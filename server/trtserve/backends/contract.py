@@ -12,9 +12,11 @@ used by many threads at once, a context by one at a time.
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Allocator, Block, Reservation
 from trtserve.profiles import Profile, Strategy
 from trtserve.tensors import Array, InputShapes, Signature
@@ -32,6 +34,10 @@ class Capabilities:
     file_suffixes: frozenset[str]
     datatypes: frozenset[str]
     strategies: frozenset[Strategy]
+    device_kind: Literal["cpu", "cuda"]
+    needs_ranges: bool = False  # every dynamic axis must be bounded
+    knows_needs: bool = False  # a context tells what a run needs before it does any work
+    load_slack_bytes: int = 0  # to reserve besides, at load, for what it allocates unannounced
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class DeviceGauges:
     total_bytes: int
     free_bytes: int
     observed_bytes: int | None  # this process's use, where the device can attribute it
+    pinned_host_bytes: int | None = None  # staging buffers, which lie outside the ledger
 
 
 @dataclass(frozen=True)
@@ -57,24 +64,69 @@ class ModelFile:
     signature: Signature
     external_files: tuple[str, ...]  # weights kept apart, relative to the file's folder
     operators: frozenset[str]  # the ONNX operators in it, where the file tells
+    is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
 
     @property
     def paths(self) -> list[Path]:
         return [self.path, *(self.path.parent / name for name in self.external_files)]
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """A model as it is to be compiled and loaded."""
+
+    file: ModelFile
+    config: ModelConfig
+    profiles: tuple[Profile, ...] = ()
+
+    @property
+    def signature(self) -> Signature:
+        return self.file.signature
+
+
+class MakeRoom(Protocol):
+    def __call__(self, least_bytes: int, takes_more: bool, /) -> AbstractContextManager[int | None]:
+        """Holds that much of the budget, or more. It gives how much, or None for no limit."""
+
+
+@dataclass(frozen=True)
+class BuildSite:
+    folder: Path  # empty, for all that `load` will need
+    shared_folder: Path  # for what builds share, those of other processes too
+    make_room: MakeRoom
+
+
+class Use(Enum):
+    """What a context is made for."""
+
+    PLAIN = auto()
+    REPLAYING = auto()  # it may record a run that repeats, as a CUDA graph
+    TRIAL = auto()  # at load: equal runs must give equal answers
+
+
+class Need(NamedTuple):
+    block_bytes: int = 0  # the smallest activation block in which the run works
+    io_bytes: int = 0
+    spare_bytes: int = 0  # what the library allocates by itself while it runs
+
+
 class RunResult(NamedTuple):
     outputs: dict[str, Array]  # host arrays that alias no block
-    needed_bytes: int  # the smallest activation block in which this run works
-    live_bytes: int  # the most that it had in use at once; less, by the gaps in the block
+    need: Need
+    live_bytes: int  # the most that it had in use in its block at once
 
 
-class BlockTooSmallError(Exception):
-    """The run outgrew its activation block. It left no trace, and may be tried again."""
+class ShortOfMemoryError(Exception):
+    """A call outgrew its blocks or its reservation. It may be tried again, with more.
 
-    def __init__(self, min_bytes: int) -> None:
-        super().__init__(min_bytes)
-        self.min_bytes = min_bytes  # more than the block had, but maybe not yet enough
+    Each figure is a lower bound, or 0. With `missing_bytes`, a context must not be used again.
+    """
+
+    def __init__(self, block_bytes: int = 0, io_bytes: int = 0, missing_bytes: int = 0) -> None:
+        super().__init__(block_bytes, io_bytes, missing_bytes)
+        self.block_bytes = block_bytes
+        self.io_bytes = io_bytes
+        self.missing_bytes = missing_bytes  # from the reservation
 
 
 class Context(Protocol):
@@ -82,8 +134,12 @@ class Context(Protocol):
     def blocks(self) -> Sequence[Block]:
         """What it owns now: its state and, unless user-managed, its activation block."""
 
+    @property
+    def block_bytes(self) -> int:
+        """The activation block that it was last asked to have."""
+
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
-        """Afterwards it owns an activation block of `block_bytes`; a new one is reserved for."""
+        """The reservation covers a new block. If it raises, the context must not be used again."""
 
     def run(
         self,
@@ -91,11 +147,12 @@ class Context(Protocol):
         parts: Mapping[str, Sequence[Array]],
         io: Block,
         lease: Block | None,
+        reservation: Reservation,
     ) -> RunResult:
         """Joins each input's contiguous parts along axis 0 in `io`, runs, and waits.
 
-        Only a user-managed context takes a lease. Raises BlockTooSmallError, or
-        InvalidRequestError if the model refuses the values.
+        Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
+        InvalidRequestError if the model refuses the values. Either way the blocks are free again.
         """
 
     def interrupt(self) -> None:
@@ -105,18 +162,27 @@ class Context(Protocol):
 
 
 class Engine(Protocol):
+    """Any thread may ask for its sizes, which never waits."""
+
+    @property
+    def replays(self) -> bool:
+        """Whether a context gains by being kept for one set of shapes, on one lane."""
+
     @property
     def context_state_bytes(self) -> int:
-        """What each context holds besides its activation block."""
+        """The most that a context has been seen to hold besides its activation block."""
+
+    def creation_bytes(self, strategy: Strategy, profile: int) -> int:
+        """What to reserve for a new context, besides its activation block."""
 
     def activation_bytes(self, profile: int) -> int | None:
         """One run at the profile's largest shapes. None: only running it can tell."""
 
     def io_bytes(self, shapes: InputShapes) -> int:
-        """The I/O block that a run of these shapes needs. Any thread may ask; it never waits."""
+        """The least that the I/O block of such a run must have."""
 
     def create_context(
-        self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation
+        self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation, use: Use
     ) -> Context:
         """A context on that profile. `block_bytes` is 0 for a user-managed one."""
 
@@ -124,11 +190,28 @@ class Engine(Protocol):
         """Frees the weights. Its contexts must be closed first."""
 
 
-class Backend(Protocol):
-    """One library on one device."""
+class Compiler(Protocol):
+    """The part of a backend that runs nothing."""
 
     @property
     def capabilities(self) -> Capabilities: ...
+
+    def gauges(self) -> DeviceGauges | None:
+        """None if it builds without its device."""
+
+    def inspect(self, path: Path) -> ModelFile: ...
+
+    def build_key(self, recipe: Recipe) -> str:
+        """All that a compiled model depends on, besides its source's content."""
+
+    def compile(self, recipe: Recipe, site: BuildSite) -> None: ...
+
+    def close(self) -> None:
+        """Last, on the thread that opened it."""
+
+
+class Backend(Compiler, Protocol):
+    """One library on one device."""
 
     @property
     def device(self) -> DeviceInfo: ...
@@ -141,13 +224,5 @@ class Backend(Protocol):
     def stream(self) -> AbstractContextManager[None]:
         """Binds the calling thread to the device, with a stream of its own."""
 
-    def inspect(self, path: Path) -> ModelFile: ...
-
-    def build_key(self, profiles: Sequence[Profile]) -> str:
-        """All that a compiled model depends on, besides its source's content."""
-
-    def compile(self, file: ModelFile, profiles: Sequence[Profile], folder: Path) -> None:
-        """Writes into the empty folder all that `load` needs."""
-
-    def load(self, folder: Path, signature: Signature, reservation: Reservation) -> Engine:
+    def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> Engine:
         """Loads the weights once, for all the engine's contexts."""

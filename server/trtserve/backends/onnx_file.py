@@ -40,6 +40,17 @@ def read_onnx_file(path: Path) -> ModelFile:
     return ModelFile(path, signature, _external_files(path, graph, nodes), operators)
 
 
+def without_useless_axis_names(path: Path) -> bytes:
+    """The model, with its external weights left where they are."""
+    model = _parse(path)
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if _axis(dim) == Axis(None, None):
+                dim.Clear()
+    content: bytes = model.SerializeToString()
+    return content
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         content = path.read_bytes()

@@ -3,25 +3,33 @@
 import io
 import json
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from trtserve.backends.contract import Backend
-from trtserve.backends.selection import open_backend
+from trtserve.backends.contract import Compiler
+from trtserve.backends.selection import open_compiler
+from trtserve.cli.build import room_of
 from trtserve.cli.summary import describe_ranges, table
 from trtserve.config.files import read_document, read_settings
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig, load_server_config
-from trtserve.errors import ConfigError, TrtserveError, UnsupportedModelError
+from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.repository.loader import compile_source
-from trtserve.repository.sources import CONFIG_NAMES, ModelSource, find_all, holds_model
+from trtserve.repository.sources import (
+    CONFIG_NAMES,
+    ModelSource,
+    find_all,
+    first_for_cpu,
+    holds_model,
+)
 from trtserve.runtime.cache import BuildCache
 from trtserve.tensors import TensorSpec
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_STATUSES = {UnsupportedModelError: "unsupported", NeedsRangesError: "needs ranges"}
 
 Report = dict[str, Any]
 
@@ -70,34 +78,34 @@ def _is_server_config(path: Path) -> bool:
 
 
 def _check_models(sources: list[ModelSource], config: ServerConfig) -> tuple[Report, str]:
-    backend = open_backend(config.device)
-    with closing(BuildCache(config.cache_dir)) as cache:
-        checked = [_check_model(source, config, backend, cache) for source in sources]
+    compiler = open_compiler(config, first_for_cpu(sources))
+    with closing(compiler), closing(BuildCache(config.cache_dir)) as cache:
+        checked = [_check_model(source, config, compiler, cache) for source in sources]
     models = [report for report, _ in checked]
     valid = all(model["status"] == "serves" for model in models)
     return {"valid": valid, "models": models}, "\n\n".join(text for _, text in checked)
 
 
 def _check_model(
-    source: ModelSource, config: ServerConfig, backend: Backend, cache: BuildCache
+    source: ModelSource, config: ServerConfig, compiler: Compiler, cache: BuildCache
 ) -> tuple[Report, str]:
     """It compiles the model: only the backend can say whether it takes every operator."""
     report: Report = {"name": source.name, "version": source.version, "file": str(source.location)}
     title = f"{source.name} version {source.version}"
     try:
-        compiled = compile_source(source, config, backend, cache, nullcontext)
+        compiled = compile_source(source, config, compiler, cache, room_of(compiler, config))
     except ConfigError as error:
-        status = "unsupported" if isinstance(error, UnsupportedModelError) else "invalid"
+        status = _STATUSES.get(type(error), "invalid")
         return report | {"status": status, "error": str(error)}, f"{title}: {status}\n    {error}"
 
-    signature = compiled.signature
+    signature = compiled.recipe.signature
     report |= {
         "status": "serves",
         "inputs": list(map(_tensor, signature.inputs)),
         "outputs": list(map(_tensor, signature.outputs)),
         "profiles": [
             {"name": each.name, "strategy": each.strategy, "ranges": each.ranges}
-            for each in compiled.profiles
+            for each in compiled.recipe.profiles
         ],
         "config": source.config.model_dump(mode="json", by_alias=True),
     }
@@ -105,7 +113,7 @@ def _check_model(
     rows += [_tensor_row("output", spec) for spec in signature.outputs]
     rows += [
         ("profile", each.name, each.strategy, describe_ranges(signature, each))
-        for each in compiled.profiles
+        for each in compiled.recipe.profiles
     ]
     return report, f"{title}: serves, from {source.location}\n{table(rows)}"
 

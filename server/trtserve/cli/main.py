@@ -6,18 +6,24 @@ import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtserve import __version__
 from trtserve.cli.logs import configure_logging
 from trtserve.errors import ConfigError, TrtserveError
 
+if TYPE_CHECKING:
+    from trtserve.config.server import ServerConfig
+    from trtserve.repository.sources import ModelSource
+
 logger = logging.getLogger(__name__)
 
+_INTERRUPTED_STATUS = 128 + signal.SIGINT
 _SOURCES = """\
 A SOURCE is one of:
   a model repository    REPO/NAME/VERSION/model.onnx, with an optional REPO/NAME/config.yaml
   one model's folder    or a flat folder of model files
-  an .onnx file         served under its stem
+  a model file          .onnx, .plan or .engine, served under its stem
   a file on the hub     hf://OWNER/REPO[@REVISION]/PATH, served under REPO
   NAME=SOURCE           any one model, under that name
 """
@@ -28,12 +34,21 @@ examples:
   trtserve serve engines
   trtserve serve embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --memory-budget 1GiB
 """
+_BUILD_EPILOG = f"""{_SOURCES}
+It takes the settings of `serve`, so that one command line or config does for both.
+
+example, which needs no GPU:
+  trtserve build engines --backend tensorrt-rtx
+"""
 # Each flag's placeholder and help. Values stay text here: config/server.py checks them.
 _SETTINGS = {
     "host": ("ADDRESS", "where to listen (default: 127.0.0.1)"),
     "port": ("N", "the HTTP port; 0 picks a free one (default: 8000)"),
-    "device": ("DEVICE", "auto or cpu (default: auto)"),
-    "backend": ("NAME", "onnxruntime (default: by device)"),
+    "device": ("DEVICE", "cpu, cuda:N, or auto: a GPU if one is usable (default: auto)"),
+    "backend": (
+        "NAME",
+        "onnxruntime, tensorrt, tensorrt-rtx or tensorrt-lean (default: by device)",
+    ),
     "strategy": (
         "NAME",
         "static, on_profile_change or user_managed: how contexts get their memory, for profiles "
@@ -43,7 +58,10 @@ _SETTINGS = {
         "SIZE",
         "the most to hold on the device, such as 2GiB, 2GB or 80%% (default: 90%% of what is free)",
     ),
-    "streams": ("N", "lanes: how many batches run at once (default: 4, or the cores if fewer)"),
+    "streams": (
+        "N",
+        "lanes: how many batches run at once (default: 4; on a CPU at most its cores)",
+    ),
     "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
@@ -71,6 +89,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.serve import serve
+
+    serve(*_sources_and_config("serve", arguments, flags))
+    return 0
+
+
+def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.build import build
+
+    sources, config = _sources_and_config("build", arguments, flags)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return build(sources, config)
+    except KeyboardInterrupt:
+        logger.error("interrupted. The models that were finished stay in the cache")
+        return _INTERRUPTED_STATUS
+
+
+def _sources_and_config(
+    command: str, arguments: argparse.Namespace, flags: dict[str, str | None]
+) -> "tuple[list[ModelSource], ServerConfig]":
     from trtserve.config.server import load_server_config
     from trtserve.repository.sources import find_all
 
@@ -79,9 +117,17 @@ def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     config = load_server_config(config_path, flags, os.environ)
     configure_logging(config.log_format, config.log_level)
     if not (arguments.sources or config.sources or config.models):
-        raise ConfigError("there is nothing to serve. Name a SOURCE: see `trtserve serve --help`")
-    serve(find_all(arguments.sources, config, config_path), config)
-    return 0
+        raise ConfigError(
+            f"there is nothing to {command}. Name a SOURCE: see `trtserve {command} --help`"
+        )
+    return find_all(arguments.sources, config, config_path), config
+
+
+def _doctor(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.doctor import doctor
+    from trtserve.config.server import load_server_config
+
+    return 0 if doctor(load_server_config(None, flags, os.environ)) else 1
 
 
 def _check(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
@@ -111,10 +157,12 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     serve = add_command("serve", "Serve models over HTTP.", _SERVE_EPILOG)
-    serve.set_defaults(run=_serve)
-    serve.add_argument("sources", nargs="*", metavar="SOURCE", help="the models; see below")
-    serve.add_argument("--config", metavar="FILE", help="a server config, in YAML")
-    _add_settings(serve, list(_SETTINGS))
+    build = add_command("build", "Compile models into the cache ahead of time.", _BUILD_EPILOG)
+    for command, run in ((serve, _serve), (build, _build)):
+        command.set_defaults(run=run)
+        command.add_argument("sources", nargs="*", metavar="SOURCE", help="the models; see below")
+        command.add_argument("--config", metavar="FILE", help="a server config, in YAML")
+        _add_settings(command, list(_SETTINGS))
 
     check = add_command(
         "check", "Validate models or a config, and print them as understood.", _SOURCES
@@ -122,7 +170,13 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(run=_check)
     check.add_argument("path", metavar="PATH", help="a SOURCE, a server config or a model config")
     check.add_argument("--json", action="store_true", help="print only JSON")
-    _add_settings(check, ["cache_dir"])
+    _add_settings(check, ["device", "backend", "cache_dir"])
+
+    doctor = add_command(
+        "doctor", "Say what is installed, and test each strategy on this machine's device.", ""
+    )
+    doctor.set_defaults(run=_doctor)
+    _add_settings(doctor, ["device", "backend"])
     return parser
 
 

@@ -14,8 +14,9 @@ from trtserve.api.http_server import create_server, listen, url_of
 from trtserve.backends.selection import open_backend
 from trtserve.cli.summary import log_summary
 from trtserve.config.server import ServerConfig
+from trtserve.errors import DeviceLostError
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import ModelSource
+from trtserve.repository.sources import ModelSource, first_for_cpu
 from trtserve.scheduling.device import Device
 
 logger = logging.getLogger(__name__)
@@ -24,12 +25,12 @@ logger = logging.getLogger(__name__)
 def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
     faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
-    backend = open_backend(config.device)
+    backend = open_backend(config, first_for_cpu(sources))
     with listen(config.host, config.port) as listener:
-        gauges = backend.gauges()
-        device = Device(backend, config.budget_bytes(gauges.total_bytes, gauges.free_bytes))
+        device = Device(backend, config)
         repository = Repository(sources, config, device)
         server = create_server(create_app(repository, config.max_request_bytes))
+        device.on_failure = lambda: setattr(server, "should_exit", True)
         # uvicorn takes these over while it runs, and raises them again when it has stopped.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -48,6 +49,10 @@ def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
         loader.start()
         server.run([listener])
 
+    failure = device.failure or loader.failure
+    if isinstance(failure, DeviceLostError):
+        logger.critical("%s", failure)
+        os._exit(failure.exit_status)  # nothing on a lost device can be closed
     if loader.is_loading or server.force_exit or device.dispatcher.jobs:
         # A build or a run may be inside the library, and the interpreter can't shut down safely
         # around one. What a load leaves in the caches is made to be picked up again.
@@ -58,6 +63,7 @@ def serve(sources: Sequence[ModelSource], config: ServerConfig) -> None:
         os._exit(0)
     device.close()
     repository.close()
+    backend.close()
     if loader.failure:
         raise loader.failure
     logger.info("stopped")

@@ -49,8 +49,10 @@ def _not_boolean(value: object) -> object:
 
 
 AnyCase = BeforeValidator(_lower)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 StrategyName = Annotated[Strategy, BeforeValidator(_strategy)]
 Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Int64 = Annotated[int, BeforeValidator(_not_boolean), Field(ge=-(1 << 63), lt=1 << 63)]
 Count = Annotated[Natural, Field(ge=1)]
 SizeBytes = Annotated[int, BeforeValidator(lambda value: parse_size_bytes(str(value))), Field(gt=0)]
 DurationNs = Annotated[

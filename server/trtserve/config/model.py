@@ -1,10 +1,21 @@
 """A model's config. It holds policy only: names, types and shapes come from the model."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trtserve.config.fields import AnyCase, Count, DurationNs, Natural, Settings, StrategyName
+from trtserve.config.fields import (
+    AnyCase,
+    Count,
+    DurationNs,
+    Int64,
+    Natural,
+    OneOrMany,
+    Settings,
+    StrategyName,
+)
+from trtserve.units import parse_share_bytes
 
 
 def _range(value: object) -> object:
@@ -26,15 +37,23 @@ def _auto_or_boolean(value: object) -> object:
     return words.get(value, value) if isinstance(value, str) else value
 
 
+def _resident_share(value: object) -> object:
+    value = _auto_or_boolean(value.strip().lower() if isinstance(value, str) else value)
+    if value is None or isinstance(value, bool):
+        return "0" if value else None
+    parse_share_bytes(str(value), whole_bytes=0)
+    return str(value)
+
+
 Range = Annotated[
     tuple[Natural, Natural, Natural], BeforeValidator(_range), AfterValidator(_ordered)
 ]
 
 
-class ShapeRange(Settings):
-    min: tuple[Natural, ...]
-    opt: tuple[Natural, ...]
-    max: tuple[Natural, ...]
+class ValueRange(Settings):
+    min: tuple[Int64, ...]
+    opt: tuple[Int64, ...]
+    max: tuple[Int64, ...]
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -45,11 +64,19 @@ class ShapeRange(Settings):
         return self
 
 
+class ShapeRange(ValueRange):
+    min: tuple[Natural, ...]
+    opt: tuple[Natural, ...]
+    max: tuple[Natural, ...]
+
+
 class ProfileConfig(Settings):
-    name: Annotated[str, Field(min_length=1)] | None = None  # default: its position
+    index: Natural | None = None  # in a prebuilt plan; default: its position
+    name: Annotated[str, Field(min_length=1)] | None = None  # default: its index
     strategy: StrategyName | None = None
     dims: dict[str, Range] = Field(default_factory=dict)  # by axis name
     shapes: dict[str, ShapeRange] = Field(default_factory=dict)  # by input; it beats `dims`
+    values: dict[str, ValueRange] = Field(default_factory=dict)  # by input that holds a shape
 
 
 class BatchingConfig(Settings):
@@ -64,6 +91,10 @@ class QueueConfig(Settings):
     timeout_ns: DurationNs = Field(default=0, alias="timeout")  # 0: none
 
 
+class EngineOptions(Settings):
+    cuda_graphs: bool = False
+
+
 class ModelConfig(Settings):
     source: str | None = None
     device: Annotated[Literal["cpu"], AnyCase] | None = None
@@ -74,13 +105,38 @@ class ModelConfig(Settings):
     profiles: tuple[ProfileConfig, ...] = ()
     batching: BatchingConfig = BatchingConfig()
     queue: QueueConfig = QueueConfig()
+    options: EngineOptions = EngineOptions()
+    plugins: Annotated[tuple[Path, ...], OneOrMany] = ()
+    allow_host_code: bool = False
+    # How much of the streamable weights stays on the GPU. None: they aren't streamed.
+    weight_streaming: Annotated[str | None, BeforeValidator(_resident_share)] = None
+
+    @property
+    def gpu_keys(self) -> list[str]:
+        """Those that are turned on, of the keys that mean nothing on a CPU."""
+        settings = {
+            "options.cuda_graphs": self.options.cuda_graphs,
+            "plugins": self.plugins,
+            "allow_host_code": self.allow_host_code,
+            "weight_streaming": self.weight_streaming,
+        }
+        return [key for key, value in settings.items() if value]
+
+    @property
+    def profile_indexes(self) -> list[int]:
+        entries = enumerate(self.profiles)
+        return [place if each.index is None else each.index for place, each in entries]
 
     @property
     def profile_names(self) -> list[str]:
-        return [profile.name or str(index) for index, profile in enumerate(self.profiles)]
+        entries = zip(self.profiles, self.profile_indexes, strict=True)
+        return [profile.name or str(index) for profile, index in entries]
 
     @model_validator(mode="after")
     def _distinct_profiles(self) -> Self:
+        for index in self.profile_indexes:
+            if self.profile_indexes.count(index) > 1:
+                raise ValueError(f"profiles: two have the index {index}. Give each its own")
         for name in self.profile_names:
             if self.profile_names.count(name) > 1:
                 raise ValueError(f"profiles: two are named '{name}'. Rename one")

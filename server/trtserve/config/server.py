@@ -8,11 +8,19 @@ from typing import Annotated, Any, Literal
 from platformdirs import user_cache_path
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from trtserve.config.fields import AnyCase, Count, Natural, Settings, SizeBytes, StrategyName
+from trtserve.config.fields import (
+    AnyCase,
+    Count,
+    Natural,
+    OneOrMany,
+    Settings,
+    SizeBytes,
+    StrategyName,
+)
 from trtserve.config.files import read_settings, validate
 from trtserve.config.model import ModelConfig
 from trtserve.profiles import Strategy
-from trtserve.units import parse_size_bytes
+from trtserve.units import parse_share_bytes
 
 _DEFAULT_BUDGET_SHARE_OF_FREE = 0.9
 
@@ -27,16 +35,8 @@ def _device(value: object) -> object:
     return {"kind": match[1], "device_id": match[2] or 0}
 
 
-def _budget_bytes(text: str, total_bytes: int) -> int:
-    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", text):
-        if float(match[1]) > 100:
-            raise ValueError(f"got {text!r}, expected at most 100%")
-        return int(total_bytes * float(match[1]) / 100)
-    return parse_size_bytes(text)
-
-
 def _budget(text: str) -> str:
-    if not _budget_bytes(text, total_bytes=1 << 40):
+    if not parse_share_bytes(text, whole_bytes=1 << 40):
         raise ValueError(f"got {text!r}, expected more than zero")
     return text
 
@@ -53,17 +53,19 @@ class DeviceSettings(Settings):
     device_id: Natural = 0
     stream_count: Annotated[Count, Field(le=256)] | None = None
     batch_size: Count = 32  # the most rows merged, where no profile bounds them
+    kernel_cache_size: Count = 64  # CUDA graphs that have a user-managed context of their own
 
 
 class ServerConfig(Settings):
-    sources: Annotated[
-        tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-    ] = ()
+    sources: Annotated[tuple[str, ...], OneOrMany] = ()
     models: dict[str, ModelConfig] = Field(default_factory=dict)
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[Natural, Field(le=65535)] = 8000
     device: Annotated[DeviceSettings, BeforeValidator(_device)] = DeviceSettings()
-    backend: Annotated[Literal["onnxruntime"], AnyCase] | None = None
+    backend: (
+        Annotated[Literal["onnxruntime", "tensorrt", "tensorrt-lean", "tensorrt-rtx"], AnyCase]
+        | None
+    ) = None
     strategy: StrategyName = Strategy.USER_MANAGED
     memory_budget: Annotated[str, AfterValidator(_budget)] | None = None
     max_request_bytes: SizeBytes = Field(default=64 << 20, alias="max_request_size")
@@ -76,7 +78,7 @@ class ServerConfig(Settings):
     def budget_bytes(self, total_bytes: int, free_bytes: int) -> int:
         if self.memory_budget is None:
             return int(free_bytes * _DEFAULT_BUDGET_SHARE_OF_FREE)
-        return _budget_bytes(self.memory_budget, total_bytes)
+        return parse_share_bytes(self.memory_budget, total_bytes)
 
 
 def load_server_config(

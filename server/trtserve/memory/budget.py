@@ -76,6 +76,10 @@ class Block:
         self._budget.ledger.move(self.owner, owner, self.kind, self.size_bytes, kept=self.kept)
         self.owner = owner
 
+    def keep(self) -> None:
+        self._budget.ledger.keep(self.owner, self.kind, self.size_bytes)
+        self.kept = True
+
     def free(self, into: "Reservation | None" = None) -> None:
         """With `into`, the room goes to that reservation, and no one else can take it."""
         if self.address is not None:

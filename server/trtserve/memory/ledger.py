@@ -85,6 +85,12 @@ class Ledger:
             _hold(old, kind, -size_bytes, kept)
             _hold(new, kind, size_bytes, kept)
 
+    def keep(self, account: Account, kind: Kind, size_bytes: int) -> None:
+        """Memory that was entered for one run turns out to outlive it."""
+        with self._lock:
+            _hold(account, kind, -size_bytes, kept=False)
+            _hold(account, kind, size_bytes, kept=True)
+
     def lend(self, pool: Account, borrower: Account, kind: Kind, delta_bytes: int) -> None:
         """Enters a lease, or its end if negative. The device's own totals don't change."""
         with self._lock:

@@ -36,6 +36,7 @@ _FIGURES = {
 _DEVICE_FIGURES = _FIGURES | {
     "budget_bytes": "The most that the server may hold.",
     "observed_bytes": "This process's use, as the device reports it.",
+    "pinned_host_bytes": "Pinned host memory in the lanes' staging buffers.",
     "pool_bytes": "The shared activation pool, leased or idle.",
     "reclaimable_bytes": "What could be given back now.",
     "total_bytes": "The device's size.",

@@ -2,14 +2,12 @@
 
 import posixpath
 import re
-import subprocess
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from subprocess import PIPE
 from typing import Self
 from urllib.parse import unquote
 
+from trtserve.child import call_in_child
 from trtserve.errors import ConfigError, TrtserveError
 
 SCHEME = "hf://"
@@ -41,18 +39,15 @@ class HubFile:
 
         In a child process, or the hub's client would stay in the server's memory for good.
         """
-        command = [sys.executable, "-P", "-X", "utf8", "-m", "trtserve.repository.download"]
-        command += [f"{self.owner}/{self.repo}", self.path]
-        if self.revision:
-            command.append(unquote(self.revision))
-        # The child is out of Ctrl-C's reach, and ends when its standard input does: with us.
-        with subprocess.Popen(
-            command, stdin=PIPE, stdout=PIPE, encoding="utf-8", start_new_session=True
-        ) as child:
-            assert child.stdout is not None
-            answer = child.stdout.read().strip().rpartition("\n")[2]
-            child.wait()
-        if child.returncode:
-            kind = ConfigError if child.returncode == ConfigError.exit_status else TrtserveError
-            raise kind(f"{self}: {answer or 'the download was interrupted'}")
-        return Path(answer)
+        revision = self.revision and unquote(self.revision)
+        try:
+            path = call_in_child(
+                "trtserve.repository.download:download",
+                f"{self.owner}/{self.repo}",
+                self.path,
+                revision,
+                activity="the download",
+            )
+        except TrtserveError as error:
+            raise error.within(str(self)) from None
+        return Path(path)

@@ -40,6 +40,7 @@ class DeviceMemory(Figures):
     total_bytes: int
     free_bytes: int
     observed_bytes: int | None = None
+    pinned_host_bytes: int | None = None
     pool_bytes: int
     reclaimable_bytes: int
     idle_pool_bytes: int
@@ -76,6 +77,7 @@ def memory_report(repository: Repository) -> MemoryReport:
         total_bytes=gauges.total_bytes,
         free_bytes=gauges.free_bytes,
         observed_bytes=gauges.observed_bytes,
+        pinned_host_bytes=gauges.pinned_host_bytes,
         pool_bytes=pool.kept_bytes,
         reclaimable_bytes=pool.figures.committed_bytes,
         idle_pool_bytes=pool.figures.committed_bytes,

@@ -52,6 +52,11 @@ def find_all(
     return list(models.values())
 
 
+def first_for_cpu(sources: Sequence[ModelSource]) -> str | None:
+    """The name of a model whose config asks for the CPU."""
+    return next((each.name for each in sources if each.config.device == "cpu"), None)
+
+
 def find(source: str, base: Path) -> list[ModelSource]:
     name, equals, rest = source.partition("=")
     if not equals or "/" in name or _existing(source, base):
@@ -135,6 +140,7 @@ def _from_folder(folder: Path) -> ModelSource:
         logger.warning("%s is not read: only config.yaml is", folder / "config.pbtxt")
     config = read_settings(paths[0], ModelConfig) if paths else ModelConfig()
     origin = str(paths[0] if paths else folder)
+    config = _with_plugins_found(config, folder, origin)
     if config.source:
         return ModelSource(name, "1", _source_key(config.source, folder, origin), config, origin)
     # As in Triton, only the highest version is served.
@@ -147,6 +153,7 @@ def _from_folder(folder: Path) -> ModelSource:
 def _overlaid(
     name: str, models: dict[str, ModelSource], overlay: ModelConfig, base: Path, origin: str
 ) -> ModelSource:
+    overlay = _with_plugins_found(overlay, base, origin)
     location = _source_key(overlay.source, base, origin) if overlay.source else None
     if model := models.get(name):
         return replace(
@@ -161,6 +168,19 @@ def _overlaid(
             f"{suggest(name, list(models))}"
         )
     return ModelSource(name, "1", location, overlay, origin)
+
+
+def _with_plugins_found(config: ModelConfig, base: Path, origin: str) -> ModelConfig:
+    if not config.plugins:
+        return config
+    paths = []
+    for given in config.plugins:
+        if (path := _existing(str(given), base)) is None or not path.is_file():
+            raise ConfigError(
+                f"{origin}: plugins: '{given}' is not a file. Paths are relative to the config"
+            )
+        paths.append(path)
+    return config.model_copy(update={"plugins": tuple(paths)})
 
 
 def _source_key(source: str, base: Path, origin: str) -> Path | HubFile:

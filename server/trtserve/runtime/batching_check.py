@@ -11,10 +11,10 @@ from typing import Literal
 
 import numpy as np
 
+from trtserve.backends.contract import Recipe
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.profiles import Profile
 from trtserve.runtime import made_up
-from trtserve.runtime.compile import CompiledModel
 from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, Signature, TensorSpec
 
 Tensors = dict[str, Array]
@@ -43,7 +43,7 @@ class _InconclusiveError(Exception):
 
 
 def check_batching(
-    model: CompiledModel,
+    model: Recipe,
     setting: Literal["auto", True, False],
     open_max_rows: int,
     run: Run,
@@ -54,7 +54,7 @@ def check_batching(
     signature, profiles = model.signature, model.profiles
     if reason := missing_batch_axis(signature):
         return Batching(False, reason)
-    if operators := sorted(model.operators & _BATCH_WIDE_OPERATORS):
+    if operators := sorted(model.file.operators & _BATCH_WIDE_OPERATORS):
         return Batching(False, f"{operators[0]} takes its scale from the whole batch")
     specs = signature.required_inputs
     rows = [profile.row_range([spec.name for spec in specs], open_max_rows) for profile in profiles]
@@ -85,6 +85,8 @@ def missing_batch_axis(signature: Signature) -> str | None:
     if not signature.required_inputs:
         return "the model has no required input"
     for spec in signature.required_inputs:
+        if spec.is_shape:
+            return f"input '{spec.name}' holds a shape"
         if not spec.axes or spec.axes[0].size is not None:
             shape = "any shape" if spec.axes is None else f"the shape {spec.wire_shape}"
             return f"input '{spec.name}' takes {shape}, with no dynamic axis 0 to batch on"

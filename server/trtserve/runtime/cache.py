@@ -1,7 +1,7 @@
 """The build cache: compiled models, by the content of their source.
 
 An entry is a folder that holds the backend's files under `files/`, and a manifest with their
-sizes. It appears by a rename, so it is whole or absent. Deleting any of it is safe.
+sizes and digests. It appears by a rename, so it is whole or absent. Deleting any of it is safe.
 """
 
 import hashlib
@@ -12,9 +12,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from trtserve.errors import TrtserveError
+from trtserve.locks import locked
 
 logger = logging.getLogger(__name__)
 
@@ -24,32 +23,38 @@ FORMAT_VERSION = 1
 def content_key(paths: Sequence[Path], build_key: str) -> str:
     digest = hashlib.sha256(build_key.encode())
     for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(_digest(path))
     return digest.hexdigest()[:32]
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 class BuildCache:
     """Used by one thread. Several processes may share its folder."""
 
-    def __init__(self, cache_dir: Path) -> None:
-        self._root = cache_dir / f"compiled-v{FORMAT_VERSION}"
+    def __init__(self, cache_dir: Path, *, may_stand_in: bool = True) -> None:
+        """With `may_stand_in`, a temporary folder takes the place of one that is read-only."""
+        self._may_stand_in = may_stand_in
+        self.root = cache_dir / f"compiled-v{FORMAT_VERSION}"
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
 
     def folder(self, key: str, build: Callable[[Path], None]) -> Path:
         """The entry's files. If they are absent or damaged, `build` first fills an empty folder."""
-        if not _is_whole(self._root / key):
+        if not _is_whole(self.root / key):
             try:
                 self._ensure_writable()
-                with FileLock(self._root / f"{key}.lock"):
-                    if not _is_whole(self._root / key):  # unless another process just built it
-                        _build_entry(self._root / key, build)
+                with locked(self.root / f"{key}.lock", "another process that builds this model"):
+                    if not _is_whole(self.root / key):  # unless another process just built it
+                        _build_entry(self.root / key, build)
             except OSError as error:
                 raise TrtserveError(
-                    f"the build cache in {self._root} can't be written: {error.strerror}. "
+                    f"the build cache in {self.root} can't be written: {error.strerror}. "
                     "Make room there, or name another with --cache-dir"
                 ) from None
-        return self._root / key / "files"
+        return self.root / key / "files"
 
     def close(self) -> None:
         if self._stand_in:
@@ -57,17 +62,19 @@ class BuildCache:
 
     def _ensure_writable(self) -> None:
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._root).close()
+            self.root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.root).close()
         except OSError as error:
+            if not self._may_stand_in:
+                raise
             logger.warning(
                 "the build cache in %s can't be written (%s), so models are compiled at every "
                 "start. Name another with --cache-dir",
-                self._root,
+                self.root,
                 error.strerror,
             )
             self._stand_in = tempfile.TemporaryDirectory(prefix="trtserve-")
-            self._root = Path(self._stand_in.name)
+            self.root = Path(self._stand_in.name)
 
 
 def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
@@ -85,11 +92,14 @@ def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
 
 def _manifest(entry: Path) -> dict[str, object]:
     sizes = {path.name: path.stat().st_size for path in (entry / "files").iterdir()}
-    return {"format_version": FORMAT_VERSION, "sizes_bytes": sizes}
+    digests = {name: _digest(entry / "files" / name).hex() for name in sizes}
+    return {"format_version": FORMAT_VERSION, "sizes_bytes": sizes, "sha256": digests}
 
 
 def _is_whole(entry: Path) -> bool:
+    """The digests are optional in this format."""
     try:
-        return bool(json.loads((entry / "manifest.json").read_bytes()) == _manifest(entry))
-    except (OSError, ValueError):
+        stored, found = json.loads((entry / "manifest.json").read_bytes()), _manifest(entry)
+        return bool({"sha256": found["sha256"], **stored} == found)
+    except (OSError, TypeError, ValueError):
         return False

@@ -1,41 +1,48 @@
 """`compile_model`: the one way from a model file and its config to something loadable."""
 
+import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtserve.backends.contract import Backend, Capabilities, ModelFile
+from trtserve.backends.contract import BuildSite, Capabilities, Compiler, MakeRoom, Recipe
+from trtserve.backends.description import Description
 from trtserve.errors import ConfigError, UnsupportedModelError
-from trtserve.profiles import Profile
 from trtserve.runtime.cache import BuildCache, content_key
-from trtserve.tensors import Signature
 
-# Building holds the parsed file, the optimised graph and what it writes. An estimate: weights
-# that grow when constants are folded can take more.
-_BUILD_BYTES_PER_SOURCE_BYTE = 3
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CompiledModel:
+    recipe: Recipe
     folder: Path
-    signature: Signature
-    profiles: tuple[Profile, ...]
-    operators: frozenset[str]
-    size_bytes: int
+    description: Description | None  # where the backend can tell it without loading the model
+    was_cached: bool
+
+    @property
+    def size_bytes(self) -> int:
+        own = self.recipe.file.paths if self.recipe.file.is_prebuilt else self.folder.iterdir()
+        return sum(path.stat().st_size for path in own)
 
 
 def compile_model(
-    backend: Backend,
+    compiler: Compiler,
     cache: BuildCache,
-    file: ModelFile,
-    profiles: tuple[Profile, ...],
-    make_room: Callable[[int], AbstractContextManager[object]],
+    recipe: Recipe,
+    apply_config: Callable[[Recipe, Description | None], Recipe],
+    make_room: MakeRoom,
 ) -> CompiledModel:
-    """`make_room` holds that many bytes of the budget while a build runs."""
-    _check_support(backend.capabilities, file, profiles)
+    """`apply_config` names the axes and makes the profiles.
+
+    An ONNX file needs them to be built. A prebuilt plan must be read first, and brings its own.
+    """
+    file, built = recipe.file, []
+    if not file.is_prebuilt:
+        recipe = apply_config(recipe, None)
+    _check_support(compiler.capabilities, recipe)
     try:
-        key = content_key(file.paths, backend.build_key(profiles))
+        key = content_key(file.paths, compiler.build_key(recipe))
     except OSError as error:
         raise ConfigError(
             f"{file.path}: needs {error.filename}, which can't be read: {error.strerror}. "
@@ -43,31 +50,43 @@ def compile_model(
         ) from None
 
     def build(folder: Path) -> None:
-        source_bytes = sum(path.stat().st_size for path in file.paths)
-        with make_room(source_bytes * _BUILD_BYTES_PER_SOURCE_BYTE):
-            backend.compile(file, profiles, folder)
+        compiler.compile(recipe, BuildSite(folder, cache.root, make_room))
+        built.append(folder)
 
     folder = cache.folder(key, build)
-    size_bytes = sum(path.stat().st_size for path in folder.iterdir())
-    return CompiledModel(folder, file.signature, profiles, file.operators, size_bytes)
+    description = Description.read(folder)
+    if file.is_prebuilt:
+        assert description is not None
+        described = replace(recipe, file=replace(file, signature=description.signature))
+        recipe = apply_config(described, description)
+    return CompiledModel(recipe, folder, description, was_cached=not built)
 
 
 def check_file_type(capabilities: Capabilities, path: Path) -> None:
     if path.suffix.lower() not in capabilities.file_suffixes:
         raise UnsupportedModelError(
             f"{path}: the {capabilities.name} backend can't load this kind of file. Serve the "
-            f"model as {' or '.join(sorted(capabilities.file_suffixes))}"
+            f"model as {' or '.join(sorted(capabilities.file_suffixes))}, or choose another "
+            "--backend"
         )
 
 
-def _check_support(
-    capabilities: Capabilities, file: ModelFile, profiles: tuple[Profile, ...]
-) -> None:
-    lacks = f"{file.path}: the {capabilities.name} backend lacks"
-    for spec in (*file.signature.inputs, *file.signature.outputs):
+def _check_support(capabilities: Capabilities, recipe: Recipe) -> None:
+    path, config = recipe.file.path, recipe.config
+    if config.device not in (None, capabilities.device_kind):
+        raise UnsupportedModelError(
+            f"{path}: its config says `device: {config.device}`, and a server has one device. "
+            f"Serve it from a server with --device {config.device}"
+        )
+    if capabilities.device_kind == "cpu" and (keys := config.gpu_keys):
+        logger.info("%s: these don't apply on the CPU: %s", path, ", ".join(keys))
+    lacks = f"{path}: the {capabilities.name} backend lacks"
+    for spec in (*recipe.signature.inputs, *recipe.signature.outputs):
         if spec.datatype not in capabilities.datatypes:
-            raise UnsupportedModelError(f"{lacks} {spec.datatype}, which '{spec.name}' holds")
-    for profile in profiles:
+            raise UnsupportedModelError(
+                f"{lacks} {spec.datatype}, which '{spec.name}' holds. Cast it inside the model"
+            )
+    for profile in recipe.profiles:
         if profile.strategy not in capabilities.strategies:
             raise UnsupportedModelError(
                 f"{lacks} the strategy {profile.strategy}, which profile '{profile.name}' asks for"

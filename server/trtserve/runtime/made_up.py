@@ -41,6 +41,13 @@ def constant(datatype: str, shape: Shape, value: int) -> Array:
     return np.broadcast_to(np.array(element, DTYPES[datatype]), shape)
 
 
+def filled(spec: TensorSpec, sizes: Shape, value: int) -> Array:
+    """An input of these sizes. A shape tensor holds them, and any other holds the value."""
+    if spec.is_shape:
+        return np.array(sizes, DTYPES[spec.datatype]).reshape(spec.wire_shape)
+    return constant(spec.datatype, sizes, value)
+
+
 def extremes(array: Array) -> list[Array]:
     """Far from the usual: silent and loud floats, a padded sequence, empty and long text."""
     datatype = DATATYPES[array.dtype]

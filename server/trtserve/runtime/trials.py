@@ -7,74 +7,106 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from trtserve.backends.contract import BlockTooSmallError, Context, Engine
+from trtserve.backends.contract import Context, Engine, Need, ShortOfMemoryError, Use
 from trtserve.errors import InvalidRequestError
 from trtserve.memory.budget import PAGE_BYTES, Reserve, whole_pages
 from trtserve.memory.ledger import Account, Kind, Ledger
 from trtserve.profiles import Strategy
-from trtserve.runtime.needs import ActivationNeeds
-from trtserve.tensors import Array, InputShapes
+from trtserve.runtime.needs import RunNeeds
+from trtserve.runtime.room import with_room
+from trtserve.tensors import Array, InputShapes, Signature
 
 # A loop in a model may never end on made-up input.
 TIME_LIMIT_S = 30.0
 
 
 class TrialRunner:
-    """Each run gets a context and blocks of its own, and leaves nothing held."""
+    """Between runs it holds one user-managed context, since making one can be slow."""
 
     def __init__(
         self,
         engine: Engine,
-        needs: ActivationNeeds,
+        signature: Signature,
+        needs: RunNeeds,
         ledger: Ledger,
         reserve: Reserve,
         owner: Account,
+        slack_bytes: int,
     ) -> None:
         self._engine = engine
+        self._signature = signature
         self._needs = needs
         self._ledger = ledger
         self._reserve = reserve
         self._owner = owner
+        self._slack_bytes = slack_bytes
+        self._held: tuple[int, Context] | None = None  # with its profile
 
     def run(self, profile: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Raises InvalidRequestError if the model refuses the inputs, or OutOfMemoryError."""
-        shapes = tuple((name, array.shape) for name, array in inputs.items())
-        min_bytes = 0
-        while True:
-            try:
-                return self._try(profile, shapes, inputs, min_bytes)
-            except BlockTooSmallError as error:
-                min_bytes = error.min_bytes
+        shapes, least = self._signature.shapes_of(inputs), Need()
+        try:
+            while isinstance(result := self._try(profile, shapes, inputs, least), Need):
+                least = result
+        except BaseException:
+            self.close()  # it may have been interrupted
+            raise
+        return result
+
+    def close(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held[1].close()
+
+    def _context(self, profile: int) -> Context:
+        if self._held is None or self._held[0] != profile:
+            self.close()
+            engine, strategy = self._engine, Strategy.USER_MANAGED
+            self._held = (
+                profile,
+                with_room(
+                    lambda room: engine.create_context(strategy, profile, 0, room, Use.TRIAL),
+                    self._reserve,
+                    self._owner,
+                    "a context",
+                    engine.creation_bytes(strategy, profile),
+                    self._slack_bytes,
+                ),
+            )
+        return self._held[1]
 
     def _try(
-        self, profile: int, shapes: InputShapes, inputs: Mapping[str, Array], min_bytes: int
-    ) -> dict[str, Array]:
-        engine = self._engine
-        io_bytes = engine.io_bytes(shapes)
-        fixed_bytes = whole_pages(io_bytes) + engine.context_state_bytes
-        wanted_bytes = self._needs.expect(profile, shapes, min_bytes).block_bytes
-        least_bytes = whole_pages(min_bytes)
+        self, profile: int, shapes: InputShapes, inputs: Mapping[str, Array], least: Need
+    ) -> dict[str, Array] | Need:
+        """The outputs, or the least that the next try needs."""
+        context = self._context(profile)
+        need, _ = self._needs.expect(profile, shapes, least)
+        io_bytes = whole_pages(max(self._engine.io_bytes(shapes), need.io_bytes))
+        least_bytes = io_bytes + whole_pages(least.block_bytes) + least.spare_bytes
+        wanted_bytes = io_bytes + need.block_bytes + need.spare_bytes + self._slack_bytes
         with ExitStack() as held:
-            reservation = held.enter_context(
-                self._reserve(
-                    self._owner, "a run", fixed_bytes + least_bytes, fixed_bytes + wanted_bytes
-                )
+            room = held.enter_context(
+                self._reserve(self._owner, "a run", least_bytes, wanted_bytes)
             )
-            lease_bytes = (reservation.left_bytes - fixed_bytes) // PAGE_BYTES * PAGE_BYTES
-            context = engine.create_context(Strategy.USER_MANAGED, profile, 0, reservation)
-            held.callback(context.close)
-            io = reservation.allocate(whole_pages(io_bytes), Kind.IO, kept=False)
+            io = room.allocate(io_bytes, Kind.IO, kept=False)
             held.callback(io.free)
-            lease = reservation.allocate(lease_bytes, Kind.ACTIVATION, kept=False)
+            most_bytes = (room.left_bytes - least.spare_bytes) // PAGE_BYTES * PAGE_BYTES
+            lease = room.allocate(min(need.block_bytes, most_bytes), Kind.ACTIVATION, kept=False)
             held.callback(lease.free)
 
             parts = {name: [np.ascontiguousarray(array)] for name, array in inputs.items()}
-            with _time_limit(context):
-                result = context.run(shapes, parts, io, lease)
+            spare_bytes = room.left_bytes
+            try:
+                with _time_limit(context):
+                    result = context.run(shapes, parts, io, lease, room)
+            except ShortOfMemoryError as shortage:
+                if shortage.missing_bytes:
+                    self.close()
+                return self._needs.record_shortage(profile, least, spare_bytes, shortage)
             self._needs.record(profile, shapes, result)
             # In and out again: it is for the device's peak, which covers load-time runs too.
-            self._ledger.request(self._owner, io_bytes + result.live_bytes)
-            self._ledger.request(self._owner, -io_bytes - result.live_bytes)
+            self._ledger.request(self._owner, result.need.io_bytes + result.live_bytes)
+            self._ledger.request(self._owner, -result.need.io_bytes - result.live_bytes)
             return result.outputs
 
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from trtserve.backends.contract import Context
-from trtserve.memory.ledger import Kind
+from trtserve.backends.contract import Context, Use
 from trtserve.profiles import Strategy
 
 
@@ -12,13 +11,18 @@ class Slot:
     """A place for one context. Whoever has taken it from its group may touch it."""
 
     profile: int
-    load_block_bytes: int  # its own block's size on the profile that it starts on
+    # Its own block's size on the profile that it starts on. None: it isn't made at load.
+    load_block_bytes: int | None
+    use: Use
     context: Context | None = None  # None until it is needed
 
     @property
     def block_bytes(self) -> int:
-        blocks = self.context.blocks if self.context else ()
-        return sum(block.size_bytes for block in blocks if block.kind is Kind.ACTIVATION)
+        return self.context.block_bytes if self.context else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(block.size_bytes for block in self.context.blocks) if self.context else 0
 
     def close(self) -> None:
         if self.context:

@@ -8,11 +8,12 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from trtserve.backends.contract import Backend, BlockTooSmallError, RunResult
-from trtserve.errors import QueueTimeoutError, TrtserveError
+from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
+from trtserve.config.server import ServerConfig
+from trtserve.errors import DeviceLostError, QueueTimeoutError, TrtserveError
 from trtserve.memory.budget import Budget, Reservation, Reserve
 from trtserve.memory.ledger import Account
 from trtserve.runtime.batching_check import Batching
@@ -31,11 +32,15 @@ _MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a cal
 class Device:
     """Lanes belong to the device, so a thousand models cost no more threads than one."""
 
-    def __init__(self, backend: Backend, budget_bytes: int) -> None:
+    def __init__(self, backend: Backend, config: ServerConfig) -> None:
+        gauges, graph_count = backend.gauges(), config.device.kernel_cache_size
+        budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
         self.backend = backend
         self.info = backend.device
         self.budget = Budget(budget_bytes, backend.allocator)
-        self.dispatcher = Dispatcher(self.budget, self.info.lane_count)
+        self.dispatcher = Dispatcher(self.budget, self.info.lane_count, graph_count)
+        self.failure: DeviceLostError | None = None
+        self.on_failure: Callable[[], None] = lambda: None  # called on a lane's thread
         self._lock = threading.Lock()
         self._lane_freed = threading.Condition(self._lock)
         # The lane that ran last is woken first, so light traffic grows only one pool block.
@@ -155,6 +160,9 @@ class Device:
         started_ns = time.monotonic_ns()
         outcome = self._try(job)
         compute_ns = time.monotonic_ns() - started_ns
+        if isinstance(outcome, DeviceLostError):
+            self.failure = self.failure or outcome
+            self.on_failure()
         result = outcome if isinstance(outcome, RunResult) else None
         shares = split_outputs(batch, result.outputs) if result else None
         if unsplittable := result and not shares:
@@ -166,13 +174,13 @@ class Device:
                 model.batching = _UNSPLITTABLE
             if self._is_load_waiting:
                 self._lane_freed.notify()
-            if isinstance(outcome, BlockTooSmallError):
-                return dispatcher.retry(model, batch, outcome.min_bytes)
-            if not shares and len(batch.requests) > 1:
+            if isinstance(outcome, ShortOfMemoryError):
+                return dispatcher.retry(job, outcome)
+            if not shares and len(batch.requests) > 1 and not isinstance(outcome, DeviceLostError):
                 return dispatcher.retry_apart(model, batch)
 
         if isinstance(outcome, TrtserveError):
-            return _reply(batch.requests, [outcome])
+            return _reply(batch.requests, [outcome] * len(batch.requests))
         assert shares is not None
         profile = model.profiles[batch.profile]
         answers = [
@@ -181,11 +189,11 @@ class Device:
         ]
         return _reply(batch.requests, answers)
 
-    def _try(self, job: Job) -> RunResult | BlockTooSmallError | TrtserveError:
+    def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:
         """A lane outlives any failure of its job."""
         try:
             return execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
-        except (BlockTooSmallError, TrtserveError) as error:
+        except (ShortOfMemoryError, TrtserveError) as error:
             return error.with_traceback(None)
         except Exception:
             logger.exception("model '%s': a run failed", job.model.name)

@@ -5,24 +5,17 @@ It has no clock and no thread: its device holds a lock around every call.
 
 from dataclasses import dataclass
 
-from trtserve.backends.contract import RunResult
+from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import PAGE_BYTES, Budget, Reservation, whole_pages
+from trtserve.memory.budget import Budget, Reservation, whole_pages
 from trtserve.memory.ledger import Account, Kind
 from trtserve.memory.pool import Pool
 from trtserve.profiles import Strategy
 from trtserve.scheduling.contexts import Slot
+from trtserve.scheduling.graphs import GraphSlots
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Batch, Request
-
-
-@dataclass(slots=True)
-class Sizes:
-    io_bytes: int
-    lease_bytes: int  # of the lane's pool block; 0 unless user-managed
-    own_block_bytes: int  # the context's own block; 0 if user-managed
-    context_growth_bytes: int  # what making or switching the context allocates
-    live_bytes: int  # what these shapes used last time; 0 if they are new
+from trtserve.scheduling.sizing import Sizes, work_out_sizes
 
 
 @dataclass(slots=True)
@@ -32,7 +25,8 @@ class Job:
     lane: int
     model: Model
     batch: Batch
-    slot: Slot
+    place: Slot  # taken from its group, which bounds how many run at once
+    slot: Slot  # that place, or one kept for this run's CUDA graph
     sizes: Sizes
     reservation: Reservation
     switches_profile: bool
@@ -55,7 +49,7 @@ class Growth:
 
 
 class Dispatcher:
-    def __init__(self, budget: Budget, lane_count: int) -> None:
+    def __init__(self, budget: Budget, lane_count: int, graph_count: int) -> None:
         self.budget = budget
         self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count)
         self.buffers = Pool(budget.ledger, Kind.IO, lane_count)
@@ -67,10 +61,11 @@ class Dispatcher:
         self._lane_count = lane_count
         self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
-        # Contexts whose blocks traffic has resized since the load, with the bytes that each may
+        self._graphs = GraphSlots(graph_count)
+        # Contexts that traffic has made or resized since the load, with the bytes that each may
         # hold. They give way like the pools, so that one large request can't shut others out.
-        self._resized: dict[Slot, int] = {}
-        self._resized_bytes = 0
+        self._yielding: dict[Slot, int] = {}
+        self._yielding_bytes = 0
 
     @property
     def has_work(self) -> bool:
@@ -108,9 +103,9 @@ class Dispatcher:
         """Takes back the job's context and lane. `result` is None if the run failed."""
         model, batch = job.model, job.batch
         del self.jobs[job.lane]
-        model.groups[batch.profile].idle.append(job.slot)
-        block_bytes = job.slot.block_bytes
-        self._mark_resized(job.slot, block_bytes if block_bytes != job.slot.load_block_bytes else 0)
+        model.groups[batch.profile].idle.append(job.place)
+        is_as_loaded = job.slot.block_bytes == job.slot.load_block_bytes
+        self._mark_yielding(job.slot, None if is_as_loaded else job.slot.held_bytes)
         model.running_requests -= len(batch.requests)
         model.last_used_s = now_s
         model.stats.profile_switches += job.switches_profile
@@ -122,8 +117,10 @@ class Dispatcher:
             model.stats.runs[profile_name] += 1
             model.stats.batch_rows.observe(batch.rows)
 
-    def retry(self, model: Model, batch: Batch, min_block_bytes: int) -> None:
-        model.queue.retry(batch, min_block_bytes)
+    def retry(self, job: Job, shortage: ShortOfMemoryError) -> None:
+        model, batch, spare_bytes = job.model, job.batch, job.sizes.spare_bytes
+        least = model.needs.record_shortage(batch.profile, batch.least, spare_bytes, shortage)
+        model.queue.retry(batch, least)
         self._turns[model] = None
 
     def retry_apart(self, model: Model, batch: Batch) -> None:
@@ -146,18 +143,21 @@ class Dispatcher:
         raise self.budget.refusal(purpose, least_bytes, room_bytes)
 
     def trim(self) -> None:
-        """Gives back the blocks of idle lanes, and closes idle contexts that were resized."""
+        """Gives back the blocks of idle lanes, and closes idle contexts that give way."""
         for lane in range(self._lane_count) - self.jobs.keys():
             self.pool.trim(lane)
             self.buffers.trim(lane)
-        for slot in self._resized.keys() - {job.slot for job in self.jobs.values()}:
-            slot.close()
-            self._mark_resized(slot, 0)
+        for slot in self._yielding.keys() - {job.slot for job in self.jobs.values()}:
+            self._close(slot)
 
-    def _mark_resized(self, slot: Slot, size_bytes: int) -> None:
-        self._resized_bytes += size_bytes - self._resized.pop(slot, 0)
-        if size_bytes:
-            self._resized[slot] = size_bytes
+    def _close(self, slot: Slot) -> None:
+        slot.close()
+        self._mark_yielding(slot, None)
+
+    def _mark_yielding(self, slot: Slot, size_bytes: int | None) -> None:
+        self._yielding_bytes += (size_bytes or 0) - self._yielding.pop(slot, 0)
+        if size_bytes is not None:
+            self._yielding[slot] = size_bytes
 
     def _next_ready(self, now_ns: int) -> tuple[Model, Batch, Slot] | None:
         for model in self._turns:
@@ -170,13 +170,16 @@ class Dispatcher:
                     return model, batch, slot
         return None
 
-    def _claim(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Job | None:
+    def _claim(self, lane: int, model: Model, batch: Batch, place: Slot) -> Job | None:
         """Takes the context and the memory together, or neither."""
-        sizes = self._sizes(model, batch, slot)
-        if (growth_bytes := self._growth_bytes(lane, sizes)) > self.budget.free_bytes:
-            self.trim()  # which may take this very lane's blocks, and this very context
-            sizes = self._sizes(model, batch, slot)
-            growth_bytes = self._growth_bytes(lane, sizes)
+        graph_key, graph_slot = None, None
+        if model.engine.replays and model.groups[batch.profile].strategy is Strategy.USER_MANAGED:
+            graph_key = model, lane, batch.shapes
+            graph_slot = self._graphs.find(graph_key, batch.profile)
+        # A graph is worth memory that is free, but not a wait or a refusal.
+        if not (graph_slot and (sizes := self._sizes_if_free(lane, model, batch, graph_slot))):
+            graph_slot, sizes = None, self._sizes_after_trim(lane, model, batch, place)
+        slot, growth_bytes = graph_slot or place, self._growth_bytes(lane, sizes)
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
             self.memory_waits += self._waiting_for_memory is not batch.requests[0]
@@ -185,15 +188,34 @@ class Dispatcher:
             return None
         self._waiting_for_memory = None
         self._take(model, batch)
-        model.groups[batch.profile].idle.remove(slot)
+        model.groups[batch.profile].idle.remove(place)
         model.running_requests += len(batch.requests)
-        if sizes.context_growth_bytes and sizes.own_block_bytes:
-            self._mark_resized(slot, slot.block_bytes + sizes.own_block_bytes)
+        if sizes.context_growth_bytes:
+            self._mark_yielding(slot, slot.held_bytes + sizes.context_growth_bytes)
         switches_profile = slot.profile != batch.profile
         grows_pool = self.pool.growth_bytes(lane, sizes.lease_bytes) > 0
-        job = Job(lane, model, batch, slot, sizes, reservation, switches_profile, grows_pool)
+        job = Job(lane, model, batch, place, slot, sizes, reservation, switches_profile, grows_pool)
         self.jobs[lane] = job
+        if graph_key:
+            running = [each.slot for each in self.jobs.values()]
+            for evicted in self._graphs.record(graph_key, graph_slot, running):
+                self._close(evicted)
         return job
+
+    def _sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
+        try:
+            sizes = work_out_sizes(model, batch, slot, self.budget, self._room_bytes())
+        except OutOfMemoryError:
+            return None
+        return sizes if self._growth_bytes(lane, sizes) <= self.budget.free_bytes else None
+
+    def _sizes_after_trim(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        """It trims only if they aren't free. Raises OutOfMemoryError if they never can be."""
+        sizes = work_out_sizes(model, batch, slot, self.budget, self._room_bytes())
+        if self._growth_bytes(lane, sizes) <= self.budget.free_bytes:
+            return sizes
+        self.trim()  # which may take this very lane's blocks, and this very context
+        return work_out_sizes(model, batch, slot, self.budget, self._room_bytes())
 
     def _take(self, model: Model, batch: Batch) -> None:
         model.queue.take(batch)
@@ -204,38 +226,12 @@ class Dispatcher:
     def _room_bytes(self) -> int:
         """What would be free if nothing ran, after a trim."""
         kept_bytes = self.budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
-        return self.budget.limit_bytes - kept_bytes + self._resized_bytes
+        return self.budget.limit_bytes - kept_bytes + self._yielding_bytes
 
     def _growth_bytes(self, lane: int, sizes: Sizes) -> int:
         return (
             sizes.context_growth_bytes
+            + sizes.spare_bytes
             + self.buffers.growth_bytes(lane, whole_pages(sizes.io_bytes))
             + self.pool.growth_bytes(lane, sizes.lease_bytes)
         )
-
-    def _sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
-        """Raises OutOfMemoryError if the least that the batch needs can never fit."""
-        strategy = model.profiles[batch.profile].strategy
-        need = model.needs.expect(batch.profile, batch.shapes, batch.min_block_bytes)
-        io_bytes = model.engine.io_bytes(batch.shapes)
-        state_bytes = 0 if slot.context else model.engine.context_state_bytes
-        least_bytes = whole_pages(max(batch.min_block_bytes, model.own_block_bytes[batch.profile]))
-
-        keeps_block = slot.block_bytes >= least_bytes and (
-            strategy is Strategy.STATIC or slot.profile == batch.profile
-        )
-        # A switch gets no credit for the old block: TensorRT may make the new one first.
-        room_bytes = self._room_bytes()
-        fixed_bytes = whole_pages(io_bytes) + state_bytes
-        if (needed_bytes := fixed_bytes + (0 if keeps_block else least_bytes)) > room_bytes:
-            raise self.budget.refusal("this request", needed_bytes, room_bytes)
-        if keeps_block:
-            return Sizes(io_bytes, 0, slot.block_bytes, 0, min(need.live_bytes, slot.block_bytes))
-
-        # The expected size may be a guess, and a guess is no reason to refuse.
-        most_bytes = (room_bytes - fixed_bytes) // PAGE_BYTES * PAGE_BYTES
-        block_bytes = min(max(need.block_bytes, least_bytes), most_bytes)
-        live_bytes = min(need.live_bytes, block_bytes)
-        if strategy is Strategy.USER_MANAGED:
-            return Sizes(io_bytes, block_bytes, 0, state_bytes, live_bytes)
-        return Sizes(io_bytes, 0, block_bytes, state_bytes + block_bytes, live_bytes)

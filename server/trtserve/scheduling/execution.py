@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from trtserve.backends.contract import RunResult
+from trtserve.backends.contract import RunResult, ShortOfMemoryError
+from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import whole_pages
 from trtserve.memory.ledger import Kind, Ledger
 from trtserve.memory.pool import Pool
@@ -14,34 +15,47 @@ from trtserve.tensors import Array
 def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
     """Whether it returns or raises, the reservation and the leases have been given back."""
     model, batch, sizes = job.model, job.batch, job.sizes
+    account = model.profile_accounts[batch.profile]
+    parts = {name: [each.inputs[name] for each in batch.requests] for name, _ in batch.shapes}
+    io_bytes = lent_bytes = live_bytes = 0
+
+    def enter(new_io_bytes: int, new_lent_bytes: int, new_live_bytes: int) -> None:
+        """In the order that keeps requested within committed, up or down."""
+        nonlocal io_bytes, lent_bytes, live_bytes
+        requested_bytes = new_io_bytes + new_live_bytes - io_bytes - live_bytes
+        if requested_bytes < 0:
+            ledger.request(account, requested_bytes)
+        if new_io_bytes != io_bytes:
+            ledger.lend(buffers.account, account, Kind.IO, new_io_bytes - io_bytes)
+        if new_lent_bytes != lent_bytes:
+            ledger.lend(pool.account, account, Kind.ACTIVATION, new_lent_bytes - lent_bytes)
+        if requested_bytes > 0:
+            ledger.request(account, requested_bytes)
+        io_bytes, lent_bytes, live_bytes = new_io_bytes, new_lent_bytes, new_live_bytes
+
     with job.reservation as reservation:
+        # The run may use all of the lane's blocks, which no one else can: fewer runs outgrow them.
         io = buffers.block(job.lane, whole_pages(sizes.io_bytes), reservation)
-        # The run may use all of the lane's block, which no one else can: fewer runs outgrow it.
         lease = pool.block(job.lane, sizes.lease_bytes, reservation) if sizes.lease_bytes else None
         model.prepare(job.slot, batch.profile, sizes.own_block_bytes, reservation)
-    assert job.slot.context is not None
-    parts = {name: [each.inputs[name] for each in batch.requests] for name, _ in batch.shapes}
-
-    account = model.profile_accounts[batch.profile]
-    lent_bytes, live_bytes = sizes.lease_bytes, sizes.live_bytes
-    ledger.lend(buffers.account, account, Kind.IO, sizes.io_bytes)
-    ledger.lend(pool.account, account, Kind.ACTIVATION, lent_bytes)
-    ledger.request(account, sizes.io_bytes + live_bytes)
-    try:
-        result = job.slot.context.run(batch.shapes, parts, io, lease)
-        # New shapes have no figures until they have run, so the marks get them now.
-        if lease and result.needed_bytes > lent_bytes:
-            more_bytes = whole_pages(result.needed_bytes) - lent_bytes
-            ledger.lend(pool.account, account, Kind.ACTIVATION, more_bytes)
-            lent_bytes += more_bytes
-        if result.live_bytes > live_bytes:
-            ledger.request(account, result.live_bytes - live_bytes)
-            live_bytes = result.live_bytes
-        return result
-    finally:
-        ledger.request(account, -sizes.io_bytes - live_bytes)
-        ledger.lend(pool.account, account, Kind.ACTIVATION, -lent_bytes)
-        ledger.lend(buffers.account, account, Kind.IO, -sizes.io_bytes)
+        assert job.slot.context is not None
+        enter(sizes.io_bytes, sizes.lease_bytes, sizes.live_bytes)
+        try:
+            result = job.slot.context.run(batch.shapes, parts, io, lease, reservation)
+            # New shapes have no figures until they have run, so the marks get them now.
+            enter(
+                max(io_bytes, result.need.io_bytes),
+                max(lent_bytes, whole_pages(result.need.block_bytes)) if lease else 0,
+                max(live_bytes, result.live_bytes),
+            )
+            return result
+        except (ShortOfMemoryError, OutOfMemoryError) as error:
+            if isinstance(error, OutOfMemoryError) or error.missing_bytes:
+                enter(0, 0, 0)
+                job.slot.close()  # there is no telling what a refused allocation has left of it
+            raise
+        finally:
+            enter(0, 0, 0)
 
 
 def split_outputs(batch: Batch, outputs: Mapping[str, Array]) -> list[Mapping[str, Array]] | None:

@@ -36,6 +36,7 @@ class Fitter:
     ) -> None:
         self._signature = signature
         self._inputs = {spec.name: spec for spec in signature.inputs}
+        self._shape_inputs = [spec for spec in signature.inputs if spec.is_shape]
         self._outputs = dict.fromkeys(spec.name for spec in signature.outputs)
         self._has_batch_axis = missing_batch_axis(signature) is None
         self._profiles = profiles
@@ -45,7 +46,12 @@ class Fitter:
         self.choose_profile = functools.lru_cache(_MAX_CACHED_SHAPES)(self._nearest_profile)
 
     def fit(self, inputs: Mapping[str, Array]) -> Fit:
-        return self._fit(*[(name, array.dtype, array.shape) for name, array in inputs.items()])
+        tensors = {name: (name, array.dtype, array.shape) for name, array in inputs.items()}
+        for spec in self._shape_inputs:
+            if (array := inputs.get(spec.name)) is not None:
+                _check_tensor(spec, DATATYPES[array.dtype], array.shape)
+                tensors[spec.name] = spec.name, array.dtype, spec.sizes_of(array)
+        return self._fit(*tensors.values())
 
     def check_outputs(self, names: Mapping[str, object]) -> None:
         for name in names:
@@ -64,7 +70,7 @@ class Fitter:
         for name, dtype, shape in tensors:
             if name not in self._inputs:
                 raise _unexpected("input", name, list(self._inputs))
-            _check_tensor(self._inputs[name], DATATYPES[dtype], shape)
+            _check_tensor(self._inputs[name], DATATYPES[dtype], self._inputs[name].shape_of(shape))
         given = {name: shape for name, _, shape in tensors}
         for spec in self._signature.required_inputs:
             if spec.name not in given:

@@ -1,10 +1,14 @@
 """A model on a device: its engine, contexts, accounts and queue."""
 
+from functools import partial
+
+from trtserve.backends.contract import Use
 from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Reservation, Reserve
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
 from trtserve.runtime.load import LoadedEngine
+from trtserve.runtime.room import with_room
 from trtserve.scheduling.contexts import ContextGroup, Slot
 from trtserve.scheduling.fitting import Fitter
 from trtserve.scheduling.queue import RequestQueue
@@ -35,6 +39,7 @@ class Model:
         self.profile_accounts = [Account(self.account) for _ in self.profiles]
         self.running_requests = 0
         self.last_used_s: float | None = None  # Unix time
+        self._slack_bytes = loaded.slack_bytes
 
         profile_bytes = [self.needs.largest_bytes(index) for index in range(len(self.profiles))]
         # For each profile, the block that a context on it owns. A static one is for the largest
@@ -52,16 +57,18 @@ class Model:
         )
 
     def create_contexts(self, reserve: Reserve) -> None:
-        """All of them, but of a user-managed group only the first: the rest come on demand."""
         for group in dict.fromkeys(self.groups):
-            for slot in group.slots[: 1 if group.strategy is Strategy.USER_MANAGED else None]:
-                block_bytes = self.own_block_bytes[slot.profile]
-                with reserve(
-                    self.profile_accounts[slot.profile],
-                    f"a {group.strategy} context for profile '{self.profiles[slot.profile].name}'",
-                    block_bytes + self.engine.context_state_bytes,
-                ) as reservation:
-                    self.prepare(slot, slot.profile, block_bytes, reservation)
+            for slot in group.slots:
+                if (block_bytes := slot.load_block_bytes) is not None:
+                    profile = slot.profile
+                    with_room(
+                        partial(self.prepare, slot, profile, block_bytes),
+                        reserve,
+                        self.profile_accounts[profile],
+                        f"a {group.strategy} context for profile '{self.profiles[profile].name}'",
+                        block_bytes + self.engine.creation_bytes(group.strategy, profile),
+                        self._slack_bytes,
+                    )
 
     def prepare(self, slot: Slot, profile: int, block_bytes: int, reservation: Reservation) -> None:
         """Gives the slot a context that is on the profile, with a block of its own of that size.
@@ -70,9 +77,15 @@ class Model:
         """
         if slot.context is None:
             strategy = self.profiles[profile].strategy
-            slot.context = self.engine.create_context(strategy, profile, block_bytes, reservation)
+            slot.context = self.engine.create_context(
+                strategy, profile, block_bytes, reservation, slot.use
+            )
         elif slot.profile != profile or slot.block_bytes != block_bytes:
-            slot.context.select_profile(profile, block_bytes, reservation)
+            try:
+                slot.context.select_profile(profile, block_bytes, reservation)
+            except BaseException:
+                slot.close()
+                raise
             for block in slot.context.blocks:
                 block.move_to(self.profile_accounts[profile])
         slot.profile = profile
@@ -92,6 +105,15 @@ class Model:
         ]
         for index, key in enumerate(keys):
             if key not in groups:
-                slots = [Slot(index, self.own_block_bytes[index]) for _ in range(context_count)]
-                groups[key] = ContextGroup(self.profiles[index].strategy, slots)
+                groups[key] = self._new_group(index, context_count)
         return [groups[key] for key in keys]
+
+    def _new_group(self, profile: int, count: int) -> ContextGroup:
+        """Of a user-managed group only the first is made at load: the rest come on demand."""
+        strategy = self.profiles[profile].strategy
+        if strategy is Strategy.USER_MANAGED:  # for graphs, it gets further contexts
+            sizes, use = [0, *[None] * (count - 1)], Use.PLAIN
+        else:
+            sizes = [self.own_block_bytes[profile]] * count
+            use = Use.REPLAYING if self.engine.replays else Use.PLAIN
+        return ContextGroup(strategy, [Slot(profile, size_bytes, use) for size_bytes in sizes])

@@ -5,10 +5,13 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
+from trtserve.backends.contract import Need
 from trtserve.errors import UnavailableError
 from trtserve.profiles import Profile
 from trtserve.scheduling.fitting import Fit, with_rows
 from trtserve.tensors import Array, InputShapes
+
+_NOTHING = Need()
 
 
 @dataclass(slots=True)
@@ -35,7 +38,7 @@ class Batch:
     rows: int
     profile: int
     due_ns: int = 0  # until then, it waits for company
-    min_block_bytes: int = 0  # above 0 once it has outgrown an activation block
+    least: Need = _NOTHING  # above that once it has outgrown what it was given
 
 
 class RequestQueue:
@@ -85,15 +88,15 @@ class RequestQueue:
             for request in batch.requests:
                 self._remove(request)
 
-    def retry(self, batch: Batch, min_block_bytes: int) -> None:
-        batch.min_block_bytes = min_block_bytes
+    def retry(self, batch: Batch, least: Need) -> None:
+        batch.least = least
         self._retries.append(batch)
         self.depth += len(batch.requests)
 
     def retry_apart(self, batch: Batch) -> None:
         """Each request runs alone, so that only the one at fault fails."""
         for request in batch.requests:
-            self.retry(self._alone(request), min_block_bytes=0)
+            self.retry(self._alone(request), _NOTHING)
 
     def _remove(self, request: Request) -> None:
         line = self._lines[request.fit.key]

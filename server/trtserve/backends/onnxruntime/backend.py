@@ -1,16 +1,18 @@
 """The backend: it compiles by saving the optimised graph, and loads that as a session."""
 
 import platform
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trtserve.backends.contract import (
     DEFAULT_LANE_COUNT,
+    BuildSite,
     Capabilities,
     DeviceGauges,
     DeviceInfo,
     ModelFile,
+    Recipe,
+    ShortOfMemoryError,
 )
 from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.backends.onnxruntime import host
@@ -20,11 +22,14 @@ from trtserve.backends.onnxruntime.environment import environment
 from trtserve.errors import TrtserveError, UnsupportedModelError
 from trtserve.memory.budget import Reservation
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Profile, Strategy
-from trtserve.tensors import DTYPES, Signature
+from trtserve.profiles import Strategy
+from trtserve.tensors import DTYPES
 
 _MODEL_NAME = "model.onnx"
 _WEIGHTS_NAME = "weights.bin"
+# Building holds the parsed file, the optimised graph and what it writes. An estimate: weights
+# that grow when constants are folded can take more.
+_BUILD_BYTES_PER_SOURCE_BYTE = 3
 
 
 class OnnxRuntimeBackend:
@@ -41,6 +46,7 @@ class OnnxRuntimeBackend:
             file_suffixes=frozenset({".onnx"}),
             datatypes=frozenset(DTYPES),
             strategies=frozenset(Strategy),
+            device_kind="cpu",
         )
         host.bound_freed_heap()
         self._resident_at_start_bytes = host.resident_bytes()
@@ -55,13 +61,16 @@ class OnnxRuntimeBackend:
     def inspect(self, path: Path) -> ModelFile:
         return read_onnx_file(path)
 
-    def build_key(self, profiles: Sequence[Profile]) -> str:
+    def build_key(self, recipe: Recipe) -> str:
         """The optimised graph runs every shape, but its layouts depend on the processor."""
         return f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
 
-    def compile(self, file: ModelFile, profiles: Sequence[Profile], folder: Path) -> None:
+    def compile(self, recipe: Recipe, site: BuildSite) -> None:
+        file = recipe.file
+        source_bytes = sum(path.stat().st_size for path in file.paths)
         try:
-            self._env.save_optimized(file.path, folder / _MODEL_NAME, _WEIGHTS_NAME)
+            with site.make_room(source_bytes * _BUILD_BYTES_PER_SOURCE_BYTE, False):
+                self._env.save_optimized(file.path, site.folder / _MODEL_NAME, _WEIGHTS_NAME)
         except OrtError as error:
             raise UnsupportedModelError(
                 f"{file.path}: ONNX Runtime {self.capabilities.version} can't load it. Export it "
@@ -70,12 +79,12 @@ class OnnxRuntimeBackend:
         finally:
             host.release_freed_heap()
 
-    def load(
-        self, folder: Path, signature: Signature, reservation: Reservation
-    ) -> OnnxRuntimeEngine:
+    def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> OnnxRuntimeEngine:
         # The optimised graph is what a session holds. The source's size can be far from it
         # (casts of weights are folded), and our allocator sees only the prepacked weights.
         size_bytes = sum(path.stat().st_size for path in folder.iterdir())
+        if size_bytes > reservation.left_bytes:
+            raise ShortOfMemoryError(missing_bytes=size_bytes - reservation.left_bytes)
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
         try:
             session = self._env.create_session(folder / _MODEL_NAME)
@@ -86,4 +95,7 @@ class OnnxRuntimeBackend:
             host.release_freed_heap()
         if (folder / _WEIGHTS_NAME).exists():
             host.make_resident((folder / _WEIGHTS_NAME).resolve())
-        return OnnxRuntimeEngine(self._env, self.allocator, session, signature, weights)
+        return OnnxRuntimeEngine(self._env, self.allocator, session, recipe.signature, weights)
+
+    def close(self) -> None:
+        """The environment is the process's, and stays."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import Array as CArray
 from ctypes import c_char_p, c_void_p
 
-from trtserve.backends.contract import BlockTooSmallError, RunResult
+from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError, Use
 from trtserve.backends.onnxruntime import blocks, values
 from trtserve.backends.onnxruntime.c_api import Api, OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
@@ -21,6 +21,7 @@ _ALIGNMENT_BYTES = 64
 
 class OnnxRuntimeEngine:
     context_state_bytes = 0
+    replays = False
 
     def __init__(
         self,
@@ -34,9 +35,12 @@ class OnnxRuntimeEngine:
         self._allocator = allocator
         self._session = session
         self._weights = weights
-        self._datatypes = {spec.name: spec.datatype for spec in signature.inputs}
+        self._inputs = {spec.name: spec for spec in signature.inputs}
         self._outputs = signature.outputs
         self._output_names = _c_strings([spec.name for spec in signature.outputs])
+
+    def creation_bytes(self, strategy: Strategy, profile: int) -> int:
+        return 0
 
     def activation_bytes(self, profile: int) -> None:
         return None
@@ -46,7 +50,7 @@ class OnnxRuntimeEngine:
         return sum(self._slot_bytes(name, shape) for name, shape in shapes)
 
     def create_context(
-        self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation
+        self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation, use: Use
     ) -> "OnnxRuntimeContext":
         held = [reservation.allocate(block_bytes, Kind.ACTIVATION)] if block_bytes else []
         return OnnxRuntimeContext(self, self._env.api, held)
@@ -68,7 +72,7 @@ class OnnxRuntimeEngine:
         failure = None
         blocks.begin(block.address, block.size_bytes)
         try:
-            self._gather(shapes, parts, io, inputs)
+            io_bytes = self._gather(shapes, parts, io, inputs)
             outputs = self._run_session([name for name, _ in shapes], inputs, run_options)
         except OrtError as error:
             failure = str(error)
@@ -78,13 +82,13 @@ class OnnxRuntimeEngine:
             usage = blocks.end()
 
         if usage.needed_bytes > block.size_bytes:
-            raise BlockTooSmallError(usage.needed_bytes)
+            raise ShortOfMemoryError(usage.needed_bytes)
         if failure is not None:
             # The session loaded, so what is left to go wrong is the values and their shapes.
             raise InvalidRequestError(f"the run failed on {describe(shapes)}: {failure}")
         if usage.live_bytes:
             raise TrtserveError("an operator kept activation memory after its run")
-        return RunResult(outputs, usage.needed_bytes, usage.peak_live_bytes)
+        return RunResult(outputs, Need(usage.needed_bytes, io_bytes), usage.peak_live_bytes)
 
     def _gather(
         self,
@@ -92,11 +96,12 @@ class OnnxRuntimeEngine:
         parts: Mapping[str, Sequence[Array]],
         io: Block,
         inputs: "CArray[c_void_p]",
-    ) -> None:
+    ) -> int:
+        """Returns how much of the block it has used."""
         assert io.address is not None
         mapping, offset = self._allocator.mapping(io.address), 0
-        for index, (name, shape) in enumerate(shapes):
-            datatype = self._datatypes[name]
+        for index, (name, sizes) in enumerate(shapes):
+            datatype, shape = self._inputs[name].datatype, self._inputs[name].shape_of(sizes)
             if datatype == "BYTES":
                 inputs[index] = values.string_tensor(self._env, shape, parts[name])
                 continue
@@ -105,7 +110,8 @@ class OnnxRuntimeEngine:
             inputs[index] = values.tensor_at(
                 self._env, io.address + offset, size_bytes, datatype, shape
             )
-            offset += self._slot_bytes(name, shape)
+            offset += self._slot_bytes(name, sizes)
+        return offset
 
     def _run_session(
         self, names: list[str], inputs: "CArray[c_void_p]", run_options: int
@@ -132,25 +138,27 @@ class OnnxRuntimeEngine:
             for value in results:
                 api.release_value(value)
 
-    def _slot_bytes(self, name: str, shape: Shape) -> int:
-        datatype = self._datatypes[name]
-        if datatype == "BYTES":  # ONNX Runtime keeps strings on the heap
+    def _slot_bytes(self, name: str, sizes: Shape) -> int:
+        spec = self._inputs[name]
+        if spec.datatype == "BYTES":  # ONNX Runtime keeps strings on the heap
             return 0
-        size_bytes = math.prod(shape) * DTYPES[datatype].itemsize
+        size_bytes = math.prod(spec.shape_of(sizes)) * DTYPES[spec.datatype].itemsize
         return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
 class OnnxRuntimeContext:
     def __init__(self, engine: OnnxRuntimeEngine, api: Api, held: list[Block]) -> None:
         self.blocks = held
+        self.block_bytes = sum(block.size_bytes for block in held)
         self._engine = engine
         self._api = api
         self._run_options = pointer_from(api.create_run_options)
 
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
-        if block_bytes != sum(block.size_bytes for block in self.blocks):
+        if block_bytes != self.block_bytes:
             self._free_blocks()
             self.blocks = [reservation.allocate(block_bytes, Kind.ACTIVATION)]
+            self.block_bytes = block_bytes
 
     def run(
         self,
@@ -158,6 +166,7 @@ class OnnxRuntimeContext:
         parts: Mapping[str, Sequence[Array]],
         io: Block,
         lease: Block | None,
+        reservation: Reservation,
     ) -> RunResult:
         return self._engine.run(shapes, parts, io, lease or self.blocks[0], self._run_options)
 

@@ -1,0 +1,1 @@
+"""TensorRT on a GPU: the only package that imports tensorrt, pycuda, cuda-bindings or NVML."""

@@ -1,0 +1,39 @@
+"""The backend: a compiler that also has a GPU to run on."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from trtserve.backends.contract import DEFAULT_LANE_COUNT, DeviceGauges, DeviceInfo, Recipe
+from trtserve.backends.tensorrt.bindings import Library
+from trtserve.backends.tensorrt.compiler import TensorRtCompiler
+from trtserve.backends.tensorrt.cuda import Cuda
+from trtserve.backends.tensorrt.driver import Gpu
+from trtserve.backends.tensorrt.engine import TensorRtEngine
+from trtserve.backends.tensorrt.task import PLAN_NAME
+from trtserve.memory.budget import Reservation
+
+
+class TensorRtBackend(TensorRtCompiler):
+    def __init__(self, library: Library, gpu: Gpu, lane_count: int | None) -> None:
+        self.allocator = Cuda(gpu)
+        super().__init__(library, gpu)
+        lanes = lane_count or DEFAULT_LANE_COUNT
+        self.device = DeviceInfo(f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid, lanes)
+
+    def gauges(self) -> DeviceGauges:
+        gauges = super().gauges()
+        assert gauges is not None
+        return replace(gauges, pinned_host_bytes=self.allocator.pinned_bytes)
+
+    def stream(self) -> AbstractContextManager[None]:
+        return self.allocator.open_stream()
+
+    def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> TensorRtEngine:
+        assert self._gpu is not None
+        path = recipe.file.path if recipe.file.is_prebuilt else folder / PLAN_NAME
+        return TensorRtEngine(self._library, self._gpu, self.allocator, path, recipe, reservation)
+
+    def close(self) -> None:
+        super().close()
+        self.allocator.close()

@@ -1,0 +1,220 @@
+"""Builds a plan from an ONNX file. It runs in the compiler's child process."""
+
+import logging
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from trtserve.backends.description import Description
+from trtserve.backends.onnx_file import without_useless_axis_names
+from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.plugins import load_plugins
+from trtserve.backends.tensorrt.task import PLAN_NAME, Task
+from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
+from trtserve.profiles import AxisRange, Profile
+from trtserve.units import format_size
+
+logger = logging.getLogger(__name__)
+
+_MAX_LISTED_NODES = 5
+
+
+class _Log(trt.ILogger):
+    """For all the builder's threads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[str] = []
+        self.notes: list[str] = []
+
+    def log(self, severity: trt.ILogger.Severity, msg: str) -> None:
+        if int(severity) <= int(trt.ILogger.Severity.ERROR):
+            self.errors.append(msg)
+        elif severity == trt.ILogger.Severity.INFO:
+            self.notes.append(msg)
+        # The parser warns of every INT64 tensor, which is served as it is.
+        elif severity == trt.ILogger.Severity.WARNING and "Int64 binding" not in msg:
+            logger.warning("TensorRT: %s", msg)
+
+    @property
+    def cause(self) -> str:
+        """The first error. With no driver, a line about that follows most of them."""
+        return self.errors[0] if self.errors else "nothing"
+
+    def sizes_bytes(self, title: str) -> list[int]:
+        """With no GPU to load the plan on, the log is the only source of its sizes."""
+        found = (re.match(rf"Total {title} Memory: (\d+)", note) for note in self.notes)
+        return [int(match[1]) for match in found if match]
+
+
+class _Progress(trt.IProgressMonitor):
+    """A bar for each phase under way, on a terminal. To cancel, the parent ends this process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bars: dict[str, tqdm[NoReturn]] = {}
+
+    def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+        self._bars[phase_name] = tqdm(desc=phase_name, total=num_steps, leave=False, disable=None)
+
+    def step_complete(self, phase_name: str, step: int) -> bool:
+        if (bar := self._bars.get(phase_name)) is not None:
+            bar.update(step + 1 - bar.n)
+        return True
+
+    def phase_finish(self, phase_name: str) -> None:
+        if (bar := self._bars.pop(phase_name, None)) is not None:
+            bar.close()
+
+
+_LOG = _Log()  # TensorRT keeps it for the life of the process
+
+
+def build(task: Task) -> Description:
+    recipe, path = task.recipe, task.recipe.file.path
+    load_plugins(_LOG, recipe.config.plugins)
+    try:
+        builder = trt.Builder(_LOG)
+    except TypeError:  # the binding's way of saying that it got a null pointer
+        raise TrtserveError(f"TensorRT's builder doesn't start: {_LOG.cause}") from None
+    # Precision comes from the file. That is the only mode from version 11 on.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, _LOG)  # it holds the weights until the build has ended
+    # The parser makes axes with the same name equal, even if that name is "?". Renaming them
+    # afterwards trips an assertion in the builder.
+    content = without_useless_axis_names(path)
+    if not parser.parse(content, str(path)):
+        raise _unparsable(task, parser)
+
+    _LOG.errors.clear()
+    config = _configure(builder, task)
+    for profile in recipe.profiles:
+        _add_profile(builder, config, network, task, profile)
+    timings = _load_timings(config, task.timings_path) if task.timings_path else None
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise _unbuildable(task)
+    with (task.folder / PLAN_NAME).open("wb") as file:
+        file.write(plan)
+    if task.timings_path and timings is not None:
+        _save_timings(timings, task.timings_path)
+
+    activations, weights = _LOG.sizes_bytes("Activation"), _LOG.sizes_bytes("Weights")
+    is_known = len(activations) == len(recipe.profiles)
+    return Description(
+        recipe.signature,
+        tuple(_bounded(profile) for profile in recipe.profiles),
+        tuple(activations) if is_known else (None,) * len(recipe.profiles),
+        weights[-1] if weights else None,
+    )
+
+
+def _unparsable(task: Task, parser: trt.OnnxParser) -> UnsupportedModelError:
+    faults: dict[int, str] = {}  # by node: the first says most
+    for index in range(parser.num_errors):
+        error = parser.get_error(index)
+        fault = error.desc().strip()
+        if error.node() >= 0:
+            node = f"'{error.node_name()}'" if error.node_name() else f"number {error.node()}"
+            fault = f"node {node} ({error.node_operator()}): {fault}"
+        faults.setdefault(error.node(), fault)
+    listed = list(faults.values())[:_MAX_LISTED_NODES] or [_LOG.cause]
+    if len(faults) > len(listed):
+        listed.append(f"and {len(faults) - len(listed)} more nodes")
+    return UnsupportedModelError(
+        f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't parse it. Export it "
+        "with operators that TensorRT has, list a library under `plugins:`, or use --device cpu:"
+        + "".join(f"\n    {fault}" for fault in listed)
+    )
+
+
+def _unbuildable(task: Task) -> TrtserveError:
+    lead = f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't build it"
+    said = " ".join(_LOG.errors + _LOG.notes[-20:]).lower()
+    if task.workspace_bytes and ("insufficient workspace" in said or "outofmemory" in said):
+        return TrtserveError(
+            f"{lead} in a workspace of {format_size(task.workspace_bytes)}. Raise --memory-budget, "
+            f"lower the profiles' max, or run `trtserve build` first. TensorRT says: {_LOG.cause}"
+        )
+    return UnsupportedModelError(
+        f"{lead}. Check that the model takes the min, opt and max shapes of every profile. "
+        f"TensorRT says: {_LOG.cause}"
+    )
+
+
+def _configure(builder: trt.Builder, task: Task) -> trt.IBuilderConfig:
+    config = builder.create_builder_config()
+    config.progress_monitor = _Progress()
+    if task.workspace_bytes:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, task.workspace_bytes)
+        power_of_two = 1 << task.workspace_bytes.bit_length() - 1  # no other size is taken
+        config.set_memory_pool_limit(trt.MemoryPoolType.TACTIC_DRAM, power_of_two)
+    # With it, a run of small shapes needs less of its layers' scratch memory too.
+    if (resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None)) is not None:
+        config.set_preview_feature(resize, True)
+    if task.recipe.config.weight_streaming is not None:
+        config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
+    if task.library.is_rtx and not task.is_portable:
+        from trtserve.backends.tensorrt import rtx
+
+        rtx.target_this_gpu(config)
+    if _LOG.errors:
+        raise TrtserveError(f"TensorRT refused the builder's settings: {_LOG.cause}")
+    return config
+
+
+def _add_profile(
+    builder: trt.Builder,
+    config: trt.IBuilderConfig,
+    network: trt.INetworkDefinition,
+    task: Task,
+    profile: Profile,
+) -> None:
+    specs = {spec.name: spec for spec in task.recipe.signature.inputs}
+    ranges, added = _bounded(profile), builder.create_optimization_profile()
+    lead = f"{task.recipe.file.path}: profile '{profile.name}'"
+    for index in range(network.num_inputs):
+        tensor = network.get_input(index)
+        if (spec := specs.get(tensor.name)) is None:
+            raise UnsupportedModelError(f"{lead}: TensorRT has no optional inputs: '{tensor.name}'")
+        least, usual, most = ([bounds[point] for bounds in ranges[spec.name]] for point in range(3))
+        if tensor.is_shape_tensor and not spec.is_shape:
+            ones = [1] * max([1, *most])
+            raise NeedsRangesError(
+                f"{lead}: the values of '{spec.name}' decide the shapes of other tensors, so "
+                "TensorRT needs their range. Add it to every profile, with your own numbers:\n\n"
+                f"profiles:\n  - values:\n      {spec.name}: "
+                f"{{min: {ones}, opt: {[8] * len(ones)}, max: {[32] * len(ones)}}}"
+            )
+        if tensor.is_shape_tensor:
+            added.set_shape_input(spec.name, least, usual, most)
+        elif -1 in spec.wire_shape:
+            added.set_shape(spec.name, trt.Dims(least), trt.Dims(usual), trt.Dims(most))
+    if config.add_optimization_profile(added) < 0 or _LOG.errors:
+        raise ConfigError(f"{lead}: TensorRT refuses it: {_LOG.cause}")
+
+
+def _bounded(profile: Profile) -> dict[str, tuple[AxisRange, ...]]:
+    """None of its ranges is open-ended by now."""
+    return {name: tuple(filter(None, axes or ())) for name, axes in profile.ranges.items()}
+
+
+def _load_timings(config: trt.IBuilderConfig, path: Path) -> trt.ITimingCache | None:
+    """Timings only save time, so those that are damaged or foreign are started afresh."""
+    for content in (path.read_bytes() if path.exists() else b"", b""):
+        timings = config.create_timing_cache(content)
+        is_taken = timings is not None and config.set_timing_cache(timings, False)
+        _LOG.errors.clear()
+        if is_taken:
+            return timings
+    return None
+
+
+def _save_timings(timings: trt.ITimingCache, path: Path) -> None:
+    if (content := timings.serialize()) is not None:
+        partial = path.with_suffix(".partial")
+        with partial.open("wb") as file:
+            file.write(content)
+        partial.replace(path)

@@ -1,0 +1,158 @@
+"""Compiling: a plan from an ONNX file, or the description of a prebuilt one. It needs no pycuda.
+
+Both happen in a child process. The builder would keep its libraries and their device memory in
+the server for good, and a plan that isn't sound can crash whoever reads it.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import sysconfig
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from trtserve.backends.contract import BuildSite, Capabilities, DeviceGauges, ModelFile, Recipe
+from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.tensorrt.bindings import Library, trt
+from trtserve.backends.tensorrt.driver import Gpu
+from trtserve.backends.tensorrt.gauges import Gauges
+from trtserve.backends.tensorrt.plans import DATATYPES
+from trtserve.backends.tensorrt.task import Task
+from trtserve.child import call_in_child
+from trtserve.errors import UnsupportedModelError
+from trtserve.locks import locked
+from trtserve.profiles import Strategy
+from trtserve.tensors import Signature
+
+logger = logging.getLogger(__name__)
+
+_PLAN_SUFFIXES = frozenset({".plan", ".engine"})
+# TensorRT-RTX builds one plan for all of these by default, and needs no GPU for it.
+_RTX_PORTABLE_CAPABILITIES = frozenset({(8, 0), (8, 6), (8, 9), (12, 0), (12, 1)})
+# A build holds the weights, and their copies in the layouts that it tries.
+_BUILD_BYTES_PER_SOURCE_BYTE = 2
+_LEAST_WORKSPACE_BYTES = 16 << 20
+_LOAD_SLACK_BYTES = 64 << 20
+
+
+class TensorRtCompiler:
+    def __init__(self, library: Library, gpu: Gpu | None) -> None:
+        self._library = library
+        self._gpu = gpu
+        self._gauges = Gauges(gpu) if gpu else None
+        self.capabilities = Capabilities(
+            name=library.name,
+            version=trt.__version__,
+            platform="tensorrt_plan",
+            file_suffixes=_PLAN_SUFFIXES | ({".onnx"} if library.has_builder else set()),
+            datatypes=frozenset(DATATYPES.values()),
+            strategies=frozenset(Strategy),
+            device_kind="cuda",
+            needs_ranges=True,
+            knows_needs=True,
+            load_slack_bytes=_LOAD_SLACK_BYTES,
+        )
+
+    def gauges(self) -> DeviceGauges | None:
+        return self._gauges.read() if self._gauges else None
+
+    def inspect(self, path: Path) -> ModelFile:
+        if path.suffix.lower() in _PLAN_SUFFIXES:
+            if self._gpu is None:
+                raise UnsupportedModelError(f"{path}: a plan can be read only where there is a GPU")
+            return ModelFile(path, Signature((), ()), (), frozenset(), is_prebuilt=True)
+        file = read_onnx_file(path)
+        # To TensorRT an input that has a default is a weight, which no request can replace.
+        inputs = file.signature.required_inputs
+        if unranked := [spec.name for spec in inputs if spec.axes is None]:
+            raise UnsupportedModelError(
+                f"{path}: input '{unranked[0]}' has no shape, and TensorRT needs at least its "
+                "rank. Export the model again with one"
+            )
+        return replace(file, signature=Signature(inputs, file.signature.outputs))
+
+    def build_key(self, recipe: Recipe) -> str:
+        """Not the profiles' names and strategies, which can change without a new build."""
+        inputs, config = recipe.signature.inputs, recipe.config
+        return json.dumps(
+            {
+                "target": self._target(recipe),
+                "axes": [[axis.name for axis in spec.axes or ()] for spec in inputs],
+                "shape_tensors": [spec.name for spec in inputs if spec.is_shape],
+                "ranges": [profile.ranges for profile in recipe.profiles],
+                "weight_streaming": config.weight_streaming is not None,
+                "allow_host_code": config.allow_host_code,
+                "plugins": [_digest(path.read_bytes()) for path in config.plugins],
+            }
+        )
+
+    def compile(self, recipe: Recipe, site: BuildSite) -> None:
+        file = recipe.file
+        weights_bytes = sum(path.stat().st_size for path in file.paths)
+        if recipe.config.weight_streaming is not None:
+            weights_bytes = 0  # they stay on the host
+        is_build = not file.is_prebuilt
+        least_bytes = weights_bytes
+        if is_build:
+            least_bytes = weights_bytes * _BUILD_BYTES_PER_SOURCE_BYTE + _LEAST_WORKSPACE_BYTES
+        timings_name = f"timings-{_digest(self._target(recipe).encode())[:16]}.bin"
+        # Builds that share a GPU spoil each other's timings. The lock also guards those timings.
+        with (
+            locked(site.shared_folder / "builder.lock", "another process's build to end"),
+            site.make_room(least_bytes, is_build) as room_bytes,
+        ):
+            task = Task(
+                self._library,
+                self._gpu,
+                recipe,
+                site.folder,
+                workspace_bytes=room_bytes and self._clamped(room_bytes - weights_bytes),
+                is_portable=self._is_portable(recipe),
+                timings_path=None if self._library.is_rtx else site.shared_folder / timings_name,
+            )
+            if is_build:
+                logger.info("building %s with %s; it can take minutes", file.path, self._name)
+            started_s = time.monotonic()
+            call_in_child(
+                "trtserve.backends.tensorrt.task:carry_out",
+                task,
+                activity=f"{file.path}: {'building' if is_build else 'reading'} it",
+                environ=self._only_our_gpu(),
+            )
+        if is_build:
+            logger.info("built it in %.1f s", time.monotonic() - started_s)
+
+    def close(self) -> None:
+        if self._gauges:
+            self._gauges.close()
+
+    @property
+    def _name(self) -> str:
+        return f"{self.capabilities.name} {self.capabilities.version}"
+
+    def _is_portable(self, recipe: Recipe) -> bool:
+        fits_gpu = self._gpu is None or self._gpu.compute_capability in _RTX_PORTABLE_CAPABILITIES
+        return self._library.is_rtx and fits_gpu and not recipe.file.is_prebuilt
+
+    def _target(self, recipe: Recipe) -> str:
+        """With the GPU's model, since its kernels are chosen by timing them on it."""
+        gpu = "any" if self._is_portable(recipe) else self._gpu
+        return f"{self._name} {sysconfig.get_platform()} {gpu}"
+
+    def _clamped(self, size_bytes: int) -> int:
+        """TensorRT rejects a limit above the device's size, which a budget may be."""
+        gauges = self.gauges()
+        return max(min(size_bytes, gauges.free_bytes), 1) if gauges else size_bytes
+
+    def _only_our_gpu(self) -> dict[str, str]:
+        """The builder takes the first GPU that it sees."""
+        if self._gpu is None:
+            return {}
+        visible, ordinal = os.environ.get("CUDA_VISIBLE_DEVICES"), self._gpu.ordinal
+        return {"CUDA_VISIBLE_DEVICES": visible.split(",")[ordinal] if visible else str(ordinal)}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

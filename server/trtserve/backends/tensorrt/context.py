@@ -1,0 +1,298 @@
+"""An execution context: its memory, its profile, and its runs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError, Use
+from trtserve.backends.tensorrt.allocator import Draw, Held
+from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.calls import Calls, calling
+from trtserve.backends.tensorrt.cuda import Stream
+from trtserve.backends.tensorrt.driver import Graph
+from trtserve.backends.tensorrt.layout import (
+    LateOutputs,
+    Layout,
+    Place,
+    host_tensor,
+    padded_bytes,
+    side_by_side,
+)
+from trtserve.backends.tensorrt.plans import shape_of
+from trtserve.backends.tensorrt.shared import Shared
+from trtserve.errors import InvalidRequestError
+from trtserve.memory.budget import Block, Reservation
+from trtserve.memory.ledger import Kind
+from trtserve.profiles import Strategy
+from trtserve.tensors import Array, InputShapes, Shape, TensorSpec, describe
+
+# TensorRT needs one after any change. The second shows that nothing is allocated any more.
+_PLAIN_RUNS_BEFORE_CAPTURE = 2
+_MAX_FAILED_CAPTURES = 3
+# A late output gets room for its upper bound, up to this. The bound can be far above the truth.
+_MAX_LATE_GUESS_BYTES = 1 << 20
+
+
+class TensorRtContext:
+    """Shapes and addresses are set only when they change, and any change drops the graph."""
+
+    def __init__(self, shared: Shared, strategy: Strategy, use: Use) -> None:
+        self.block_bytes = 0
+        self._shared = shared
+        self._strategy = strategy
+        self._use = use
+        self._held: Held = {}
+        self._awaited_block_bytes = 0
+        self._host = {name: host_tensor(spec) for name, spec in shared.on_host.items()}
+        self._late = LateOutputs()
+        self._late_names: set[str] = set()
+        self._profile = 0
+        self._shapes: tuple[InputShapes, Layout] | None = None
+        # By identity, since a block that replaces another may well get its address.
+        self._binding: tuple[Stream, Block, Block | None] | None = None
+        self._plain_runs = 0  # since the last change
+        self._graph: Graph | None = None
+        self._is_open = False
+
+    @property
+    def blocks(self) -> list[Block]:
+        return list(self._held.values())
+
+    def open(
+        self, create: Callable[[], trt.IExecutionContext | None], reservation: Reservation
+    ) -> None:
+        self._await_block()
+        with self._shared.lifecycle_lock, self._calling(reservation) as calls:
+            if (context := create()) is None:
+                calls.fail(f"creating a {self._strategy} context")
+            self._context, self._is_open = context, True
+            del context  # a traceback must not keep it alive
+            self._context.temporary_allocator = self._shared.allocator
+            calls.check(True, f"creating a {self._strategy} context")
+
+    def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
+        """TensorRT sizes the block itself, as the engine has said it would."""
+        self.block_bytes = block_bytes
+        if profile == self._profile:
+            return
+        self._unbind()
+        self._shapes, self._profile = None, profile
+        if self._strategy is Strategy.ON_PROFILE_CHANGE:
+            self._await_block()
+        stream, action = self._shared.cuda.stream, f"selecting profile {profile}"
+        with self._calling(reservation) as calls:
+            try:
+                with self._shared.lifecycle_lock:
+                    self._context.set_optimization_profile_async(profile, stream.handle)
+            except RuntimeError:
+                calls.fail(action)
+            finally:
+                stream.wait()  # it may queue copies, and the next run may be on another stream
+            calls.check(True, action)
+
+    def run(
+        self,
+        shapes: InputShapes,
+        parts: Mapping[str, Sequence[Array]],
+        io: Block,
+        lease: Block | None,
+        reservation: Reservation,
+    ) -> RunResult:
+        stream = self._shared.cuda.stream
+        for name, tensor in self._host.items():
+            if name in parts:
+                tensor[...] = parts[name][0].reshape(tensor.shape)
+        with self._calling(reservation) as calls:
+            layout = self._set_shapes(shapes, calls)
+            need = Need(layout.activation_bytes, layout.io_bytes)
+            if need.io_bytes > io.size_bytes or (lease and need.block_bytes > lease.size_bytes):
+                raise ShortOfMemoryError(need.block_bytes, need.io_bytes)
+            self._bind(layout, (stream, io, lease), calls)
+            places = self._execute(layout, parts, stream, io, calls)
+        outputs = {
+            spec.name: places[spec.name].copy_from(stream.staging)
+            if spec.name in places
+            else self._host[spec.name].copy()
+            for spec in self._shared.outputs
+        }
+        need = Need(need.block_bytes, max(need.io_bytes, self._late.end), calls.draw.peak_bytes)
+        return RunResult(outputs, need, live_bytes=need.block_bytes)
+
+    def interrupt(self) -> None:
+        """Nothing stops a kernel that has started."""
+
+    def close(self) -> None:
+        self._unbind()
+        if self._is_open:
+            self._is_open = False
+            with self._shared.lifecycle_lock:
+                del self._context
+
+    @contextmanager
+    def _calling(self, reservation: Reservation) -> Iterator[Calls]:
+        draw = Draw(reservation, self._held, Kind.CONTEXT, self._awaited_block_bytes)
+        with calling(self._shared.allocator, draw) as calls:
+            yield calls
+        self._awaited_block_bytes = draw.awaited_block_bytes
+        if draw.new:
+            state_bytes = sum(each.size_bytes for each in self.blocks if each.kind is Kind.CONTEXT)
+            self._shared.state_bytes = max(self._shared.state_bytes, state_bytes)
+
+    def _await_block(self) -> None:
+        """Where it is allocated isn't documented: in this call, or as late as the next enqueue."""
+        if self._strategy is Strategy.STATIC:
+            self._awaited_block_bytes = self._shared.static_bytes
+        elif self._strategy is Strategy.ON_PROFILE_CHANGE:
+            self._awaited_block_bytes = self._shared.profile_bytes[self._profile]
+
+    def _set_shapes(self, shapes: InputShapes, calls: Calls) -> Layout:
+        if self._shapes and self._shapes[0] == shapes:
+            return self._shapes[1]
+        self._unbind()
+        self._shapes = None
+        inputs = self._shared.device_inputs(shapes)
+        try:
+            is_taken = (
+                all(
+                    self._context.set_input_shape(spec.name, shape)
+                    for spec, shape in inputs
+                    if -1 in spec.wire_shape
+                )
+                and all(
+                    self._context.set_tensor_address(name, tensor.ctypes.data)
+                    for name, tensor in self._host.items()
+                )
+                and not self._context.infer_shapes()  # it lists the inputs that are still unset
+            )
+        except RuntimeError:
+            is_taken = False
+        if not is_taken or calls.reports:
+            calls.fail(f"on {describe(shapes)}", InvalidRequestError)
+        self._shapes = shapes, self._lay_out(inputs, calls)
+        return self._shapes[1]
+
+    def _lay_out(self, inputs: list[tuple[TensorSpec, Shape]], calls: Calls) -> Layout:
+        outputs = [
+            (spec, shape_of(self._context.get_tensor_shape(spec.name)))
+            for spec in self._shared.outputs
+            if spec.name not in self._host
+        ]
+        late = [spec for spec, shape in outputs if -1 in shape]
+        late_bytes = 0
+        for spec in late:
+            bound_bytes = self._context.get_max_output_size(spec.name)
+            late_bytes += padded_bytes(min(bound_bytes, _MAX_LATE_GUESS_BYTES))
+            if spec.name not in self._late_names:  # once: the binding keeps a reference each time
+                is_set = self._context.set_output_allocator(spec.name, self._late)
+                calls.check(is_set, f"taking an allocator for '{spec.name}'")
+                self._late_names.add(spec.name)
+                self._shared.stop_capturing(f"the shape of '{spec.name}' depends on the data")
+        # Only a user-managed context can be asked. For the others, the profile's size stands in.
+        activation_bytes = self._shared.profile_bytes[self._profile]
+        if self._strategy is Strategy.USER_MANAGED:
+            activation_bytes = self._context.update_device_memory_size_for_shapes()
+        calls.check(True, "sizing the run")  # 0 bytes is its answer on an error, and a real size
+
+        input_places, outputs_start = side_by_side(inputs, 0)
+        early = [(spec, shape) for spec, shape in outputs if -1 not in shape]
+        output_places, late_start = side_by_side(early, outputs_start)
+        return Layout(
+            input_places,
+            output_places,
+            late,
+            outputs_start,
+            late_start,
+            late_start + late_bytes,
+            activation_bytes,
+        )
+
+    def _bind(
+        self, layout: Layout, binding: tuple[Stream, Block, Block | None], calls: Calls
+    ) -> None:
+        if binding == self._binding:
+            return
+        self._unbind()
+        _, io, lease = binding
+        assert io.address is not None
+        if lease:
+            assert lease.address is not None
+            self._context.set_device_memory(lease.address, lease.size_bytes)
+        is_set = all(
+            self._context.set_tensor_address(place.spec.name, io.address + place.start)
+            for place in (*layout.inputs, *layout.outputs)
+        )
+        calls.check(is_set, "taking the run's memory")
+        self._binding = binding
+
+    def _unbind(self) -> None:
+        if self._graph:
+            self._graph.close()
+        self._graph, self._binding, self._plain_runs = None, None, 0
+
+    def _execute(
+        self,
+        layout: Layout,
+        parts: Mapping[str, Sequence[Array]],
+        stream: Stream,
+        io: Block,
+        calls: Calls,
+    ) -> dict[str, Place]:
+        """Leaves the outputs in the staging buffer, at these places."""
+        assert io.address is not None
+        stream.grow_staging(layout.io_bytes)
+        for place in layout.inputs:
+            start = place.start
+            for part in parts[place.spec.name]:
+                stream.staging[start : start + part.nbytes] = part.reshape(-1).view(np.uint8)
+                start += part.nbytes
+        self._late.begin(io.address, layout.late_start, io.size_bytes)
+        places = list(layout.outputs)
+        try:
+            stream.upload(io.address, 0, layout.outputs_start)
+            self._enqueue(stream, io, calls)
+            stream.grow_staging(self._late.end)
+            stream.download(io.address, layout.outputs_start, layout.late_start)
+            for spec in layout.late_outputs:
+                if (late := self._late.place(spec)) is None:
+                    calls.fail(f"to write the output '{spec.name}'")
+                stream.download(io.address, late.start, late.end)
+                places.append(late)
+        finally:
+            stream.wait()  # even after a failure: the blocks go to another run next
+        return {place.spec.name: place for place in places}
+
+    def _enqueue(self, stream: Stream, io: Block, calls: Calls) -> None:
+        is_due = self._use is Use.REPLAYING and self._plain_runs == _PLAIN_RUNS_BEFORE_CAPTURE
+        if is_due and self._graph is None and self._shared.captures:
+            self._graph = self._capture(stream, calls)
+        if self._graph:
+            return self._graph.launch(stream.handle)
+        is_enqueued = self._context.execute_async_v3(stream.handle)
+        if self._late.end > io.size_bytes:
+            raise ShortOfMemoryError(io_bytes=self._late.end)
+        if not is_enqueued or calls.reports:
+            calls.fail_run("to run the model")
+        # A graph would replay with the addresses of memory that this run took and gave back.
+        self._plain_runs = 1 if calls.draw.peak_bytes and self._plain_runs else self._plain_runs + 1
+        return None
+
+    def _capture(self, stream: Stream, calls: Calls) -> Graph | None:
+        shared, draw, graph = self._shared, calls.draw, None
+        reservation, draw.reservation = draw.reservation, None  # nothing may be allocated in it
+        if shared.can_capture(self._context, stream.handle):
+            graph = Graph.capture(
+                stream.handle,
+                lambda: (
+                    self._context.execute_async_v3(stream.handle)
+                    and not (calls.reports or draw.missing_bytes)
+                ),
+            )
+        if graph is None:
+            shared.failed_captures += 1
+            if shared.failed_captures >= _MAX_FAILED_CAPTURES:
+                cause = calls.reports[0].text if calls.reports else "it can't be captured"
+                shared.stop_capturing(cause)
+        calls.reports.clear()
+        draw.reservation, draw.missing_bytes = reservation, 0
+        return graph

@@ -1,0 +1,143 @@
+"""The CUDA driver through cuda-bindings, for what pycuda lacks.
+
+That is graphs, error codes and UUIDs, and finding the GPU where pycuda isn't installed.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cuda.bindings import driver
+
+from trtserve.errors import ConfigError, DeviceLostError, OutOfMemoryError, TrtserveError
+
+# After one of these, every CUDA call of the process fails.
+_FATAL_CODES = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+_MAX_NAME_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    name: str
+    uuid: str
+    compute_capability: tuple[int, int]
+    cuda_version: str  # the newest that the driver supports
+
+    def __str__(self) -> str:
+        return "{} (compute capability {}.{})".format(self.name, *self.compute_capability)
+
+
+def find_gpu(ordinal: int) -> Gpu:
+    """Proves that CUDA works, without making a context. Raises ConfigError if it doesn't."""
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:
+        raise ConfigError(
+            "there is no NVIDIA driver. Install one, and start a container with `--gpus all`"
+        ) from None
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise ConfigError(
+            f"the NVIDIA driver doesn't start: {status.name}. See what `nvidia-smi` says, and "
+            "whether CUDA_VISIBLE_DEVICES hides every GPU"
+        )
+    status, count = driver.cuDeviceGetCount()
+    _check(status)
+    if ordinal >= count:
+        raise ConfigError(f"there is no GPU {ordinal}: CUDA sees {count}, numbered from 0")
+    device = _device(ordinal)
+    status, name = driver.cuDeviceGetName(_MAX_NAME_BYTES, device)
+    _check(status)
+    status, identity = driver.cuDeviceGetUuid(device)
+    _check(status)
+    status, major = driver.cuDeviceGetAttribute(
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+    )
+    _check(status)
+    status, minor = driver.cuDeviceGetAttribute(
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+    )
+    _check(status)
+    status, version = driver.cuDriverGetVersion()
+    _check(status)
+    return Gpu(
+        ordinal,
+        name.partition(b"\0")[0].decode(),
+        f"GPU-{uuid.UUID(bytes=identity.bytes)}",
+        (major, minor),
+        f"{version // 1000}.{version % 1000 // 10}",
+    )
+
+
+def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:
+    """From any thread."""
+    device = _device(gpu.ordinal)
+    status, context = driver.cuDevicePrimaryCtxRetain(device)
+    _check(status)
+    try:
+        _check(driver.cuCtxPushCurrent(context)[0])
+        status, free_bytes, total_bytes = driver.cuMemGetInfo()
+        driver.cuCtxPopCurrent()
+    finally:
+        driver.cuDevicePrimaryCtxRelease(device)
+    _check(status)
+    return total_bytes, free_bytes
+
+
+def raise_if_lost(failure: str) -> None:
+    """After any failure, asks whether the device has survived. It doesn't wait for the device."""
+    (status,) = driver.cuStreamQuery(0)
+    if status in _FATAL_CODES:
+        raise DeviceLostError(
+            f"the GPU failed with {status.name}, from which no process recovers: {failure}"
+        )
+
+
+class Graph:
+    """Work that was captured from a stream. It replays with the addresses that it had then."""
+
+    def __init__(self, executable: driver.CUgraphExec) -> None:
+        self._executable = executable
+
+    @classmethod
+    def capture(cls, stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
+        """Nothing runs. None if the work can't be captured; the stream is then as it was."""
+        # In any other mode, another lane's allocation would break the capture.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        if driver.cuStreamBeginCapture(stream_handle, mode)[0] != driver.CUresult.CUDA_SUCCESS:
+            return None
+        try:
+            is_enqueued = enqueue()
+        finally:
+            status, graph = driver.cuStreamEndCapture(stream_handle)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            return None
+        try:
+            if not is_enqueued:
+                return None
+            status, executable = driver.cuGraphInstantiate(graph, 0)
+            return cls(executable) if status == driver.CUresult.CUDA_SUCCESS else None
+        finally:
+            driver.cuGraphDestroy(graph)
+
+    def launch(self, stream_handle: int) -> None:
+        _check(driver.cuGraphLaunch(self._executable, stream_handle)[0])
+
+    def close(self) -> None:
+        driver.cuGraphExecDestroy(self._executable)
+
+
+def _device(ordinal: int) -> driver.CUdevice:
+    status, device = driver.cuDeviceGet(ordinal)
+    _check(status)
+    return device
+
+
+def _check(status: driver.CUresult) -> None:
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("the GPU has no memory left. See who holds it with `nvidia-smi`")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        kind = DeviceLostError if status in _FATAL_CODES else TrtserveError
+        raise kind(f"a call to the CUDA driver failed with {status.name}")

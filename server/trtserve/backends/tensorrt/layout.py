@@ -1,0 +1,101 @@
+"""Where a run's tensors lie: at the same offsets in the I/O block and in the staging buffer."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.plans import shape_of
+from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
+
+_ALIGNMENT_BYTES = 256
+
+
+def padded_bytes(size_bytes: int) -> int:
+    """Never 0: even an empty tensor needs an address of its own."""
+    return max(-(-size_bytes // _ALIGNMENT_BYTES), 1) * _ALIGNMENT_BYTES
+
+
+def tensor_bytes(spec: TensorSpec, shape: Shape) -> int:
+    return math.prod(shape) * DTYPES[spec.datatype].itemsize
+
+
+def host_tensor(spec: TensorSpec) -> Array:
+    """For one that TensorRT reads or writes on the host. Its shape is fixed."""
+    size_bytes = tensor_bytes(spec, tuple(spec.wire_shape))
+    memory = np.zeros(size_bytes + _ALIGNMENT_BYTES, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT_BYTES
+    return memory[start : start + size_bytes].view(DTYPES[spec.datatype]).reshape(spec.wire_shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    spec: TensorSpec
+    shape: Shape
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + tensor_bytes(self.spec, self.shape)
+
+    def copy_from(self, staging: Array) -> Array:
+        content = staging[self.start : self.end].copy()
+        return content.view(DTYPES[self.spec.datatype]).reshape(self.shape)
+
+
+def side_by_side(tensors: list[tuple[TensorSpec, Shape]], start: int) -> tuple[list[Place], int]:
+    """Their places, and the offset after the last."""
+    places = []
+    for spec, shape in tensors:
+        places.append(Place(spec, shape, start))
+        start += padded_bytes(tensor_bytes(spec, shape))
+    return places, start
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The inputs, then the outputs, so that each takes one copy; then the late outputs."""
+
+    inputs: list[Place]
+    outputs: list[Place]
+    late_outputs: list[TensorSpec]  # their shapes depend on the data
+    outputs_start: int
+    late_start: int
+    io_bytes: int
+    activation_bytes: int
+
+
+class LateOutputs(trt.IOutputAllocator):
+    """Cuts data-dependent outputs from the rest of the I/O block. TensorRT calls it in enqueue."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.begin(0, 0, 0)
+
+    def begin(self, block_address: int, start: int, block_bytes: int) -> None:
+        self._block_address = block_address
+        self._block_bytes = block_bytes
+        self._starts: dict[str, int] = {}
+        self._shapes: dict[str, Shape] = {}
+        self.end = start  # past the block, if it was too small
+
+    def place(self, spec: TensorSpec) -> Place | None:
+        """None if TensorRT didn't write it."""
+        shape = self._shapes.get(spec.name)
+        if shape is None or not (spec.name in self._starts or 0 in shape):
+            return None
+        return Place(spec, shape, self._starts.get(spec.name, 0))
+
+    def reallocate_output_async(
+        self, tensor_name: str, memory: int, size: int, alignment: int, stream: int
+    ) -> int:
+        start = self.end + -(self._block_address + self.end) % max(alignment, 1)
+        self.end = start + padded_bytes(size)
+        if self.end > self._block_bytes:
+            return 0
+        self._starts[tensor_name] = start
+        return self._block_address + start
+
+    def notify_shape(self, tensor_name: str, shape: trt.Dims) -> None:
+        self._shapes[tensor_name] = shape_of(shape)

@@ -1,0 +1,36 @@
+"""Registers plugins, for the whole process. Called by one thread, before parsing or loading."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtserve.backends.tensorrt.bindings import trt
+from trtserve.errors import ConfigError, TrtserveError
+
+_libraries: dict[Path, ctypes.CDLL] = {}  # never unloaded: an engine may point into one
+
+
+def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
+    """The stock plugins, which the lean runtime lacks, and the listed libraries."""
+    load_stock = getattr(trt, "init_libnvinfer_plugins", None)
+    if load_stock and not load_stock(logger, ""):
+        raise TrtserveError("TensorRT's stock plugins can't be registered")
+    for path in map(Path.resolve, paths):
+        if path not in _libraries:
+            _libraries[path] = _load(path)
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    """Older libraries register themselves as they load. Newer ones export their creators."""
+    try:
+        library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise ConfigError(f"plugins: {path} can't be loaded: {error}") from None
+    exports_creators = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
+    registry: trt.IPluginRegistry = trt.get_plugin_registry()
+    if exports_creators and registry.load_library(str(path)) is None:
+        raise ConfigError(
+            f"plugins: TensorRT can't register {path}. It may be built for another version, or "
+            "hold a plugin that another library has registered already"
+        )
+    return library

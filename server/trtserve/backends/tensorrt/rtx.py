@@ -1,0 +1,57 @@
+"""What only TensorRT-RTX has. It compiles its kernels on the GPU that runs them."""
+
+import tensorrt_rtx
+
+from trtserve.backends.contract import Use
+from trtserve.errors import TrtserveError
+
+_Specialization = tensorrt_rtx.DynamicShapesKernelSpecializationStrategy
+# By default, general kernels give way to ones for the shape whenever those are ready. A graph
+# would keep the general ones for good, and two equal trial runs might differ.
+_SPECIALIZATIONS = {
+    Use.PLAIN: _Specialization.LAZY,
+    Use.REPLAYING: _Specialization.EAGER,
+    Use.TRIAL: _Specialization.NONE,
+}
+
+
+def target_this_gpu(config: tensorrt_rtx.IBuilderConfig) -> None:
+    config.num_compute_capabilities = 1
+    if not config.set_compute_capability(tensorrt_rtx.ComputeCapability.CURRENT, 0):
+        raise TrtserveError("TensorRT-RTX doesn't support this GPU. Use --backend tensorrt")
+
+
+def can_capture(context: tensorrt_rtx.IExecutionContext, stream_handle: int) -> bool:
+    return bool(context.is_stream_capturable(stream_handle))
+
+
+class ContextFactory:
+    """Lets an engine's contexts share their compiled kernels. It must outlive them.
+
+    Called under the engine's lifecycle lock.
+    """
+
+    def __init__(self, engine: tensorrt_rtx.ICudaEngine) -> None:
+        self._engine = engine
+        self._kernels: tensorrt_rtx.IRuntimeCache | None = None
+        self._configs: dict[tuple[int, Use], tensorrt_rtx.IRuntimeConfig] = {}
+
+    def create(
+        self, strategy: tensorrt_rtx.ExecutionContextAllocationStrategy, use: Use
+    ) -> tensorrt_rtx.IExecutionContext | None:
+        if (config := self._configs.get((int(strategy), use))) is None:
+            if (config := self._engine.create_runtime_config()) is None:
+                return None
+            config.set_execution_context_allocation_strategy(strategy)
+            config.dynamic_shapes_kernel_specialization_strategy = _SPECIALIZATIONS[use]
+            if self._kernels is None:
+                self._kernels = config.create_runtime_cache()
+            if not config.set_runtime_cache(self._kernels):
+                return None
+            self._configs[int(strategy), use] = config
+        return self._engine.create_execution_context(config)
+
+    def close(self) -> None:
+        self._configs.clear()
+        self._kernels = None
+        del self._engine

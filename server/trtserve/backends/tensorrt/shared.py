@@ -1,0 +1,43 @@
+"""What an engine's contexts have in common."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtserve.backends.tensorrt.allocator import LedgerAllocator
+from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.cuda import Cuda
+from trtserve.tensors import InputShapes, Shape, TensorSpec
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Shared:
+    """All lanes use it. A lost update to a count here is harmless."""
+
+    name: str
+    cuda: Cuda
+    allocator: LedgerAllocator
+    inputs: Mapping[str, TensorSpec]
+    outputs: Sequence[TensorSpec]
+    on_host: Mapping[str, TensorSpec]  # shape tensors, mostly
+    profile_bytes: Sequence[int]
+    static_bytes: int
+    captures: bool
+    can_capture: Callable[[trt.IExecutionContext, int], bool] = lambda context, stream: True
+    failed_captures: int = 0
+    state_bytes: int = 0  # the most that a context has held besides its block
+    # Held to make, switch or destroy a context. Making one releases the GIL and then calls back
+    # for it, while the other two keep it: on a lock inside the engine, they would deadlock.
+    lifecycle_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def device_inputs(self, shapes: InputShapes) -> list[tuple[TensorSpec, Shape]]:
+        specs = ((self.inputs[name], sizes) for name, sizes in shapes if name not in self.on_host)
+        return [(spec, spec.shape_of(sizes)) for spec, sizes in specs]
+
+    def stop_capturing(self, reason: str) -> None:
+        if self.captures:
+            self.captures = False
+            logger.warning("%s runs without CUDA graphs: %s", self.name, reason)

@@ -1,0 +1,76 @@
+"""`trtserve build`: compiles models into the cache, so that `serve` only has to load them."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+
+from trtserve.backends.contract import Compiler, MakeRoom
+from trtserve.backends.selection import open_compiler
+from trtserve.cli.summary import describe_ranges, table
+from trtserve.config.server import ServerConfig
+from trtserve.errors import OutOfMemoryError, TrtserveError
+from trtserve.repository.loader import compile_source
+from trtserve.repository.sources import ModelSource, first_for_cpu
+from trtserve.runtime.cache import BuildCache
+from trtserve.runtime.compile import CompiledModel
+from trtserve.units import format_size, parse_share_bytes
+
+logger = logging.getLogger(__name__)
+
+
+def build(sources: Sequence[ModelSource], config: ServerConfig) -> int:
+    """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
+    status = 0
+    compiler = open_compiler(config, first_for_cpu(sources))
+    with closing(compiler), closing(BuildCache(config.cache_dir, may_stand_in=False)) as cache:
+        for source in sources:
+            try:
+                model = compile_source(source, config, compiler, cache, room_of(compiler, config))
+            except TrtserveError as error:
+                logger.error("model '%s': %s", source.name, error)
+                status = max(status, error.exit_status)
+            else:
+                print(_describe(source, model, compiler), flush=True)
+    return status
+
+
+def room_of(compiler: Compiler, config: ServerConfig) -> MakeRoom:
+    """With nothing loaded, a build that can use more than its least gets the whole budget."""
+
+    def make_room(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
+        if not takes_more:
+            return nullcontext(least_bytes)
+        if gauges := compiler.gauges():
+            budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+        # With no device, a share of it sets no limit.
+        elif not (budget_bytes := parse_share_bytes(config.memory_budget or "0", whole_bytes=0)):
+            return nullcontext()
+        if least_bytes > budget_bytes:
+            raise OutOfMemoryError(
+                f"compiling it needs at least {format_size(least_bytes)}, and the memory budget is "
+                f"{format_size(budget_bytes)}. Raise --memory-budget"
+            )
+        return nullcontext(budget_bytes)
+
+    return make_room
+
+
+def _describe(source: ModelSource, model: CompiledModel, compiler: Compiler) -> str:
+    recipe, library = model.recipe, f"{compiler.capabilities.name} {compiler.capabilities.version}"
+    done = "read" if recipe.file.is_prebuilt else "built"
+    sizes = (
+        model.description.activation_bytes if model.description else [None] * len(recipe.profiles)
+    )
+    rows = [("profile", "input shapes", "largest run")]
+    rows += [
+        (
+            profile.name,
+            describe_ranges(recipe.signature, profile),
+            "known at load" if size_bytes is None else format_size(size_bytes),
+        )
+        for profile, size_bytes in zip(recipe.profiles, sizes, strict=True)
+    ]
+    return (
+        f"{source.name} version {source.version}: {'already ' * model.was_cached}{done} with "
+        f"{library}, {format_size(model.size_bytes)}, in {model.folder}\n{table(rows)}"
+    )

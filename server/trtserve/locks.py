@@ -1,0 +1,24 @@
+"""A lock between processes that says when it has to wait."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(path: Path, awaited: str) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        logger.info("waiting for %s", awaited)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

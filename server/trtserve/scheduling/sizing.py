@@ -1,0 +1,61 @@
+"""How much memory a batch is given: the least that it needs, and what it probably needs."""
+
+from dataclasses import dataclass
+
+from trtserve.memory.budget import PAGE_BYTES, Budget, whole_pages
+from trtserve.profiles import Strategy
+from trtserve.scheduling.contexts import Slot
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.queue import Batch
+
+
+@dataclass(slots=True)
+class Sizes:
+    io_bytes: int
+    lease_bytes: int  # of the lane's pool block; 0 unless user-managed
+    own_block_bytes: int  # the context's own block; 0 if user-managed
+    context_growth_bytes: int  # what making or switching the context allocates
+    spare_bytes: int  # for what the library allocates by itself while it runs
+    live_bytes: int  # what these shapes used last time; 0 if they are new
+
+
+def work_out_sizes(
+    model: Model, batch: Batch, slot: Slot, budget: Budget, room_bytes: int
+) -> Sizes:
+    """Raises OutOfMemoryError if the least that the batch needs doesn't fit the room."""
+    engine, profile, least = model.engine, batch.profile, batch.least
+    strategy = model.profiles[profile].strategy
+    io_bytes = max(engine.io_bytes(batch.shapes), least.io_bytes)
+    block_bytes = whole_pages(max(least.block_bytes, model.own_block_bytes[profile]))
+    if slot.context is None:
+        state_bytes = engine.creation_bytes(strategy, profile)
+    else:
+        state_bytes = 0 if slot.profile == profile else engine.context_state_bytes
+    keeps_block = slot.block_bytes >= block_bytes and (
+        strategy is Strategy.STATIC or slot.profile == profile
+    )
+    # A switch gets no credit for the old block: TensorRT may make the new one first.
+    needed_bytes = whole_pages(io_bytes) + state_bytes + least.spare_bytes
+    needed_bytes += 0 if keeps_block else block_bytes
+    if needed_bytes > room_bytes:
+        raise budget.refusal("this request", needed_bytes, room_bytes)
+
+    # What is expected may be a guess, and a guess is no reason to refuse: it gets what is left.
+    need, live_bytes = model.needs.expect(profile, batch.shapes, least)
+    left_bytes = (room_bytes - needed_bytes) // PAGE_BYTES * PAGE_BYTES
+    if need.io_bytes > io_bytes:
+        least_io_bytes = whole_pages(io_bytes)
+        io_bytes = min(need.io_bytes, least_io_bytes + left_bytes)
+        left_bytes -= whole_pages(io_bytes) - least_io_bytes
+    if keeps_block:
+        block_bytes = slot.block_bytes
+    elif need.block_bytes > block_bytes:
+        more_bytes = min(need.block_bytes - block_bytes, left_bytes)
+        block_bytes, left_bytes = block_bytes + more_bytes, left_bytes - more_bytes
+    spare_bytes = min(need.spare_bytes, least.spare_bytes + left_bytes)
+
+    live_bytes = min(live_bytes, block_bytes)
+    if strategy is Strategy.USER_MANAGED:
+        return Sizes(io_bytes, block_bytes, 0, state_bytes, spare_bytes, live_bytes)
+    growth_bytes = state_bytes + (0 if keeps_block else block_bytes)
+    return Sizes(io_bytes, 0, block_bytes, growth_bytes, spare_bytes, live_bytes)
