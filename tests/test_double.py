@@ -46,7 +46,7 @@ class Rig:
         onnx.save(parse_model(graph), path := self.folder / "model.onnx")
         builder = self.trt.Builder(self.logger)
         network, config = builder.create_network(0), builder.create_builder_config()
-        assert self.trt.OnnxParser(network, self.logger).parse_from_file(str(path))
+        assert self.trt.OnnxParser(network, self.logger).parse(path.read_bytes())
         for most in (4, 64):
             profile = builder.create_optimization_profile()
             profile.set_shape("x", (1, 2), (2, 2), (most, 2))

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from devices import ON_CUDA, available
 from harness import at_once, serving
 from trtserve.repository.hub import HubFile
 
@@ -45,14 +46,26 @@ def test_memory_moves_as_traffic_moves_between_profiles(server):
     assert server.metric("device_memory_pool_bytes") > 0
 
 
-def test_answers_equal_direct_ones_under_concurrent_traffic(server):
+def assert_answers_equal_direct_ones(server, tolerance):
     session = onnxruntime.InferenceSession(HubFile.parse(f"{HUB}/model.onnx").fetch())
     requests = [tokens(length, seed) for seed in range(4) for length in (8, 30, 100, 200)]
     answers = at_once(lambda inputs: server.infer(MODEL, inputs)[0], requests)
     for inputs, answer in zip(requests, answers, strict=True):
         np.testing.assert_allclose(
-            answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-4
+            answer["last_hidden_state"], session.run(None, inputs)[0], atol=tolerance
         )
+
+
+def test_answers_equal_direct_ones_under_concurrent_traffic(server):
+    assert_answers_equal_direct_ones(server, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("device", ON_CUDA)
+@pytest.mark.timeout(1800)  # a real build
+def test_the_example_serves_through_the_tensorrt_backend(device):
+    with available(device) as flag, serving(ROOT / "engines", "--device", flag) as server:
+        assert_answers_equal_direct_ones(server, tolerance=5e-2)  # a GPU multiplies in TF32
+        assert server.metadata(MODEL)["platform"] == "tensorrt_plan"
 
 
 def test_batching_is_off_where_activations_are_quantised_over_the_batch(server):

@@ -15,10 +15,12 @@ from fake_trt.interfaces import (
     ILogger,
     IOutputAllocator,
     IProgressMonitor,
+    Logger,
     MemoryPoolType,
     PreviewFeature,
     TensorIOMode,
     TensorLocation,
+    nptype,
 )
 from fake_trt.interfaces import Strategy as ExecutionContextAllocationStrategy
 

@@ -3,6 +3,8 @@
 import operator
 from enum import Enum, IntEnum
 
+import numpy as np
+
 
 class _Enum(Enum):
     """Converts to an integer when asked, but neither equals one nor does arithmetic."""
@@ -33,6 +35,11 @@ ComputeCapability = _enum(
     "ComputeCapability",
     {"NONE": 0, "CURRENT": 1} | {f"SM{number}": number for number in (75, 80, 86, 89, 120, 121)},
 )
+
+
+def nptype(trt_type):
+    names = {"FLOAT": "float32", "HALF": "float16"}
+    return np.dtype(names.get(trt_type.name, trt_type.name.lower())).type
 
 
 def typed(value, *kinds):
@@ -80,6 +87,12 @@ class _Interface(metaclass=_NeedsBaseInit):
 class ILogger(_Interface):
     Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
     INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
+
+
+class Logger(ILogger):
+    def log(self, severity, msg):
+        if severity <= self.WARNING:
+            print(msg)
 
 
 class IErrorRecorder(_Interface): ...

@@ -1,5 +1,7 @@
 """The network, and the ONNX parser that fills it."""
 
+from pathlib import Path
+
 import onnx
 from fake_gpu.device import Sealed
 
@@ -9,22 +11,13 @@ from fake_trt.model import TYPES, find_inputs
 
 
 class ITensor(Sealed):
-    def __init__(self, tensor, value):
-        self._tensor, self._dims = tensor, value.type.tensor_type.shape.dim
+    def __init__(self, tensor):
+        self._tensor = tensor
 
     name = property(lambda self: self._tensor.name)
     dtype = property(lambda self: self._tensor.kind)
     shape = property(lambda self: Dims(self._tensor.shape))
     is_shape_tensor = property(lambda self: self._tensor.is_shape)
-
-    def get_dimension_name(self, index):
-        return self._dims[index].dim_param or None
-
-    def set_dimension_name(self, index, name):
-        if self._tensor.shape[index] == -1:
-            self._dims[index].Clear()
-            if name:
-                self._dims[index].dim_param = name
 
 
 class INetworkDefinition(Sealed):
@@ -70,10 +63,11 @@ class OnnxParser(Sealed):
         call_back(self._logger, "log", ILogger.ERROR, text)
         return False
 
-    def parse_from_file(self, model):
-        typed(model, str)
+    def parse(self, model, path=None):
         try:
-            proto = onnx.shape_inference.infer_shapes(onnx.load(model, format="protobuf"))
+            proto = onnx.load_from_string(bytes(model))
+            onnx.load_external_data_for_model(proto, str(Path(typed(path or "", str)).parent))
+            proto = onnx.shape_inference.infer_shapes(proto)
         except Exception as error:
             return self._fail(f"Failed to parse the ONNX model: {error}")
         graph = proto.graph
@@ -91,5 +85,5 @@ class OnnxParser(Sealed):
                 return self._fail(f"Failed to convert the type of {value.name} to a TensorRT type")
         inputs = find_inputs(graph)
         self._network._proto = proto
-        self._network._inputs = [ITensor(inputs[value.name], value) for value in graph.input]
+        self._network._inputs = [ITensor(inputs[value.name]) for value in graph.input]
         return True

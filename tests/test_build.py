@@ -1,0 +1,297 @@
+"""`trtserve build`: on the real TensorRT-RTX, which needs no GPU, and on the double."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import psutil
+import pytest
+from ruamel.yaml import YAML
+
+from doubles.activation import doubled
+from harness import TRTSERVE, at_once, parse_model, run_command, write_model
+from test_backends import SMALL_AND_LARGE, two_layers
+from trtserve.backends.description import Description
+from trtserve.backends.tensorrt.bindings import is_installed
+
+MIB = 1 << 20
+ENGINES = Path(__file__).parents[1] / "engines"
+RTX = ["--device", "auto", "--backend", "tensorrt-rtx"]
+
+real_rtx = pytest.mark.skipif(not is_installed("tensorrt_rtx"), reason="needs trtserve[rtx]")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTSERVE_CACHE_DIR", str(tmp_path / ".cache"))
+    return tmp_path / ".cache" / "compiled-v1"
+
+
+@pytest.fixture
+def gpu(cache, monkeypatch):
+    monkeypatch.setenv("TRTSERVE_DEVICE", "cuda:0")
+    with doubled() as gpu:
+        yield gpu
+
+
+def build(*arguments):
+    result = run_command("build", *arguments)
+    assert result.returncode == 0, result.stderr
+    return "already built" not in result.stdout
+
+
+def header(cache):
+    newest = max(cache.glob("*/files/model.plan"), key=lambda path: path.stat().st_mtime_ns)
+    return sys.modules["fake_gpu"].read_header(newest)
+
+
+@real_rtx
+def test_the_example_builds_into_a_real_plan(cache):
+    assert build(ENGINES, *RTX)
+    (plan,) = cache.glob("*/files/model.plan")
+    assert plan.read_bytes()[:4] == b"vtrt"
+    described = Description.read(plan.parent)
+    assert plan.stat().st_size > described.weights_bytes > 80 * MIB
+    assert [axis.name for axis in described.signature.inputs[0].axes] == [
+        "batch_size",
+        "sequence_length",
+    ]
+    assert [ranges["input_ids"][1].max for ranges in described.ranges] == [16, 64, 128, 512]
+    assert MIB < described.activation_bytes[0] < described.activation_bytes[3]
+    assert not build(ENGINES, *RTX)
+
+
+@real_rtx
+@pytest.mark.parametrize(
+    ("graph", "config", "words"),
+    [
+        (
+            "g (float[2] x) => (float[2] y) {a = Neg(x) [odd] y = NoSuchOp(a)}",
+            {},
+            ["node 'odd' (NoSuchOp)", "--device cpu"],
+        ),
+        (
+            "g (float[N, A] a, float[N, B] b) => (float[N, A] y) {y = Add(a, b)}",
+            {"profiles": [{"dims": {"A": 3, "B": 5}}]},
+            ["can't build it", "TensorRT says"],
+        ),
+        ("g (double[2] x) => (double[2] y) {y = Neg(x)}", {}, ["lacks FP64"]),
+        ("g (float[] x) => (float[] y) {y = Neg(x)}", {}, ["at least its rank"]),
+    ],
+    ids=["operator", "profile", "datatype", "rank"],
+)
+def test_what_rtx_cannot_build_is_named(tmp_path, cache, graph, config, words):
+    write_model(tmp_path, "m", graph, config)
+    result = run_command("check", tmp_path, "--json", *RTX)
+    (model,) = json.loads(result.stdout)["models"]
+    assert (result.returncode, model["status"]) == (1, "unsupported")
+    assert [word for word in words if word not in model["error"]] == []
+    assert "driver version" not in model["error"]
+    assert not list(cache.glob("*/files"))
+
+
+@real_rtx
+@pytest.mark.parametrize(
+    ("graph", "named"),
+    [
+        ("g (float[N, T, 4] x) => (float[N, T, 4] y) {y = Neg(x)}", "'N', 'T'"),
+        ("g (float[3, ?] x) => (float[3, ?] y) {y = Neg(x)}", "axis 1 of 'x'"),
+        ("g (float[1] x, int64[2] to) => (float[H, W] y) {y = Expand(x, to)}", "values of 'to'"),
+    ],
+    ids=["named", "unnamed", "shape-tensor"],
+)
+def test_missing_ranges_come_with_yaml_that_works(tmp_path, cache, graph, named):
+    write_model(tmp_path, "m", graph)
+    (model,) = json.loads(run_command("check", tmp_path, "--json", *RTX).stdout)["models"]
+    assert model["status"] == "needs ranges"
+    assert named in model["error"]
+    write_model(tmp_path, "m", graph, model["error"].partition("\n\n")[2])
+    assert YAML().load(tmp_path / "m" / "config.yaml")["profiles"]
+    assert build(tmp_path, *RTX)
+
+
+@real_rtx
+def test_rtx_builds_each_kind_of_model_that_the_backend_suite_runs(tmp_path, cache):
+    untied = parse_model("g (float[A] a, float[B] b) => (float[C] y) {y = Concat<axis=0>(a, b)}")
+    for value in untied.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = "?"
+    apart = {name: {"min": [n], "opt": [n], "max": [n]} for name, n in (("a", 2), ("b", 3))}
+    write_model(tmp_path, "untied", untied, {"profiles": [{"shapes": apart}]})
+    write_model(tmp_path, "streamed", two_layers(), {"weight_streaming": "50%"})
+    write_model(tmp_path, "fixed", "g (float[2] x, float k) => (float[2] y) {y = Mul(x, k)}")
+    write_model(
+        tmp_path, "default", "g (float[2] x, float[2] k = {1, 2}) => (float[2] y) {y = Mul(x, k)}"
+    )
+    onnx.save(two_layers(), tmp_path / "external.onnx", save_as_external_data=True, location="w")
+    assert build(tmp_path, *RTX, "--memory-budget", "300MB")
+    assert len(list(cache.glob("*/files/model.plan"))) == 5
+
+
+@real_rtx
+def test_a_real_build_is_held_to_its_workspace(tmp_path, cache):
+    write_model(tmp_path, "m", two_layers(), {"profiles": [{"dims": {"N": 200_000}}]})
+    result = run_command("build", tmp_path, *RTX, "--memory-budget", "20MiB")
+    assert result.returncode == 1
+    assert "Raise --memory-budget" in result.stderr
+    assert "in a workspace of" in result.stderr
+    assert build(tmp_path, *RTX, "--memory-budget", "1GiB")
+
+
+@pytest.mark.parametrize("backend", ["tensorrt-rtx", "tensorrt-lean"])
+@pytest.mark.parametrize("command", ["serve", "build", "doctor"])
+def test_with_no_gpu_the_real_libraries_neither_crash_nor_use_the_cpu(
+    tmp_path, monkeypatch, command, backend
+):
+    if not is_installed(backend.replace("-", "_")):
+        pytest.skip(f"needs {backend}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "m.plan").write_bytes(b"ftrt")
+    sources = [] if command == "doctor" else [tmp_path]
+    result = run_command(command, *sources, "--device", "cuda:0", "--backend", backend)
+    assert result.returncode == (1 if command == "doctor" else 2)
+    assert "cuda:0 can't be used" in result.stdout + result.stderr
+    assert "NVIDIA driver" in result.stdout + result.stderr
+
+
+def test_a_plain_install_says_what_to_install_and_serves_on_the_cpu(tmp_path):
+    hidden = "import sys; sys.modules.update(dict.fromkeys({})); from trtserve.cli.main import main"
+    modules = ["tensorrt", "tensorrt_rtx", "tensorrt_lean", "pycuda", "cuda", "pynvml"]
+    command = [sys.executable, "-c", f"{hidden.format(modules)}; sys.exit(main())"]
+    path = write_model(tmp_path, "m", two_layers())
+
+    def run(*arguments):
+        return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=120)
+
+    assert "with onnxruntime" in run("build", path, "--device", "auto").stdout
+    assert "pip install 'tensorrt>=10.3'" in run("build", path, "--device", "cuda:0").stderr
+    report = run("doctor", "--device", "auto")
+    assert report.returncode == 0
+    assert "run `pip install pycuda`" in report.stdout
+    assert "chose the CPU, because tensorrt is not installed" in report.stdout
+
+
+def test_the_key_covers_what_changes_a_plan_and_nothing_else(tmp_path, gpu):
+    def rebuilds(model=None, **config):
+        write_model(tmp_path, "m", model or two_layers(), {"profiles": SMALL_AND_LARGE} | config)
+        return build(tmp_path)
+
+    assert rebuilds()
+    renamed = [each | {"name": f"new {each['name']}"} for each in SMALL_AND_LARGE]
+    assert not rebuilds(profiles=renamed, strategy="static", options={"cuda_graphs": True})
+    assert rebuilds(profiles=SMALL_AND_LARGE[:1])
+    assert rebuilds(weight_streaming=True)
+    assert rebuilds("g (float[N, 256] x) => (float[N, 256] y) {y = Neg(x)}")
+    gpu.version = "10.16.1.11"
+    assert rebuilds()
+    gpu.compute_capability = (9, 0)
+    assert rebuilds()
+
+
+def test_an_rtx_plan_built_with_no_gpu_serves_on_the_gpus_that_it_targets(tmp_path, cache, gpu):
+    write_model(tmp_path, "m", two_layers())
+    gpu.has_driver = False
+    assert build(tmp_path, *RTX)
+    gpu.has_driver = True
+    assert not build(tmp_path, *RTX)
+    gpu.compute_capability = (7, 5)
+    assert build(tmp_path, *RTX)
+    assert header(cache)["compute_capabilities"]
+
+
+def test_a_build_gets_limits_and_the_timings_of_earlier_ones(tmp_path, cache, gpu):
+    def rebuild(rows):
+        write_model(tmp_path, "m", two_layers(), {"profiles": [{"dims": {"N": rows}}]})
+        assert build(tmp_path, "--memory-budget", "100MiB")
+        return header(cache)
+
+    first = rebuild(1)
+    assert 99 * MIB < first["memory_pool_limits"]["WORKSPACE"] < 100 * MIB
+    assert first["memory_pool_limits"]["TACTIC_DRAM"] == 64 * MIB
+    assert (first["had_timing_cache"], rebuild(2)["had_timing_cache"]) == (False, True)
+    (timings,) = cache.glob("timings-*")
+    timings.write_bytes(b"damaged")
+    assert (rebuild(3)["had_timing_cache"], rebuild(4)["had_timing_cache"]) == (False, True)
+
+
+def test_a_damaged_entry_is_rebuilt_even_at_the_same_size(tmp_path, cache, gpu):
+    write_model(tmp_path, "m", two_layers())
+    assert build(tmp_path)
+    (plan,) = cache.glob("*/files/model.plan")
+    content = plan.read_bytes()
+    plan.write_bytes(content[:-100] + bytes(reversed(content[-100:])))
+    assert build(tmp_path)
+    assert plan.read_bytes()[-100:] == content[-100:]
+
+
+def test_two_processes_build_an_entry_once(tmp_path, gpu):
+    gpu.build_delay_s = 1
+    write_model(tmp_path, "m", two_layers())
+    assert sorted(at_once(build, [tmp_path] * 2)) == [False, True]
+
+
+def test_one_model_that_fails_does_not_stop_the_rest(tmp_path, gpu):
+    write_model(tmp_path, "a", "g (float[N, T] x) => (float[N, T] y) {y = Neg(x)}")
+    write_model(tmp_path, "b", two_layers())
+    result = run_command("build", tmp_path)
+    assert result.returncode == 2
+    assert "model 'a'" in result.stderr
+    assert "b version 1: built" in result.stdout
+    assert "[1..32, 256]" in result.stdout  # the default range of a batch axis
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_build_shows_progress_and_ends_with_its_command(tmp_path, cache, gpu, number):
+    import termios
+
+    gpu.build_delay_s = 200
+    write_model(tmp_path, "m", two_layers())
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    with subprocess.Popen([*TRTSERVE, "build", tmp_path], stderr=terminal) as process:
+        os.close(terminal)
+        try:
+            shown = b""
+            while b"0%|" not in shown:
+                shown += os.read(screen, 4096)
+            (child,) = psutil.Process(process.pid).children()
+            process.send_signal(number)
+            assert process.wait(timeout=60) == (130 if number == signal.SIGINT else -number)
+        finally:
+            process.kill()
+    with pytest.raises(OSError, match="Input/output"):  # once the child, too, has let go of it
+        b"".join(iter(lambda: os.read(screen, 4096), None))
+    os.close(screen)
+    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+    assert bool(list(cache.glob("*.partial"))) == (number == signal.SIGKILL)
+    gpu.build_delay_s = 0
+    assert build(tmp_path)
+
+
+def test_entries_stored_without_digests_still_hit(tmp_path, cache):
+    write_model(tmp_path, "m", two_layers())
+    assert build(tmp_path)
+    (manifest,) = cache.glob("*/manifest.json")
+    sizes = json.loads(manifest.read_text())["sizes_bytes"]
+    manifest.write_text(json.dumps({"format_version": 1, "sizes_bytes": sizes}))
+    assert not build(tmp_path)
+
+
+def test_a_stored_description_reads_back(tmp_path):
+    """This text is the stored format. It must open in every later release."""
+    (tmp_path / "description.json").write_text("""{
+        "signature": {
+            "inputs": [{"name": "to", "datatype": "INT64", "axes": [{"size": 1, "name": null}],
+                        "optional": false, "is_shape": true}],
+            "outputs": [{"name": "y", "datatype": "FP32", "axes": [{"size": null, "name": "W"}],
+                         "optional": false, "is_shape": false}]},
+        "ranges": [{"to": [[1, 2, 3]]}], "activation_bytes": [512], "weights_bytes": 64}""")
+    described = Description.read(tmp_path)
+    assert described.signature.inputs[0].is_shape
+    assert described.signature.outputs[0].axes[0].name == "W"
+    assert described.ranges[0]["to"][0].max == 3
+    assert (described.activation_bytes, described.weights_bytes) == ((512,), 64)

@@ -1,0 +1,122 @@
+"""The CUDA layer alone. On a GPU these need pycuda, and no TensorRT."""
+
+import threading
+from contextlib import closing
+from importlib import import_module
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from devices import ON_CUDA, available
+from harness import at_once
+from trtserve.errors import ConfigError, OutOfMemoryError
+
+MIB = 1 << 20
+
+
+@pytest.fixture(params=ON_CUDA)
+def layer(request):
+    with available(request.param, with_builder=False):
+        driver, cuda, gauges = (
+            import_module(f"trtserve.backends.tensorrt.{name}")
+            for name in ("driver", "cuda", "gauges")
+        )
+        gpu = driver.find_gpu(0)
+        with closing(cuda.Cuda(gpu)) as opened, closing(gauges.Gauges(gpu)) as readings:
+            yield SimpleNamespace(driver=driver, gpu=gpu, cuda=opened, gauges=readings)
+
+
+def round_trip(cuda, content):
+    stream, address = cuda.stream, cuda.allocate(content.size + 256)
+    try:
+        stream.grow_staging(content.size + 256)
+        stream.staging[256 : 256 + content.size] = content
+        stream.upload(address, 256, 256 + content.size)
+        stream.wait()
+        stream.staging[:] = 0
+        stream.download(address, 256, 256 + content.size)
+        stream.wait()
+        return stream.staging[256 : 256 + content.size].copy()
+    finally:
+        cuda.free(address)
+
+
+def test_the_gpu_is_identified_and_one_that_is_absent_is_named(layer):
+    assert layer.gpu.name.isprintable()
+    assert len(layer.gpu.uuid) == len("GPU-") + 36
+    assert layer.gpu.compute_capability >= (5, 0)
+    with pytest.raises(ConfigError, match="there is no GPU 99"):
+        layer.driver.find_gpu(99)
+
+
+def test_each_lane_copies_through_its_own_stream(layer):
+    together = threading.Barrier(4, timeout=60)
+
+    def lane(seed):
+        content = np.random.default_rng(seed).integers(0, 256, 3 * MIB + seed, np.uint8)
+        with layer.cuda.open_stream():
+            together.wait()
+            assert np.array_equal(round_trip(layer.cuda, content), content)
+            together.wait()
+            return layer.cuda.stream.handle
+
+    assert len(set(at_once(lane, range(4))) - {0}) == 4
+
+
+def test_staging_only_grows_and_goes_with_its_stream(layer):
+    with layer.cuda.open_stream():
+        sizes = []
+        for size_bytes in (10, 5 * MIB, 10):
+            layer.cuda.stream.grow_staging(size_bytes)
+            sizes.append(layer.cuda.pinned_bytes)
+    assert sizes == [MIB, 5 * MIB, 5 * MIB]
+    assert layer.cuda.pinned_bytes == 0
+
+
+def test_a_thread_with_no_stream_can_allocate_and_the_device_shows_it(layer):
+    _, free_bytes = layer.driver.total_and_free_bytes(layer.gpu)
+    (address,) = at_once(layer.cuda.allocate, [64 * MIB])
+    assert address % 512 == 0
+    assert free_bytes - layer.driver.total_and_free_bytes(layer.gpu)[1] >= 64 * MIB
+    gauges = layer.gauges.read()
+    assert gauges.total_bytes - gauges.free_bytes >= 64 * MIB
+    at_once(layer.cuda.free, [address])
+    assert layer.driver.total_and_free_bytes(layer.gpu)[1] > free_bytes - 64 * MIB
+
+
+def test_the_device_goes_on_after_running_out_of_memory(layer):
+    with layer.cuda.open_stream():
+        with pytest.raises(OutOfMemoryError, match="CUDA ran out of memory"):
+            layer.cuda.allocate(1 << 45)
+        layer.driver.raise_if_lost("nothing")
+        assert round_trip(layer.cuda, np.arange(9, dtype=np.uint8)).tolist() == list(range(9))
+
+
+def test_a_graph_runs_only_when_launched_and_sees_new_data(layer):
+    with layer.cuda.open_stream():
+        stream, address = layer.cuda.stream, layer.cuda.allocate(512)
+        stream.grow_staging(512)
+
+        def copy_first_half_to_second():
+            stream.upload(address + 256, 0, 256)
+            stream.download(address, 256, 512)
+            return True
+
+        stream.staging[:256], stream.staging[256:512] = 1, 0
+        graph = layer.driver.Graph.capture(stream.handle, copy_first_half_to_second)
+        stream.wait()
+        assert not stream.staging[256:512].any()
+        for value in (2, 3):
+            stream.staging[:256] = value
+            graph.launch(stream.handle)
+            stream.wait()
+            assert (stream.staging[256:512] == value).all()
+        graph.close()
+        layer.cuda.free(address)
+
+
+def test_a_stream_works_after_a_capture_that_failed(layer):
+    with layer.cuda.open_stream():
+        assert layer.driver.Graph.capture(layer.cuda.stream.handle, lambda: False) is None
+        assert round_trip(layer.cuda, np.ones(3, np.uint8)).tolist() == [1, 1, 1]
