@@ -11,9 +11,10 @@ from harness import write_model
 from trtserve.backends.selection import open_backend
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.memory_report import memory_report
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import find_all, first_for_cpu
+from trtserve.repository.sources import first_for_cpu
 from trtserve.scheduling.device import Device
 
 # "double" is the TensorRT adapter on tests/doubles. Only "gpu" is the real thing.
@@ -60,25 +61,30 @@ class Host:
             update={"stream_count": lanes, "kernel_cache_size": graphs}
         )
         config = config.model_copy(update={"device": device})
-        sources = find_all([str(self.folder)], config, None)
+        catalog = Catalog([str(self.folder)], config, None)
+        sources = catalog.read_all()
         backend = open_backend(config, first_for_cpu(sources))
         self.backend = self._open.enter_context(closing(backend))
         self.device = Device(self.backend, config)
-        self.repository = Repository(sources, config, self.device)
+        self.repository = Repository(sources, config, self.device, catalog)
         self._open.callback(self._require_empty_books, self.device.budget)
-        self._open.callback(self.repository.close)
         self._open.callback(self.device.close)
-        self.repository.load_all()
+        self._open.callback(self.repository.close)
+        self.repository.start().result()
         return self
 
     def model(self, name):
         return self.repository.entries[name].model
 
+    def send(self, name, inputs, **options):
+        """From an event loop."""
+        return self.repository.infer(self.repository.find(name), inputs, **options).reply
+
     def at_once(self, requests):
         """For each (model, inputs), its answer or its error."""
 
         async def send():
-            replies = [self.device.infer(self.model(name), inputs) for name, inputs in requests]
+            replies = [self.send(name, inputs) for name, inputs in requests]
             return await asyncio.gather(*replies, return_exceptions=True)
 
         return asyncio.run(send())

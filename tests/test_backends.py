@@ -124,7 +124,7 @@ def test_traffic_stays_within_a_budget_that_holds_one_large_run(host):
 
 
 @pytest.mark.parametrize(
-    ("budget", "purpose"), [("64KiB", "loading its weights"), ("3MiB", "profile 'large'")]
+    ("budget", "purpose"), [("64KiB", "of weights"), ("3MiB", "the largest run")]
 )
 def test_a_load_that_does_not_fit_is_refused_with_the_numbers(host, budget, purpose):
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,10 +11,10 @@ from pathlib import Path
 import onnx
 import psutil
 import pytest
-from ruamel.yaml import YAML
+from filelock import FileLock
 
 from doubles.activation import doubled
-from harness import TRTSERVE, at_once, parse_model, run_command, write_model
+from harness import TRTSERVE, at_once, parse_model, run_command, serving, write_model
 from test_backends import SMALL_AND_LARGE, two_layers
 from trtserve.backends.description import Description
 from trtserve.backends.tensorrt.bindings import is_installed
@@ -79,16 +80,21 @@ def test_the_example_builds_into_a_real_plan(cache):
             {"profiles": [{"dims": {"A": 3, "B": 5}}]},
             ["can't build it", "TensorRT says"],
         ),
+        (
+            "g (float[N] x) => (float[N] y) {y = Neg(x)}",
+            {"profiles": [{"dims": {"N": [1, 1, 1 << 31]}}]},
+            ["Lower its max"],
+        ),
         ("g (double[2] x) => (double[2] y) {y = Neg(x)}", {}, ["lacks FP64"]),
         ("g (float[] x) => (float[] y) {y = Neg(x)}", {}, ["at least its rank"]),
     ],
-    ids=["operator", "profile", "datatype", "rank"],
+    ids=["operator", "profile", "huge", "datatype", "rank"],
 )
 def test_what_rtx_cannot_build_is_named(tmp_path, cache, graph, config, words):
     write_model(tmp_path, "m", graph, config)
     result = run_command("check", tmp_path, "--json", *RTX)
     (model,) = json.loads(result.stdout)["models"]
-    assert (result.returncode, model["status"]) == (1, "unsupported")
+    assert (result.returncode, model["status"] in ("unsupported", "invalid")) == (1, True)
     assert [word for word in words if word not in model["error"]] == []
     assert "driver version" not in model["error"]
     assert not list(cache.glob("*/files"))
@@ -98,20 +104,34 @@ def test_what_rtx_cannot_build_is_named(tmp_path, cache, graph, config, words):
 @pytest.mark.parametrize(
     ("graph", "named"),
     [
-        ("g (float[N, T, 4] x) => (float[N, T, 4] y) {y = Neg(x)}", "'N', 'T'"),
-        ("g (float[3, ?] x) => (float[3, ?] y) {y = Neg(x)}", "axis 1 of 'x'"),
-        ("g (float[1] x, int64[2] to) => (float[H, W] y) {y = Expand(x, to)}", "values of 'to'"),
+        ("g (float[N, T, 4] x) => (float[N, T, 4] y) {y = Neg(x)}", ["'N', 'T'"]),
+        ("g (float[3, ?] x) => (float[3, ?] y) {y = Neg(x)}", ["axis 1 of 'x'"]),
+        (
+            """g (float[1, 1, T] x, int64[3] "to: 0", int64[1] n) => (
+                float[A, B, C] y, float[D] z, float[E, F, G] w)
+            {y = Transpose(x) one = Constant<value_floats=[1.0]>() z = Expand(one, n)
+             w = Expand(one, "to: 0")}""",
+            ["'T'", "values of 'to: 0', 'n'"],
+        ),
     ],
-    ids=["named", "unnamed", "shape-tensor"],
+    ids=["named", "unnamed", "shape-tensors"],
 )
-def test_missing_ranges_come_with_yaml_that_works(tmp_path, cache, graph, named):
-    write_model(tmp_path, "m", graph)
-    (model,) = json.loads(run_command("check", tmp_path, "--json", *RTX).stdout)["models"]
-    assert model["status"] == "needs ranges"
-    assert named in model["error"]
-    write_model(tmp_path, "m", graph, model["error"].partition("\n\n")[2])
-    assert YAML().load(tmp_path / "m" / "config.yaml")["profiles"]
-    assert build(tmp_path, *RTX)
+@pytest.mark.parametrize("has_folder", [True, False], ids=["folder", "file"])
+def test_missing_ranges_come_with_yaml_that_works(tmp_path, cache, graph, named, has_folder):
+    given = [{"name": "a", "strategy": "static"}, {"name": "b"}]
+    path = write_model(tmp_path, "m", graph, {"profiles": given})
+    arguments, config = [tmp_path], tmp_path / "m" / "config.yaml"
+    if not has_folder:
+        config = tmp_path / "server.yaml"
+        config.touch()
+        arguments = [path, "--config", config]
+    for names in named:
+        error = run_command("build", *arguments, *RTX).stderr
+        assert names in error
+        assert (str(config) if has_folder else "--config FILE") in error
+        config.write_text(error.partition("\n\n")[2])
+    assert build(*arguments, *RTX)
+    assert ("strategy: static" in config.read_text()) == has_folder
 
 
 @real_rtx
@@ -167,10 +187,11 @@ def test_a_plain_install_says_what_to_install_and_serves_on_the_cpu(tmp_path):
         return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=120)
 
     assert "with onnxruntime" in run("build", path, "--device", "auto").stdout
-    assert "pip install 'tensorrt>=10.3'" in run("build", path, "--device", "cuda:0").stderr
+    assert "pip install 'tensorrt>=10.3,<12'" in run("build", path, "--device", "cuda:0").stderr
     report = run("doctor", "--device", "auto")
     assert report.returncode == 0
     assert "run `pip install pycuda`" in report.stdout
+    assert "No GPU was tested" in report.stdout
     assert "chose the CPU, because tensorrt is not installed" in report.stdout
 
 
@@ -184,6 +205,12 @@ def test_the_key_covers_what_changes_a_plan_and_nothing_else(tmp_path, gpu):
     assert not rebuilds(profiles=renamed, strategy="static", options={"cuda_graphs": True})
     assert rebuilds(profiles=SMALL_AND_LARGE[:1])
     assert rebuilds(weight_streaming=True)
+    assert rebuilds(allow_host_code=True)
+    for number in (1, 2):
+        command = ["cc", "-shared", "-x", "c", "-", "-o", tmp_path / "m" / "lib.so"]
+        subprocess.run(command, input=b"int version = %d;" % number, check=True)
+        assert rebuilds(plugins=["lib.so"])
+    assert build(tmp_path, "--force")
     assert rebuilds("g (float[N, 256] x) => (float[N, 256] y) {y = Neg(x)}")
     gpu.version = "10.16.1.11"
     assert rebuilds()
@@ -233,12 +260,50 @@ def test_two_processes_build_an_entry_once(tmp_path, gpu):
     assert sorted(at_once(build, [tmp_path] * 2)) == [False, True]
 
 
+def test_builds_of_different_models_take_turns(tmp_path, cache, gpu):
+    write_model(tmp_path, "m", two_layers())
+    cache.mkdir(parents=True)
+    command = [*TRTSERVE, "build", tmp_path]
+    with (
+        FileLock(cache / "builder.lock") as others_build,
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
+    ):
+        first_line = process.stderr.readline()
+        others_build.release()
+        assert process.wait(timeout=60) == 0
+    assert "waiting for another process's build" in first_line
+
+
+def test_the_builder_sees_only_the_gpu_that_was_chosen(tmp_path, cache, gpu, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    write_model(tmp_path, "m", two_layers())
+    assert build(tmp_path)
+    assert header(cache)["visible_devices"] == "5"
+
+
+def test_a_build_at_load_leaves_room_for_the_traffic(tmp_path, cache, gpu):
+    write_model(tmp_path, "m", two_layers())
+    with serving(tmp_path, "--memory-budget", "100MiB"):
+        assert 70 * MIB < header(cache)["memory_pool_limits"]["WORKSPACE"] < 75 * MIB
+
+
+def test_a_file_in_the_place_of_an_entry_is_replaced(tmp_path, cache):
+    write_model(tmp_path, "m", two_layers())
+    assert build(tmp_path)
+    (entry,) = (path.parent for path in cache.glob("*/files"))
+    shutil.rmtree(entry)
+    entry.write_text("junk")
+    assert build(tmp_path)
+
+
 def test_one_model_that_fails_does_not_stop_the_rest(tmp_path, gpu):
     write_model(tmp_path, "a", "g (float[N, T] x) => (float[N, T] y) {y = Neg(x)}")
     write_model(tmp_path, "b", two_layers())
     result = run_command("build", tmp_path)
     assert result.returncode == 2
     assert "model 'a'" in result.stderr
+    checked = json.loads(run_command("check", tmp_path, "--json").stdout)["models"]
+    assert [each["status"] for each in checked] == ["needs ranges", "serves"]
     assert "b version 1: built" in result.stdout
     assert "[1..32, 256]" in result.stdout  # the default range of a batch axis
 

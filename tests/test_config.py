@@ -6,10 +6,10 @@ import pytest
 
 from trtserve.config.files import read_settings
 from trtserve.config.model import ModelConfig
-from trtserve.config.server import load_server_config
+from trtserve.config.server import ServerConfig, load_server_config
 from trtserve.errors import ConfigError
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.hub import HubFile
-from trtserve.repository.sources import find, find_all
 
 CLEAN = """\
 strategy: on_profile_change
@@ -153,7 +153,8 @@ def test_sources(tmp_path, source, expected):
         tmp_path / "repo", "b/model.onnx", "c/2/net.onnx", "loose.onnx", ".git/x.onnx", "doc/x"
     )
     make_files(tmp_path, "flat/model.onnx", "flat/y.ONNX", "flat/._y.onnx", "k=v.onnx")
-    assert [(each.name, each.version) for each in find(source, tmp_path)] == expected
+    found = Catalog([], ServerConfig(sources=source), tmp_path / "server.yaml").read_all()
+    assert [(each.name, each.version) for each in found] == expected
 
 
 def test_a_hub_source():
@@ -178,7 +179,7 @@ def test_bad_sources(tmp_path, monkeypatch, sources, message):
     make_files(tmp_path, "notes.txt", "flat/a.onnx", "flat/b.onnx", "bare/config.yaml")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ConfigError, match=message):
-        find_all(sources, load_server_config(None, {}, {}), None)
+        Catalog(sources, ServerConfig(), None).read_all()
 
 
 def test_a_server_config_lays_its_models_over_the_repository(tmp_path):
@@ -186,16 +187,16 @@ def test_a_server_config_lays_its_models_over_the_repository(tmp_path):
     (tmp_path / "repo/a/config.yaml").write_text("contexts: 3\nstrategy: static")
     path = tmp_path / "server.yaml"
     path.write_text("sources: [repo]\nmodels: {a: {contexts: 1}, new: {source: b.onnx}}")
-    a, new = find_all([], load_server_config(path, {}, {}), path)
+    a, new = Catalog([], load_server_config(path, {}, {}), path).read_all()
     assert (a.config.contexts, a.config.strategy) == (1, "static")
     assert new.location == tmp_path / "b.onnx"
 
     path.write_text("sources: [repo]\nmodels: {aa: {contexts: 1}}")
     with pytest.raises(ConfigError, match="Did you mean 'a'"):
-        find_all([], load_server_config(path, {}, {}), path)
+        Catalog([], load_server_config(path, {}, {}), path).read_all()
 
 
 def test_the_example_server_config_finds_the_example_model():
     path = Path(__file__).parents[1] / "configs/default.yaml"
-    (model,) = find_all([], load_server_config(path, {}, {}), path)
+    (model,) = Catalog([], load_server_config(path, {}, {}), path).read_all()
     assert model.name == "all-MiniLM-L6-v2"

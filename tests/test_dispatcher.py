@@ -9,8 +9,8 @@ from harness import write_model
 from trtserve.backends.selection import open_backend
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import find_all
 from trtserve.runtime import trials
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
@@ -35,7 +35,9 @@ class Bench:
             device={"kind": "cpu", "stream_count": 3},
         )
         self.device = Device(open_backend(settings), settings)
-        self.repository = Repository(find_all([str(folder)], settings, None), settings, self.device)
+        self.repository = Repository(
+            Catalog([str(folder)], settings, None).read_all(), settings, self.device
+        )
         self.budget = self.device.budget
         # Not the device's own, which its lanes would take from.
         self.dispatcher = Dispatcher(self.budget, lane_count=3, graph_count=1)
@@ -44,7 +46,7 @@ class Bench:
     def submit(self, name, rows=1):
         model, inputs = self.repository.entries[name].model, {"x": np.ones((rows, WIDTH), "f")}
         self.clock_ns += 1
-        request = Request(inputs, model.fitter.fit(inputs), self.clock_ns, reply=None)
+        request = Request(inputs, self.clock_ns, reply=None, fit=model.fitter.fit(inputs))
         self.dispatcher.submit(model, request)
         return request
 
@@ -58,8 +60,11 @@ class Bench:
 
     def close(self):
         self.dispatcher.trim()
-        self.device.close()
+        for entry in self.repository.entries.values():
+            for model in entry.unpublish():
+                model.close()
         self.repository.close()
+        self.device.close()
 
 
 @pytest.fixture
@@ -68,7 +73,7 @@ def bench(tmp_path):
 
     def start(budget_bytes=100 * MIB, graph=NEGATE, **configs):
         benches.append(Bench(tmp_path, budget_bytes, graph, configs))
-        benches[0].repository.load_all()
+        benches[0].repository.start().result()
         return benches[0]
 
     yield start
@@ -167,7 +172,6 @@ def test_a_switch_that_does_not_fit_waits_for_the_context_that_has_switched(benc
     assert bench.next(1) is None
     bench.finish(running)
     assert bench.finish(bench.next(1)) == [second]
-    assert bench.dispatcher.memory_refusals == 0
 
 
 def test_a_model_whose_context_comes_free_does_not_overtake_a_wait_for_memory(bench):
@@ -217,7 +221,7 @@ def test_steady_traffic_keeps_its_blocks(bench):
     ("config", "purpose"),
     [
         ({"profiles": [{"dims": {"N": [1, 1, 10**6]}}]}, "profile '0' at its largest shapes"),
-        (UP_TO_FOUR | {"strategy": "static", "contexts": 3}, "a static context for profile '0'"),
+        (UP_TO_FOUR | {"strategy": "static", "contexts": 3}, "holding 12.0 MiB of contexts"),
     ],
 )
 def test_a_load_that_does_not_fit_leaves_nothing_held(bench, config, purpose):

@@ -66,6 +66,7 @@ def test_the_example_serves_through_the_tensorrt_backend(device):
     with available(device) as flag, serving(ROOT / "engines", "--device", flag) as server:
         assert_answers_equal_direct_ones(server, tolerance=5e-2)  # a GPU multiplies in TF32
         assert server.metadata(MODEL)["platform"] == "tensorrt_plan"
+        assert server.metadata(MODEL)["batching"]["enabled"]
 
 
 def test_batching_is_off_where_activations_are_quantised_over_the_batch(server):

@@ -80,7 +80,10 @@ def test_tritonclient_reads_health_and_metadata(server):
         assert client.is_model_ready("two", "3")
         assert not client.is_model_ready("two", "1")
         assert not client.is_model_ready("absent")
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert client.get_server_metadata()["extensions"] == [
+            "binary_tensor_data",
+            "model_repository",
+        ]
         metadata = client.get_model_metadata("two", "3")
         with pytest.raises(triton.InferenceServerException) as raised:
             client.get_model_metadata("absent")

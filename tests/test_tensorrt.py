@@ -139,7 +139,7 @@ def test_listed_plugins_are_loaded_before_the_plan(host, gpu, tmp_path):
     with pytest.raises(UnsupportedModelError, match="List its library under `plugins:`"):
         host.start()
     configure(host, {"plugins": "libmine.so"})
-    with pytest.raises(ConfigError, match=r"plugins: 'libmine\.so' is not a file"):
+    with pytest.raises(ConfigError, match=r"plugins: .*libmine\.so can't be read"):
         host.start()
     library = host.folder / "m" / "libmine.so"
     library.write_text("not a library")
@@ -227,7 +227,7 @@ def test_without_nvml_the_driver_gives_the_gauges(host, gpu):
 
 
 @pytest.mark.parametrize("device", ON_CUDA)
-def test_streamed_weights_leave_the_device(host):
+def test_streamed_weights_leave_the_device(host, device):
     shares = {"whole": False, "none": True, "half": "50%"}
     for name, share in shares.items():
         host.add(name, two_layers(), weight_streaming=share, **GRAPHS)
@@ -235,7 +235,8 @@ def test_streamed_weights_leave_the_device(host):
     for name in shares:
         repeat(host, name, 3, times=6)
     whole, none, half = (host.memory(name).weights_bytes for name in shares)
-    assert none <= half <= whole
+    # A real TensorRT keeps whole tensors, and this model has one.
+    assert none < half < whole if device == "double" else none <= half <= whole
     assert none <= whole - WEIGHTS.nbytes / 2
     assert [host.model(name).engine.replays for name in shares] == [True, False, False]
 
@@ -253,7 +254,14 @@ def test_each_recurring_shape_keeps_a_graph_in_a_context_of_its_own(host, gpu):
     assert (gpu.enqueues, gpu.allocations) == (enqueues, allocations)
     assert (gpu.captures, gpu.live_graphs, gpu.live_contexts) == (2, 2, 4)
 
-    repeat(host, "m", 3, times=5)  # the least recently used one goes
+    for count in [1, 2, 3, 4] * 10:  # more shapes than places: those that have one keep it
+        repeat(host, "m", count, times=1)
+    for count in [1, 2, 3, 3, 3] * 10:
+        repeat(host, "m", count, times=1)
+    assert (gpu.captures, gpu.allocations) == (2, allocations)
+
+    for count in [2, 3] * 40:  # the one that is no longer used goes
+        repeat(host, "m", count, times=1)
     assert (gpu.captures, gpu.live_graphs, gpu.live_contexts) == (3, 2, 4)
     launches = gpu.graph_launches
     repeat(host, "m", 2, times=1)
@@ -340,6 +348,37 @@ def test_auto_takes_the_gpu_unless_something_speaks_against_it(host, gpu, caplog
     for settings in ({"device": "cuda:0"}, {"device": "auto", "backend": "tensorrt-rtx"}):
         with pytest.raises(ConfigError, match="cuda:0 can't be used: there is no NVIDIA driver"):
             host.start(**settings)
+
+
+def test_the_batching_check_sends_no_index_that_may_be_out_of_range(host, gpu):
+    graph = "g (int64[N, 4] x) => (float[N, 4] y) <float[2] table = {5, 7}> {y = Gather(table, x)}"
+    host.add("m", graph, profiles=[{"dims": {"N": [1, 2, 9]}}])
+    assert host.start(cache_dir=host.folder / ".cache").model("m").batching.enabled
+    assert gpu.undefined_runs == 0
+
+
+def test_a_budget_for_one_large_block_is_shared_without_reallocating(host, gpu):
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE, batching={"enabled": False})
+    host.start(lanes=1).infer("m", x=rows(2048))
+    host.start(lanes=4, memory_budget=host.memory().committed_bytes * 5 // 4)
+    allocations = gpu.allocations
+    for answer in host.at_once([("m", {"x": rows(2048)})] * 40):
+        assert_right(answer, rows(2048))
+    assert gpu.allocations - allocations < 20
+
+
+def test_a_request_that_was_refused_leaves_no_mark(host, gpu):
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
+    host.start(lanes=1, memory_budget="100MiB").infer("m", x=rows(1))
+    gpu.first_enqueue_bytes = 1 << 30
+    with pytest.raises(OutOfMemoryError, match=r"needs at least 1\.0 GiB"):
+        host.infer("m", x=rows(100))
+    gpu.first_enqueue_bytes = 0
+    repeat(host, "m", 100, times=1)
+    allocations = gpu.allocations
+    repeat(host, "m", 1, times=5)
+    assert gpu.allocations == allocations
+    assert host.model("m").needs.sizes[1].spare_bytes == 0
 
 
 def test_an_input_with_a_default_is_a_weight(host):

@@ -18,6 +18,9 @@ from typing import IO, Any
 
 from trtserve.errors import TrtserveError
 
+# Start-up code, such as a sitecustomize module, may print before the child has its say.
+_START = b"trtserve child messages\n"
+
 
 def call_in_child(
     function: str, *arguments: object, activity: str, environ: Mapping[str, str] | None = None
@@ -38,6 +41,7 @@ def call_in_child(
                 pickle.dump((function, arguments), child.stdin)
                 child.stdin.flush()
                 return _answer(child.stdout)
+            child.stdout.read()
             status = child.wait()
         finally:
             child.kill()
@@ -49,6 +53,9 @@ def call_in_child(
 
 
 def _answer(messages: IO[bytes]) -> Any:
+    for line in messages:
+        if line.endswith(_START):
+            break
     while isinstance(message := pickle.load(messages), logging.LogRecord):
         if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
             logger.handle(message)
@@ -61,6 +68,7 @@ class _Parent:
     def __init__(self) -> None:
         self._pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+        self._pipe.write(_START)
         self._lock = threading.Lock()
 
     def put_nowait(self, message: object) -> None:

@@ -1,5 +1,6 @@
 """Every error that a user or a caller is shown, with the statuses that it maps to."""
 
+from collections.abc import Mapping
 from typing import Self
 
 
@@ -27,6 +28,8 @@ class UnsupportedModelError(ConfigError):
 
 class NeedsRangesError(ConfigError):
     """The model has dynamic axes that its config doesn't bound, and the backend needs that."""
+
+    shape_tensors: Mapping[str, int] = {}  # those that lack ranges, with how many values each has
 
 
 class InvalidRequestError(TrtserveError):
@@ -63,6 +66,8 @@ class QueueTimeoutError(UnavailableError):
 
 class OutOfMemoryError(UnavailableError):
     """The budget, or the device itself, has no room."""
+
+    needed_bytes = 0  # where the budget has refused
 
 
 class DeviceLostError(UnavailableError):

@@ -11,6 +11,7 @@ for _power, _prefix in enumerate("kmgt", start=1):
     _BYTES_PER_UNIT |= dict.fromkeys((_prefix, f"{_prefix}i", f"{_prefix}ib"), 1024**_power)
 
 _NS_PER_UNIT = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
+_NS_PER_UNIT |= {"m": _NS_PER_UNIT["min"], "h": 3600 * 10**9}
 
 
 def parse_size_bytes(text: str) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
@@ -13,13 +14,16 @@ from trtserve import __version__
 from trtserve.api import schemas
 from trtserve.api.inference import InferenceRoute, error_response
 from trtserve.api.openapi import add_inference
+from trtserve.api.repository_routes import add_repository_routes
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.metrics.collector import ServerCollector
 from trtserve.repository.memory_report import MemoryReport, memory_report
 from trtserve.repository.repository import Repository
+from trtserve.runtime.batching_check import Batching
 from trtserve.tensors import TensorSpec
 
 _METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_UNCHECKED = Batching(False, "it is checked when the model first loads")
 
 
 class _DescribedApp(FastAPI):
@@ -43,6 +47,7 @@ def create_app(repository: Repository, max_request_bytes: int) -> ASGIApp:
     )
     _add_server_routes(app, repository)
     _add_model_routes(app, repository)
+    add_repository_routes(app, repository, max_request_bytes)
     _add_memory_routes(app, repository)
     return InferenceRoute(repository, max_request_bytes, other_routes=app)
 
@@ -54,7 +59,7 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
 
     @app.get("/v2/health/ready")
     async def ready() -> schemas.Ready:
-        """400, as in Triton, until every model has loaded."""
+        """400, as in Triton, until the loads at start-up have ended."""
         if not repository.is_ready:
             raise InvalidRequestError("the server is not ready: models are loading")
         return schemas.Ready()
@@ -63,35 +68,47 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
     @app.get("/v2/", include_in_schema=False)
     async def server_metadata() -> schemas.ServerMetadata:
         return schemas.ServerMetadata(
-            name="trtserve", version=__version__, extensions=["binary_tensor_data"]
+            name="trtserve",
+            version=__version__,
+            extensions=["binary_tensor_data", "model_repository"],
         )
 
 
 def _add_model_routes(app: FastAPI, repository: Repository) -> None:
-    def metadata(name: str, version: str | None) -> schemas.ModelMetadata:
-        entry = repository.find(name, version)
-        model = entry.ready_model(version)
+    async def metadata(name: str, version: str | None) -> schemas.ModelMetadata:
+        entry = repository.find(name)
+        source = entry.source(version)
+        entry.require_available(version)
+        if model := entry.models.get(source.version):
+            signature, batching = model.signature, model.batching
+        else:
+            signature = await run_in_threadpool(repository.signature, entry, source)
+            prepared = entry.prepared.get(source.version)
+            batching = prepared.measured.batching if prepared and prepared.measured else _UNCHECKED
         return schemas.ModelMetadata(
             name=name,
-            versions=[entry.source.version],
+            versions=list(entry.sources),
             platform=repository.device.backend.capabilities.platform,
-            inputs=_tensors(model.signature.required_inputs),
-            optional_inputs=_tensors(spec for spec in model.signature.inputs if spec.optional),
-            outputs=_tensors(model.signature.outputs),
-            batching=schemas.BatchingMetadata(**vars(model.batching)),
+            inputs=_tensors(signature.required_inputs),
+            optional_inputs=_tensors(spec for spec in signature.inputs if spec.optional),
+            outputs=_tensors(signature.outputs),
+            batching=schemas.BatchingMetadata(**vars(batching)),
         )
 
     def readiness(name: str, version: str | None) -> schemas.ModelReady:
-        repository.find(name, version).ready_model(version)
+        """A model that loads on demand is ready: clients ask this before their first request."""
+        entry = repository.find(name)
+        entry.source(version)
+        entry.require_available(version)
         return schemas.ModelReady(name=name)
 
     @app.get("/v2/models/{name}")
     async def model_metadata(name: str) -> schemas.ModelMetadata:
-        return metadata(name, None)
+        return await metadata(name, None)
 
     @app.get("/v2/models/{name}/versions/{version}")
     async def version_metadata(name: str, version: str) -> schemas.ModelMetadata:
-        return metadata(name, version)
+        return await metadata(name, version)
 
     @app.get("/v2/models/{name}/ready")
     async def model_ready(name: str) -> schemas.ModelReady:
@@ -112,6 +129,12 @@ def _add_memory_routes(app: FastAPI, repository: Repository) -> None:
     def memory() -> MemoryReport:
         """Who holds each device's memory."""
         return memory_report(repository)
+
+    @app.post("/v2/memory/trim")
+    def trim() -> schemas.Trimmed:
+        """Gives idle pool blocks and buffers back to the device. No model is unloaded."""
+        with repository.device.backend.stream():
+            return schemas.Trimmed(freed_bytes=repository.device.trim())
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:

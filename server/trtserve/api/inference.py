@@ -21,8 +21,8 @@ from trtserve.errors import (
 from trtserve.protocol.json_data import show
 from trtserve.protocol.request import HEADER_LENGTH, decode_request
 from trtserve.protocol.response import encode_response
-from trtserve.repository.repository import Entry, Repository
-from trtserve.scheduling.model import Model
+from trtserve.repository.entry import Entry
+from trtserve.repository.repository import Repository
 from trtserve.scheduling.queue import Answer
 
 logger = logging.getLogger(__name__)
@@ -63,14 +63,15 @@ class InferenceRoute:
     async def _respond(
         self, name: str, version: str | None, scope: Scope, receive: Receive
     ) -> tuple[int, Headers, bytes]:
-        stats, model = self._repository.unknown_stats, None
+        stats, is_its_own = self._repository.unknown_stats, False
         try:
-            entry = self._repository.find(name, version)
-            stats = entry.stats
-            model = entry.ready_model(version)
-            return await self._infer(entry, model, scope, receive)
+            entry = self._repository.find(name)
+            stats = entry.stats[entry.source(version).version]
+            entry.require_available(version)
+            is_its_own = True
+            return await self._infer(entry, version, scope, receive)
         except TrtserveError as error:
-            failure = error.within(f"model '{name}'") if model else error.with_traceback(None)
+            failure = error.within(f"model '{name}'") if is_its_own else error.with_traceback(None)
         except Exception:
             logger.exception("model %r: a request failed", name)
             failure = TrtserveError("the request failed; the server's log has the cause")
@@ -78,24 +79,26 @@ class InferenceRoute:
         return failure.http_status, *error_response(failure)
 
     async def _infer(
-        self, entry: Entry, model: Model, scope: Scope, receive: Receive
+        self, entry: Entry, version: str | None, scope: Scope, receive: Receive
     ) -> tuple[int, Headers, bytes]:
         started_ns = time.monotonic_ns()
         headers = dict(scope["headers"])
         body = await self._read_body(headers, receive)
         request = decode_request(body, headers.get(_HEADER_LENGTH))
         del body  # once decoded, JSON text needn't wait in the queue too
-        if request.outputs:
-            model.fitter.check_outputs(request.outputs)
-        device = self._repository.device
-        answer = await device.infer(model, request.inputs, request.timeout_us * 1000)
+        queued = self._repository.infer(
+            entry, request.inputs, version, request.outputs or (), request.timeout_us * 1000
+        )
+        answer = await queued.reply
+        model = queued.model
+        assert model is not None
 
         explanation = _explain(answer) if request.explain else None
         body, json_bytes = encode_response(
-            model.name, entry.source.version, request, answer.outputs, explanation
+            model.name, model.version, request, answer.outputs, explanation
         )
         request_ns = time.monotonic_ns() - started_ns
-        entry.stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
+        model.stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
         if json_bytes is None:
             return 200, [_JSON], body
         return 200, [_BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)], body

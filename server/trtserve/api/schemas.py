@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from trtserve.profiles import Strategy
+from trtserve.repository.entry import State
 from trtserve.tensors import DTYPES
 
 _DATATYPE = Field(json_schema_extra={"enum": list(DTYPES)})
@@ -52,6 +53,27 @@ class ModelMetadata(BaseModel):
     optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
     outputs: list[TensorMetadata]
     batching: BatchingMetadata
+
+
+class IndexRequest(BaseModel):
+    ready: bool = False
+
+
+class IndexRow(BaseModel):
+    """A model that has never been loaded has only its name."""
+
+    name: str
+    version: str | None = None
+    state: State | None = None
+    reason: str | None = None
+
+
+class ControlRequest(BaseModel):
+    parameters: dict[str, Any] | None = None
+
+
+class Trimmed(BaseModel):
+    freed_bytes: int
 
 
 class TensorParameters(BaseModel):

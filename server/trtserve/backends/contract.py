@@ -36,7 +36,9 @@ class Capabilities:
     strategies: frozenset[Strategy]
     device_kind: Literal["cpu", "cuda"]
     needs_ranges: bool = False  # every dynamic axis must be bounded
+    checks_values: bool = True  # an index out of range fails the run
     knows_needs: bool = False  # a context tells what a run needs before it does any work
+    switch_holds_both: bool = False  # the new block may be made before the old one is freed
     load_slack_bytes: int = 0  # to reserve besides, at load, for what it allocates unannounced
 
 

@@ -1,12 +1,13 @@
 """Reads an ONNX file's signature, its operators and the names of its external weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import ModelFile
+from trtserve.backends.onnx_skim import read_without_weights
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.tensors import DATATYPES, Axis, Signature, TensorSpec
 
@@ -21,7 +22,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read_onnx_file(path: Path) -> ModelFile:
-    model = _parse(path)
+    model = _parse(path, read_without_weights)
     if not all(output.type.WhichOneof("value") for output in model.graph.output):
         model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
@@ -42,7 +43,7 @@ def read_onnx_file(path: Path) -> ModelFile:
 
 def without_useless_axis_names(path: Path) -> bytes:
     """The model, with its external weights left where they are."""
-    model = _parse(path)
+    model = _parse(path, Path.read_bytes)
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         for dim in value.type.tensor_type.shape.dim:
             if _axis(dim) == Axis(None, None):
@@ -51,9 +52,9 @@ def without_useless_axis_names(path: Path) -> bytes:
     return content
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path, read: Callable[[Path], bytes]) -> onnx.ModelProto:
     try:
-        content = path.read_bytes()
+        content, size_bytes = read(path), path.stat().st_size
     except OSError as error:
         raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
     if content.startswith(b"version https://git-lfs"):
@@ -64,7 +65,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not model.graph.output:
         raise ConfigError(
-            f"{path}: is not an ONNX model, or is cut short ({len(content)} bytes). "
+            f"{path}: is not an ONNX model, or is cut short ({size_bytes} bytes). "
             "Export or download it again"
         )
     return model

@@ -48,8 +48,8 @@ def _choose(config: ServerConfig, cpu_model: str | None, *, will_run: bool) -> "
             return choose_gpu(config, needs_gpu=will_run or kind == "cuda", needs_pycuda=will_run)
         except ConfigError as error:
             raise ConfigError(
-                f"device {device} can't be used: {error}. `trtserve doctor` lists all that is "
-                "missing. Use --device cpu for ONNX Runtime on the CPU"
+                f"device {device} can't be used: {error}. Use --device cpu for "
+                "ONNX Runtime on the CPU"
             ) from None
     if cpu_model:
         logger.info("device auto: chose the CPU, because model '%s' asks for it", cpu_model)

@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager, closing, nullcontext
 
 from trtserve.backends.contract import Compiler, MakeRoom
 from trtserve.backends.selection import open_compiler
-from trtserve.cli.summary import describe_ranges, table
+from trtserve.cli.summary import describe_ranges
+from trtserve.cli.tables import table
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError, TrtserveError
-from trtserve.repository.loader import compile_source
+from trtserve.repository.compiling import compile_source
 from trtserve.repository.sources import ModelSource, first_for_cpu
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import CompiledModel
@@ -18,11 +19,12 @@ from trtserve.units import format_size, parse_share_bytes
 logger = logging.getLogger(__name__)
 
 
-def build(sources: Sequence[ModelSource], config: ServerConfig) -> int:
+def build(sources: Sequence[ModelSource], config: ServerConfig, *, is_forced: bool) -> int:
     """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
     status = 0
     compiler = open_compiler(config, first_for_cpu(sources))
-    with closing(compiler), closing(BuildCache(config.cache_dir, may_stand_in=False)) as cache:
+    cache = BuildCache(config.cache_dir, may_stand_in=False, is_fresh=is_forced)
+    with closing(compiler), closing(cache):
         for source in sources:
             try:
                 model = compile_source(source, config, compiler, cache, room_of(compiler, config))
@@ -61,7 +63,7 @@ def _describe(source: ModelSource, model: CompiledModel, compiler: Compiler) -> 
     sizes = (
         model.description.activation_bytes if model.description else [None] * len(recipe.profiles)
     )
-    rows = [("profile", "input shapes", "largest run")]
+    rows = [("profile", "input shapes", "activation")]
     rows += [
         (
             profile.name,

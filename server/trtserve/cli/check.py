@@ -1,27 +1,25 @@
 """`trtserve check`: validates what `serve` would be given, and prints it as understood."""
 
-import io
 import json
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from trtserve.backends.contract import Compiler
 from trtserve.backends.selection import open_compiler
 from trtserve.cli.build import room_of
-from trtserve.cli.summary import describe_ranges, table
-from trtserve.config.files import read_document, read_settings
+from trtserve.cli.summary import describe_ranges
+from trtserve.cli.tables import table
+from trtserve.config.files import read_document, read_settings, to_yaml
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig, load_server_config
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
-from trtserve.repository.loader import compile_source
+from trtserve.repository.catalog import Catalog
+from trtserve.repository.compiling import compile_source
 from trtserve.repository.sources import (
     CONFIG_NAMES,
     ModelSource,
-    find_all,
     first_for_cpu,
     holds_model,
 )
@@ -29,7 +27,11 @@ from trtserve.runtime.cache import BuildCache
 from trtserve.tensors import TensorSpec
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
-_STATUSES = {UnsupportedModelError: "unsupported", NeedsRangesError: "needs ranges"}
+_STATUSES: dict[type[TrtserveError], str] = {
+    ConfigError: "invalid",
+    UnsupportedModelError: "unsupported",
+    NeedsRangesError: "needs ranges",
+}
 
 Report = dict[str, Any]
 
@@ -54,18 +56,18 @@ def _check_target(
     if path.suffix.lower() in _CONFIG_SUFFIXES and "://" not in target:
         if _is_server_config(path):
             config = load_server_config(path, flags, environ)
-            report, text = _check_models(find_all([], config, path), config)
+            report, text = _check_models(Catalog([], config, path).read_all(), config)
             settings = config.model_dump(mode="json", by_alias=True)
-            return report | {"config": settings}, f"{_yaml(settings)}\n\n{text}".strip()
+            return report | {"config": settings}, f"{to_yaml(settings)}\n\n{text}".strip()
         model_config = read_settings(path, ModelConfig)
         if path.name not in CONFIG_NAMES or not (model_config.source or holds_model(path.parent)):
             settings = model_config.model_dump(mode="json", by_alias=True)
             note = "# Valid on its own. Names and shapes are checked when it lies beside its model."
-            return {"valid": True, "config": settings}, f"{note}\n{_yaml(settings)}"
+            return {"valid": True, "config": settings}, f"{note}\n{to_yaml(settings)}"
         target = str(path.parent)
 
     config = load_server_config(None, flags, environ)
-    if not (sources := find_all([target], config, None)):
+    if not (sources := Catalog([target], config, None).read_all()):
         raise ConfigError(f"{target}: holds no models. Expected NAME/1/model.onnx, or NAME.onnx")
     return _check_models(sources, config)
 
@@ -94,8 +96,8 @@ def _check_model(
     title = f"{source.name} version {source.version}"
     try:
         compiled = compile_source(source, config, compiler, cache, room_of(compiler, config))
-    except ConfigError as error:
-        status = _STATUSES.get(type(error), "invalid")
+    except TrtserveError as error:
+        status = _STATUSES.get(type(error), "failed")
         return report | {"status": status, "error": str(error)}, f"{title}: {status}\n    {error}"
 
     signature = compiled.recipe.signature
@@ -134,9 +136,3 @@ def _tensor_row(role: str, spec: TensorSpec) -> tuple[str, str, str, str]:
     ]
     shape = "any shape" if spec.axes is None else f"[{', '.join(sizes)}]"
     return role, spec.name, spec.datatype, shape + (", optional" if spec.optional else "")
-
-
-def _yaml(settings: Report) -> str:
-    text = io.StringIO()
-    YAML().dump(settings, text)
-    return text.getvalue().rstrip()

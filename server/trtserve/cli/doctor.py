@@ -30,15 +30,15 @@ def doctor(config: ServerConfig) -> bool:
 
     print("\nSelf-test", flush=True)
     try:
-        is_sound = _test(config)
+        is_sound, scope = _test(config)
     except TrtserveError as error:
         _print_row("FAILED", str(error))
-        is_sound = False
-    print(f"\n{'All checks passed' if is_sound else 'Not all checks passed'}.")
+        is_sound, scope = False, ""
+    print(f"\n{'All checks passed' if is_sound else 'Not all checks passed'}{scope}.")
     return is_sound
 
 
-def _test(config: ServerConfig) -> bool:
+def _test(config: ServerConfig) -> tuple[bool, str]:
     # Why `auto` chose what it did belongs in the report.
     reasons = logging.getLogger("trtserve.backends.selection")
     handler = logging.StreamHandler(sys.stdout)
@@ -66,7 +66,8 @@ def _test(config: ServerConfig) -> bool:
             verdict = {True: "ok", False: "FAILED", None: "unsure"}[check.has_passed]
             _print_row(check.name, f"{verdict}: {check.detail}")
             verdicts.append(check.has_passed)
-    return False not in verdicts
+    scope = " on the CPU. No GPU was tested" if library.device_kind == "cpu" else f" on {info.id}"
+    return False not in verdicts, scope
 
 
 def _print_row(subject: str, text: str) -> None:

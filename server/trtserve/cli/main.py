@@ -14,7 +14,7 @@ from trtserve.errors import ConfigError, TrtserveError
 
 if TYPE_CHECKING:
     from trtserve.config.server import ServerConfig
-    from trtserve.repository.sources import ModelSource
+    from trtserve.repository.catalog import Catalog
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,12 @@ It takes the settings of `serve`, so that one command line or config does for bo
 example, which needs no GPU:
   trtserve build engines --backend tensorrt-rtx
 """
+_PLAN_EPILOG = f"""{_SOURCES}
+It takes the settings of `serve`, and loads each model in turn on the device to measure it.
+
+example:
+  trtserve plan engines --memory-budget 512MiB --streams 2
+"""
 # Each flag's placeholder and help. Values stay text here: config/server.py checks them.
 _SETTINGS = {
     "host": ("ADDRESS", "where to listen (default: 127.0.0.1)"),
@@ -62,6 +68,12 @@ _SETTINGS = {
         "N",
         "lanes: how many batches run at once (default: 4; on a CPU at most its cores)",
     ),
+    "load": (
+        "MODE",
+        "all: at start-up; on-demand: at the first request, evicting as needed; explicit: at the "
+        "load call (default: all)",
+    ),
+    "idle_timeout": ("TIME", "with on-demand, unload a model unused for this long, such as 10min"),
     "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
@@ -90,27 +102,27 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.serve import serve
 
-    serve(*_sources_and_config("serve", arguments, flags))
+    serve(*_catalog_and_config("serve", arguments, flags))
     return 0
 
 
 def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.build import build
 
-    sources, config = _sources_and_config("build", arguments, flags)
+    catalog, config = _catalog_and_config("build", arguments, flags)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        return build(sources, config)
+        return build(catalog.read_all(), config, is_forced=arguments.force)
     except KeyboardInterrupt:
         logger.error("interrupted. The models that were finished stay in the cache")
         return _INTERRUPTED_STATUS
 
 
-def _sources_and_config(
+def _catalog_and_config(
     command: str, arguments: argparse.Namespace, flags: dict[str, str | None]
-) -> "tuple[list[ModelSource], ServerConfig]":
+) -> "tuple[Catalog, ServerConfig]":
     from trtserve.config.server import load_server_config
-    from trtserve.repository.sources import find_all
+    from trtserve.repository.catalog import Catalog
 
     config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
     config_path = Path(config_path) if config_path else None
@@ -120,7 +132,21 @@ def _sources_and_config(
         raise ConfigError(
             f"there is nothing to {command}. Name a SOURCE: see `trtserve {command} --help`"
         )
-    return find_all(arguments.sources, config, config_path), config
+    return Catalog(arguments.sources, config, config_path), config
+
+
+def _plan(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.plan import plan
+
+    catalog, config = _catalog_and_config("plan", arguments, flags)
+    return 0 if plan(catalog.read_all(), config, arguments.json) else 1
+
+
+def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.status import status
+
+    status(arguments.url)
+    return 0
 
 
 def _doctor(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
@@ -158,7 +184,12 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = add_command("serve", "Serve models over HTTP.", _SERVE_EPILOG)
     build = add_command("build", "Compile models into the cache ahead of time.", _BUILD_EPILOG)
-    for command, run in ((serve, _serve), (build, _build)):
+    build.add_argument("--force", action="store_true", help="build even what is in the cache")
+    plan = add_command(
+        "plan", "Say whether the models fit, and what each strategy would cost.", _PLAN_EPILOG
+    )
+    plan.add_argument("--json", action="store_true", help="print only JSON")
+    for command, run in ((serve, _serve), (build, _build), (plan, _plan)):
         command.set_defaults(run=run)
         command.add_argument("sources", nargs="*", metavar="SOURCE", help="the models; see below")
         command.add_argument("--config", metavar="FILE", help="a server config, in YAML")
@@ -177,6 +208,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     doctor.set_defaults(run=_doctor)
     _add_settings(doctor, ["device", "backend"])
+
+    status = add_command("status", "Show who holds a running server's memory.", "")
+    status.set_defaults(run=_status)
+    status.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
     return parser
 
 

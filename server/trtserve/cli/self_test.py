@@ -15,10 +15,10 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
 from trtserve.profiles import Strategy
+from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.repository.sources import ModelSource
 from trtserve.scheduling.device import Device
-from trtserve.scheduling.model import Model
 from trtserve.tensors import Array
 from trtserve.units import format_size
 
@@ -45,14 +45,14 @@ def run_self_test(backend: Backend, config: ServerConfig) -> Iterator[Check]:
         config = config.model_copy(update={"cache_dir": Path(folder)})
         sources = _sources(path, with_graphs=backend.capabilities.device_kind == "cuda")
         with _serving(sources, config, backend) as repository:
-            for name, entry in repository.entries.items():
-                yield _check_answers(name, repository.device, entry.ready_model(None), cases)
+            for entry in repository.entries.values():
+                yield _check_answers(repository, entry, cases)
 
         # A second time: what the libraries set up once, such as kernels, is now in the baseline.
         before = backend.gauges()
         with _serving(sources, config, backend) as repository:
             for name, entry in repository.entries.items():
-                check = _check_answers(name, repository.device, entry.ready_model(None), cases)
+                check = _check_answers(repository, entry, cases)
                 if not check.has_passed:
                     yield check._replace(name="after a reload", detail=f"{name}: {check.detail}")
             books = repository.device.budget.ledger.device.committed
@@ -101,16 +101,18 @@ def _serving(
     device = Device(backend, config)
     repository = Repository(sources, config, device)
     try:
-        repository.load_all()
+        repository.start().result()
         yield repository
     finally:
-        device.close()
         repository.close()
+        device.close()
 
 
-def _check_answers(name: str, device: Device, model: Model, cases: list[Case]) -> Check:
+def _check_answers(repository: Repository, entry: Entry, cases: list[Case]) -> Check:
+    name = entry.name
+
     async def count_wrong() -> int:
-        replies = [device.infer(model, {"x": x}) for x, _ in cases]
+        replies = [repository.infer(entry, {"x": x}).reply for x, _ in cases]
         answers = await asyncio.gather(*replies, return_exceptions=True)
         wrong = 0
         for answer, (_, y) in zip(answers, cases, strict=True):

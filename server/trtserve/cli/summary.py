@@ -1,9 +1,10 @@
 """Models and profiles as tables, for the start-up summary and for `check`."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict
 
+from trtserve.cli.tables import table
+from trtserve.config.server import ServerConfig
 from trtserve.profiles import Profile
 from trtserve.repository.memory_report import ModelMemory, memory_report
 from trtserve.repository.repository import Repository
@@ -14,12 +15,15 @@ from trtserve.units import format_size
 logger = logging.getLogger(__name__)
 
 
-def log_summary(repository: Repository, url: str) -> None:
+def log_summary(repository: Repository, config: ServerConfig, url: str) -> None:
     report = memory_report(repository)
     for memory in report.models:
-        model = repository.entries[memory.model].ready_model(None)
-        fields = asdict(memory) | {"batching": asdict(model.batching)}
-        logger.info("%s", _describe_model(model, memory), extra={"fields": fields})
+        if model := repository.entries[memory.model].models.get(memory.version):
+            fields = asdict(memory) | {"batching": asdict(model.batching)}
+            logger.info("%s", _describe_model(model, memory), extra={"fields": fields})
+    if config.load != "all":
+        when = "its first request" if config.load == "on-demand" else "its load call"
+        logger.info("found %d models; each loads at %s", len(repository.entries), when)
     for device in report.devices:
         logger.info(
             "device %s: %s committed, of a budget of %s",
@@ -41,12 +45,6 @@ def describe_ranges(signature: Signature, profile: Profile) -> str:
     if len(names) == 1:
         return next(iter(names))
     return "; ".join(f"{', '.join(inputs)} {ranges}" for ranges, inputs in names.items())
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(f"    {line}" for line in lines)
 
 
 def _describe_model(model: Model, memory: ModelMemory) -> str:

@@ -1,6 +1,7 @@
 """Reads YAML (and so JSON) into settings. Every fault is reported with its file, line and key."""
 
 import codecs
+import io
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,14 @@ def read_document(path: Path) -> dict[Any, Any]:
     if not isinstance(document, dict):
         raise ConfigError(f"{path}: expected lines of `key: value`")
     return document
+
+
+def to_yaml(settings: object) -> str:
+    """Innermost lists and maps go on one line, as people write them."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.default_flow_style, yaml.width = None, 100
+    yaml.dump(settings, text)
+    return text.getvalue().rstrip()
 
 
 def validate(data: object, schema: type[S], place: Callable[[KeyPath], str]) -> S:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from trtserve.config.fields import (
     AnyCase,
@@ -37,10 +37,21 @@ def _auto_or_boolean(value: object) -> object:
     return words.get(value, value) if isinstance(value, str) else value
 
 
+def _versions(value: object) -> str | tuple[int, ...]:
+    if (word := str(value).strip().lower()) in ("latest", "all"):
+        return word
+    words = [str(each).strip() for each in (value if isinstance(value, list | tuple) else [value])]
+    if not words or not all(each.isdecimal() and int(each) for each in words):
+        raise ValueError(f"got {value!r}, expected latest, all, or a list of version numbers")
+    return tuple(sorted(set(map(int, words))))
+
+
 def _resident_share(value: object) -> object:
     value = _auto_or_boolean(value.strip().lower() if isinstance(value, str) else value)
     if value is None or isinstance(value, bool):
         return "0" if value else None
+    if isinstance(value, int | float) and value:
+        raise ValueError(f"got {value}, expected a size or a share with its unit: 2GiB, 50%")
     parse_share_bytes(str(value), whole_bytes=0)
     return str(value)
 
@@ -97,6 +108,7 @@ class EngineOptions(Settings):
 
 class ModelConfig(Settings):
     source: str | None = None
+    versions: Annotated[str | tuple[int, ...], PlainValidator(_versions)] = "latest"
     device: Annotated[Literal["cpu"], AnyCase] | None = None
     strategy: StrategyName | None = None
     contexts: Count | None = None

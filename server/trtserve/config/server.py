@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from trtserve.config.fields import (
     AnyCase,
     Count,
+    DurationNs,
     Natural,
     OneOrMany,
     Settings,
@@ -19,6 +20,7 @@ from trtserve.config.fields import (
 )
 from trtserve.config.files import read_settings, validate
 from trtserve.config.model import ModelConfig
+from trtserve.errors import ConfigError
 from trtserve.profiles import Strategy
 from trtserve.units import parse_share_bytes
 
@@ -39,6 +41,10 @@ def _budget(text: str) -> str:
     if not parse_share_bytes(text, whole_bytes=1 << 40):
         raise ValueError(f"got {text!r}, expected more than zero")
     return text
+
+
+def _hyphenated(value: object) -> object:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
 def _expand_home(path: Path) -> Path:
@@ -68,6 +74,8 @@ class ServerConfig(Settings):
     ) = None
     strategy: StrategyName = Strategy.USER_MANAGED
     memory_budget: Annotated[str, AfterValidator(_budget)] | None = None
+    load: Annotated[Literal["all", "on-demand", "explicit"], BeforeValidator(_hyphenated)] = "all"
+    idle_timeout_ns: DurationNs = Field(default=0, alias="idle_timeout")  # 0: none
     max_request_bytes: SizeBytes = Field(default=64 << 20, alias="max_request_size")
     cache_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
         default_factory=lambda: user_cache_path("trtserve")
@@ -96,6 +104,8 @@ def load_server_config(
         # Kubernetes sets TRTSERVE_PORT=tcp://... for a Service of that name.
         elif (value := environ.get(variable)) and not re.match(r"(tcp|udp|sctp)://", value):
             config = _override(config, flag, value, origin=variable)
+    if config.idle_timeout_ns and config.load != "on-demand":
+        raise ConfigError("--idle-timeout needs --load on-demand, which brings a model back")
     return config
 
 

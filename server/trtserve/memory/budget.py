@@ -5,6 +5,7 @@ Any thread may reserve. A reservation or a block is used by one thread at a time
 
 import threading
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol, Self
 
 from trtserve.errors import OutOfMemoryError
@@ -51,10 +52,14 @@ class Budget:
             f"{format_size(size)} ({size} bytes)"
             for size in (needed_bytes, max(free_bytes, 0), self.limit_bytes)
         )
-        return OutOfMemoryError(
+        error = OutOfMemoryError(
             f"{purpose} needs at least {needed}, but only {free} of the memory budget of {limit} "
-            "can be freed for it. Raise --memory-budget, or serve fewer models, contexts or rows"
+            "can be freed for it. Raise --memory-budget, or need less: the user_managed strategy, "
+            "fewer contexts, a smaller profile or request, or fewer models loaded at once. "
+            "`trtserve plan` shows what each costs"
         )
+        error.needed_bytes = needed_bytes
+        return error
 
     def _give_back(self, size_bytes: int) -> None:
         with self._lock:
@@ -135,9 +140,22 @@ class Reservation:
         return block
 
 
+class Span(Enum):
+    """How long a load holds what it reserves."""
+
+    RUN = auto()
+    BUILD = auto()
+    KEPT = auto()  # until the model is unloaded
+
+
 class Reserve(Protocol):
     def __call__(
-        self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
+        self,
+        owner: Account,
+        purpose: str,
+        least_bytes: int,
+        wanted_bytes: int = 0,
+        span: Span = Span.KEPT,
     ) -> Reservation:
         """How a load gets memory: at least `least_bytes`, and up to `wanted_bytes` if it is there.
 

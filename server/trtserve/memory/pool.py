@@ -1,13 +1,18 @@
 """A pool: one block for each lane, shared by every model that the lane runs."""
 
+from collections.abc import Iterable
+
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Account, Kind, Ledger
 
+# Enough that mixed traffic keeps its large block, and few enough that a rare one soon goes.
+_RUNS_UNTIL_OVERSIZED = 64
+
 
 class Pool:
-    """A lane's block only grows, so that its address stays put under steady traffic.
+    """A lane's block is replaced only when it must be, so its address stays put under traffic.
 
-    It has no lock: a running lane alone touches its block, and the dispatcher touches only
+    It has no lock: a running lane alone changes its block, and the dispatcher changes only
     the blocks of idle lanes.
     """
 
@@ -15,11 +20,18 @@ class Pool:
         self.kind = kind
         self.account = Account(ledger.device)
         self._blocks: list[Block | None] = [None] * lane_count
+        self._small_runs = [0] * lane_count  # in a row, that needed under half of the block
+
+    def size_bytes(self, lane: int) -> int:
+        block = self._blocks[lane]
+        return block.size_bytes if block else 0
 
     def growth_bytes(self, lane: int, size_bytes: int) -> int:
         """What must be reserved before the lane can have a block of this size."""
-        block = self._blocks[lane]
-        return max(size_bytes - block.size_bytes, 0) if block else size_bytes
+        return max(size_bytes - self.size_bytes(lane), 0)
+
+    def is_oversized(self, lane: int) -> bool:
+        return self._small_runs[lane] >= _RUNS_UNTIL_OVERSIZED
 
     def block(self, lane: int, size_bytes: int, reservation: Reservation) -> Block:
         """The lane's block, replaced first if it is smaller than `size_bytes`."""
@@ -28,9 +40,20 @@ class Pool:
             self.trim(lane, into=reservation)
             block = reservation.allocate(size_bytes, self.kind, owner=self.account)
             self._blocks[lane] = block
+        is_small = 2 * size_bytes < block.size_bytes
+        self._small_runs[lane] = self._small_runs[lane] + 1 if is_small else 0
         return block
 
+    def trade_up(self, lane: int, size_bytes: int, idle_lanes: Iterable[int]) -> None:
+        """If its block is too small, swaps it for the smallest of theirs that isn't."""
+        if self.growth_bytes(lane, size_bytes):
+            large = (each for each in idle_lanes if not self.growth_bytes(each, size_bytes))
+            other = min(large, key=self.size_bytes, default=lane)
+            self._blocks[lane], self._blocks[other] = self._blocks[other], self._blocks[lane]
+            runs = self._small_runs
+            runs[lane], runs[other] = runs[other], runs[lane]
+
     def trim(self, lane: int, into: Reservation | None = None) -> None:
-        block, self._blocks[lane] = self._blocks[lane], None
+        block, self._blocks[lane], self._small_runs[lane] = self._blocks[lane], None, 0
         if block:
             block.free(into)

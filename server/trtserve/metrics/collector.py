@@ -1,5 +1,6 @@
 """Every metric, worked out at scrape time from the ledger and the models' counts."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -14,9 +15,9 @@ from prometheus_client.registry import Collector
 
 from trtserve import __version__
 from trtserve.repository.memory_report import MemoryReport, memory_report
-from trtserve.repository.repository import Entry, Repository
+from trtserve.repository.repository import Repository
 from trtserve.repository.sources import UNKNOWN_MODEL
-from trtserve.scheduling.stats import Histogram
+from trtserve.scheduling.stats import Histogram, ModelStats
 
 Labels = tuple[str, ...]
 
@@ -87,11 +88,15 @@ class ServerCollector(Collector):
 
     def _models(self) -> Iterator[Metric]:
         repository = self._repository
-        entries: dict[Labels, Entry] = {
-            (name, entry.source.version): entry for name, entry in repository.entries.items()
+        entries = list(repository.entries.values())
+        stats: dict[Labels, ModelStats] = {
+            (entry.name, version): each
+            for entry in entries
+            for version, each in entry.stats.items()
         }
-        stats = {labels: entry.stats for labels, entry in entries.items()}
-        loaded = {labels: entry.model for labels, entry in entries.items() if entry.model}
+        loaded = {
+            (each.name, each.version): each for entry in entries for each in entry.models.values()
+        }
 
         outcomes = {
             (*labels, outcome): count
@@ -99,18 +104,25 @@ class ServerCollector(Collector):
             for outcome, count in each.outcomes.items()
         }
         yield _counter("requests", "Inference requests.", (*_MODEL, "outcome"), outcomes)
-        runs = {
-            (repository.device.info.id, *labels, profile.name, profile.strategy): model.stats.runs[
-                profile.name
-            ]
+        device_id = repository.device.info.id
+        runs: dict[Labels, int] = {
+            (device_id, *labels, profile.name, str(profile.strategy)): 0
             for labels, model in loaded.items()
             for profile in model.profiles
         }
+        runs |= {
+            (device_id, *labels, *profile): count
+            for labels, each in stats.items()
+            for profile, count in list(each.runs.items())
+        }
         yield _counter("runs", "Runs that gave outputs.", _PROFILE, runs)
-        ready = {labels: int(labels in loaded) for labels in entries}
-        yield _gauge("model_ready", "1 if it serves.", _MODEL, ready)
-        depths = {labels: model.queue.depth for labels, model in loaded.items()}
-        yield _gauge("queue_depth", "Requests waiting for a lane.", _MODEL, depths)
+        ready = {labels: int(labels in loaded) for labels in stats}
+        yield _gauge("model_ready", "1 if it is loaded.", _MODEL, ready)
+        depths = Counter({labels: model.queue.depth for labels, model in loaded.items()})
+        for entry in entries:
+            for request in entry.waiting:
+                depths[entry.name, request.version or max(entry.sources, key=int)] += 1
+        yield _gauge("queue_depth", "Requests waiting for a lane or a load.", _MODEL, depths)
 
         for name, field, text in (
             ("profile_switches", "profile_switches", "Times that a context changed its profile."),

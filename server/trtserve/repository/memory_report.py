@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from trtserve.memory.ledger import Account, Figures, Kind, Statement
 from trtserve.profiles import Strategy
 from trtserve.repository.repository import Repository
+from trtserve.repository.room import is_evictable
 from trtserve.scheduling.dispatcher import Growth
 from trtserve.scheduling.model import Model
 
@@ -45,6 +46,7 @@ class DeviceMemory(Figures):
     reclaimable_bytes: int
     idle_pool_bytes: int
     idle_io_bytes: int
+    in_transit_bytes: int  # of models that are being loaded or unloaded
     by_kind: dict[Kind, int]
     pool_grown_by: Growth | None = None
 
@@ -60,15 +62,19 @@ def memory_report(repository: Repository) -> MemoryReport:
     """Any thread may call it."""
     device, dispatcher = repository.device, repository.device.dispatcher
     ledger = device.budget.ledger
-    models = [
-        (each.model, each.source.version) for each in repository.entries.values() if each.model
+    loaded = [
+        (model, entry) for entry in repository.entries.values() for model in entry.models.values()
     ]
+    models = [model for model, _ in loaded]
     accounts = [ledger.device, dispatcher.pool.account, dispatcher.buffers.account]
-    for model, _ in models:
+    for model in models:
         accounts += [model.account, *model.profile_accounts]
     statements = ledger.statements(accounts)
 
     whole, pool, buffers = (statements[account] for account in accounts[:3])
+    held_bytes = {model: statements[model.account].figures.committed_bytes for model in models}
+    idle_bytes = pool.figures.committed_bytes + buffers.figures.committed_bytes
+    evictable = (model for model, entry in loaded if is_evictable(entry) and not model.in_flight)
     gauges = device.backend.gauges()
     device_memory = DeviceMemory(
         **vars(whole.figures),
@@ -79,39 +85,41 @@ def memory_report(repository: Repository) -> MemoryReport:
         observed_bytes=gauges.observed_bytes,
         pinned_host_bytes=gauges.pinned_host_bytes,
         pool_bytes=pool.kept_bytes,
-        reclaimable_bytes=pool.figures.committed_bytes,
+        reclaimable_bytes=pool.figures.committed_bytes
+        + sum(held_bytes[each] for each in evictable),
         idle_pool_bytes=pool.figures.committed_bytes,
         idle_io_bytes=buffers.figures.committed_bytes,
+        in_transit_bytes=whole.figures.committed_bytes - idle_bytes - sum(held_bytes.values()),
         by_kind=whole.by_kind,
         pool_grown_by=dispatcher.pool_grown_by,
     )
     return MemoryReport(
         schema_version=1,
         devices=[device_memory],
-        models=[_model_memory(*each, device.info.id, statements) for each in models],
+        models=[_model_memory(each, device.info.id, statements) for each in models],
     )
 
 
 def _model_memory(
-    model: Model, version: str, device_id: str, statements: dict[Account, Statement]
+    model: Model, device_id: str, statements: dict[Account, Statement]
 ) -> ModelMemory:
     statement = statements[model.account]
     return ModelMemory(
         **vars(statement.figures),
         model=model.name,
-        version=version,
+        version=model.version,
         device=device_id,
         weights_bytes=statement.by_kind[Kind.WEIGHTS],
         by_kind=statement.by_kind,
         pinned=model.pinned,
-        in_flight=model.queue.depth + model.running_requests,
+        in_flight=model.in_flight,
         last_used=model.last_used_s,
         profiles=[
             ProfileMemory(
                 **vars(statements[model.profile_accounts[index]].figures),
                 profile=profile.name,
                 strategy=profile.strategy,
-                activation_bytes=model.needs.at_max_bytes[index],
+                activation_bytes=model.needs.sizes[index].at_max_bytes,
             )
             for index, profile in enumerate(model.profiles)
         ],

@@ -1,75 +1,190 @@
-"""The models that the server knows, loaded or not."""
+"""The models that the server knows, loaded or not, and the calls that change that."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import groupby
 
 from trtserve.config.server import ServerConfig
-from trtserve.errors import NotFoundError, TrtserveError, UnavailableError
+from trtserve.errors import NotFoundError, QueueTimeoutError, TrtserveError
 from trtserve.protocol.json_data import show
-from trtserve.repository.loader import load_model
+from trtserve.repository.catalog import Catalog
+from trtserve.repository.compiling import read_signature
+from trtserve.repository.entry import Entry
+from trtserve.repository.lifecycle import Lifecycle
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.worker import Worker
 from trtserve.runtime.cache import BuildCache
-from trtserve.scheduling.device import Device
-from trtserve.scheduling.model import Model
+from trtserve.scheduling.device import MAX_WAIT_NS, Device
+from trtserve.scheduling.queue import Request
+from trtserve.scheduling.replies import reply
 from trtserve.scheduling.stats import ModelStats
+from trtserve.tensors import Array, Signature
 
+logger = logging.getLogger(__name__)
 
-@dataclass(eq=False)
-class Entry:
-    source: ModelSource
-    stats: ModelStats = field(default_factory=ModelStats)
-    model: Model | None = None  # set once by the loader's thread, when it is ready to serve
-
-    def ready_model(self, version: str | None) -> Model:
-        """The statuses and words are Triton's, which clients match on."""
-        if self.model:
-            return self.model
-        lead = f"Request for unknown model: '{self.source.name}'"
-        if version is None:
-            raise NotFoundError(f"{lead} has no available versions: it is still loading")
-        raise UnavailableError(f"{lead} version {version} is not at ready state")
+_IDLE_CHECKS_PER_TIMEOUT = 4
+_IDLE_CHECK_LIMITS_S = (0.05, 10.0)
 
 
 class Repository:
-    """Owns the models and the build cache. Its set of names never changes, so any thread reads."""
+    """Owns the models, the loader's thread and the build cache.
+
+    Only that thread changes `entries`, and it replaces the dict whole, so any thread reads it.
+    """
 
     def __init__(
-        self, sources: Sequence[ModelSource], config: ServerConfig, device: Device
+        self,
+        sources: Sequence[ModelSource],
+        config: ServerConfig,
+        device: Device,
+        catalog: Catalog | None = None,
     ) -> None:
+        """Without a catalog, nothing is looked for again."""
         self.device = device
-        self.entries = {source.name: Entry(source) for source in sources}
+        self.entries: dict[str, Entry] = {}
         self.unknown_stats = ModelStats()  # requests for names and versions that aren't here
-        self.is_ready = False
+        self.is_ready = config.load != "all"
         self._config = config
+        self._catalog = catalog
+        for name, versions in groupby(sources, key=lambda source: source.name):
+            self.entries[name] = self._new_entry(name)
+            self.entries[name].set_sources(list(versions))
         self._cache = BuildCache(config.cache_dir)
+        self._lifecycle = Lifecycle(config, device, self._cache, lambda: self.entries.values())
+        idle_ns, (least_s, most_s) = config.idle_timeout_ns, _IDLE_CHECK_LIMITS_S
+        period_s = min(max(idle_ns / 1e9 / _IDLE_CHECKS_PER_TIMEOUT, least_s), most_s)
+        self._worker = Worker(
+            device.loading,
+            partial(self._lifecycle.unload_idle, idle_ns),
+            period_s if idle_ns else None,
+        )
+        device.take_refused = self._take_refused
 
-    def find(self, name: str, version: str | None) -> Entry:
-        entry = self.entries.get(name)
-        if entry is None:
+    @property
+    def is_loading(self) -> bool:
+        return self._worker.is_busy
+
+    def find(self, name: str) -> Entry:
+        if (entry := self.entries.get(name)) is None:
             raise NotFoundError(f"Request for unknown model: {show(name)} is not found")
-        if version not in (None, entry.source.version):
-            raise NotFoundError(
-                f"Request for unknown model: '{name}' version {show(version)} is not found, "
-                f"only version {entry.source.version}"
-            )
         return entry
 
-    def load_all(self) -> None:
-        """Each model serves as soon as it has loaded. The first failure ends the loading."""
-        for name, entry in self.entries.items():
+    def names(self) -> list[str]:
+        """With those that have appeared in the sources since the start. It reads the disk."""
+        return sorted({*self.entries, *(self._catalog.names() if self._catalog else ())})
+
+    def infer(
+        self,
+        entry: Entry,
+        inputs: Mapping[str, Array],
+        version: str | None = None,
+        outputs: Collection[str] = (),
+        timeout_ns: int = 0,
+    ) -> Request:
+        """Queues a request from the event loop, or refuses it at once.
+
+        The shorter of `timeout_ns` and the model's bounds its wait, for a load too; 0 is none.
+        """
+        loop, own_timeout_ns = (
+            asyncio.get_running_loop(),
+            entry.source(version).config.queue.timeout_ns,
+        )
+        request = Request(inputs, time.monotonic_ns(), loop.create_future(), version, outputs)
+        if not entry.submit(request):
+            self._serve_waiting(entry)
+        if timeout_ns or own_timeout_ns:
+            timeout_ns = min(filter(None, (timeout_ns, own_timeout_ns, MAX_WAIT_NS)))
+            timer = loop.call_later(timeout_ns / 1e9, _expire, entry, request, timeout_ns)
+            request.reply.add_done_callback(lambda _: timer.cancel())
+        return request
+
+    def signature(self, entry: Entry, source: ModelSource) -> Signature:
+        """Of a model that needn't be loaded. It may block, so never on the event loop."""
+        if prepared := entry.prepared.get(source.version):
+            return prepared.compiled.recipe.signature
+        if signature := read_signature(source, self.device.backend):
+            return signature
+        task = partial(self._lifecycle.prepare, entry, source)
+        return self._worker.submit(task).result().compiled.recipe.signature
+
+    def start(self) -> Future[None]:
+        """With `--load all`, each model serves as soon as it has loaded, and a failure ends it."""
+        return self._worker.submit(self._load_all)
+
+    def load(self, name: str) -> Future[None]:
+        """Reads its folder again, and loads or swaps it."""
+        return self._worker.submit(partial(self._load, name))
+
+    def unload(self, name: str) -> Future[None]:
+        """Done when its accepted work has ended and its memory is back."""
+        return self._worker.submit(lambda: self._lifecycle.unload(self._known(name)))
+
+    def close(self) -> None:
+        """Before the device, whose lanes finish the accepted work."""
+        self._worker.close()
+        with self.device.loading():
+            for entry in self.entries.values():
+                for model in entry.unpublish():
+                    self.device.retire(model)
+        self._cache.close()
+
+    def _new_entry(self, name: str) -> Entry:
+        entry = Entry(name, self.device, loads_on_demand=self._config.load == "on-demand")
+        entry.reason = "it is still loading" if not self.is_ready else ""
+        return entry
+
+    def _load_all(self) -> None:
+        for name, entry in self.entries.items() if self._config.load == "all" else ():
             try:
-                entry.model = load_model(
-                    entry.source, self._config, self.device, self._cache, entry.stats
-                )
+                self._lifecycle.load(entry, list(entry.sources.values()))
             except TrtserveError as error:
                 raise error.within(f"model '{name}'") from None
         self.is_ready = True
 
-    def close(self) -> None:
-        """After loading has ended and the device's lanes have stopped."""
-        with self.device.backend.stream():
-            for entry in self.entries.values():
-                if entry.model:
-                    entry.model.close()
-                    entry.model = None
-        self._cache.close()
+    def _known(self, name: str) -> Entry:
+        if name not in self.entries and self._catalog and name in self._catalog.names():
+            self.entries = self.entries | {name: self._new_entry(name)}
+        return self.find(name)
+
+    def _load(self, name: str) -> None:
+        entry = self._known(name)
+        try:
+            sources = self._catalog.read(name) if self._catalog else list(entry.sources.values())
+            self._lifecycle.load(entry, sources)
+        except TrtserveError as error:
+            logger.error("model '%s' failed to load: %s", name, error)
+            self._lifecycle.record_failure(entry, error)
+            raise
+
+    def _serve_waiting(self, entry: Entry) -> None:
+        """The first such task serves all who wait, and the rest find nothing to do."""
+        self._worker.submit(partial(self._lifecycle.serve_waiting, entry)).add_done_callback(
+            partial(_fail_waiting_on_a_bug, entry)
+        )
+
+    def _take_refused(self, request: Request) -> bool:
+        """On a lane's thread. An eviction, or the end of a swap, may yet make room for it."""
+        assert request.model is not None
+        may_get_room = self._config.load == "on-demand" or (self.is_loading and self.is_ready)
+        if not may_get_room or request.needed_bytes > self.device.budget.limit_bytes:
+            return False
+        entry = self.entries[request.model.name]
+        entry.take_back(request)
+        self._serve_waiting(entry)
+        return True
+
+
+def _expire(entry: Entry, request: Request, timeout_ns: int) -> None:
+    if entry.withdraw(request):
+        message = f"Request timeout expired after {timeout_ns / 1e6:g} ms in the queue"
+        reply([request], [QueueTimeoutError(message)])
+
+
+def _fail_waiting_on_a_bug(entry: Entry, task: Future[None]) -> None:
+    if error := task.exception():
+        logger.error("model '%s': its load failed", entry.name, exc_info=error)
+        entry.fail_waiting(TrtserveError("its load failed; the server's log has the cause"))

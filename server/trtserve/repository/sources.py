@@ -2,14 +2,13 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from trtserve.config.fields import suggest
 from trtserve.config.files import read_settings
 from trtserve.config.model import ModelConfig
-from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.hub import SCHEME, HubFile
 
@@ -28,28 +27,22 @@ class ModelSource:
     location: Path | HubFile
     config: ModelConfig
     config_origin: str  # where its keys were written, for messages
+    config_path: Path | None = None  # where `profiles` would count. None: in the server config
 
 
-def find_all(
-    sources: Sequence[str], config: ServerConfig, config_path: Path | None
-) -> list[ModelSource]:
-    """The command line's sources, the server config's, and its `models:` laid over them."""
-    base = config_path.parent if config_path else Path()
-    found = [model for source in sources for model in find(source, Path())]
-    found += [model for source in config.sources for model in find(source, base)]
-    models: dict[str, ModelSource] = {}
-    for model in found:
-        if (other := models.setdefault(model.name, model)) is not model:
-            raise ConfigError(
-                f"{other.location} and {model.location} would both be served as '{model.name}'. "
-                "Give one as NAME=SOURCE"
-            )
-    for name, overlay in config.models.items():
-        models[name] = _overlaid(name, models, overlay, base, f"{config_path}: models.{name}")
-    for name in models:
-        if not name.isprintable() or "/" in name or name.strip() in ("", ".", "..", UNKNOWN_MODEL):
-            raise ConfigError(f"{name!r} can't be a model's name in a URL. Use NAME=SOURCE")
-    return list(models.values())
+class Place(NamedTuple):
+    """A model that has been found, and not yet read."""
+
+    name: str
+    location: Path | HubFile  # a file, or the model's folder
+
+
+class Overlay(NamedTuple):
+    """An entry under `models:` in the server config."""
+
+    config: ModelConfig
+    base: Path
+    origin: str
 
 
 def first_for_cpu(sources: Sequence[ModelSource]) -> str | None:
@@ -57,14 +50,55 @@ def first_for_cpu(sources: Sequence[ModelSource]) -> str | None:
     return next((each.name for each in sources if each.config.device == "cpu"), None)
 
 
-def find(source: str, base: Path) -> list[ModelSource]:
+def find(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
     name, equals, rest = source.partition("=")
     if not equals or "/" in name or _existing(source, base):
-        return _find_unnamed(source, base)
-    models = _find_unnamed(rest, base)
-    if len(models) != 1:
-        raise ConfigError(f"{source}: a name fits one model, and {rest} holds {len(models)}")
-    return [replace(models[0], name=name)]
+        return _find_unnamed(source, base, warn)
+    places = _find_unnamed(rest, base, warn)
+    if len(places) != 1:
+        raise ConfigError(f"{source}: a name fits one model, and {rest} holds {len(places)}")
+    return [Place(name, places[0].location)]
+
+
+def read(name: str, place: Place | None, overlay: Overlay | None) -> list[ModelSource]:
+    """The versions that its config selects, in numeric order."""
+    location = place.location if place else None
+    config, origin, folder = ModelConfig(), str(location), None
+    if isinstance(location, Path) and location.is_dir():
+        folder, location = location, None
+        config, origin = _folder_config(folder)
+        if config.source:
+            location = _source_key(config.source, folder, origin)
+    if overlay:
+        own = _with_plugins_found(overlay.config, overlay.base)
+        config = config.under(own)
+        origin = f"{overlay.origin}, over {origin}" if place else overlay.origin
+
+    versions = {each.name: each for each in _versions(folder) if _files(each)} if folder else {}
+    if location or not versions:
+        versions = {"1": folder} if folder else {"1": Path()}
+    if overlay and overlay.config.source:
+        location = _source_key(overlay.config.source, overlay.base, overlay.origin)
+    config_path = None
+    if folder and not (overlay and overlay.config.profiles):
+        config_path = next(iter(_config_paths(folder)), folder / CONFIG_NAMES[0])
+    return [
+        ModelSource(
+            name, version, location or _model_file(versions[version]), config, origin, config_path
+        )
+        for version in _select(list(versions), config, origin)
+    ]
+
+
+def _select(versions: list[str], config: ModelConfig, origin: str) -> list[str]:
+    if isinstance(config.versions, str):
+        return versions if config.versions == "all" else versions[-1:]
+    for version in map(str, config.versions):
+        if version not in versions:
+            raise ConfigError(
+                f"{origin}: versions: there is no version {version}, only {', '.join(versions)}"
+            )
+    return list(map(str, config.versions))
 
 
 def holds_model(folder: Path) -> bool:
@@ -80,18 +114,27 @@ def _is_model_folder(folder: Path) -> bool:
     )
 
 
-def _find_unnamed(source: str, base: Path) -> list[ModelSource]:
+def _find_unnamed(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
     location = _locate(source, base)
     if isinstance(location, HubFile):
-        return [ModelSource(location.repo, "1", location, ModelConfig(), source)]
+        return [Place(location.repo, location)]
     if not location.is_dir():
-        return [_from_file(location)]
+        return [_file_place(location)]
     if _is_model_folder(location):
-        return [_from_folder(location)]
-    models = list(_from_repository(location))
-    if not models:
-        logger.warning("%s holds no models", location)
-    return models
+        return [
+            Place(
+                location.resolve().name if location.name in ("", "..") else location.name, location
+            )
+        ]
+    places = list(map(_file_place, _files(location)))
+    for folder in filter(Path.is_dir, _entries(location)):
+        if _is_model_folder(folder) or holds_model(folder):
+            places.append(Place(folder.name, folder))
+        else:
+            warn(f"{folder} is skipped: it holds no model file and no config.yaml")
+    if not places:
+        warn(f"{location} holds no models")
+    return places
 
 
 def _locate(source: str, base: Path) -> Path | HubFile:
@@ -113,74 +156,35 @@ def _existing(source: str, base: Path) -> Path | None:
         return None
 
 
-def _from_file(path: Path) -> ModelSource:
+def _file_place(path: Path) -> Place:
     if path.suffix.lower() not in MODEL_SUFFIXES:
         raise ConfigError(
             f"{path}: is not a model file ({', '.join(MODEL_SUFFIXES)}). "
             "A server config goes after --config"
         )
-    return ModelSource(path.stem, "1", path, ModelConfig(), str(path))
+    return Place(path.stem, path)
 
 
-def _from_repository(root: Path) -> Iterator[ModelSource]:
-    yield from map(_from_file, _files(root))
-    for folder in filter(Path.is_dir, _entries(root)):
-        if _is_model_folder(folder) or holds_model(folder):
-            yield _from_folder(folder)
-        else:
-            logger.warning("%s is skipped: it holds no model file and no config.yaml", folder)
+def _config_paths(folder: Path) -> list[Path]:
+    return [folder / each for each in CONFIG_NAMES if (folder / each).is_file()]
 
 
-def _from_folder(folder: Path) -> ModelSource:
-    name = folder.resolve().name if folder.name in ("", "..") else folder.name
-    paths = [folder / each for each in CONFIG_NAMES if (folder / each).is_file()]
+def _folder_config(folder: Path) -> tuple[ModelConfig, str]:
+    """With where it was written."""
+    paths = _config_paths(folder)
     if len(paths) > 1:
         raise ConfigError(f"{folder}: has both {' and '.join(CONFIG_NAMES)}. Keep one")
     if (folder / "config.pbtxt").exists():
         logger.warning("%s is not read: only config.yaml is", folder / "config.pbtxt")
     config = read_settings(paths[0], ModelConfig) if paths else ModelConfig()
     origin = str(paths[0] if paths else folder)
-    config = _with_plugins_found(config, folder, origin)
-    if config.source:
-        return ModelSource(name, "1", _source_key(config.source, folder, origin), config, origin)
-    # As in Triton, only the highest version is served.
-    versions = [version for version in _versions(folder) if _files(version)]
-    if versions:
-        return ModelSource(name, versions[-1].name, _model_file(versions[-1]), config, origin)
-    return ModelSource(name, "1", _model_file(folder), config, origin)
+    return _with_plugins_found(config, folder), origin
 
 
-def _overlaid(
-    name: str, models: dict[str, ModelSource], overlay: ModelConfig, base: Path, origin: str
-) -> ModelSource:
-    overlay = _with_plugins_found(overlay, base, origin)
-    location = _source_key(overlay.source, base, origin) if overlay.source else None
-    if model := models.get(name):
-        return replace(
-            model,
-            location=location or model.location,
-            config=model.config.under(overlay),
-            config_origin=f"{origin}, over {model.config_origin}",
-        )
-    if location is None:
-        raise ConfigError(
-            f"{origin}: has no `source`, and no source holds a model of that name. "
-            f"{suggest(name, list(models))}"
-        )
-    return ModelSource(name, "1", location, overlay, origin)
-
-
-def _with_plugins_found(config: ModelConfig, base: Path, origin: str) -> ModelConfig:
-    if not config.plugins:
-        return config
-    paths = []
-    for given in config.plugins:
-        if (path := _existing(str(given), base)) is None or not path.is_file():
-            raise ConfigError(
-                f"{origin}: plugins: '{given}' is not a file. Paths are relative to the config"
-            )
-        paths.append(path)
-    return config.model_copy(update={"plugins": tuple(paths)})
+def _with_plugins_found(config: ModelConfig, base: Path) -> ModelConfig:
+    """One that is missing is left for the backend to report: on the CPU it doesn't matter."""
+    paths = tuple(_existing(str(given), base) or base / given for given in config.plugins)
+    return config.model_copy(update={"plugins": paths}) if paths else config
 
 
 def _source_key(source: str, base: Path, origin: str) -> Path | HubFile:

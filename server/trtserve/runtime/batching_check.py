@@ -47,6 +47,8 @@ def check_batching(
     setting: Literal["auto", True, False],
     open_max_rows: int,
     run: Run,
+    *,
+    checks_values: bool,
 ) -> Batching:
     """`true` vouches for a model that the check can't judge. It doesn't overrule a failure."""
     if setting is False:
@@ -67,7 +69,7 @@ def check_batching(
         name: (rows[index].start, *shape[1:])
         for name, shape in made_up.shapes_at(specs, profiles[index], "opt").items()
     }
-    trial = _Trial(specs, shapes, rows[index], lambda inputs: run(index, inputs))
+    trial = _Trial(specs, shapes, rows[index], lambda inputs: run(index, inputs), checks_values)
     try:
         with np.errstate(all="ignore"):
             trial.check()
@@ -104,12 +106,14 @@ class _Trial:
         shapes: dict[str, Shape],
         rows: range,
         run: Callable[[Tensors], Tensors],
+        checks_values: bool,
     ) -> None:
         self._specs = specs
         self._shapes = shapes
         self._request_rows = rows.start
         self._max_requests = rows[-1] // rows.start
         self._run = run
+        self._checks_values = checks_values
 
     def check(self) -> None:
         samples = self._samples()
@@ -130,7 +134,7 @@ class _Trial:
         # Each sits before and after the other, and is compared with the same place among copies.
         patterns = [(0, 1, 0)] if size == 3 else [(0, 1), (1, 0)]
         plain = self._answers([samples[0]] * size)
-        for mate in (samples[2], *self._extremes(samples[2])):
+        for mate in (*samples[1:], *self._extremes(samples[2])):
             pair, copies = (samples[0], mate), (plain, self._answers([mate] * size))
             for pattern in patterns:
                 mixed = self._answers([pair[each] for each in pattern])
@@ -150,7 +154,7 @@ class _Trial:
         except InvalidRequestError as error:
             raise _InconclusiveError(f"on made-up input, {error}") from None
         for spec in self._specs:
-            for bounds in made_up.value_ranges(spec.datatype):
+            for bounds in made_up.value_ranges(spec.datatype, are_checked=self._checks_values):
                 arrays = made_up.distinct(spec, self._shapes[spec.name], bounds, _SAMPLE_COUNT)
                 varied = [old | {spec.name: new} for old, new in zip(samples, arrays, strict=True)]
                 if all(self._takes(sample, baseline) for sample in varied):

@@ -35,25 +35,36 @@ def _digest(path: Path) -> bytes:
 class BuildCache:
     """Used by one thread. Several processes may share its folder."""
 
-    def __init__(self, cache_dir: Path, *, may_stand_in: bool = True) -> None:
-        """With `may_stand_in`, a temporary folder takes the place of one that is read-only."""
+    def __init__(
+        self, cache_dir: Path, *, may_stand_in: bool = True, is_fresh: bool = False
+    ) -> None:
+        """With `may_stand_in`, what a read-only folder lacks is built in a temporary one.
+
+        With `is_fresh`, entries from before are built again.
+        """
+        self.root = self._first_root = cache_dir / f"compiled-v{FORMAT_VERSION}"
         self._may_stand_in = may_stand_in
-        self.root = cache_dir / f"compiled-v{FORMAT_VERSION}"
+        self._built_keys: set[str] | None = set() if is_fresh else None
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
 
     def folder(self, key: str, build: Callable[[Path], None]) -> Path:
         """The entry's files. If they are absent or damaged, `build` first fills an empty folder."""
-        if not _is_whole(self.root / key):
-            try:
-                self._ensure_writable()
-                with locked(self.root / f"{key}.lock", "another process that builds this model"):
-                    if not _is_whole(self.root / key):  # unless another process just built it
-                        _build_entry(self.root / key, build)
-            except OSError as error:
-                raise TrtserveError(
-                    f"the build cache in {self.root} can't be written: {error.strerror}. "
-                    "Make room there, or name another with --cache-dir"
-                ) from None
+        is_wanted = self._built_keys is None or key in self._built_keys
+        for root in dict.fromkeys((self._first_root, self.root)):
+            if is_wanted and _is_whole(root / key):
+                return root / key / "files"
+        try:
+            self._ensure_writable()
+            with locked(self.root / f"{key}.lock", "another process that builds this model"):
+                if not (is_wanted and _is_whole(self.root / key)):  # it may just have built it
+                    _build_entry(self.root / key, build)
+        except OSError as error:
+            raise TrtserveError(
+                f"the build cache in {self.root} can't be written: {error.strerror}. "
+                "Mend that, or name another with --cache-dir"
+            ) from None
+        if self._built_keys is not None:
+            self._built_keys.add(key)
         return self.root / key / "files"
 
     def close(self) -> None:
@@ -68,8 +79,8 @@ class BuildCache:
             if not self._may_stand_in:
                 raise
             logger.warning(
-                "the build cache in %s can't be written (%s), so models are compiled at every "
-                "start. Name another with --cache-dir",
+                "the build cache in %s can't be written (%s), so what it lacks is compiled at "
+                "every start. Name another with --cache-dir",
                 self.root,
                 error.strerror,
             )
@@ -79,15 +90,21 @@ class BuildCache:
 
 def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
     partial = entry.with_suffix(".partial")
-    for leftover in (entry, partial):
-        shutil.rmtree(leftover, ignore_errors=True)
+    _remove(partial)
     (partial / "files").mkdir(parents=True)
     try:
         build(partial / "files")
         (partial / "manifest.json").write_text(json.dumps(_manifest(partial)))
+        _remove(entry)
         partial.rename(entry)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
 
 
 def _manifest(entry: Path) -> dict[str, object]:

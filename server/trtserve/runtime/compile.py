@@ -21,9 +21,13 @@ class CompiledModel:
     was_cached: bool
 
     @property
+    def paths(self) -> list[Path]:
+        """The files that loading it reads."""
+        return self.recipe.file.paths if self.recipe.file.is_prebuilt else [*self.folder.iterdir()]
+
+    @property
     def size_bytes(self) -> int:
-        own = self.recipe.file.paths if self.recipe.file.is_prebuilt else self.folder.iterdir()
-        return sum(path.stat().st_size for path in own)
+        return sum(path.stat().st_size for path in self.paths)
 
 
 def compile_model(

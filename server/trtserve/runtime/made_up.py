@@ -60,11 +60,14 @@ def extremes(array: Array) -> list[Array]:
     return [padded]
 
 
-def value_ranges(datatype: str) -> tuple[tuple[int, int], ...]:
-    """From the most telling to the safest. An integer may be an index, a token type or a mask."""
+def value_ranges(datatype: str, *, are_checked: bool) -> tuple[tuple[int, int], ...]:
+    """From the most telling to the safest. An integer may be an index, a token type or a mask.
+
+    Where a bad index isn't refused, it would give nonsense, so only the safest are tried.
+    """
     if datatype in FLOAT_DATATYPES:
         return (-1, 1), (0, 1), (1, 1)
-    if datatype == "BOOL":
+    if datatype == "BOOL" or not are_checked:
         return (0, 1), (1, 1)
     return (1, 100), (1, 9), (1, 3), (0, 1), (1, 1)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError
 from trtserve.memory.budget import PAGE_BYTES, whole_pages
@@ -12,22 +13,36 @@ _MAX_REMEMBERED_SHAPES = 4096
 _GROWTH_FACTOR = 1.5
 
 
+@dataclass(frozen=True)
+class ProfileSizes:
+    at_max_bytes: int | None  # one run at its largest shapes. None: open-ended, or it can't be run
+    largest_bytes: int = PAGE_BYTES  # the largest block that a run has needed so far
+    largest_elements: int = 0  # in the inputs of that run
+    io_bytes: int = 0  # the most that a run has needed, like the next
+    spare_bytes: int = 0
+
+    @property
+    def block_bytes(self) -> int:
+        return self.at_max_bytes or self.largest_bytes
+
+
 class RunNeeds:
     """Not thread-safe: the loader uses it, and after that the dispatcher."""
 
-    def __init__(self, at_max_bytes: Sequence[int | None], *, are_told: bool) -> None:
-        # For each profile, one run at its largest shapes. None: open-ended, or it can't be run.
-        self.at_max_bytes = list(at_max_bytes)
+    def __init__(self, sizes: Sequence[ProfileSizes], *, are_told: bool) -> None:
+        self._sizes = list(sizes)
         self._are_told = are_told  # a context says exactly what is missing, before it runs
         # The block, the I/O bytes, and the live bytes in that block.
         self._seen: dict[tuple[int, InputShapes], tuple[int, int, int]] = {}
-        # For each profile, the largest need so far, and the input elements of that run.
-        self._largest = [(PAGE_BYTES, 0)] * len(at_max_bytes)
-        # By profile and not by shapes, since some of it comes with each context's first run.
-        self._spare_bytes = [0] * len(at_max_bytes)
 
-    def largest_bytes(self, profile: int) -> int:
-        return self.at_max_bytes[profile] or self._largest[profile][0]
+    @property
+    def sizes(self) -> tuple[ProfileSizes, ...]:
+        return tuple(self._sizes)
+
+    def mark_at_max(self, profile: int) -> None:
+        """It has now run at its largest shapes."""
+        sizes = self._sizes[profile]
+        self._sizes[profile] = replace(sizes, at_max_bytes=sizes.block_bytes)
 
     def expect(self, profile: int, shapes: InputShapes, least: Need) -> tuple[Need, int]:
         """What to try, and the live bytes of the last such run. `least` is from earlier tries.
@@ -41,31 +56,35 @@ class RunNeeds:
         )
         if least.block_bytes:
             block_bytes = max(block_bytes, self._grown_bytes(profile, least.block_bytes))
-        spare_bytes = max(self._spare_bytes[profile], int(least.spare_bytes * _GROWTH_FACTOR))
+        spare_bytes = max(self._sizes[profile].spare_bytes, int(least.spare_bytes * _GROWTH_FACTOR))
         return Need(block_bytes, max(io_bytes, least.io_bytes), spare_bytes), live_bytes
 
     def record(self, profile: int, shapes: InputShapes, result: RunResult) -> None:
         block_bytes = whole_pages(result.need.block_bytes)
-        self._spare_bytes[profile] = max(self._spare_bytes[profile], result.need.spare_bytes)
+        self._raise_marks(profile, result.need.io_bytes, result.need.spare_bytes)
         if (profile, shapes) not in self._seen and len(self._seen) >= _MAX_REMEMBERED_SHAPES:
             del self._seen[next(iter(self._seen))]
         self._seen[profile, shapes] = block_bytes, result.need.io_bytes, result.live_bytes
-        if block_bytes > self._largest[profile][0]:
-            self._largest[profile] = (block_bytes, _elements(shapes))
+        if block_bytes > (sizes := self._sizes[profile]).largest_bytes:
+            elements = _elements(shapes)
+            self._sizes[profile] = replace(
+                sizes, largest_bytes=block_bytes, largest_elements=elements
+            )
 
-    def record_shortage(
-        self, profile: int, least: Need, spare_bytes: int, shortage: ShortOfMemoryError
-    ) -> Need:
-        """The least that the run needs, now that it has failed with `spare_bytes` reserved."""
-        spare_bytes = spare_bytes + shortage.missing_bytes if shortage.missing_bytes else 0
-        self._spare_bytes[profile] = max(self._spare_bytes[profile], spare_bytes)
-        return Need(*map(max, least, (shortage.block_bytes, shortage.io_bytes, spare_bytes)))
+    def _raise_marks(self, profile: int, io_bytes: int, spare_bytes: int) -> None:
+        sizes = self._sizes[profile]
+        if io_bytes > sizes.io_bytes or spare_bytes > sizes.spare_bytes:
+            self._sizes[profile] = replace(
+                sizes,
+                io_bytes=max(sizes.io_bytes, io_bytes),
+                spare_bytes=max(sizes.spare_bytes, spare_bytes),
+            )
 
     def _grown_bytes(self, profile: int, least_bytes: int) -> int:
         if self._are_told:
             return whole_pages(least_bytes)
         grown_bytes = whole_pages(int(least_bytes * _GROWTH_FACTOR))
-        if (at_max_bytes := self.at_max_bytes[profile]) and least_bytes <= at_max_bytes:
+        if (at_max_bytes := self._sizes[profile].at_max_bytes) and least_bytes <= at_max_bytes:
             return min(grown_bytes, at_max_bytes)
         return grown_bytes
 
@@ -73,10 +92,17 @@ class RunNeeds:
         """Only ever down from the largest run: up, a fixed overhead would be multiplied too."""
         if self._are_told:
             return PAGE_BYTES  # too little costs no run, and too much would grow the pool
-        size_bytes, elements = self._largest[profile]
-        if not elements:
-            return self.largest_bytes(profile)
-        return whole_pages(int(size_bytes * min(_elements(shapes) / elements, 1)))
+        sizes = self._sizes[profile]
+        if not sizes.largest_elements:
+            return sizes.block_bytes
+        share = min(_elements(shapes) / sizes.largest_elements, 1)
+        return whole_pages(int(sizes.largest_bytes * share))
+
+
+def least_after(least: Need, spare_bytes: int, shortage: ShortOfMemoryError) -> Need:
+    """The least that a run needs, now that it has failed with `spare_bytes` reserved."""
+    spare_bytes = spare_bytes + shortage.missing_bytes if shortage.missing_bytes else 0
+    return Need(*map(max, least, (shortage.block_bytes, shortage.io_bytes, spare_bytes)))
 
 
 def _elements(shapes: InputShapes) -> int:

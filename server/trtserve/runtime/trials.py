@@ -8,16 +8,20 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from trtserve.backends.contract import Context, Engine, Need, ShortOfMemoryError, Use
-from trtserve.errors import InvalidRequestError
-from trtserve.memory.budget import PAGE_BYTES, Reserve, whole_pages
+from trtserve.errors import InvalidRequestError, OutOfMemoryError
+from trtserve.memory.budget import PAGE_BYTES, Reserve, Span, whole_pages
 from trtserve.memory.ledger import Account, Kind, Ledger
 from trtserve.profiles import Strategy
-from trtserve.runtime.needs import RunNeeds
+from trtserve.runtime.needs import RunNeeds, least_after
 from trtserve.runtime.room import with_room
 from trtserve.tensors import Array, InputShapes, Signature
 
 # A loop in a model may never end on made-up input.
 TIME_LIMIT_S = 30.0
+
+
+class _TimeLimitError(InvalidRequestError):
+    pass
 
 
 class TrialRunner:
@@ -41,6 +45,7 @@ class TrialRunner:
         self._owner = owner
         self._slack_bytes = slack_bytes
         self._held: tuple[int, Context] | None = None  # with its profile
+        self.was_cut_short = False  # by the budget or the clock, so its findings hold only here
 
     def run(self, profile: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Raises InvalidRequestError if the model refuses the inputs, or OutOfMemoryError."""
@@ -48,7 +53,8 @@ class TrialRunner:
         try:
             while isinstance(result := self._try(profile, shapes, inputs, least), Need):
                 least = result
-        except BaseException:
+        except BaseException as error:
+            self.was_cut_short |= isinstance(error, OutOfMemoryError | _TimeLimitError)
             self.close()  # it may have been interrupted
             raise
         return result
@@ -86,7 +92,7 @@ class TrialRunner:
         wanted_bytes = io_bytes + need.block_bytes + need.spare_bytes + self._slack_bytes
         with ExitStack() as held:
             room = held.enter_context(
-                self._reserve(self._owner, "a run", least_bytes, wanted_bytes)
+                self._reserve(self._owner, "a run", least_bytes, wanted_bytes, Span.RUN)
             )
             io = room.allocate(io_bytes, Kind.IO, kept=False)
             held.callback(io.free)
@@ -102,7 +108,7 @@ class TrialRunner:
             except ShortOfMemoryError as shortage:
                 if shortage.missing_bytes:
                     self.close()
-                return self._needs.record_shortage(profile, least, spare_bytes, shortage)
+                return least_after(least, spare_bytes, shortage)
             self._needs.record(profile, shapes, result)
             # In and out again: it is for the device's peak, which covers load-time runs too.
             self._ledger.request(self._owner, result.need.io_bytes + result.live_bytes)
@@ -120,7 +126,7 @@ def _time_limit(context: Context) -> Iterator[None]:
     except InvalidRequestError:
         if time.monotonic() < deadline_s:
             raise
-        raise InvalidRequestError(f"the run didn't end within {TIME_LIMIT_S:g} s") from None
+        raise _TimeLimitError(f"the run didn't end within {TIME_LIMIT_S:g} s") from None
     finally:
         timer.cancel()
         timer.join()  # so that it never touches a closed context

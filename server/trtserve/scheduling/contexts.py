@@ -15,6 +15,7 @@ class Slot:
     load_block_bytes: int | None
     use: Use
     context: Context | None = None  # None until it is needed
+    lane: int | None = None  # of its last run
 
     @property
     def block_bytes(self) -> int:
@@ -27,15 +28,12 @@ class Slot:
     def close(self) -> None:
         if self.context:
             self.context.close()
-            self.context = None
+            self.context, self.lane = None, None
 
 
 @dataclass(eq=False)
 class ContextGroup:
-    """All of a model's static profiles share a group, and so do its on_profile_change ones.
-
-    Each user-managed profile has a group of its own, so those contexts never switch.
-    """
+    """The contexts that some profiles share. footprint.py says which."""
 
     strategy: Strategy
     slots: list[Slot]
@@ -44,9 +42,15 @@ class ContextGroup:
     def __post_init__(self) -> None:
         self.idle = self.slots[::-1]
 
-    def best_idle(self, profile: int) -> Slot | None:
-        """One already on the profile, since a switch is slow; else the one unused for longest."""
+    def best_idle(self, profile: int, lane: int) -> Slot | None:
+        """One already on the profile, since a switch is slow; else the one unused for longest.
+
+        Of those on it, one that last ran on this lane still has its addresses, and its graph.
+        """
+        best = None
         for slot in reversed(self.idle):
             if slot.profile == profile:
-                return slot
-        return self.idle[0] if self.idle else None
+                if slot.lane == lane:
+                    return slot
+                best = best or slot
+        return best or next(iter(self.idle), None)

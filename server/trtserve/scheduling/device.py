@@ -4,29 +4,29 @@ The lock is held for deciding, and for the frees of a trim. Allocating, copying 
 outside it.
 """
 
-import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, QueueTimeoutError, TrtserveError
-from trtserve.memory.budget import Budget, Reservation, Reserve
+from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
+from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.runtime.batching_check import Batching
 from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
 from trtserve.scheduling.execution import execute, split_outputs
+from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Answer, Request
-from trtserve.tensors import Array
+from trtserve.scheduling.replies import reply
 
 logger = logging.getLogger(__name__)
 
 _UNSPLITTABLE = Batching(False, "under traffic, an output's rows weren't the batch's")
-_MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
+MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
 class Device:
@@ -40,9 +40,11 @@ class Device:
         self.budget = Budget(budget_bytes, backend.allocator)
         self.dispatcher = Dispatcher(self.budget, self.info.lane_count, graph_count)
         self.failure: DeviceLostError | None = None
-        self.on_failure: Callable[[], None] = lambda: None  # called on a lane's thread
+        self.on_failure: Callable[[], None] = lambda: None
+        # Offered a request that doesn't fit, on a lane's thread. If it takes it, it answers it.
+        self.take_refused: Callable[[Request], bool] = lambda _: False
         self._lock = threading.Lock()
-        self._lane_freed = threading.Condition(self._lock)
+        self._progress = threading.Condition(self._lock)  # only the loader waits on it
         # The lane that ran last is woken first, so light traffic grows only one pool block.
         self._sleepers: list[threading.Condition] = []
         self._waking: threading.Condition | None = None
@@ -55,33 +57,65 @@ class Device:
         for thread in self._lanes:
             thread.start()
 
-    def infer(
-        self, model: Model, inputs: Mapping[str, Array], timeout_ns: int = 0
-    ) -> "asyncio.Future[Answer]":
-        """Queues a request from the event loop, or refuses it at once.
-
-        The shorter of `timeout_ns` and the model's bounds the wait for a lane; 0 is none.
-        """
-        fit, loop = model.fitter.fit(inputs), asyncio.get_running_loop()
-        request = Request(inputs, fit, time.monotonic_ns(), loop.create_future())
+    def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> bool:
+        """False if the model is being retired. Raises if the request doesn't suit it."""
+        model.fitter.check_outputs(request.outputs)
+        request.fit = model.fitter.fit(request.inputs)
         with self._lock:
-            self.dispatcher.submit(model, request)
-            self._wake_a_lane()
-        if timeout_ns or model.timeout_ns:
-            timeout_ns = min(filter(None, (timeout_ns, model.timeout_ns, _MAX_WAIT_NS)))
-            timer = loop.call_later(timeout_ns / 1e9, self._expire, model, request, timeout_ns)
-            request.reply.add_done_callback(lambda _: timer.cancel())
-        return request.reply
+            if model.takes_requests:
+                self.dispatcher.submit(model, request, is_accepted=is_accepted)
+                self._wake_a_lane()
+            return model.takes_requests
+
+    def withdraw(self, model: Model, request: Request) -> bool:
+        with self._lock:
+            is_withdrawn = self.dispatcher.withdraw(model, request)
+            self._wake_a_lane()  # others may have been waiting behind it
+            self._progress.notify()
+            return is_withdrawn
 
     @contextmanager
-    def loading(self) -> Iterator[Reserve]:
-        """Lets the calling thread load a model beside the traffic. One thread at a time."""
+    def loading(self) -> Iterator[None]:
+        """Lets the calling thread load and retire models beside the traffic. One at a time."""
         try:
             with self.backend.stream():
-                yield self._reserve_for_load
+                yield
         finally:
             with self._lock:
                 self._wake_a_lane()  # a batch may have been waiting for what the load held
+
+    @contextmanager
+    def still(self) -> Iterator[Holdings]:
+        """No job starts or ends meanwhile, so be brief."""
+        with self._lock:
+            yield self.dispatcher.holdings
+
+    def room_bytes(self) -> int:
+        with self._lock:
+            return self.dispatcher.holdings.room_bytes()
+
+    def refuse(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
+        with self._lock:
+            self.dispatcher.memory_refusals += 1
+        return self.budget.refusal(purpose, needed_bytes, free_bytes)
+
+    def retire(self, model: Model) -> None:
+        """Inside `loading`, with nothing reserved: lets its accepted work end, and closes it."""
+        with self._lock:
+            model.takes_requests = False
+            self._wake_a_lane()
+            self._progress.wait_for(lambda: not model.in_flight)
+            self.dispatcher.forget(model)
+        model.close()
+
+    def trim(self) -> int:
+        """Inside the backend's stream. Returns how much it gave back."""
+        with self._lock:
+            return self.dispatcher.trim()
+
+    def fail(self, error: DeviceLostError) -> None:
+        self.failure = self.failure or error
+        self.on_failure()
 
     def close(self) -> None:
         """Lets running jobs end, and frees the pools. Queued requests get no answer."""
@@ -94,9 +128,10 @@ class Device:
         with self.backend.stream():
             self.dispatcher.trim()
 
-    def _reserve_for_load(
+    def reserve(
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
     ) -> Reservation:
+        """Inside `loading`. It evicts nothing."""
         with self._lock:
             # No new job starts meanwhile, so steady traffic can't starve the load.
             self._is_load_waiting = True
@@ -106,21 +141,11 @@ class Device:
                         owner, purpose, least_bytes, wanted_bytes
                     )
                 ):
-                    self._lane_freed.wait()
+                    self._progress.wait()
             finally:
                 self._is_load_waiting = False
                 self._wake_a_lane()
             return reservation
-
-    def _expire(self, model: Model, request: Request, timeout_ns: int) -> None:
-        with self._lock:
-            if not self.dispatcher.withdraw(model, request):
-                return
-            self._wake_a_lane()  # others may have been waiting behind it
-        error = QueueTimeoutError(
-            f"Request timeout expired after {timeout_ns / 1e6:g} ms in the queue"
-        )
-        _settle([request], [error])
 
     def _wake_a_lane(self) -> None:
         """One at a time: a lane that finds work wakes the next if there is more."""
@@ -133,7 +158,7 @@ class Device:
         with self.backend.stream():
             while work := self._wait_for_work(lane, sleeper):
                 if isinstance(work, Refusal):
-                    _reply([work.request], [work.error])
+                    self._refuse(work)
                 else:
                     self._run_job(work)
                 del work  # or a sleeping lane would keep the last request's tensors
@@ -147,7 +172,7 @@ class Device:
                         self._wake_a_lane()
                         return work
                     if self.dispatcher.due_ns is not None:
-                        sleep_s = min(self.dispatcher.due_ns - now_ns, _MAX_WAIT_NS) / 1e9
+                        sleep_s = min(self.dispatcher.due_ns - now_ns, MAX_WAIT_NS) / 1e9
                 self._sleepers.append(sleeper)
                 sleeper.wait(sleep_s)
                 self._sleepers.remove(sleeper)
@@ -155,14 +180,21 @@ class Device:
                     self._waking = None
         return None
 
+    def _refuse(self, refusal: Refusal) -> None:
+        is_taken = self.take_refused(refusal.request)
+        with self._lock:
+            self.dispatcher.memory_refusals += not is_taken
+            self._progress.notify()
+        if not is_taken:
+            reply([refusal.request], [refusal.error])
+
     def _run_job(self, job: Job) -> None:
         dispatcher, model, batch = self.dispatcher, job.model, job.batch
         started_ns = time.monotonic_ns()
         outcome = self._try(job)
         compute_ns = time.monotonic_ns() - started_ns
         if isinstance(outcome, DeviceLostError):
-            self.failure = self.failure or outcome
-            self.on_failure()
+            self.fail(outcome)
         result = outcome if isinstance(outcome, RunResult) else None
         shares = split_outputs(batch, result.outputs) if result else None
         if unsplittable := result and not shares:
@@ -172,22 +204,22 @@ class Device:
             dispatcher.release(job, result, time.time())
             if unsplittable:
                 model.batching = _UNSPLITTABLE
-            if self._is_load_waiting:
-                self._lane_freed.notify()
+            if self._is_load_waiting or not model.takes_requests:
+                self._progress.notify()
             if isinstance(outcome, ShortOfMemoryError):
                 return dispatcher.retry(job, outcome)
             if not shares and len(batch.requests) > 1 and not isinstance(outcome, DeviceLostError):
                 return dispatcher.retry_apart(model, batch)
 
         if isinstance(outcome, TrtserveError):
-            return _reply(batch.requests, [outcome] * len(batch.requests))
+            return reply(batch.requests, [outcome] * len(batch.requests))
         assert shares is not None
         profile = model.profiles[batch.profile]
         answers = [
             Answer(share, profile, batch.rows, started_ns - request.arrived_ns, compute_ns)
             for request, share in zip(batch.requests, shares, strict=True)
         ]
-        return _reply(batch.requests, answers)
+        return reply(batch.requests, answers)
 
     def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:
         """A lane outlives any failure of its job."""
@@ -198,19 +230,3 @@ class Device:
         except Exception:
             logger.exception("model '%s': a run failed", job.model.name)
             return TrtserveError("the run failed; the server's log has the cause")
-
-
-def _reply(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError]) -> None:
-    """Wakes the event loop once for the whole batch."""
-    with suppress(RuntimeError):  # the loop has closed: the server was stopped by force
-        requests[0].reply.get_loop().call_soon_threadsafe(_settle, requests, outcomes)
-
-
-def _settle(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError]) -> None:
-    for request, outcome in zip(requests, outcomes, strict=True):
-        if request.reply.cancelled():
-            continue
-        if isinstance(outcome, TrtserveError):
-            request.reply.set_exception(outcome)
-        else:
-            request.reply.set_result(outcome)

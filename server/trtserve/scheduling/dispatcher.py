@@ -3,16 +3,18 @@
 It has no clock and no thread: its device holds a lock around every call.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import Budget, Reservation, whole_pages
-from trtserve.memory.ledger import Account, Kind
-from trtserve.memory.pool import Pool
+from trtserve.memory.budget import Budget, Reservation
+from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
+from trtserve.runtime.needs import least_after
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.graphs import GraphSlots
+from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Batch, Request
 from trtserve.scheduling.sizing import Sizes, work_out_sizes
@@ -29,13 +31,18 @@ class Job:
     slot: Slot  # that place, or one kept for this run's CUDA graph
     sizes: Sizes
     reservation: Reservation
+    makes_context: bool
     switches_profile: bool
     grows_pool: bool
+
+    @property
+    def changes_context(self) -> bool:
+        return self.makes_context or self.switches_profile
 
 
 @dataclass(slots=True)
 class Refusal:
-    """A request that could not fit even with the device to itself."""
+    """A request that could not fit beside the loaded models, even if nothing else ran."""
 
     request: Request
     error: OutOfMemoryError
@@ -51,8 +58,8 @@ class Growth:
 class Dispatcher:
     def __init__(self, budget: Budget, lane_count: int, graph_count: int) -> None:
         self.budget = budget
-        self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count)
-        self.buffers = Pool(budget.ledger, Kind.IO, lane_count)
+        self.holdings = Holdings(budget, lane_count)
+        self.pool, self.buffers = self.holdings.pool, self.holdings.buffers
         self.pool_grown_by: Growth | None = None
         self.memory_waits = 0
         self.memory_refusals = 0
@@ -62,17 +69,14 @@ class Dispatcher:
         self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
         self._graphs = GraphSlots(graph_count)
-        # Contexts that traffic has made or resized since the load, with the bytes that each may
-        # hold. They give way like the pools, so that one large request can't shut others out.
-        self._yielding: dict[Slot, int] = {}
-        self._yielding_bytes = 0
 
     @property
     def has_work(self) -> bool:
         return bool(self._turns)
 
-    def submit(self, model: Model, request: Request) -> None:
-        model.queue.add(request)
+    def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> None:
+        model.queue.add(request, is_accepted=is_accepted)
+        request.model, model.used_ns = model, max(model.used_ns, request.arrived_ns)
         self._turns[model] = None
 
     def withdraw(self, model: Model, request: Request) -> bool:
@@ -87,15 +91,16 @@ class Dispatcher:
         Nothing overtakes a batch that waits for memory, or small runs could starve a large one.
         """
         self.due_ns = None
-        while found := self._next_ready(now_ns):
+        while found := self._next_ready(lane, now_ns):
             model, batch, slot = found
             try:
                 return self._claim(lane, model, batch, slot)
             except OutOfMemoryError as error:
                 self._take(model, batch)
                 if len(batch.requests) == 1:
-                    self.memory_refusals += 1
-                    return Refusal(batch.requests[0], error)
+                    (request,) = batch.requests
+                    request.least, request.needed_bytes = batch.least, error.needed_bytes
+                    return Refusal(request, error.with_traceback(None))
                 self.retry_apart(model, batch)
         return None
 
@@ -103,24 +108,26 @@ class Dispatcher:
         """Takes back the job's context and lane. `result` is None if the run failed."""
         model, batch = job.model, job.batch
         del self.jobs[job.lane]
+        job.slot.lane = job.lane
         model.groups[batch.profile].idle.append(job.place)
-        is_as_loaded = job.slot.block_bytes == job.slot.load_block_bytes
-        self._mark_yielding(job.slot, None if is_as_loaded else job.slot.held_bytes)
+        if model.is_as_loaded(job.slot):
+            self.holdings.unmark(job.slot)
+        else:
+            self.holdings.mark(job.slot, model, job.slot.held_bytes)
         model.running_requests -= len(batch.requests)
         model.last_used_s = now_s
         model.stats.profile_switches += job.switches_profile
-        profile_name = model.profiles[batch.profile].name
+        profile = model.profiles[batch.profile]
         if job.grows_pool:
-            self.pool_grown_by = Growth(model.name, profile_name, now_s)
+            self.pool_grown_by = Growth(model.name, profile.name, now_s)
         if result:
             model.needs.record(batch.profile, batch.shapes, result)
-            model.stats.runs[profile_name] += 1
+            model.stats.runs[profile.name, profile.strategy] += 1
             model.stats.batch_rows.observe(batch.rows)
 
     def retry(self, job: Job, shortage: ShortOfMemoryError) -> None:
         model, batch, spare_bytes = job.model, job.batch, job.sizes.spare_bytes
-        least = model.needs.record_shortage(batch.profile, batch.least, spare_bytes, shortage)
-        model.queue.retry(batch, least)
+        model.queue.retry(batch, least_after(batch.least, spare_bytes, shortage))
         self._turns[model] = None
 
     def retry_apart(self, model: Model, batch: Batch) -> None:
@@ -131,55 +138,74 @@ class Dispatcher:
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int
     ) -> Reservation | None:
         """None: ask again when a job has ended. Raises OutOfMemoryError if that can't help."""
-        room_bytes = self._room_bytes()
+        room_bytes = self.holdings.room_bytes()
         if least_bytes <= room_bytes:
             size_bytes = max(least_bytes, min(wanted_bytes, room_bytes))
-            if size_bytes > self.budget.free_bytes:
-                self.trim()
+            for _, give_back in self._offers(self._idle_lanes()):
+                if size_bytes > self.budget.free_bytes:
+                    give_back()
             reservation = self.budget.reserve(size_bytes, owner)
             if reservation or self.jobs:
                 return reservation
         self.memory_refusals += 1
         raise self.budget.refusal(purpose, least_bytes, room_bytes)
 
-    def trim(self) -> None:
-        """Gives back the blocks of idle lanes, and closes idle contexts that give way."""
-        for lane in range(self._lane_count) - self.jobs.keys():
-            self.pool.trim(lane)
-            self.buffers.trim(lane)
-        for slot in self._yielding.keys() - {job.slot for job in self.jobs.values()}:
-            self._close(slot)
+    def trim(self) -> int:
+        """Frees the blocks of idle lanes, and idle contexts that give way. Returns their size."""
+        offers = self._offers(self._idle_lanes())
+        for _, give_back in offers:
+            give_back()
+        return sum(size_bytes for size_bytes, _ in offers)
 
-    def _close(self, slot: Slot) -> None:
-        slot.close()
-        self._mark_yielding(slot, None)
+    def forget(self, model: Model) -> None:
+        """Once it has no work left, and before it is closed."""
+        self._graphs.forget(model)
+        self.holdings.forget(model)
 
-    def _mark_yielding(self, slot: Slot, size_bytes: int | None) -> None:
-        self._yielding_bytes += (size_bytes or 0) - self._yielding.pop(slot, 0)
-        if size_bytes is not None:
-            self._yielding[slot] = size_bytes
+    def _idle_lanes(self) -> list[int]:
+        return [lane for lane in range(self._lane_count) if lane not in self.jobs]
 
-    def _next_ready(self, now_ns: int) -> tuple[Model, Batch, Slot] | None:
+    def _offers(self, lanes: list[int]) -> list[tuple[int, Callable[[], object]]]:
+        return list(self.holdings.offers(lanes, self._may_close))
+
+    def _may_close(self, model: Model, slot: Slot) -> bool:
+        """Closing would wait, under the device's lock, for a sibling that is being made."""
+        return not any(
+            job.slot is slot or (job.model is model and job.changes_context)
+            for job in self.jobs.values()
+        )
+
+    def _next_ready(self, lane: int, now_ns: int) -> tuple[Model, Batch, Slot] | None:
         for model in self._turns:
             if not any(group.idle for group in model.groups):
                 continue  # without forming its batches, which takes long when many shapes wait
             for batch in model.queue.candidates(merge=model.batching.enabled):
                 if batch.due_ns > now_ns:
                     self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
-                elif slot := model.groups[batch.profile].best_idle(batch.profile):
+                elif slot := model.groups[batch.profile].best_idle(batch.profile, lane):
                     return model, batch, slot
         return None
 
     def _claim(self, lane: int, model: Model, batch: Batch, place: Slot) -> Job | None:
         """Takes the context and the memory together, or neither."""
+        if self._waiting_for_memory and self.pool.is_oversized(lane):
+            self.pool.trim(lane)  # small runs are queueing for the room that a past one took
         graph_key, graph_slot = None, None
         if model.engine.replays and model.groups[batch.profile].strategy is Strategy.USER_MANAGED:
             graph_key = model, lane, batch.shapes
-            graph_slot = self._graphs.find(graph_key, batch.profile)
+            graph_slot = self._graphs.find(graph_key, batch.profile, self._may_close)
         # A graph is worth memory that is free, but not a wait or a refusal.
         if not (graph_slot and (sizes := self._sizes_if_free(lane, model, batch, graph_slot))):
-            graph_slot, sizes = None, self._sizes_after_trim(lane, model, batch, place)
-        slot, growth_bytes = graph_slot or place, self._growth_bytes(lane, sizes)
+            graph_slot, sizes = None, self._sizes_with_room(lane, model, batch, place)
+        slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
+        if sizes.likely_spare_bytes:
+            more_bytes = max(
+                min(sizes.likely_spare_bytes, self.budget.free_bytes - growth_bytes), 0
+            )
+            sizes.spare_bytes, growth_bytes = (
+                sizes.spare_bytes + more_bytes,
+                growth_bytes + more_bytes,
+            )
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
             self.memory_waits += self._waiting_for_memory is not batch.requests[0]
@@ -190,48 +216,65 @@ class Dispatcher:
         self._take(model, batch)
         model.groups[batch.profile].idle.remove(place)
         model.running_requests += len(batch.requests)
+        if graph_key and (replaced := self._graphs.record(graph_key, graph_slot)):
+            self.holdings.close(replaced)
         if sizes.context_growth_bytes:
-            self._mark_yielding(slot, slot.held_bytes + sizes.context_growth_bytes)
-        switches_profile = slot.profile != batch.profile
-        grows_pool = self.pool.growth_bytes(lane, sizes.lease_bytes) > 0
-        job = Job(lane, model, batch, place, slot, sizes, reservation, switches_profile, grows_pool)
-        self.jobs[lane] = job
-        if graph_key:
-            running = [each.slot for each in self.jobs.values()]
-            for evicted in self._graphs.record(graph_key, graph_slot, running):
-                self._close(evicted)
-        return job
+            self.holdings.mark(slot, model, slot.held_bytes + sizes.context_growth_bytes)
+        self.jobs[lane] = Job(
+            lane,
+            model,
+            batch,
+            place,
+            slot,
+            sizes,
+            reservation,
+            makes_context=slot.context is None,
+            switches_profile=slot.profile != batch.profile,
+            grows_pool=self.pool.growth_bytes(lane, sizes.lease_bytes) > 0,
+        )
+        return self.jobs[lane]
+
+    def _sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        return work_out_sizes(model, batch, slot, self.budget, self.holdings.room_bytes())
+
+    def _is_free(self, lane: int, sizes: Sizes) -> bool:
+        return self.holdings.growth_bytes(lane, sizes) <= self.budget.free_bytes
 
     def _sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
         try:
-            sizes = work_out_sizes(model, batch, slot, self.budget, self._room_bytes())
+            sizes = self._sizes(model, batch, slot)
         except OutOfMemoryError:
             return None
-        return sizes if self._growth_bytes(lane, sizes) <= self.budget.free_bytes else None
+        return sizes if self._is_free(lane, sizes) else None
 
-    def _sizes_after_trim(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
-        """It trims only if they aren't free. Raises OutOfMemoryError if they never can be."""
-        sizes = work_out_sizes(model, batch, slot, self.budget, self._room_bytes())
-        if self._growth_bytes(lane, sizes) <= self.budget.free_bytes:
+    def _sizes_with_room(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        """Frees no more than it must, since on a GPU a free stalls everything.
+
+        If they still aren't free, the batch waits. Raises OutOfMemoryError if they never can be.
+        """
+        sizes = self._sizes(model, batch, slot)
+        if self._is_free(lane, sizes):
             return sizes
-        self.trim()  # which may take this very lane's blocks, and this very context
-        return work_out_sizes(model, batch, slot, self.budget, self._room_bytes())
+        others = [each for each in self._idle_lanes() if each != lane]
+        self.holdings.borrow(lane, sizes, others)
+        if self._is_free(lane, sizes):
+            return sizes
+        # Its own blocks go last, and what goes may be this very context.
+        offers = self._offers(others) + list(self.holdings.offers([lane], lambda *_: False))
+        if self.jobs:
+            freeable_bytes = self.budget.free_bytes + sum(size_bytes for size_bytes, _ in offers)
+            if sizes.whole_bytes > freeable_bytes or any(
+                self._is_free(each, sizes) for each in self.jobs
+            ):
+                return sizes  # freeing can't help yet, or a busy lane already has such blocks
+        for _, give_back in offers:
+            give_back()
+            if self._is_free(lane, sizes := self._sizes(model, batch, slot)):
+                break
+        return sizes
 
     def _take(self, model: Model, batch: Batch) -> None:
         model.queue.take(batch)
         del self._turns[model]
         if model.queue:
             self._turns[model] = None
-
-    def _room_bytes(self) -> int:
-        """What would be free if nothing ran, after a trim."""
-        kept_bytes = self.budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
-        return self.budget.limit_bytes - kept_bytes + self._yielding_bytes
-
-    def _growth_bytes(self, lane: int, sizes: Sizes) -> int:
-        return (
-            sizes.context_growth_bytes
-            + sizes.spare_bytes
-            + self.buffers.growth_bytes(lane, whole_pages(sizes.io_bytes))
-            + self.pool.growth_bytes(lane, sizes.lease_bytes)
-        )

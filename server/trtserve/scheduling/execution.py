@@ -39,7 +39,9 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
         lease = pool.block(job.lane, sizes.lease_bytes, reservation) if sizes.lease_bytes else None
         model.prepare(job.slot, batch.profile, sizes.own_block_bytes, reservation)
         assert job.slot.context is not None
-        enter(sizes.io_bytes, sizes.lease_bytes, sizes.live_bytes)
+        # A context's own block may come only with the run itself.
+        block_bytes = sizes.lease_bytes or job.slot.held_bytes - model.engine.context_state_bytes
+        enter(sizes.io_bytes, sizes.lease_bytes, max(min(sizes.live_bytes, block_bytes), 0))
         try:
             result = job.slot.context.run(batch.shapes, parts, io, lease, reservation)
             # New shapes have no figures until they have run, so the marks get them now.

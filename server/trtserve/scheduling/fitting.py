@@ -1,7 +1,7 @@
 """Checks a request against a model's signature, and chooses the profile for a run."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,7 @@ class Fitter:
                 tensors[spec.name] = spec.name, array.dtype, spec.sizes_of(array)
         return self._fit(*tensors.values())
 
-    def check_outputs(self, names: Mapping[str, object]) -> None:
+    def check_outputs(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._outputs:
                 raise _unexpected("output", name, list(self._outputs))

@@ -1,18 +1,22 @@
 """A model on a device: its engine, contexts, accounts and queue."""
 
+import time
 from functools import partial
 
 from trtserve.backends.contract import Use
-from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Reservation, Reserve
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
+from trtserve.runtime.batching_check import Batching
 from trtserve.runtime.load import LoadedEngine
 from trtserve.runtime.room import with_room
 from trtserve.scheduling.contexts import ContextGroup, Slot
 from trtserve.scheduling.fitting import Fitter
+from trtserve.scheduling.footprint import Footprint, group_profiles
 from trtserve.scheduling.queue import RequestQueue
 from trtserve.scheduling.stats import ModelStats
+
+_PADDING_BYTES = 1 << 16  # that a library may add to a block
 
 
 class Model:
@@ -21,27 +25,35 @@ class Model:
     def __init__(
         self,
         name: str,
+        version: str,
         loaded: LoadedEngine,
-        config: ModelConfig,
-        lane_count: int,
+        batching: Batching,
+        footprint: Footprint,
+        open_max_rows: int,
+        context_count: int,
         stats: ModelStats,
     ) -> None:
+        config = loaded.recipe.config
         self.name = name
+        self.version = version
         self.pinned = config.pinned
-        self.timeout_ns = config.queue.timeout_ns
         self.stats = stats
         self.engine = loaded.engine
-        self.signature = loaded.signature
-        self.profiles = loaded.profiles
+        self.signature = loaded.recipe.signature
+        self.profiles = loaded.recipe.profiles
         self.needs = loaded.needs
-        self.batching = loaded.batching
+        self.batching = batching
+        self.footprint = footprint
+        self.wanted_run_bytes = footprint.run_bytes  # more, once traffic has asked for more
         self.account = loaded.account
         self.profile_accounts = [Account(self.account) for _ in self.profiles]
+        self.takes_requests = True
         self.running_requests = 0
-        self.last_used_s: float | None = None  # Unix time
+        self.used_ns = time.monotonic_ns()  # its load, or the last request that it took
+        self.last_used_s: float | None = None  # its last run, in Unix time
         self._slack_bytes = loaded.slack_bytes
 
-        profile_bytes = [self.needs.largest_bytes(index) for index in range(len(self.profiles))]
+        profile_bytes = [sizes.block_bytes for sizes in self.needs.sizes]
         # For each profile, the block that a context on it owns. A static one is for the largest
         # of all profiles, whichever it serves: that is TensorRT's rule.
         self.own_block_bytes = [
@@ -50,11 +62,25 @@ class Model:
             )
             for profile, size_bytes in zip(self.profiles, profile_bytes, strict=True)
         ]
-        self.groups = self._group_profiles(config.contexts or lane_count)
-        self.fitter = Fitter(self.signature, self.profiles, profile_bytes, loaded.open_max_rows)
+        groups: dict[int, ContextGroup] = {}
+        for indexes in group_profiles(self.profiles):
+            groups |= dict.fromkeys(indexes, self._new_group(indexes[0], context_count))
+        self.groups = [groups[index] for index in range(len(self.profiles))]
+        self.fitter = Fitter(self.signature, self.profiles, profile_bytes, open_max_rows)
         self.queue = RequestQueue(
             config.queue.max_size, config.batching.max_delay_ns, self.fitter.choose_profile
         )
+
+    @property
+    def in_flight(self) -> int:
+        return self.queue.depth + self.running_requests
+
+    def is_as_loaded(self, slot: Slot) -> bool:
+        """By what it really holds too: a library may keep a larger block than it was asked for."""
+        if slot.load_block_bytes is None or slot.block_bytes != slot.load_block_bytes:
+            return False
+        most_bytes = slot.load_block_bytes + self.engine.context_state_bytes + _PADDING_BYTES
+        return slot.held_bytes <= most_bytes
 
     def create_contexts(self, reserve: Reserve) -> None:
         for group in dict.fromkeys(self.groups):
@@ -96,20 +122,8 @@ class Model:
                 slot.close()
         self.engine.close()
 
-    def _group_profiles(self, context_count: int) -> list[ContextGroup]:
-        """Each profile's group. Contexts start on the first profile of theirs."""
-        groups: dict[Strategy | int, ContextGroup] = {}
-        keys = [
-            index if profile.strategy is Strategy.USER_MANAGED else profile.strategy
-            for index, profile in enumerate(self.profiles)
-        ]
-        for index, key in enumerate(keys):
-            if key not in groups:
-                groups[key] = self._new_group(index, context_count)
-        return [groups[key] for key in keys]
-
     def _new_group(self, profile: int, count: int) -> ContextGroup:
-        """Of a user-managed group only the first is made at load: the rest come on demand."""
+        """They start on that profile. Of user-managed ones, only the first is made at load."""
         strategy = self.profiles[profile].strategy
         if strategy is Strategy.USER_MANAGED:  # for graphs, it gets further contexts
             sizes, use = [0, *[None] * (count - 1)], Use.PLAIN

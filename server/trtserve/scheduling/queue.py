@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import Need
 from trtserve.errors import UnavailableError
@@ -11,7 +12,11 @@ from trtserve.profiles import Profile
 from trtserve.scheduling.fitting import Fit, with_rows
 from trtserve.tensors import Array, InputShapes
 
+if TYPE_CHECKING:
+    from trtserve.scheduling.model import Model
+
 _NOTHING = Need()
+_NO_FIT = Fit((), 0, None, 0)
 
 
 @dataclass(slots=True)
@@ -26,9 +31,16 @@ class Answer:
 @dataclass(slots=True, eq=False)
 class Request:
     inputs: Mapping[str, Array]
-    fit: Fit
     arrived_ns: int
     reply: "asyncio.Future[Answer]"  # touched only on the event loop
+    version: str | None = None
+    outputs: Collection[str] = ()  # those that it names
+    # These two are set when a model takes it, which may be after a load.
+    model: "Model | None" = None
+    fit: Fit = _NO_FIT
+    # And these if it has been too large for the room that there was.
+    least: Need = _NOTHING
+    needed_bytes: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -55,8 +67,11 @@ class RequestQueue:
     def __bool__(self) -> bool:
         return bool(self._lines or self._retries)
 
-    def add(self, request: Request) -> None:
-        if self.depth >= self._max_size:
+    def add(self, request: Request, *, is_accepted: bool = False) -> None:
+        if request.needed_bytes:
+            self.retry(self._alone(request), request.least)
+            return
+        if self.depth >= self._max_size and not is_accepted:
             raise UnavailableError(f"Exceeds maximum queue size of {self._max_size} requests")
         if (line := self._lines.get(request.fit.key)) is None:
             line = self._lines[request.fit.key] = deque()

@@ -16,7 +16,14 @@ class Sizes:
     own_block_bytes: int  # the context's own block; 0 if user-managed
     context_growth_bytes: int  # what making or switching the context allocates
     spare_bytes: int  # for what the library allocates by itself while it runs
+    likely_spare_bytes: int  # more of that, to be reserved only if it is free
     live_bytes: int  # what these shapes used last time; 0 if they are new
+
+    @property
+    def whole_bytes(self) -> int:
+        """For a lane that has no blocks yet."""
+        others_bytes = self.context_growth_bytes + self.spare_bytes
+        return whole_pages(self.io_bytes) + self.lease_bytes + others_bytes
 
 
 def work_out_sizes(
@@ -29,8 +36,12 @@ def work_out_sizes(
     block_bytes = whole_pages(max(least.block_bytes, model.own_block_bytes[profile]))
     if slot.context is None:
         state_bytes = engine.creation_bytes(strategy, profile)
+    elif slot.profile != profile:
+        state_bytes = engine.context_state_bytes
+    elif slot.lane is None:  # some of its state may come only with its first run
+        state_bytes = max(engine.context_state_bytes + slot.block_bytes - slot.held_bytes, 0)
     else:
-        state_bytes = 0 if slot.profile == profile else engine.context_state_bytes
+        state_bytes = 0
     keeps_block = slot.block_bytes >= block_bytes and (
         strategy is Strategy.STATIC or slot.profile == profile
     )
@@ -50,12 +61,11 @@ def work_out_sizes(
     if keeps_block:
         block_bytes = slot.block_bytes
     elif need.block_bytes > block_bytes:
-        more_bytes = min(need.block_bytes - block_bytes, left_bytes)
-        block_bytes, left_bytes = block_bytes + more_bytes, left_bytes - more_bytes
-    spare_bytes = min(need.spare_bytes, least.spare_bytes + left_bytes)
+        block_bytes = min(need.block_bytes, block_bytes + left_bytes)
+    spare_bytes = least.spare_bytes, max(need.spare_bytes - least.spare_bytes, 0)
 
     live_bytes = min(live_bytes, block_bytes)
     if strategy is Strategy.USER_MANAGED:
-        return Sizes(io_bytes, block_bytes, 0, state_bytes, spare_bytes, live_bytes)
+        return Sizes(io_bytes, block_bytes, 0, state_bytes, *spare_bytes, live_bytes)
     growth_bytes = state_bytes + (0 if keeps_block else block_bytes)
-    return Sizes(io_bytes, 0, block_bytes, growth_bytes, spare_bytes, live_bytes)
+    return Sizes(io_bytes, 0, block_bytes, growth_bytes, *spare_bytes, live_bytes)

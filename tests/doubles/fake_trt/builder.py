@@ -1,5 +1,6 @@
 """The builder, which checks the profiles and packs them with the model."""
 
+import os
 import time
 
 from fake_gpu import plans
@@ -157,6 +158,7 @@ class Builder(Reporter):
             "flags": sorted(config._flags),
             "preview_features": sorted(name for name, on in config._previews.items() if on),
             "memory_pool_limits": config._limits,
+            "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "had_timing_cache": bool(config._cache and config._cache._content),
             "needs_host_code": gpu.needs_host_code,
             "needs_plugin": gpu.needs_plugin,

@@ -36,6 +36,15 @@ class Draw:
     failure: TrtserveError | None = None  # the device's own refusal
     new: Held = field(default_factory=dict)
 
+    @property
+    def new_bytes(self) -> int:
+        return sum(each.size_bytes for each in self.new.values() if each.kind is self.kind)
+
+    @property
+    def passing_bytes(self) -> int:
+        """Of its peak, what it has given back: the next such call will need that again."""
+        return self.peak_bytes and self.peak_bytes - self.new_bytes
+
 
 class LedgerAllocator(trt.IGpuAllocator):
     """Any thread may call. Whoever holds the lock never calls TensorRT."""
@@ -87,8 +96,7 @@ class LedgerAllocator(trt.IGpuAllocator):
             self._holders[block.address] = draw.held
             if is_block:
                 draw.awaited_block_bytes = 0
-            new_bytes = sum(each.size_bytes for each in draw.new.values() if each.kind is draw.kind)
-            draw.peak_bytes = max(draw.peak_bytes, new_bytes)
+            draw.peak_bytes = max(draw.peak_bytes, draw.new_bytes)
             return block.address
 
     def deallocate(self, memory: int) -> bool:

@@ -22,6 +22,7 @@ PYCUDA_REMEDY = "With the CUDA toolkit's nvcc on PATH and a C++ compiler, run `p
 class Library:
     name: str  # of the backend, and of the package
     oldest_version: tuple[int, int]
+    next_major: int  # the first that isn't known to work
     has_builder: bool = True
 
     @property
@@ -35,16 +36,17 @@ class Library:
     @property
     def remedy(self) -> str:
         oldest = ".".join(map(str, self.oldest_version))
-        return f"Run `pip install '{self.name}>={oldest}' cuda-bindings nvidia-ml-py`"
+        wanted = f"{self.name}>={oldest},<{self.next_major}"
+        return f"Run `pip install '{wanted}' cuda-bindings nvidia-ml-py`"
 
 
 # In the order in which `--device auto` tries them.
 LIBRARIES = {
     each.name: each
     for each in (
-        Library("tensorrt", (10, 3)),
-        Library("tensorrt-rtx", (1, 7)),
-        Library("tensorrt-lean", (10, 3), has_builder=False),
+        Library("tensorrt", (10, 3), 12),
+        Library("tensorrt-rtx", (1, 7), 2),
+        Library("tensorrt-lean", (10, 3), 12, has_builder=False),
     )
 }
 

@@ -1,6 +1,7 @@
 """Builds a plan from an ONNX file. It runs in the compiler's child process."""
 
 import logging
+import math
 import re
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +15,7 @@ from trtserve.backends.tensorrt.plugins import load_plugins
 from trtserve.backends.tensorrt.task import PLAN_NAME, Task
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.profiles import AxisRange, Profile
+from trtserve.tensors import Signature
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -87,6 +89,7 @@ def build(task: Task) -> Description:
     content = without_useless_axis_names(path)
     if not parser.parse(content, str(path)):
         raise _unparsable(task, parser)
+    _require_value_ranges(network, recipe.signature)
 
     _LOG.errors.clear()
     config = _configure(builder, task)
@@ -124,9 +127,9 @@ def _unparsable(task: Task, parser: trt.OnnxParser) -> UnsupportedModelError:
     if len(faults) > len(listed):
         listed.append(f"and {len(faults) - len(listed)} more nodes")
     return UnsupportedModelError(
-        f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't parse it. Export it "
-        "with operators that TensorRT has, list a library under `plugins:`, or use --device cpu:"
-        + "".join(f"\n    {fault}" for fault in listed)
+        f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't parse it. If it is "
+        "whole, export it with operators that TensorRT has, list a library under `plugins:`, or "
+        "use --device cpu:" + "".join(f"\n    {fault}" for fault in listed)
     )
 
 
@@ -142,6 +145,20 @@ def _unbuildable(task: Task) -> TrtserveError:
         f"{lead}. Check that the model takes the min, opt and max shapes of every profile. "
         f"TensorRT says: {_LOG.cause}"
     )
+
+
+def _require_value_ranges(network: trt.INetworkDefinition, signature: Signature) -> None:
+    """Only the parser can tell which inputs are shape tensors."""
+    tensors = [network.get_input(index) for index in range(network.num_inputs)]
+    names = {tensor.name for tensor in tensors if tensor.is_shape_tensor}
+    if specs := [spec for spec in signature.inputs if spec.name in names and not spec.is_shape]:
+        listed = ", ".join(f"'{spec.name}'" for spec in specs)
+        error = NeedsRangesError(
+            f"the values of {listed} decide the shapes of other tensors, so TensorRT needs their "
+            "ranges"
+        )
+        error.shape_tensors = {spec.name: abs(math.prod(spec.wire_shape)) for spec in specs}
+        raise error
 
 
 def _configure(builder: trt.Builder, task: Task) -> trt.IBuilderConfig:
@@ -180,18 +197,15 @@ def _add_profile(
         if (spec := specs.get(tensor.name)) is None:
             raise UnsupportedModelError(f"{lead}: TensorRT has no optional inputs: '{tensor.name}'")
         least, usual, most = ([bounds[point] for bounds in ranges[spec.name]] for point in range(3))
-        if tensor.is_shape_tensor and not spec.is_shape:
-            ones = [1] * max([1, *most])
-            raise NeedsRangesError(
-                f"{lead}: the values of '{spec.name}' decide the shapes of other tensors, so "
-                "TensorRT needs their range. Add it to every profile, with your own numbers:\n\n"
-                f"profiles:\n  - values:\n      {spec.name}: "
-                f"{{min: {ones}, opt: {[8] * len(ones)}, max: {[32] * len(ones)}}}"
-            )
-        if tensor.is_shape_tensor:
-            added.set_shape_input(spec.name, least, usual, most)
-        elif -1 in spec.wire_shape:
-            added.set_shape(spec.name, trt.Dims(least), trt.Dims(usual), trt.Dims(most))
+        try:
+            if tensor.is_shape_tensor:
+                added.set_shape_input(spec.name, least, usual, most)
+            elif -1 in spec.wire_shape:
+                added.set_shape(spec.name, trt.Dims(least), trt.Dims(usual), trt.Dims(most))
+        except RuntimeError:
+            raise ConfigError(
+                f"{lead}: TensorRT refuses the range of '{spec.name}'. Lower its max of {most}"
+            ) from None
     if config.add_optimization_profile(added) < 0 or _LOG.errors:
         raise ConfigError(f"{lead}: TensorRT refuses it: {_LOG.cause}")
 

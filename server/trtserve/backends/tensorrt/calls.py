@@ -52,8 +52,8 @@ class Calls:
             logger.warning("TensorRT: %s", report.text)
         self.reports.clear()
 
-    def fail_run(self, action: str) -> NoReturn:
-        is_refusal = any(report.code in _REFUSALS for report in self.reports)
+    def fail_run(self, action: str, *, is_refusal: bool) -> NoReturn:
+        is_refusal |= any(report.code in _REFUSALS for report in self.reports)
         self.fail(action, InvalidRequestError if is_refusal else TrtserveError)
 
 

@@ -21,7 +21,7 @@ from trtserve.backends.tensorrt.gauges import Gauges
 from trtserve.backends.tensorrt.plans import DATATYPES
 from trtserve.backends.tensorrt.task import Task
 from trtserve.child import call_in_child
-from trtserve.errors import UnsupportedModelError
+from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.locks import locked
 from trtserve.profiles import Strategy
 from trtserve.tensors import Signature
@@ -51,7 +51,9 @@ class TensorRtCompiler:
             strategies=frozenset(Strategy),
             device_kind="cuda",
             needs_ranges=True,
+            checks_values=False,
             knows_needs=True,
+            switch_holds_both=True,
             load_slack_bytes=_LOAD_SLACK_BYTES,
         )
 
@@ -84,7 +86,7 @@ class TensorRtCompiler:
                 "ranges": [profile.ranges for profile in recipe.profiles],
                 "weight_streaming": config.weight_streaming is not None,
                 "allow_host_code": config.allow_host_code,
-                "plugins": [_digest(path.read_bytes()) for path in config.plugins],
+                "plugins": [_digest(_read_plugin(path)) for path in config.plugins],
             }
         )
 
@@ -152,6 +154,15 @@ class TensorRtCompiler:
             return {}
         visible, ordinal = os.environ.get("CUDA_VISIBLE_DEVICES"), self._gpu.ordinal
         return {"CUDA_VISIBLE_DEVICES": visible.split(",")[ordinal] if visible else str(ordinal)}
+
+
+def _read_plugin(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(
+            f"plugins: {path} can't be read: {error.strerror}. Paths are relative to the config"
+        ) from None
 
 
 def _digest(content: bytes) -> str:

@@ -102,7 +102,9 @@ class TensorRtContext:
         stream = self._shared.cuda.stream
         for name, tensor in self._host.items():
             if name in parts:
-                tensor[...] = parts[name][0].reshape(tensor.shape)
+                values = parts[name][0].reshape(tensor.shape)
+                if not np.array_equal(tensor, values):  # TensorRT and a graph both remember them
+                    tensor[...], self._shapes = values, None
         with self._calling(reservation) as calls:
             layout = self._set_shapes(shapes, calls)
             need = Need(layout.activation_bytes, layout.io_bytes)
@@ -116,7 +118,7 @@ class TensorRtContext:
             else self._host[spec.name].copy()
             for spec in self._shared.outputs
         }
-        need = Need(need.block_bytes, max(need.io_bytes, self._late.end), calls.draw.peak_bytes)
+        need = Need(need.block_bytes, max(need.io_bytes, self._late.end), calls.draw.passing_bytes)
         return RunResult(outputs, need, live_bytes=need.block_bytes)
 
     def interrupt(self) -> None:
@@ -272,7 +274,8 @@ class TensorRtContext:
         if self._late.end > io.size_bytes:
             raise ShortOfMemoryError(io_bytes=self._late.end)
         if not is_enqueued or calls.reports:
-            calls.fail_run("to run the model")
+            # At load the input is made up, and any failure may be the fault of that.
+            calls.fail_run("to run the model", is_refusal=self._use is Use.TRIAL)
         # A graph would replay with the addresses of memory that this run took and gave back.
         self._plain_runs = 1 if calls.draw.peak_bytes and self._plain_runs else self._plain_runs + 1
         return None

@@ -72,7 +72,10 @@ class TensorRtEngine:
                 self._rtx = rtx.ContextFactory(self._engine)
                 self._shared.can_capture = rtx.can_capture
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they would keep the engine alive
+            cause: BaseException | None = error
+            while cause:  # their frames would keep the engine alive
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
             self.close()
             raise
 

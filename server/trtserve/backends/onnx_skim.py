@@ -1,0 +1,75 @@
+"""Reads an ONNX file without its weights' data.
+
+The protobuf library can only parse it all, which takes twice the file's size in memory that the
+budget knows nothing of. So the large fields are stepped over here, and it gets the rest.
+"""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+_SMALL_BYTES = 1 << 16
+_VARINT, _LENGTH_FIRST = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+
+# By field number in onnx.proto: the fields of that message to look into, or None to drop it.
+_Fields = Mapping[int, "_Fields | None"]
+_TENSOR: _Fields = dict.fromkeys((4, 5, 6, 7, 9, 10, 11))
+_GRAPH: dict[int, _Fields | None] = {5: _TENSOR}
+_GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # a node's attributes: a constant, or a branch
+_MODEL: _Fields = {7: _GRAPH}
+
+
+def read_without_weights(path: Path) -> bytes:
+    """If it isn't sound protobuf, its start, so that the caller can tell what it is."""
+    size_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        if size_bytes <= _SMALL_BYTES:
+            return file.read()
+        try:
+            return _skim(file, size_bytes, _MODEL)
+        except (ValueError, RecursionError):
+            file.seek(0)
+            return file.read(64) + b"\xff"  # which no parser takes for a whole message
+
+
+def _skim(file: BinaryIO, end: int, fields: _Fields) -> bytes:
+    kept = []
+    while file.tell() < end:
+        tag = _read_varint(file)
+        number, wire_type = tag >> 3, tag & 7
+        if wire_type == _VARINT:
+            kept += [_varint(tag), _varint(_read_varint(file))]
+            continue
+        is_sized = wire_type == _LENGTH_FIRST
+        size_bytes = _read_varint(file) if is_sized else _FIXED_BYTES.get(wire_type, end)
+        if file.tell() + size_bytes > end:
+            raise ValueError("cut short")
+        if size_bytes <= _SMALL_BYTES or number not in fields:
+            content = file.read(size_bytes)
+        elif (inner := fields[number]) is not None:
+            content = _skim(file, file.tell() + size_bytes, inner)
+        else:
+            file.seek(size_bytes, io.SEEK_CUR)
+            continue
+        kept += [_varint(tag), _varint(len(content)) if is_sized else b"", content]
+    return b"".join(kept)
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        (byte,) = file.read(1)  # a ValueError at the end of the file
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("no varint")
+
+
+def _varint(value: int) -> bytes:
+    digits = bytearray()
+    while value >= 0x80:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*digits, value])

@@ -1,0 +1,117 @@
+"""`trtserve plan`: whether the models fit, and what each strategy would cost."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+
+from trtserve.backends.selection import open_backend
+from trtserve.cli.tables import bar, table
+from trtserve.config.server import ServerConfig
+from trtserve.errors import ConfigError
+from trtserve.profiles import Strategy
+from trtserve.repository.planning import Plan, ProfilePlan, make_plan
+from trtserve.repository.sources import ModelSource, first_for_cpu
+from trtserve.units import format_size
+
+# A change of strategy isn't worth suggesting for less.
+_WORTHWHILE_SAVING = 0.1
+
+
+def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) -> bool:
+    if not sources:
+        raise ConfigError("there is nothing to plan: the sources hold no models")
+    with closing(open_backend(config, first_for_cpu(sources))) as backend:
+        result = make_plan(sources, config, backend)
+    advice = " ".join(_recommend(result))
+    if as_json:
+        print(json.dumps(asdict(result) | {"recommendation": advice}, indent=2))
+    else:
+        print(_describe(result), advice, sep="\n\n")
+    return result.fits
+
+
+def _describe(plan: Plan) -> str:
+    rows = [
+        (
+            "model",
+            "weights",
+            "contexts",
+            "profile",
+            "strategy",
+            "activation",
+            "I/O",
+            "optimal batch",
+        )
+    ]
+    for model in plan.models:
+        name = model.model if model.version == "1" else f"{model.model} v{model.version}"
+        lead = name, format_size(model.weights_bytes), format_size(model.contexts_bytes)
+        for each in model.profiles:
+            activation, io = (
+                "open-ended" if size is None else format_size(size)
+                for size in (each.activation_bytes, each.io_bytes)
+            )
+            rows.append((*lead, each.profile, each.strategy, activation, io, _batch(each)))
+            lead = "", "", ""
+
+    totals = [("as configured", plan.least_bytes, plan.unconstrained_bytes)]
+    totals += [
+        (f"all {key}", plan.least_by_strategy[key], plan.by_strategy[key]) for key in Strategy
+    ]
+    scale_bytes = max(plan.budget_bytes, *(most for _, _, most in totals))
+    bars = [("", "at least", "at most", "")]
+    bars += [
+        (name, format_size(least), format_size(most), bar(most, scale_bytes))
+        for name, least, most in totals
+    ]
+    bars.append(("budget", "", format_size(plan.budget_bytes), bar(plan.budget_bytes, scale_bytes)))
+    return (
+        f"Measured on {plan.device} ({plan.device_name}) with {plan.backend}, for {plan.lanes} "
+        f"lanes and --load {plan.load}. The figures hold for this device only.\n\n{table(rows)}\n\n"
+        "At least: the smallest budget that admits them. At most: with every lane at its largest."
+        f"\n\n{table(bars)}"
+    )
+
+
+def _batch(profile: ProfilePlan) -> str:
+    if profile.optimal_batch_size is None:
+        return ""
+    return f"{profile.optimal_batch_size or 'none'} of {profile.max_batch_size}"
+
+
+def _recommend(plan: Plan) -> Iterator[str]:
+    budget, least = format_size(plan.budget_bytes), format_size(plan.least_bytes)
+    most = format_size(plan.unconstrained_bytes)
+    pooled_least_bytes = plan.least_by_strategy[Strategy.USER_MANAGED]
+    pooled_bytes = plan.by_strategy[Strategy.USER_MANAGED]
+    if not plan.fits:
+        yield f"It doesn't fit: it needs at least {least}, and the budget is {budget}."
+        remedies = [f"raise --memory-budget to {-(-plan.least_bytes >> 20)}MiB"]
+        if pooled_least_bytes <= plan.budget_bytes:
+            remedies.insert(0, "make every profile user_managed, which fits")
+        profiles = [each for model in plan.models for each in model.profiles]
+        if any(
+            0 < (each.optimal_batch_size or 0) < (each.max_batch_size or 0) for each in profiles
+        ):
+            remedies.append("lower each profile's largest batch to its optimal one")
+        if plan.load != "on-demand" and len(plan.models) > 1:
+            remedies.append("try --load on-demand")
+        yield f"Recommendation: {', or '.join(remedies)}."
+    elif plan.unconstrained_bytes > plan.budget_bytes:
+        effect = "models will be evicted, or " if plan.load == "on-demand" else ""
+        yield f"It fits in {budget}, but under heavy traffic {effect}runs will wait for memory."
+        pooling = ", or make every profile user_managed" * (pooled_bytes <= plan.budget_bytes)
+        yield f"Recommendation: to avoid that, allow {most}{pooling}."
+    else:
+        yield f"It fits: {most} of {budget}."
+        saving_bytes = plan.unconstrained_bytes - pooled_bytes
+        if saving_bytes > plan.unconstrained_bytes * _WORTHWHILE_SAVING:
+            yield f"Recommendation: user_managed throughout would save {format_size(saving_bytes)}."
+        else:
+            yield "Recommendation: serve it as it is."
+    if not plan.is_bounded:
+        yield (
+            "An open-ended profile takes what its requests need, up to the budget, which these "
+            "figures leave out. Give it ranges to have it planned."
+        )

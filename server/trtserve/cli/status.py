@@ -1,0 +1,95 @@
+"""`trtserve status`: who holds a running server's memory."""
+
+import http.client
+import json
+import time
+import urllib.request
+from typing import Any
+from urllib.parse import urlsplit
+
+from trtserve.cli.tables import bar, table
+from trtserve.errors import ConfigError, TrtserveError
+from trtserve.units import format_size
+
+_TIMEOUT_S = 10
+_KINDS = ("weights", "context", "activation", "io")
+
+Json = dict[str, Any]
+
+
+def status(url: str) -> None:
+    report = _fetch(url)
+    try:
+        blocks = [_describe(device, report["models"]) for device in report["devices"]]
+    except (KeyError, TypeError):
+        raise TrtserveError(f"{url} doesn't answer as a trtserve server does") from None
+    print("\n\n".join(blocks))
+
+
+def _fetch(url: str) -> Json:
+    full = (url if "://" in url else f"http://{url}").rstrip("/")
+    try:
+        parts = urlsplit(full)
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ConfigError(f"--url: got {url!r}, expected one such as http://127.0.0.1:8000")
+    is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+    try:
+        with opener.open(f"{full}/v2/memory", timeout=_TIMEOUT_S) as response:
+            report: Json = json.load(response)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise TrtserveError(
+            f"can't read {full}/v2/memory: {getattr(error, 'reason', error)}. Is trtserve running "
+            "there? Name another address with --url"
+        ) from None
+    return report
+
+
+def _describe(device: Json, all_models: list[Json]) -> str:
+    budget_bytes, committed_bytes = device["budget_bytes"], device["committed_bytes"]
+    lines = [
+        f"{device['device']}: {format_size(committed_bytes)} held, of a budget of "
+        f"{format_size(budget_bytes)}; peak {format_size(device['peak_committed_bytes'])}; "
+        f"{format_size(device['reclaimable_bytes'])} reclaimable"
+    ]
+    if "observed_bytes" in device:
+        lines[0] += f"; the device sees {format_size(device['observed_bytes'])}"
+    models = [each for each in all_models if each["device"] == device["device"]]
+    rows: list[tuple[str, ...]] = [("holder", "held", "", *_KINDS, "peak", "in flight", "last run")]
+    rows += [
+        (
+            f"{each['model']} v{each['version']}{' (pinned)' * each['pinned']}",
+            format_size(each["committed_bytes"]),
+            bar(each["committed_bytes"], committed_bytes),
+            *(format_size(each["by_kind"][kind]) for kind in _KINDS),
+            format_size(each["peak_committed_bytes"]),
+            str(each["in_flight"]),
+            _ago(each["last_used"]) if "last_used" in each else "never",
+        )
+        for each in sorted(models, key=lambda each: -each["committed_bytes"])
+    ]
+    for title, key in (
+        ("idle pool", "idle_pool_bytes"),
+        ("idle I/O buffers", "idle_io_bytes"),
+        ("loading or unloading", "in_transit_bytes"),
+    ):
+        if size_bytes := device.get(key):
+            row = f"({title})", format_size(size_bytes), bar(size_bytes, committed_bytes)
+            rows.append(row + ("",) * (len(rows[0]) - len(row)))
+    lines.append(table(rows) if len(rows) > 1 else "    No model is loaded.")
+    if growth := device.get("pool_grown_by"):
+        lines.append(
+            f"The pool holds {format_size(device['pool_bytes'])}. It last grew "
+            f"{_ago(growth['time'])}, for model '{growth['model']}', profile '{growth['profile']}'."
+        )
+    return "\n\n".join(lines)
+
+
+def _ago(unix_time_s: float) -> str:
+    age_s = max(time.time() - unix_time_s, 0)
+    for unit, unit_s in (("d", 86400), ("h", 3600), ("min", 60)):
+        if age_s >= 2 * unit_s:
+            return f"{age_s // unit_s:.0f} {unit} ago"
+    return f"{age_s:.0f} s ago"

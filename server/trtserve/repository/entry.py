@@ -1,0 +1,160 @@
+"""A model's name: the versions that serve under it, and the requests that wait for them."""
+
+import threading
+import time
+from collections.abc import Sequence
+from enum import StrEnum
+
+from trtserve.errors import NotFoundError, TrtserveError, UnavailableError
+from trtserve.protocol.json_data import show
+from trtserve.repository.loader import Prepared
+from trtserve.repository.sources import ModelSource
+from trtserve.scheduling.device import Device
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.queue import Request
+from trtserve.scheduling.replies import reply
+from trtserve.scheduling.stats import ModelStats
+
+# A broken model under traffic would otherwise keep the loader busy, and evict others for nothing.
+RETRY_AFTER_FAILURE_S = 5.0
+
+
+class State(StrEnum):
+    """Triton's words."""
+
+    READY = "READY"
+    UNAVAILABLE = "UNAVAILABLE"
+    LOADING = "LOADING"
+    UNLOADING = "UNLOADING"
+
+
+class Entry:
+    """Its versions load and unload together.
+
+    Only the loader's thread changes what is loaded, and it replaces each dict whole, so any thread
+    reads them. A model leaves `models` before it stops taking requests. The lock guards the
+    handover of waiting requests, and is taken before the device's.
+    """
+
+    def __init__(self, name: str, device: Device, *, loads_on_demand: bool) -> None:
+        self.name = name
+        self.sources: dict[str, ModelSource] = {}  # these four are by version, the highest last
+        self.prepared: dict[str, Prepared] = {}
+        self.models: dict[str, Model] = {}
+        self.stats: dict[str, ModelStats] = {}  # of former versions too
+        self.state: State | None = None  # None: it has never been loaded
+        self.reason = ""
+        self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
+        self.is_swapping = False
+        self.failed_at_s: float | None = None  # its last load, on the monotonic clock
+        self._device = device
+        self._waiting: dict[Request, None] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def model(self) -> Model | None:
+        """The highest version, if it is loaded."""
+        return next(reversed(self.models.values()), None)
+
+    @property
+    def waiting(self) -> list[Request]:
+        with self._lock:
+            return list(self._waiting)
+
+    def set_sources(self, sources: Sequence[ModelSource]) -> None:
+        self.add_stats(sources)
+        self.sources = {each.version: each for each in sources}
+
+    def add_stats(self, sources: Sequence[ModelSource]) -> None:
+        stats = {each.version: ModelStats() for each in sources} | self.stats
+        self.stats = dict(sorted(stats.items(), key=lambda item: int(item[0])))
+
+    def source(self, version: str | None) -> ModelSource:
+        """The statuses and words here and below are Triton's, which clients match on."""
+        sources = self.sources
+        if (
+            found := next(reversed(sources.values()), None)
+            if version is None
+            else sources.get(version)
+        ):
+            return found
+        lead = f"Request for unknown model: '{self.name}'"
+        if not sources:
+            raise NotFoundError(f"{lead} has no available versions: {self.reason}")
+        raise NotFoundError(
+            f"{lead} version {show(version)} is not found, only version {', '.join(sources)}"
+        )
+
+    def require_available(self, version: str | None) -> None:
+        """That it is loaded, or that a request may wait until it is."""
+        if self.models or self.is_swapping:
+            return
+        if self.loads_on_demand:
+            failed_at_s = self.failed_at_s
+            if failed_at_s is None or time.monotonic() - failed_at_s > RETRY_AFTER_FAILURE_S:
+                return
+            raise self.load_failure()
+        why = self.reason or "it isn't loaded"
+        lead = f"Request for unknown model: '{self.name}'"
+        if version is None:
+            raise NotFoundError(f"{lead} has no available versions: {why}")
+        raise UnavailableError(f"{lead} version {version} is not at ready state: {why}")
+
+    def load_failure(self) -> UnavailableError:
+        return UnavailableError(f"'{self.name}' failed to load: {self.reason}")
+
+    def submit(self, request: Request) -> bool:
+        """False: it waits, and the loader must be told."""
+        if self._try_submit(request):
+            return True
+        with self._lock:
+            if self._try_submit(request):
+                return True
+            self.require_available(request.version)
+            max_size = self.source(request.version).config.queue.max_size
+            if len(self._waiting) >= max_size:
+                raise UnavailableError(f"Exceeds maximum queue size of {max_size} requests")
+            self._waiting[request] = None
+        return False
+
+    def take_back(self, request: Request) -> None:
+        """An accepted request, which needs the loader to make room for it."""
+        with self._lock:
+            self._waiting[request] = None
+
+    def withdraw(self, request: Request) -> bool:
+        """False if it is running, or has been answered."""
+        with self._lock:
+            if request in self._waiting:
+                del self._waiting[request]
+                return True
+            return request.model is not None and self._device.withdraw(request.model, request)
+
+    def publish(self, models: dict[str, Model]) -> None:
+        """The waiting requests go straight to the queues, so no eviction can come between."""
+        with self._lock:
+            self.models, self.state, self.failed_at_s = models, State.READY, None
+            self.set_sources([self.prepared[version].source for version in models])
+            waiting, self._waiting = self._waiting, {}
+            for request in waiting:
+                try:
+                    self.source(request.version)
+                    is_queued = self._try_submit(request, is_accepted=True)
+                    assert is_queued, "a model takes requests for as long as it is published"
+                except TrtserveError as error:
+                    reply([request], [error.with_traceback(None)])
+
+    def unpublish(self) -> list[Model]:
+        with self._lock:
+            models, self.models = self.models, {}
+        return list(models.values())
+
+    def fail_waiting(self, error: TrtserveError) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        for request in waiting:
+            reply([request], [error])
+
+    def _try_submit(self, request: Request, *, is_accepted: bool = False) -> bool:
+        model = self.model if request.version is None else self.models.get(request.version)
+        return model is not None and self._device.submit(model, request, is_accepted=is_accepted)

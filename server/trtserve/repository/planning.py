@@ -1,0 +1,219 @@
+"""Measures each model in turn, and works out the body of `trtserve plan --json`."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from trtserve.backends.contract import Backend, Need
+from trtserve.config.server import ServerConfig
+from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.memory.budget import whole_pages
+from trtserve.profiles import Strategy
+from trtserve.repository.entry import Entry
+from trtserve.repository.forecast import Totals, add_up
+from trtserve.repository.loader import Loader, Prepared
+from trtserve.repository.room import Room
+from trtserve.repository.sources import ModelSource
+from trtserve.runtime import made_up
+from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.runtime.cache import BuildCache
+from trtserve.runtime.load import run_made_up
+from trtserve.scheduling.device import Device
+from trtserve.scheduling.footprint import Footprint
+
+
+@dataclass(frozen=True)
+class ProfilePlan:
+    profile: str
+    strategy: Strategy
+    # These are of one run at its largest shapes, and None if it has none.
+    activation_bytes: int | None
+    io_bytes: int | None
+    max_batch_size: int | None  # None also if the model has no batch axis
+    optimal_batch_size: int | None  # 0: not even its smallest batch fits
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    model: str
+    version: str
+    pinned: bool
+    weights_bytes: int
+    contexts_bytes: int
+    profiles: list[ProfilePlan]
+
+
+@dataclass(frozen=True)
+class Plan:
+    fits: bool
+    device: str
+    device_name: str
+    backend: str
+    lanes: int
+    load: str
+    budget_bytes: int
+    total_bytes: int  # the most that the ledger can reach
+    least_bytes: int
+    unconstrained_bytes: int
+    is_bounded: bool  # False: an open-ended profile can take more than these figures say
+    by_strategy: dict[Strategy, int]
+    least_by_strategy: dict[Strategy, int]
+    models: list[ModelPlan]
+
+
+def make_plan(sources: Sequence[ModelSource], config: ServerConfig, backend: Backend) -> Plan:
+    gauges = backend.gauges()
+    budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+    # It measures in all that the device has, so that it can say by how much a model is too large.
+    roomy = config.model_copy(update={"memory_budget": None})
+    device = Device(backend, roomy)
+    with closing(device), closing(BuildCache(config.cache_dir)) as cache, device.loading():
+        room = Room(device, list, Entry("", device, loads_on_demand=False))
+        loader = Loader(roomy, device, cache, room)
+        models = []
+        for source in sources:
+            with _naming(source):
+                models.append(loader.prepare(source))
+                loader.measure(models[-1])
+        return _Planner(models, config, budget_bytes, loader, device, room).plan()
+
+
+@contextmanager
+def _naming(source: ModelSource) -> Iterator[None]:
+    try:
+        yield
+    except TrtserveError as error:
+        raise error.within(f"model '{source.name}'") from None
+
+
+@dataclass(frozen=True)
+class _Planner:
+    models: list[Prepared]
+    config: ServerConfig
+    budget_bytes: int
+    loader: Loader
+    device: Device
+    room: Room
+
+    def plan(self) -> Plan:
+        totals, info = self._totals(None), self.device.info
+        by_strategy = {strategy: self._totals(strategy) for strategy in Strategy}
+        footprints = [self._footprint(each, None) for each in self.models]
+        staying = [self._stays(each) for each in self.models]
+        free_bytes = self.budget_bytes - sum(
+            each.kept_bytes for each, stays in zip(footprints, staying, strict=True) if stays
+        )
+        models = [
+            self._model_plan(prepared, each, free_bytes - (0 if stays else each.kept_bytes))
+            for prepared, each, stays in zip(self.models, footprints, staying, strict=True)
+        ]
+        fits = totals.least_bytes <= self.budget_bytes
+        is_bounded = all(each.activation_bytes for model in models for each in model.profiles)
+        total_bytes = max(totals.most_bytes, totals.least_bytes)
+        if fits:
+            total_bytes = (
+                min(totals.most_bytes, self.budget_bytes) if is_bounded else self.budget_bytes
+            )
+        capabilities = self.device.backend.capabilities
+        return Plan(
+            fits=fits,
+            device=info.id,
+            device_name=info.name,
+            backend=f"{capabilities.name} {capabilities.version}",
+            lanes=info.lane_count,
+            load=self.config.load,
+            budget_bytes=self.budget_bytes,
+            total_bytes=total_bytes,
+            least_bytes=totals.least_bytes,
+            unconstrained_bytes=totals.most_bytes,
+            is_bounded=is_bounded,
+            by_strategy={key: each.most_bytes for key, each in by_strategy.items()},
+            least_by_strategy={key: each.least_bytes for key, each in by_strategy.items()},
+            models=models,
+        )
+
+    def _stays(self, model: Prepared) -> bool:
+        return self.config.load != "on-demand" or model.source.config.pinned
+
+    def _footprint(self, model: Prepared, strategy: Strategy | None) -> Footprint:
+        """As configured, or with that strategy for every profile."""
+        recipe = model.compiled.recipe
+        profiles = (replace(each, strategy=strategy or each.strategy) for each in recipe.profiles)
+        return self.loader.footprint(
+            self.loader.measure(model), replace(recipe, profiles=tuple(profiles))
+        )
+
+    def _totals(self, strategy: Strategy | None) -> Totals:
+        footprints = [self._footprint(each, strategy) for each in self.models]
+        totals = add_up(
+            footprints,
+            [each.source.config.pinned for each in self.models],
+            self.device.info.lane_count,
+            on_demand=self.config.load == "on-demand",
+        )
+        graph_states = [
+            self.loader.measure(model).state_bytes
+            for model, footprint in zip(self.models, footprints, strict=True)
+            if model.source.config.options.cuda_graphs and footprint.lease_bytes
+        ]
+        graphs_bytes = self.config.device.kernel_cache_size * max(graph_states, default=0)
+        return totals._replace(most_bytes=totals.most_bytes + graphs_bytes)
+
+    def _model_plan(self, model: Prepared, footprint: Footprint, free_bytes: int) -> ModelPlan:
+        recipe, source, profiles = model.compiled.recipe, model.source, []
+        names = [spec.name for spec in recipe.signature.required_inputs]
+        for index, profile in enumerate(recipe.profiles):
+            sizes = self.loader.measure(model).profiles[index]
+            io_bytes = most_rows = best_rows = None
+            if sizes.at_max_bytes is not None:
+                io_bytes = whole_pages(sizes.io_bytes)
+                if not missing_batch_axis(recipe.signature):
+                    rows = profile.row_range(names, self.config.device.batch_size)
+                    most_rows = best_rows = rows.stop - 1
+                    # A context with a block of its own needs room only for inputs and outputs.
+                    leases = profile.strategy is Strategy.USER_MANAGED
+                    if io_bytes + leases * sizes.at_max_bytes > free_bytes:
+                        with _naming(source):
+                            best_rows = self._most_rows_within(model, index, rows, free_bytes)
+            profiles.append(
+                ProfilePlan(
+                    profile.name,
+                    profile.strategy,
+                    sizes.at_max_bytes,
+                    io_bytes,
+                    most_rows,
+                    best_rows,
+                )
+            )
+        return ModelPlan(
+            source.name,
+            source.version,
+            source.config.pinned,
+            footprint.weights_bytes,
+            footprint.contexts_bytes,
+            profiles,
+        )
+
+    def _most_rows_within(self, model: Prepared, index: int, rows: range, free_bytes: int) -> int:
+        """By real runs, with every other axis at its largest."""
+        if free_bytes <= 0:
+            return 0
+        recipe, loaded = model.compiled.recipe, self.loader.load_engine(model)
+        profile = recipe.profiles[index]
+        largest = made_up.shapes_at(recipe.signature.required_inputs, profile, "max")
+        ledger = self.device.budget.ledger
+        with closing(loaded.engine), loaded.trials(ledger, self.room.reserve) as trials:
+
+            def run_bytes(count: int) -> int:
+                shapes = {name: (count, *shape[1:]) for name, shape in largest.items()}
+                try:
+                    run_made_up(recipe, trials, index, shapes)
+                except InvalidRequestError:
+                    return free_bytes + 1
+                need, _ = loaded.needs.expect(index, tuple(shapes.items()), Need())
+                leases = profile.strategy is Strategy.USER_MANAGED
+                return whole_pages(need.io_bytes) + leases * need.block_bytes
+
+            fitting = bisect_right(rows, free_bytes, key=run_bytes)
+        return rows[fitting - 1] if fitting else 0

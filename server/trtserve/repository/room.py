@@ -1,0 +1,111 @@
+"""Makes room in the budget, by evicting where that is allowed. Only the loader's thread does."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+
+from trtserve.memory.budget import Reservation, Span
+from trtserve.memory.ledger import Account
+from trtserve.repository.entry import Entry, State
+from trtserve.repository.eviction import Resident, choose_victims
+from trtserve.scheduling.device import Device
+
+logger = logging.getLogger(__name__)
+
+
+def is_evictable(entry: Entry) -> bool:
+    """Only a model that a request can bring back."""
+    return entry.loads_on_demand and not any(each.pinned for each in entry.models.values())
+
+
+def retire(entry: Entry, device: Device, reason: str) -> None:
+    """Returns when its accepted work has ended and its memory is back."""
+    entry.state, entry.reason = State.UNLOADING, reason
+    for model in entry.unpublish():
+        device.retire(model)
+    entry.state = State.UNAVAILABLE
+
+
+class Room:
+    """For one model's sake: its load, its swap, or a request of its own that doesn't fit."""
+
+    def __init__(
+        self,
+        device: Device,
+        entries: Callable[[], Iterable[Entry]],
+        entry: Entry,
+        *,
+        is_swap: bool = False,
+    ) -> None:
+        self._device = device
+        self._entries = entries
+        self._entry = entry
+        self._replaced = entry.name if is_swap else None
+
+    def make(self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0) -> int:
+        """Returns how much more there is. If evicting can't help, nothing is evicted."""
+        if span is Span.RUN and (more_bytes := self._device.room_bytes() - size_bytes) >= 0:
+            return more_bytes
+        while True:
+            loaded = {each.name: each for each in self._entries() if each.models}
+            room_bytes, residents = self._survey(loaded.values())
+            victims, needed_bytes, free_bytes = choose_victims(
+                residents,
+                room_bytes,
+                size_bytes,
+                span,
+                run_bytes=run_bytes,
+                replaced=self._replaced,
+            )
+            if victims is None:
+                if needed_bytes > size_bytes:
+                    purpose += ", with room left for the largest run of any model,"
+                raise self._device.refuse(purpose, needed_bytes, free_bytes)
+            if not victims:
+                return free_bytes - needed_bytes
+            for name in victims:
+                self._evict(loaded[name])
+
+    def reserve(
+        self,
+        owner: Account,
+        purpose: str,
+        least_bytes: int,
+        wanted_bytes: int = 0,
+        span: Span = Span.KEPT,
+    ) -> Reservation:
+        most_bytes = least_bytes + self.make(purpose, least_bytes, span)
+        return self._device.reserve(owner, purpose, least_bytes, min(wanted_bytes, most_bytes))
+
+    def _survey(self, loaded: Collection[Entry]) -> tuple[int, list[Resident]]:
+        """A model counts with all that it was admitted with, even what it doesn't hold just now."""
+        with self._device.still() as holdings:
+            room_bytes, yielding = holdings.room_bytes(), holdings.yielding_bytes_by_model()
+            held = {
+                model: model.account.kept_committed.now - yielding[model]
+                for entry in loaded
+                for model in entry.models.values()
+            }
+        due = {model: max(model.footprint.kept_bytes, size) for model, size in held.items()}
+        residents = [
+            Resident(
+                entry.name,
+                sum(due[model] for model in models),
+                max(model.footprint.run_bytes for model in models),
+                max(model.wanted_run_bytes for model in models),
+                any(model.in_flight for model in models),
+                max(model.used_ns for model in models),
+                is_evictable(entry) and entry is not self._entry,
+            )
+            for entry in loaded
+            if (models := entry.models.values())
+        ]
+        return room_bytes - sum(due.values()) + sum(held.values()), residents
+
+    def _evict(self, victim: Entry) -> None:
+        if victim is self._entry:
+            logger.info("model '%s': two copies don't fit, so the old one goes first", victim.name)
+            return retire(victim, self._device, "it is being reloaded")
+        logger.info("evicting model '%s', to make room for '%s'", victim.name, self._entry.name)
+        for model in victim.models.values():
+            model.stats.evictions += 1
+        return retire(victim, self._device, "evicted; its next request loads it")

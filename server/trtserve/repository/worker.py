@@ -1,0 +1,75 @@
+"""The loader's thread. It takes its tasks in order, so no model's load can be starved."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Worker:
+    """A daemon, unlike an executor's thread: a build must not keep the process from ending."""
+
+    def __init__(
+        self,
+        around_task: Callable[[], AbstractContextManager[None]],
+        chore: Callable[[], None],
+        chore_period_s: float | None,
+    ) -> None:
+        self._is_working = False
+        self._around_task = around_task
+        self._chore = chore
+        self._chore_period_s = chore_period_s
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._tasks = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="loader", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_working or not self._tasks.empty()
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        """From any thread. The task runs even if its caller stops waiting."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._tasks.put((task, future))
+        return future
+
+    def close(self) -> None:
+        """After the tasks that it has been given."""
+        self._tasks.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        period_s = self._chore_period_s
+        due_s = time.monotonic()
+        while True:
+            if period_s and time.monotonic() >= due_s:
+                with self._around_task():
+                    self._chore()
+                due_s = time.monotonic() + period_s
+            try:
+                work = self._tasks.get(timeout=period_s and max(due_s - time.monotonic(), 0))
+            except queue.Empty:
+                continue
+            if work is None:
+                return
+            self._carry_out(*work)
+            del work  # or its error's traceback would be kept
+
+    def _carry_out(self, task: Callable[[], T], future: Future[T]) -> None:
+        self._is_working = True
+        try:
+            with self._around_task():
+                result = task()
+        except Exception as error:
+            self._is_working = False
+            future.set_exception(error)
+        else:
+            self._is_working = False
+            future.set_result(result)

@@ -1,0 +1,65 @@
+"""What loading a model has shown. It is kept beside the compiled model, for later loads."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from trtserve import __version__
+from trtserve.backends.contract import DeviceInfo
+from trtserve.runtime.batching_check import Batching
+from trtserve.runtime.compile import CompiledModel
+from trtserve.runtime.needs import ProfileSizes
+
+# Raise it when the fields or the trials change. Older files are then passed over, not misread.
+_METHOD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Measured:
+    weights_bytes: int
+    state_bytes: int  # of each context, besides its block
+    profiles: tuple[ProfileSizes, ...]
+    batching: Batching
+    warnings: tuple[str, ...]
+
+
+_ADAPTER = TypeAdapter(Measured)
+
+
+def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: int) -> Path:
+    recipe = compiled.recipe
+    conditions = [
+        _METHOD_VERSION,
+        __version__,
+        device.name,
+        [(profile.name, profile.ranges) for profile in recipe.profiles],
+        [spec.is_shape for spec in recipe.signature.inputs],
+        recipe.config.batching.enabled,
+        recipe.config.weight_streaming,
+        open_max_rows,
+    ]
+    digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
+    return compiled.folder.parent / f"measured-{digest}.json"
+
+
+def read_measured(path: Path) -> Measured | None:
+    """None if it is absent or damaged: the model is then measured again."""
+    try:
+        return _ADAPTER.validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_measured(path: Path, measured: Measured) -> None:
+    partial = path.with_suffix(f".{os.getpid()}")
+    with suppress(OSError):  # the cache may be read-only
+        try:
+            partial.write_bytes(_ADAPTER.dump_json(measured, indent=1))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,80 @@
+"""What a device keeps between runs and can do without: pool blocks, buffers, further contexts.
+
+It has no lock: the dispatcher calls it, and says which lanes and contexts are in use.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+
+from trtserve.memory.budget import Budget, whole_pages
+from trtserve.memory.ledger import Kind
+from trtserve.memory.pool import Pool
+from trtserve.scheduling.contexts import Slot
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.sizing import Sizes
+
+
+class Holdings:
+    def __init__(self, budget: Budget, lane_count: int) -> None:
+        self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count)
+        self.buffers = Pool(budget.ledger, Kind.IO, lane_count)
+        self._budget = budget
+        # Contexts that traffic has made or resized since the load, with the bytes that each may
+        # hold. They give way like the pools, so that one large request can't shut others out.
+        self._yielding: dict[Slot, tuple[Model, int]] = {}
+        self._yielding_bytes = 0
+
+    def room_bytes(self) -> int:
+        """What would be free if nothing ran, and all of this were given back."""
+        kept_bytes = self._budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
+        return self._budget.limit_bytes - kept_bytes + self._yielding_bytes
+
+    def growth_bytes(self, lane: int, sizes: Sizes) -> int:
+        """What must be reserved for such a run on that lane."""
+        return (
+            sizes.context_growth_bytes
+            + sizes.spare_bytes
+            + self.buffers.growth_bytes(lane, whole_pages(sizes.io_bytes))
+            + self.pool.growth_bytes(lane, sizes.lease_bytes)
+        )
+
+    def borrow(self, lane: int, sizes: Sizes, idle_lanes: Collection[int]) -> None:
+        """Trades the lane's blocks for idle lanes' larger ones, which allocates nothing."""
+        self.pool.trade_up(lane, sizes.lease_bytes, idle_lanes)
+        self.buffers.trade_up(lane, whole_pages(sizes.io_bytes), idle_lanes)
+
+    def offers(
+        self, idle_lanes: Collection[int], may_close: Callable[[Model, Slot], bool]
+    ) -> Iterator[tuple[int, Callable[[], object]]]:
+        """All that could be given back now: its size, and the call that does it. Lanes go first."""
+        for lane in idle_lanes:
+            for pool in (self.pool, self.buffers):
+                if size_bytes := pool.size_bytes(lane):
+                    yield size_bytes, partial(pool.trim, lane)
+        for slot, (model, size_bytes) in self._yielding.items():
+            if may_close(model, slot):
+                yield size_bytes, partial(self.close, slot)
+
+    def yielding_bytes_by_model(self) -> Counter[Model]:
+        sizes: Counter[Model] = Counter()
+        for model, size_bytes in self._yielding.values():
+            sizes[model] += size_bytes
+        return sizes
+
+    def mark(self, slot: Slot, model: Model, size_bytes: int) -> None:
+        self.unmark(slot)
+        self._yielding[slot] = model, size_bytes
+        self._yielding_bytes += size_bytes
+
+    def unmark(self, slot: Slot) -> None:
+        if old := self._yielding.pop(slot, None):
+            self._yielding_bytes -= old[1]
+
+    def close(self, slot: Slot) -> None:
+        slot.close()
+        self.unmark(slot)
+
+    def forget(self, model: Model) -> None:
+        for slot in [slot for slot, (owner, _) in self._yielding.items() if owner is model]:
+            self.close(slot)
