@@ -59,13 +59,18 @@ def _describe(plan: Plan) -> str:
     totals += [
         (f"all {key}", plan.least_by_strategy[key], plan.by_strategy[key]) for key in Strategy
     ]
-    scale_bytes = max(plan.budget_bytes, *(most for _, _, most in totals))
+    totals = [(name, least, max(least, most)) for name, least, most in totals]
+    # A budget far above them would flatten their bars.
+    largest_bytes = max(most for _, _, most in totals)
+    scale_bytes = max(largest_bytes, min(plan.budget_bytes, 2 * largest_bytes))
     bars = [("", "at least", "at most", "")]
     bars += [
         (name, format_size(least), format_size(most), bar(most, scale_bytes))
         for name, least, most in totals
     ]
-    bars.append(("budget", "", format_size(plan.budget_bytes), bar(plan.budget_bytes, scale_bytes)))
+    budget_bar = bar(min(plan.budget_bytes, scale_bytes), scale_bytes)
+    beyond = "..." * (plan.budget_bytes > scale_bytes)
+    bars.append(("budget", "", format_size(plan.budget_bytes), budget_bar + beyond))
     return (
         f"Measured on {plan.device} ({plan.device_name}) with {plan.backend}, for {plan.lanes} "
         f"lanes and --load {plan.load}. The figures hold for this device only.\n\n{table(rows)}\n\n"
@@ -83,13 +88,17 @@ def _batch(profile: ProfilePlan) -> str:
 def _recommend(plan: Plan) -> Iterator[str]:
     budget, least = format_size(plan.budget_bytes), format_size(plan.least_bytes)
     most = format_size(plan.unconstrained_bytes)
-    pooled_least_bytes = plan.least_by_strategy[Strategy.USER_MANAGED]
-    pooled_bytes = plan.by_strategy[Strategy.USER_MANAGED]
+    # On a tie, the one that scales best comes first.
+    strategies = list(reversed(Strategy))
+    leanest = min(strategies, key=plan.least_by_strategy.__getitem__)
+    cheapest = min(strategies, key=plan.by_strategy.__getitem__)
+    if not plan.is_bounded:  # a block of its own would grow with the traffic
+        leanest = cheapest = Strategy.USER_MANAGED
     if not plan.fits:
         yield f"It doesn't fit: it needs at least {least}, and the budget is {budget}."
         remedies = [f"raise --memory-budget to {-(-plan.least_bytes >> 20)}MiB"]
-        if pooled_least_bytes <= plan.budget_bytes:
-            remedies.insert(0, "make every profile user_managed, which fits")
+        if plan.least_by_strategy[leanest] <= plan.budget_bytes:
+            remedies.insert(0, f"make every profile {leanest}, which fits")
         profiles = [each for model in plan.models for each in model.profiles]
         if any(
             0 < (each.optimal_batch_size or 0) < (each.max_batch_size or 0) for each in profiles
@@ -101,13 +110,15 @@ def _recommend(plan: Plan) -> Iterator[str]:
     elif plan.unconstrained_bytes > plan.budget_bytes:
         effect = "models will be evicted, or " if plan.load == "on-demand" else ""
         yield f"It fits in {budget}, but under heavy traffic {effect}runs will wait for memory."
-        pooling = ", or make every profile user_managed" * (pooled_bytes <= plan.budget_bytes)
-        yield f"Recommendation: to avoid that, allow {most}{pooling}."
+        other = f", or make every profile {cheapest}" * (
+            plan.by_strategy[cheapest] <= plan.budget_bytes
+        )
+        yield f"Recommendation: to avoid that, allow {most}{other}."
     else:
         yield f"It fits: {most} of {budget}."
-        saving_bytes = plan.unconstrained_bytes - pooled_bytes
+        saving_bytes = plan.unconstrained_bytes - plan.by_strategy[cheapest]
         if saving_bytes > plan.unconstrained_bytes * _WORTHWHILE_SAVING:
-            yield f"Recommendation: user_managed throughout would save {format_size(saving_bytes)}."
+            yield f"Recommendation: {cheapest} throughout would save {format_size(saving_bytes)}."
         else:
             yield "Recommendation: serve it as it is."
     if not plan.is_bounded:

@@ -49,6 +49,7 @@ class Entry:
         self.failed_at_s: float | None = None  # its last load, on the monotonic clock
         self._device = device
         self._waiting: dict[Request, None] = {}
+        self._has_told_loader = False
         self._lock = threading.Lock()
 
     @property
@@ -104,23 +105,28 @@ class Entry:
         return UnavailableError(f"'{self.name}' failed to load: {self.reason}")
 
     def submit(self, request: Request) -> bool:
-        """False: it waits, and the loader must be told."""
+        """Queues it, or lets it wait for a load. True: the loader must now be told."""
         if self._try_submit(request):
-            return True
+            return False
         with self._lock:
             if self._try_submit(request):
-                return True
+                return False
             self.require_available(request.version)
             max_size = self.source(request.version).config.queue.max_size
             if len(self._waiting) >= max_size:
                 raise UnavailableError(f"Exceeds maximum queue size of {max_size} requests")
-            self._waiting[request] = None
-        return False
+            return self._add_waiting(request)
 
-    def take_back(self, request: Request) -> None:
-        """An accepted request, which needs the loader to make room for it."""
+    def take_back(self, request: Request) -> bool:
+        """An accepted request, for which the loader has to make room. It returns as `submit`."""
         with self._lock:
-            self._waiting[request] = None
+            return self._add_waiting(request)
+
+    def attend(self) -> bool:
+        """The loader has come. Returns whether anyone still waits."""
+        with self._lock:
+            self._has_told_loader = False
+            return bool(self._waiting)
 
     def withdraw(self, request: Request) -> bool:
         """False if it is running, or has been answered."""
@@ -151,9 +157,14 @@ class Entry:
 
     def fail_waiting(self, error: TrtserveError) -> None:
         with self._lock:
-            waiting, self._waiting = self._waiting, {}
+            waiting, self._waiting, self._has_told_loader = self._waiting, {}, False
         for request in waiting:
             reply([request], [error])
+
+    def _add_waiting(self, request: Request) -> bool:
+        self._waiting[request] = None
+        has_told, self._has_told_loader = self._has_told_loader, True
+        return not has_told
 
     def _try_submit(self, request: Request, *, is_accepted: bool = False) -> bool:
         model = self.model if request.version is None else self.models.get(request.version)

@@ -12,6 +12,8 @@ from trtserve.errors import ConfigError, TrtserveError
 
 SCHEME = "hf://"
 
+_fetched: dict["HubFile", Path] = {}
+
 
 @dataclass(frozen=True)
 class HubFile:
@@ -39,6 +41,8 @@ class HubFile:
 
         In a child process, or the hub's client would stay in the server's memory for good.
         """
+        if (known := _fetched.get(self)) and known.exists():
+            return known
         revision = self.revision and unquote(self.revision)
         try:
             path = call_in_child(
@@ -50,4 +54,5 @@ class HubFile:
             )
         except TrtserveError as error:
             raise error.within(str(self)) from None
-        return Path(path)
+        _fetched[self] = Path(path)
+        return _fetched[self]

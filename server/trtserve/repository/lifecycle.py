@@ -40,7 +40,7 @@ class Lifecycle:
         if was_loaded and is_same and all(each.is_current() for each in old_prepared.values()):
             entry.reason = ""
             return
-        if not was_loaded:
+        if not old_prepared:
             entry.set_sources(sources)
         entry.is_swapping = was_loaded
         try:
@@ -48,24 +48,22 @@ class Lifecycle:
         except TrtserveError as error:
             if was_loaded and not entry.models:
                 with suppress(TrtserveError):  # the first failure is the one to report
-                    self._restore(entry, old_prepared)
+                    self._restore(entry)
             self.record_failure(entry, error)
             raise
         finally:
             entry.is_swapping = False
-            if not entry.models:
-                entry.fail_waiting(entry.load_failure())
 
     def record_failure(self, entry: Entry, error: TrtserveError) -> None:
         if isinstance(error, DeviceLostError):
             self._device.fail(error)
         entry.reason = str(error)
         if not entry.models:
-            entry.state, entry.failed_at_s = State.UNAVAILABLE, time.monotonic()
+            entry.state = State.UNAVAILABLE
 
     def serve_waiting(self, entry: Entry) -> None:
         """Requests wait because it isn't loaded, or because they didn't fit."""
-        if not entry.waiting:
+        if not entry.attend():
             return
         if entry.models:
             self._publish(entry, entry.models)
@@ -80,6 +78,7 @@ class Lifecycle:
         except TrtserveError as error:
             logger.error("model '%s' failed to load: %s", entry.name, error)
             self.record_failure(entry, error)
+            entry.failed_at_s = time.monotonic()
             entry.fail_waiting(entry.load_failure())
 
     def unload(self, entry: Entry) -> None:
@@ -103,8 +102,8 @@ class Lifecycle:
 
     def prepare(self, entry: Entry, source: ModelSource) -> Prepared:
         """Compiles it, without loading it."""
-        prepared = self._prepared(entry, source, self._loader(entry))
-        if not entry.models:
+        prepared = self._prepared(entry, source, self._loader(entry), is_demanded=True)
+        if not entry.models and entry.sources.get(source.version) == source:
             entry.prepared = entry.prepared | {source.version: prepared}
         return prepared
 
@@ -113,19 +112,28 @@ class Lifecycle:
         if not entry.models:
             entry.state, entry.reason = State.LOADING, "it is still loading"
         entry.add_stats(sources)
-        prepared = {each.version: self._prepared(entry, each, loader) for each in sources}
-        if not entry.is_swapping:
-            entry.prepared = prepared  # even if it doesn't fit now, its sizes will be known
-        # A caller waits, and its own run warms the model up.
-        self._bring_up(entry, prepared, loader, warms_up=not is_demanded)
+        try:
+            prepared = {
+                each.version: self._prepared(entry, each, loader, is_demanded=is_demanded)
+                for each in sources
+            }
+            if is_demanded:
+                entry.prepared = prepared  # even if it doesn't fit now, its sizes will be known
+            # A caller waits, and its own run warms the model up.
+            self._bring_up(entry, prepared, loader, warms_up=not is_demanded)
+        except TrtserveError:
+            raise
+        except Exception:
+            logger.exception("model '%s': its load failed", entry.name)
+            raise TrtserveError("an unexpected error; the server's log has the cause") from None
         logger.info(
             "loaded model '%s' in %.0f ms", entry.name, (time.monotonic() - started_s) * 1e3
         )
 
-    def _restore(self, entry: Entry, prepared: dict[str, Prepared]) -> None:
+    def _restore(self, entry: Entry) -> None:
         """From the build cache, since its source has been replaced."""
-        if all(each.is_loadable() for each in prepared.values()):
-            self._bring_up(entry, prepared, self._loader(entry), warms_up=False)
+        if all(each.is_loadable() for each in entry.prepared.values()):
+            self._bring_up(entry, entry.prepared, self._loader(entry), warms_up=False)
 
     def _bring_up(
         self, entry: Entry, prepared: dict[str, Prepared], loader: Loader, *, warms_up: bool
@@ -168,8 +176,12 @@ class Lifecycle:
         return Loader(self._config, self._device, self._cache, room)
 
     @staticmethod
-    def _prepared(entry: Entry, source: ModelSource, loader: Loader) -> Prepared:
+    def _prepared(
+        entry: Entry, source: ModelSource, loader: Loader, *, is_demanded: bool
+    ) -> Prepared:
+        """An evicted model comes back as it was: only a load call looks for changes."""
         known = entry.prepared.get(source.version)
-        if known and known.source == source and known.is_current():
+        is_usable = Prepared.is_loadable if is_demanded else Prepared.is_current
+        if known and known.source == source and is_usable(known):
             return known
         return loader.prepare(source)

@@ -77,7 +77,7 @@ class Loader:
         self._room = room
 
     def prepare(self, source: ModelSource) -> Prepared:
-        logger.info("loading model '%s' from %s", source.name, source.location)
+        logger.info("reading model '%s' from %s", source.name, source.location)
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
         early = _stamps([source.location] if isinstance(source.location, Path) else [])
         backend = self._device.backend

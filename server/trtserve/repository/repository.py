@@ -94,7 +94,7 @@ class Repository:
             entry.source(version).config.queue.timeout_ns,
         )
         request = Request(inputs, time.monotonic_ns(), loop.create_future(), version, outputs)
-        if not entry.submit(request):
+        if entry.submit(request):
             self._serve_waiting(entry)
         if timeout_ns or own_timeout_ns:
             timeout_ns = min(filter(None, (timeout_ns, own_timeout_ns, MAX_WAIT_NS)))
@@ -161,7 +161,6 @@ class Repository:
             raise
 
     def _serve_waiting(self, entry: Entry) -> None:
-        """The first such task serves all who wait, and the rest find nothing to do."""
         self._worker.submit(partial(self._lifecycle.serve_waiting, entry)).add_done_callback(
             partial(_fail_waiting_on_a_bug, entry)
         )
@@ -173,8 +172,8 @@ class Repository:
         if not may_get_room or request.needed_bytes > self.device.budget.limit_bytes:
             return False
         entry = self.entries[request.model.name]
-        entry.take_back(request)
-        self._serve_waiting(entry)
+        if entry.take_back(request):
+            self._serve_waiting(entry)
         return True
 
 
