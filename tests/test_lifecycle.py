@@ -165,6 +165,60 @@ def test_a_load_holds_up_nothing_else_and_its_callers_can_time_out(tmp_path):
             assert patient.result() == 5
 
 
+def test_an_unload_waits_for_a_request_that_needs_a_load_and_then_an_eviction(tmp_path):
+    cache = tmp_path / ".cache"
+    path = write_model(tmp_path, "open", "g (float[N] x) => (float[N] y) {y = Neg(x)}")
+    flags = "--load", "on-demand", "--memory-budget", "13MiB", "--cache-dir", cache
+    with held_build(path, cache) as lock, ThreadPoolExecutor(2) as threads:
+        others = [write_model(tmp_path, str(each), lookup(each), UP_TO_FOUR) for each in range(2)]
+        for other in others:
+            run_command("build", other, "--cache-dir", cache)
+        with serving(tmp_path, *flags) as server:
+            assert [answer(server, name) for name in "01"] == [0, 1]
+            request = threads.submit(server.infer, "open", {"x": np.ones(MIB * 3 // 4, "f")})
+            while index(server)[2] == ("open",):
+                assert not request.done()
+            unload = threads.submit(control, server, "unload", "open")
+            index(server)  # a round trip, so that the unload is very likely queued by now
+            lock.release()
+            assert (request.result()[0]["y"] == -1).all()
+            assert (unload.result().status_code, loaded(server)) == (200, ["1"])
+
+
+def test_a_failed_load_call_leaves_a_cold_model_as_it_was(tmp_path):
+    write_model(tmp_path, "m", lookup(1))
+    with serving(tmp_path, "--load", "on-demand") as server:
+        write_model(tmp_path, "m", lookup(2), version=2).write_bytes(b"half written")
+        assert control(server, "load", "m").status_code == 400
+        assert answer(server, "m") == 1
+
+
+def test_an_old_copy_that_could_not_be_brought_back_does_not_make_way(tmp_path):
+    cache = tmp_path / ".cache"
+    write_model(tmp_path, "m", lookup(1), UP_TO_FOUR)
+    with serving(tmp_path, "--memory-budget", "14MiB", "--cache-dir", cache) as server:
+        shutil.rmtree(cache)
+        write_model(tmp_path, "m", lookup(2), version=2)
+        response = control(server, "load", "m")
+        assert (response.status_code, "`trtserve build`" in response.json()["error"]) == (503, True)
+        assert answer(server, "m") == 1
+
+
+def test_an_unload_does_not_sit_out_a_batch_that_waits_for_company(tmp_path):
+    write_model(
+        tmp_path,
+        "m",
+        "g (float[N] x) => (float[N] y) {y = Neg(x)}",
+        {"batching": {"max_delay": "1h"}},
+    )
+    with serving(tmp_path) as server, ThreadPoolExecutor(1) as thread:
+        request = thread.submit(server.post, "m", tensor("x", "FP32", [1], [2]))
+        while not server.metric("queue_depth"):
+            assert not request.done()
+        assert control(server, "unload", "m").status_code == 200
+        assert request.result().json()["outputs"][0]["data"] == [-2]
+
+
 def test_a_broken_model_fails_only_its_own_requests(tmp_path):
     write_model(tmp_path, "good", lookup(1))
     path = write_model(tmp_path, "bad", lookup(2))
@@ -364,6 +418,19 @@ def test_plan(tmp_path):
     text = run_command("plan", tmp_path, "--memory-budget", "1MiB").stdout
     for words in ("Measured on cpu", "none of 8", "####", "raise --memory-budget to 17MiB"):
         assert words in text
+
+
+def test_plan_counts_versions_together_and_only_runs_that_can_overlap(tmp_path):
+    for version in (1, 2, 3):
+        write_model(tmp_path / "a", "m", lookup(1), UP_TO_FOUR | {"versions": "all"}, version)
+    assert plan(tmp_path / "a", "--load", "on-demand")["least_bytes"] > 12 * MIB
+
+    wide = f"g (float[N, {MIB // 4}] x) => (float[N, {MIB // 4}] y) {{y = Neg(x)}}"
+    write_model(tmp_path / "b", "m", wide, UP_TO_FOUR | {"contexts": 1})
+    total_bytes = plan(tmp_path / "b")["total_bytes"]
+    with serving(tmp_path / "b", "--streams", 2) as server:
+        at_once(lambda _: server.infer("m", {"x": np.ones((4, MIB // 4), "f")}), range(12))
+        assert device(server)["peak_committed_bytes"] == total_bytes < 9 * MIB
 
 
 def test_sizes_are_measured_once_and_damaged_ones_again(tmp_path):

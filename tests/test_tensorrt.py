@@ -381,6 +381,17 @@ def test_a_request_that_was_refused_leaves_no_mark(host, gpu):
     assert host.model("m").needs.sizes[1].spare_bytes == 0
 
 
+def test_a_model_does_not_stop_serving_to_build_its_successor(host):
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE, strategy="static", contexts=2)
+    budget_bytes = host.start().memory().committed_bytes + (10 << 20)
+    host.start(memory_budget=budget_bytes)
+    host.add("m", two_layers(), profiles=[{"dims": {"N": [1, 2, 77]}}])
+    with pytest.raises(OutOfMemoryError, match="compile it first"):
+        host.repository.load("m").result()
+    assert host.model("m").stats.loads == 1
+    repeat(host, "m", 100, times=1)
+
+
 def test_an_input_with_a_default_is_a_weight(host):
     host.add("m", "g (float[2] x, float[2] k = {1, 2}) => (float[2] y) {y = Mul(x, k)}")
     assert [spec.name for spec in host.start().model("m").signature.inputs] == ["x"]

@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
@@ -82,7 +81,7 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
         if model := entry.models.get(source.version):
             signature, batching = model.signature, model.batching
         else:
-            signature = await run_in_threadpool(repository.signature, entry, source)
+            signature = await repository.signature(entry, source)
             prepared = entry.prepared.get(source.version)
             batching = prepared.measured.batching if prepared and prepared.measured else _UNCHECKED
         return schemas.ModelMetadata(

@@ -79,6 +79,11 @@ def _describe(plan: Plan) -> str:
     )
 
 
+def _whole_mib(size_bytes: int) -> str:
+    """Rounded up, and as the flag takes it."""
+    return f"{-(-size_bytes >> 20)}MiB"
+
+
 def _batch(profile: ProfilePlan) -> str:
     if profile.optimal_batch_size is None:
         return ""
@@ -87,16 +92,18 @@ def _batch(profile: ProfilePlan) -> str:
 
 def _recommend(plan: Plan) -> Iterator[str]:
     budget, least = format_size(plan.budget_bytes), format_size(plan.least_bytes)
-    most = format_size(plan.unconstrained_bytes)
+    # A switch reserves both blocks even where it holds only one, so the least can be the higher.
+    most_bytes = max(plan.unconstrained_bytes, plan.least_bytes)
+    costs = {key: max(plan.by_strategy[key], plan.least_by_strategy[key]) for key in Strategy}
     # On a tie, the one that scales best comes first.
     strategies = list(reversed(Strategy))
     leanest = min(strategies, key=plan.least_by_strategy.__getitem__)
-    cheapest = min(strategies, key=plan.by_strategy.__getitem__)
+    cheapest = min(strategies, key=costs.__getitem__)
     if not plan.is_bounded:  # a block of its own would grow with the traffic
         leanest = cheapest = Strategy.USER_MANAGED
     if not plan.fits:
         yield f"It doesn't fit: it needs at least {least}, and the budget is {budget}."
-        remedies = [f"raise --memory-budget to {-(-plan.least_bytes >> 20)}MiB"]
+        remedies = [f"raise --memory-budget to {_whole_mib(plan.least_bytes)}"]
         if plan.least_by_strategy[leanest] <= plan.budget_bytes:
             remedies.insert(0, f"make every profile {leanest}, which fits")
         profiles = [each for model in plan.models for each in model.profiles]
@@ -110,13 +117,11 @@ def _recommend(plan: Plan) -> Iterator[str]:
     elif plan.unconstrained_bytes > plan.budget_bytes:
         effect = "models will be evicted, or " if plan.load == "on-demand" else ""
         yield f"It fits in {budget}, but under heavy traffic {effect}runs will wait for memory."
-        other = f", or make every profile {cheapest}" * (
-            plan.by_strategy[cheapest] <= plan.budget_bytes
-        )
-        yield f"Recommendation: to avoid that, allow {most}{other}."
+        other = f", or make every profile {cheapest}" * (costs[cheapest] <= plan.budget_bytes)
+        yield f"Recommendation: to avoid that, allow {_whole_mib(most_bytes)}{other}."
     else:
-        yield f"It fits: {most} of {budget}."
-        saving_bytes = plan.unconstrained_bytes - plan.by_strategy[cheapest]
+        yield f"It fits: {format_size(most_bytes)} of {budget}."
+        saving_bytes = most_bytes - costs[cheapest]
         if saving_bytes > plan.unconstrained_bytes * _WORTHWHILE_SAVING:
             yield f"Recommendation: {cheapest} throughout would save {format_size(saving_bytes)}."
         else:

@@ -144,7 +144,8 @@ class Span(Enum):
     """How long a load holds what it reserves."""
 
     RUN = auto()
-    BUILD = auto()
+    BUILD = auto()  # seconds
+    LONG_BUILD = auto()  # minutes
     KEPT = auto()  # until the model is unloaded
 
 

@@ -12,8 +12,8 @@ _RUNS_UNTIL_OVERSIZED = 64
 class Pool:
     """A lane's block is replaced only when it must be, so its address stays put under traffic.
 
-    It has no lock: a running lane alone changes its block, and the dispatcher changes only
-    the blocks of idle lanes.
+    It has no lock: a lane that runs in its block alone changes it, and the dispatcher changes
+    only the others.
     """
 
     def __init__(self, ledger: Ledger, kind: Kind, lane_count: int) -> None:
@@ -44,14 +44,13 @@ class Pool:
         self._small_runs[lane] = self._small_runs[lane] + 1 if is_small else 0
         return block
 
-    def trade_up(self, lane: int, size_bytes: int, idle_lanes: Iterable[int]) -> None:
-        """If its block is too small, swaps it for the smallest of theirs that isn't."""
-        if self.growth_bytes(lane, size_bytes):
-            large = (each for each in idle_lanes if not self.growth_bytes(each, size_bytes))
-            other = min(large, key=self.size_bytes, default=lane)
-            self._blocks[lane], self._blocks[other] = self._blocks[other], self._blocks[lane]
-            runs = self._small_runs
-            runs[lane], runs[other] = runs[other], runs[lane]
+    def trade_up(self, lane: int, size_bytes: int, lanes: Iterable[int]) -> None:
+        """Swaps its block for the smallest of theirs that is large enough, or else the largest."""
+        by_size = sorted((lane, *lanes), key=self.size_bytes)
+        other = next((each for each in by_size if self.size_bytes(each) >= size_bytes), by_size[-1])
+        blocks, runs = self._blocks, self._small_runs
+        blocks[lane], blocks[other] = blocks[other], blocks[lane]
+        runs[lane], runs[other] = runs[other], runs[lane]
 
     def trim(self, lane: int, into: Reservation | None = None) -> None:
         block, self._blocks[lane], self._small_runs[lane] = self._blocks[lane], None, 0

@@ -46,6 +46,7 @@ class Entry:
         self.reason = ""
         self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
         self.is_swapping = False
+        self.is_unloading = False
         self.failed_at_s: float | None = None  # its last load, on the monotonic clock
         self._device = device
         self._waiting: dict[Request, None] = {}
@@ -87,6 +88,12 @@ class Entry:
         )
 
     def require_available(self, version: str | None) -> None:
+        """That it takes a new request."""
+        if self.is_unloading:
+            raise self._not_ready(version, "it is being unloaded")
+        self.require_loadable(version)
+
+    def require_loadable(self, version: str | None) -> None:
         """That it is loaded, or that a request may wait until it is."""
         if self.models or self.is_swapping:
             return
@@ -95,23 +102,19 @@ class Entry:
             if failed_at_s is None or time.monotonic() - failed_at_s > RETRY_AFTER_FAILURE_S:
                 return
             raise self.load_failure()
-        why = self.reason or "it isn't loaded"
-        lead = f"Request for unknown model: '{self.name}'"
-        if version is None:
-            raise NotFoundError(f"{lead} has no available versions: {why}")
-        raise UnavailableError(f"{lead} version {version} is not at ready state: {why}")
+        raise self._not_ready(version, self.reason or "it isn't loaded")
 
     def load_failure(self) -> UnavailableError:
         return UnavailableError(f"'{self.name}' failed to load: {self.reason}")
 
     def submit(self, request: Request) -> bool:
         """Queues it, or lets it wait for a load. True: the loader must now be told."""
-        if self._try_submit(request):
+        if not self.is_unloading and self._try_submit(request):
             return False
         with self._lock:
+            self.require_available(request.version)
             if self._try_submit(request):
                 return False
-            self.require_available(request.version)
             max_size = self.source(request.version).config.queue.max_size
             if len(self._waiting) >= max_size:
                 raise UnavailableError(f"Exceeds maximum queue size of {max_size} requests")
@@ -160,6 +163,12 @@ class Entry:
             waiting, self._waiting, self._has_told_loader = self._waiting, {}, False
         for request in waiting:
             reply([request], [error])
+
+    def _not_ready(self, version: str | None, why: str) -> TrtserveError:
+        lead = f"Request for unknown model: '{self.name}'"
+        if version is None:
+            return NotFoundError(f"{lead} has no available versions: {why}")
+        return UnavailableError(f"{lead} version {version} is not at ready state: {why}")
 
     def _add_waiting(self, request: Request) -> bool:
         self._waiting[request] = None

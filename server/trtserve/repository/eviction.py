@@ -49,6 +49,8 @@ def choose_victims(
         ],
         # Better that traffic waits for a build than that the build is refused.
         Span.BUILD: [(others, lambda each: each.run_bytes), (everyone, lambda _: 0)],
+        # But not that a model stops serving for minutes, to build its own successor.
+        Span.LONG_BUILD: [(others, lambda each: each.run_bytes), (others, lambda _: 0)],
         Span.RUN: [(everyone, lambda _: 0)],
     }
     tries = attempts[span]

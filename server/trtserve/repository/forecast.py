@@ -11,29 +11,47 @@ class Totals(NamedTuple):
     most_bytes: int  # what the ledger can reach if the budget doesn't stop it
 
 
-def add_up(
-    footprints: Sequence[Footprint], pinned: Sequence[bool], lane_count: int, *, on_demand: bool
-) -> Totals:
+class Planned(NamedTuple):
+    """All that loads under one name."""
+
+    versions: Sequence[Footprint]
+    is_pinned: bool
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(each.kept_bytes for each in self.versions)
+
+    @property
+    def run_bytes(self) -> int:
+        return max(each.run_bytes for each in self.versions)
+
+
+def add_up(models: Sequence[Planned], lane_count: int, *, on_demand: bool) -> Totals:
+    footprints = [each for model in models for each in model.versions]
     kept_bytes = load_peak_bytes = 0
     for each in footprints:  # in the order in which they load
         load_peak_bytes = max(load_peak_bytes, kept_bytes + each.weights_bytes + each.warm_up_bytes)
         kept_bytes += each.kept_bytes
-    lane_bytes = sum(
-        max(getattr(each, field) for each in footprints)
-        for field in ("lease_bytes", "io_bytes", "spare_bytes", "switch_bytes")
-    )
+    # A block serves any run, so each of those in use at once can grow to the largest.
+    lease_count = min(lane_count, sum(each.lease_count for each in footprints))
+    run_count = min(lane_count, sum(each.run_count for each in footprints))
     most_bytes = sum(each.weights_bytes + each.most_contexts_bytes for each in footprints)
-    most_bytes = max(most_bytes + lane_count * lane_bytes, load_peak_bytes)
+    most_bytes += lease_count * max(each.lease_bytes for each in footprints)
+    for field in ("io_bytes", "spare_bytes", "switch_bytes"):
+        most_bytes += run_count * max(getattr(each, field) for each in footprints)
+    most_bytes = max(most_bytes, load_peak_bytes)
     if not on_demand:
         least_bytes = kept_bytes + max(each.run_bytes for each in footprints)
         return Totals(max(least_bytes, load_peak_bytes), most_bytes)
 
     # Any one model must fit beside all those that are pinned.
-    staying = [each for each, is_pinned in zip(footprints, pinned, strict=True) if is_pinned]
-    staying_bytes = sum(each.kept_bytes for each in staying)
-    run_bytes = max((each.run_bytes for each in staying), default=0)
+    pinned = [model for model in models if model.is_pinned]
+    pinned_bytes = sum(model.kept_bytes for model in pinned)
+    run_bytes = max((model.run_bytes for model in pinned), default=0)
     least_bytes = max(
-        staying_bytes + (0 if is_pinned else each.kept_bytes) + max(run_bytes, each.run_bytes)
-        for each, is_pinned in zip(footprints, pinned, strict=True)
+        pinned_bytes
+        + (0 if model.is_pinned else model.kept_bytes)
+        + max(run_bytes, model.run_bytes)
+        for model in models
     )
     return Totals(least_bytes, most_bytes)

@@ -40,7 +40,7 @@ class Lifecycle:
         if was_loaded and is_same and all(each.is_current() for each in old_prepared.values()):
             entry.reason = ""
             return
-        if not old_prepared:
+        if not entry.sources:
             entry.set_sources(sources)
         entry.is_swapping = was_loaded
         try:
@@ -69,7 +69,7 @@ class Lifecycle:
             self._publish(entry, entry.models)
             return
         try:
-            entry.require_available(None)
+            entry.require_loadable(None)
         except TrtserveError as error:
             entry.fail_waiting(error)
             return
@@ -82,9 +82,19 @@ class Lifecycle:
             entry.fail_waiting(entry.load_failure())
 
     def unload(self, entry: Entry) -> None:
-        self.serve_waiting(entry)  # they were accepted
-        entry.loads_on_demand = False
-        retire(entry, self._device, "unloaded")
+        entry.is_unloading = True
+        try:
+            # An accepted request may wait for a load, and come back again for want of room.
+            while True:
+                self.serve_waiting(entry)
+                for model in entry.models.values():
+                    self._device.drain(model)
+                if not entry.waiting:
+                    break
+            entry.loads_on_demand = False
+            retire(entry, self._device, "unloaded")
+        finally:
+            entry.is_unloading = False
         self._device.trim()  # the pool may have grown for this model alone
         logger.info("unloaded model '%s'", entry.name)
 
@@ -132,8 +142,7 @@ class Lifecycle:
 
     def _restore(self, entry: Entry) -> None:
         """From the build cache, since its source has been replaced."""
-        if all(each.is_loadable() for each in entry.prepared.values()):
-            self._bring_up(entry, entry.prepared, self._loader(entry), warms_up=False)
+        self._bring_up(entry, entry.prepared, self._loader(entry), warms_up=False)
 
     def _bring_up(
         self, entry: Entry, prepared: dict[str, Prepared], loader: Loader, *, warms_up: bool
@@ -172,7 +181,9 @@ class Lifecycle:
         entry.publish(models)
 
     def _loader(self, entry: Entry) -> Loader:
-        room = Room(self._device, self._entries, entry, is_swap=entry.is_swapping)
+        # An old copy makes way only if it can be brought back.
+        may_go = entry.is_swapping and all(each.is_loadable() for each in entry.prepared.values())
+        room = Room(self._device, self._entries, entry, is_swap=may_go)
         return Loader(self._config, self._device, self._cache, room)
 
     @staticmethod

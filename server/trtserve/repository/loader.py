@@ -9,6 +9,7 @@ from typing import Protocol
 
 from trtserve.backends.contract import Recipe
 from trtserve.config.server import ServerConfig
+from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Reserve, Span
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.sources import ModelSource
@@ -177,7 +178,12 @@ class Loader:
     @contextmanager
     def _room_to_build(self, least_bytes: int, takes_more: bool) -> Iterator[int]:
         wanted_bytes = int(self._device.room_bytes() * _BUILD_SHARE_OF_FREE) if takes_more else 0
-        with self._room.reserve(
-            self._ledger.device, "compiling it", least_bytes, wanted_bytes, Span.BUILD
-        ) as reservation:
+        span = Span.LONG_BUILD if takes_more else Span.BUILD
+        try:
+            reservation = self._room.reserve(
+                self._ledger.device, "compiling it", least_bytes, wanted_bytes, span
+            )
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{error}. Or compile it first, with `trtserve build`") from None
+        with reservation:
             yield reservation.left_bytes

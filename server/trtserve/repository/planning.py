@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from trtserve.backends.contract import Backend, Need
 from trtserve.config.server import ServerConfig
@@ -11,7 +12,7 @@ from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.memory.budget import whole_pages
 from trtserve.profiles import Strategy
 from trtserve.repository.entry import Entry
-from trtserve.repository.forecast import Totals, add_up
+from trtserve.repository.forecast import Planned, Totals, add_up
 from trtserve.repository.loader import Loader, Prepared
 from trtserve.repository.room import Room
 from trtserve.repository.sources import ModelSource
@@ -99,15 +100,15 @@ class _Planner:
     def plan(self) -> Plan:
         totals, info = self._totals(None), self.device.info
         by_strategy = {strategy: self._totals(strategy) for strategy in Strategy}
-        footprints = [self._footprint(each, None) for each in self.models]
-        staying = [self._stays(each) for each in self.models]
-        free_bytes = self.budget_bytes - sum(
-            each.kept_bytes for each, stays in zip(footprints, staying, strict=True) if stays
-        )
-        models = [
-            self._model_plan(prepared, each, free_bytes - (0 if stays else each.kept_bytes))
-            for prepared, each, stays in zip(self.models, footprints, staying, strict=True)
-        ]
+        planned, on_demand = self._planned(None), self.config.load == "on-demand"
+        staying = {name for name, each in planned.items() if each.is_pinned or not on_demand}
+        free_bytes = self.budget_bytes - sum(planned[name].kept_bytes for name in staying)
+        models = []
+        for each in self.models:
+            own_bytes = 0 if each.source.name in staying else planned[each.source.name].kept_bytes
+            models.append(
+                self._model_plan(each, self._footprint(each, None), free_bytes - own_bytes)
+            )
         fits = totals.least_bytes <= self.budget_bytes
         is_bounded = all(each.activation_bytes for model in models for each in model.profiles)
         total_bytes = max(totals.most_bytes, totals.least_bytes)
@@ -133,8 +134,13 @@ class _Planner:
             models=models,
         )
 
-    def _stays(self, model: Prepared) -> bool:
-        return self.config.load != "on-demand" or model.source.config.pinned
+    def _planned(self, strategy: Strategy | None) -> dict[str, Planned]:
+        planned = {}
+        for name, group in groupby(self.models, key=lambda each: each.source.name):
+            versions = list(group)
+            footprints = [self._footprint(each, strategy) for each in versions]
+            planned[name] = Planned(footprints, versions[0].source.config.pinned)
+        return planned
 
     def _footprint(self, model: Prepared, strategy: Strategy | None) -> Footprint:
         """As configured, or with that strategy for every profile."""
@@ -147,8 +153,7 @@ class _Planner:
     def _totals(self, strategy: Strategy | None) -> Totals:
         footprints = [self._footprint(each, strategy) for each in self.models]
         totals = add_up(
-            footprints,
-            [each.source.config.pinned for each in self.models],
+            list(self._planned(strategy).values()),
             self.device.info.lane_count,
             on_demand=self.config.load == "on-demand",
         )

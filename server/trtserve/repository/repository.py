@@ -102,14 +102,14 @@ class Repository:
             request.reply.add_done_callback(lambda _: timer.cancel())
         return request
 
-    def signature(self, entry: Entry, source: ModelSource) -> Signature:
-        """Of a model that needn't be loaded. It may block, so never on the event loop."""
+    async def signature(self, entry: Entry, source: ModelSource) -> Signature:
+        """Of a model that needn't be loaded."""
         if prepared := entry.prepared.get(source.version):
             return prepared.compiled.recipe.signature
-        if signature := read_signature(source, self.device.backend):
+        if signature := await asyncio.to_thread(read_signature, source, self.device.backend):
             return signature
-        task = partial(self._lifecycle.prepare, entry, source)
-        return self._worker.submit(task).result().compiled.recipe.signature
+        task = self._worker.submit(partial(self._lifecycle.prepare, entry, source))
+        return (await asyncio.wrap_future(task)).compiled.recipe.signature
 
     def start(self) -> Future[None]:
         """With `--load all`, each model serves as soon as it has loaded, and a failure ends it."""

@@ -49,6 +49,7 @@ class Device:
         self._sleepers: list[threading.Condition] = []
         self._waking: threading.Condition | None = None
         self._is_load_waiting = False
+        self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
         self._lanes = [
             threading.Thread(target=self._run_lane, args=(lane,), name=f"lane-{lane}", daemon=True)
@@ -99,12 +100,19 @@ class Device:
             self.dispatcher.memory_refusals += 1
         return self.budget.refusal(purpose, needed_bytes, free_bytes)
 
+    def drain(self, model: Model) -> None:
+        """Inside `loading`, with nothing reserved: waits until it has no work."""
+        with self._lock:
+            model.is_draining = True
+            self._wake_a_lane()
+            self._progress.wait_for(lambda: not (model.in_flight or self._refusals_in_hand))
+
     def retire(self, model: Model) -> None:
-        """Inside `loading`, with nothing reserved: lets its accepted work end, and closes it."""
+        """Takes no more requests for it, drains it and closes it."""
         with self._lock:
             model.takes_requests = False
-            self._wake_a_lane()
-            self._progress.wait_for(lambda: not model.in_flight)
+        self.drain(model)
+        with self._lock:
             self.dispatcher.forget(model)
         model.close()
 
@@ -169,6 +177,7 @@ class Device:
                 now_ns, sleep_s = time.monotonic_ns(), None
                 if not self._is_load_waiting:
                     if work := self.dispatcher.next_job(lane, now_ns):
+                        self._refusals_in_hand += isinstance(work, Refusal)
                         self._wake_a_lane()
                         return work
                     if self.dispatcher.due_ns is not None:
@@ -183,6 +192,7 @@ class Device:
     def _refuse(self, refusal: Refusal) -> None:
         is_taken = self.take_refused(refusal.request)
         with self._lock:
+            self._refusals_in_hand -= 1
             self.dispatcher.memory_refusals += not is_taken
             self._progress.notify()
         if not is_taken:
@@ -204,7 +214,7 @@ class Device:
             dispatcher.release(job, result, time.time())
             if unsplittable:
                 model.batching = _UNSPLITTABLE
-            if self._is_load_waiting or not model.takes_requests:
+            if self._is_load_waiting or model.is_draining:
                 self._progress.notify()
             if isinstance(outcome, ShortOfMemoryError):
                 return dispatcher.retry(job, outcome)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import Budget, Reservation
+from trtserve.memory.budget import Budget, Reservation, whole_pages
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
 from trtserve.runtime.needs import least_after
@@ -180,7 +180,7 @@ class Dispatcher:
             if not any(group.idle for group in model.groups):
                 continue  # without forming its batches, which takes long when many shapes wait
             for batch in model.queue.candidates(merge=model.batching.enabled):
-                if batch.due_ns > now_ns:
+                if batch.due_ns > now_ns and not model.is_draining:
                     self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
                 elif slot := model.groups[batch.profile].best_idle(batch.profile, lane):
                     return model, batch, slot
@@ -234,15 +234,22 @@ class Dispatcher:
         )
         return self.jobs[lane]
 
-    def _sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
-        return work_out_sizes(model, batch, slot, self.budget, self.holdings.room_bytes())
+    def _sizes(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        """The lane first borrows what it can, so there are no more blocks than runs at once."""
+        sizes = work_out_sizes(model, batch, slot, self.budget, self.holdings.room_bytes())
+        if self.pool.growth_bytes(lane, sizes.lease_bytes):
+            leasing = {each for each, job in self.jobs.items() if job.sizes.lease_bytes}
+            self.pool.trade_up(lane, sizes.lease_bytes, set(range(self._lane_count)) - leasing)
+        if self.buffers.growth_bytes(lane, io_bytes := whole_pages(sizes.io_bytes)):
+            self.buffers.trade_up(lane, io_bytes, self._idle_lanes())
+        return sizes
 
     def _is_free(self, lane: int, sizes: Sizes) -> bool:
         return self.holdings.growth_bytes(lane, sizes) <= self.budget.free_bytes
 
     def _sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
         try:
-            sizes = self._sizes(model, batch, slot)
+            sizes = self._sizes(lane, model, batch, slot)
         except OutOfMemoryError:
             return None
         return sizes if self._is_free(lane, sizes) else None
@@ -252,13 +259,10 @@ class Dispatcher:
 
         If they still aren't free, the batch waits. Raises OutOfMemoryError if they never can be.
         """
-        sizes = self._sizes(model, batch, slot)
+        sizes = self._sizes(lane, model, batch, slot)
         if self._is_free(lane, sizes):
             return sizes
         others = [each for each in self._idle_lanes() if each != lane]
-        self.holdings.borrow(lane, sizes, others)
-        if self._is_free(lane, sizes):
-            return sizes
         # Its own blocks go last, and what goes may be this very context.
         offers = self._offers(others) + list(self.holdings.offers([lane], lambda *_: False))
         if self.jobs:
@@ -269,7 +273,8 @@ class Dispatcher:
                 return sizes  # freeing can't help yet, or a busy lane already has such blocks
         for _, give_back in offers:
             give_back()
-            if self._is_free(lane, sizes := self._sizes(model, batch, slot)):
+            sizes = work_out_sizes(model, batch, slot, self.budget, self.holdings.room_bytes())
+            if self._is_free(lane, sizes):
                 break
         return sizes
 

@@ -17,6 +17,8 @@ class Footprint:
     lease_bytes: int  # the largest of each that one lane can need
     io_bytes: int
     spare_bytes: int
+    lease_count: int  # how many of its runs can hold a lease at once
+    run_count: int  # and how many can run at once
     run_bytes: int  # the largest single run, beyond what is kept
     warm_up_bytes: int  # the largest at load, beyond the weights
 
@@ -86,6 +88,8 @@ def work_out_footprint(
         lease_bytes=lease_bytes,
         io_bytes=max(whole_pages(each.io_bytes) for each in sizes),
         spare_bytes=max(each.spare_bytes for each in sizes),
+        lease_count=busy_count * sum(each.strategy is Strategy.USER_MANAGED for each in profiles),
+        run_count=busy_count * len(group_profiles(profiles)),
         run_bytes=run_bytes,
         warm_up_bytes=max(map(sum, zip(blocks, besides, strict=True))),
     )

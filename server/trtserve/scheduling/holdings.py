@@ -39,11 +39,6 @@ class Holdings:
             + self.pool.growth_bytes(lane, sizes.lease_bytes)
         )
 
-    def borrow(self, lane: int, sizes: Sizes, idle_lanes: Collection[int]) -> None:
-        """Trades the lane's blocks for idle lanes' larger ones, which allocates nothing."""
-        self.pool.trade_up(lane, sizes.lease_bytes, idle_lanes)
-        self.buffers.trade_up(lane, whole_pages(sizes.io_bytes), idle_lanes)
-
     def offers(
         self, idle_lanes: Collection[int], may_close: Callable[[Model, Slot], bool]
     ) -> Iterator[tuple[int, Callable[[], object]]]:

@@ -48,6 +48,7 @@ class Model:
         self.account = loaded.account
         self.profile_accounts = [Account(self.account) for _ in self.profiles]
         self.takes_requests = True
+        self.is_draining = False  # its batches no longer wait for company
         self.running_requests = 0
         self.used_ns = time.monotonic_ns()  # its load, or the last request that it took
         self.last_used_s: float | None = None  # its last run, in Unix time
