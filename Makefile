@@ -13,7 +13,7 @@ example: $(VENV)/.examples
 	$(BIN)/python examples/similarity.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev
@@ -25,9 +25,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/strategies.py
+	$(BIN)/python benchmarks/eviction.py
+	$(BIN)/python benchmarks/thousand.py
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)
@@ -40,6 +43,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Each stamp file stands for one extra of pyproject.toml, installed.
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/pip
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@

@@ -40,3 +40,11 @@ def _wait_until_ready(url, process):
             pass
         time.sleep(0.1)
     sys.exit(f"the server didn't start: {' '.join(process.args)}")
+
+
+def require(*findings):
+    """Prints each (text, whether it meets its target), and exits non-zero unless all do."""
+    for text, is_met in findings:
+        print(f"{'ok    ' if is_met else 'MISSED'}  {text}")
+    if not all(is_met for _, is_met in findings):
+        sys.exit(1)

@@ -36,7 +36,7 @@ KINDS = {
     "open": [],
 }
 # How the double replaces the block of an on_profile_change context.
-SWITCHES = ["new_then_free", "free_then_new", "never_shrinks"]
+SWITCHES = ["new_then_free", "free_then_new", "never_shrinks", "at_enqueue"]
 
 
 def seeded(examples, *, has_threads=False, **more):

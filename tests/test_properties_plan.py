@@ -82,11 +82,6 @@ def test_serving_never_peaks_above_the_total_of_the_plan(device, tmp_path):
         check()
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=OutOfMemoryError,
-    reason="Model.create_contexts asks for headroom beside a block that is held only in passing",
-)
 def test_a_context_that_starts_on_another_profile_loads_in_the_least_budget(tmp_path):
     models = {
         "a": Spec("unbatched"),
@@ -98,11 +93,6 @@ def test_a_context_that_starts_on_another_profile_loads_in_the_least_budget(tmp_
         serve(site, models, [("a", MOST_ROWS), ("b", 4)])
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="after a run that was short of I/O room, the awaited block is no longer reserved",
-)
 @pytest.mark.parametrize(("kind", "sizes"), [("unbatched", [1]), ("rising", [2, 7])])
 def test_a_block_that_comes_with_the_first_run_fits_in_the_least_budget(kind, sizes, tmp_path):
     models = {"a": Spec(kind, ("on_profile_change",) * 3)}

@@ -26,6 +26,12 @@ _EXPECTED = {
 }
 
 
+class _Yaml(YAML):
+    def official_plug_ins(self) -> list[str]:
+        """It would search the disk for them, once for every file that is read."""
+        return []
+
+
 def read_settings(path: Path, schema: type[S]) -> S:
     document = read_document(path)
     return validate(_plain(document), schema, lambda keys: _place(path, document, keys))
@@ -34,7 +40,7 @@ def read_settings(path: Path, schema: type[S]) -> S:
 def read_document(path: Path) -> dict[Any, Any]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            document = YAML().load(_read_text(path))
+            document = _Yaml().load(_read_text(path))
     except MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).replace("character '\\t'", "a tab (use spaces)")

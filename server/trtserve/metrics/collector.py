@@ -12,6 +12,7 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from trtserve import __version__
 from trtserve.repository.memory_report import MemoryReport, memory_report
@@ -132,11 +133,11 @@ class ServerCollector(Collector):
             counts = {labels: getattr(each, field) for labels, each in stats.items()}
             yield _counter(name, text, _MODEL, counts)
 
+        used = {labels: each for labels, each in stats.items() if any(each.outcomes.values())}
         for name, (field, per_unit, text) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"trtserve_{name}", text, labels=_MODEL)
-            for labels, each in stats.items():
-                if any(each.outcomes.values()):
-                    _add_histogram(family, labels, getattr(each, field), per_unit)
+            histograms = {labels: getattr(each, field) for labels, each in used.items()}
+            _add_histograms(family, histograms, per_unit)
             yield family
 
 
@@ -182,9 +183,18 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[Any
     return family
 
 
-def _add_histogram(
-    family: HistogramMetricFamily, labels: Labels, histogram: Histogram, per_unit: float
+def _add_histograms(
+    family: Metric, histograms: Mapping[Labels, Histogram], per_unit: float
 ) -> None:
-    bounds = [*(str(bound / per_unit) for bound in histogram.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(histogram.counts[:]), strict=True))
-    family.add_metric(labels, buckets, histogram.total / per_unit)
+    """Most of a scrape's samples are these, so they are made directly, not by `add_metric`."""
+    bucket, count, total = (f"{family.name}_{part}" for part in ("bucket", "count", "sum"))
+    bounds: list[str] = []
+    for (model, version), histogram in histograms.items():
+        bounds = bounds or [*(str(bound / per_unit) for bound in histogram.bounds), "+Inf"]
+        counts, labels = list(accumulate(histogram.counts[:])), {"model": model, "version": version}
+        family.samples += [
+            Sample(bucket, {"le": bound, "model": model, "version": version}, value)
+            for bound, value in zip(bounds, counts, strict=True)
+        ]
+        family.samples.append(Sample(count, labels, counts[-1]))
+        family.samples.append(Sample(total, labels, histogram.total / per_unit))

@@ -88,7 +88,8 @@ class Dispatcher:
     def next_job(self, lane: int, now_ns: int) -> Job | Refusal | None:
         """Models take turns, so none starves another.
 
-        Nothing overtakes a batch that waits for memory, or small runs could starve a large one.
+        No new work overtakes a batch that waits for memory, or small runs could starve a large
+        one. Only a retry of its own model's goes first, which costs that model one turn.
         """
         self.due_ns = None
         while found := self._next_ready(lane, now_ns):
@@ -108,7 +109,8 @@ class Dispatcher:
         """Takes back the job's context and lane. `result` is None if the run failed."""
         model, batch = job.model, job.batch
         del self.jobs[job.lane]
-        job.slot.lane = job.lane
+        if result:
+            job.slot.lane = job.lane
         model.groups[batch.profile].idle.append(job.place)
         if model.is_as_loaded(job.slot):
             self.holdings.unmark(job.slot)

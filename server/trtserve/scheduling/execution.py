@@ -52,7 +52,7 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
             )
             return result
         except (ShortOfMemoryError, OutOfMemoryError) as error:
-            if isinstance(error, OutOfMemoryError) or error.missing_bytes:
+            if isinstance(error, OutOfMemoryError) or error.missing_bytes or job.switches_profile:
                 enter(0, 0, 0)
                 job.slot.close()  # there is no telling what a refused allocation has left of it
             raise

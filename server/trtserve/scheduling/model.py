@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from trtserve.backends.contract import Use
-from trtserve.memory.budget import Reservation, Reserve
+from trtserve.memory.budget import Reservation, Reserve, Span
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
 from trtserve.runtime.batching_check import Batching
@@ -90,7 +90,7 @@ class Model:
                     profile = slot.profile
                     with_room(
                         partial(self.prepare, slot, profile, block_bytes),
-                        reserve,
+                        partial(reserve, span=Span.RUN),
                         self.profile_accounts[profile],
                         f"a {group.strategy} context for profile '{self.profiles[profile].name}'",
                         block_bytes + self.engine.creation_bytes(group.strategy, profile),
