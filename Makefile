@@ -26,11 +26,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/throughput.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/strategies.py
-	$(BIN)/python benchmarks/eviction.py
-	$(BIN)/python benchmarks/thousand.py
+	@status=0; for name in throughput memory strategies eviction thousand; do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)

@@ -89,10 +89,8 @@ class Repository:
 
         The shorter of `timeout_ns` and the model's bounds its wait, for a load too; 0 is none.
         """
-        loop, own_timeout_ns = (
-            asyncio.get_running_loop(),
-            entry.source(version).config.queue.timeout_ns,
-        )
+        loop = asyncio.get_running_loop()
+        own_timeout_ns = entry.source(version).config.queue.timeout_ns
         request = Request(inputs, time.monotonic_ns(), loop.create_future(), version, outputs)
         if entry.submit(request):
             self._serve_waiting(entry)

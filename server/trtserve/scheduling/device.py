@@ -60,7 +60,8 @@ class Device:
 
     def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> bool:
         """False if the model is being retired. Raises if the request doesn't suit it."""
-        model.fitter.check_outputs(request.outputs)
+        if request.outputs:
+            model.fitter.check_outputs(request.outputs)
         request.fit = model.fitter.fit(request.inputs)
         with self._lock:
             if model.takes_requests:

@@ -46,6 +46,8 @@ class Fitter:
         self.choose_profile = functools.lru_cache(_MAX_CACHED_SHAPES)(self._nearest_profile)
 
     def fit(self, inputs: Mapping[str, Array]) -> Fit:
+        if not self._shape_inputs:
+            return self._fit(*[(name, array.dtype, array.shape) for name, array in inputs.items()])
         tensors = {name: (name, array.dtype, array.shape) for name, array in inputs.items()}
         for spec in self._shape_inputs:
             if (array := inputs.get(spec.name)) is not None:
