@@ -238,7 +238,7 @@ def test_idle_models_are_unloaded_unless_pinned(tmp_path):
     with serving(tmp_path, "--load", "on-demand", "--idle-timeout", "50ms", wait=False) as server:
         server.wait_for_log("ready")
         assert [answer(server, name) for name in "01"] == [0, 1]
-        server.wait_for_log("unloading model '1'")
+        server.wait_for_log("unloaded model '1'")
         assert answer(server, "1") == 1
         assert [server.metric("model_loads_total", model=name) for name in "01"] == [1, 2]
     assert "needs --load on-demand" in run_command("serve", tmp_path, "--idle-timeout", "1h").stderr
@@ -250,12 +250,12 @@ def test_an_evicted_model_comes_back_as_it_was_or_without_its_cache(tmp_path):
     with serving(tmp_path, *arguments, wait=False) as server:
         server.wait_for_log("ready")
         assert answer(server, "m") == 3
-        server.wait_for_log("unloading model")
+        server.wait_for_log("unloaded model")
         path.write_bytes(b"half written")
         assert control(server, "load", "m").status_code == 400
         assert answer(server, "m") == 3
 
-        server.wait_for_log("unloading model")
+        server.wait_for_log("unloaded model")
         write_model(tmp_path, "m", lookup(3))
         shutil.rmtree(tmp_path / ".cache")
         assert answer(server, "m") == 3

@@ -104,8 +104,8 @@ class Lifecycle:
             models = entry.models.values()
             is_idle = all(each.used_ns < since_ns and not each.in_flight for each in models)
             if models and is_idle and is_evictable(entry):
-                logger.info("unloading model '%s', which is idle", entry.name)
                 retire(entry, self._device, "idle; its next request loads it")
+                logger.info("unloaded model '%s', which was idle", entry.name)
                 has_unloaded = True
         if has_unloaded:
             self._device.trim()
