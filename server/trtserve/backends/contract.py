@@ -22,6 +22,7 @@ from trtserve.profiles import Profile, Strategy
 from trtserve.tensors import Array, InputShapes, Signature
 
 DEFAULT_LANE_COUNT = 4
+MAX_BLOCK_PADDING_BYTES = 1 << 16  # that a library may add to an activation block
 
 
 @dataclass(frozen=True)

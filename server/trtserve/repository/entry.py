@@ -11,7 +11,7 @@ from trtserve.repository.loader import Prepared
 from trtserve.repository.sources import ModelSource
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Request
+from trtserve.scheduling.queue import Request, queue_full
 from trtserve.scheduling.replies import reply
 from trtserve.scheduling.stats import ModelStats
 
@@ -74,18 +74,16 @@ class Entry:
     def source(self, version: str | None) -> ModelSource:
         """The statuses and words here and below are Triton's, which clients match on."""
         sources = self.sources
-        if (
-            found := next(reversed(sources.values()), None)
-            if version is None
-            else sources.get(version)
-        ):
-            return found
-        lead = f"Request for unknown model: '{self.name}'"
         if not sources:
-            raise NotFoundError(f"{lead} has no available versions: {self.reason}")
-        raise NotFoundError(
-            f"{lead} version {show(version)} is not found, only version {', '.join(sources)}"
-        )
+            raise self._not_ready(None, self.reason)
+        if version is None:
+            return next(reversed(sources.values()))
+        if version not in sources:
+            raise NotFoundError(
+                f"Request for unknown model: '{self.name}' version {show(version)} is not found, "
+                f"only version {', '.join(sources)}"
+            )
+        return sources[version]
 
     def require_available(self, version: str | None) -> None:
         """That it takes a new request."""
@@ -117,7 +115,7 @@ class Entry:
                 return False
             max_size = self.source(request.version).config.queue.max_size
             if len(self._waiting) >= max_size:
-                raise UnavailableError(f"Exceeds maximum queue size of {max_size} requests")
+                raise queue_full(max_size)
             return self._add_waiting(request)
 
     def take_back(self, request: Request) -> bool:

@@ -120,11 +120,13 @@ class Loader:
         loaded = self.load_engine(prepared)
         with ExitStack() as undo:
             undo.callback(loaded.engine.close)
-            if warms_up and measured:
+            shows_warnings = warms_up or measured is None
+            if measured is None:
+                measured = self._measure(prepared, loaded)
+            elif warms_up:
                 with loaded.trials(self._ledger, self._room.reserve) as trials:
                     warm_up(loaded, trials)
-            if warms_up or not measured:
-                measured = measured or self._measure(prepared, loaded)
+            if shows_warnings:
                 for warning in measured.warnings:
                     logger.warning("model '%s': %s", source.name, warning)
             footprint = self.footprint(measured, recipe)

@@ -199,15 +199,10 @@ class Dispatcher:
         # A graph is worth memory that is free, but not a wait or a refusal.
         if not (graph_slot and (sizes := self._sizes_if_free(lane, model, batch, graph_slot))):
             graph_slot, sizes = None, self._sizes_with_room(lane, model, batch, place)
-        slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
         if sizes.likely_spare_bytes:
-            more_bytes = max(
-                min(sizes.likely_spare_bytes, self.budget.free_bytes - growth_bytes), 0
-            )
-            sizes.spare_bytes, growth_bytes = (
-                sizes.spare_bytes + more_bytes,
-                growth_bytes + more_bytes,
-            )
+            left_bytes = self.budget.free_bytes - self.holdings.growth_bytes(lane, sizes)
+            sizes.spare_bytes += max(min(sizes.likely_spare_bytes, left_bytes), 0)
+        slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
             self.memory_waits += self._waiting_for_memory is not batch.requests[0]

@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from trtserve.backends.contract import Use
+from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES, Use
 from trtserve.memory.budget import Reservation, Reserve, Span
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
@@ -15,8 +15,6 @@ from trtserve.scheduling.fitting import Fitter
 from trtserve.scheduling.footprint import Footprint, group_profiles
 from trtserve.scheduling.queue import RequestQueue
 from trtserve.scheduling.stats import ModelStats
-
-_PADDING_BYTES = 1 << 16  # that a library may add to a block
 
 
 class Model:
@@ -80,7 +78,9 @@ class Model:
         """By what it really holds too: a library may keep a larger block than it was asked for."""
         if slot.load_block_bytes is None or slot.block_bytes != slot.load_block_bytes:
             return False
-        most_bytes = slot.load_block_bytes + self.engine.context_state_bytes + _PADDING_BYTES
+        most_bytes = (
+            slot.load_block_bytes + self.engine.context_state_bytes + MAX_BLOCK_PADDING_BYTES
+        )
         return slot.held_bytes <= most_bytes
 
     def create_contexts(self, reserve: Reserve) -> None:

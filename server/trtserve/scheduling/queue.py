@@ -53,6 +53,10 @@ class Batch:
     least: Need = _NOTHING  # above that once it has outgrown what it was given
 
 
+def queue_full(max_size: int) -> UnavailableError:
+    return UnavailableError(f"Exceeds maximum queue size of {max_size} requests")
+
+
 class RequestQueue:
     def __init__(
         self, max_size: int, max_delay_ns: int, choose_profile: Callable[[InputShapes], int | None]
@@ -72,7 +76,7 @@ class RequestQueue:
             self.retry(self._alone(request), request.least)
             return
         if self.depth >= self._max_size and not is_accepted:
-            raise UnavailableError(f"Exceeds maximum queue size of {self._max_size} requests")
+            raise queue_full(self._max_size)
         if (line := self._lines.get(request.fit.key)) is None:
             line = self._lines[request.fit.key] = deque()
         line.append(request)

@@ -10,15 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.errors import TrtserveError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 
 logger = logging.getLogger(__name__)
-
-# TensorRT doesn't say what an allocation is for, so the activation block is known by its size.
-_MAX_BLOCK_PADDING_BYTES = 1 << 16
 
 Held = dict[int, Block]  # an engine's or a context's, by address
 
@@ -82,8 +80,9 @@ class LedgerAllocator(trt.IGpuAllocator):
             if draw.reservation is None or size > left_bytes:
                 draw.missing_bytes = max(draw.missing_bytes, size - left_bytes)
                 return 0
+            # TensorRT doesn't say what it is for, so the activation block is known by its size.
             awaited_bytes = draw.awaited_block_bytes
-            is_block = awaited_bytes and 0 <= size - awaited_bytes <= _MAX_BLOCK_PADDING_BYTES
+            is_block = awaited_bytes and 0 <= size - awaited_bytes <= MAX_BLOCK_PADDING_BYTES
             try:
                 block = draw.reservation.allocate(
                     size, Kind.ACTIVATION if is_block else draw.kind, kept=False

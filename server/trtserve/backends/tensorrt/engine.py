@@ -57,8 +57,7 @@ class TensorRtEngine:
                 self._engine = self._runtime.deserialize_cuda_engine(plan)
                 if self._engine is None:
                     calls.raise_if_starved("loading a plan")
-                    name = f"{library.name} {trt.__version__}"
-                    raise plans.refusal(path, calls.reports, name, gpu)
+                    raise plans.refusal(path, calls.reports, library, gpu)
                 is_streaming = _budget_weights(self._engine, config, calls)
                 # After that, since a streaming context needs scratch memory too.
                 description = plans.describe_engine(self._engine, path)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trtserve.backends.description import Description
-from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.driver import Gpu
 from trtserve.backends.tensorrt.plugins import load_plugins
 from trtserve.backends.tensorrt.reports import LOGGER, RECORDER, Report
@@ -67,7 +67,9 @@ def create_runtime(config: ModelConfig) -> trt.Runtime:
     return runtime
 
 
-def refusal(path: Path, reports: Sequence[Report], library: str, gpu: Gpu) -> UnsupportedModelError:
+def refusal(
+    path: Path, reports: Sequence[Report], library: Library, gpu: Gpu
+) -> UnsupportedModelError:
     """Why a plan didn't load. The only way to tell is by TensorRT's words."""
     said = " ".join(report.text for report in reports).lower()
     if "hostcodeallowed" in said:
@@ -85,7 +87,8 @@ def refusal(path: Path, reports: Sequence[Report], library: str, gpu: Gpu) -> Un
         )
     cause = reports[0].text if reports else "nothing"
     return UnsupportedModelError(
-        f"{path}: {library} on {gpu} can't load this plan. {remedy}. TensorRT says: {cause}"
+        f"{path}: {library.name} {trt.__version__} on {gpu} can't load this plan. {remedy}. "
+        f"TensorRT says: {cause}"
     )
 
 

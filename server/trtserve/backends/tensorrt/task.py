@@ -39,7 +39,6 @@ def carry_out(task: Task) -> None:
 
 def _describe_plan(task: Task) -> Description:
     from trtserve.backends.tensorrt import plans
-    from trtserve.backends.tensorrt.bindings import trt
     from trtserve.backends.tensorrt.reports import collecting
 
     assert task.gpu is not None
@@ -48,5 +47,5 @@ def _describe_plan(task: Task) -> Description:
         runtime = plans.create_runtime(task.recipe.config)
         engine = runtime.deserialize_cuda_engine(plans.read_plan(path))
         if engine is None:
-            raise plans.refusal(path, reports, f"{task.library.name} {trt.__version__}", task.gpu)
+            raise plans.refusal(path, reports, task.library, task.gpu)
         return plans.describe_engine(engine, path)
