@@ -9,19 +9,19 @@ A thread calls `load`, engines and contexts only inside `Backend.stream()`. An e
 used by many threads at once, a context by one at a time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Allocator, Block, Reservation
 from trtserve.profiles import Profile, Strategy
 from trtserve.tensors import Array, InputShapes, Signature
 
-DEFAULT_LANE_COUNT = 4
 MAX_BLOCK_PADDING_BYTES = 1 << 16  # that a library may add to an activation block
 
 
@@ -36,6 +36,8 @@ class Capabilities:
     datatypes: frozenset[str]
     strategies: frozenset[Strategy]
     device_kind: Literal["cpu", "cuda"]
+    options: Mapping[str, Support]  # each device setting and engine option, by its name
+    compiles_quickly: bool = False  # in seconds, so candidates can be compared by compiling them
     needs_ranges: bool = False  # every dynamic axis must be bounded
     checks_values: bool = True  # an index out of range fails the run
     knows_needs: bool = False  # a context tells what a run needs before it does any work
@@ -66,7 +68,7 @@ class ModelFile:
     path: Path
     signature: Signature
     external_files: tuple[str, ...]  # weights kept apart, relative to the file's folder
-    operators: frozenset[str]  # the ONNX operators in it, where the file tells
+    operators: Mapping[str, str]  # the ONNX operators in it, each with its first node
     is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
 
     @property
@@ -105,6 +107,7 @@ class Use(Enum):
     PLAIN = auto()
     REPLAYING = auto()  # it may record a run that repeats, as a CUDA graph
     TRIAL = auto()  # at load: equal runs must give equal answers
+    CHECKING = auto()  # a trial, which also finds the outputs that its runs leave unwritten
 
 
 class Need(NamedTuple):
@@ -117,6 +120,7 @@ class RunResult(NamedTuple):
     outputs: dict[str, Array]  # host arrays that alias no block
     need: Need
     live_bytes: int  # the most that it had in use in its block at once
+    unwritten: tuple[str, ...] = ()  # outputs. Only a CHECKING context looks.
 
 
 class ShortOfMemoryError(Exception):
@@ -156,6 +160,12 @@ class Context(Protocol):
 
         Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
         InvalidRequestError if the model refuses the values. Either way the blocks are free again.
+        """
+
+    def foresee(self, shapes: InputShapes, reservation: Reservation) -> Need | None:
+        """Sets a user-managed one up for such a run, and computes nothing.
+
+        None: only running can tell. It raises as `run` does.
         """
 
     def interrupt(self) -> None:
@@ -204,6 +214,9 @@ class Compiler(Protocol):
 
     def inspect(self, path: Path) -> ModelFile: ...
 
+    def missing_operators(self, recipe: Recipe) -> Collection[str]:
+        """Those of the file that neither the library nor a plugin has. It takes a second or so."""
+
     def build_key(self, recipe: Recipe) -> str:
         """All that a compiled model depends on, besides its source's content."""
 
@@ -225,7 +238,10 @@ class Backend(Compiler, Protocol):
     def gauges(self) -> DeviceGauges: ...
 
     def stream(self) -> AbstractContextManager[None]:
-        """Binds the calling thread to the device, with a stream of its own."""
+        """Binds the calling thread to the device, with a stream of its own.
+
+        These nest, for one device or several. Calls go to the device of the innermost.
+        """
 
     def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> Engine:
         """Loads the weights once, for all the engine's contexts."""

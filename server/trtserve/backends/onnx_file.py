@@ -37,7 +37,11 @@ def read_onnx_file(path: Path) -> ModelFile:
     signature = Signature(inputs, tuple(outputs.values()))
     nodes = list(_all_nodes(graph.node))
     nodes += [node for function in model.functions for node in _all_nodes(function.node)]
-    operators = frozenset(node.op_type for node in nodes)
+    functions = {function.name for function in model.functions}
+    operators: dict[str, str] = {}
+    for node in nodes:
+        if node.op_type not in operators and node.op_type not in functions:
+            operators[node.op_type] = _label(node)
     return ModelFile(path, signature, _external_files(path, graph, nodes), operators)
 
 
@@ -123,6 +127,12 @@ def _external_files(
                 "Save the model again with its external data beside it"
             )
     return tuple(sorted(names))
+
+
+def _label(node: onnx.NodeProto) -> str:
+    if node.name or not node.output:
+        return f"node '{node.name}'"
+    return f"the node that gives '{node.output[0]}'"
 
 
 def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -20,15 +20,15 @@ logger = logging.getLogger(__name__)
 def open_backend(config: ServerConfig, cpu_model: str | None = None) -> Backend:
     """`cpu_model` names a model whose config asks for the CPU, if there is one."""
     if (choice := _choose(config, cpu_model, will_run=True)) is None:
-        return OnnxRuntimeBackend(config.device.stream_count)
-    return choice.open_backend(config.device.stream_count)
+        return OnnxRuntimeBackend(config.device)
+    return choice.open_backend(config.device)
 
 
 def open_compiler(config: ServerConfig, cpu_model: str | None = None) -> Compiler:
     """That of the backend which would serve. It needs no pycuda, and TensorRT-RTX no GPU."""
     if (choice := _choose(config, cpu_model, will_run=False)) is None:
-        return OnnxRuntimeBackend(config.device.stream_count)
-    return choice.open_compiler()
+        return OnnxRuntimeBackend(config.device)
+    return choice.open_compiler(config.device)
 
 
 def _choose(config: ServerConfig, cpu_model: str | None, *, will_run: bool) -> "Choice | None":

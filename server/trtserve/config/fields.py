@@ -1,12 +1,21 @@
 """The base of every settings model, and the field types that they share."""
 
 import difflib
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
 
 from trtserve.profiles import Strategy
-from trtserve.units import parse_duration_ns, parse_size_bytes
+from trtserve.units import parse_duration_ns, parse_share_bytes, parse_size_bytes
 
 
 class Settings(BaseModel):
@@ -23,7 +32,18 @@ class Settings(BaseModel):
 
     @classmethod
     def keys(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
+        keys: list[str] = []
+        for name, field in cls.model_fields.items():
+            if isinstance(field.validation_alias, AliasChoices):
+                keys += map(str, field.validation_alias.choices)
+            else:
+                keys.append(field.alias or name)
+        return keys
+
+    def under(self, overlay: Self) -> Self:
+        """Each top-level key that the overlay gives replaces this one's."""
+        given = {name: getattr(overlay, name) for name in overlay.model_fields_set}
+        return self.model_copy(update=given) if given else self
 
 
 def suggest(word: str, choices: list[str]) -> str:
@@ -37,9 +57,29 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _underscored(value: object) -> str:
+    return str(_lower(value)).replace("-", "_")
+
+
 def _strategy(value: object) -> object:
     """Any letter case, hyphens, and TensorRT's kSTATIC spellings."""
-    return str(_lower(value)).replace("-", "_").removeprefix("k")
+    return _underscored(value).removeprefix("k")
+
+
+def _precision(value: object) -> object:
+    return "native" if _lower(value) in ("fp32", "identity") else _lower(value)
+
+
+def auto_or_boolean(value: object) -> object:
+    """Words for true and false become booleans, and all else stays for its own type to judge."""
+    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    return words.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def _above_zero(text: str) -> str:
+    if not parse_share_bytes(text, whole_bytes=1 << 40):
+        raise ValueError(f"got {text!r}, expected more than zero")
+    return text
 
 
 def _not_boolean(value: object) -> object:
@@ -48,7 +88,12 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+Precision = Literal["native", "fp16", "mixed", "int8", "adaptive"]
+
 AnyCase = BeforeValidator(_lower)
+Underscored = BeforeValidator(_underscored)
+PrecisionName = Annotated[Precision, BeforeValidator(_precision)]
+SizeOrShare = Annotated[str, AfterValidator(_above_zero)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 StrategyName = Annotated[Strategy, BeforeValidator(_strategy)]
 Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]

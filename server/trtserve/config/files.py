@@ -32,9 +32,20 @@ class _Yaml(YAML):
         return []
 
 
-def read_settings(path: Path, schema: type[S]) -> S:
-    document = read_document(path)
-    return validate(_plain(document), schema, lambda keys: _place(path, document, keys))
+def read_settings(
+    path: Path | None,
+    schema: type[S],
+    override: Callable[[dict[str, Any]], dict[KeyPath, str]] = lambda _: {},
+) -> S:
+    """`override` may change the file's data. It says where each value that it adds is from."""
+    document = read_document(path) if path else {}
+    data = {str(key): _plain(value) for key, value in document.items()}
+    origins = override(data)
+
+    def place(keys: KeyPath) -> str:
+        return origins.get(keys) or _place(path or Path("the settings"), document, keys)
+
+    return validate(data, schema, place)
 
 
 def read_document(path: Path) -> dict[Any, Any]:

@@ -1,9 +1,18 @@
 """A model's config. It holds policy only: names, types and shapes come from the model."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from trtserve.config.fields import (
     AnyCase,
@@ -12,9 +21,12 @@ from trtserve.config.fields import (
     Int64,
     Natural,
     OneOrMany,
+    PrecisionName,
     Settings,
     StrategyName,
+    auto_or_boolean,
 )
+from trtserve.config.options import EngineOptions
 from trtserve.units import parse_share_bytes
 
 
@@ -32,11 +44,6 @@ def _ordered(sizes: tuple[int, int, int]) -> tuple[int, int, int]:
     return sizes
 
 
-def _auto_or_boolean(value: object) -> object:
-    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    return words.get(value, value) if isinstance(value, str) else value
-
-
 def _versions(value: object) -> str | tuple[int, ...]:
     if (word := str(value).strip().lower()) in ("latest", "all"):
         return word
@@ -46,8 +53,22 @@ def _versions(value: object) -> str | tuple[int, ...]:
     return tuple(sorted(set(map(int, words))))
 
 
+def _device(value: object) -> str | None:
+    match = re.fullmatch(r"auto|(cpu|cuda)|cuda:0*(\d+)", str(value).strip().lower())
+    if match is None:
+        raise ValueError(f"got {value!r}, expected cpu, cuda or cuda:N")
+    return f"cuda:{match[2]}" if match[2] else match[1]
+
+
+def _share(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"got {str(value).lower()}, expected a number such as 0.02, or 2%")
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", str(value))
+    return float(match[1]) / 100 if match else value
+
+
 def _resident_share(value: object) -> object:
-    value = _auto_or_boolean(value.strip().lower() if isinstance(value, str) else value)
+    value = auto_or_boolean(value)
     if value is None or isinstance(value, bool):
         return "0" if value else None
     if isinstance(value, int | float) and value:
@@ -62,9 +83,9 @@ Range = Annotated[
 
 
 class ValueRange(Settings):
-    min: tuple[Int64, ...]
-    opt: tuple[Int64, ...]
-    max: tuple[Int64, ...]
+    min: tuple[Int64, ...] = Field(description="The least of each.")
+    opt: tuple[Int64, ...] = Field(description="What to optimise for.")
+    max: tuple[Int64, ...] = Field(description="The most of each.")
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -76,58 +97,118 @@ class ValueRange(Settings):
 
 
 class ShapeRange(ValueRange):
-    min: tuple[Natural, ...]
-    opt: tuple[Natural, ...]
-    max: tuple[Natural, ...]
+    min: tuple[Natural, ...] = Field(description="The smallest shape.")
+    opt: tuple[Natural, ...] = Field(description="The shape to optimise for.")
+    max: tuple[Natural, ...] = Field(description="The largest shape.")
 
 
 class ProfileConfig(Settings):
-    index: Natural | None = None  # in a prebuilt plan; default: its position
-    name: Annotated[str, Field(min_length=1)] | None = None  # default: its index
-    strategy: StrategyName | None = None
-    dims: dict[str, Range] = Field(default_factory=dict)  # by axis name
-    shapes: dict[str, ShapeRange] = Field(default_factory=dict)  # by input; it beats `dims`
-    values: dict[str, ValueRange] = Field(default_factory=dict)  # by input that holds a shape
+    index: Natural | None = Field(
+        default=None,
+        description="Which profile of a prebuilt plan this is. By default, its position.",
+    )
+    name: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description="By default, its index."
+    )
+    strategy: StrategyName | None = Field(default=None, description="By default, the model's.")
+    dims: dict[str, Range] = Field(
+        default_factory=dict, description="By axis name: `[min, opt, max]`, or one size."
+    )
+    shapes: dict[str, ShapeRange] = Field(
+        default_factory=dict, description="By input. For that input it beats `dims`."
+    )
+    values: dict[str, ValueRange] = Field(
+        default_factory=dict, description="By input, for one that holds a shape."
+    )
 
 
 class BatchingConfig(Settings):
-    enabled: Annotated[Literal["auto", True, False], BeforeValidator(_auto_or_boolean), AnyCase] = (
-        "auto"
+    enabled: Annotated[Literal["auto", True, False], BeforeValidator(auto_or_boolean), AnyCase] = (
+        Field(
+            default="auto",
+            description="`true` vouches for a model that the batching check can't judge.",
+        )
     )
-    max_delay_ns: DurationNs = Field(default=0, alias="max_delay")
+    max_delay_ns: DurationNs = Field(
+        default=0,
+        alias="max_delay",
+        description="How long the oldest request waits for a batch to fill.",
+    )
 
 
 class QueueConfig(Settings):
-    max_size: Count = 1024
-    timeout_ns: DurationNs = Field(default=0, alias="timeout")  # 0: none
-
-
-class EngineOptions(Settings):
-    cuda_graphs: bool = False
+    max_size: Count = Field(default=1024, description="Waiting requests, not running ones.")
+    timeout_ns: DurationNs = Field(
+        default=0, alias="timeout", description="The longest wait in the queue. 0: no limit."
+    )
 
 
 class ModelConfig(Settings):
-    source: str | None = None
-    versions: Annotated[str | tuple[int, ...], PlainValidator(_versions)] = "latest"
-    device: Annotated[Literal["cpu"], AnyCase] | None = None
-    strategy: StrategyName | None = None
-    contexts: Count | None = None
-    pinned: bool = False
-    axes: dict[str, tuple[str | None, ...]] = Field(default_factory=dict)
-    profiles: tuple[ProfileConfig, ...] = ()
-    batching: BatchingConfig = BatchingConfig()
-    queue: QueueConfig = QueueConfig()
-    options: EngineOptions = EngineOptions()
-    plugins: Annotated[tuple[Path, ...], OneOrMany] = ()
-    allow_host_code: bool = False
-    # How much of the streamable weights stays on the GPU. None: they aren't streamed.
-    weight_streaming: Annotated[str | None, BeforeValidator(_resident_share)] = None
+    source: str | None = Field(
+        default=None, description="A path, or a hub file. By default, the folder's model file."
+    )
+    versions: Annotated[str | tuple[int, ...], PlainValidator(_versions)] = Field(
+        default="latest", description="Which version folders serve: `latest`, `all`, or a list."
+    )
+    device: Annotated[str | None, BeforeValidator(_device)] = Field(
+        default=None,
+        description="`cpu`, beside the server's GPUs; or `cuda:N`, one of them. By default, the "
+        "first with room.",
+    )
+    replicas: Count = Field(default=1, description="On how many GPUs it is loaded.")
+    strategy: StrategyName | None = Field(
+        default=None, description="For profiles that name none. By default, the server's."
+    )
+    contexts: Count | None = Field(
+        default=None, description="The most that run at once in each group. By default, one a lane."
+    )
+    pinned: bool = Field(default=False, description="Never evicted, nor unloaded for being idle.")
+    precision: PrecisionName | None = Field(
+        default=None,
+        description="`native` is the file's own; `fp32` means the same. By default, the server's "
+        "`device.precision_mode`.",
+    )
+    samples: Path | None = Field(
+        default=None,
+        description="A file of real inputs: request bodies as JSON Lines, or an `.npz`.",
+    )
+    tolerance: Annotated[float, BeforeValidator(_share), Field(gt=0, allow_inf_nan=False)] = Field(
+        default=0.01,
+        description="The largest relative L2 error that a lower precision may cause, such as 0.02 "
+        "or 2%.",
+    )
+    axes: dict[str, tuple[str | None, ...]] = Field(
+        default_factory=dict,
+        description="Axis names by tensor, for axes that have none or a useless one such as `?`.",
+    )
+    profiles: tuple[ProfileConfig, ...] = Field(
+        default=(), description="Ranges of shapes. With none, the model gets one named `default`."
+    )
+    batching: BatchingConfig = Field(
+        default=BatchingConfig(), description="Merging requests into one run."
+    )
+    queue: QueueConfig = Field(default=QueueConfig(), description="Limits on waiting.")
+    options: EngineOptions = Field(
+        default=EngineOptions(), description="Each one that is given beats the server's."
+    )
+    plugins: Annotated[tuple[Path, ...], OneOrMany] = Field(
+        default=(), description="TensorRT plugin libraries."
+    )
+    allow_host_code: bool = Field(
+        default=False, description="Load a plan that carries code for the host."
+    )
+    weight_streaming: Annotated[str | None, BeforeValidator(_resident_share)] = Field(
+        default=None,
+        description="How much of the streamable weights stays on the GPU: a size, a share, or "
+        "`true` for none. By default they aren't streamed.",
+    )
 
     @property
     def gpu_keys(self) -> list[str]:
         """Those that are turned on, of the keys that mean nothing on a CPU."""
         settings = {
-            "options.cuda_graphs": self.options.cuda_graphs,
+            "device": self.device not in (None, "cpu"),
+            "replicas": self.replicas > 1,
             "plugins": self.plugins,
             "allow_host_code": self.allow_host_code,
             "weight_streaming": self.weight_streaming,
@@ -144,17 +225,21 @@ class ModelConfig(Settings):
         entries = zip(self.profiles, self.profile_indexes, strict=True)
         return [profile.name or str(index) for profile, index in entries]
 
-    @model_validator(mode="after")
-    def _distinct_profiles(self) -> Self:
-        for index in self.profile_indexes:
-            if self.profile_indexes.count(index) > 1:
-                raise ValueError(f"profiles: two have the index {index}. Give each its own")
-        for name in self.profile_names:
-            if self.profile_names.count(name) > 1:
-                raise ValueError(f"profiles: two are named '{name}'. Rename one")
-        return self
+    @field_validator("replicas")
+    @classmethod
+    def _not_on_one_device(cls, replicas: int, info: ValidationInfo) -> int:
+        if replicas > 1 and (device := info.data.get("device")) not in (None, "cuda"):
+            raise ValueError(f"got {replicas}, but `device: {device}` is one device. Give only one")
+        return replicas
 
-    def under(self, overlay: "ModelConfig") -> "ModelConfig":
-        """Each top-level key that the overlay gives replaces this config's."""
-        given = {name: getattr(overlay, name) for name in overlay.model_fields_set}
-        return self.model_copy(update=given)
+    @field_validator("profiles")
+    @classmethod
+    def _distinct(cls, profiles: tuple[ProfileConfig, ...]) -> tuple[ProfileConfig, ...]:
+        config = cls.model_construct(profiles=profiles)
+        for index in config.profile_indexes:
+            if config.profile_indexes.count(index) > 1:
+                raise ValueError(f"two have the index {index}. Give each its own")
+        for name in config.profile_names:
+            if config.profile_names.count(name) > 1:
+                raise ValueError(f"two are named '{name}'. Rename one")
+        return profiles

@@ -1,26 +1,29 @@
-"""The server's settings. Flags beat TRTSERVE_* variables, which beat the file."""
+"""The server's settings. Flags beat TRTSERVE_* variables, then the file, then the preset."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_cache_path
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
+from trtserve.config.device import DeviceSettings
 from trtserve.config.fields import (
     AnyCase,
-    Count,
     DurationNs,
     Natural,
     OneOrMany,
     Settings,
     SizeBytes,
+    SizeOrShare,
     StrategyName,
+    Underscored,
 )
-from trtserve.config.files import read_settings, validate
+from trtserve.config.files import KeyPath, read_settings
 from trtserve.config.model import ModelConfig
-from trtserve.errors import ConfigError
+from trtserve.config.options import EngineOptions
+from trtserve.config.presets import PRESETS, LogLevel, PresetName
 from trtserve.profiles import Strategy
 from trtserve.units import parse_share_bytes
 
@@ -34,13 +37,7 @@ def _device(value: object) -> object:
     match = re.fullmatch(r"(auto|cpu|cuda)(?:(?<=cuda):(\d+))?", value.strip().lower())
     if match is None:
         raise ValueError(f"got {value!r}, expected auto, cpu or cuda:N")
-    return {"kind": match[1], "device_id": match[2] or 0}
-
-
-def _budget(text: str) -> str:
-    if not parse_share_bytes(text, whole_bytes=1 << 40):
-        raise ValueError(f"got {text!r}, expected more than zero")
-    return text
+    return {"kind": match[1], "device_id": match[2]}
 
 
 def _hyphenated(value: object) -> object:
@@ -54,34 +51,90 @@ def _expand_home(path: Path) -> Path:
         raise ValueError(f"got '{path}', whose home folder is unknown") from None
 
 
-class DeviceSettings(Settings):
-    kind: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    device_id: Natural = 0
-    stream_count: Annotated[Count, Field(le=256)] | None = None
-    batch_size: Count = 32  # the most rows merged, where no profile bounds them
-    kernel_cache_size: Count = 64  # CUDA graphs that have a user-managed context of their own
+BackendName = Literal["onnxruntime", "tensorrt", "tensorrt-lean", "tensorrt-rtx"]
 
 
 class ServerConfig(Settings):
-    sources: Annotated[tuple[str, ...], OneOrMany] = ()
-    models: dict[str, ModelConfig] = Field(default_factory=dict)
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    port: Annotated[Natural, Field(le=65535)] = 8000
-    device: Annotated[DeviceSettings, BeforeValidator(_device)] = DeviceSettings()
-    backend: (
-        Annotated[Literal["onnxruntime", "tensorrt", "tensorrt-lean", "tensorrt-rtx"], AnyCase]
-        | None
-    ) = None
-    strategy: StrategyName = Strategy.USER_MANAGED
-    memory_budget: Annotated[str, AfterValidator(_budget)] | None = None
-    load: Annotated[Literal["all", "on-demand", "explicit"], BeforeValidator(_hyphenated)] = "all"
-    idle_timeout_ns: DurationNs = Field(default=0, alias="idle_timeout")  # 0: none
-    max_request_bytes: SizeBytes = Field(default=64 << 20, alias="max_request_size")
-    cache_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
-        default_factory=lambda: user_cache_path("trtserve")
+    sources: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="Served beside those on the command line."
     )
-    log_format: Annotated[Literal["plain", "json"], AnyCase] = "plain"
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    models: dict[str, ModelConfig] = Field(
+        default_factory=dict,
+        description="Model configs by name. Each top-level key replaces the one in the model's "
+        "folder. With `source`, it adds a model.",
+    )
+    preset: Annotated[PresetName, Underscored] = Field(
+        default="default", description="Defaults for the keys that aren't given."
+    )
+    host: Annotated[str, Field(min_length=1)] = Field(
+        default="127.0.0.1", description="Where to listen."
+    )
+    port: Annotated[Natural, Field(le=65535)] = Field(
+        default=8000, description="The HTTP port. 0 picks a free one."
+    )
+    backend: Annotated[BackendName, BeforeValidator(_hyphenated)] | None = Field(
+        default=None, description="By default, the first that is installed for the device."
+    )
+    strategy: StrategyName = Field(
+        default=Strategy.USER_MANAGED, description="For profiles and models that name none."
+    )
+    memory_budget: SizeOrShare | None = Field(
+        default=None,
+        description="For each device. A share is of its total, or of the cgroup's limit. By "
+        "default 90% of what is free.",
+    )
+    load: Annotated[Literal["all", "on-demand", "explicit"], BeforeValidator(_hyphenated)] = Field(
+        default="all", description="When models load: at start-up, at a request, or at a load call."
+    )
+    idle_timeout_ns: DurationNs = Field(
+        default=0,
+        alias="idle_timeout",
+        description="With `on-demand`, unload a model that has been unused this long. 0: never.",
+    )
+    max_request_bytes: SizeBytes = Field(
+        default=64 << 20, alias="max_request_size", description="The largest request body."
+    )
+    cache_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
+        default_factory=lambda: user_cache_path("trtserve"),
+        description="Where compiled models are kept. By default in the user's cache folder.",
+    )
+    log_format: Annotated[Literal["plain", "json"], AnyCase] = Field(
+        default="plain", description="`json` is one object a line. Logs go to standard error."
+    )
+    log_level: Annotated[LogLevel, AnyCase] = Field(
+        default="info", description="The least that is logged."
+    )
+    device: Annotated[DeviceSettings, BeforeValidator(_device)] = Field(
+        default=DeviceSettings(), description="Its settings; or just `auto`, `cpu` or `cuda:N`."
+    )
+    options: EngineOptions = Field(
+        default=EngineOptions(), description="Defaults for every model's `options`."
+    )
+
+    def model_post_init(self, context: object) -> None:
+        """A preset's values don't count as given, so a backend that lacks one says nothing."""
+        for name, preset in PRESETS[self.preset]:
+            if isinstance(own := getattr(self, name), Settings):
+                given = set(own.model_fields_set)
+                vars(self)[name] = own.model_construct(given, **vars(preset.under(own)))
+            elif name not in self.model_fields_set:
+                vars(self)[name] = preset
+
+    @field_validator("idle_timeout_ns")
+    @classmethod
+    def _comes_back(cls, timeout_ns: int, info: ValidationInfo) -> int:
+        if timeout_ns and info.data.get("load", "on-demand") != "on-demand":
+            raise ValueError("needs --load on-demand, which brings a model back")
+        return timeout_ns
+
+    @field_validator("device")
+    @classmethod
+    def _pool_within_budget(cls, device: DeviceSettings, info: ValidationInfo) -> DeviceSettings:
+        """Where both are sizes. Otherwise only the open device can tell."""
+        pool, budget = device.memory_pool_size, info.data.get("memory_budget")
+        if pool and budget and parse_share_bytes(pool, 0) > parse_share_bytes(budget, 0) > 0:
+            raise ValueError(f"memory_pool_size is {pool}, above the memory_budget of {budget}")
+        return device
 
     def budget_bytes(self, total_bytes: int, free_bytes: int) -> int:
         if self.memory_budget is None:
@@ -93,28 +146,44 @@ def load_server_config(
     path: Path | None, flags: Mapping[str, str | None], environ: Mapping[str, str]
 ) -> ServerConfig:
     """`flags` has every flag of the command by its name with underscores; None if not given."""
-    config = ServerConfig()
-    if path:
-        config = read_settings(path, ServerConfig)
-        config = config.model_copy(update={"cache_dir": path.parent / config.cache_dir})
+    given: dict[str, tuple[str, str]] = {}  # by flag: its value, and where that was written
     for flag, value in flags.items():
         variable = f"TRTSERVE_{flag.upper()}"
         if value is not None:
-            config = _override(config, flag, value, origin=f"--{flag.replace('_', '-')}")
+            given[flag] = value, f"--{flag.replace('_', '-')}"
         # Kubernetes sets TRTSERVE_PORT=tcp://... for a Service of that name.
         elif (value := environ.get(variable)) and not re.match(r"(tcp|udp|sctp)://", value):
-            config = _override(config, flag, value, origin=variable)
-    if config.idle_timeout_ns and config.load != "on-demand":
-        raise ConfigError("--idle-timeout needs --load on-demand, which brings a model back")
+            given[flag] = value, variable
+    config = read_settings(path, ServerConfig, _overriding(given))
+    if path and "cache_dir" not in given:
+        return config.model_copy(update={"cache_dir": path.parent / config.cache_dir})
     return config
 
 
-def _override(config: ServerConfig, flag: str, value: str, origin: str) -> ServerConfig:
-    data: dict[str, Any] = (
-        {"device": {"stream_count": value}} if flag == "streams" else {flag: value}
-    )
-    given = validate(data, ServerConfig, lambda _: origin)
-    if "device" in data:
-        device = given.device.model_dump(exclude_unset=True)
-        return config.model_copy(update={"device": config.device.model_copy(update=device)})
-    return config.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})
+def _overriding(
+    given: Mapping[str, tuple[str, str]],
+) -> Callable[[dict[str, Any]], dict[KeyPath, str]]:
+    def override(data: dict[str, Any]) -> dict[KeyPath, str]:
+        origins: dict[KeyPath, str] = {}
+        for flag, (value, origin) in given.items():
+            if flag not in ("device", "streams"):
+                data[flag], origins[flag,] = value, origin
+                continue
+            own = _device_section(value) if flag == "device" else {"stream_count": value}
+            section = _device_section(data.get("device") or {})
+            if not isinstance(own, dict):
+                data["device"], origins["device",] = own, origin
+            elif isinstance(section, dict):
+                data["device"] = section | own
+                origins |= {("device", key): origin for key in own}
+        return origins
+
+    return override
+
+
+def _device_section(value: object) -> object:
+    """What is wrong is left as it is, for validation to report with the rest."""
+    try:
+        return _device(value)
+    except ValueError:
+        return value

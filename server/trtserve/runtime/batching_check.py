@@ -56,7 +56,7 @@ def check_batching(
     signature, profiles = model.signature, model.profiles
     if reason := missing_batch_axis(signature):
         return Batching(False, reason)
-    if operators := sorted(model.file.operators & _BATCH_WIDE_OPERATORS):
+    if operators := sorted(model.file.operators.keys() & _BATCH_WIDE_OPERATORS):
         return Batching(False, f"{operators[0]} takes its scale from the whole batch")
     specs = signature.required_inputs
     rows = [profile.row_range([spec.name for spec in specs], open_max_rows) for profile in profiles]

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trtserve.backends.contract import (
-    DEFAULT_LANE_COUNT,
     BuildSite,
     Capabilities,
     DeviceGauges,
@@ -19,6 +18,8 @@ from trtserve.backends.onnxruntime import host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.backends.onnxruntime.environment import environment
+from trtserve.backends.onnxruntime.support import SUPPORT
+from trtserve.config.device import DeviceSettings
 from trtserve.errors import TrtserveError, UnsupportedModelError
 from trtserve.memory.budget import Reservation
 from trtserve.memory.ledger import Kind
@@ -33,9 +34,12 @@ _BUILD_BYTES_PER_SOURCE_BYTE = 3
 
 
 class OnnxRuntimeBackend:
-    def __init__(self, lane_count: int | None) -> None:
+    def __init__(self, settings: DeviceSettings) -> None:
         self._limits = host.HostLimits()
-        lanes = lane_count or min(self._limits.cores(), DEFAULT_LANE_COUNT)
+        self._settings = settings
+        lanes = settings.stream_count
+        if "stream_count" not in settings.model_fields_set:  # it is the preset's
+            lanes = min(lanes, self._limits.cores())
         self.device = DeviceInfo("cpu", platform.machine(), None, lanes)
         self._env = environment()
         self.allocator = host.HostAllocator()
@@ -47,6 +51,8 @@ class OnnxRuntimeBackend:
             datatypes=frozenset(DTYPES),
             strategies=frozenset(Strategy),
             device_kind="cpu",
+            options=SUPPORT,
+            compiles_quickly=True,
         )
         host.bound_freed_heap()
         self._resident_at_start_bytes = host.resident_bytes()

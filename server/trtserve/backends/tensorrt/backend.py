@@ -4,22 +4,22 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from trtserve.backends.contract import DEFAULT_LANE_COUNT, DeviceGauges, DeviceInfo, Recipe
+from trtserve.backends.contract import DeviceGauges, DeviceInfo, Recipe
 from trtserve.backends.tensorrt.bindings import Library
 from trtserve.backends.tensorrt.compiler import TensorRtCompiler
 from trtserve.backends.tensorrt.cuda import Cuda
 from trtserve.backends.tensorrt.driver import Gpu
 from trtserve.backends.tensorrt.engine import TensorRtEngine
 from trtserve.backends.tensorrt.task import PLAN_NAME
+from trtserve.config.device import DeviceSettings
 from trtserve.memory.budget import Reservation
 
 
 class TensorRtBackend(TensorRtCompiler):
-    def __init__(self, library: Library, gpu: Gpu, lane_count: int | None) -> None:
+    def __init__(self, library: Library, gpu: Gpu, settings: DeviceSettings) -> None:
         self.allocator = Cuda(gpu)
-        super().__init__(library, gpu)
-        lanes = lane_count or DEFAULT_LANE_COUNT
-        self.device = DeviceInfo(f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid, lanes)
+        super().__init__(library, gpu, settings)
+        self.device = DeviceInfo(f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid, settings.stream_count)
 
     def gauges(self) -> DeviceGauges:
         gauges = super().gauges()

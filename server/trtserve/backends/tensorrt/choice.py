@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from trtserve.backends.contract import Backend, Compiler
 from trtserve.backends.tensorrt import bindings
 from trtserve.backends.tensorrt.bindings import LIBRARIES, PYCUDA_REMEDY, Library
+from trtserve.config.device import DeviceSettings
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 
@@ -20,16 +21,16 @@ class Choice:
     library: Library
     gpu: "Gpu | None"
 
-    def open_backend(self, lane_count: int | None) -> Backend:
+    def open_backend(self, settings: DeviceSettings) -> Backend:
         from trtserve.backends.tensorrt.backend import TensorRtBackend
 
         assert self.gpu is not None
-        return TensorRtBackend(self.library, self.gpu, lane_count)
+        return TensorRtBackend(self.library, self.gpu, settings)
 
-    def open_compiler(self) -> Compiler:
+    def open_compiler(self, settings: DeviceSettings) -> Compiler:
         from trtserve.backends.tensorrt.compiler import TensorRtCompiler
 
-        return TensorRtCompiler(self.library, self.gpu)
+        return TensorRtCompiler(self.library, self.gpu, settings)
 
 
 def choose_gpu(config: ServerConfig, *, needs_gpu: bool, needs_pycuda: bool) -> Choice:

@@ -19,8 +19,10 @@ from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.driver import Gpu
 from trtserve.backends.tensorrt.gauges import Gauges
 from trtserve.backends.tensorrt.plans import DATATYPES
+from trtserve.backends.tensorrt.support import support_of
 from trtserve.backends.tensorrt.task import Task
 from trtserve.child import call_in_child
+from trtserve.config.device import DeviceSettings
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.locks import locked
 from trtserve.profiles import Strategy
@@ -38,7 +40,8 @@ _LOAD_SLACK_BYTES = 64 << 20
 
 
 class TensorRtCompiler:
-    def __init__(self, library: Library, gpu: Gpu | None) -> None:
+    def __init__(self, library: Library, gpu: Gpu | None, settings: DeviceSettings) -> None:
+        self._settings = settings
         self._library = library
         self._gpu = gpu
         self._gauges = Gauges(gpu) if gpu else None
@@ -50,6 +53,7 @@ class TensorRtCompiler:
             datatypes=frozenset(DATATYPES.values()),
             strategies=frozenset(Strategy),
             device_kind="cuda",
+            options=support_of(library),
             needs_ranges=True,
             checks_values=False,
             knows_needs=True,
@@ -64,7 +68,7 @@ class TensorRtCompiler:
         if path.suffix.lower() in _PLAN_SUFFIXES:
             if self._gpu is None:
                 raise UnsupportedModelError(f"{path}: a plan can be read only where there is a GPU")
-            return ModelFile(path, Signature((), ()), (), frozenset(), is_prebuilt=True)
+            return ModelFile(path, Signature((), ()), (), {}, is_prebuilt=True)
         file = read_onnx_file(path)
         # To TensorRT an input that has a default is a weight, which no request can replace.
         inputs = file.signature.required_inputs
