@@ -73,7 +73,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ("profiles: {name: a}", "expected a list"),
         ("contexts: 0", "contexts: got 0, expected greater than or equal to 1"),
         ("contexts: true", "expected a whole number"),
-        ("contexts: 1\ncontexts: 2", ':2: is not valid YAML: found duplicate key "contexts"'),
+        ("contexts: 1\ncontexts: 2", ":2: contexts: repeated key, first given on line 1"),
         ("queue:\n\tmax_size: 1", ":2: is not valid YAML: found a tab"),
         ("- a", "expected lines of `key: value`"),
         (b"\n# caf\xe9", ":2: is not UTF-8"),

@@ -32,13 +32,17 @@ class Settings(BaseModel):
 
     @classmethod
     def keys(cls) -> list[str]:
-        keys: list[str] = []
-        for name, field in cls.model_fields.items():
-            if isinstance(field.validation_alias, AliasChoices):
-                keys += map(str, field.validation_alias.choices)
-            else:
-                keys.append(field.alias or name)
-        return keys
+        return [key for names in cls.key_names() for key in names]
+
+    @classmethod
+    def key_names(cls) -> list[list[str]]:
+        """For each field, the keys that give it in a file."""
+        return [
+            list(map(str, field.validation_alias.choices))
+            if isinstance(field.validation_alias, AliasChoices)
+            else [field.alias or name]
+            for name, field in cls.model_fields.items()
+        ]
 
     def under(self, overlay: Self) -> Self:
         """Each top-level key that the overlay gives replaces this one's."""

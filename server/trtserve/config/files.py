@@ -1,68 +1,75 @@
-"""Reads YAML (and so JSON) into settings. Every fault is reported with its file, line and key."""
+"""Reads a file into settings. Every fault is reported at once, with its file, line and key."""
 
-import codecs
 import io
-import warnings
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from trtserve.config.document import Document, KeyPath
 from trtserve.config.fields import Settings, suggest
 from trtserve.errors import ConfigError
 
+__all__ = ["KeyPath", "dotted", "locate", "read_document", "read_settings", "to_yaml", "validate"]
+
 S = TypeVar("S", bound=Settings)
-KeyPath = tuple[int | str, ...]
+Override = Callable[[dict[str, Any]], dict[KeyPath, str]]
 
 # Pydantic's words for these speak of Python's types.
 _EXPECTED = {
     "dict_type": "keys and values",
     "model_type": "keys and values",
     "tuple_type": "a list",
+    "path_type": "a path",
+    "string_type": "text",
+    "string_too_short": "some text",
+    "too_short": "at least one value",
+    **dict.fromkeys(("bool_type", "bool_parsing"), "true or false"),
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "a whole number"),
 }
 
 
-class _Yaml(YAML):
-    def official_plug_ins(self) -> list[str]:
-        """It would search the disk for them, once for every file that is read."""
-        return []
-
-
-def read_settings(
-    path: Path | None,
-    schema: type[S],
-    override: Callable[[dict[str, Any]], dict[KeyPath, str]] = lambda _: {},
-) -> S:
+def read_settings(path: Path | None, schema: type[S], override: Override = lambda _: {}) -> S:
     """`override` may change the file's data. It says where each value that it adds is from."""
-    document = read_document(path) if path else {}
-    data = {str(key): _plain(value) for key, value in document.items()}
-    origins = override(data)
+    if path is None:
+        data: dict[str, Any] = {}
+        origins = override(data)
+        return validate(data, schema, lambda keys: origins.get(keys) or dotted(keys))
 
-    def place(keys: KeyPath) -> str:
-        return origins.get(keys) or _place(path or Path("the settings"), document, keys)
-
-    return validate(data, schema, place)
+    document = Document(path)
+    settings, faults = _read(path, document, schema, override)
+    if settings is not None and not document.repeats:
+        return settings
+    if document.repeats and path.is_file():
+        faults += _read(path, Document(path, prefer_last=True), schema, override)[1]
+    for keys, line, first_line in document.repeats:
+        faults.append((line, f"{_place(path, line, keys)}: {_repeated(keys, first_line)}"))
+    in_order = sorted(dict.fromkeys(faults), key=lambda fault: fault[0])
+    raise ConfigError("\n".join(text for _, text in in_order))
 
 
 def read_document(path: Path) -> dict[Any, Any]:
+    """Unchecked: a repeated key has its first value."""
+    return Document(path).data
+
+
+def locate(path: Path, keys: KeyPath) -> str | None:
+    """`FILE:LINE: dotted.key`, for a fault found later. None if the file lacks the first key."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            document = _Yaml().load(_read_text(path))
-    except MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = str(error.problem).replace("character '\\t'", "a tab (use spaces)")
-        raise ConfigError(f"{path}{line}: is not valid YAML: {problem}") from None
-    except (YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: is not valid YAML: {error}") from None
-    if document is None:
-        return {}
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path}: expected lines of `key: value`")
-    return document
+        # A pipe can't be read a second time.
+        line = Document(path).line(keys) if path.is_file() else None
+    except (ConfigError, OSError):
+        return None
+    return _place(path, line, keys) if line else None
+
+
+def dotted(keys: KeyPath) -> str:
+    joined = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
+    return joined.removeprefix(".")
 
 
 def to_yaml(settings: object) -> str:
@@ -77,59 +84,95 @@ def validate(data: object, schema: type[S], place: Callable[[KeyPath], str]) -> 
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        faults = [f"{place(each['loc'])}: {_explain(each, schema)}" for each in error.errors()]
+        faults = [f"{place(keys)}: {text}" for keys, text in _faults(error, data, schema)]
         raise ConfigError("\n".join(dict.fromkeys(faults))) from None
 
 
-def _read_text(path: Path) -> str:
+def _read(
+    path: Path, document: Document, schema: type[S], override: Override
+) -> tuple[S | None, list[tuple[int, str]]]:
+    """The settings, or their faults by line. A flag's faults come first, as line 0."""
+    data = dict(document.data)
+    origins = override(data)
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: is not UTF-8. Save the file as UTF-8") from None
-    # Text pasted from a web page has no-break spaces, which YAML would take for letters.
-    return text.replace("\N{NO-BREAK SPACE}", " ")
+        return schema.model_validate(data), []
+    except ValidationError as error:
+        faults = []
+        for keys, text in _faults(error, data, schema, document.line):
+            line = None if keys in origins else document.line(keys)
+            faults.append((line or 0, f"{origins.get(keys) or _place(path, line, keys)}: {text}"))
+        return None, faults
 
 
-def _plain(node: object) -> object:
-    """Without the YAML library's own container types, and with every key as text."""
-    if isinstance(node, dict):
-        return {str(key): _plain(value) for key, value in node.items()}
-    return [_plain(item) for item in node] if isinstance(node, list) else node
+def _faults(
+    error: ValidationError,
+    data: object,
+    schema: type[Settings],
+    line_of: Callable[[KeyPath], int | None] = lambda _: None,
+) -> Iterator[tuple[KeyPath, str]]:
+    faults = error.errors(include_url=False)
+    parents = {fault["loc"][:-1] for fault in faults}
+    for fault in faults:
+        keys = _as_written(fault["loc"], data)
+        if fault["type"] == "too_short" and fault["loc"] in parents:
+            continue  # pydantic counts only a list's valid items
+        if fault["type"] != "extra_forbidden":
+            yield keys, _explain(fault)
+            continue
+        section, key = _section(schema, keys[:-1]), str(keys[-1])
+        if names := next((names for names in section.key_names() if key in names), None):
+            both = sorted(((*keys[:-1], name) for name in names), key=lambda one: line_of(one) or 0)
+            where = f" on line {line}" if (line := line_of(both[0])) else ""
+            yield both[-1], f"repeats '{both[0][-1]}'{where}, its other name. Give only one"
+        else:
+            yield keys, f"unknown key. {_nearest(key, section)}"
 
 
-def _place(path: Path, document: Any, keys: KeyPath) -> str:
-    line, node = None, document
-    for key in keys:
+def _place(path: Path, line: int | None, keys: KeyPath) -> str:
+    return ": ".join(filter(None, (f"{path}:{line}" if line else str(path), dotted(keys))))
+
+
+def _repeated(keys: KeyPath, first_line: int) -> str:
+    remedy = "Write `<<: [*one, *other]`" if keys[-1] == "<<" else "Give it only once"
+    return f"repeated key, first given on line {first_line}. {remedy}"
+
+
+def _as_written(keys: KeyPath, data: Any) -> KeyPath:
+    """One value may stand for a list, whose indexes the user then never wrote."""
+    for depth, key in enumerate(keys):
+        if isinstance(key, int) and not isinstance(data, list | tuple):
+            return keys[:depth]
         try:
-            line = (node.lc.item(key) if isinstance(key, int) else node.lc.key(key))[0] + 1
-            node = node[key]
-        except (AttributeError, KeyError, TypeError):
-            break  # a missing or merged key: its parent's line is the nearest
-    dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-    return ": ".join(filter(None, (f"{path}:{line}" if line else str(path), dotted[1:])))
+            data = data[key]
+        except (LookupError, TypeError):
+            break
+    return keys
 
 
-def _explain(fault: ErrorDetails, schema: type[Settings]) -> str:
+def _explain(fault: ErrorDetails) -> str:
     match fault["type"]:
-        case "extra_forbidden":
-            *parents, key = fault["loc"]
-            return f"unknown key. {suggest(str(key), _section(schema, parents).keys())}"
         case "missing":
             return "is missing"
         case "value_error":
             return str(fault["ctx"]["error"])
         case other:
             expected = _EXPECTED.get(other) or fault["msg"].removeprefix("Input should be ")
-            return f"got {fault['input']!r}, expected {expected.split(', unable')[0]}"
+            got = fault["input"]
+            shown = reprlib.repr(got) if isinstance(got, list | dict) else repr(got)
+            expected = expected.split(", unable")[0]
+            return f"got {'nothing' if got is None else shown}, expected {expected}"
 
 
-def _section(schema: type[Settings], keys: list[int | str]) -> type[Settings]:
+def _nearest(key: str, section: type[Settings]) -> str:
+    """A key that has lost its indentation is spelt right, and belongs one level down."""
+    for name, field in section.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and issubclass(inner, Settings) and key in inner.keys():  # noqa: SIM118
+            return f"Did you mean '{name}.{key}'?"
+    return suggest(key, section.keys())
+
+
+def _section(schema: type[Settings], keys: KeyPath) -> type[Settings]:
     """The settings model at that place in a document."""
     remaining = iter(keys)
     for key in remaining:
