@@ -9,19 +9,22 @@ import numpy as np
 import pytest
 
 from devices import ON_CUDA, available
+from doubles.activation import doubled
 from harness import at_once
 from trtserve.errors import ConfigError, OutOfMemoryError
 
 MIB = 1 << 20
 
 
+def modules():
+    names = ("driver", "cuda", "gauges")
+    return [import_module(f"trtserve.backends.tensorrt.{name}") for name in names]
+
+
 @pytest.fixture(params=ON_CUDA)
 def layer(request):
     with available(request.param, with_builder=False):
-        driver, cuda, gauges = (
-            import_module(f"trtserve.backends.tensorrt.{name}")
-            for name in ("driver", "cuda", "gauges")
-        )
+        driver, cuda, gauges = modules()
         gpu = driver.find_gpu(0)
         with closing(cuda.Cuda(gpu)) as opened, closing(gauges.Gauges(gpu)) as readings:
             yield SimpleNamespace(driver=driver, gpu=gpu, cuda=opened, gauges=readings)
@@ -46,8 +49,9 @@ def test_the_gpu_is_identified_and_one_that_is_absent_is_named(layer):
     assert layer.gpu.name.isprintable()
     assert len(layer.gpu.uuid) == len("GPU-") + 36
     assert layer.gpu.compute_capability >= (5, 0)
-    with pytest.raises(ConfigError, match="there is no GPU 99"):
-        layer.driver.find_gpu(99)
+    count = layer.driver.gpu_count()
+    with pytest.raises(ConfigError, match=f"there is no GPU {count}: CUDA sees {count}"):
+        layer.driver.find_gpu(count)
 
 
 def test_each_lane_copies_through_its_own_stream(layer):
@@ -62,6 +66,37 @@ def test_each_lane_copies_through_its_own_stream(layer):
             return layer.cuda.stream.handle
 
     assert len(set(at_once(lane, range(4))) - {0}) == 4
+
+
+def test_an_inner_stream_is_the_outer_one(layer):
+    with layer.cuda.open_stream():
+        outer = layer.cuda.stream
+        with layer.cuda.open_stream():
+            assert layer.cuda.stream is outer
+        assert round_trip(layer.cuda, np.ones(3, np.uint8)).tolist() == [1, 1, 1]
+    assert layer.cuda.pinned_bytes == 0
+
+
+def test_calls_go_to_the_gpu_of_the_innermost_stream():
+    content = np.arange(9, dtype=np.uint8)
+    with doubled(device_count=2, devices=[{}, {"name": "Small", "total_bytes": MIB}]) as gpu:
+        driver, cuda, gauges = modules()
+        first, second = driver.find_gpu(0), driver.find_gpu(1)
+        assert (driver.gpu_count(), second.name, first.uuid != second.uuid) == (2, "Small", True)
+        with closing(cuda.Cuda(first)) as a, closing(cuda.Cuda(second)) as b, a.open_stream():
+            with b.open_stream():
+                with a.open_stream():
+                    assert np.array_equal(round_trip(a, content), content)
+                assert np.array_equal(round_trip(b, content), content)
+                on_a, on_b = a.allocate(2 * MIB), b.allocate(1000)
+            assert np.array_equal(round_trip(a, content), content)
+            assert (gpu.used_bytes_on(0), gpu.used_bytes_on(1)) == (2 * MIB, 1000)
+            with closing(gauges.Gauges(second)) as readings:
+                assert readings.read().free_bytes == MIB - 1000
+            assert driver.total_and_free_bytes(second) == (MIB, MIB - 1000)
+            a.free(on_a)
+            b.free(on_b)
+        assert (gpu.used_bytes, gpu.primary_refs) == (0, 0)
 
 
 def test_staging_only_grows_and_goes_with_its_stream(layer):

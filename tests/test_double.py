@@ -324,6 +324,57 @@ def test_misuse_is_caught(rig, capsys, text, misuse):
     assert "GPU MISUSE" in capsys.readouterr().err
 
 
+ON_ANOTHER_GPU = {
+    "use of a copy's": lambda r, held: r.cuda.memcpy_htod_async(int(r.x), r.host, r.cuda.Stream(1)),
+    "freeing memory": lambda r, held: r.x.free(),
+    "use of a stream": lambda r, held: r.stream.synchronize(),
+    "freeing a stream": lambda r, held: delattr(r, "other"),
+    "use of an event": lambda r, held: held["event"].synchronize(),
+    "freeing an event": lambda r, held: held.pop("event"),
+    "use of a graph": lambda r, held: r.driver.cuGraphExecDestroy(held["graph"]),
+    "use of an engine": lambda r, held: held["engine"].create_execution_context(),
+    "freeing an engine": lambda r, held: held.pop("engine"),
+    "its execution context": lambda r, held: r.run(held["context"]),
+    "freeing an execution context": lambda r, held: held.pop("context"),
+}
+
+
+@pytest.mark.parametrize("text", ON_ANOTHER_GPU)
+def test_what_belongs_to_one_gpu_is_caught_on_another(rig, text):
+    rig.gpu.device_count = 2
+    held = {"context": rig.context(), "engine": rig.load(), "event": rig.cuda.Event(0)}
+    rig.run(held["context"])
+    held["graph"] = rig.capture(held["context"])
+    rig.stream.synchronize()
+    assert (rig.gpu.enqueues_on(0), rig.gpu.enqueues_on(1)) == (1, 0)
+    rig.cuda.Device(1).retain_primary_context().push()
+    with suppress(rig.cuda.LogicError):
+        ON_ANOTHER_GPU[text](rig, held)
+    rig.cuda.Context.pop()
+    assert "of GPU 0 while GPU 1 is current" in rig.gpu.misuses[0]
+    rig.caught(text)
+
+
+def test_the_builder_takes_the_first_visible_gpu(rig, monkeypatch):
+    rig.gpu.device_count, rig.gpu.devices = 2, [{}, {"compute_capability": (9, 0)}]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    header = sys.modules["fake_gpu"].read_header(in_a_thread(rig.build))
+    assert header["compute_capabilities"] == [[9, 0]]
+
+
+def test_plans_keep_the_error_that_they_were_built_with(rig):
+    half = """g (float[N,2] x) => (float[N,2] y) <float16[1] h = {15360}>
+        { w = Cast<to=1>(h) y = Mul(x, w) }"""
+    rig.gpu.output_error, rig.gpu.half_error = 1, 0.5
+    plans = rig.build(), rig.build(half)
+    rig.gpu.output_error = rig.gpu.half_error = 0
+    for plan, expected in zip(plans, ([4, 6, 4, 6], [3, 3, 3, 3]), strict=True):
+        context = rig.context(engine=rig.load(plan))
+        rig.send([1, 1, 1, 1])
+        rig.run(context)
+        assert rig.receive() == expected
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -1,9 +1,8 @@
-"""A double of NVML, which sees this process alone on the device."""
+"""A double of NVML, which sees this process alone on each device."""
 # ruff: noqa: N802
 
 import os
 from types import SimpleNamespace
-from uuid import UUID
 
 from fake_gpu import gpu as _gpu
 
@@ -38,18 +37,19 @@ def nvmlSystemGetDriverVersion():
 
 def nvmlDeviceGetHandleByUUID(uuid):
     _need_init()
-    if os.fsdecode(uuid) != f"GPU-{UUID(bytes=_gpu.uuid)}":
-        raise NVMLError("Not Found")
-    return object()
+    for card in _gpu.cards:
+        if os.fsdecode(uuid) == card.uuid_text:
+            return card
+    raise NVMLError("Not Found")
 
 
 def nvmlDeviceGetMemoryInfo(handle, version=None):
     _need_init()
-    total, used = _gpu.total_bytes, _gpu.used_bytes
+    total, used = handle.total_bytes, handle.used_bytes
     return SimpleNamespace(total=total, used=used, free=total - used)
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
     _need_init()
-    process = SimpleNamespace(pid=os.getpid(), usedGpuMemory=_gpu.used_bytes)
-    return [process] if _gpu.primary_refs else []
+    process = SimpleNamespace(pid=os.getpid(), usedGpuMemory=handle.used_bytes)
+    return [process] if handle.primary_refs else []

@@ -1,4 +1,4 @@
-"""The one imaginary GPU behind all the doubles. Tests set its knobs and read its counters."""
+"""The imaginary GPUs behind all the doubles. Tests set their knobs and read their counters."""
 
 from fake_gpu.device import gpu
 from fake_gpu.plans import read_header

@@ -6,15 +6,21 @@ import sys
 import threading
 import traceback
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
+from uuid import UUID
 
 KNOBS = {
     "has_driver": True,
     "has_nvml": True,
+    "device_count": 1,
+    "devices": [],  # For each in turn, what it has in place of the next three knobs.
+    "name": "Fake GPU",
     "total_bytes": 2 << 30,
+    "compute_capability": (8, 9),
     "version": "11.4.0.106",
     "rtx_version": "1.7.1.116",
-    "compute_capability": (8, 9),
     "fail_captures": False,
     # An input whose first element has this value faults the device when its run executes.
     "fault_on_value": None,
@@ -26,6 +32,8 @@ KNOBS = {
     "needs_host_code": False,
     "needs_plugin": None,
     "vectorized": False,
+    "output_error": 0,  # Float outputs are off by this share, unless the builder's level is 0.
+    "half_error": 0,  # The same, for models that hold FP16 weights.
 }
 
 
@@ -46,14 +54,60 @@ class Sealed:
         super().__setattr__(name, value)
 
 
+class Card:
+    """One device. Its ordinal is the machine's, whatever CUDA_VISIBLE_DEVICES says."""
+
+    def __init__(self, ordinal):
+        self.ordinal = ordinal
+        self.uuid = bytes([ordinal, *range(1, 16)])
+        self.uuid_text = f"GPU-{UUID(bytes=self.uuid)}"
+        self.primary_refs = self.used_bytes = self.enqueues = 0
+
+    def _knob(self, name):
+        own = gpu.devices[self.ordinal] if self.ordinal < len(gpu.devices) else {}
+        return own.get(name, getattr(gpu, name))
+
+    name = property(lambda self: self._knob("name"))
+    total_bytes = property(lambda self: self._knob("total_bytes"))
+    compute_capability = property(lambda self: self._knob("compute_capability"))
+
+    def count(self, **changes):
+        """Here and in the totals."""
+        with gpu.lock:
+            gpu.count(**changes)
+            for name, change in changes.items():
+                vars(self)[name] += change
+
+    def release_primary(self):
+        if not self.primary_refs:
+            raise gpu.misuse("the primary context was released twice", 201)
+        self.count(primary_refs=-1)
+
+    def check_current(self, action):
+        """Records the misuse and returns its error, if another device's context is current."""
+        if gpu.stack and gpu.card is not self:
+            whose = f"of GPU {self.ordinal} while GPU {gpu.card.ordinal} is current"
+            return gpu.misuse(f"{action} {whose}", 400)
+        return None
+
+    def need_current(self, what):
+        if error := self.check_current(f"use of {what}"):
+            raise error
+
+
+class Pushed(NamedTuple):
+    library: str
+    card: Card
+
+
 class _Stack(list):
     def __del__(self):
-        if "pycuda" in self and gpu.watching:
+        if any(each.library == "pycuda" for each in self) and gpu.watching:
             gpu.misuse("a thread ended with a context pushed, which makes pycuda abort")
 
 
 class Gpu:
-    uuid = bytes(range(16))
+    """All the devices. Its counters are their totals."""
 
     def __init__(self):
         self.lock = threading.RLock()
@@ -68,6 +122,7 @@ class Gpu:
         self.live_graphs = self.live_contexts = 0
         self.contexts_by_strategy = Counter()  # All that were ever made, by the strategy's name.
         self._threads = threading.local()
+        self._cards = {}
         vars(self).update(KNOBS)
         for name, value in json.loads(os.environ.get("FAKE_GPU", "{}")).items():
             setattr(self, name, value)
@@ -83,6 +138,38 @@ class Gpu:
         with self.lock:
             for name, change in changes.items():
                 vars(self)[name] += change
+
+    @property
+    def cards(self):
+        return [self._cards.setdefault(n, Card(n)) for n in range(self.device_count)]
+
+    @property
+    def visible_cards(self):
+        """As CUDA numbers them. The list ends at the first entry that names no device."""
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if listed is None or self.device_count == 1:  # Then it may be meant for real GPUs.
+            return self.cards
+        by_name = {
+            name: each for each in self.cards for name in (str(each.ordinal), each.uuid_text)
+        }
+        names = takewhile(by_name.__contains__, map(str.strip, listed.split(",")))
+        return [by_name[name] for name in names]
+
+    def visible_card(self, ordinal):
+        if not 0 <= ordinal < len(cards := self.visible_cards):
+            raise CudaError(101, "invalid device ordinal")
+        return cards[ordinal]
+
+    @property
+    def card(self):
+        """This thread's. With no context pushed, the CUDA runtime takes the first that it sees."""
+        return self.stack[-1].card if self.stack else self.visible_card(0)
+
+    def used_bytes_on(self, ordinal):
+        return self.cards[ordinal].used_bytes
+
+    def enqueues_on(self, ordinal):
+        return self.cards[ordinal].enqueues
 
     def fault(self, code=700):
         """From now on the device answers everything with this status."""
@@ -104,26 +191,21 @@ class Gpu:
 
     @property
     def stack(self):
-        """For each context pushed in this thread, the library that pushed it."""
+        """The contexts pushed in this thread."""
         return vars(self._threads).setdefault("stack", _Stack())
 
-    def push(self, library):
-        if not self.primary_refs:
+    def push(self, library, card):
+        if not card.primary_refs:
             raise self.misuse("push of a context that was released", 201)
-        self.stack.append(library)
+        self.stack.append(Pushed(library, card))
 
     def pop(self, library):
-        if self.stack[-1:] != [library]:
+        if not self.stack or self.stack[-1].library != library:
             raise self.misuse(f"pop from an empty stack: {library} pushed nothing", 201)
-        self.stack.pop()
-
-    def release_primary(self):
-        if not self.primary_refs:
-            raise self.misuse("the primary context was released twice", 201)
-        self.count(primary_refs=-1)
+        return self.stack.pop().card
 
     def need_context(self, call):
-        if not self.stack or not self.primary_refs:
+        if not self.stack or not self.card.primary_refs:
             raise self.misuse(f"{call} in a thread with no current context", 201)
 
     def need_health(self):

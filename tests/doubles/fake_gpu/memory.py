@@ -16,7 +16,7 @@ _next_address = DEVICE_BASE + 512
 class Block:
     def __init__(self, address, data):
         self.address, self.data, self.size, self.freed = address, data, data.size, False
-        self.pinned = address < DEVICE_BASE
+        self.pinned, self.card = address < DEVICE_BASE, gpu.card
         # Device bytes are stored masked, so untouched pages read as garbage and cost no RAM.
         self.mask = np.uint8(0 if self.pinned else GARBAGE)
         _live[address] = self
@@ -24,6 +24,7 @@ class Block:
     def free(self):
         if self.freed:
             raise gpu.misuse("memory was freed twice")
+        self.card.check_current("freeing memory")
         streams.forbid_in_capture("freeing memory")
         streams.check_idle(Span(self, 0, self.size), "pinned" if self.pinned else "device")
         self.freed = True
@@ -33,7 +34,8 @@ class Block:
             gpu.count(pinned_bytes=-self.size)
         else:
             self.data = None
-            gpu.count(frees=1, used_bytes=-self.size)
+            gpu.count(frees=1)
+            self.card.count(used_bytes=-self.size)
 
 
 class Span(NamedTuple):
@@ -59,11 +61,12 @@ def allocate(size):
     if size <= 0:
         raise CudaError(1, "invalid argument")
     with gpu.lock:
-        if gpu.used_bytes + size > gpu.total_bytes:
+        if gpu.card.used_bytes + size > gpu.card.total_bytes:
             raise CudaError(2, "out of memory")
         address = _next_address
         _next_address += (size // 1024 + 2) * 1024  # Aligned to 512 bytes and no better.
-        gpu.count(allocations=1, used_bytes=size)
+        gpu.count(allocations=1)
+        gpu.card.count(used_bytes=size)
         gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)
     return Block(address, np.zeros(size, np.uint8))
 
@@ -84,5 +87,6 @@ def find(address, size, what, pinned=False):
         if block.pinned == pinned and 0 <= start < block.size:
             if start + size > block.size:
                 raise gpu.misuse(f"{what} is out of bounds: {start}+{size} of {block.size} bytes")
+            block.card.need_current(what)
             return Span(block, start, start + size)
     raise gpu.misuse(f"{what} is not in live {'pinned' if pinned else 'device'} memory")

@@ -38,7 +38,7 @@ class Capture:
 
 class Queue:
     def __init__(self):
-        self.handle = next(_handles)
+        self.handle, self.card = next(_handles), gpu.card
         self.pending = []
         self.capture = None
         self._running = threading.RLock()
@@ -77,11 +77,13 @@ def find(handle):
         raise gpu.misuse("work on the default stream")
     if handle not in _streams:
         raise gpu.misuse("a stream that does not exist, or no longer does", 400)
+    _streams[handle].card.need_current("a stream")
     return _streams[handle]
 
 
 def destroy(queue):
     """As on a device, what the stream still holds is carried out."""
+    queue.card.check_current("freeing a stream")
     queue.capture = None
     try:
         queue.drain()

@@ -42,6 +42,7 @@ class ITimingCache(Sealed):
 
 class IBuilderConfig(Sealed):
     progress_monitor = None
+    builder_optimization_level = 3
 
     def __init__(self, builder):
         self._entered, self._report = builder._entered, builder._report
@@ -78,7 +79,7 @@ class IBuilderConfig(Sealed):
         return self._cache
 
     def _target(self):
-        capabilities = [list(gpu.compute_capability)]
+        capabilities = [list(gpu.card.compute_capability)]
         return {"library": "tensorrt", "version": gpu.version, "compute_capabilities": capabilities}
 
 
@@ -97,6 +98,12 @@ def _resolve(profile, model):
                 raise CallError(f"Shape input {name} is missing values in a profile.")
     model.check_labels({name: bounds[1] for name, bounds in shapes.items()})
     return {"shapes": shapes, "values": values}
+
+
+def _output_factor(config, model):
+    if config.builder_optimization_level == 0:
+        return 1
+    return (1 + gpu.output_error) * (1 + gpu.half_error * model.has_half_weights)
 
 
 def _take_time(monitor):
@@ -163,6 +170,8 @@ class Builder(Reporter):
             "needs_host_code": gpu.needs_host_code,
             "needs_plugin": gpu.needs_plugin,
             "vectorized": gpu.vectorized,
+            "optimization_level": config.builder_optimization_level,
+            "output_factor": _output_factor(config, model),
         }
         if config._cache:
             config._cache._content += TIMINGS

@@ -53,6 +53,7 @@ class IExecutionContext(Reporter):
         if id(self) in self._engine._contexts:
             self._engine._contexts.remove(id(self))
             gpu.count(live_contexts=-1)
+            self._engine._card.check_current("freeing an execution context")
             self._engine._runtime._check_release("an execution context")
             self._check_borrowed()
         for held in filter(None, [self._activation, *self._persistent]):
@@ -279,6 +280,6 @@ class IExecutionContext(Reporter):
         if not queue.capture:
             self._epoch += bool(self._warm and self._warm[1] != values)
             self._warm = (self._epoch, values)
-            gpu.count(enqueues=1)
+            self._engine._card.count(enqueues=1)
             if self._engine._streaming:
                 queue.drain()

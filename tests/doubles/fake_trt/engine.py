@@ -56,18 +56,22 @@ class ICudaEngine(Reporter):
     def __init__(self, runtime, header, model):
         self._runtime, self._header, self._model = runtime, header, model
         self._logger, self.error_recorder = runtime._logger, runtime.error_recorder
-        self._contexts = set()
+        self._contexts, self._card = set(), gpu.card
         self._streamable = model.weights_bytes if "WEIGHT_STREAMING" in header["flags"] else 0
         self._budget = self._streamable
         if not self._streamable:
             self._place_weights(model.weights_bytes)
 
     def __del__(self):
-        if self._weights and gpu.watching:
+        if not gpu.watching:
+            return
+        self._card.check_current("freeing an engine")
+        if self._weights:
             self._runtime._check_release("an engine")
             self._weights.release()
 
     def _entered(self, name):
+        self._card.need_current("an engine or its execution context")
         return self._runtime._entered(name)
 
     def _hold(self, size):
@@ -230,7 +234,7 @@ class Runtime(Reporter):
             raise CallError(text, ErrorCodeTRT.UNSPECIFIED_ERROR) from None
         if problem := self._find_problem(header):
             raise CallError(problem, ErrorCodeTRT.FAILED_INITIALIZATION)
-        return self._engine_class(self, header, Model(model))
+        return self._engine_class(self, header, Model(model, header["output_factor"]))
 
     def _find_problem(self, header):
         version, plugin = getattr(gpu, self._version_knob), header["needs_plugin"]
@@ -238,7 +242,7 @@ class Runtime(Reporter):
             return "CUDA initialization failure with error: 35"
         if (header["library"], header["version"]) != (self._library, version):
             return f"The plan is not compatible with this version of TensorRT, {version}."
-        if list(gpu.compute_capability) not in header["compute_capabilities"]:
+        if list(gpu.card.compute_capability) not in header["compute_capabilities"]:
             return "The plan was generated on an incompatible device."
         if header["needs_host_code"] and not self.engine_host_code_allowed:
             return "The plan holds host code, but getEngineHostCodeAllowed() is false."

@@ -95,7 +95,7 @@ def _compute_in_float(graph):
 
 
 class Model:
-    def __init__(self, serialized):
+    def __init__(self, serialized, output_factor=1):
         import onnxruntime
 
         proto = onnx.load_from_string(serialized)
@@ -104,6 +104,10 @@ class Model:
         self.outputs = {value.name: Tensor.of(value) for value in graph.output}
         self.tensors = self.inputs | self.outputs
         self.weights_bytes = sum(numpy_helper.to_array(each).nbytes for each in graph.initializer)
+        constants = [each.t for node in graph.node for each in node.attribute]
+        kinds = {each.data_type for each in (*graph.initializer, *constants)}
+        self.has_half_weights = TensorProto.FLOAT16 in kinds
+        self._output_factor = output_factor
         operators = {node.op_type for node in graph.node}
         self.data_dependent = bool(operators & DATA_DEPENDENT)
         self.capturable = not operators & {"If", "Loop", "Scan", *DATA_DEPENDENT}
@@ -137,6 +141,10 @@ class Model:
             results = self._session.run(None, feed)
         except Exception as error:
             raise CallError(f"Shape calculation failed: {error}") from None
+        if self._output_factor != 1:
+            results = [
+                each * self._output_factor if each.dtype.kind == "f" else each for each in results
+            ]
         pairs = zip(self.outputs.values(), results, strict=True)
         return {tensor.name: result.astype(tensor.dtype) for tensor, result in pairs}
 

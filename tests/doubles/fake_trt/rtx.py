@@ -30,7 +30,9 @@ class IBuilderConfig(builder.IBuilderConfig):
             raise CallError("CUDA initialization failure with error: 35")
         chosen = self._capabilities or [each for each in ComputeCapability if each.value >= 80]
         capabilities = [
-            gpu.compute_capability if each is ComputeCapability.CURRENT else divmod(each.value, 10)
+            gpu.card.compute_capability
+            if each is ComputeCapability.CURRENT
+            else divmod(each.value, 10)
             for each in chosen
         ]
         version = gpu.rtx_version

@@ -47,7 +47,7 @@ def _call(name, context=True):
             try:
                 if context:
                     _gpu.need_context(name)
-                    if "pycuda" not in _gpu.stack:
+                    if ("pycuda", _gpu.card) not in _gpu.stack:
                         raise _gpu.misuse(f"{name} with no current context known to pycuda", 201)
                 return function(*arguments, **keywords)
             except CudaError as error:
@@ -71,23 +71,23 @@ class Device(Sealed):
     def __init__(self, ordinal, /):
         if not _gpu.initialised:
             raise _gpu.misuse("a device was asked for before init", 3)
-        if ordinal != 0:
-            raise CudaError(101, "invalid device ordinal")
+        self._card = _gpu.visible_card(ordinal)
 
     def retain_primary_context(self):
-        _gpu.count(primary_refs=1)
+        self._card.count(primary_refs=1)
         _creators.add(threading.get_ident())
-        return Context()
+        return Context(self._card)
 
 
 class Context(Sealed):
-    _attached = True
+    def __init__(self, card):
+        self._card, self._attached = card, True
 
     @_call("cuCtxPushCurrent", context=False)
     def push(self):
         if not self._attached:
             raise _gpu.misuse("push of a context that was released", 201)
-        _gpu.push("pycuda")
+        _gpu.push("pycuda", self._card)
 
     @staticmethod
     @_call("context::pop", context=False)
@@ -99,9 +99,9 @@ class Context(Sealed):
         if not self._attached:
             raise _gpu.misuse("the primary context was released twice", 201)
         self._attached = False
-        _gpu.release_primary()
-        if not _gpu.primary_refs:
-            _gpu.stack[:] = [library for library in _gpu.stack if library != "pycuda"]
+        self._card.release_primary()
+        if not self._card.primary_refs:
+            _gpu.stack[:] = [each for each in _gpu.stack if each != ("pycuda", self._card)]
 
 
 class Stream(Sealed):
@@ -118,7 +118,7 @@ class Stream(Sealed):
 
     @_call("cuStreamSynchronize")
     def synchronize(self):
-        self._queue.drain()
+        _queue_of(self).drain()
 
     def __del__(self):
         if self._queue and _gpu.watching:
@@ -130,20 +130,27 @@ def _queue_of(stream):
 
 
 class Event(Sealed):
-    _queue = _mark = None
+    _queue = _mark = _card = None
 
     @_call("cuEventCreate")
     def __init__(self, flags=0):
         _gpu.need_health()
+        self._card = _gpu.card
+
+    def __del__(self):
+        if self._card and _gpu.watching:
+            self._card.check_current("freeing an event")
 
     @_call("cuEventRecord")
     def record(self, stream=None):
+        self._card.need_current("an event")
         self._queue, self._mark = _queue_of(stream), _streams.Work("event")
         self._queue.submit(self._mark)
         return self
 
     @_call("cuEventSynchronize")
     def synchronize(self):
+        self._card.need_current("an event")
         if self._queue:
             self._queue.drain(self._mark)
         _gpu.need_health()

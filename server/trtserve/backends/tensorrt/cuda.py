@@ -91,6 +91,13 @@ class Stream:
             pinned.free()
 
 
+class _Thread(threading.local):
+    current: "Cuda | None" = None  # whose context it pushed last
+
+
+_thread = _Thread()
+
+
 class Cuda:
     """One GPU's primary context, which TensorRT uses too. It is also the budget's allocator."""
 
@@ -112,9 +119,12 @@ class Cuda:
 
     @contextmanager
     def open_stream(self) -> Iterator[None]:
+        """These nest, across GPUs too. An inner one on the same GPU shares the outer's stream."""
         thread = threading.get_ident()
-        assert thread not in self._streams, "a thread has one stream"
         with self._current():
+            if thread in self._streams:
+                yield
+                return
             self._streams[thread] = Stream()
             try:
                 yield
@@ -139,13 +149,15 @@ class Cuda:
     @contextmanager
     def _current(self) -> Iterator[None]:
         """pycuda aborts the process if a thread ends with a context still pushed."""
-        if threading.get_ident() in self._streams:
+        if (outer := _thread.current) is self:
             yield
             return
         with _translated("making its context current"):
             self._context.push()
+        _thread.current = self
         try:
             yield
         finally:
+            _thread.current = outer
             with _translated("leaving its context"):
                 pycuda.Context.pop()

@@ -43,9 +43,7 @@ def find_gpu(ordinal: int) -> Gpu:
             f"the NVIDIA driver doesn't start: {status.name}. See what `nvidia-smi` says, and "
             "whether CUDA_VISIBLE_DEVICES hides every GPU"
         )
-    status, count = driver.cuDeviceGetCount()
-    _check(status)
-    if ordinal >= count:
+    if ordinal >= (count := gpu_count()):
         raise ConfigError(f"there is no GPU {ordinal}: CUDA sees {count}, numbered from 0")
     device = _device(ordinal)
     status, name = driver.cuDeviceGetName(_MAX_NAME_BYTES, device)
@@ -69,6 +67,13 @@ def find_gpu(ordinal: int) -> Gpu:
         (major, minor),
         f"{version // 1000}.{version % 1000 // 10}",
     )
+
+
+def gpu_count() -> int:
+    """How many CUDA sees. It needs the driver started, as `find_gpu` leaves it."""
+    status, count = driver.cuDeviceGetCount()
+    _check(status)
+    return int(count)
 
 
 def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:

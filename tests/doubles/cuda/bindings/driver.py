@@ -52,12 +52,14 @@ class CUstreamCaptureMode(IntEnum):
     CU_STREAM_CAPTURE_MODE_RELAXED = 2
 
 
-class CUcontext(Sealed): ...
+class CUcontext(Sealed):
+    def __init__(self, card):
+        self._card = card
 
 
 class _Graph(Sealed):
     def __init__(self, work):
-        self._work = work
+        self._work, self._card = work, _gpu.card
         _gpu.count(live_graphs=1)
 
 
@@ -70,6 +72,7 @@ class CUgraphExec(_Graph): ...
 def _work_of(graph, kind):
     if not isinstance(graph, kind) or graph._work is None:
         raise _gpu.misuse(f"not a live {kind.__name__}: never made, or already freed")
+    graph._card.need_current("a graph")
     return graph._work
 
 
@@ -102,13 +105,14 @@ def _call(results=0, context=False):
     return decorate
 
 
-def _check_device(dev):
-    if int(dev) != 0:
-        raise CudaError(101, "invalid device ordinal")
+def _card(dev):
+    return _gpu.visible_card(int(dev))
 
 
 @_call()
 def cuInit(Flags):
+    if not _gpu.visible_cards:
+        raise CudaError(100, "no CUDA-capable device is detected")
     _gpu.initialised = True
 
 
@@ -119,63 +123,58 @@ def cuDriverGetVersion():
 
 @_call(1)
 def cuDeviceGetCount():
-    return 1
+    return len(_gpu.visible_cards)
 
 
 @_call(1)
 def cuDeviceGet(ordinal):
-    _check_device(ordinal)
+    _card(ordinal)
     return ordinal
 
 
 @_call(1)
 def cuDeviceGetName(length, dev):
-    _check_device(dev)
-    return b"Fake GPU\0".ljust(length)[:length]  # The whole buffer comes back, padding and all.
+    # The whole buffer comes back, padding and all.
+    return f"{_card(dev).name}\0".encode().ljust(length)[:length]
 
 
 @_call(1)
 def cuDeviceGetUuid(dev):
-    _check_device(dev)
-    return SimpleNamespace(bytes=_gpu.uuid)
+    return SimpleNamespace(bytes=_card(dev).uuid)
 
 
 @_call(1)
 def cuDeviceGetAttribute(attrib, dev):
-    _check_device(dev)
-    return _gpu.compute_capability[attrib.value - 75]
+    return _card(dev).compute_capability[attrib.value - 75]
 
 
 @_call(1)
 def cuDevicePrimaryCtxRetain(dev):
-    _check_device(dev)
-    _gpu.count(primary_refs=1)
-    return CUcontext()
+    _card(dev).count(primary_refs=1)
+    return CUcontext(_card(dev))
 
 
 @_call()
 def cuDevicePrimaryCtxRelease(dev):
-    _check_device(dev)
-    _gpu.release_primary()
+    _card(dev).release_primary()
 
 
 @_call()
 def cuCtxPushCurrent(ctx):
     if not isinstance(ctx, CUcontext):
         raise _gpu.misuse("push of something that is not a context", 201)
-    _gpu.push("cuda-bindings")
+    _gpu.push("cuda-bindings", ctx._card)
 
 
 @_call(1)
 def cuCtxPopCurrent():
-    _gpu.pop("cuda-bindings")
-    return CUcontext()
+    return CUcontext(_gpu.pop("cuda-bindings"))
 
 
 @_call(2, context=True)
 def cuMemGetInfo():
     _gpu.need_health()
-    return _gpu.total_bytes - _gpu.used_bytes, _gpu.total_bytes
+    return _gpu.card.total_bytes - _gpu.card.used_bytes, _gpu.card.total_bytes
 
 
 @_call(context=True)
