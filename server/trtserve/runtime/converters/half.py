@@ -1,0 +1,347 @@
+"""Half precision, through ONNX Runtime's float16 converter."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnxruntime  # type: ignore[import-untyped]
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.transformers import float16  # type: ignore[import-untyped]
+
+from trtserve.errors import UnsupportedModelError
+from trtserve.tensors import Array
+
+_FP16 = np.finfo(np.float16)
+# Real traffic will exceed what the samples show.
+_SAFE_PEAK = float(_FP16.max) / 4
+
+# Large inside, but with results of an ordinary size.
+_SUMMING = {
+    *("Softmax", "LogSoftmax", "Softplus", "Log", "ReduceMean", "ReduceL2", "ReduceLogSum"),
+    *("ReduceLogSumExp", "LayerNormalization", "RMSNormalization", "GroupNormalization"),
+    *("InstanceNormalization", "MeanVarianceNormalization", "LpNormalization", "LRN"),
+}
+# With results of any size.
+_GROWING = {
+    *("Pow", "Exp", "Sinh", "Cosh", "Reciprocal", "CumSum"),
+    *("ReduceSum", "ReduceSumSquare", "ReduceProd", "ReduceL1"),
+}
+# With results as extreme as their inputs.
+_PASSING = {
+    *("Add", "Sub", "Mul", "Neg", "Sum", "Sqrt", "ReduceMean", "Where", "Trilu", "Cast"),
+    *("Identity", "Expand", "Tile", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice"),
+    "Concat",
+}
+# Their weights are most of a model, so only a value that was seen keeps them in fp32.
+_WEIGHTY = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
+
+
+class Spread(NamedTuple):
+    """A tensor's values on the samples: the largest magnitude, and the root mean square."""
+
+    peak: float
+    rms: float
+
+
+def to_fp16(
+    model: onnx.ModelProto, samples: Sequence[Mapping[str, Array]], scratch: Path
+) -> onnx.ModelProto:
+    """Constants beyond fp16's range are clamped to it."""
+    return _convert(tidied(model), set())
+
+
+def to_mixed(
+    model: onnx.ModelProto, samples: Sequence[Mapping[str, Array]], scratch: Path
+) -> onnx.ModelProto:
+    """Keeps in fp32 what is prone to overflow, and what comes near it on the samples."""
+    model = tidied(model)
+    floats = float_names(model.graph)
+    written = [name for node in model.graph.node for name in node.output]
+    names = [name for name in [*samples[0], *written] if name in floats]
+    spreads = measure(model, names, samples, scratch)
+    large = {name for name, spread in spreads.items() if spread.peak > _SAFE_PEAK}
+    kept = {node.name for node in model.graph.node if large & {*node.input, *node.output}}
+    return _convert(model, kept | _prone_nodes(model.graph, floats))
+
+
+def _prone_nodes(graph: onnx.GraphProto, floats: set[str]) -> set[str]:
+    """Found without the samples, which may never pad a row or reach an extreme."""
+    extreme = {tensor.name for tensor in graph.initializer if _is_extreme(tensor)}
+    prone = set()
+    for node in graph.node:
+        fed = node.op_type not in _WEIGHTY and not extreme.isdisjoint(node.input)
+        grows = (
+            node.op_type in _GROWING
+            or (node.op_type == "Mul" and node.input[0] == node.input[1])
+            or any(_is_extreme(attribute.t) for attribute in node.attribute)
+        )
+        if fed or grows or node.op_type in _SUMMING:
+            prone.add(node.name)
+        if grows or (fed and node.op_type in _PASSING):
+            extreme.update(floats.intersection(node.output))
+    return prone
+
+
+def _is_extreme(tensor: TensorProto) -> bool:
+    """Such as a mask's -3.4e38, or an epsilon of 1e-12."""
+    if tensor.data_type != TensorProto.FLOAT:
+        return False
+    values = np.abs(numpy_helper.to_array(tensor))
+    peak = float(values.max(initial=0, where=np.isfinite(values)))
+    return peak > float(_FP16.max) or (values.size == 1 and 0 < peak < float(_FP16.tiny))
+
+
+def _convert(model: onnx.ModelProto, kept: set[str]) -> onnx.ModelProto:
+    graph = model.graph
+    floats = float_names(graph)
+    own_nodes = {node.name for node in graph.node}
+    kept = kept | _fp32_only_nodes(model, floats)
+    if not any(
+        node.name not in kept and node.op_type != "Cast" and floats & {*node.input, *node.output}
+        for node in graph.node
+    ):
+        raise UnsupportedModelError("the model has no fp32 operation that can be done in fp16")
+
+    # The converter would give an output that is also an input a second producer.
+    outputs = list(graph.output)
+    inputs = {value.name for value in graph.input}
+    graph.ClearField("output")
+    graph.output.extend(value for value in outputs if value.name not in inputs)
+    # It can't put casts inside a body, so what a body reads from outside poses as an input.
+    captured = {node.name: _captures(node) for node in graph.node}
+    for node in graph.node:
+        node.input.extend(captured[node.name])
+    _copy_shared_weights(graph, kept)
+
+    float16.convert_float_to_float16(
+        model, keep_io_types=True, disable_shape_infer=True, op_block_list=[], node_block_list=kept
+    )
+
+    graph.ClearField("output")
+    graph.output.extend(outputs)
+    _skip_round_trips(graph, own_nodes)
+    for node in graph.node:
+        if names := captured.get(node.name):
+            _rename_in_bodies(node, dict(zip(names, node.input[-len(names) :], strict=True)))
+            del node.input[-len(names) :]
+    return finished(model)
+
+
+def _fp32_only_nodes(model: onnx.ModelProto, floats: set[str]) -> set[str]:
+    """Those with bodies, those that compute sizes or indices, and those with no fp16 form."""
+    opset = opset_of(model)
+    names = set()
+    # fp16 holds whole numbers only up to 2048, and a scale's rounding can change a shape.
+    exact: set[str] = set()
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        from_shapes = node.op_type in ("Shape", "Size") or (
+            not exact.isdisjoint(node.input)
+            and all(name in exact or name in weights for name in node.input if name)
+            and node.op_type not in _WEIGHTY | {"Gather", "Slice", "Expand", "ConstantOfShape"}
+        )
+        if from_shapes or (node.op_type in ("Gather", "Slice") and node.input[0] in exact):
+            exact.update(node.output)
+            if node.op_type not in ("Shape", "Size"):
+                names.add(node.name)
+        if any(_bodies(node)) or not _takes_fp16(node, opset, floats):
+            names.add(node.name)
+    return names
+
+
+def _takes_fp16(node: onnx.NodeProto, opset: int, floats: set[str]) -> bool:
+    if node.domain not in ("", "ai.onnx"):
+        return node.domain == "com.microsoft"
+    if node.op_type == "Range" or "Sequence" in node.op_type or "Optional" in node.op_type:
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    places = [
+        *zip(node.input, schema.inputs, strict=False),
+        *zip(node.output, schema.outputs, strict=False),
+    ]
+    return all("tensor(float16)" in place.types for name, place in places if name in floats)
+
+
+def _copy_shared_weights(graph: onnx.GraphProto, kept: set[str]) -> None:
+    """The converter rounds a weight for all its readers if one of them is in fp16."""
+    rounded = {name for node in graph.node if node.name not in kept for name in node.input}
+    read_whole = {name for node in graph.node if node.name in kept for name in node.input}
+    inputs = {value.name for value in graph.input}
+    copies = {}
+    for tensor in list(graph.initializer):
+        shared = tensor.name in rounded and tensor.name in read_whole
+        if shared and tensor.data_type == TensorProto.FLOAT and tensor.name not in inputs:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = copies[tensor.name] = f"{tensor.name}_kept_in_fp32"
+    for node in graph.node:
+        if node.name in kept:
+            node.input[:] = [copies.get(name, name) for name in node.input]
+
+
+def _skip_round_trips(graph: onnx.GraphProto, own_nodes: set[str]) -> None:
+    """The converter casts to fp16 and back between two fp32 nodes, which would overflow."""
+    casts = [node for node in graph.node if node.name not in own_nodes]
+    sources = {
+        cast.output[0]: cast.input[0]
+        for cast in casts
+        if cast.attribute[0].i == TensorProto.FLOAT16
+    }
+    skipped = {}
+    for cast in casts:
+        if cast.attribute[0].i == TensorProto.FLOAT and cast.input[0] in sources:
+            # The Identity is dropped later, unless it writes an output.
+            cast.op_type = "Identity"
+            cast.ClearField("attribute")
+            cast.input[0] = skipped[cast.output[0]] = sources[cast.input[0]]
+    for node in graph.node:
+        node.input[:] = [skipped.get(name, name) for name in node.input]
+
+
+def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _captures(node: onnx.NodeProto) -> list[str]:
+    """The values that the node's bodies read from outside."""
+    names = set()
+    for body in _bodies(node):
+        read = {name for inner in body.node for name in [*inner.input, *_captures(inner)] if name}
+        local = {name for inner in body.node for name in inner.output}
+        local |= {value.name for value in body.input} | {each.name for each in body.initializer}
+        names |= read - local
+    return sorted(names)
+
+
+def _rename_in_bodies(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    for body in _bodies(node):
+        for inner in body.node:
+            inner.input[:] = [names.get(name, name) for name in inner.input]
+            _rename_in_bodies(inner, names)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    return max(versions, default=0)
+
+
+def float_names(graph: onnx.GraphProto) -> set[str]:
+    values = [*graph.input, *graph.output, *graph.value_info]
+    return {
+        each.name for each in values if each.type.tensor_type.elem_type == TensorProto.FLOAT
+    } | {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
+
+
+def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With no functions, weights as initializers, unique node names and inferred types."""
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    if model.ir_version < 4:
+        # Such files had to list every weight as an input.
+        inputs = [value for value in graph.input if value.name not in weights]
+        graph.ClearField("input")
+        graph.input.extend(inputs)
+        model.ir_version = 4
+
+    outputs = {value.name for value in graph.output}
+    taken = set()
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if not node.name or node.name in taken:
+            node.name = f"{node.name or node.op_type}#{index}"
+        taken.add(node.name)
+        if node.op_type == "Constant" and node.output[0] not in outputs:
+            value = helper.get_attribute_value(node.attribute[0])
+            if node.attribute[0].name in ("value_float", "value_floats"):
+                value = numpy_helper.from_array(np.array(value, np.float32))
+            if isinstance(value, TensorProto):
+                graph.initializer.append(value)
+                graph.initializer[-1].name = node.output[0]
+                del graph.node[index]
+
+    graph.ClearField("value_info")
+    # Inference would also rename the outputs' axes, so only its inner findings are taken.
+    graph.value_info.extend(onnx.shape_inference.infer_shapes(model).graph.value_info)
+    return model
+
+
+def finished(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Sorted, with nothing unused, and checked. ONNX Runtime's own sort overlooks bodies."""
+    graph = model.graph
+    nodes = list(graph.node)
+    reads = [[name for name in [*node.input, *_captures(node)] if name] for node in nodes]
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {
+        index: [writers[name] for name in names if name in writers]
+        for index, names in enumerate(reads)
+    }
+    used = {value.name for value in [*graph.input, *graph.output]}
+    live = []
+    for index in reversed(list(TopologicalSorter(needs).static_order())):
+        if not used.isdisjoint(nodes[index].output):
+            used.update(reads[index])
+            live.append(nodes[index])
+    graph.ClearField("node")
+    graph.node.extend(reversed(live))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+    graph.ClearField("value_info")
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise UnsupportedModelError(f"the converted graph isn't valid: {error}") from error
+    return model
+
+
+def open_session(
+    model: onnx.ModelProto, scratch: Path, options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    path = scratch / "session.onnx"
+    onnx.save(model, path)
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    # Sums, and so scales, mustn't depend on the number of cores.
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(
+        path, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+    )
+
+
+def measure(
+    model: onnx.ModelProto,
+    names: Sequence[str],
+    samples: Sequence[Mapping[str, Array]],
+    scratch: Path,
+) -> dict[str, Spread]:
+    """Runs the samples, and sums up each named fp32 tensor."""
+    if not names:
+        return {}
+    graph = model.graph
+    num_nodes, num_outputs = len(graph.node), len(graph.output)
+    # Reducing inside the graph saves holding every tensor at once.
+    for name in names:
+        graph.node.extend(
+            [
+                helper.make_node("Abs", [name], [f"{name}#abs"]),
+                helper.make_node("ReduceMax", [f"{name}#abs"], [f"{name}#peak"]),
+                helper.make_node("ReduceSumSquare", [name], [f"{name}#squares"]),
+                helper.make_node("Size", [name], [f"{name}#size"]),
+            ]
+        )
+    probes = [f"{name}#{kind}" for name in names for kind in ("peak", "squares", "size")]
+    graph.output.extend(onnx.ValueInfoProto(name=probe) for probe in probes)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = open_session(model, scratch, options)
+    del graph.node[num_nodes:], graph.output[num_outputs:]
+
+    runs = [[each.max(initial=0) for each in session.run(probes, dict(feed))] for feed in samples]
+    peaks, squares, sizes = np.array(runs, np.float64).reshape(len(samples), -1, 3).T
+    rms = np.sqrt(squares.sum(axis=1) / np.maximum(sizes.sum(axis=1), 1))
+    return dict(zip(names, map(Spread, peaks.max(axis=1).tolist(), rms.tolist()), strict=True))
