@@ -155,8 +155,6 @@ def session(model, saved=""):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.optimized_model_filepath = str(saved)
-    # Without VNNI instructions, the default int8 kernels saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
@@ -304,13 +302,14 @@ def test_int8_runs_on_integer_kernels(tmp_path):
 
 
 def test_int8_table_is_not_dequantised_whole(tmp_path):
-    converted = to_int8(*embedding(), tmp_path)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
-    onnxruntime.InferenceSession(converted.SerializeToString(), options)
-    nodes = onnx.load(tmp_path / "optimized.onnx").graph.node
-    assert nodes[0].op_type == "Gather"
+    graph = optimized(to_int8(*embedding(), tmp_path), tmp_path).graph
+    assert graph.node[0].op_type == "Gather"
+
+
+def test_int8_kernels_do_not_saturate(tmp_path):
+    model = parse(ROWS + "{ y = MatMul(x, w) }", w=np.ones((32, 32), np.float32))
+    feed = {"x": np.ones((4, 32), np.float32)}
+    assert error(model, convert(to_int8, model, [feed], tmp_path), feed) < 1e-4
 
 
 def test_int8_leaves_an_input_with_outliers_unrounded(tmp_path):

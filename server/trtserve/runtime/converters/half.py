@@ -1,4 +1,4 @@
-"""Half precision, through ONNX Runtime's float16 converter."""
+"""Half precision, through ONNX Runtime's float16 converter, and the clean-ups that int8 shares."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
@@ -38,6 +38,8 @@ _PASSING = {
 }
 # Their weights are most of a model, so only a value that was seen keeps them in fp32.
 _WEIGHTY = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
+# Their schemas may allow fp16, but it changes their meaning or has no kernel.
+_FP32_ONLY = {"Range", "BitCast", "EyeLike"}
 
 
 class Spread(NamedTuple):
@@ -156,7 +158,7 @@ def _fp32_only_nodes(model: onnx.ModelProto, floats: set[str]) -> set[str]:
 def _takes_fp16(node: onnx.NodeProto, opset: int, floats: set[str]) -> bool:
     if node.domain not in ("", "ai.onnx"):
         return node.domain == "com.microsoft"
-    if node.op_type == "Range" or "Sequence" in node.op_type or "Optional" in node.op_type:
+    if node.op_type in _FP32_ONLY or "Sequence" in node.op_type or "Optional" in node.op_type:
         return False
     schema = onnx.defs.get_schema(node.op_type, opset)
     places = [

@@ -230,6 +230,12 @@ def _quantizer(
         name: (np.array(-peak, np.float32), np.array(peak, np.float32))
         for name, (peak, _) in spreads.items()
     }
+    # On x86 without VNNI, the integer kernels saturate unless weights stay within 64 either way.
+    overrides = {
+        node.input[1]: [{"axis": _channel_axis(node), "reduce_range": True}]
+        for node in model.graph.node
+        if node.name in chosen and node.op_type != "Gather"
+    }
     # Without this mark, the quantiser infers types again, through copies in the system's folder.
     quantization.quant_utils.add_infer_metadata(model)
     return quantization.QDQQuantizer(
@@ -246,6 +252,7 @@ def _quantizer(
             "ActivationSymmetric": True,
             "QuantizeBias": False,
             "DedicatedQDQPair": True,
+            "TensorQuantOverrides": overrides,
             # ONNX Runtime's integer convolution needs an int8 output. Its products don't.
             "OpTypesToExcludeOutputQuantization": [*_PRODUCTS, "ConvTranspose"],
         },
