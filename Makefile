@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxruntime/block_allocator.c
 
-.PHONY: serve example test test-gpu lint bench bench-gpu clean
+.PHONY: serve example test test-gpu lint docs bench bench-gpu clean
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -24,6 +24,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The config reference, the options' tables and the JSON Schemas, from the code.
+docs: $(VENV)/.dev
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.bench
 	@status=0; for name in throughput memory strategies eviction thousand; do \

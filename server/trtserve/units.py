@@ -5,17 +5,30 @@ from decimal import Decimal
 
 _QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([^\d\s]*)\s*")
 
-_BYTES_PER_UNIT = {"": 1, "b": 1}
+_BYTES_PER_UNIT = dict.fromkeys(("", "b", "byte", "bytes"), 1)
 for _power, _prefix in enumerate("kmgt", start=1):
     _BYTES_PER_UNIT[f"{_prefix}b"] = 1000**_power
     _BYTES_PER_UNIT |= dict.fromkeys((_prefix, f"{_prefix}i", f"{_prefix}ib"), 1024**_power)
 
-_NS_PER_UNIT = {"ns": 1, "us": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
-_NS_PER_UNIT |= {"m": _NS_PER_UNIT["min"], "h": 3600 * 10**9}
+# The first name of each is the one that is printed.
+_DURATIONS = {
+    3600 * 10**9: ("h", "hr", "hrs", "hour", "hours"),
+    60 * 10**9: ("min", "m", "mins", "minute", "minutes"),
+    10**9: ("s", "sec", "secs", "second", "seconds"),
+    10**6: ("ms", "msec"),
+    10**3: ("us", "μs", "usec"),
+    1: ("ns",),
+}
+_NS_PER_UNIT = {name: unit_ns for unit_ns, names in _DURATIONS.items() for name in names}
+
+SIZE_UNITS = tuple(_BYTES_PER_UNIT)
+DURATION_UNITS = tuple(_NS_PER_UNIT)
 
 
 def parse_size_bytes(text: str) -> int:
     """`GB` is 10^9; `GiB` and a bare `g` are 2^30; a bare number is bytes."""
+    if re.fullmatch(r"\s*0*\.\d*[1-9]\d*\s*", text):
+        raise ValueError(f"got {text!r}, which is less than a byte. Give it a unit")
     return _parse(text, _BYTES_PER_UNIT, "a size such as 512MiB, 2GB or 2g")
 
 
@@ -30,7 +43,7 @@ def parse_share_bytes(text: str, whole_bytes: int) -> int:
 
 def parse_duration_ns(text: str) -> int:
     """Any duration but zero needs its unit: a bare 5 could mean seconds or microseconds."""
-    if text.strip() in ("0", "0.0"):
+    if re.fullmatch(r"\s*0+(\.0*)?\s*", text):
         return 0
     return _parse(text, _NS_PER_UNIT, "a duration with its unit, such as 500us, 5ms or 1.5s")
 
@@ -40,6 +53,12 @@ def format_size(size_bytes: int) -> str:
         if size_bytes >= 1 << power:
             return f"{size_bytes / (1 << power):.1f} {unit}"
     return f"{size_bytes} B"
+
+
+def format_duration(duration_ns: int) -> str:
+    """Exactly, in the largest unit that divides it."""
+    unit_ns = next(each for each in _DURATIONS if duration_ns % each == 0)
+    return f"{duration_ns // unit_ns}{_DURATIONS[unit_ns][0]}" if duration_ns else "0ms"
 
 
 def _parse(text: str, units: dict[str, int], expected: str) -> int:

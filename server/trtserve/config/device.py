@@ -30,14 +30,12 @@ def _distinct(ids: tuple[int, ...]) -> tuple[int, ...]:
     return ids
 
 
-def _auto_is_none(value: object) -> object:
-    return None if str(value).strip().lower() == "auto" else value
-
-
 GpuIds = Annotated[tuple[Natural, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 
 
 class DeviceSettings(Settings):
+    auto_keys = ("stream_count", "memory_pool_size")
+
     kind: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
         default="auto", description="`auto` takes a GPU if one is usable, and otherwise the CPU."
     )
@@ -68,7 +66,7 @@ class DeviceSettings(Settings):
     dynamic_batch_sizing: bool = Field(
         default=True, description="Shrink a batch to what the free budget holds, rather than wait."
     )
-    memory_pool_size: Annotated[SizeOrShare | None, BeforeValidator(_auto_is_none)] = Field(
+    memory_pool_size: SizeOrShare | None = Field(
         default=None,
         description="The most that the shared pool may hold: a size, a share of the budget, or "
         "`auto` for what the budget leaves.",
@@ -100,7 +98,8 @@ class DeviceSettings(Settings):
     @field_validator("preferred_gpu_ids")
     @classmethod
     def _agree(cls, ids: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
-        device_id = info.data.get("device_id", 0)
+        if (device_id := info.data.get("device_id")) is None:
+            return ids  # it has a fault of its own
         if not info.data.get("enable_multi_gpu", True) and ids != (device_id,):
             raise ValueError(
                 f"got {list(ids)}, but only GPU {device_id} is used. Add `enable_multi_gpu: true`"

@@ -1,7 +1,8 @@
 """The base of every settings model, and the field types that they share."""
 
 import difflib
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -11,15 +12,24 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    ValidationError,
     model_validator,
 )
 
 from trtserve.profiles import Strategy
-from trtserve.units import parse_duration_ns, parse_share_bytes, parse_size_bytes
+from trtserve.units import format_duration, parse_duration_ns, parse_share_bytes, parse_size_bytes
+
+T = TypeVar("T")
+
+# The ones that pydantic takes for a `bool`.
+BOOLEAN_WORDS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+BOOLEAN_WORDS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    auto_keys: ClassVar[tuple[str, ...]] = ()  # those for which `auto` is as if left out
 
     @model_validator(mode="before")
     @classmethod
@@ -28,7 +38,9 @@ class Settings(BaseModel):
         if not isinstance(data, dict):
             return data
         known = cls.keys()
-        return {key: value for key, value in data.items() if value is not None or key not in known}
+        empty = {key for key in known if data.get(key) is None}
+        empty.update(key for key in cls.auto_keys if _lower(data.get(key)) == "auto")
+        return {key: value for key, value in data.items() if key not in empty}
 
     @classmethod
     def keys(cls) -> list[str]:
@@ -52,9 +64,27 @@ class Settings(BaseModel):
 
 def suggest(word: str, choices: list[str]) -> str:
     """The remedy for a name that isn't among the choices."""
-    if nearest := difflib.get_close_matches(word, choices, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+    folded = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), folded, n=1):
+        return f"Did you mean '{folded[nearest[0]]}'?"
     return f"Choose from: {', '.join(choices)}" if choices else "There are none"
+
+
+def validate_beside(
+    handler: Callable[[Any], T], value: object, problems: Mapping[tuple[int | str, ...], str]
+) -> T:
+    """Reports these problems too. Pydantic skips a check of the whole once a part has failed."""
+    faults: list[Any] = [
+        {"type": "value_error", "loc": keys, "input": value, "ctx": {"error": ValueError(problem)}}
+        for keys, problem in problems.items()
+    ]
+    try:
+        validated = handler(value)
+    except ValidationError as error:
+        raise ValidationError.from_exception_data(error.title, error.errors() + faults) from None
+    if faults:
+        raise ValidationError.from_exception_data("settings", faults)
+    return validated
 
 
 def _lower(value: object) -> object:
@@ -76,8 +106,13 @@ def _precision(value: object) -> object:
 
 def auto_or_boolean(value: object) -> object:
     """Words for true and false become booleans, and all else stays for its own type to judge."""
-    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    return words.get(value.strip().lower(), value) if isinstance(value, str) else value
+    return BOOLEAN_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def _fill_empty_sections(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {name: {} if section is None else section for name, section in value.items()}
 
 
 def _above_zero(text: str) -> str:
@@ -95,6 +130,7 @@ def _not_boolean(value: object) -> object:
 Precision = Literal["native", "fp16", "mixed", "int8", "adaptive"]
 
 AnyCase = BeforeValidator(_lower)
+EmptySections = BeforeValidator(_fill_empty_sections)
 Underscored = BeforeValidator(_underscored)
 PrecisionName = Annotated[Precision, BeforeValidator(_precision)]
 SizeOrShare = Annotated[str, AfterValidator(_above_zero)]
@@ -107,5 +143,5 @@ SizeBytes = Annotated[int, BeforeValidator(lambda value: parse_size_bytes(str(va
 DurationNs = Annotated[
     int,
     BeforeValidator(lambda value: parse_duration_ns(str(value))),
-    PlainSerializer(lambda duration_ns: f"{duration_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"),
+    PlainSerializer(format_duration),
 ]

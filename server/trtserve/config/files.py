@@ -166,8 +166,9 @@ def _explain(fault: ErrorDetails) -> str:
 def _nearest(key: str, section: type[Settings]) -> str:
     """A key that has lost its indentation is spelt right, and belongs one level down."""
     for name, field in section.model_fields.items():
-        inner = field.annotation
-        if isinstance(inner, type) and issubclass(inner, Settings) and key in inner.keys():  # noqa: SIM118
+        inner: Any = field.annotation
+        is_section = isinstance(inner, type) and issubclass(inner, Settings)
+        if is_section and any(key in names for names in inner.key_names()):
             return f"Did you mean '{name}.{key}'?"
     return suggest(key, section.keys())
 

@@ -1,6 +1,7 @@
 """A model's config. It holds policy only: names, types and shapes come from the model."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -9,7 +10,9 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainValidator,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -25,6 +28,7 @@ from trtserve.config.fields import (
     Settings,
     StrategyName,
     auto_or_boolean,
+    validate_beside,
 )
 from trtserve.config.options import EngineOptions
 from trtserve.units import parse_share_bytes
@@ -33,7 +37,7 @@ from trtserve.units import parse_share_bytes
 def _range(value: object) -> object:
     if isinstance(value, int | str):
         return [value] * 3
-    if not isinstance(value, list) or len(value) != 3:
+    if not isinstance(value, list | tuple) or len(value) != 3:
         raise ValueError(f"got {value}, expected [min, opt, max], or one size")
     return value
 
@@ -68,7 +72,8 @@ def _share(value: object) -> object:
 
 
 def _resident_share(value: object) -> object:
-    value = auto_or_boolean(value)
+    # Digits are a size here: 0 means that none stays, which is the opposite of `false`.
+    value = value if str(value).strip() in ("0", "1") else auto_or_boolean(value)
     if value is None or isinstance(value, bool):
         return "0" if value else None
     if isinstance(value, int | float) and value:
@@ -232,14 +237,29 @@ class ModelConfig(Settings):
             raise ValueError(f"got {replicas}, but `device: {device}` is one device. Give only one")
         return replicas
 
-    @field_validator("profiles")
+    @field_validator("profiles", mode="wrap")
     @classmethod
-    def _distinct(cls, profiles: tuple[ProfileConfig, ...]) -> tuple[ProfileConfig, ...]:
-        config = cls.model_construct(profiles=profiles)
-        for index in config.profile_indexes:
-            if config.profile_indexes.count(index) > 1:
-                raise ValueError(f"two have the index {index}. Give each its own")
-        for name in config.profile_names:
-            if config.profile_names.count(name) > 1:
-                raise ValueError(f"two are named '{name}'. Rename one")
-        return profiles
+    def _distinct(cls, profiles: object, handler: ValidatorFunctionWrapHandler) -> object:
+        problems: dict[tuple[int | str, ...], str] = {}
+        indexes, names = set(), set()
+        for place, index, name in _identities(profiles):
+            if index in indexes:
+                problems[place,] = f"two have the index {index}. Give each its own"
+            elif name in names:
+                problems[place,] = f"two are named '{name}'. Rename one"
+            indexes.add(index)
+            names.add(name)
+        return validate_beside(handler, profiles, problems)
+
+
+def _identities(profiles: object) -> Iterator[tuple[int, int, str]]:
+    """The place, index and name of each profile that has no fault in those two keys."""
+    for place, entry in enumerate(profiles if isinstance(profiles, list | tuple) else ()):
+        if isinstance(entry, dict):
+            entry = {key: entry.get(key) for key in ("index", "name")}
+        try:
+            profile = ProfileConfig.model_validate(entry)
+        except ValidationError:
+            continue
+        index = place if profile.index is None else profile.index
+        yield place, index, profile.name or str(index)

@@ -13,7 +13,7 @@ from pydantic import (
     field_validator,
 )
 
-from trtserve.config.fields import AnyCase, Count, Settings, auto_or_boolean
+from trtserve.config.fields import AnyCase, Count, EmptySections, Settings, auto_or_boolean
 
 # These change the graph or the build, so a prebuilt plan can't take them.
 BUILD_OPTIONS = ("fuse_preprocess", "const_shape", "graph_opt_level", "async_exec_level")
@@ -48,7 +48,7 @@ def _datatype(value: object) -> object:
 def _described_or_off(value: object) -> object:
     if isinstance(value, dict):
         return value
-    if auto_or_boolean(value) in (False, "0"):
+    if auto_or_boolean(value) == 0:
         return {}
     raise ValueError(
         f"got {value!r}, expected what to do for an input, as in "
@@ -85,7 +85,9 @@ class EngineOptions(Settings):
     weight_preprocess: bool = Field(
         default=True, description="Repack constant weights ahead of time."
     )
-    fuse_preprocess: Annotated[dict[str, Preprocess], BeforeValidator(_described_or_off)] = Field(
+    fuse_preprocess: Annotated[
+        dict[str, Preprocess], EmptySections, BeforeValidator(_described_or_off)
+    ] = Field(
         default_factory=dict,
         description="By input: cast, normalise, pad and transpose an image inside the model.",
     )
@@ -155,5 +157,6 @@ class EngineOptions(Settings):
     def with_defaults(self, defaults: Self) -> Self:
         """The way that these choose for outputs beats the other one in the defaults."""
         if any(getattr(self, name) for name in _OUTPUT_OPTIONS):
-            defaults = defaults.model_copy(update=dict.fromkeys(_OUTPUT_OPTIONS, False))
+            turned_off = {name: False for name in _OUTPUT_OPTIONS if getattr(defaults, name)}
+            defaults = defaults.model_copy(update=turned_off)
         return defaults.under(self)

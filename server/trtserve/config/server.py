@@ -2,16 +2,25 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_cache_path
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from trtserve.config.device import DeviceSettings
 from trtserve.config.fields import (
     AnyCase,
     DurationNs,
+    EmptySections,
     Natural,
     OneOrMany,
     Settings,
@@ -19,13 +28,14 @@ from trtserve.config.fields import (
     SizeOrShare,
     StrategyName,
     Underscored,
+    validate_beside,
 )
 from trtserve.config.files import KeyPath, read_settings
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS, LogLevel, PresetName
 from trtserve.profiles import Strategy
-from trtserve.units import parse_share_bytes
+from trtserve.units import parse_share_bytes, parse_size_bytes
 
 _DEFAULT_BUDGET_SHARE_OF_FREE = 0.9
 
@@ -58,7 +68,7 @@ class ServerConfig(Settings):
     sources: Annotated[tuple[str, ...], OneOrMany] = Field(
         default=(), description="Served beside those on the command line."
     )
-    models: dict[str, ModelConfig] = Field(
+    models: Annotated[dict[str, ModelConfig], EmptySections] = Field(
         default_factory=dict,
         description="Model configs by name. Each top-level key replaces the one in the model's "
         "folder. With `source`, it adds a model.",
@@ -127,14 +137,21 @@ class ServerConfig(Settings):
             raise ValueError("needs --load on-demand, which brings a model back")
         return timeout_ns
 
-    @field_validator("device")
+    @field_validator("device", mode="wrap")
     @classmethod
-    def _pool_within_budget(cls, device: DeviceSettings, info: ValidationInfo) -> DeviceSettings:
+    def _pool_within_budget(
+        cls, device: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> object:
         """Where both are sizes. Otherwise only the open device can tell."""
-        pool, budget = device.memory_pool_size, info.data.get("memory_budget")
-        if pool and budget and parse_share_bytes(pool, 0) > parse_share_bytes(budget, 0) > 0:
-            raise ValueError(f"memory_pool_size is {pool}, above the memory_budget of {budget}")
-        return device
+        section = dict(device) if isinstance(device, dict | DeviceSettings) else {}
+        pool, budget = section.get("memory_pool_size"), info.data.get("memory_budget")
+        problems: dict[KeyPath, str] = {}
+        with suppress(ValueError):
+            if parse_size_bytes(str(pool)) > parse_size_bytes(str(budget)):
+                problems["memory_pool_size",] = (
+                    f"got {pool}, above the memory_budget of {budget}. Lower it, or write `auto`"
+                )
+        return validate_beside(handler, device, problems)
 
     def budget_bytes(self, total_bytes: int, free_bytes: int) -> int:
         if self.memory_budget is None:
@@ -155,9 +172,11 @@ def load_server_config(
         elif (value := environ.get(variable)) and not re.match(r"(tcp|udp|sctp)://", value):
             given[flag] = value, variable
     config = read_settings(path, ServerConfig, _overriding(given))
-    if path and "cache_dir" not in given:
-        return config.model_copy(update={"cache_dir": path.parent / config.cache_dir})
-    return config
+    if config.cache_dir.is_absolute():
+        return config
+    # Made absolute, so that what `check` prints means the same wherever it is saved.
+    folder = path.parent if path and "cache_dir" not in given else Path()
+    return config.model_copy(update={"cache_dir": (folder / config.cache_dir).absolute()})
 
 
 def _overriding(
