@@ -1,16 +1,15 @@
+# yaml-language-server: $schema=server.schema.json
 # trtserve serve --config configs/default.yaml
-# The keys are the flags' names. Paths are relative to this file.
+# Batches of up to 32 on 4 lanes, with activation memory from a shared pool.
+# Paths are relative to this file. docs/reference.md lists every key.
+preset: default
 sources: [../engines]
 
 host: 127.0.0.1
 port: 8000
-strategy: user_managed # for profiles and models that name none
 load: all # or on-demand, explicit
-max_request_size: 64MiB
-log_format: plain
-# memory_budget: 2GiB  # default: 90% of what is free
+# memory_budget: 2GiB # by default, 90% of what is free
 
 device:
-  kind: auto
-  batch_size: 32 # the most rows merged, where no profile bounds them
-  # stream_count: 4
+  kind: auto # a GPU if one is usable, and otherwise the CPU
+  # batch_size: 32 # a key that is given beats the preset

@@ -1,94 +1,28 @@
-"""Settings, their files, and finding models."""
+"""The settings: their values, conflicts, presets and precedence."""
 
+import json
+import pickle
 from pathlib import Path
 
 import pytest
 
-from trtserve.config.files import read_settings
+from trtserve.config.device import DeviceSettings
+from trtserve.config.files import to_yaml
 from trtserve.config.model import ModelConfig
+from trtserve.config.options import EngineOptions
+from trtserve.config.presets import PRESETS
 from trtserve.config.server import ServerConfig, load_server_config
 from trtserve.errors import ConfigError
 from trtserve.repository.catalog import Catalog
-from trtserve.repository.hub import HubFile
+from trtserve.units import parse_duration_ns
 
-CLEAN = """\
-strategy: on_profile_change
-profiles:
-  - name: short
-    dims: {N: [1, 2, 8]}
-batching: {max_delay: 1.5ms}
-"""
+EVERY_FORM = Path(__file__).with_name("every_form.yaml")
 
 
-def read(tmp_path, content):
-    path = tmp_path / "config.yaml"
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_settings(path, ModelConfig)
-
-
-def make_files(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN,
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("  ", "\xa0\xa0"),
-        CLEAN.replace("on_profile_change", "kON_PROFILE_CHANGE"),
-        CLEAN.replace("8]", "'8']").replace("1.5ms", "1500 us"),
-        CLEAN + "queue:\n  # max_size: 5\n",
-    ],
-    ids=["clean", "bom", "utf-16", "crlf", "no-break", "tensorrt", "quoted", "empty-section"],
-)
-def test_files_as_people_save_them(tmp_path, content):
-    config = read(tmp_path, content)
-    assert config.strategy == "on_profile_change"
-    assert config.profiles[0].dims == {"N": (1, 2, 8)}
-    assert (config.batching.max_delay_ns, config.queue.max_size) == (1_500_000, 1024)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("contexts: 1\nstratgy: static", ":2: stratgy: unknown key. Did you mean 'strategy'?"),
-        (CLEAN.replace("dims", "dim"), ":4: profiles[0].dim: unknown key. Did you mean 'dims'?"),
-        ("queue: {zzz: }", "queue.zzz: unknown key. Choose from: max_size, timeout"),
-        ("strategy: fast", "got 'fast', expected 'static', 'on_profile_change' or 'user_managed'"),
-        (CLEAN.replace("1, 2, 8", "9, 2, 8"), ":4: profiles[0].dims.N: got min 9, opt 2, max 8"),
-        (CLEAN.replace("1, 2, 8", "1, 8"), "expected [min, opt, max]"),
-        (CLEAN.replace("1.5ms", "5"), "batching.max_delay: got '5', expected a duration with"),
-        ("profiles: [{shapes: {x: {min: [1], max: [2]}}}]", "shapes.x.opt: is missing"),
-        ("profiles: [{name: a}, {name: a}]", "two are named 'a'"),
-        ("profiles: [{index: 1, name: a}, {name: b}]", "two have the index 1"),
-        ("profiles: [{values: {x: {min: [2], opt: [1], max: [3]}}}]", "min <= opt <= max"),
-        ("weight_streaming: half", "weight_streaming: got 'half', expected a size"),
-        ("weight_streaming: 150%", "expected at most 100%"),
-        ("options: {cuda_graph: true}", "Did you mean 'cuda_graphs'?"),
-        ("profiles: {name: a}", "expected a list"),
-        ("contexts: 0", "contexts: got 0, expected greater than or equal to 1"),
-        ("contexts: true", "expected a whole number"),
-        ("contexts: 1\ncontexts: 2", ":2: contexts: repeated key, first given on line 1"),
-        ("queue:\n\tmax_size: 1", ":2: is not valid YAML: found a tab"),
-        ("- a", "expected lines of `key: value`"),
-        (b"\n# caf\xe9", ":2: is not UTF-8"),
-    ],
-)
-def test_a_fault_names_the_file_the_key_and_the_remedy(tmp_path, content, message):
-    with pytest.raises(ConfigError) as raised:
-        read(tmp_path, content)
-    assert str(raised.value).startswith(str(tmp_path / "config.yaml"))
-    assert message in str(raised.value)
-
-
-def test_all_faults_are_reported_at_once(tmp_path):
-    with pytest.raises(ConfigError, match=r"(?s):1: contexts.*:2: pined"):
-        read(tmp_path, "contexts: many\npined: true")
+def load(tmp_path, content, environ=None, **flags):
+    path = tmp_path / "server.yaml"
+    path.write_text(content)
+    return load_server_config(path, flags, environ or {})
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path):
@@ -135,68 +69,180 @@ def test_a_bad_budget(text):
 
 
 @pytest.mark.parametrize(
-    ("source", "expected"),
+    ("text", "duration_ns"),
     [
-        ("repo", [("loose", "1"), ("a", "10"), ("b", "1"), ("c", "2")]),
-        ("repo/a", [("a", "10")]),
-        ("repo/b/", [("b", "1")]),
-        ("flat", [("model", "1"), ("y", "1")]),
-        ("flat/y.ONNX", [("y", "1")]),
-        ("z=repo/a", [("z", "10")]),
-        ("k=v.onnx", [("k=v", "1")]),
-        ("hf://owner/name@v1/onnx/model.onnx", [("name", "1")]),
+        ("500us", 500_000),
+        ("500 µs", 500_000),
+        ("1.5S", 15 * 10**8),
+        ("2 minutes", 120 * 10**9),
+        ("0.00", 0),
     ],
 )
-def test_sources(tmp_path, source, expected):
-    make_files(tmp_path / "repo", "a/9/model.onnx", "a/10/model.onnx", "a/011/model.onnx")
-    make_files(
-        tmp_path / "repo", "b/model.onnx", "c/2/net.onnx", "loose.onnx", ".git/x.onnx", "doc/x"
-    )
-    make_files(tmp_path, "flat/model.onnx", "flat/y.ONNX", "flat/._y.onnx", "k=v.onnx")
-    found = Catalog([], ServerConfig(sources=source), tmp_path / "server.yaml").read_all()
-    assert [(each.name, each.version) for each in found] == expected
-
-
-def test_a_hub_source():
-    file = HubFile.parse("hf://owner/name@v1/onnx/model.onnx")
-    assert (file.owner, file.repo, file.revision) == ("owner", "name", "v1")
-    assert str(file.beside("w.data")) == "hf://owner/name@v1/onnx/w.data"
+def test_durations(text, duration_ns):
+    assert parse_duration_ns(text) == duration_ns
 
 
 @pytest.mark.parametrize(
-    ("sources", "message"),
+    ("word", "is_on"),
     [
-        (["absent"], "doesn't exist"),
-        (["hf://owner/name"], "expected hf://OWNER/REPO"),
-        (["notes.txt"], "is not a model file"),
-        (["n=flat"], "holds 2"),
-        (["=flat/a.onnx"], "can't be a model's name"),
-        (["flat", "flat/a.onnx"], "would both be served as 'a'"),
-        (["bare"], "expected one model file, found none"),
+        ("1", True),
+        ("'1'", True),
+        ("Y", True),
+        ("ON", True),
+        ("0", False),
+        ("'0'", False),
+        ("n", False),
     ],
 )
-def test_bad_sources(tmp_path, monkeypatch, sources, message):
-    make_files(tmp_path, "notes.txt", "flat/a.onnx", "flat/b.onnx", "bare/config.yaml")
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match=message):
-        Catalog(sources, ServerConfig(), None).read_all()
+def test_booleans(tmp_path, word, is_on):
+    model = f"pinned: {word}, batching: {{enabled: {word}}}, options: {{cuda_graphs: {word}}}"
+    config = load(tmp_path, f"models: {{a: {{{model}}}}}").models["a"]
+    assert config.pinned is config.batching.enabled is config.options.cuda_graphs is is_on
 
 
-def test_a_server_config_lays_its_models_over_the_repository(tmp_path):
-    make_files(tmp_path, "repo/a/model.onnx", "b.onnx")
-    (tmp_path / "repo/a/config.yaml").write_text("contexts: 3\nstrategy: static")
-    path = tmp_path / "server.yaml"
-    path.write_text("sources: [repo]\nmodels: {a: {contexts: 1}, new: {source: b.onnx}}")
-    a, new = Catalog([], load_server_config(path, {}, {}), path).read_all()
-    assert (a.config.contexts, a.config.strategy) == (1, "static")
-    assert new.location == tmp_path / "b.onnx"
-
-    path.write_text("sources: [repo]\nmodels: {aa: {contexts: 1}}")
-    with pytest.raises(ConfigError, match="Did you mean 'a'"):
-        Catalog([], load_server_config(path, {}, {}), path).read_all()
+def test_entries_with_nothing_after_them_have_their_defaults(tmp_path):
+    config = load(tmp_path, "device:\nmodels:\n  a:\noptions:\n  fuse_preprocess:\n    x:\n")
+    assert config.models == {"a": ModelConfig()}
+    assert config.options.fuse_preprocess["x"].datatype == "uint8"
 
 
-def test_the_example_server_config_finds_the_example_model():
-    path = Path(__file__).parents[1] / "configs/default.yaml"
-    (model,) = Catalog([], load_server_config(path, {}, {}), path).read_all()
+@pytest.mark.parametrize("word", ["auto", "AUTO", "null", ""])
+def test_auto_leaves_a_key_to_the_preset(tmp_path, word):
+    device = f"device:\n  stream_count: {word}\n  memory_pool_size: {word}"
+    config = load(tmp_path, f"preset: High-Performance\n{device}")
+    assert (config.device.stream_count, config.device.memory_pool_size) == (8, None)
+    assert not config.device.model_fields_set
+
+
+def test_faults_of_flags_and_conflicts_are_reported_with_the_rest(tmp_path):
+    content = """\
+device:
+  batch_size: 0
+  memory_pool_size: 2g
+  kernel_cache_size: -1
+  preferred_gpu_ids: [1, 1]
+memory_budget: 1g
+idle_timeout: 5s
+options:
+  force_output_dynamic_alloc: 1
+  force_output_use_user_specified_memory: 1
+"""
+    with pytest.raises(ConfigError) as raised:
+        load(tmp_path, content, streams="0")
+    expected = [
+        "--streams: got '0'",
+        ":2: device.batch_size: got 0",
+        ":3: device.memory_pool_size: got 2g, above the memory_budget of 1g",
+        ":4: device.kernel_cache_size: got -1",
+        ":5: device.preferred_gpu_ids: got GPU 1 twice",
+        ":7: idle_timeout: needs --load on-demand",
+        ":10: options.force_output_use_user_specified_memory: conflicts",
+    ]
+    for fault, part in zip(str(raised.value).splitlines(), expected, strict=True):
+        assert part in fault
+
+
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [
+        ("enable_multi_gpu: 1, preferred_gpu_ids: []", "got no GPU"),
+        ("preferred_gpu_ids: '0,1'", "Add `enable_multi_gpu: true`"),
+        ("enable_multi_gpu: 1, device_id: 2, preferred_gpu_ids: [0, 1]", "lacks device_id 2"),
+        ("device_id: one, preferred_gpu_ids: [1]", "expected a whole number"),
+        ("memory_pool_size: 0", "expected more than zero"),
+        ("memory_pool_size: 1001MB", "above the memory_budget"),
+    ],
+)
+def test_a_bad_device_setting_is_one_fault(tmp_path, device, message):
+    with pytest.raises(ConfigError) as raised:
+        load(tmp_path, f"memory_budget: 1GB\ndevice: {{{device}}}")
+    (fault,) = str(raised.value).splitlines()
+    assert message in fault
+
+
+def test_the_file_beats_a_preset_even_with_the_plain_default(tmp_path):
+    content = (
+        "preset: debug\nstrategy: user_managed\noptions: {cuda_graphs: 0}\ndevice: {batch_size: 32}"
+    )
+    config = load(tmp_path, content, {"TRTSERVE_PRESET": "high_performance"}, preset=None)
+    assert (config.strategy, config.options.cuda_graphs) == ("user_managed", False)
+    assert (config.device.batch_size, config.device.stream_count) == (32, 8)
+
+
+@pytest.mark.parametrize(
+    "passed_on",
+    [
+        lambda config: config,
+        ServerConfig.model_validate,
+        lambda config: config.model_copy(deep=True),
+        lambda config: pickle.loads(pickle.dumps(config)),
+    ],
+    ids=["itself", "validated", "copied", "pickled"],
+)
+def test_a_preset_holds_without_counting_as_given(tmp_path, passed_on):
+    config = passed_on(load(tmp_path, "preset: high_performance\ndevice: {batch_size: 7}"))
+    assert (config.strategy, config.options.cuda_graphs) == ("static", True)
+    assert (config.device.batch_size, config.device.stream_count) == (7, 8)
+    assert config.model_fields_set == {"preset", "device"}
+    assert config.device.model_fields_set == {"batch_size"}
+    assert not config.options.model_fields_set
+
+
+def test_a_preset_changes_no_object_that_it_is_given():
+    device = DeviceSettings(kernel_cache_size=2)
+    assert ServerConfig(preset="debug", device=device).device.batch_size == 1
+    assert ServerConfig(preset="high_performance").device.batch_size == 64
+    assert device.batch_size == ServerConfig.model_fields["device"].default.batch_size == 32
+    assert PRESETS["debug"].device.kernel_cache_size == 64
+
+
+def test_a_models_way_for_outputs_beats_the_servers_and_gives_no_other_key():
+    own = EngineOptions(force_output_use_user_specified_memory=True)
+    merged = own.with_defaults(EngineOptions(force_output_dynamic_alloc=True))
+    assert (merged.force_output_dynamic_alloc, merged.force_output_use_user_specified_memory) == (
+        False,
+        True,
+    )
+    assert own.with_defaults(EngineOptions()).model_fields_set == own.model_fields_set
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("write", [to_yaml, json.dumps])
+def test_what_check_prints_reads_back_the_same(tmp_path, monkeypatch, write):
+    monkeypatch.chdir(EVERY_FORM.parent)
+    config = load_server_config(Path(EVERY_FORM.name), {}, {})
+    printed = config.model_dump(mode="json", by_alias=True)
+    again = load(tmp_path, write(printed))
+    assert again.model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("preset", "values", "others"),
+    [
+        ("default", (32, 4, "user_managed", "balanced"), set()),
+        ("high_performance", (64, 8, "static", "performance"), {"graphs"}),
+        ("memory_optimized", (16, 1, "user_managed", "balanced"), {"trims"}),
+        ("debug", (1, 1, "static", "debug"), {"synchronous", "unmixed", "verbose"}),
+    ],
+)
+def test_the_example_of_each_preset(preset, values, others):
+    path = Path(__file__).parents[1] / f"configs/{preset}.yaml"
+    config = load_server_config(path, {}, {})
+    device = config.device
+    assert (config.preset, device.kind, device.precision_mode) == (preset, "auto", "native")
+    assert (
+        device.batch_size,
+        device.stream_count,
+        config.strategy,
+        device.optimization_level,
+    ) == values
+    found = {
+        "graphs": config.options.cuda_graphs,
+        "trims": device.pool_idle_timeout_ns,
+        "synchronous": not device.enable_async_execution,
+        "unmixed": not device.enable_mixed_precision,
+        "verbose": config.log_level == "debug",
+    }
+    assert {name for name, is_so in found.items() if is_so} == others
+    (model,) = Catalog([], config, path).read_all()
     assert model.name == "all-MiniLM-L6-v2"

@@ -143,7 +143,7 @@ class ServerConfig(Settings):
         cls, device: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> object:
         """Where both are sizes. Otherwise only the open device can tell."""
-        section = dict(device) if isinstance(device, dict | DeviceSettings) else {}
+        section = device if isinstance(device, dict) else getattr(device, "__dict__", {})
         pool, budget = section.get("memory_pool_size"), info.data.get("memory_budget")
         problems: dict[KeyPath, str] = {}
         with suppress(ValueError):

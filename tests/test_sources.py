@@ -1,0 +1,76 @@
+"""Finding models."""
+
+import pytest
+
+from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.errors import ConfigError
+from trtserve.repository.catalog import Catalog
+from trtserve.repository.hub import HubFile
+
+
+def make_files(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("repo", [("loose", "1"), ("a", "10"), ("b", "1"), ("c", "2")]),
+        ("repo/a", [("a", "10")]),
+        ("repo/b/", [("b", "1")]),
+        ("flat", [("model", "1"), ("y", "1")]),
+        ("flat/y.ONNX", [("y", "1")]),
+        ("z=repo/a", [("z", "10")]),
+        ("k=v.onnx", [("k=v", "1")]),
+        ("hf://owner/name@v1/onnx/model.onnx", [("name", "1")]),
+    ],
+)
+def test_sources(tmp_path, source, expected):
+    make_files(tmp_path / "repo", "a/9/model.onnx", "a/10/model.onnx", "a/011/model.onnx")
+    make_files(
+        tmp_path / "repo", "b/model.onnx", "c/2/net.onnx", "loose.onnx", ".git/x.onnx", "doc/x"
+    )
+    make_files(tmp_path, "flat/model.onnx", "flat/y.ONNX", "flat/._y.onnx", "k=v.onnx")
+    found = Catalog([], ServerConfig(sources=source), tmp_path / "server.yaml").read_all()
+    assert [(each.name, each.version) for each in found] == expected
+
+
+def test_a_hub_source():
+    file = HubFile.parse("hf://owner/name@v1/onnx/model.onnx")
+    assert (file.owner, file.repo, file.revision) == ("owner", "name", "v1")
+    assert str(file.beside("w.data")) == "hf://owner/name@v1/onnx/w.data"
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        (["absent"], "doesn't exist"),
+        (["hf://owner/name"], "expected hf://OWNER/REPO"),
+        (["notes.txt"], "is not a model file"),
+        (["n=flat"], "holds 2"),
+        (["=flat/a.onnx"], "can't be a model's name"),
+        (["flat", "flat/a.onnx"], "would both be served as 'a'"),
+        (["bare"], "expected one model file, found none"),
+    ],
+)
+def test_bad_sources(tmp_path, monkeypatch, sources, message):
+    make_files(tmp_path, "notes.txt", "flat/a.onnx", "flat/b.onnx", "bare/config.yaml")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        Catalog(sources, ServerConfig(), None).read_all()
+
+
+def test_a_server_config_lays_its_models_over_the_repository(tmp_path):
+    make_files(tmp_path, "repo/a/model.onnx", "b.onnx")
+    (tmp_path / "repo/a/config.yaml").write_text("contexts: 3\nstrategy: static")
+    path = tmp_path / "server.yaml"
+    path.write_text("sources: [repo]\nmodels: {a: {contexts: 1}, new: {source: b.onnx}}")
+    a, new = Catalog([], load_server_config(path, {}, {}), path).read_all()
+    assert (a.config.contexts, a.config.strategy) == (1, "static")
+    assert new.location == tmp_path / "b.onnx"
+
+    path.write_text("sources: [repo]\nmodels: {aa: {contexts: 1}}")
+    with pytest.raises(ConfigError, match="Did you mean 'a'"):
+        Catalog([], load_server_config(path, {}, {}), path).read_all()
