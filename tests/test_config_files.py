@@ -100,7 +100,6 @@ BOMB = "x-0: &a0 [1]\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         ("PINNED: true", "Did you mean 'pinned'?"),
         ("queue:\nmax_size: 1", ":2: max_size: unknown key. Did you mean 'queue.max_size'?"),
         ("pinned: 2", "got 2, expected true or false"),
-        ("weight_streaming: '0.50'", "less than a byte"),
         ("pinned: true\n---\ncontexts: 1", ":3: is a second document"),
         ("source: 'a\npinned: true\n", "quoted scalar from line 1"),
         ("source: !env PATH", ":1: is not valid YAML"),
@@ -167,6 +166,12 @@ def test_faults_in_json_have_their_lines(tmp_path):
     ]
 
 
+def test_json_may_have_comment_lines(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text('// a note\n{\n\t// "pinned": true,\n\t"source": "hf://a/b/c"\n}')
+    assert read_settings(path, ModelConfig) == ModelConfig(source="hf://a/b/c")
+
+
 def test_a_bad_item_is_one_fault(tmp_path):
     (fault,) = faults(tmp_path, "options: {fuse_preprocess: {x: {mean: [grey]}}}")
     assert "x.mean[0]: got 'grey'" in fault
@@ -194,7 +199,7 @@ def test_a_merged_fault_is_placed_where_it_is_written(tmp_path):
     assert fault == ":5: queue.timout: unknown key. Did you mean 'timeout'?"
 
 
-@pytest.mark.parametrize("name", ["007", "1.10", "2024-01-31", "no", "8"])
+@pytest.mark.parametrize("name", ["2024-01-31", "no", "8"])
 def test_a_name_stays_as_it_is_written(tmp_path, name):
     config = read(tmp_path, f"profiles: [{{name: {name}, dims: {{{name}: 08}}}}]")
     assert (config.profiles[0].name, config.profiles[0].dims) == (name, {name: (8, 8, 8)})

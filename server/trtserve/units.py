@@ -27,8 +27,6 @@ DURATION_UNITS = tuple(_NS_PER_UNIT)
 
 def parse_size_bytes(text: str) -> int:
     """`GB` is 10^9; `GiB` and a bare `g` are 2^30; a bare number is bytes."""
-    if re.fullmatch(r"\s*0*\.\d*[1-9]\d*\s*", text):
-        raise ValueError(f"got {text!r}, which is less than a byte. Give it a unit")
     return _parse(text, _BYTES_PER_UNIT, "a size such as 512MiB, 2GB or 2g")
 
 

@@ -111,12 +111,9 @@ class Document:
         if node.tag in _TEXT_TAGS:
             return node.value
         try:
-            value = self._yaml.constructor.construct_object(node)
+            return self._yaml.constructor.construct_object(node)
         except (ValueError, LookupError):
             raise self._fault(node, f"isn't a valid {str(node.tag).removeprefix(_TAG)}") from None
-        # A name such as 007 or 1.10 would lose digits. Where a number is wanted, text serves too.
-        is_respelt = re.fullmatch(r"\d+(\.\d+)?", node.value) and str(value) != node.value
-        return node.value if is_respelt else value
 
     def _entries(self, node: Node, keys: KeyPath) -> dict[str, _Entry]:
         """Its own keys beat merged ones, and an earlier merge beats a later."""
@@ -171,5 +168,7 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"{path}:{line}: is not UTF-8. Save the file as UTF-8") from None
     # Text pasted from a web page has no-break spaces, which YAML would take for letters.
     text = text.replace("\N{NO-BREAK SPACE}", " ")
+    if path.suffix.lower() == ".json":  # editors allow comment lines in their own settings
+        text = re.sub(r"(?m)^[ \t]*//", "#", text)
     # YAML forbids a tab only as indentation. The library refuses it nearly everywhere.
     return re.sub(r"(?m)(^[ \t]++(?=[^#\r\n]))|\t", lambda found: found[1] or " ", text)

@@ -9,7 +9,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PlainValidator,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -152,7 +151,7 @@ class ModelConfig(Settings):
     source: str | None = Field(
         default=None, description="A path, or a hub file. By default, the folder's model file."
     )
-    versions: Annotated[str | tuple[int, ...], PlainValidator(_versions)] = Field(
+    versions: Annotated[str | tuple[int, ...], BeforeValidator(_versions)] = Field(
         default="latest", description="Which version folders serve: `latest`, `all`, or a list."
     )
     device: Annotated[str | None, BeforeValidator(_device)] = Field(
