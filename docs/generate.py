@@ -133,7 +133,7 @@ def _value(name: str, value: object) -> str:
         case bool():
             return f"`{str(value).lower()}`"
         case int() if name.endswith("_ns"):
-            return f"`{format_duration(value) if value else 0}`"
+            return f"`{format_duration(value)}`"
         case int() if name.endswith("_bytes"):
             return f"`{format_size(value).replace('.0 ', '')}`"
         case int() | float() | str():

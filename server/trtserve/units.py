@@ -56,7 +56,7 @@ def format_size(size_bytes: int) -> str:
 def format_duration(duration_ns: int) -> str:
     """Exactly, in the largest unit that divides it."""
     unit_ns = next(each for each in _DURATIONS if duration_ns % each == 0)
-    return f"{duration_ns // unit_ns}{_DURATIONS[unit_ns][0]}" if duration_ns else "0ms"
+    return f"{duration_ns // unit_ns}{_DURATIONS[unit_ns][0]}" if duration_ns else "0"
 
 
 def _parse(text: str, units: dict[str, int], expected: str) -> int:

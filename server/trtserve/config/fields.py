@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from trtserve.profiles import Strategy
-from trtserve.units import format_duration, parse_duration_ns, parse_share_bytes, parse_size_bytes
+from trtserve.units import parse_duration_ns, parse_share_bytes, parse_size_bytes
 
 T = TypeVar("T")
 
@@ -143,5 +143,5 @@ SizeBytes = Annotated[int, BeforeValidator(lambda value: parse_size_bytes(str(va
 DurationNs = Annotated[
     int,
     BeforeValidator(lambda value: parse_duration_ns(str(value))),
-    PlainSerializer(format_duration),
+    PlainSerializer(lambda duration_ns: f"{duration_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"),
 ]
