@@ -2,20 +2,21 @@
 
 import asyncio
 import importlib.util
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from doubles.activation import doubled
 from harness import write_model
-from trtserve.backends.selection import open_backend
+from trtserve.backends.selection import open_backends
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.catalog import Catalog
 from trtserve.repository.memory_report import memory_report
+from trtserve.repository.planning import make_plans
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import first_for_cpu
-from trtserve.scheduling.device import Device
+from trtserve.repository.sources import any_for_cpu
+from trtserve.scheduling.device import open_devices
 
 # "double" is the TensorRT adapter on tests/doubles. Only "gpu" is the real thing.
 ON_CUDA = ["double", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -54,27 +55,39 @@ class Host:
     def add(self, name, model, **config):
         return write_model(self.folder, name, model, config)
 
+    def config(self, lanes=2, graphs=64, **settings):
+        """`device` may be a dict of settings, for this host's kind of device."""
+        if isinstance(device := settings.get("device"), dict):
+            settings["device"] = {"kind": self._settings["device"].partition(":")[0]} | device
+        config = ServerConfig.model_validate(self._settings | settings)
+        counts = {"stream_count": lanes, "kernel_cache_size": graphs}
+        counts = {key: count for key, count in counts.items() if count}
+        return config.model_copy(update={"device": config.device.model_copy(update=counts)})
+
+    def plans(self, *counts, **settings):
+        """It also builds and measures whatever the cache lacks."""
+        config = self.config(*counts, **settings)
+        sources = Catalog([str(self.folder)], config, None).read_all()
+        with open_backends(config, with_cpu=any_for_cpu(sources)) as backends:
+            return make_plans(sources, config, backends)
+
     def start(self, lanes=2, graphs=64, **settings):
         self.close()
-        config = ServerConfig.model_validate(self._settings | settings)
-        device = config.device.model_copy(
-            update={"stream_count": lanes, "kernel_cache_size": graphs}
-        )
-        config = config.model_copy(update={"device": device})
+        config = self.config(lanes, graphs, **settings)
         catalog = Catalog([str(self.folder)], config, None)
         sources = catalog.read_all()
-        backend = open_backend(config, first_for_cpu(sources))
-        self.backend = self._open.enter_context(closing(backend))
-        self.device = Device(self.backend, config)
-        self.repository = Repository(sources, config, self.device, catalog)
-        self._open.callback(self._require_empty_books, self.device.budget)
-        self._open.callback(self.device.close)
+        backends = self._open.enter_context(open_backends(config, with_cpu=any_for_cpu(sources)))
+        self.devices = []
+        self._open.callback(lambda: [self._require_empty_books(x.budget) for x in self.devices])
+        self.devices = self._open.enter_context(open_devices(backends, config))
+        self.backend, self.device = backends[0], self.devices[0]
+        self.repository = Repository(sources, config, self.devices, catalog)
         self._open.callback(self.repository.close)
         self.repository.start().result()
         return self
 
     def model(self, name):
-        return self.repository.entries[name].model
+        return self.repository.entries[name].loaded(None)
 
     def send(self, name, inputs, **options):
         """From an event loop."""

@@ -17,11 +17,7 @@ from onnx import numpy_helper
 
 from devices import Host, available
 from harness import parse_model
-from trtserve.backends.selection import open_backend
-from trtserve.config.server import ServerConfig
 from trtserve.profiles import Strategy
-from trtserve.repository.catalog import Catalog
-from trtserve.repository.planning import make_plan
 
 EFFORT = int(os.environ.get("PROPERTY_EFFORT", "1"))
 DEVICES = ["cpu", "double"]
@@ -125,12 +121,8 @@ class Site(Host):
             self.put(name, spec, pinned=name in pinned)
 
     def plan(self, lanes, graphs=64, **settings):
-        """It also builds and measures whatever the cache lacks."""
-        config = ServerConfig.model_validate(self._settings | settings)
-        counts = {"stream_count": lanes, "kernel_cache_size": graphs}
-        config = config.model_copy(update={"device": config.device.model_copy(update=counts)})
-        with closing(open_backend(config)) as backend:
-            return make_plan(Catalog([str(self.folder)], config, None).read_all(), config, backend)
+        (plan,) = self.plans(lanes, graphs, **settings)
+        return plan
 
     @property
     def gpu(self):

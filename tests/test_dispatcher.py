@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness import write_model
-from trtserve.backends.selection import open_backend
+from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
 from trtserve.repository.catalog import Catalog
@@ -34,9 +34,9 @@ class Bench:
             memory_budget=budget_bytes,
             device={"kind": "cpu", "stream_count": 3},
         )
-        self.device = Device(open_backend(settings), settings)
+        self.device = Device(OnnxRuntimeBackend(settings.device), settings)
         self.repository = Repository(
-            Catalog([str(folder)], settings, None).read_all(), settings, self.device
+            Catalog([str(folder)], settings, None).read_all(), settings, [self.device]
         )
         self.budget = self.device.budget
         # Not the device's own, which its lanes would take from.
@@ -44,7 +44,10 @@ class Bench:
         self.clock_ns = 0
 
     def submit(self, name, rows=1):
-        model, inputs = self.repository.entries[name].model, {"x": np.ones((rows, WIDTH), "f")}
+        model, inputs = (
+            self.repository.entries[name].loaded(None),
+            {"x": np.ones((rows, WIDTH), "f")},
+        )
         self.clock_ns += 1
         request = Request(inputs, self.clock_ns, reply=None, fit=model.fitter.fit(inputs))
         self.dispatcher.submit(model, request)
@@ -190,7 +193,7 @@ def test_a_model_that_never_ends_on_made_up_input_still_loads(bench, monkeypatch
         y = Loop("", go, x)<body = b (int64 i, bool c, float[N] a) => (bool more, float[N] square) {
             square = Mul(a, a)
             most = ReduceMax<keepdims=0>(square) more = Greater(most, small)}>}"""
-    batching = bench(graph=squares_until_small, m={}).repository.entries["m"].model.batching
+    batching = bench(graph=squares_until_small, m={}).repository.entries["m"].loaded(None).batching
     assert not batching.enabled
     assert "didn't end within" in batching.reason
 

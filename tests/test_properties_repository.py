@@ -156,7 +156,7 @@ class Serving(RuleBasedStateMachine):
 
     def audit(self, staying, *, is_idle=False):
         entries, budget = self.repository.entries, self.site.device.budget
-        models = [model for entry in entries.values() for model in entry.models.values()]
+        models = [model for entry in entries.values() for model in entry.models]
         assert staying <= {model.name for model in models}
         assert not self.pinned or not entries[self.pinned].stats["1"].evictions
         assert budget.ledger.device.committed.mark <= budget.limit_bytes

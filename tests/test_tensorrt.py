@@ -335,10 +335,7 @@ def test_auto_takes_the_gpu_unless_something_speaks_against_it(host, gpu, caplog
     assert "device auto: chose cuda:0" in caplog.text
 
     host.add("other", two_layers(), device="cpu")
-    assert host.start(device="auto").device.info.id == "cpu"
-    assert "because model 'other' asks for it" in caplog.text
-    with pytest.raises(UnsupportedModelError, match="its config says `device: cpu`"):
-        host.start(device="cuda:0")
+    assert [each.info.id for each in host.start(device="auto").devices] == ["cuda:0", "cpu"]
 
     shutil.rmtree(host.folder / "other")
     host.close()

@@ -31,7 +31,8 @@ def call_in_child(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, **(environ or {})},
+        # ONNX Runtime's telemetry is on by default, and a child may import it.
+        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(environ or {})},
         start_new_session=True,
     ) as child:
         assert child.stdin is not None

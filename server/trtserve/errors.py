@@ -1,7 +1,10 @@
 """Every error that a user or a caller is shown, with the statuses that it maps to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
+
+# A config's key, as the keys and indexes that lead to it, and what is wrong there.
+Fault = tuple[tuple[int | str, ...], str]
 
 
 class TrtserveError(Exception):
@@ -20,6 +23,14 @@ class ConfigError(TrtserveError):
     """A flag, a config or a model file is wrong."""
 
     exit_status = 2
+    faults: Sequence[Fault] = ()
+
+    @classmethod
+    def at(cls, *faults: Fault) -> Self:
+        """For faults in a model's config. Whoever knows its files adds their lines."""
+        error = cls("\n".join(f"{'.'.join(map(str, keys))}: {text}" for keys, text in faults))
+        error.faults = faults
+        return error
 
 
 class UnsupportedModelError(ConfigError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -36,6 +36,17 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT_DATATYPES = frozenset({"FP16", "BF16", "FP32", "FP64"})
+
+
+class Sample(NamedTuple):
+    """A request that the user gives as typical."""
+
+    inputs: dict[str, Array]
+    profile: int  # that would run it
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
 
 
 def describe(shapes: InputShapes) -> str:

@@ -1,6 +1,5 @@
 """The ASGI application: health, metadata, memory and metrics, behind the inference route."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,17 +11,15 @@ from starlette.types import ASGIApp
 from trtserve import __version__
 from trtserve.api import schemas
 from trtserve.api.inference import InferenceRoute, error_response
+from trtserve.api.metadata import describe_backends, describe_model
 from trtserve.api.openapi import add_inference
 from trtserve.api.repository_routes import add_repository_routes
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.metrics.collector import ServerCollector
 from trtserve.repository.memory_report import MemoryReport, memory_report
 from trtserve.repository.repository import Repository
-from trtserve.runtime.batching_check import Batching
-from trtserve.tensors import TensorSpec
 
 _METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_UNCHECKED = Batching(False, "it is checked when the model first loads")
 
 
 class _DescribedApp(FastAPI):
@@ -72,28 +69,13 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
             extensions=["binary_tensor_data", "model_repository"],
         )
 
+    @app.get("/v2/capabilities")
+    async def capabilities() -> schemas.Capabilities:
+        """What each backend that this server uses can do, and makes of each setting."""
+        return describe_backends(repository.devices)
+
 
 def _add_model_routes(app: FastAPI, repository: Repository) -> None:
-    async def metadata(name: str, version: str | None) -> schemas.ModelMetadata:
-        entry = repository.find(name)
-        source = entry.source(version)
-        entry.require_available(version)
-        if model := entry.models.get(source.version):
-            signature, batching = model.signature, model.batching
-        else:
-            signature = await repository.signature(entry, source)
-            prepared = entry.prepared.get(source.version)
-            batching = prepared.measured.batching if prepared and prepared.measured else _UNCHECKED
-        return schemas.ModelMetadata(
-            name=name,
-            versions=list(entry.sources),
-            platform=repository.device.backend.capabilities.platform,
-            inputs=_tensors(signature.required_inputs),
-            optional_inputs=_tensors(spec for spec in signature.inputs if spec.optional),
-            outputs=_tensors(signature.outputs),
-            batching=schemas.BatchingMetadata(**vars(batching)),
-        )
-
     def readiness(name: str, version: str | None) -> schemas.ModelReady:
         """A model that loads on demand is ready: clients ask this before their first request."""
         entry = repository.find(name)
@@ -101,13 +83,13 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
         entry.require_available(version)
         return schemas.ModelReady(name=name)
 
-    @app.get("/v2/models/{name}")
+    @app.get("/v2/models/{name}", response_model_exclude_none=True)
     async def model_metadata(name: str) -> schemas.ModelMetadata:
-        return await metadata(name, None)
+        return await describe_model(repository, name, None)
 
-    @app.get("/v2/models/{name}/versions/{version}")
+    @app.get("/v2/models/{name}/versions/{version}", response_model_exclude_none=True)
     async def version_metadata(name: str, version: str) -> schemas.ModelMetadata:
-        return await metadata(name, version)
+        return await describe_model(repository, name, version)
 
     @app.get("/v2/models/{name}/ready")
     async def model_ready(name: str) -> schemas.ModelReady:
@@ -132,20 +114,12 @@ def _add_memory_routes(app: FastAPI, repository: Repository) -> None:
     @app.post("/v2/memory/trim")
     def trim() -> schemas.Trimmed:
         """Gives idle pool blocks and buffers back to the device. No model is unloaded."""
-        with repository.device.backend.stream():
-            return schemas.Trimmed(freed_bytes=repository.device.trim())
+        return schemas.Trimmed(freed_bytes=sum(each.trim() for each in repository.devices))
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:
         """Prometheus metrics."""
         return Response(generate_latest(registry), media_type=_METRICS_CONTENT_TYPE)
-
-
-def _tensors(specs: Iterable[TensorSpec]) -> list[schemas.TensorMetadata]:
-    return [
-        schemas.TensorMetadata(name=spec.name, datatype=spec.datatype, shape=spec.wire_shape)
-        for spec in specs
-    ]
 
 
 async def _our_error(request: Request, error: TrtserveError) -> Response:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from trtserve.backends.support import Status
 from trtserve.profiles import Strategy
 from trtserve.repository.entry import State
 from trtserve.tensors import DTYPES
@@ -45,6 +46,13 @@ class BatchingMetadata(BaseModel):
     reason: str
 
 
+class PrecisionMetadata(BaseModel):
+    name: str = Field(description="What `adaptive` has chosen, once the model is compiled.")
+    requested: str
+    error: float | None = Field(None, description="Against the original, if it was checked.")
+    checked_on: str | None = None
+
+
 class ModelMetadata(BaseModel):
     name: str
     versions: list[str]
@@ -53,6 +61,26 @@ class ModelMetadata(BaseModel):
     optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
     outputs: list[TensorMetadata]
     batching: BatchingMetadata
+    precision: PrecisionMetadata
+
+
+class OptionSupport(BaseModel):
+    status: Status
+    reason: str
+
+
+class BackendCapabilities(BaseModel):
+    name: str
+    version: str
+    devices: list[str]
+    datatypes: list[str]
+    strategies: list[Strategy]
+    materializers: list[str]
+    options: dict[str, OptionSupport] = Field(description="Each device setting and engine option.")
+
+
+class Capabilities(BaseModel):
+    backends: list[BackendCapabilities]
 
 
 class IndexRequest(BaseModel):

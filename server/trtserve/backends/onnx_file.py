@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError
 
-from trtserve.backends.contract import ModelFile
+from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.onnx_skim import read_without_weights
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.tensors import DATATYPES, Axis, Signature, TensorSpec
@@ -43,6 +43,18 @@ def read_onnx_file(path: Path) -> ModelFile:
         if node.op_type not in operators and node.op_type not in functions:
             operators[node.op_type] = _label(node)
     return ModelFile(path, signature, _external_files(path, graph, nodes), operators)
+
+
+def require_operators(compiler: Compiler, recipe: Recipe) -> None:
+    file, capabilities = recipe.file, compiler.capabilities
+    if missing := compiler.missing_operators(recipe):
+        listed = (
+            f"\n    {each}, in {node}" for each, node in file.operators.items() if each in missing
+        )
+        raise UnsupportedModelError(
+            f"{file.path}: {capabilities.name} {capabilities.version} lacks these operators. "
+            f"Export the model without them, or for TensorRT list their `plugins`:{''.join(listed)}"
+        )
 
 
 def without_useless_axis_names(path: Path) -> bytes:
@@ -127,6 +139,12 @@ def _external_files(
                 "Save the model again with its external data beside it"
             )
     return tuple(sorted(names))
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """With its branches and loops."""
+    attributes = (each for node in _all_nodes(graph.node) for each in node.attribute)
+    return [graph, *(each.g for each in attributes if each.HasField("g"))]
 
 
 def _label(node: onnx.NodeProto) -> str:

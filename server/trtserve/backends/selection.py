@@ -1,13 +1,17 @@
-"""Chooses the backend for the device that was asked for.
+"""Opens a backend for each device that was asked for.
 
 Only a plain install's imports happen here. NVIDIA's libraries load when one of them is chosen.
 """
 
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
+from typing import TYPE_CHECKING, TypeVar
 
-from trtserve.backends.contract import Backend, Compiler
+from trtserve.backends.contract import Backend, Capabilities, Compiler
 from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
+from trtserve.backends.support import review
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 
@@ -16,22 +20,62 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-
-def open_backend(config: ServerConfig, cpu_model: str | None = None) -> Backend:
-    """`cpu_model` names a model whose config asks for the CPU, if there is one."""
-    if (choice := _choose(config, cpu_model, will_run=True)) is None:
-        return OnnxRuntimeBackend(config.device)
-    return choice.open_backend(config.device)
+C = TypeVar("C", bound=Compiler)
 
 
-def open_compiler(config: ServerConfig, cpu_model: str | None = None) -> Compiler:
-    """That of the backend which would serve. It needs no pycuda, and TensorRT-RTX no GPU."""
-    if (choice := _choose(config, cpu_model, will_run=False)) is None:
-        return OnnxRuntimeBackend(config.device)
-    return choice.open_compiler(config.device)
+@contextmanager
+def open_backends(config: ServerConfig, *, with_cpu: bool = False) -> Iterator[list[Backend]]:
+    """The GPUs in the order of preference, and then the CPU if there is none, or `with_cpu`."""
+    choice = _choose(config, will_run=True)
+    gpus = choice.open_backends(config.device) if choice else ()
+    with _kept_open(chain(gpus, _cpu(config, with_cpu or not choice)), config) as backends:
+        yield backends
 
 
-def _choose(config: ServerConfig, cpu_model: str | None, *, will_run: bool) -> "Choice | None":
+@contextmanager
+def open_compilers(config: ServerConfig, *, with_cpu: bool = False) -> Iterator[list[Compiler]]:
+    """Those of the backends which would serve. They need no pycuda, and TensorRT-RTX no GPU."""
+    choice = _choose(config, will_run=False)
+    gpus = choice.open_compilers(config.device) if choice else ()
+    with _kept_open(chain(gpus, _cpu(config, with_cpu or not choice)), config) as compilers:
+        yield compilers
+
+
+def _cpu(config: ServerConfig, is_wanted: bool) -> Iterator[Backend]:
+    if is_wanted:
+        yield OnnxRuntimeBackend(config.device)
+
+
+@contextmanager
+def _kept_open(opening: Iterable[C], config: ServerConfig) -> Iterator[list[C]]:
+    with ExitStack() as stack:
+        opened = [stack.enter_context(closing(each)) for each in opening]
+        first, last = opened[0].capabilities, opened[-1].capabilities
+        _require_settings(first, config)
+        if last.name != first.name:
+            found = review(last.options, {"options": config.options})
+            if keys := [*found.refused, *found.not_applicable]:
+                logger.info("these don't apply to the models on the CPU: %s", ", ".join(keys))
+        yield opened
+
+
+def _require_settings(capabilities: Capabilities, config: ServerConfig) -> None:
+    name = capabilities.name
+    found = review(capabilities.options, {"device": config.device, "options": config.options})
+    if found.refused:
+        raise ConfigError(
+            "\n".join(
+                f"{key}: is unavailable on {name}. {why}" for key, why in found.refused.items()
+            )
+        )
+    if found.not_applicable:
+        where = "the CPU" if capabilities.device_kind == "cpu" else name
+        logger.info("these don't apply on %s: %s", where, ", ".join(found.not_applicable))
+    if found.automatic:
+        logger.info("%s decides these itself: %s", name, ", ".join(found.automatic))
+
+
+def _choose(config: ServerConfig, *, will_run: bool) -> "Choice | None":
     """None: ONNX Runtime. Only `auto` with no backend named ever falls back to it."""
     kind, name, device = config.device.kind, config.backend, f"cuda:{config.device.device_id}"
     if name and kind == ("cuda" if name == "onnxruntime" else "cpu"):
@@ -41,23 +85,23 @@ def _choose(config: ServerConfig, cpu_model: str | None, *, will_run: bool) -> "
         )
     if kind == "cpu" or name == "onnxruntime":
         return None
-    from trtserve.backends.tensorrt.choice import choose_gpu
+    from trtserve.backends.tensorrt.choice import choose_gpus
 
     if kind == "cuda" or name:
         try:
-            return choose_gpu(config, needs_gpu=will_run or kind == "cuda", needs_pycuda=will_run)
+            return choose_gpus(config, needs_gpu=will_run or kind == "cuda", needs_pycuda=will_run)
         except ConfigError as error:
             raise ConfigError(
                 f"device {device} can't be used: {error}. Use --device cpu for "
                 "ONNX Runtime on the CPU"
             ) from None
-    if cpu_model:
-        logger.info("device auto: chose the CPU, because model '%s' asks for it", cpu_model)
-        return None
     try:
-        choice = choose_gpu(config, needs_gpu=True, needs_pycuda=True)
+        choice = choose_gpus(config, needs_gpu=True, needs_pycuda=True)
     except ConfigError as error:
         logger.info("device auto: chose the CPU, because %s", error)
         return None
-    logger.info("device auto: chose %s, %s, with %s", device, choice.gpu, choice.library.name)
+    for gpu in choice.gpus:
+        logger.info(
+            "device auto: chose cuda:%d, %s, with %s", gpu.ordinal, gpu, choice.library.name
+        )
     return choice

@@ -4,16 +4,17 @@ import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 
-from trtserve.backends.contract import Compiler, MakeRoom
-from trtserve.backends.selection import open_compiler
-from trtserve.cli.summary import describe_ranges
+from trtserve.backends.contract import Compiler
+from trtserve.backends.selection import open_compilers
+from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError, TrtserveError
 from trtserve.repository.compiling import compile_source
-from trtserve.repository.sources import ModelSource, first_for_cpu
+from trtserve.repository.placement import compilers_for
+from trtserve.repository.sources import ModelSource, any_for_cpu
 from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.compile import CompiledModel
+from trtserve.runtime.compile import CompiledModel, Runtime
 from trtserve.units import format_size, parse_share_bytes
 
 logger = logging.getLogger(__name__)
@@ -22,21 +23,20 @@ logger = logging.getLogger(__name__)
 def build(sources: Sequence[ModelSource], config: ServerConfig, *, is_forced: bool) -> int:
     """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
     status = 0
-    compiler = open_compiler(config, first_for_cpu(sources))
     cache = BuildCache(config.cache_dir, may_stand_in=False, is_fresh=is_forced)
-    with closing(compiler), closing(cache):
+    with open_compilers(config, with_cpu=any_for_cpu(sources)) as compilers, closing(cache):
         for source in sources:
             try:
-                model = compile_source(source, config, compiler, cache, room_of(compiler, config))
+                for compiler in compilers_for(source, compilers):
+                    model = compile_source(source, runtime_of(compiler, cache, config))
+                    print(_describe(source, model, compiler), flush=True)
             except TrtserveError as error:
                 logger.error("model '%s': %s", source.name, error)
                 status = max(status, error.exit_status)
-            else:
-                print(_describe(source, model, compiler), flush=True)
     return status
 
 
-def room_of(compiler: Compiler, config: ServerConfig) -> MakeRoom:
+def runtime_of(compiler: Compiler, cache: BuildCache, config: ServerConfig) -> Runtime:
     """With nothing loaded, a build that can use more than its least gets the whole budget."""
 
     def make_room(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
@@ -54,15 +54,12 @@ def room_of(compiler: Compiler, config: ServerConfig) -> MakeRoom:
             )
         return nullcontext(budget_bytes)
 
-    return make_room
+    return Runtime(compiler, cache, config, make_room)
 
 
 def _describe(source: ModelSource, model: CompiledModel, compiler: Compiler) -> str:
     recipe, library = model.recipe, f"{compiler.capabilities.name} {compiler.capabilities.version}"
     done = "read" if recipe.file.is_prebuilt else "built"
-    sizes = (
-        model.description.activation_bytes if model.description else [None] * len(recipe.profiles)
-    )
     rows = [("profile", "input shapes", "activation")]
     rows += [
         (
@@ -70,9 +67,12 @@ def _describe(source: ModelSource, model: CompiledModel, compiler: Compiler) -> 
             describe_ranges(recipe.signature, profile),
             "known at load" if size_bytes is None else format_size(size_bytes),
         )
-        for profile, size_bytes in zip(recipe.profiles, sizes, strict=True)
+        for profile, size_bytes in zip(
+            recipe.profiles, model.memory_plan.activation_bytes, strict=True
+        )
     ]
     return (
         f"{source.name} version {source.version}: {'already ' * model.was_cached}{done} with "
-        f"{library}, {format_size(model.size_bytes)}, in {model.folder}\n{table(rows)}"
+        f"{library}, {format_size(model.size_bytes)}, in {model.folder}\n"
+        f"{describe_precision(model)}{table(rows)}"
     )

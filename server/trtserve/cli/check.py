@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from trtserve.backends.contract import Compiler
-from trtserve.backends.selection import open_compiler
-from trtserve.cli.build import room_of
-from trtserve.cli.summary import describe_ranges
+from trtserve.backends.selection import open_compilers
+from trtserve.cli.build import runtime_of
+from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.config.files import read_document, read_settings, to_yaml
 from trtserve.config.model import ModelConfig
@@ -17,10 +18,11 @@ from trtserve.config.server import ServerConfig, load_server_config
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.repository.catalog import Catalog
 from trtserve.repository.compiling import compile_source
+from trtserve.repository.placement import compilers_for
 from trtserve.repository.sources import (
     CONFIG_NAMES,
     ModelSource,
-    first_for_cpu,
+    any_for_cpu,
     holds_model,
 )
 from trtserve.runtime.cache import BuildCache
@@ -80,25 +82,31 @@ def _is_server_config(path: Path) -> bool:
 
 
 def _check_models(sources: list[ModelSource], config: ServerConfig) -> tuple[Report, str]:
-    compiler = open_compiler(config, first_for_cpu(sources))
-    with closing(compiler), closing(BuildCache(config.cache_dir)) as cache:
-        checked = [_check_model(source, config, compiler, cache) for source in sources]
+    with (
+        open_compilers(config, with_cpu=any_for_cpu(sources)) as compilers,
+        closing(BuildCache(config.cache_dir)) as cache,
+    ):
+        checked = [_check_model(source, config, compilers, cache) for source in sources]
     models = [report for report, _ in checked]
     valid = all(model["status"] == "serves" for model in models)
     return {"valid": valid, "models": models}, "\n\n".join(text for _, text in checked)
 
 
 def _check_model(
-    source: ModelSource, config: ServerConfig, compiler: Compiler, cache: BuildCache
+    source: ModelSource, config: ServerConfig, compilers: list[Compiler], cache: BuildCache
 ) -> tuple[Report, str]:
     """It compiles the model: only the backend can say whether it takes every operator."""
     report: Report = {"name": source.name, "version": source.version, "file": str(source.location)}
     title = f"{source.name} version {source.version}"
     try:
-        compiled = compile_source(source, config, compiler, cache, room_of(compiler, config))
+        runtime = runtime_of(compilers_for(source, compilers)[0], cache, config)
+        compiled = compile_source(source, runtime)
     except TrtserveError as error:
         status = _STATUSES.get(type(error), "failed")
-        return report | {"status": status, "error": str(error)}, f"{title}: {status}\n    {error}"
+        return report | {
+            "status": status,
+            "error": str(error),
+        }, f"{title}: {status}\n{indent(str(error), '    ')}"
 
     signature = compiled.recipe.signature
     report |= {
@@ -109,6 +117,7 @@ def _check_model(
             {"name": each.name, "strategy": each.strategy, "ranges": each.ranges}
             for each in compiled.recipe.profiles
         ],
+        "precision": compiled.precision,
         "config": source.config.model_dump(mode="json", by_alias=True),
     }
     rows = [_tensor_row("input", spec) for spec in signature.inputs]
@@ -117,7 +126,10 @@ def _check_model(
         ("profile", each.name, each.strategy, describe_ranges(signature, each))
         for each in compiled.recipe.profiles
     ]
-    return report, f"{title}: serves, from {source.location}\n{table(rows)}"
+    return (
+        report,
+        f"{title}: serves, from {source.location}\n{describe_precision(compiled)}{table(rows)}",
+    )
 
 
 def _tensor(spec: TensorSpec) -> Report:

@@ -5,11 +5,10 @@ import faulthandler
 import logging
 import platform
 import sys
-from contextlib import closing
 from importlib.metadata import version
 
 from trtserve import __version__
-from trtserve.backends.selection import open_backend
+from trtserve.backends.selection import open_backends
 from trtserve.backends.tensorrt.inventory import take_inventory
 from trtserve.cli.self_test import run_self_test
 from trtserve.config.server import ServerConfig
@@ -48,7 +47,7 @@ def _test(config: ServerConfig) -> tuple[bool, str]:
 
     device = config.device.model_copy(update={"stream_count": _LANE_COUNT})
     config = config.model_copy(update={"device": device})
-    with closing(open_backend(config)) as backend:
+    with open_backends(config) as (backend,):
         library, info, gauges = backend.capabilities, backend.device, backend.gauges()
         _print_row("backend", f"{library.name} {library.version}")
         _print_row(

@@ -55,6 +55,10 @@ _SETTINGS = {
         "NAME",
         "onnxruntime, tensorrt, tensorrt-rtx or tensorrt-lean (default: by device)",
     ),
+    "preset": (
+        "NAME",
+        "default, high_performance, memory_optimized or debug: defaults for the other settings",
+    ),
     "strategy": (
         "NAME",
         "static, on_profile_change or user_managed: how contexts get their memory, for profiles "
@@ -201,7 +205,7 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(run=_check)
     check.add_argument("path", metavar="PATH", help="a SOURCE, a server config or a model config")
     check.add_argument("--json", action="store_true", help="print only JSON")
-    _add_settings(check, ["device", "backend", "cache_dir"])
+    _add_settings(check, ["device", "backend", "preset", "cache_dir"])
 
     doctor = add_command(
         "doctor", "Say what is installed, and test each strategy on this machine's device.", ""

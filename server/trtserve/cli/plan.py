@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict
+from typing import Any
 
-from trtserve.backends.selection import open_backend
+from trtserve.backends.selection import open_backends
 from trtserve.cli.tables import bar, table
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.profiles import Strategy
-from trtserve.repository.planning import Plan, ProfilePlan, make_plan
-from trtserve.repository.sources import ModelSource, first_for_cpu
+from trtserve.repository.planning import Plan, ProfilePlan, make_plans
+from trtserve.repository.sources import ModelSource, any_for_cpu
 from trtserve.units import format_size
 
 # A change of strategy isn't worth suggesting for less.
@@ -21,14 +21,30 @@ _WORTHWHILE_SAVING = 0.1
 def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) -> bool:
     if not sources:
         raise ConfigError("there is nothing to plan: the sources hold no models")
-    with closing(open_backend(config, first_for_cpu(sources))) as backend:
-        result = make_plan(sources, config, backend)
-    advice = " ".join(_recommend(result))
+    with open_backends(config, with_cpu=any_for_cpu(sources)) as backends:
+        plans = make_plans(sources, config, backends)
+    advice = [" ".join(_recommend(each)) for each in plans]
     if as_json:
-        print(json.dumps(asdict(result) | {"recommendation": advice}, indent=2))
+        pairs = zip(plans, advice, strict=True)
+        print(
+            json.dumps(_together([asdict(x) | {"recommendation": y} for x, y in pairs]), indent=2)
+        )
     else:
-        print(_describe(result), advice, sep="\n\n")
-    return result.fits
+        print(*map("{}\n\n{}".format, map(_describe, plans), advice), sep="\n\n\n")
+    return all(each.fits for each in plans)
+
+
+def _together(plans: list[dict[str, Any]]) -> dict[str, Any]:
+    """Several devices' plans as their sum, with each one under `devices`."""
+    if len(plans) == 1:
+        return plans[0]
+    return {
+        "fits": all(each["fits"] for each in plans),
+        **{key: sum(each[key] for each in plans) for key in ("budget_bytes", "total_bytes")},
+        "by_strategy": {key: sum(each["by_strategy"][key] for each in plans) for key in Strategy},
+        "models": [model for each in plans for model in each["models"]],
+        "devices": plans,
+    }
 
 
 def _describe(plan: Plan) -> str:
@@ -46,6 +62,7 @@ def _describe(plan: Plan) -> str:
     ]
     for model in plan.models:
         name = model.model if model.version == "1" else f"{model.model} v{model.version}"
+        name += f" ({model.precision})" * (model.precision != "native")
         lead = name, format_size(model.weights_bytes), format_size(model.contexts_bytes)
         for each in model.profiles:
             activation, io = (
@@ -101,7 +118,14 @@ def _recommend(plan: Plan) -> Iterator[str]:
     cheapest = min(strategies, key=costs.__getitem__)
     if not plan.is_bounded:  # a block of its own would grow with the traffic
         leanest = cheapest = Strategy.USER_MANAGED
-    if not plan.fits:
+    if plan.least_bytes <= plan.budget_bytes and not plan.fits:
+        yield (
+            f"It doesn't fit: a run needs {format_size(plan.least_pool_bytes)} of the pool, which "
+            f"may hold {format_size(plan.pool_limit_bytes)}. Recommendation: raise "
+            f"device.memory_pool_size to {_whole_mib(plan.least_pool_bytes)}, or lower each "
+            "profile's largest batch to its optimal one."
+        )
+    elif not plan.fits:
         yield f"It doesn't fit: it needs at least {least}, and the budget is {budget}."
         remedies = [f"raise --memory-budget to {_whole_mib(plan.least_bytes)}"]
         if plan.least_by_strategy[leanest] <= plan.budget_bytes:

@@ -55,7 +55,7 @@ def run_self_test(backend: Backend, config: ServerConfig) -> Iterator[Check]:
                 check = _check_answers(repository, entry, cases)
                 if not check.has_passed:
                     yield check._replace(name="after a reload", detail=f"{name}: {check.detail}")
-            books = repository.device.budget.ledger.device.committed
+            books = repository.devices[0].budget.ledger.device.committed
             yield _check_ledger(books.now, before, backend.gauges())
         yield Check("unloading", books.now == 0, f"{format_size(books.now)} left in the ledger")
 
@@ -99,7 +99,7 @@ def _serving(
     sources: list[ModelSource], config: ServerConfig, backend: Backend
 ) -> Iterator[Repository]:
     device = Device(backend, config)
-    repository = Repository(sources, config, device)
+    repository = Repository(sources, config, [device])
     try:
         repository.start().result()
         yield repository

@@ -4,10 +4,10 @@ import logging
 from dataclasses import asdict
 
 from trtserve.cli.tables import table
-from trtserve.config.server import ServerConfig
 from trtserve.profiles import Profile
 from trtserve.repository.memory_report import ModelMemory, memory_report
 from trtserve.repository.repository import Repository
+from trtserve.runtime.compile import CompiledModel
 from trtserve.scheduling.model import Model
 from trtserve.tensors import Signature
 from trtserve.units import format_size
@@ -15,10 +15,10 @@ from trtserve.units import format_size
 logger = logging.getLogger(__name__)
 
 
-def log_summary(repository: Repository, config: ServerConfig, url: str) -> None:
-    report = memory_report(repository)
+def log_summary(repository: Repository, url: str) -> None:
+    report, config = memory_report(repository), repository.config
     for memory in report.models:
-        if model := repository.entries[memory.model].models.get(memory.version):
+        if model := repository.entries[memory.model].loaded(memory.version):
             fields = asdict(memory) | {"batching": asdict(model.batching)}
             logger.info("%s", _describe_model(model, memory), extra={"fields": fields})
     if config.load != "all":
@@ -35,6 +35,14 @@ def log_summary(repository: Repository, config: ServerConfig, url: str) -> None:
     logger.info(
         "ready at %s (see /docs, /metrics, /v2/memory)", url, extra={"fields": {"url": url}}
     )
+
+
+def describe_precision(model: CompiledModel) -> str:
+    """A line, unless it is as its file has it and no other was asked for."""
+    if model.check and model.check.deviation:
+        found = f"checked on {model.check.inputs}, {model.check.deviation.detail}"
+        return f"    precision {model.precision}: on the CPU, {found}\n"
+    return "    precision native\n" * (model.recipe.config.precision != "native")
 
 
 def describe_ranges(signature: Signature, profile: Profile) -> str:
@@ -60,7 +68,8 @@ def _describe_model(model: Model, memory: ModelMemory) -> str:
         for profile, each in zip(model.profiles, memory.profiles, strict=True)
     ]
     return (
-        f"model '{model.name}' version {memory.version}: {format_size(memory.weights_bytes)} of "
-        f"weights; batching is {'on' if model.batching.enabled else 'off'}: "
+        f"model '{model.name}' version {memory.version} on {memory.device}: "
+        f"{format_size(memory.weights_bytes)} of weights; "
+        f"batching is {'on' if model.batching.enabled else 'off'}: "
         f"{model.batching.reason}\n{table(rows)}"
     )

@@ -14,8 +14,6 @@ from trtserve.config.document import Document, KeyPath
 from trtserve.config.fields import Settings, suggest
 from trtserve.errors import ConfigError
 
-__all__ = ["KeyPath", "dotted", "locate", "read_document", "read_settings", "to_yaml", "validate"]
-
 S = TypeVar("S", bound=Settings)
 Override = Callable[[dict[str, Any]], dict[KeyPath, str]]
 

@@ -71,12 +71,11 @@ def _share(value: object) -> object:
 
 
 def _resident_share(value: object) -> object:
-    # Digits are a size here: 0 means that none stays, which is the opposite of `false`.
-    value = value if str(value).strip() in ("0", "1") else auto_or_boolean(value)
-    if value is None or isinstance(value, bool):
-        return "0" if value else None
-    if isinstance(value, int | float) and value:
+    # A bare 0 could mean `false`, or that none stays, which is the opposite.
+    if re.fullmatch(r"[\d.\s]+", str(value)):
         raise ValueError(f"got {value}, expected a size or a share with its unit: 2GiB, 50%")
+    if (value := auto_or_boolean(value)) is None or isinstance(value, bool):
+        return "0%" if value else None
     parse_share_bytes(str(value), whole_bytes=0)
     return str(value)
 

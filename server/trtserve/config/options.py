@@ -148,12 +148,6 @@ class EngineOptions(Settings):
     def cuda_graphs(self) -> bool:
         return self.comp_node_seq_record_level > 0
 
-    @property
-    def checks_first_run(self) -> bool:
-        """Whoever asks for no run at load gets this one only by asking for it too."""
-        is_asked = "var_sanity_check_first_run" in self.model_fields_set
-        return self.var_sanity_check_first_run and (is_asked or not self.fake_next_exec)
-
     def with_defaults(self, defaults: Self) -> Self:
         """The way that these choose for outputs beats the other one in the defaults."""
         if any(getattr(self, name) for name in _OUTPUT_OPTIONS):

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from trtserve.config.device import DeviceSettings
+from trtserve.config.document import KeyPath
 from trtserve.config.fields import (
     AnyCase,
     DurationNs,
@@ -30,7 +31,7 @@ from trtserve.config.fields import (
     Underscored,
     validate_beside,
 )
-from trtserve.config.files import KeyPath, read_settings
+from trtserve.config.files import read_settings
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS, LogLevel, PresetName

@@ -95,6 +95,12 @@ class Block:
         else:
             into.left_bytes += self.size_bytes
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
 
 @dataclass(eq=False)
 class Reservation:

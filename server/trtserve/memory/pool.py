@@ -2,11 +2,21 @@
 
 from collections.abc import Iterable
 
+from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Account, Kind, Ledger
+from trtserve.units import format_size
 
 # Enough that mixed traffic keeps its large block, and few enough that a rare one soon goes.
 _RUNS_UNTIL_OVERSIZED = 64
+
+
+def pool_refusal(purpose: str, needed_bytes: int, limit_bytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{purpose} needs at least {format_size(needed_bytes)} ({needed_bytes} bytes) of the pool, "
+        f"which may hold {format_size(limit_bytes)} ({limit_bytes} bytes). Raise "
+        "device.memory_pool_size, or use a smaller profile or request"
+    )
 
 
 class Pool:
@@ -16,7 +26,8 @@ class Pool:
     only the others.
     """
 
-    def __init__(self, ledger: Ledger, kind: Kind, lane_count: int) -> None:
+    def __init__(self, ledger: Ledger, kind: Kind, lane_count: int, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes  # for all its blocks. The dispatcher keeps to it.
         self.kind = kind
         self.account = Account(ledger.device)
         self._blocks: list[Block | None] = [None] * lane_count

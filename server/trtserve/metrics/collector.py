@@ -59,32 +59,30 @@ class ServerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from _memory(memory_report(self._repository))
-        yield from self._device()
+        yield from self._devices()
         yield from self._models()
 
-    def _device(self) -> Iterator[Metric]:
-        device = self._repository.device
-        info, backend = device.info, device.backend.capabilities.name
-        yield _gauge(
-            "build_info", "The server.", ("version", "backend"), {(__version__, backend): 1}
-        )
+    def _devices(self) -> Iterator[Metric]:
+        devices = self._repository.devices
+        builds = {(__version__, each.backend.capabilities.name): 1 for each in devices}
+        yield _gauge("build_info", "The server.", ("version", "backend"), builds)
         yield _gauge(
             "device_info",
             "A device.",
             (*_DEVICE, "name", "uuid"),
-            {(info.id, info.name, info.uuid or ""): 1},
+            {(each.info.id, each.info.name, each.info.uuid or ""): 1 for each in devices},
         )
         yield _counter(
             "memory_waits",
             "Times that a batch had to wait for memory.",
             _DEVICE,
-            {(info.id,): device.dispatcher.memory_waits},
+            {(each.info.id,): each.dispatcher.memory_waits for each in devices},
         )
         yield _counter(
             "memory_refusals",
             "Requests and loads that could never fit the budget.",
             _DEVICE,
-            {(info.id,): device.dispatcher.memory_refusals},
+            {(each.info.id,): each.dispatcher.memory_refusals for each in devices},
         )
 
     def _models(self) -> Iterator[Metric]:
@@ -95,9 +93,7 @@ class ServerCollector(Collector):
             for entry in entries
             for version, each in entry.stats.items()
         }
-        loaded = {
-            (each.name, each.version): each for entry in entries for each in entry.models.values()
-        }
+        loaded = [((each.name, each.version), each) for entry in entries for each in entry.models]
 
         outcomes = {
             (*labels, outcome): count
@@ -105,21 +101,22 @@ class ServerCollector(Collector):
             for outcome, count in each.outcomes.items()
         }
         yield _counter("requests", "Inference requests.", (*_MODEL, "outcome"), outcomes)
-        device_id = repository.device.info.id
         runs: dict[Labels, int] = {
-            (device_id, *labels, profile.name, str(profile.strategy)): 0
-            for labels, model in loaded.items()
+            (model.device.info.id, *labels, profile.name, str(profile.strategy)): 0
+            for labels, model in loaded
             for profile in model.profiles
         }
         runs |= {
             (device_id, *labels, *profile): count
             for labels, each in stats.items()
-            for profile, count in list(each.runs.items())
+            for (device_id, *profile), count in list(each.runs.items())
         }
         yield _counter("runs", "Runs that gave outputs.", _PROFILE, runs)
-        ready = {labels: int(labels in loaded) for labels in stats}
+        ready = dict.fromkeys(stats, 0) | {labels: 1 for labels, _ in loaded}
         yield _gauge("model_ready", "1 if it is loaded.", _MODEL, ready)
-        depths = Counter({labels: model.queue.depth for labels, model in loaded.items()})
+        depths: Counter[Labels] = Counter()
+        for labels, model in loaded:
+            depths[labels] += model.queue.depth
         for entry in entries:
             for request in entry.waiting:
                 depths[entry.name, request.version or max(entry.sources, key=int)] += 1

@@ -22,7 +22,7 @@ class Catalog:
         self._sources = [(each, Path()) for each in sources]
         self._sources += [(each, base) for each in config.sources]
         self._overlays = {
-            name: Overlay(model, base, f"{config_path}: models.{name}")
+            name: Overlay(model, base, f"{config_path}: models.{name}", config_path)
             for name, model in config.models.items()
         }
 

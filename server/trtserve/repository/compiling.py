@@ -1,66 +1,66 @@
 """From a model's source and config to a compiled model. It needs no device."""
 
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
-from trtserve.backends.contract import Compiler, MakeRoom, ModelFile, Recipe
-from trtserve.backends.description import Description
-from trtserve.config.files import to_yaml
+from trtserve.backends.contract import Compiler, ModelFile
+from trtserve.config.files import dotted, locate, to_yaml
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError
 from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
-from trtserve.runtime.bounds import bound_profiles, suggest_profiles
-from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.compile import CompiledModel, check_file_type, compile_model
-from trtserve.runtime.ranges import adopt_profiles, name_axes, resolve_profiles
+from trtserve.runtime.bounds import suggest_profiles
+from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
+from trtserve.runtime.settling import as_served
 from trtserve.tensors import Signature
 
 
 def compile_source(
-    source: ModelSource,
-    config: ServerConfig,
-    compiler: Compiler,
-    cache: BuildCache,
-    make_room: MakeRoom,
+    source: ModelSource, runtime: Runtime, rejected: Collection[str] = ()
 ) -> CompiledModel:
-    file = _inspect(source, compiler)
+    file = _inspect(source, runtime.compiler)
     if isinstance(source.location, HubFile):
         for name in file.external_files:
             source.location.beside(name).fetch()
-
-    def apply_config(recipe: Recipe, prebuilt: Description | None) -> Recipe:
-        try:
-            signature = name_axes(recipe.signature, source.config)
-            if prebuilt:
-                profiles = adopt_profiles(prebuilt.ranges, source.config, config.strategy)
-            else:
-                profiles = resolve_profiles(signature, source.config, config.strategy)
-        except ConfigError as error:
-            raise error.within(source.config_origin) from None
-        if compiler.capabilities.needs_ranges:
-            profiles = bound_profiles(signature, profiles, config.device.batch_size)
-        return Recipe(replace(recipe.file, signature=signature), source.config, profiles)
-
     try:
-        return compile_model(compiler, cache, Recipe(file, source.config), apply_config, make_room)
+        with locating_faults(source):
+            return runtime.compile_model(file, source.config, rejected)
     except NeedsRangesError as error:
-        raise _with_advice(error, source, file.signature, config) from None
+        raise _with_advice(error, source, file, runtime.server) from None
 
 
-def read_signature(source: ModelSource, compiler: Compiler) -> Signature | None:
+def read_signature(
+    source: ModelSource, compiler: Compiler, config: ServerConfig
+) -> Signature | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
     file = _inspect(source, compiler)
-    return None if file.is_prebuilt else name_axes(file.signature, source.config)
+    with locating_faults(source):
+        return None if file.is_prebuilt else as_served(file, source.config, config).signature
+
+
+@contextmanager
+def locating_faults(source: ModelSource) -> Iterator[None]:
+    """Leads each fault in the model's config with its file and line."""
+    try:
+        yield
+    except ConfigError as error:
+        if not error.faults:
+            raise
+        lines = []
+        for keys, text in error.faults:
+            places = (locate(path, (*lead, *keys)) for path, lead in source.files_giving(keys[0]))
+            place = next(filter(None, places), f"{source.config_origin}: {dotted(keys)}")
+            lines.append(f"{place}: {text}")
+        raise type(error)("\n".join(lines)) from None
 
 
 def _with_advice(
-    error: NeedsRangesError, source: ModelSource, signature: Signature, config: ServerConfig
+    error: NeedsRangesError, source: ModelSource, file: ModelFile, config: ServerConfig
 ) -> NeedsRangesError:
-    signature = name_axes(signature, source.config)
-    profiles = resolve_profiles(signature, source.config, config.strategy)
+    served, rows = as_served(file, source.config, config), config.device.batch_size
     settings: dict[str, object] = {
         "profiles": suggest_profiles(
-            signature, source.config, profiles, config.device.batch_size, error.shape_tensors
+            served.signature, source.config, served.profiles, rows, error.shape_tensors
         )
     }
     where = source.config_path

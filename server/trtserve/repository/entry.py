@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from trtserve.errors import NotFoundError, TrtserveError, UnavailableError
 from trtserve.protocol.json_data import show
-from trtserve.repository.loader import Prepared
+from trtserve.repository.prepared import Prepared
 from trtserve.repository.sources import ModelSource
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.model import Model
@@ -17,6 +17,10 @@ from trtserve.scheduling.stats import ModelStats
 
 # A broken model under traffic would otherwise keep the loader busy, and evict others for nothing.
 RETRY_AFTER_FAILURE_S = 5.0
+
+
+# For each device that it is on, its versions.
+Copies = dict[Device, dict[str, Model]]
 
 
 class State(StrEnum):
@@ -29,18 +33,19 @@ class State(StrEnum):
 
 
 class Entry:
-    """Its versions load and unload together.
+    """Its versions and its replicas load and unload together.
 
     Only the loader's thread changes what is loaded, and it replaces each dict whole, so any thread
-    reads them. A model leaves `models` before it stops taking requests. The lock guards the
+    reads them. A model leaves `copies` before it stops taking requests. The lock guards the
     handover of waiting requests, and is taken before the device's.
     """
 
-    def __init__(self, name: str, device: Device, *, loads_on_demand: bool) -> None:
+    def __init__(self, name: str, *, loads_on_demand: bool) -> None:
         self.name = name
-        self.sources: dict[str, ModelSource] = {}  # these four are by version, the highest last
-        self.prepared: dict[str, Prepared] = {}
-        self.models: dict[str, Model] = {}
+        self.sources: dict[str, ModelSource] = {}  # by version, the highest last, like the rest
+        # By the device's name too: GPUs of one model share what is compiled and measured.
+        self.prepared: dict[tuple[str, str], Prepared] = {}
+        self.copies: Copies = {}
         self.stats: dict[str, ModelStats] = {}  # of former versions too
         self.state: State | None = None  # None: it has never been loaded
         self.reason = ""
@@ -48,15 +53,28 @@ class Entry:
         self.is_swapping = False
         self.is_unloading = False
         self.failed_at_s: float | None = None  # its last load, on the monotonic clock
-        self._device = device
         self._waiting: dict[Request, None] = {}
         self._has_told_loader = False
         self._lock = threading.Lock()
 
     @property
-    def model(self) -> Model | None:
-        """The highest version, if it is loaded."""
-        return next(reversed(self.models.values()), None)
+    def models(self) -> list[Model]:
+        """All that are loaded."""
+        return [model for versions in self.copies.values() for model in versions.values()]
+
+    def loaded(self, version: str | None) -> Model | None:
+        """Of that version, or the highest, the replica with the least work."""
+        best = None
+        for versions in self.copies.values():
+            model = next(reversed(versions.values())) if version is None else versions.get(version)
+            if best is None or (model and model.in_flight < best.in_flight):
+                best = model
+        return best
+
+    def any_prepared(self, version: str) -> Prepared | None:
+        """The one that serves, if it is loaded."""
+        names = [device.info.name for device in self.copies] + [name for name, _ in self.prepared]
+        return next(filter(None, (self.prepared.get((name, version)) for name in names)), None)
 
     @property
     def waiting(self) -> list[Request]:
@@ -93,7 +111,7 @@ class Entry:
 
     def require_loadable(self, version: str | None) -> None:
         """That it is loaded, or that a request may wait until it is."""
-        if self.models or self.is_swapping:
+        if self.copies or self.is_swapping:
             return
         if self.loads_on_demand:
             failed_at_s = self.failed_at_s
@@ -135,13 +153,15 @@ class Entry:
             if request in self._waiting:
                 del self._waiting[request]
                 return True
-            return request.model is not None and self._device.withdraw(request.model, request)
+            return request.model is not None and request.model.device.withdraw(
+                request.model, request
+            )
 
-    def publish(self, models: dict[str, Model]) -> None:
+    def publish(self, copies: Copies, sources: Sequence[ModelSource]) -> None:
         """The waiting requests go straight to the queues, so no eviction can come between."""
         with self._lock:
-            self.models, self.state, self.failed_at_s = models, State.READY, None
-            self.set_sources([self.prepared[version].source for version in models])
+            self.copies, self.state, self.failed_at_s = copies, State.READY, None
+            self.set_sources(sources)
             waiting, self._waiting = self._waiting, {}
             for request in waiting:
                 try:
@@ -153,8 +173,8 @@ class Entry:
 
     def unpublish(self) -> list[Model]:
         with self._lock:
-            models, self.models = self.models, {}
-        return list(models.values())
+            models, self.copies = self.models, {}
+        return models
 
     def fail_waiting(self, error: TrtserveError) -> None:
         with self._lock:
@@ -174,5 +194,5 @@ class Entry:
         return not has_told
 
     def _try_submit(self, request: Request, *, is_accepted: bool = False) -> bool:
-        model = self.model if request.version is None else self.models.get(request.version)
-        return model is not None and self._device.submit(model, request, is_accepted=is_accepted)
+        model = self.loaded(request.version)
+        return model is not None and model.device.submit(model, request, is_accepted=is_accepted)

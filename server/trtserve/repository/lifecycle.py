@@ -8,13 +8,14 @@ from contextlib import ExitStack, suppress
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import Span
-from trtserve.repository.entry import Entry, State
-from trtserve.repository.loader import Loader, Prepared
+from trtserve.repository.entry import Copies, Entry, State
+from trtserve.repository.loader import Loader
+from trtserve.repository.placement import attempts, devices_for
+from trtserve.repository.prepared import Prepared
 from trtserve.repository.room import Room, is_evictable, retire
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import Device
-from trtserve.scheduling.model import Model
 from trtserve.scheduling.replies import reply
 
 logger = logging.getLogger(__name__)
@@ -24,49 +25,52 @@ class Lifecycle:
     def __init__(
         self,
         config: ServerConfig,
-        device: Device,
+        devices: Sequence[Device],
         cache: BuildCache,
         entries: Callable[[], Iterable[Entry]],
     ) -> None:
         self._config = config
-        self._device = device
+        self._devices = devices
         self._cache = cache
         self._entries = entries
 
     def load(self, entry: Entry, sources: Sequence[ModelSource]) -> None:
         """Or swaps, if it is loaded and has changed. If that fails, the old copy serves on."""
-        old_prepared, was_loaded = entry.prepared, bool(entry.models)
-        is_same = list(entry.sources.values()) == list(sources)
-        if was_loaded and is_same and all(each.is_current() for each in old_prepared.values()):
+        old_devices, old_sources = list(entry.copies), list(entry.sources.values())
+        is_same = old_devices and old_sources == list(sources)
+        if is_same and all(each.is_current() for each in entry.prepared.values()):
             entry.reason = ""
             return
         if not entry.sources:
             entry.set_sources(sources)
-        entry.is_swapping = was_loaded
+        entry.is_swapping = bool(old_devices)
         try:
             self._load(entry, sources, is_demanded=False)
-        except TrtserveError as error:
-            if was_loaded and not entry.models:
+        except TrtserveError:
+            if old_devices and not entry.copies:
+                # From the build cache, since its source has been replaced.
                 with suppress(TrtserveError):  # the first failure is the one to report
-                    self._restore(entry)
-            self.record_failure(entry, error)
+                    self._bring_up(
+                        entry, old_sources, old_devices, len(old_devices), is_demanded=True
+                    )
             raise
         finally:
             entry.is_swapping = False
 
     def record_failure(self, entry: Entry, error: TrtserveError) -> None:
         if isinstance(error, DeviceLostError):
-            self._device.fail(error)
+            self._devices[0].fail(error)  # it ends the process, whichever it was
         entry.reason = str(error)
-        if not entry.models:
+        if not entry.copies:
             entry.state = State.UNAVAILABLE
 
     def serve_waiting(self, entry: Entry) -> None:
         """Requests wait because it isn't loaded, or because they didn't fit."""
         if not entry.attend():
             return
-        if entry.models:
-            self._publish(entry, entry.models)
+        sources = list(entry.sources.values())
+        if entry.copies:
+            self._publish(entry, entry.copies, sources)
             return
         try:
             entry.require_loadable(None)
@@ -74,7 +78,7 @@ class Lifecycle:
             entry.fail_waiting(error)
             return
         try:
-            self._load(entry, list(entry.sources.values()), is_demanded=True)
+            self._load(entry, sources, is_demanded=True)
         except TrtserveError as error:
             logger.error("model '%s' failed to load: %s", entry.name, error)
             self.record_failure(entry, error)
@@ -87,50 +91,48 @@ class Lifecycle:
             # An accepted request may wait for a load, and come back again for want of room.
             while True:
                 self.serve_waiting(entry)
-                for model in entry.models.values():
-                    self._device.drain(model)
+                for model in entry.models:
+                    model.device.drain(model)
                 if not entry.waiting:
                     break
-            entry.loads_on_demand = False
-            retire(entry, self._device, "unloaded")
+            entry.loads_on_demand, devices = False, list(entry.copies) or self._devices
+            retire(entry, "unloaded")
         finally:
             entry.is_unloading = False
-        self._device.trim()  # the pool may have grown for this model alone
+        for device in devices:
+            device.trim()  # the pool may have grown for this model alone
         logger.info("unloaded model '%s'", entry.name)
 
     def unload_idle(self, idle_ns: int) -> None:
-        since_ns, has_unloaded = time.monotonic_ns() - idle_ns, False
+        since_ns = time.monotonic_ns() - idle_ns
+        devices: set[Device] = set()
         for entry in self._entries():
-            models = entry.models.values()
-            is_idle = all(each.used_ns < since_ns and not each.in_flight for each in models)
-            if models and is_idle and is_evictable(entry):
-                retire(entry, self._device, "idle; its next request loads it")
+            is_idle = all(each.used_ns < since_ns and not each.in_flight for each in entry.models)
+            if entry.copies and is_idle and is_evictable(entry):
+                devices.update(entry.copies)
+                retire(entry, "idle; its next request loads it")
                 logger.info("unloaded model '%s', which was idle", entry.name)
-                has_unloaded = True
-        if has_unloaded:
-            self._device.trim()
+        for device in devices:
+            device.trim()
 
     def prepare(self, entry: Entry, source: ModelSource) -> Prepared:
         """Compiles it, without loading it."""
-        prepared = self._prepared(entry, source, self._loader(entry), is_demanded=True)
-        if not entry.models and entry.sources.get(source.version) == source:
-            entry.prepared = entry.prepared | {source.version: prepared}
+        (device, *_), _ = devices_for(source, self._devices)
+        with device.loading():
+            loader = self._loader(entry, device, is_last_resort=True)
+            prepared = _prepared(entry, source, loader, is_demanded=True)
+        if not entry.copies and entry.sources.get(source.version) == source:
+            entry.prepared = entry.prepared | {(device.info.name, source.version): prepared}
         return prepared
 
     def _load(self, entry: Entry, sources: Sequence[ModelSource], *, is_demanded: bool) -> None:
-        started_s, loader = time.monotonic(), self._loader(entry)
-        if not entry.models:
+        started_s = time.monotonic()
+        if not entry.copies:
             entry.state, entry.reason = State.LOADING, "it is still loading"
         entry.add_stats(sources)
         try:
-            prepared = {
-                each.version: self._prepared(entry, each, loader, is_demanded=is_demanded)
-                for each in sources
-            }
-            if is_demanded:
-                entry.prepared = prepared  # even if it doesn't fit now, its sizes will be known
-            # A caller waits, and its own run warms the model up.
-            self._bring_up(entry, prepared, loader, warms_up=not is_demanded)
+            devices, count = devices_for(sources[0], self._devices)
+            self._bring_up(entry, sources, devices, count, is_demanded=is_demanded)
         except TrtserveError:
             raise
         except Exception:
@@ -140,59 +142,96 @@ class Lifecycle:
             "loaded model '%s' in %.0f ms", entry.name, (time.monotonic() - started_s) * 1e3
         )
 
-    def _restore(self, entry: Entry) -> None:
-        """From the build cache, since its source has been replaced."""
-        self._bring_up(entry, entry.prepared, self._loader(entry), warms_up=False)
-
     def _bring_up(
-        self, entry: Entry, prepared: dict[str, Prepared], loader: Loader, *, warms_up: bool
+        self,
+        entry: Entry,
+        sources: Sequence[ModelSource],
+        devices: Sequence[Device],
+        count: int,
+        *,
+        is_demanded: bool,
     ) -> None:
-        models: dict[str, Model] = {}
+        """On `count` of the devices. If it is demanded, the caller's own run warms it up."""
+        copies: Copies = {}
+        prepared = dict(entry.prepared) if is_demanded else {}
+        refusals: dict[Device, OutOfMemoryError] = {}
         with ExitStack() as undo:
-            for version, each in prepared.items():
-                models[version] = loader.load(each, entry.stats[version], warms_up=warms_up)
-                undo.callback(models[version].close)
-            loader.admit(models.values())
+            for device, is_last_resort in attempts(devices, count, entry, self._entries):
+                if device in copies:
+                    continue
+                loader, name = self._loader(entry, device, is_last_resort), device.info.name
+                try:
+                    with device.loading():
+                        for each in sources:
+                            if is_demanded or (name, each.version) not in prepared:
+                                prepared[name, each.version] = _prepared(
+                                    entry, each, loader, is_demanded=is_demanded
+                                )
+                        if is_demanded:  # even if it doesn't fit now, its sizes will be known
+                            entry.prepared = dict(prepared)
+                        own = [prepared[name, each.version] for each in sources]
+                        copies[device] = loader.load_all(own, entry.stats, warms_up=not is_demanded)
+                except OutOfMemoryError as error:
+                    refusals[device] = error.with_traceback(None)
+                    continue
+                for model in copies[device].values():
+                    undo.callback(model.close)
+                if len(copies) == count:
+                    break
+            else:
+                raise _no_room(
+                    {key: each for key, each in refusals.items() if key not in copies}, devices
+                )
             undo.pop_all()
         old_models, entry.prepared, entry.reason = entry.models, prepared, ""
         entry.loads_on_demand = self._config.load == "on-demand"
-        for model in models.values():
-            model.stats.loads += 1
+        for each in sources:
+            entry.stats[each.version].loads += 1
         if old_models:
-            entry.publish(models)
-            for model in old_models.values():
-                self._device.retire(model)
+            entry.publish(copies, sources)
+            for model in old_models:
+                model.device.retire(model)
         else:
-            self._publish(entry, models)
+            self._publish(entry, copies, sources)
 
-    def _publish(self, entry: Entry, models: dict[str, Model]) -> None:
+    def _publish(self, entry: Entry, copies: Copies, sources: Sequence[ModelSource]) -> None:
         """First it makes room for the waiting requests that have been too large."""
-        room = Room(self._device, self._entries, entry)
         for request in entry.waiting:
-            if request.needed_bytes:
-                try:
+            if not request.needed_bytes:
+                continue
+            try:
+                for device in copies:
+                    room = Room(device, self._entries, entry)
                     room.make("this request", request.needed_bytes, Span.RUN)
-                except OutOfMemoryError as error:
-                    if entry.withdraw(request):
-                        reply([request], [error.with_traceback(None)])
-                else:
-                    for model in models.values():
-                        model.wanted_run_bytes = max(model.wanted_run_bytes, request.needed_bytes)
-        entry.publish(models)
+            except OutOfMemoryError as error:
+                if entry.withdraw(request):
+                    reply([request], [error.with_traceback(None)])
+            else:
+                for model in (each for versions in copies.values() for each in versions.values()):
+                    model.wanted_run_bytes = max(model.wanted_run_bytes, request.needed_bytes)
+        entry.publish(copies, sources)
 
-    def _loader(self, entry: Entry) -> Loader:
+    def _loader(self, entry: Entry, device: Device, is_last_resort: bool) -> Loader:
         # An old copy makes way only if it can be brought back.
         may_go = entry.is_swapping and all(each.is_loadable() for each in entry.prepared.values())
-        room = Room(self._device, self._entries, entry, is_swap=may_go)
-        return Loader(self._config, self._device, self._cache, room)
+        room = Room(device, self._entries, entry, is_swap=may_go, is_last_resort=is_last_resort)
+        return Loader(self._config, device, self._cache, room)
 
-    @staticmethod
-    def _prepared(
-        entry: Entry, source: ModelSource, loader: Loader, *, is_demanded: bool
-    ) -> Prepared:
-        """An evicted model comes back as it was: only a load call looks for changes."""
-        known = entry.prepared.get(source.version)
-        is_usable = Prepared.is_loadable if is_demanded else Prepared.is_current
-        if known and known.source == source and is_usable(known):
-            return known
-        return loader.prepare(source)
+
+def _prepared(entry: Entry, source: ModelSource, loader: Loader, *, is_demanded: bool) -> Prepared:
+    """An evicted model comes back as it was: only a load call looks for changes."""
+    known = entry.prepared.get((loader.device.info.name, source.version))
+    is_usable = Prepared.is_loadable if is_demanded else Prepared.is_current
+    if known and known.source == source and is_usable(known):
+        return known
+    return loader.prepare(source)
+
+
+def _no_room(
+    refusals: dict[Device, OutOfMemoryError], devices: Sequence[Device]
+) -> OutOfMemoryError:
+    if len(devices) == 1:
+        return refusals[devices[0]]
+    return OutOfMemoryError(
+        "\n".join(f"on {key.info.id}, {each}" for key, each in refusals.items())
+    )

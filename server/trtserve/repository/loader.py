@@ -1,9 +1,8 @@
 """Takes one model from its source to serving: compile, load, measure, admit, create contexts."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -11,12 +10,17 @@ from trtserve.backends.contract import Recipe
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Reserve, Span
-from trtserve.repository.compiling import compile_source
+from trtserve.memory.pool import pool_refusal
+from trtserve.repository.compiling import compile_source, locating_faults
+from trtserve.repository.prepared import Prepared, stamps
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.compile import CompiledModel
-from trtserve.runtime.load import LoadedEngine, load_engine, measure, warm_up
+from trtserve.runtime.compile import Runtime
+from trtserve.runtime.first_run import FirstRunCheck
+from trtserve.runtime.load import LoadedEngine, load_engine, measure
 from trtserve.runtime.measured import Measured, measured_path, read_measured, write_measured
+from trtserve.runtime.samples import read_samples
+from trtserve.runtime.warm_up import warm_up
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.footprint import Footprint, work_out_footprint
 from trtserve.scheduling.model import Model
@@ -27,34 +31,6 @@ logger = logging.getLogger(__name__)
 
 # A build can take minutes, and the models that have loaded must have room to run meanwhile.
 _BUILD_SHARE_OF_FREE = 0.75
-
-Stamps = dict[Path, tuple[int, ...] | None]  # they change when a file does
-
-
-@dataclass(eq=False)
-class Prepared:
-    """All that loading a model again needs, so that its files aren't read and hashed again."""
-
-    source: ModelSource
-    compiled: CompiledModel
-    source_stamps: Stamps
-    compiled_stamps: Stamps
-    measured: Measured | None
-
-    def is_loadable(self) -> bool:
-        return _stamps(self.compiled_stamps) == self.compiled_stamps
-
-    def is_current(self) -> bool:
-        return self.is_loadable() and _stamps(self.source_stamps) == self.source_stamps
-
-
-def _stamps(paths: Iterable[Path]) -> Stamps:
-    stamps: Stamps = dict.fromkeys(paths)
-    for path in stamps:
-        with suppress(OSError):
-            status = path.stat()
-            stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return stamps
 
 
 class RoomMaker(Protocol):
@@ -72,73 +48,120 @@ class Loader:
         self, config: ServerConfig, device: Device, cache: BuildCache, room: RoomMaker
     ) -> None:
         self._config = config
-        self._device = device
+        self.device = device
         self._ledger = device.budget.ledger
         self._cache = cache
         self._room = room
 
     def prepare(self, source: ModelSource) -> Prepared:
+        """What `adaptive` chooses on the CPU may fail on the device, so that is tried here."""
         logger.info("reading model '%s' from %s", source.name, source.location)
-        # Taken first: if the file is replaced meanwhile, the next load must see a change.
-        early = _stamps([source.location] if isinstance(source.location, Path) else [])
-        backend = self._device.backend
-        compiled = compile_source(source, self._config, backend, self._cache, self._room_to_build)
-        return Prepared(
-            source,
-            compiled,
-            _stamps(compiled.recipe.file.paths) | early,
-            _stamps(compiled.paths),
-            read_measured(self._measured_path(compiled)),
-        )
+        rejected: list[str] = []
+        while True:
+            prepared = self._compile(source, rejected)
+            config, precision = prepared.compiled.recipe.config, prepared.compiled.precision
+            if config.precision != "adaptive" or precision == "native":
+                return prepared
+            deviation = self._measured(prepared).deviation
+            assert deviation is not None
+            if deviation.is_within(config.tolerance):
+                return prepared
+            logger.info(
+                "model '%s': not %s after all: on %s, %s",
+                source.name,
+                precision,
+                self.device.info.id,
+                deviation.detail,
+            )
+            rejected.append(precision)
 
     def measure(self, prepared: Prepared) -> Measured:
         """If its sizes aren't known yet, it is loaded for that and let go."""
-        if prepared.measured:
-            return prepared.measured
-        loaded = self.load_engine(prepared)
-        with closing(loaded.engine):
-            return self._measure(prepared, loaded)
+        measured = self._measured(prepared)
+        self._require_accuracy(prepared)
+        return measured
 
     def load_engine(self, prepared: Prepared) -> LoadedEngine:
-        backend, reserve = self._device.backend, self._room.reserve
-        return load_engine(backend, prepared.compiled, prepared.measured, self._ledger, reserve)
+        return load_engine(
+            self.device.backend,
+            prepared.compiled,
+            prepared.measured,
+            prepared.first_run,
+            self._ledger,
+            self._room.reserve,
+        )
 
     def footprint(self, measured: Measured, recipe: Recipe) -> Footprint:
-        lane_count, capabilities = self._device.info.lane_count, self._device.backend.capabilities
+        lane_count, capabilities = self.device.info.lane_count, self.device.backend.capabilities
         return work_out_footprint(
             measured,
             recipe.profiles,
             recipe.config.contexts or lane_count,
             lane_count,
             switch_holds_both=capabilities.switch_holds_both,
+            frees_leases=recipe.config.options.force_dynamic_alloc,
         )
 
-    def load(self, prepared: Prepared, stats: ModelStats, *, warms_up: bool) -> Model:
+    def load_all(
+        self, versions: Sequence[Prepared], stats: Mapping[str, ModelStats], *, warms_up: bool
+    ) -> dict[str, Model]:
+        models: dict[str, Model] = {}
+        with ExitStack() as undo:
+            for each in versions:
+                version = each.source.version
+                models[version] = self._load(each, stats[version], warms_up=warms_up)
+                undo.callback(models[version].close)
+            self._admit(models.values())
+            undo.pop_all()
+        for each, model in zip(versions, models.values(), strict=True):
+            if each.compiled.recipe.config.options.fake_next_exec:
+                self.device.provide(model.footprint.lease_bytes, model.footprint.io_bytes)
+        return models
+
+    def _compile(self, source: ModelSource, rejected: Collection[str]) -> Prepared:
+        # Taken first: if the file is replaced meanwhile, the next load must see a change.
+        early = stamps([source.location] if isinstance(source.location, Path) else [])
+        runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)
+        compiled = compile_source(source, runtime, rejected)
+        is_checked = compiled.recipe.config.options.var_sanity_check_first_run
+        path = measured_path(compiled, self.device.info, self._config.device.batch_size)
+        return Prepared(
+            source,
+            compiled,
+            stamps(compiled.source_paths) | early,
+            stamps(compiled.paths),
+            FirstRunCheck(source.name, compiled.recipe.signature, is_due=is_checked),
+            path,
+            read_measured(path),
+        )
+
+    def _load(self, prepared: Prepared, stats: ModelStats, *, warms_up: bool) -> Model:
         source, recipe, measured = prepared.source, prepared.compiled.recipe, prepared.measured
-        if measured:  # so that nothing is evicted for a model that can't fit
+        if measured:  # so that nothing is evicted for a model that can't serve
+            self._require_accuracy(prepared)
             self._make_room(self.footprint(measured, recipe), with_weights=True)
         loaded = self.load_engine(prepared)
         with ExitStack() as undo:
             undo.callback(loaded.engine.close)
-            shows_warnings = warms_up or measured is None
+            shows_findings = warms_up or measured is None
             if measured is None:
                 measured = self._measure(prepared, loaded)
-            elif warms_up:
+                self._require_accuracy(prepared)
+            elif warms_up and not recipe.config.options.fake_next_exec:
                 with loaded.trials(self._ledger, self._room.reserve) as trials:
-                    warm_up(loaded, trials)
-            if shows_warnings:
-                for warning in measured.warnings:
-                    logger.warning("model '%s': %s", source.name, warning)
+                    warm_up(recipe, loaded.needs, read_samples(recipe), trials)
+            if shows_findings:
+                _log_findings(prepared, measured)
             footprint = self.footprint(measured, recipe)
             self._make_room(footprint, with_weights=False)
             model = Model(
                 source.name,
                 source.version,
+                self.device,
                 loaded,
                 measured.batching,
                 footprint,
                 self._config.device.batch_size,
-                source.config.contexts or self._device.info.lane_count,
                 stats,
             )
             undo.pop_all()
@@ -149,7 +172,7 @@ class Loader:
         self._ledger.restart_marks([model.account, *model.profile_accounts])
         return model
 
-    def admit(self, models: Collection[Model]) -> None:
+    def _admit(self, models: Collection[Model]) -> None:
         """The last word, on what they really hold."""
         run_bytes = max(model.footprint.run_bytes for model in models)
         due_bytes = sum(
@@ -158,7 +181,15 @@ class Loader:
         )
         self._room.make("serving it", due_bytes, Span.KEPT, run_bytes)
 
+    def _require_accuracy(self, prepared: Prepared) -> None:
+        if check := prepared.check:
+            compiled = prepared.compiled
+            with locating_faults(prepared.source):
+                check.require(compiled.precision, compiled.recipe.config, self.device.info.id)
+
     def _make_room(self, footprint: Footprint, *, with_weights: bool) -> None:
+        if footprint.lease_bytes > (limit_bytes := self.device.dispatcher.pool.limit_bytes):
+            raise pool_refusal("its largest run", footprint.lease_bytes, limit_bytes)
         purpose = f"holding {format_size(footprint.contexts_bytes)} of contexts"
         size_bytes = footprint.contexts_bytes
         if with_weights:
@@ -166,20 +197,24 @@ class Loader:
             size_bytes += footprint.weights_bytes
         self._room.make(purpose, size_bytes, Span.KEPT, footprint.run_bytes)
 
-    def _measure(self, prepared: Prepared, loaded: LoadedEngine) -> Measured:
-        capabilities, batch_size = self._device.backend.capabilities, self._config.device.batch_size
-        with loaded.trials(self._ledger, self._room.reserve) as trials:
-            measured = prepared.measured = measure(loaded, capabilities, batch_size, trials)
-        if not trials.was_cut_short:
-            write_measured(self._measured_path(prepared.compiled), measured)
-        return measured
+    def _measured(self, prepared: Prepared) -> Measured:
+        if prepared.measured:
+            return prepared.measured
+        loaded = self.load_engine(prepared)
+        with closing(loaded.engine):
+            return self._measure(prepared, loaded)
 
-    def _measured_path(self, compiled: CompiledModel) -> Path:
-        return measured_path(compiled, self._device.info, self._config.device.batch_size)
+    def _measure(self, prepared: Prepared, loaded: LoadedEngine) -> Measured:
+        capabilities, batch_size = self.device.backend.capabilities, self._config.device.batch_size
+        with loaded.trials(self._ledger, self._room.reserve) as trials:
+            prepared.measured = measure(loaded, prepared.compiled, capabilities, batch_size, trials)
+        if not trials.was_cut_short:
+            write_measured(prepared.measured_path, prepared.measured)
+        return prepared.measured
 
     @contextmanager
     def _room_to_build(self, least_bytes: int, takes_more: bool) -> Iterator[int]:
-        wanted_bytes = int(self._device.room_bytes() * _BUILD_SHARE_OF_FREE) if takes_more else 0
+        wanted_bytes = int(self.device.room_bytes() * _BUILD_SHARE_OF_FREE) if takes_more else 0
         span = Span.LONG_BUILD if takes_more else Span.BUILD
         try:
             reservation = self._room.reserve(
@@ -189,3 +224,18 @@ class Loader:
             raise OutOfMemoryError(f"{error}. Or compile it first, with `trtserve build`") from None
         with reservation:
             yield reservation.left_bytes
+
+
+def _log_findings(prepared: Prepared, measured: Measured) -> None:
+    name = prepared.source.name
+    for warning in measured.warnings:
+        logger.warning("model '%s': %s", name, warning)
+    if (check := prepared.check) and check.deviation:
+        logger.log(
+            logging.INFO if check.sample_count else logging.WARNING,
+            "model '%s': in %s precision, checked on %s, %s",
+            name,
+            prepared.compiled.precision,
+            check.inputs,
+            check.deviation.detail,
+        )

@@ -4,12 +4,15 @@ The metrics and the start-up summary are drawn from it too. A figure that can't 
 and absent on the wire.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trtserve.memory.ledger import Account, Figures, Kind, Statement
 from trtserve.profiles import Strategy
+from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.repository.room import is_evictable
+from trtserve.scheduling.device import Device
 from trtserve.scheduling.dispatcher import Growth
 from trtserve.scheduling.model import Model
 
@@ -60,11 +63,19 @@ class MemoryReport:
 
 def memory_report(repository: Repository) -> MemoryReport:
     """Any thread may call it."""
-    device, dispatcher = repository.device, repository.device.dispatcher
-    ledger = device.budget.ledger
-    loaded = [
-        (model, entry) for entry in repository.entries.values() for model in entry.models.values()
-    ]
+    report = MemoryReport(schema_version=1, devices=[], models=[])
+    for device in repository.devices:
+        whole, models = _device_memory(device, repository.entries.values())
+        report.devices.append(whole)
+        report.models.extend(models)
+    return report
+
+
+def _device_memory(
+    device: Device, entries: Iterable[Entry]
+) -> tuple[DeviceMemory, list[ModelMemory]]:
+    ledger, dispatcher = device.budget.ledger, device.dispatcher
+    loaded = [(each, entry) for entry in entries for each in entry.copies.get(device, {}).values()]
     models = [model for model, _ in loaded]
     accounts = [ledger.device, dispatcher.pool.account, dispatcher.buffers.account]
     for model in models:
@@ -93,22 +104,16 @@ def memory_report(repository: Repository) -> MemoryReport:
         by_kind=whole.by_kind,
         pool_grown_by=dispatcher.pool_grown_by,
     )
-    return MemoryReport(
-        schema_version=1,
-        devices=[device_memory],
-        models=[_model_memory(each, device.info.id, statements) for each in models],
-    )
+    return device_memory, [_model_memory(each, statements) for each in models]
 
 
-def _model_memory(
-    model: Model, device_id: str, statements: dict[Account, Statement]
-) -> ModelMemory:
+def _model_memory(model: Model, statements: dict[Account, Statement]) -> ModelMemory:
     statement = statements[model.account]
     return ModelMemory(
         **vars(statement.figures),
         model=model.name,
         version=model.version,
-        device=device_id,
+        device=model.device.info.id,
         weights_bytes=statement.by_kind[Kind.WEIGHTS],
         by_kind=statement.by_kind,
         pinned=model.pinned,

@@ -13,14 +13,17 @@ from trtserve.memory.budget import whole_pages
 from trtserve.profiles import Strategy
 from trtserve.repository.entry import Entry
 from trtserve.repository.forecast import Planned, Totals, add_up
-from trtserve.repository.loader import Loader, Prepared
+from trtserve.repository.loader import Loader
+from trtserve.repository.placement import devices_for
+from trtserve.repository.prepared import Prepared
 from trtserve.repository.room import Room
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime import made_up
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.load import run_made_up
-from trtserve.scheduling.device import Device
+from trtserve.runtime.samples import read_samples
+from trtserve.runtime.warm_up import run_made_up
+from trtserve.scheduling.device import Device, limits_bytes, open_devices
 from trtserve.scheduling.footprint import Footprint
 
 
@@ -39,6 +42,8 @@ class ProfilePlan:
 class ModelPlan:
     model: str
     version: str
+    device: str
+    precision: str
     pinned: bool
     weights_bytes: int
     contexts_bytes: int
@@ -56,6 +61,8 @@ class Plan:
     budget_bytes: int
     total_bytes: int  # the most that the ledger can reach
     least_bytes: int
+    pool_limit_bytes: int
+    least_pool_bytes: int  # the largest lease
     unconstrained_bytes: int
     is_bounded: bool  # False: an open-ended profile can take more than these figures say
     by_strategy: dict[Strategy, int]
@@ -63,21 +70,31 @@ class Plan:
     models: list[ModelPlan]
 
 
-def make_plan(sources: Sequence[ModelSource], config: ServerConfig, backend: Backend) -> Plan:
-    gauges = backend.gauges()
-    budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
-    # It measures in all that the device has, so that it can say by how much a model is too large.
-    roomy = config.model_copy(update={"memory_budget": None})
-    device = Device(backend, roomy)
-    with closing(device), closing(BuildCache(config.cache_dir)) as cache, device.loading():
-        room = Room(device, list, Entry("", device, loads_on_demand=False))
-        loader = Loader(roomy, device, cache, room)
-        models = []
-        for source in sources:
-            with _naming(source):
-                models.append(loader.prepare(source))
-                loader.measure(models[-1])
-        return _Planner(models, config, budget_bytes, loader, device, room).plan()
+def make_plans(
+    sources: Sequence[ModelSource], config: ServerConfig, backends: Sequence[Backend]
+) -> list[Plan]:
+    """One for each device that gets a model, placed as `serve` would place them at start-up."""
+    limits = [limits_bytes(backend, config) for backend in backends]
+    # It measures in all that a device has, so that it can say by how much a model is too large.
+    settings = config.device.model_copy(update={"memory_pool_size": None})
+    roomy = config.model_copy(update={"memory_budget": None, "device": settings})
+    with open_devices(backends, roomy) as devices, closing(BuildCache(config.cache_dir)) as cache:
+        planners = {}
+        for device, limit in zip(devices, limits, strict=True):
+            room = Room(device, list, Entry("", loads_on_demand=False))
+            loader = Loader(roomy, device, cache, room)
+            planners[device] = _Planner([], config, *limit, loader, device, room)
+        for _, group in groupby(sources, key=lambda source: source.name):
+            versions = list(group)
+            with _naming(versions[0]):
+                suited, count = devices_for(versions[0], devices)
+                # On demand, any model may come to any of them.
+                count = len(suited) if config.load == "on-demand" else count
+                for place, device in enumerate(suited):
+                    if count:
+                        is_needed = len(suited) - place == count
+                        count -= planners[device].add(versions, even_if_full=is_needed)
+        return [planner.plan() for planner in planners.values() if planner.models]
 
 
 @contextmanager
@@ -93,9 +110,19 @@ class _Planner:
     models: list[Prepared]
     config: ServerConfig
     budget_bytes: int
+    pool_bytes: int
     loader: Loader
     device: Device
     room: Room
+
+    def add(self, versions: Sequence[ModelSource], *, even_if_full: bool) -> bool:
+        with self.device.loading():
+            for source in versions:
+                self.models.append(self.loader.prepare(source))
+                self.loader.measure(self.models[-1])
+        if not (is_added := even_if_full or self._fits()):
+            del self.models[-len(versions) :]
+        return is_added
 
     def plan(self) -> Plan:
         totals, info = self._totals(None), self.device.info
@@ -109,7 +136,7 @@ class _Planner:
             models.append(
                 self._model_plan(each, self._footprint(each, None), free_bytes - own_bytes)
             )
-        fits = totals.least_bytes <= self.budget_bytes
+        fits = self._fits()
         is_bounded = all(each.activation_bytes for model in models for each in model.profiles)
         total_bytes = max(totals.most_bytes, totals.least_bytes)
         if fits:
@@ -127,11 +154,19 @@ class _Planner:
             budget_bytes=self.budget_bytes,
             total_bytes=total_bytes,
             least_bytes=totals.least_bytes,
+            pool_limit_bytes=self.pool_bytes,
+            least_pool_bytes=totals.least_pool_bytes,
             unconstrained_bytes=totals.most_bytes,
             is_bounded=is_bounded,
             by_strategy={key: each.most_bytes for key, each in by_strategy.items()},
             least_by_strategy={key: each.least_bytes for key, each in by_strategy.items()},
             models=models,
+        )
+
+    def _fits(self) -> bool:
+        totals = self._totals(None)
+        return (
+            totals.least_bytes <= self.budget_bytes and totals.least_pool_bytes <= self.pool_bytes
         )
 
     def _planned(self, strategy: Strategy | None) -> dict[str, Planned]:
@@ -155,12 +190,13 @@ class _Planner:
         totals = add_up(
             list(self._planned(strategy).values()),
             self.device.info.lane_count,
+            self.pool_bytes if self.config.device.memory_pool_size else None,
             on_demand=self.config.load == "on-demand",
         )
         graph_states = [
             self.loader.measure(model).state_bytes
             for model, footprint in zip(self.models, footprints, strict=True)
-            if model.source.config.options.cuda_graphs and footprint.lease_bytes
+            if model.compiled.recipe.config.options.cuda_graphs and footprint.lease_bytes
         ]
         graphs_bytes = self.config.device.kernel_cache_size * max(graph_states, default=0)
         return totals._replace(most_bytes=totals.most_bytes + graphs_bytes)
@@ -178,8 +214,8 @@ class _Planner:
                     most_rows = best_rows = rows.stop - 1
                     # A context with a block of its own needs room only for inputs and outputs.
                     leases = profile.strategy is Strategy.USER_MANAGED
-                    if io_bytes + leases * sizes.at_max_bytes > free_bytes:
-                        with _naming(source):
+                    if not self._has_room(io_bytes, leases * sizes.at_max_bytes, free_bytes):
+                        with _naming(source), self.device.loading():
                             best_rows = self._most_rows_within(model, index, rows, free_bytes)
             profiles.append(
                 ProfilePlan(
@@ -194,11 +230,16 @@ class _Planner:
         return ModelPlan(
             source.name,
             source.version,
+            self.device.info.id,
+            model.compiled.precision,
             source.config.pinned,
             footprint.weights_bytes,
             footprint.contexts_bytes,
             profiles,
         )
+
+    def _has_room(self, io_bytes: int, lease_bytes: int, free_bytes: int) -> bool:
+        return io_bytes + lease_bytes <= free_bytes and lease_bytes <= self.pool_bytes
 
     def _most_rows_within(self, model: Prepared, index: int, rows: range, free_bytes: int) -> int:
         """By real runs, with every other axis at its largest."""
@@ -207,18 +248,19 @@ class _Planner:
         recipe, loaded = model.compiled.recipe, self.loader.load_engine(model)
         profile = recipe.profiles[index]
         largest = made_up.shapes_at(recipe.signature.required_inputs, profile, "max")
-        ledger = self.device.budget.ledger
+        ledger, sample = self.device.budget.ledger, next(iter(read_samples(recipe)), None)
         with closing(loaded.engine), loaded.trials(ledger, self.room.reserve) as trials:
 
-            def run_bytes(count: int) -> int:
+            def is_too_large(count: int) -> bool:
                 shapes = {name: (count, *shape[1:]) for name, shape in largest.items()}
                 try:
-                    run_made_up(recipe, trials, index, shapes)
+                    run_made_up(recipe, trials, index, shapes, sample)
                 except InvalidRequestError:
-                    return free_bytes + 1
+                    return True
                 need, _ = loaded.needs.expect(index, tuple(shapes.items()), Need())
                 leases = profile.strategy is Strategy.USER_MANAGED
-                return whole_pages(need.io_bytes) + leases * need.block_bytes
+                io_bytes = whole_pages(need.io_bytes)
+                return not self._has_room(io_bytes, leases * need.block_bytes, free_bytes)
 
-            fitting = bisect_right(rows, free_bytes, key=run_bytes)
+            fitting = bisect_right(rows, False, key=is_too_large)
         return rows[fitting - 1] if fitting else 0

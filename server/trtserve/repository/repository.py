@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import groupby
 
+from trtserve.backends.contract import Backend
 from trtserve.config.server import ServerConfig
 from trtserve.errors import NotFoundError, QueueTimeoutError, TrtserveError
 from trtserve.protocol.json_data import show
@@ -15,6 +16,7 @@ from trtserve.repository.catalog import Catalog
 from trtserve.repository.compiling import read_signature
 from trtserve.repository.entry import Entry
 from trtserve.repository.lifecycle import Lifecycle
+from trtserve.repository.placement import compilers_for
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.worker import Worker
 from trtserve.runtime.cache import BuildCache
@@ -40,29 +42,27 @@ class Repository:
         self,
         sources: Sequence[ModelSource],
         config: ServerConfig,
-        device: Device,
+        devices: Sequence[Device],
         catalog: Catalog | None = None,
     ) -> None:
         """Without a catalog, nothing is looked for again."""
-        self.device = device
+        self.devices = devices
         self.entries: dict[str, Entry] = {}
         self.unknown_stats = ModelStats()  # requests for names and versions that aren't here
         self.is_ready = config.load != "all"
-        self._config = config
+        self.config = config
         self._catalog = catalog
         for name, versions in groupby(sources, key=lambda source: source.name):
             self.entries[name] = self._new_entry(name)
             self.entries[name].set_sources(list(versions))
         self._cache = BuildCache(config.cache_dir)
-        self._lifecycle = Lifecycle(config, device, self._cache, lambda: self.entries.values())
-        idle_ns, (least_s, most_s) = config.idle_timeout_ns, _IDLE_CHECK_LIMITS_S
+        self._lifecycle = Lifecycle(config, devices, self._cache, lambda: self.entries.values())
+        timeouts_ns = config.idle_timeout_ns, config.device.pool_idle_timeout_ns
+        idle_ns, (least_s, most_s) = min(filter(None, timeouts_ns), default=0), _IDLE_CHECK_LIMITS_S
         period_s = min(max(idle_ns / 1e9 / _IDLE_CHECKS_PER_TIMEOUT, least_s), most_s)
-        self._worker = Worker(
-            device.loading,
-            partial(self._lifecycle.unload_idle, idle_ns),
-            period_s if idle_ns else None,
-        )
-        device.take_refused = self._take_refused
+        self._worker = Worker(self._give_back_idle, period_s if idle_ns else None)
+        for device in devices:
+            device.take_refused = self._take_refused
 
     @property
     def is_loading(self) -> bool:
@@ -100,11 +100,17 @@ class Repository:
             request.reply.add_done_callback(lambda _: timer.cancel())
         return request
 
+    def backend_for(self, source: ModelSource) -> Backend:
+        """The first of those that could serve it."""
+        return compilers_for(source, [device.backend for device in self.devices])[0]
+
     async def signature(self, entry: Entry, source: ModelSource) -> Signature:
         """Of a model that needn't be loaded."""
-        if prepared := entry.prepared.get(source.version):
+        if prepared := entry.any_prepared(source.version):
             return prepared.compiled.recipe.signature
-        if signature := await asyncio.to_thread(read_signature, source, self.device.backend):
+        if signature := await asyncio.to_thread(
+            read_signature, source, self.backend_for(source), self.config
+        ):
             return signature
         task = self._worker.submit(partial(self._lifecycle.prepare, entry, source))
         return (await asyncio.wrap_future(task)).compiled.recipe.signature
@@ -122,26 +128,33 @@ class Repository:
         return self._worker.submit(lambda: self._lifecycle.unload(self._known(name)))
 
     def close(self) -> None:
-        """Before the device, whose lanes finish the accepted work."""
+        """Before the devices, whose lanes finish the accepted work."""
         self._worker.close()
-        with self.device.loading():
-            for entry in self.entries.values():
-                for model in entry.unpublish():
-                    self.device.retire(model)
+        for entry in self.entries.values():
+            for model in entry.unpublish():
+                model.device.retire(model)
         self._cache.close()
 
     def _new_entry(self, name: str) -> Entry:
-        entry = Entry(name, self.device, loads_on_demand=self._config.load == "on-demand")
+        entry = Entry(name, loads_on_demand=self.config.load == "on-demand")
         entry.reason = "it is still loading" if not self.is_ready else ""
         return entry
 
     def _load_all(self) -> None:
-        for name, entry in self.entries.items() if self._config.load == "all" else ():
+        for name, entry in self.entries.items() if self.config.load == "all" else ():
             try:
                 self._lifecycle.load(entry, list(entry.sources.values()))
             except TrtserveError as error:
+                self._lifecycle.record_failure(entry, error)
                 raise error.within(f"model '{name}'") from None
         self.is_ready = True
+
+    def _give_back_idle(self) -> None:
+        if idle_ns := self.config.idle_timeout_ns:
+            self._lifecycle.unload_idle(idle_ns)
+        if idle_ns := self.config.device.pool_idle_timeout_ns:
+            for device in self.devices:
+                device.trim_if_idle(idle_ns)
 
     def _known(self, name: str) -> Entry:
         if name not in self.entries and self._catalog and name in self._catalog.names():
@@ -166,8 +179,11 @@ class Repository:
     def _take_refused(self, request: Request) -> bool:
         """On a lane's thread. An eviction, or the end of a swap, may yet make room for it."""
         assert request.model is not None
-        may_get_room = self._config.load == "on-demand" or (self.is_loading and self.is_ready)
-        if not may_get_room or request.needed_bytes > self.device.budget.limit_bytes:
+        may_get_room = self.config.load == "on-demand" or (self.is_loading and self.is_ready)
+        # It names no bytes if it is too large for the pool, which no eviction mends.
+        if not (
+            may_get_room and 0 < request.needed_bytes <= request.model.device.budget.limit_bytes
+        ):
             return False
         entry = self.entries[request.model.name]
         if entry.take_back(request):

@@ -14,14 +14,14 @@ logger = logging.getLogger(__name__)
 
 def is_evictable(entry: Entry) -> bool:
     """Only a model that a request can bring back."""
-    return entry.loads_on_demand and not any(each.pinned for each in entry.models.values())
+    return entry.loads_on_demand and not any(each.config.pinned for each in entry.sources.values())
 
 
-def retire(entry: Entry, device: Device, reason: str) -> None:
+def retire(entry: Entry, reason: str) -> None:
     """Returns when its accepted work has ended and its memory is back."""
     entry.state, entry.reason = State.UNLOADING, reason
     for model in entry.unpublish():
-        device.retire(model)
+        model.device.retire(model)
     entry.state = State.UNAVAILABLE
 
 
@@ -35,18 +35,21 @@ class Room:
         entry: Entry,
         *,
         is_swap: bool = False,
+        is_last_resort: bool = True,
     ) -> None:
+        """Only a last resort evicts, and only its refusals count as such."""
+        self._is_last_resort = is_last_resort
         self._device = device
         self._entries = entries
         self._entry = entry
-        self._replaced = entry.name if is_swap else None
+        self._replaced = entry.name if is_swap and is_last_resort else None
 
     def make(self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0) -> int:
         """Returns how much more there is. If evicting can't help, nothing is evicted."""
         if span is Span.RUN and (more_bytes := self._device.room_bytes() - size_bytes) >= 0:
             return more_bytes
         while True:
-            loaded = {each.name: each for each in self._entries() if each.models}
+            loaded = {each.name: each for each in self._entries() if self._device in each.copies}
             room_bytes, residents = self._survey(loaded.values())
             victims, needed_bytes, free_bytes = choose_victims(
                 residents,
@@ -59,7 +62,10 @@ class Room:
             if victims is None:
                 if needed_bytes > size_bytes:
                     purpose += ", with room left for the largest run of any model,"
-                raise self._device.refuse(purpose, needed_bytes, free_bytes)
+                refuse = (
+                    self._device.refuse if self._is_last_resort else self._device.budget.refusal
+                )
+                raise refuse(purpose, needed_bytes, free_bytes)
             if not victims:
                 return free_bytes - needed_bytes
             for name in victims:
@@ -78,12 +84,13 @@ class Room:
 
     def _survey(self, loaded: Collection[Entry]) -> tuple[int, list[Resident]]:
         """A model counts with all that it was admitted with, even what it doesn't hold just now."""
+        here = {entry: entry.copies[self._device].values() for entry in loaded}
         with self._device.still() as holdings:
             room_bytes, yielding = holdings.room_bytes(), holdings.yielding_bytes_by_model()
             held = {
                 model: model.account.kept_committed.now - yielding[model]
-                for entry in loaded
-                for model in entry.models.values()
+                for models in here.values()
+                for model in models
             }
         due = {model: max(model.footprint.kept_bytes, size) for model, size in held.items()}
         residents = [
@@ -94,18 +101,17 @@ class Room:
                 max(model.wanted_run_bytes for model in models),
                 any(model.in_flight for model in models),
                 max(model.used_ns for model in models),
-                is_evictable(entry) and entry is not self._entry,
+                self._is_last_resort and is_evictable(entry) and entry is not self._entry,
             )
-            for entry in loaded
-            if (models := entry.models.values())
+            for entry, models in here.items()
         ]
         return room_bytes - sum(due.values()) + sum(held.values()), residents
 
     def _evict(self, victim: Entry) -> None:
         if victim is self._entry:
             logger.info("model '%s': two copies don't fit, so the old one goes first", victim.name)
-            return retire(victim, self._device, "it is being reloaded")
+            return retire(victim, "it is being reloaded")
         logger.info("evicting model '%s', to make room for '%s'", victim.name, self._entry.name)
-        for model in victim.models.values():
-            model.stats.evictions += 1
-        return retire(victim, self._device, "evicted; its next request loads it")
+        for version in victim.sources:
+            victim.stats[version].evictions += 1
+        return retire(victim, "evicted; its next request loads it")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from trtserve.config.document import KeyPath
 from trtserve.config.files import read_settings
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError
@@ -28,6 +29,15 @@ class ModelSource:
     config: ModelConfig
     config_origin: str  # where its keys were written, for messages
     config_path: Path | None = None  # where `profiles` would count. None: in the server config
+    own_config_path: Path | None = None  # in its folder
+    overlay: "Overlay | None" = None
+
+    def files_giving(self, key: int | str) -> list[tuple[Path, KeyPath]]:
+        """Where a top-level key of its config is written, and the keys that lead there."""
+        overlay = self.overlay
+        if overlay and overlay.path and key in overlay.config.model_fields_set:
+            return [(overlay.path, ("models", self.name))]
+        return [(self.own_config_path, ())] if self.own_config_path else []
 
 
 class Place(NamedTuple):
@@ -43,11 +53,11 @@ class Overlay(NamedTuple):
     config: ModelConfig
     base: Path
     origin: str
+    path: Path | None
 
 
-def first_for_cpu(sources: Sequence[ModelSource]) -> str | None:
-    """The name of a model whose config asks for the CPU."""
-    return next((each.name for each in sources if each.config.device == "cpu"), None)
+def any_for_cpu(sources: Sequence[ModelSource]) -> bool:
+    return any(each.config.device == "cpu" for each in sources)
 
 
 def find(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
@@ -70,7 +80,7 @@ def read(name: str, place: Place | None, overlay: Overlay | None) -> list[ModelS
         if config.source:
             location = _source_key(config.source, folder, origin)
     if overlay:
-        own = _with_plugins_found(overlay.config, overlay.base)
+        own = _with_paths_found(overlay.config, overlay.base)
         config = config.under(own)
         origin = f"{overlay.origin}, over {origin}" if place else overlay.origin
 
@@ -79,12 +89,18 @@ def read(name: str, place: Place | None, overlay: Overlay | None) -> list[ModelS
         versions = {"1": folder} if folder else {"1": Path()}
     if overlay and overlay.config.source:
         location = _source_key(overlay.config.source, overlay.base, overlay.origin)
-    config_path = None
-    if folder and not (overlay and overlay.config.profiles):
-        config_path = next(iter(_config_paths(folder)), folder / CONFIG_NAMES[0])
+    own_path = next(iter(_config_paths(folder)), folder / CONFIG_NAMES[0]) if folder else None
+    config_path = None if overlay and overlay.config.profiles else own_path
     return [
         ModelSource(
-            name, version, location or _model_file(versions[version]), config, origin, config_path
+            name,
+            version,
+            location or _model_file(versions[version]),
+            config,
+            origin,
+            config_path,
+            own_path,
+            overlay,
         )
         for version in _select(list(versions), config, origin)
     ]
@@ -178,13 +194,20 @@ def _folder_config(folder: Path) -> tuple[ModelConfig, str]:
         logger.warning("%s is not read: only config.yaml is", folder / "config.pbtxt")
     config = read_settings(paths[0], ModelConfig) if paths else ModelConfig()
     origin = str(paths[0] if paths else folder)
-    return _with_plugins_found(config, folder), origin
+    return _with_paths_found(config, folder), origin
 
 
-def _with_plugins_found(config: ModelConfig, base: Path) -> ModelConfig:
-    """One that is missing is left for the backend to report: on the CPU it doesn't matter."""
-    paths = tuple(_existing(str(given), base) or base / given for given in config.plugins)
-    return config.model_copy(update={"plugins": paths}) if paths else config
+def _with_paths_found(config: ModelConfig, base: Path) -> ModelConfig:
+    """One that is missing is left for its reader to report: on the CPU a plugin doesn't matter."""
+
+    def found(given: Path) -> Path:
+        return _existing(str(given), base) or base / given
+
+    if config.plugins:
+        config = config.model_copy(update={"plugins": tuple(map(found, config.plugins))})
+    return (
+        config.model_copy(update={"samples": found(config.samples)}) if config.samples else config
+    )
 
 
 def _source_key(source: str, base: Path, origin: str) -> Path | HubFile:

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -14,14 +13,8 @@ T = TypeVar("T")
 class Worker:
     """A daemon, unlike an executor's thread: a build must not keep the process from ending."""
 
-    def __init__(
-        self,
-        around_task: Callable[[], AbstractContextManager[None]],
-        chore: Callable[[], None],
-        chore_period_s: float | None,
-    ) -> None:
+    def __init__(self, chore: Callable[[], None], chore_period_s: float | None) -> None:
         self._is_working = False
-        self._around_task = around_task
         self._chore = chore
         self._chore_period_s = chore_period_s
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
@@ -50,8 +43,7 @@ class Worker:
         due_s = time.monotonic()
         while True:
             if period_s and time.monotonic() >= due_s:
-                with self._around_task():
-                    self._chore()
+                self._chore()
                 due_s = time.monotonic() + period_s
             try:
                 work = self._tasks.get(timeout=period_s and max(due_s - time.monotonic(), 0))
@@ -65,8 +57,7 @@ class Worker:
     def _carry_out(self, task: Callable[[], T], future: Future[T]) -> None:
         self._is_working = True
         try:
-            with self._around_task():
-                result = task()
+            result = task()
         except Exception as error:
             self._is_working = False
             future.set_exception(error)

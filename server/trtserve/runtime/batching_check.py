@@ -7,7 +7,6 @@ by batch size. In batches of one size it must be exactly the same, whoever its b
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from trtserve.backends.contract import Recipe
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.profiles import Profile
 from trtserve.runtime import made_up
-from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, Signature, TensorSpec
+from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array, Sample, Shape, Signature, TensorSpec
 
 Tensors = dict[str, Array]
 Run = Callable[[int, Mapping[str, Array]], Tensors]  # on that profile
@@ -44,14 +43,18 @@ class _InconclusiveError(Exception):
 
 def check_batching(
     model: Recipe,
-    setting: Literal["auto", True, False],
+    samples: Sequence[Sample],
     open_max_rows: int,
     run: Run,
     *,
+    least_tolerance: float,
     checks_values: bool,
 ) -> Batching:
-    """`true` vouches for a model that the check can't judge. It doesn't overrule a failure."""
-    if setting is False:
+    """`true` vouches for a model that the check can't judge. It doesn't overrule a failure.
+
+    `least_tolerance` is for a model that computes in a lower precision than its outputs have.
+    """
+    if (setting := model.config.batching.enabled) is False:
         return Batching(False, "batching.enabled is false")
     signature, profiles = model.signature, model.profiles
     if reason := missing_batch_axis(signature):
@@ -64,22 +67,57 @@ def check_batching(
     if not roomy:
         return Batching(False, "no profile has room for two requests")
 
-    index = min(roomy, key=lambda each: _row_elements(specs, profiles[each]))
-    shapes = {
-        name: (rows[index].start, *shape[1:])
-        for name, shape in made_up.shapes_at(specs, profiles[index], "opt").items()
-    }
-    trial = _Trial(specs, shapes, rows[index], lambda inputs: run(index, inputs), checks_values)
-    try:
-        with np.errstate(all="ignore"):
-            trial.check()
-    except _ChangesAnswersError as error:
-        return Batching(False, str(error))
-    except (_InconclusiveError, OutOfMemoryError) as error:
-        if setting is True:
-            return Batching(True, f"batching.enabled is true, though it wasn't checked: {error}")
-        return Batching(False, str(error))
-    return Batching(True, "answers are the same alone and in a batch")
+    def trial_on(index: int) -> _Trial:
+        return _Trial(rows[index], lambda inputs: run(index, inputs), least_tolerance)
+
+    def on_made_up() -> None:
+        index = min(roomy, key=lambda each: _row_elements(specs, profiles[each]))
+        shapes = {
+            name: (rows[index].start, *shape[1:])
+            for name, shape in made_up.shapes_at(specs, profiles[index], "opt").items()
+        }
+        trial = trial_on(index)
+        trial.check(trial.make_up(specs, shapes, checks_values), "made-up")
+
+    # Both: real rows may be all that a model takes, and made-up ones are further apart.
+    checks: list[Callable[[], None]] = [on_made_up]
+    if real := _real_requests(model, samples, {index: rows[index] for index in roomy}):
+        checks.append(lambda: trial_on(real[0]).check(real[1], "sample"))
+    doubts = []
+    for check in checks:
+        try:
+            with np.errstate(all="ignore"):
+                check()
+        except _ChangesAnswersError as error:
+            return Batching(False, str(error))
+        except (_InconclusiveError, OutOfMemoryError) as error:
+            doubts.append(str(error))
+    if len(doubts) < len(checks):
+        return Batching(True, "answers are the same alone and in a batch")
+    if setting is True:
+        return Batching(True, f"batching.enabled is true, though it wasn't checked: {doubts[-1]}")
+    return Batching(False, doubts[-1])
+
+
+def _real_requests(
+    model: Recipe, samples: Sequence[Sample], rows: Mapping[int, range]
+) -> tuple[int, list[Tensors]] | None:
+    """The first distinct ones of one shape that are cut from the samples, with their profile."""
+    names = [spec.name for spec in model.signature.required_inputs]
+    found: dict[object, list[Tensors]] = {}
+    for sample in sorted(samples, key=lambda each: each.size_bytes):
+        lengths = {len(sample.inputs[name]) for name in names}
+        if sample.profile not in rows or len(lengths) > 1:
+            continue
+        step = rows[sample.profile].start
+        for start in range(0, min(lengths) - step + 1, step):
+            request = {name: sample.inputs[name][start : start + step] for name in names}
+            alike = found.setdefault((sample.profile, model.signature.shapes_of(request)), [])
+            if all(_difference(request, other, None) for other in alike):
+                alike.append(request)
+            if len(alike) == _SAMPLE_COUNT:
+                return sample.profile, alike
+    return None
 
 
 def missing_batch_axis(signature: Signature) -> str | None:
@@ -101,26 +139,20 @@ def _row_elements(specs: Sequence[TensorSpec], profile: Profile) -> int:
 
 class _Trial:
     def __init__(
-        self,
-        specs: Sequence[TensorSpec],
-        shapes: dict[str, Shape],
-        rows: range,
-        run: Callable[[Tensors], Tensors],
-        checks_values: bool,
+        self, rows: range, run: Callable[[Tensors], Tensors], least_tolerance: float
     ) -> None:
-        self._specs = specs
-        self._shapes = shapes
         self._request_rows = rows.start
         self._max_requests = rows[-1] // rows.start
         self._run = run
-        self._checks_values = checks_values
+        self._least_tolerance = least_tolerance
+        self._origin = ""
 
-    def check(self) -> None:
-        samples = self._samples()
+    def check(self, samples: list[Tensors], origin: str) -> None:
+        self._origin = origin
         alone = [self._answers([sample])[0] for sample in samples]
         self._require_same(alone[0], self._answers([samples[0]])[0], "between two equal runs")
-        if all(_difference(alone[0], other, exact=True) is None for other in alone[1:]):
-            raise _InconclusiveError("its outputs are the same for all made-up inputs")
+        if all(_difference(alone[0], other, None) is None for other in alone[1:]):
+            raise _InconclusiveError(f"its outputs are the same for all {origin} inputs")
 
         size = min(_SAMPLE_COUNT, self._max_requests)
         sample_bytes = sum(array.nbytes for array in samples[0].values()) or 1
@@ -129,7 +161,7 @@ class _Trial:
         for order in ([0, 1, 2][:size], [2, 1, 0][:size], [each % 3 for each in range(large)]):
             together = self._answers([samples[each] for each in order])
             for each, answer in zip(order, together, strict=True):
-                self._require_same(alone[each], answer, "in a batch", exact=False)
+                self._require_same(alone[each], answer, "in a batch", self._least_tolerance)
 
         # Each sits before and after the other, and is compared with the same place among copies.
         patterns = [(0, 1, 0)] if size == 3 else [(0, 1), (1, 0)]
@@ -141,21 +173,20 @@ class _Trial:
                 for place, each in enumerate(pattern):
                     self._require_same(copies[each][place], mixed[place], "with its batch-mates")
 
-    def _samples(self) -> list[Tensors]:
+    def make_up(
+        self, specs: Sequence[TensorSpec], shapes: Mapping[str, Shape], checks_values: bool
+    ) -> list[Tensors]:
         """Requests of the most varied values that the model takes, found input by input."""
         samples = [
-            {
-                spec.name: made_up.constant(spec.datatype, self._shapes[spec.name], 1)
-                for spec in self._specs
-            }
+            {spec.name: made_up.constant(spec.datatype, shapes[spec.name], 1) for spec in specs}
         ] * _SAMPLE_COUNT
         try:
             baseline = _nonfinite_count(self._run(samples[0]))
         except InvalidRequestError as error:
             raise _InconclusiveError(f"on made-up input, {error}") from None
-        for spec in self._specs:
-            for bounds in made_up.value_ranges(spec.datatype, are_checked=self._checks_values):
-                arrays = made_up.distinct(spec, self._shapes[spec.name], bounds, _SAMPLE_COUNT)
+        for spec in specs:
+            for bounds in made_up.value_ranges(spec.datatype, are_checked=checks_values):
+                arrays = made_up.distinct(spec, shapes[spec.name], bounds, _SAMPLE_COUNT)
                 varied = [old | {spec.name: new} for old, new in zip(samples, arrays, strict=True)]
                 if all(self._takes(sample, baseline) for sample in varied):
                     samples = varied
@@ -180,11 +211,11 @@ class _Trial:
     def _answers(self, requests: list[Tensors]) -> list[Tensors]:
         """Runs them as one batch, and splits its outputs as a lane would."""
         rows = self._request_rows * len(requests)
-        batch = {name: np.concatenate([each[name] for each in requests]) for name in self._shapes}
+        batch = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
         try:
             outputs = self._run(batch)
         except InvalidRequestError as error:
-            raise _ChangesAnswersError(f"on made-up input of {rows} rows, {error}") from None
+            raise _ChangesAnswersError(f"on {self._origin} input of {rows} rows, {error}") from None
         for name, array in outputs.items():
             if array.shape[:1] != (rows,):
                 raise _ChangesAnswersError(
@@ -197,8 +228,10 @@ class _Trial:
         ]
 
     @staticmethod
-    def _require_same(expected: Tensors, got: Tensors, when: str, *, exact: bool = True) -> None:
-        if (name := _difference(expected, got, exact=exact)) is not None:
+    def _require_same(
+        expected: Tensors, got: Tensors, when: str, least_tolerance: float | None = None
+    ) -> None:
+        if (name := _difference(expected, got, least_tolerance)) is not None:
             raise _ChangesAnswersError(f"a request's output '{name}' changes {when}")
 
 
@@ -210,14 +243,15 @@ def _nonfinite_count(outputs: Tensors) -> int:
     return sum(int((~np.isfinite(array)).sum()) for array in outputs.values() if _is_float(array))
 
 
-def _difference(expected: Tensors, got: Tensors, *, exact: bool) -> str | None:
-    """The name of the first output that differs."""
+def _difference(expected: Tensors, got: Tensors, least_tolerance: float | None) -> str | None:
+    """The name of the first tensor that differs. With no tolerance, they must be equal."""
     for name in expected | got:
         one, other = expected.get(name), got.get(name)
         if one is None or other is None or one.shape != other.shape:
             return name
         if _is_float(one):
-            tolerance = 0 if exact else _TOLERANCES[DATATYPES[one.dtype]]
+            own = _TOLERANCES[DATATYPES[one.dtype]]
+            tolerance = 0 if least_tolerance is None else max(own, least_tolerance)
             one, other = one.astype(np.float64), other.astype(np.float64)
             sizes = np.abs(one[np.isfinite(one) & (one != 0)])
             typical = float(np.median(sizes)) if sizes.size else 0

@@ -15,6 +15,7 @@ from trtserve.tensors import DATATYPES, DTYPES, FLOAT_DATATYPES, Array, Shape, T
 _OPEN_SIZES = (24, 8)
 _MAX_ROW_ELEMENTS = 1 << 20
 _LOUD_FACTOR = 1000
+_CASE_COUNT = 3
 _LONG_TEXT = b"Some words, a/b c-d e_f g|h; one.two:three\tand\nmore"
 
 
@@ -46,6 +47,40 @@ def filled(spec: TensorSpec, sizes: Shape, value: int) -> Array:
     if spec.is_shape:
         return np.array(sizes, DTYPES[spec.datatype]).reshape(spec.wire_shape)
     return constant(spec.datatype, sizes, value)
+
+
+def stretched(spec: TensorSpec, array: Array, sizes: Shape) -> Array:
+    """The array, repeated or cut along each axis to these sizes."""
+    if spec.is_shape or array.ndim != len(sizes) or not array.size:
+        return filled(spec, sizes, 1)
+    for axis, size in enumerate(sizes):
+        array = array.take(range(size), axis, mode="wrap")
+    return array
+
+
+def cases(specs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> list[list[dict[str, Array]]]:
+    """Sets of requests in the smallest `opt` shapes, from the most telling values to the safest."""
+    shapes = min(
+        (shapes_at(specs, profile, "opt") for profile in profiles),
+        key=lambda each: sum(map(math.prod, each.values())),
+    )
+    ranges = {spec.name: value_ranges(spec.datatype, are_checked=True) for spec in specs}
+    choices = []
+    for step in range(max(map(len, ranges.values()), default=1)):
+        requests: list[dict[str, Array]] = [{} for _ in range(_CASE_COUNT)]
+        for spec in specs:
+            # Floats give way last, since a refusal is mostly an integer's fault.
+            own, sizes = ranges[spec.name], shapes[spec.name]
+            bounds = own[max(step - max(map(len, ranges.values())) + len(own), 0)]
+            arrays = (
+                [filled(spec, sizes, 0)] * _CASE_COUNT
+                if spec.is_shape
+                else distinct(spec, sizes, bounds, _CASE_COUNT)
+            )
+            for request, array in zip(requests, arrays, strict=True):
+                request[spec.name] = np.array(array)
+        choices.append(requests)
+    return choices
 
 
 def extremes(array: Array) -> list[Array]:

@@ -1,6 +1,5 @@
 """What loading a model has shown. It is kept beside the compiled model, for later loads."""
 
-import hashlib
 import json
 import os
 from contextlib import suppress
@@ -11,12 +10,22 @@ from pydantic import TypeAdapter
 
 from trtserve import __version__
 from trtserve.backends.contract import DeviceInfo
+from trtserve.runtime.accuracy import Deviation
 from trtserve.runtime.batching_check import Batching
+from trtserve.runtime.cache import content_key
 from trtserve.runtime.compile import CompiledModel
 from trtserve.runtime.needs import ProfileSizes
 
 # Raise it when the fields or the trials change. Older files are then passed over, not misread.
-_METHOD_VERSION = 1
+_METHOD_VERSION = 2
+# These change what a load finds, and not what is compiled.
+_MEASURED_OPTIONS = {
+    "weight_preprocess",
+    "fake_next_exec",
+    "var_sanity_check_first_run",
+    "force_output_dynamic_alloc",
+    "force_output_use_user_specified_memory",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Measured:
     profiles: tuple[ProfileSizes, ...]
     batching: Batching
     warnings: tuple[str, ...]
+    deviation: Deviation | None = None  # on this device, if its answers are checked
 
 
 _ADAPTER = TypeAdapter(Measured)
@@ -41,9 +51,12 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
         [spec.is_shape for spec in recipe.signature.inputs],
         recipe.config.batching.enabled,
         recipe.config.weight_streaming,
+        recipe.config.options.model_dump(include=_MEASURED_OPTIONS),
+        compiled.check and compiled.check.cases.parent.name,
         open_max_rows,
     ]
-    digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
+    samples = [recipe.config.samples] if recipe.config.samples else []
+    digest = content_key(samples, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"
 
 

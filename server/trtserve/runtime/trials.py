@@ -4,17 +4,21 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trtserve.backends.contract import Context, Engine, Need, ShortOfMemoryError, Use
+from trtserve.backends.contract import Context, Need, RunResult, ShortOfMemoryError, Use
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.memory.budget import PAGE_BYTES, Reserve, Span, whole_pages
-from trtserve.memory.ledger import Account, Kind, Ledger
+from trtserve.memory.ledger import Kind, Ledger
 from trtserve.profiles import Strategy
-from trtserve.runtime.needs import RunNeeds, least_after
+from trtserve.runtime.needs import least_after
 from trtserve.runtime.room import with_room
-from trtserve.tensors import Array, InputShapes, Signature
+from trtserve.tensors import Array, InputShapes, Shape
+
+if TYPE_CHECKING:
+    from trtserve.runtime.load import LoadedEngine
 
 # A loop in a model may never end on made-up input.
 TIME_LIMIT_S = 30.0
@@ -27,23 +31,15 @@ class _TimeLimitError(InvalidRequestError):
 class TrialRunner:
     """Between runs it holds one user-managed context, since making one can be slow."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        signature: Signature,
-        needs: RunNeeds,
-        ledger: Ledger,
-        reserve: Reserve,
-        owner: Account,
-        slack_bytes: int,
-    ) -> None:
-        self._engine = engine
-        self._signature = signature
-        self._needs = needs
+    def __init__(self, loaded: "LoadedEngine", ledger: Ledger, reserve: Reserve) -> None:
+        self._engine = loaded.engine
+        self._signature = loaded.recipe.signature
+        self._needs = loaded.needs
+        self._first_run = loaded.first_run
+        self._owner = loaded.account
+        self._slack_bytes = loaded.slack_bytes
         self._ledger = ledger
         self._reserve = reserve
-        self._owner = owner
-        self._slack_bytes = slack_bytes
         self._held: tuple[int, Context] | None = None  # with its profile
         self.was_cut_short = False  # by the budget or the clock, so its findings hold only here
 
@@ -59,6 +55,19 @@ class TrialRunner:
             raise
         return result
 
+    def foresee(self, profile: int, shapes: Mapping[str, Shape]) -> bool:
+        """Learns what such a run needs without making it. False if the backend can't tell."""
+        context, sizes = self._context(profile), tuple(shapes.items())
+        try:
+            with self._reserve(self._owner, "a context", 0, self._slack_bytes, Span.RUN) as room:
+                need = context.foresee(sizes, room)
+        except (InvalidRequestError, ShortOfMemoryError):
+            self.close()
+            return False
+        if need:
+            self._needs.record(profile, sizes, RunResult({}, need, need.block_bytes))
+        return need is not None
+
     def close(self) -> None:
         held, self._held = self._held, None
         if held:
@@ -68,10 +77,11 @@ class TrialRunner:
         if self._held is None or self._held[0] != profile:
             self.close()
             engine, strategy = self._engine, Strategy.USER_MANAGED
+            use = Use.CHECKING if self._first_run.is_due else Use.TRIAL
             self._held = (
                 profile,
                 with_room(
-                    lambda room: engine.create_context(strategy, profile, 0, room, Use.TRIAL),
+                    lambda room: engine.create_context(strategy, profile, 0, room, use),
                     self._reserve,
                     self._owner,
                     "a context",
@@ -94,11 +104,10 @@ class TrialRunner:
             room = held.enter_context(
                 self._reserve(self._owner, "a run", least_bytes, wanted_bytes, Span.RUN)
             )
-            io = room.allocate(io_bytes, Kind.IO, kept=False)
-            held.callback(io.free)
+            io = held.enter_context(room.allocate(io_bytes, Kind.IO, kept=False))
             most_bytes = (room.left_bytes - least.spare_bytes) // PAGE_BYTES * PAGE_BYTES
-            lease = room.allocate(min(need.block_bytes, most_bytes), Kind.ACTIVATION, kept=False)
-            held.callback(lease.free)
+            lease_bytes = min(need.block_bytes, most_bytes)
+            lease = held.enter_context(room.allocate(lease_bytes, Kind.ACTIVATION, kept=False))
 
             parts = {name: [np.ascontiguousarray(array)] for name, array in inputs.items()}
             spare_bytes = room.left_bytes
@@ -113,6 +122,8 @@ class TrialRunner:
             # In and out again: it is for the device's peak, which covers load-time runs too.
             self._ledger.request(self._owner, result.need.io_bytes + result.live_bytes)
             self._ledger.request(self._owner, -result.need.io_bytes - result.live_bytes)
+            if self._first_run.is_due:
+                self._first_run.look_at(result)
             return result.outputs
 
 

@@ -7,13 +7,13 @@ outside it.
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
-from trtserve.memory.budget import Budget, Reservation
+from trtserve.errors import ConfigError, DeviceLostError, OutOfMemoryError, TrtserveError
+from trtserve.memory.budget import PAGE_BYTES, Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.runtime.batching_check import Batching
 from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
@@ -22,6 +22,7 @@ from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Answer, Request
 from trtserve.scheduling.replies import reply
+from trtserve.units import format_size, parse_share_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +30,40 @@ _UNSPLITTABLE = Batching(False, "under traffic, an output's rows weren't the bat
 MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
+@contextmanager
+def open_devices(backends: Sequence[Backend], config: ServerConfig) -> Iterator[list["Device"]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(Device(each, config))) for each in backends]
+
+
+def limits_bytes(backend: Backend, config: ServerConfig) -> tuple[int, int]:
+    """Its budget, and how much of that its pool may hold."""
+    gauges, pool = backend.gauges(), config.device.memory_pool_size
+    budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+    pool_bytes = parse_share_bytes(pool, budget_bytes) if pool else budget_bytes
+    if pool_bytes > budget_bytes:
+        raise ConfigError(
+            f"device.memory_pool_size is {pool}, above the budget of {backend.device.id}, "
+            f"{format_size(budget_bytes)}. Lower it, or raise --memory-budget"
+        )
+    return budget_bytes, max(pool_bytes // PAGE_BYTES, 1) * PAGE_BYTES
+
+
 class Device:
     """Lanes belong to the device, so a thousand models cost no more threads than one."""
 
     def __init__(self, backend: Backend, config: ServerConfig) -> None:
-        gauges, graph_count = backend.gauges(), config.device.kernel_cache_size
-        budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+        budget_bytes, pool_bytes = limits_bytes(backend, config)
         self.backend = backend
         self.info = backend.device
         self.budget = Budget(budget_bytes, backend.allocator)
-        self.dispatcher = Dispatcher(self.budget, self.info.lane_count, graph_count)
+        self.dispatcher = Dispatcher(
+            self.budget,
+            self.info.lane_count,
+            config.device.kernel_cache_size,
+            pool_bytes,
+            shrinks_batches=config.device.dynamic_batch_sizing,
+        )
         self.failure: DeviceLostError | None = None
         self.on_failure: Callable[[], None] = lambda: None
         # Offered a request that doesn't fit, on a lane's thread. If it takes it, it answers it.
@@ -51,6 +76,7 @@ class Device:
         self._is_load_waiting = False
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
+        self._used_ns: int | None = None  # None: its pools are as the last idle trim left them
         self._lanes = [
             threading.Thread(target=self._run_lane, args=(lane,), name=f"lane-{lane}", daemon=True)
             for lane in range(self.info.lane_count)
@@ -78,7 +104,7 @@ class Device:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Lets the calling thread load and retire models beside the traffic. One at a time."""
+        """Lets the calling thread load models beside the traffic. One thread at a time."""
         try:
             with self.backend.stream():
                 yield
@@ -102,7 +128,7 @@ class Device:
         return self.budget.refusal(purpose, needed_bytes, free_bytes)
 
     def drain(self, model: Model) -> None:
-        """Inside `loading`, with nothing reserved: waits until it has no work."""
+        """On the loader's thread, with nothing reserved: waits until it has no work."""
         with self._lock:
             model.is_draining = True
             self._wake_a_lane()
@@ -113,14 +139,28 @@ class Device:
         with self._lock:
             model.takes_requests = False
         self.drain(model)
-        with self._lock:
-            self.dispatcher.forget(model)
-        model.close()
+        with self.loading():
+            with self._lock:
+                self.dispatcher.forget(model)
+            model.close()
 
     def trim(self) -> int:
-        """Inside the backend's stream. Returns how much it gave back."""
-        with self._lock:
+        """Returns how much it gave back."""
+        with self.backend.stream(), self._lock:
             return self.dispatcher.trim()
+
+    def trim_if_idle(self, idle_ns: int) -> None:
+        with self._lock:
+            used_ns = self._used_ns
+            if self.dispatcher.jobs or used_ns is None or time.monotonic_ns() - used_ns < idle_ns:
+                return
+            self._used_ns = None
+        self.trim()
+
+    def provide(self, lease_bytes: int, io_bytes: int) -> None:
+        with self.backend.stream(), self._lock, suppress(OutOfMemoryError):
+            self._used_ns = time.monotonic_ns()
+            self.dispatcher.provide(lease_bytes, io_bytes)
 
     def fail(self, error: DeviceLostError) -> None:
         self.failure = self.failure or error
@@ -134,8 +174,7 @@ class Device:
                 sleeper.notify()
         for thread in self._lanes:
             thread.join()
-        with self.backend.stream():
-            self.dispatcher.trim()
+        self.trim()
 
     def reserve(
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
@@ -207,12 +246,15 @@ class Device:
         if isinstance(outcome, DeviceLostError):
             self.fail(outcome)
         result = outcome if isinstance(outcome, RunResult) else None
+        if result and model.first_run.is_due:
+            model.first_run.look_at(result)
         shares = split_outputs(batch, result.outputs) if result else None
         if unsplittable := result and not shares:
             logger.warning("model '%s': batching is now off: %s", model.name, _UNSPLITTABLE.reason)
 
         with self._lock:
             dispatcher.release(job, result, time.time())
+            self._used_ns = started_ns + compute_ns
             if unsplittable:
                 model.batching = _UNSPLITTABLE
             if self._is_load_waiting or model.is_draining:

@@ -3,7 +3,7 @@
 It has no clock and no thread: its device holds a lock around every call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
@@ -56,9 +56,18 @@ class Growth:
 
 
 class Dispatcher:
-    def __init__(self, budget: Budget, lane_count: int, graph_count: int) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        lane_count: int,
+        graph_count: int,
+        pool_limit_bytes: int | None = None,
+        *,
+        shrinks_batches: bool = False,
+    ) -> None:
         self.budget = budget
-        self.holdings = Holdings(budget, lane_count)
+        self.holdings = Holdings(budget, lane_count, pool_limit_bytes or budget.limit_bytes)
+        self._shrinks_batches = shrinks_batches
         self.pool, self.buffers = self.holdings.pool, self.holdings.buffers
         self.pool_grown_by: Growth | None = None
         self.memory_waits = 0
@@ -95,14 +104,22 @@ class Dispatcher:
         while found := self._next_ready(lane, now_ns):
             model, batch, slot = found
             try:
-                return self._claim(lane, model, batch, slot)
+                job = self._claim(lane, model, batch, slot) or self._claim_part(lane, model, batch)
             except OutOfMemoryError as error:
+                if job := self._claim_part(lane, model, batch):
+                    return job
                 self._take(model, batch)
                 if len(batch.requests) == 1:
                     (request,) = batch.requests
                     request.least, request.needed_bytes = batch.least, error.needed_bytes
                     return Refusal(request, error.with_traceback(None))
                 self.retry_apart(model, batch)
+                continue
+            if job is None:
+                self.memory_waits += self._waiting_for_memory is not batch.requests[0]
+                self._waiting_for_memory = batch.requests[0]
+                self._turns = {model: None} | self._turns
+            return job
         return None
 
     def release(self, job: Job, result: RunResult | None, now_s: float) -> None:
@@ -124,7 +141,7 @@ class Dispatcher:
             self.pool_grown_by = Growth(model.name, profile.name, now_s)
         if result:
             model.needs.record(batch.profile, batch.shapes, result)
-            model.stats.runs[profile.name, profile.strategy] += 1
+            model.stats.runs[model.device.info.id, profile.name, profile.strategy] += 1
             model.stats.batch_rows.observe(batch.rows)
 
     def retry(self, job: Job, shortage: ShortOfMemoryError) -> None:
@@ -158,6 +175,13 @@ class Dispatcher:
         for _, give_back in offers:
             give_back()
         return sum(size_bytes for size_bytes, _ in offers)
+
+    def provide(self, lease_bytes: int, io_bytes: int) -> None:
+        """So that a first run of these sizes needn't allocate, if there is room to spare."""
+        if lanes := self._idle_lanes():
+            lane = max(lanes, key=self.pool.size_bytes)
+            fits = self._fits_pool(lane, lease_bytes, range(self._lane_count))
+            self.holdings.provide(lane, lease_bytes if fits else 0, io_bytes)
 
     def forget(self, model: Model) -> None:
         """Once it has no work left, and before it is closed."""
@@ -193,7 +217,11 @@ class Dispatcher:
         if self._waiting_for_memory and self.pool.is_oversized(lane):
             self.pool.trim(lane)  # small runs are queueing for the room that a past one took
         graph_key, graph_slot = None, None
-        if model.engine.replays and model.groups[batch.profile].strategy is Strategy.USER_MANAGED:
+        if (
+            model.engine.replays
+            and not model.frees_leases
+            and model.groups[batch.profile].strategy is Strategy.USER_MANAGED
+        ):
             graph_key = model, lane, batch.shapes
             graph_slot = self._graphs.find(graph_key, batch.profile, self._may_close)
         # A graph is worth memory that is free, but not a wait or a refusal.
@@ -203,11 +231,10 @@ class Dispatcher:
             left_bytes = self.budget.free_bytes - self.holdings.growth_bytes(lane, sizes)
             sizes.spare_bytes += max(min(sizes.likely_spare_bytes, left_bytes), 0)
         slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
+        if not self._fits_pool(lane, sizes.lease_bytes, range(self._lane_count)):
+            return None
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
-            self.memory_waits += self._waiting_for_memory is not batch.requests[0]
-            self._waiting_for_memory = batch.requests[0]
-            self._turns = {model: None} | self._turns
             return None
         self._waiting_for_memory = None
         self._take(model, batch)
@@ -231,9 +258,21 @@ class Dispatcher:
         )
         return self.jobs[lane]
 
+    def _claim_part(self, lane: int, model: Model, batch: Batch) -> Job | None:
+        """The largest of its first half, quarter and so on that fits what is free now."""
+        while self._shrinks_batches and (half := model.queue.first_half(batch)):
+            batch, place = half, model.groups[half.profile].best_idle(half.profile, lane)
+            if place and self._sizes_if_free(lane, model, batch, place):
+                return self._claim(lane, model, batch, place)
+        return None
+
+    def _work_out_sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        room_bytes, pool_bytes = self.holdings.room_bytes(), self.pool.limit_bytes
+        return work_out_sizes(model, batch, slot, self.budget, room_bytes, pool_bytes)
+
     def _sizes(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
         """The lane first borrows what it can, so there are no more blocks than runs at once."""
-        sizes = work_out_sizes(model, batch, slot, self.budget, self.holdings.room_bytes())
+        sizes = self._work_out_sizes(model, batch, slot)
         if self.pool.growth_bytes(lane, sizes.lease_bytes):
             leasing = {each for each, job in self.jobs.items() if job.sizes.lease_bytes}
             self.pool.trade_up(lane, sizes.lease_bytes, set(range(self._lane_count)) - leasing)
@@ -242,7 +281,18 @@ class Dispatcher:
         return sizes
 
     def _is_free(self, lane: int, sizes: Sizes) -> bool:
-        return self.holdings.growth_bytes(lane, sizes) <= self.budget.free_bytes
+        is_in_budget = self.holdings.growth_bytes(lane, sizes) <= self.budget.free_bytes
+        return is_in_budget and self._fits_pool(lane, sizes.lease_bytes, range(self._lane_count))
+
+    def _fits_pool(self, lane: int, lease_bytes: int, beside: Iterable[int]) -> bool:
+        """A running lane counts with the block that it may be about to make."""
+        if not self.pool.growth_bytes(lane, lease_bytes):
+            return True
+        leases = {each: job.sizes.lease_bytes for each, job in self.jobs.items()}
+        others = (
+            max(self.pool.size_bytes(each), leases.get(each, 0)) for each in beside if each != lane
+        )
+        return lease_bytes + sum(others) <= self.pool.limit_bytes
 
     def _sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
         try:
@@ -264,13 +314,15 @@ class Dispatcher:
         offers = self._offers(others) + list(self.holdings.offers([lane], lambda *_: False))
         if self.jobs:
             freeable_bytes = self.budget.free_bytes + sum(size_bytes for size_bytes, _ in offers)
-            if sizes.whole_bytes > freeable_bytes or any(
-                self._is_free(each, sizes) for each in self.jobs
+            if (
+                sizes.whole_bytes > freeable_bytes
+                or not self._fits_pool(lane, sizes.lease_bytes, self.jobs)
+                or any(self._is_free(each, sizes) for each in self.jobs)
             ):
                 return sizes  # freeing can't help yet, or a busy lane already has such blocks
         for _, give_back in offers:
             give_back()
-            sizes = work_out_sizes(model, batch, slot, self.budget, self.holdings.room_bytes())
+            sizes = self._work_out_sizes(model, batch, slot)
             if self._is_free(lane, sizes):
                 break
         return sizes

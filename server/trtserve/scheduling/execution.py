@@ -1,15 +1,18 @@
 """Carries out a job on its lane's thread, with no lock held."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import whole_pages
+from trtserve.memory.budget import Block, whole_pages
 from trtserve.memory.ledger import Kind, Ledger
 from trtserve.memory.pool import Pool
 from trtserve.scheduling.dispatcher import Job
 from trtserve.scheduling.queue import Batch
 from trtserve.tensors import Array
+
+_NO_LEASE = nullcontext()
 
 
 def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
@@ -33,21 +36,27 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
             ledger.request(account, requested_bytes)
         io_bytes, lent_bytes, live_bytes = new_io_bytes, new_lent_bytes, new_live_bytes
 
-    with job.reservation as reservation:
+    with job.reservation as reservation, _passing_lease(job) as own_lease:
         # The run may use all of the lane's blocks, which no one else can: fewer runs outgrow them.
         io = buffers.block(job.lane, whole_pages(sizes.io_bytes), reservation)
-        lease = pool.block(job.lane, sizes.lease_bytes, reservation) if sizes.lease_bytes else None
+        lease = (
+            pool.block(job.lane, sizes.lease_bytes, reservation) if sizes.lease_bytes else own_lease
+        )
         model.prepare(job.slot, batch.profile, sizes.own_block_bytes, reservation)
         assert job.slot.context is not None
         # A context's own block may come only with the run itself.
-        block_bytes = sizes.lease_bytes or job.slot.held_bytes - model.engine.context_state_bytes
+        block_bytes = (
+            sizes.lease_bytes
+            or sizes.passing_lease_bytes
+            or job.slot.held_bytes - model.engine.context_state_bytes
+        )
         enter(sizes.io_bytes, sizes.lease_bytes, max(min(sizes.live_bytes, block_bytes), 0))
         try:
             result = job.slot.context.run(batch.shapes, parts, io, lease, reservation)
             # New shapes have no figures until they have run, so the marks get them now.
             enter(
                 max(io_bytes, result.need.io_bytes),
-                max(lent_bytes, whole_pages(result.need.block_bytes)) if lease else 0,
+                max(lent_bytes, whole_pages(result.need.block_bytes)) if sizes.lease_bytes else 0,
                 max(live_bytes, result.live_bytes),
             )
             return result
@@ -58,6 +67,12 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
             raise
         finally:
             enter(0, 0, 0)
+
+
+def _passing_lease(job: Job) -> AbstractContextManager[Block | None]:
+    if not (size_bytes := job.sizes.passing_lease_bytes):
+        return _NO_LEASE
+    return job.reservation.allocate(size_bytes, Kind.ACTIVATION, kept=False)
 
 
 def split_outputs(batch: Batch, outputs: Mapping[str, Array]) -> list[Mapping[str, Array]] | None:

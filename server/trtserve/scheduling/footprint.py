@@ -46,6 +46,7 @@ def work_out_footprint(
     lane_count: int,
     *,
     switch_holds_both: bool,
+    frees_leases: bool,
 ) -> Footprint:
     """An open-ended profile counts with the largest run that it made at load."""
     sizes, state_bytes = measured.profiles, measured.state_bytes
@@ -80,6 +81,10 @@ def work_out_footprint(
                 if switch_holds_both:
                     switch_bytes = max([switch_bytes, detour_bytes, *smaller])
         run_bytes = max(run_bytes, *(new_blocks[index] + besides[index] for index in group))
+    # A lease that is freed after its run is no part of the pool.
+    passing_bytes = lease_bytes if frees_leases else 0
+    lease_bytes -= passing_bytes
+    leasing_count = sum(each.strategy is Strategy.USER_MANAGED for each in profiles)
     return Footprint(
         weights_bytes=measured.weights_bytes,
         contexts_bytes=contexts_bytes,
@@ -87,8 +92,8 @@ def work_out_footprint(
         switch_bytes=switch_bytes,
         lease_bytes=lease_bytes,
         io_bytes=max(whole_pages(each.io_bytes) for each in sizes),
-        spare_bytes=max(each.spare_bytes for each in sizes),
-        lease_count=busy_count * sum(each.strategy is Strategy.USER_MANAGED for each in profiles),
+        spare_bytes=max(each.spare_bytes for each in sizes) + passing_bytes,
+        lease_count=busy_count * leasing_count if lease_bytes else 0,
         run_count=busy_count * len(group_profiles(profiles)),
         run_bytes=run_bytes,
         warm_up_bytes=max(map(sum, zip(blocks, besides, strict=True))),

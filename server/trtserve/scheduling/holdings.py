@@ -16,9 +16,9 @@ from trtserve.scheduling.sizing import Sizes
 
 
 class Holdings:
-    def __init__(self, budget: Budget, lane_count: int) -> None:
-        self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count)
-        self.buffers = Pool(budget.ledger, Kind.IO, lane_count)
+    def __init__(self, budget: Budget, lane_count: int, pool_limit_bytes: int) -> None:
+        self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count, pool_limit_bytes)
+        self.buffers = Pool(budget.ledger, Kind.IO, lane_count, budget.limit_bytes)
         self._budget = budget
         # Contexts that traffic has made or resized since the load, with the bytes that each may
         # hold. They give way like the pools, so that one large request can't shut others out.
@@ -35,9 +35,18 @@ class Holdings:
         return (
             sizes.context_growth_bytes
             + sizes.spare_bytes
+            + sizes.passing_lease_bytes
             + self.buffers.growth_bytes(lane, whole_pages(sizes.io_bytes))
             + self.pool.growth_bytes(lane, sizes.lease_bytes)
         )
+
+    def provide(self, lane: int, lease_bytes: int, io_bytes: int) -> None:
+        """Grows an idle lane's blocks ahead of a run, with memory that is free."""
+        for pool, size_bytes in ((self.buffers, io_bytes), (self.pool, lease_bytes)):
+            growth_bytes = pool.growth_bytes(lane, size_bytes)
+            if growth_bytes and (room := self._budget.reserve(growth_bytes, pool.account)):
+                with room:
+                    pool.block(lane, size_bytes, room)
 
     def offers(
         self, idle_lanes: Collection[int], may_close: Callable[[Model, Slot], bool]

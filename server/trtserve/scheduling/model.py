@@ -2,19 +2,23 @@
 
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES, Use
 from trtserve.memory.budget import Reservation, Reserve, Span
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
 from trtserve.runtime.batching_check import Batching
+from trtserve.runtime.fitting import Fitter
 from trtserve.runtime.load import LoadedEngine
 from trtserve.runtime.room import with_room
 from trtserve.scheduling.contexts import ContextGroup, Slot
-from trtserve.scheduling.fitting import Fitter
 from trtserve.scheduling.footprint import Footprint, group_profiles
 from trtserve.scheduling.queue import RequestQueue
 from trtserve.scheduling.stats import ModelStats
+
+if TYPE_CHECKING:
+    from trtserve.scheduling.device import Device
 
 
 class Model:
@@ -24,17 +28,21 @@ class Model:
         self,
         name: str,
         version: str,
+        device: "Device",
         loaded: LoadedEngine,
         batching: Batching,
         footprint: Footprint,
         open_max_rows: int,
-        context_count: int,
         stats: ModelStats,
     ) -> None:
         config = loaded.recipe.config
+        context_count = config.contexts or device.info.lane_count
         self.name = name
         self.version = version
+        self.device = device
         self.pinned = config.pinned
+        self.frees_leases = config.options.force_dynamic_alloc
+        self.first_run = loaded.first_run
         self.stats = stats
         self.engine = loaded.engine
         self.signature = loaded.recipe.signature
@@ -118,10 +126,11 @@ class Model:
         slot.profile = profile
 
     def close(self) -> None:
-        for group in dict.fromkeys(self.groups):
-            for slot in group.slots:
-                slot.close()
-        self.engine.close()
+        with self.device.backend.stream():
+            for group in dict.fromkeys(self.groups):
+                for slot in group.slots:
+                    slot.close()
+            self.engine.close()
 
     def _new_group(self, profile: int, count: int) -> ContextGroup:
         """They start on that profile. Of user-managed ones, only the first is made at load."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trtserve.backends.contract import Need
 from trtserve.errors import UnavailableError
 from trtserve.profiles import Profile
-from trtserve.scheduling.fitting import Fit, with_rows
+from trtserve.runtime.fitting import Fit, with_rows
 from trtserve.tensors import Array, InputShapes
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Batch:
     profile: int
     due_ns: int = 0  # until then, it waits for company
     least: Need = _NOTHING  # above that once it has outgrown what it was given
+    whole: "Batch | None" = None  # the retry that it is the first part of
 
 
 def queue_full(max_size: int) -> UnavailableError:
@@ -99,7 +100,20 @@ class RequestQueue:
         for line in sorted(self._lines.values(), key=lambda line: line[0].arrived_ns):
             yield self._merged(line) if merge and line[0].fit.max_rows else self._alone(line[0])
 
+    def first_half(self, batch: Batch) -> Batch | None:
+        """A candidate in its place. None if it has only one request."""
+        if len(batch.requests) < 2:
+            return None
+        half = self._merged(deque(batch.requests[: len(batch.requests) // 2]))
+        half.whole = batch if batch in self._retries else batch.whole
+        return half
+
     def take(self, batch: Batch) -> None:
+        if whole := batch.whole:  # the rest were the oldest of their line, and are so again
+            batch.whole = None
+            self._retries.remove(whole)
+            line = self._lines.setdefault(whole.requests[0].fit.key, deque())
+            line.extendleft(reversed(whole.requests))
         if batch in self._retries:
             self._retries.remove(batch)
             self.depth -= len(batch.requests)

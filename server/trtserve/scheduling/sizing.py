@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trtserve.memory.budget import PAGE_BYTES, Budget, whole_pages
+from trtserve.memory.pool import pool_refusal
 from trtserve.profiles import Strategy
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.model import Model
@@ -18,16 +19,17 @@ class Sizes:
     spare_bytes: int  # for what the library allocates by itself while it runs
     likely_spare_bytes: int  # more of that, to be reserved only if it is free
     live_bytes: int  # what these shapes used last time; 0 if they are new
+    passing_lease_bytes: int = 0  # in place of the pool's: a block for this run alone
 
     @property
     def whole_bytes(self) -> int:
         """For a lane that has no blocks yet."""
-        others_bytes = self.context_growth_bytes + self.spare_bytes
+        others_bytes = self.context_growth_bytes + self.spare_bytes + self.passing_lease_bytes
         return whole_pages(self.io_bytes) + self.lease_bytes + others_bytes
 
 
 def work_out_sizes(
-    model: Model, batch: Batch, slot: Slot, budget: Budget, room_bytes: int
+    model: Model, batch: Batch, slot: Slot, budget: Budget, room_bytes: int, pool_limit_bytes: int
 ) -> Sizes:
     """Raises OutOfMemoryError if the least that the batch needs doesn't fit the room."""
     engine, profile, least = model.engine, batch.profile, batch.least
@@ -50,6 +52,9 @@ def work_out_sizes(
     needed_bytes += 0 if keeps_block else block_bytes
     if needed_bytes > room_bytes:
         raise budget.refusal("this request", needed_bytes, room_bytes)
+    is_pooled = strategy is Strategy.USER_MANAGED and not model.frees_leases
+    if is_pooled and block_bytes > pool_limit_bytes:
+        raise pool_refusal("this request", block_bytes, pool_limit_bytes)
 
     # What is expected may be a guess, and a guess is no reason to refuse: it gets what is left.
     need, live_bytes = model.needs.expect(profile, batch.shapes, least)
@@ -62,10 +67,14 @@ def work_out_sizes(
         block_bytes = slot.block_bytes
     elif need.block_bytes > block_bytes:
         block_bytes = min(need.block_bytes, block_bytes + left_bytes)
+    if is_pooled:
+        block_bytes = min(block_bytes, pool_limit_bytes)
     spare_bytes = least.spare_bytes, max(need.spare_bytes - least.spare_bytes, 0)
 
     live_bytes = min(live_bytes, block_bytes)
-    if strategy is Strategy.USER_MANAGED:
+    if is_pooled:
         return Sizes(io_bytes, block_bytes, 0, state_bytes, *spare_bytes, live_bytes)
+    if strategy is Strategy.USER_MANAGED:
+        return Sizes(io_bytes, 0, 0, state_bytes, *spare_bytes, live_bytes, block_bytes)
     growth_bytes = state_bytes + (0 if keeps_block else block_bytes)
     return Sizes(io_bytes, 0, block_bytes, growth_bytes, *spare_bytes, live_bytes)

@@ -1,7 +1,7 @@
 """A model's counts, as plain numbers: prometheus-client's own objects lock at each update.
 
 Each field has one writer: the event loop for requests, the dispatcher for runs, the loader
-for loads. Any thread reads.
+for loads. Any thread reads. Replicas' dispatchers share their fields, and rely on the GIL.
 """
 
 from bisect import bisect_left
@@ -34,7 +34,7 @@ class ModelStats:
         self.queue_ns = Histogram(_BOUNDS_NS)
         self.compute_ns = Histogram(_BOUNDS_NS)
         self.batch_rows = Histogram(_BOUNDS_ROWS)
-        self.runs: Counter[tuple[str, str]] = Counter()  # by profile and strategy
+        self.runs: Counter[tuple[str, str, str]] = Counter()  # by device, profile and strategy
         self.profile_switches = 0
         self.loads = 0
         self.evictions = 0

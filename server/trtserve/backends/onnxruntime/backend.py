@@ -1,5 +1,6 @@
 """The backend: it compiles by saving the optimised graph, and loads that as a session."""
 
+import functools
 import platform
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,12 +14,13 @@ from trtserve.backends.contract import (
     Recipe,
     ShortOfMemoryError,
 )
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx_file import read_onnx_file, require_operators
 from trtserve.backends.onnxruntime import host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
-from trtserve.backends.onnxruntime.environment import environment
+from trtserve.backends.onnxruntime.environment import Tuning, environment
 from trtserve.backends.onnxruntime.support import SUPPORT
+from trtserve.child import call_in_child
 from trtserve.config.device import DeviceSettings
 from trtserve.errors import TrtserveError, UnsupportedModelError
 from trtserve.memory.budget import Reservation
@@ -67,17 +69,25 @@ class OnnxRuntimeBackend:
     def inspect(self, path: Path) -> ModelFile:
         return read_onnx_file(path)
 
+    def missing_operators(self, recipe: Recipe) -> set[str]:
+        return recipe.file.operators.keys() - _known_operators()
+
     def build_key(self, recipe: Recipe) -> str:
         """The optimised graph runs every shape, but its layouts depend on the processor."""
-        return f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
+        key = f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
+        tuning = self._tuning(recipe)
+        return key if tuning == Tuning() else f"{key} {list(tuning)}"  # stored keys stay valid
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None:
         file = recipe.file
         source_bytes = sum(path.stat().st_size for path in file.paths)
         try:
             with site.make_room(source_bytes * _BUILD_BYTES_PER_SOURCE_BYTE, False):
-                self._env.save_optimized(file.path, site.folder / _MODEL_NAME, _WEIGHTS_NAME)
+                target, tuning = site.folder / _MODEL_NAME, self._tuning(recipe)
+                self._env.save_optimized(file.path, target, _WEIGHTS_NAME, tuning)
         except OrtError as error:
+            # It fails before any work on an unknown operator, but doesn't say in which node.
+            require_operators(self, recipe)
             raise UnsupportedModelError(
                 f"{file.path}: ONNX Runtime {self.capabilities.version} can't load it. Export it "
                 f"again with operators and an opset that it supports. It says: {error}"
@@ -93,7 +103,8 @@ class OnnxRuntimeBackend:
             raise ShortOfMemoryError(missing_bytes=size_bytes - reservation.left_bytes)
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
         try:
-            session = self._env.create_session(folder / _MODEL_NAME)
+            prepacks = recipe.config.options.weight_preprocess
+            session = self._env.create_session(folder / _MODEL_NAME, prepacks=prepacks)
         except OrtError as error:
             weights.free()
             raise TrtserveError(f"ONNX Runtime can't load the compiled model: {error}") from None
@@ -101,7 +112,23 @@ class OnnxRuntimeBackend:
             host.release_freed_heap()
         if (folder / _WEIGHTS_NAME).exists():
             host.make_resident((folder / _WEIGHTS_NAME).resolve())
-        return OnnxRuntimeEngine(self._env, self.allocator, session, recipe.signature, weights)
+        return OnnxRuntimeEngine(self._env, self.allocator, session, recipe, weights)
 
     def close(self) -> None:
         """The environment is the process's, and stays."""
+
+    def _tuning(self, recipe: Recipe) -> Tuning:
+        options = recipe.config.options
+        level = 0 if self._settings.optimization_level == "debug" else Tuning().level
+        if options.graph_opt_level is not None:
+            level = abs(options.graph_opt_level)
+        return Tuning(level, options.enable_nchw88)
+
+
+@functools.cache
+def _known_operators() -> frozenset[str]:
+    operators: frozenset[str] = call_in_child(
+        "trtserve.backends.onnxruntime.operators:known_operators",
+        activity="listing ONNX Runtime's operators",
+    )
+    return operators

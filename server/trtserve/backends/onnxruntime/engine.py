@@ -1,20 +1,25 @@
 """One session as an engine. A context is little more than the block in which the session runs."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from ctypes import Array as CArray
 from ctypes import c_char_p, c_void_p
 
-from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError, Use
+from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryError, Use
 from trtserve.backends.onnxruntime import blocks, values
 from trtserve.backends.onnxruntime.c_api import Api, OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
 from trtserve.backends.onnxruntime.host import HostAllocator, release_freed_heap
+from trtserve.backends.onnxruntime.outputs import OutputArrays
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
-from trtserve.tensors import DTYPES, Array, InputShapes, Shape, Signature, describe
+from trtserve.tensors import DTYPES, Array, InputShapes, Shape, describe
+
+logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 64
 
@@ -28,9 +33,14 @@ class OnnxRuntimeEngine:
         env: Environment,
         allocator: HostAllocator,
         session: int,
-        signature: Signature,
+        recipe: Recipe,
         weights: Block,
     ) -> None:
+        signature, options = recipe.signature, recipe.config.options
+        self._path = recipe.file.path
+        self._arrays = OutputArrays(
+            signature.outputs, is_on=options.force_output_use_user_specified_memory
+        )
         self._env = env
         self._allocator = allocator
         self._session = session
@@ -68,12 +78,37 @@ class OnnxRuntimeEngine:
         block: Block,
         run_options: int,
     ) -> RunResult:
+        if not self._arrays.is_on:
+            return self._run(shapes, parts, io, block, run_options, {})
+        if arrays := self._arrays.make(shapes):
+            # It refuses an array of the wrong shape. If a plain run fails too, it was the input.
+            with suppress(InvalidRequestError):
+                return self._run(shapes, parts, io, block, run_options, arrays)
+        result = self._run(shapes, parts, io, block, run_options, {})
+        self._arrays.remember(shapes, result.outputs)
+        if arrays:
+            self._arrays.is_on = False
+            logger.warning(
+                "%s: its outputs' shapes depend on the data, so they are allocated while it runs",
+                self._path,
+            )
+        return result
+
+    def _run(
+        self,
+        shapes: InputShapes,
+        parts: Mapping[str, Sequence[Array]],
+        io: Block,
+        block: Block,
+        run_options: int,
+        arrays: Mapping[str, Array],
+    ) -> RunResult:
         inputs = (c_void_p * len(shapes))()
         failure = None
         blocks.begin(block.address, block.size_bytes)
         try:
             io_bytes = self._gather(shapes, parts, io, inputs)
-            outputs = self._run_session([name for name, _ in shapes], inputs, run_options)
+            outputs = self._run_session([name for name, _ in shapes], inputs, run_options, arrays)
         except OrtError as error:
             failure = str(error)
         finally:
@@ -114,10 +149,19 @@ class OnnxRuntimeEngine:
         return offset
 
     def _run_session(
-        self, names: list[str], inputs: "CArray[c_void_p]", run_options: int
+        self,
+        names: list[str],
+        inputs: "CArray[c_void_p]",
+        run_options: int,
+        arrays: Mapping[str, Array],
     ) -> dict[str, Array]:
         api, results = self._env.api, (c_void_p * len(self._outputs))()
         try:
+            for index, spec in enumerate(self._outputs if arrays else ()):
+                if (array := arrays.get(spec.name)) is not None:
+                    results[index] = values.tensor_at(
+                        self._env, array.ctypes.data, array.nbytes, spec.datatype, array.shape
+                    )
             api.run(
                 self._session,
                 run_options,
@@ -131,7 +175,8 @@ class OnnxRuntimeEngine:
             return {
                 spec.name: array
                 for spec, value in zip(self._outputs, results, strict=True)
-                if (array := values.copy_out(api, value, spec)) is not None
+                if (array := arrays.get(spec.name)) is not None
+                or (array := values.copy_out(api, value, spec)) is not None
             }
         finally:
             # They lie in the block, so they must go before it ends.
@@ -169,6 +214,9 @@ class OnnxRuntimeContext:
         reservation: Reservation,
     ) -> RunResult:
         return self._engine.run(shapes, parts, io, lease or self.blocks[0], self._run_options)
+
+    def foresee(self, shapes: InputShapes, reservation: Reservation) -> None:
+        return None
 
     def interrupt(self) -> None:
         self._api.terminate_run(self._run_options)

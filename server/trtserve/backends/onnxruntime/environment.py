@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
@@ -11,9 +12,16 @@ from trtserve.backends.onnxruntime import blocks
 from trtserve.backends.onnxruntime.c_api import Api, encode_path, pointer_from
 
 _LOG_FATAL_ONLY = 4  # errors come back as statuses; logging them too would let callers flood stderr
-_NO_OPTIMIZATION = 0
+_LEVELS = (0, 1, 2, 99)  # none, basic, extended, all
 _DEVICE_ALLOCATOR = _DEFAULT_MEMORY = 0
 _EMPTY_MODEL = '<ir_version: 9, opset_import: ["": 19]> g (float x) => (float y) {y = Abs(x)}'
+
+
+class Tuning(NamedTuple):
+    """How a graph is optimised."""
+
+    level: int = 3
+    blocks_channels: bool = True
 
 
 class Environment:
@@ -30,19 +38,26 @@ class Environment:
         api.register_allocator(self._env, blocks.create_allocator(self.default_allocator))
         self._register_operators()
 
-    def create_session(self, path: Path) -> int:
+    def create_session(self, path: Path, *, prepacks: bool) -> int:
         """For a file from `save_optimized`.
 
         Optimising it again would fuse more, and answers would drift from a plain session's.
         """
         with self._session_options() as options:
-            self.api.set_graph_optimization_level(options, _NO_OPTIMIZATION)
+            self.api.set_graph_optimization_level(options, _LEVELS[0])
+            if not prepacks:
+                self.api.add_session_config_entry(options, b"session.disable_prepacking", b"1")
             return pointer_from(self.api.create_session, self._env, encode_path(path), options)
 
-    def save_optimized(self, source: Path, target: Path, weights_name: str) -> None:
+    def save_optimized(self, source: Path, target: Path, weights_name: str, tuning: Tuning) -> None:
         """Large weights go into a file beside `target`, which later sessions map."""
         api = self.api
         with self._session_options() as options:
+            api.set_graph_optimization_level(options, _LEVELS[tuning.level])
+            if not tuning.blocks_channels:
+                api.add_session_config_entry(
+                    options, b"optimization.disable_specified_optimizers", b"NchwcTransformer"
+                )
             api.set_optimized_model_file_path(options, encode_path(target))
             api.add_session_config_entry(options, b"session.disable_prepacking", b"1")
             api.add_session_config_entry(

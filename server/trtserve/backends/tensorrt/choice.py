@@ -1,5 +1,6 @@
-"""Finds a library and a GPU that work together, or says what is missing."""
+"""Finds a library and GPUs that work together, or says what is missing."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,21 +20,22 @@ class Choice:
     """Its imports are late, since they need the library bound."""
 
     library: Library
-    gpu: "Gpu | None"
+    gpus: "list[Gpu]"  # in the order of preference
 
-    def open_backend(self, settings: DeviceSettings) -> Backend:
+    def open_backends(self, settings: DeviceSettings) -> Iterator[Backend]:
         from trtserve.backends.tensorrt.backend import TensorRtBackend
 
-        assert self.gpu is not None
-        return TensorRtBackend(self.library, self.gpu, settings)
+        return (TensorRtBackend(self.library, gpu, settings) for gpu in self.gpus)
 
-    def open_compiler(self, settings: DeviceSettings) -> Compiler:
+    def open_compilers(self, settings: DeviceSettings) -> Iterator[Compiler]:
+        """One for each model of GPU, since those share their plans."""
         from trtserve.backends.tensorrt.compiler import TensorRtCompiler
 
-        return TensorRtCompiler(self.library, self.gpu, settings)
+        gpus: list[Gpu | None] = [*{gpu.name: gpu for gpu in self.gpus}.values()]
+        return (TensorRtCompiler(self.library, gpu, settings) for gpu in gpus or [None])
 
 
-def choose_gpu(config: ServerConfig, *, needs_gpu: bool, needs_pycuda: bool) -> Choice:
+def choose_gpus(config: ServerConfig, *, needs_gpu: bool, needs_pycuda: bool) -> Choice:
     """Raises ConfigError. Only TensorRT-RTX can do without a GPU, and only to build."""
     installed = (each for each in LIBRARIES.values() if bindings.is_installed(each.module))
     library = LIBRARIES[config.backend] if config.backend else next(installed, None)
@@ -42,15 +44,23 @@ def choose_gpu(config: ServerConfig, *, needs_gpu: bool, needs_pycuda: bool) -> 
         raise ConfigError(f"{library.name} is not installed. {library.remedy}")
     # The cheap questions first, so that a server which ends up on the CPU never loads TensorRT.
     bindings.require("cuda.bindings.driver", library.remedy)
-    from trtserve.backends.tensorrt.driver import find_gpu
-
     try:
-        gpu = find_gpu(config.device.device_id)
+        gpus = _find_gpus(config.device)
     except ConfigError:
         if needs_gpu or not library.is_rtx:
             raise
-        gpu = None
+        gpus = []
     if needs_pycuda:
         bindings.require("pycuda.driver", PYCUDA_REMEDY)
     bindings.bind(library)
-    return Choice(library, gpu)
+    return Choice(library, gpus)
+
+
+def _find_gpus(settings: DeviceSettings) -> "list[Gpu]":
+    from trtserve.backends.tensorrt.driver import find_gpu, gpu_count
+
+    if settings.enable_multi_gpu and settings.preferred_gpu_ids:
+        return list(map(find_gpu, settings.preferred_gpu_ids))
+    first = find_gpu(settings.device_id)
+    count = gpu_count() if settings.enable_multi_gpu else 0
+    return [first, *(find_gpu(each) for each in range(count) if each != first.ordinal)]

@@ -1,18 +1,24 @@
-"""Half precision, through ONNX Runtime's float16 converter, and the clean-ups that int8 shares."""
+"""Half precision, through ONNX Runtime's float16 converter."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from graphlib import TopologicalSorter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx.inliner
-import onnxruntime  # type: ignore[import-untyped]
-from onnx import TensorProto, helper, numpy_helper
-from onnxruntime.transformers import float16  # type: ignore[import-untyped]
+from onnx import TensorProto, numpy_helper
+from onnxruntime.transformers import float16
 
 from trtserve.errors import UnsupportedModelError
+from trtserve.runtime.converters.graphs import (
+    bodies,
+    captures,
+    finished,
+    float_names,
+    opset_of,
+    tidied,
+)
+from trtserve.runtime.converters.spreads import measure_spreads
 from trtserve.tensors import Array
 
 _FP16 = np.finfo(np.float16)
@@ -42,13 +48,6 @@ _WEIGHTY = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
 _FP32_ONLY = {"Range", "BitCast", "EyeLike"}
 
 
-class Spread(NamedTuple):
-    """A tensor's values on the samples: the largest magnitude, and the root mean square."""
-
-    peak: float
-    rms: float
-
-
 def to_fp16(
     model: onnx.ModelProto, samples: Sequence[Mapping[str, Array]], scratch: Path
 ) -> onnx.ModelProto:
@@ -64,7 +63,7 @@ def to_mixed(
     floats = float_names(model.graph)
     written = [name for node in model.graph.node for name in node.output]
     names = [name for name in [*samples[0], *written] if name in floats]
-    spreads = measure(model, names, samples, scratch)
+    spreads = measure_spreads(model, names, samples, scratch)
     large = {name for name, spread in spreads.items() if spread.peak > _SAFE_PEAK}
     kept = {node.name for node in model.graph.node if large & {*node.input, *node.output}}
     return _convert(model, kept | _prone_nodes(model.graph, floats))
@@ -114,7 +113,7 @@ def _convert(model: onnx.ModelProto, kept: set[str]) -> onnx.ModelProto:
     graph.ClearField("output")
     graph.output.extend(value for value in outputs if value.name not in inputs)
     # It can't put casts inside a body, so what a body reads from outside poses as an input.
-    captured = {node.name: _captures(node) for node in graph.node}
+    captured = {node.name: captures(node) for node in graph.node}
     for node in graph.node:
         node.input.extend(captured[node.name])
     _copy_shared_weights(graph, kept)
@@ -150,7 +149,7 @@ def _fp32_only_nodes(model: onnx.ModelProto, floats: set[str]) -> set[str]:
             exact.update(node.output)
             if node.op_type not in ("Shape", "Size"):
                 names.add(node.name)
-        if any(_bodies(node)) or not _takes_fp16(node, opset, floats):
+        if any(bodies(node)) or not _takes_fp16(node, opset, floats):
             names.add(node.name)
     return names
 
@@ -203,147 +202,8 @@ def _skip_round_trips(graph: onnx.GraphProto, own_nodes: set[str]) -> None:
         node.input[:] = [skipped.get(name, name) for name in node.input]
 
 
-def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
-def _captures(node: onnx.NodeProto) -> list[str]:
-    """The values that the node's bodies read from outside."""
-    names = set()
-    for body in _bodies(node):
-        read = {name for inner in body.node for name in [*inner.input, *_captures(inner)] if name}
-        local = {name for inner in body.node for name in inner.output}
-        local |= {value.name for value in body.input} | {each.name for each in body.initializer}
-        names |= read - local
-    return sorted(names)
-
-
 def _rename_in_bodies(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
-    for body in _bodies(node):
+    for body in bodies(node):
         for inner in body.node:
             inner.input[:] = [names.get(name, name) for name in inner.input]
             _rename_in_bodies(inner, names)
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
-    return max(versions, default=0)
-
-
-def float_names(graph: onnx.GraphProto) -> set[str]:
-    values = [*graph.input, *graph.output, *graph.value_info]
-    return {
-        each.name for each in values if each.type.tensor_type.elem_type == TensorProto.FLOAT
-    } | {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
-
-
-def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With no functions, weights as initializers, unique node names and inferred types."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    if model.ir_version < 4:
-        # Such files had to list every weight as an input.
-        inputs = [value for value in graph.input if value.name not in weights]
-        graph.ClearField("input")
-        graph.input.extend(inputs)
-        model.ir_version = 4
-
-    outputs = {value.name for value in graph.output}
-    taken = set()
-    for index in reversed(range(len(graph.node))):
-        node = graph.node[index]
-        if not node.name or node.name in taken:
-            node.name = f"{node.name or node.op_type}#{index}"
-        taken.add(node.name)
-        if node.op_type == "Constant" and node.output[0] not in outputs:
-            value = helper.get_attribute_value(node.attribute[0])
-            if node.attribute[0].name in ("value_float", "value_floats"):
-                value = numpy_helper.from_array(np.array(value, np.float32))
-            if isinstance(value, TensorProto):
-                graph.initializer.append(value)
-                graph.initializer[-1].name = node.output[0]
-                del graph.node[index]
-
-    graph.ClearField("value_info")
-    # Inference would also rename the outputs' axes, so only its inner findings are taken.
-    graph.value_info.extend(onnx.shape_inference.infer_shapes(model).graph.value_info)
-    return model
-
-
-def finished(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Sorted, with nothing unused, and checked. ONNX Runtime's own sort overlooks bodies."""
-    graph = model.graph
-    nodes = list(graph.node)
-    reads = [[name for name in [*node.input, *_captures(node)] if name] for node in nodes]
-    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs = {
-        index: [writers[name] for name in names if name in writers]
-        for index, names in enumerate(reads)
-    }
-    used = {value.name for value in [*graph.input, *graph.output]}
-    live = []
-    for index in reversed(list(TopologicalSorter(needs).static_order())):
-        if not used.isdisjoint(nodes[index].output):
-            used.update(reads[index])
-            live.append(nodes[index])
-    graph.ClearField("node")
-    graph.node.extend(reversed(live))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:
-            del graph.initializer[index]
-    graph.ClearField("value_info")
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise UnsupportedModelError(f"the converted graph isn't valid: {error}") from error
-    return model
-
-
-def open_session(
-    model: onnx.ModelProto, scratch: Path, options: onnxruntime.SessionOptions
-) -> onnxruntime.InferenceSession:
-    path = scratch / "session.onnx"
-    onnx.save(model, path)
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    # Sums, and so scales, mustn't depend on the number of cores.
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(
-        path, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
-    )
-
-
-def measure(
-    model: onnx.ModelProto,
-    names: Sequence[str],
-    samples: Sequence[Mapping[str, Array]],
-    scratch: Path,
-) -> dict[str, Spread]:
-    """Runs the samples, and sums up each named fp32 tensor."""
-    if not names:
-        return {}
-    graph = model.graph
-    num_nodes, num_outputs = len(graph.node), len(graph.output)
-    # Reducing inside the graph saves holding every tensor at once.
-    for name in names:
-        graph.node.extend(
-            [
-                helper.make_node("Abs", [name], [f"{name}#abs"]),
-                helper.make_node("ReduceMax", [f"{name}#abs"], [f"{name}#peak"]),
-                helper.make_node("ReduceSumSquare", [name], [f"{name}#squares"]),
-                helper.make_node("Size", [name], [f"{name}#size"]),
-            ]
-        )
-    probes = [f"{name}#{kind}" for name in names for kind in ("peak", "squares", "size")]
-    graph.output.extend(onnx.ValueInfoProto(name=probe) for probe in probes)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = open_session(model, scratch, options)
-    del graph.node[num_nodes:], graph.output[num_outputs:]
-
-    runs = [[each.max(initial=0) for each in session.run(probes, dict(feed))] for feed in samples]
-    peaks, squares, sizes = np.array(runs, np.float64).reshape(len(samples), -1, 3).T
-    rms = np.sqrt(squares.sum(axis=1) / np.maximum(sizes.sum(axis=1), 1))
-    return dict(zip(names, map(Spread, peaks.max(axis=1).tolist(), rms.tolist()), strict=True))

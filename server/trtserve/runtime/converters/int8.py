@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime  # type: ignore[import-untyped]
+import onnxruntime
 from onnx import helper
 from onnxruntime import quantization
 
 from trtserve.errors import UnsupportedModelError
-from trtserve.runtime.converters import half
+from trtserve.runtime.converters.graphs import finished, opset_of, tidied
+from trtserve.runtime.converters.spreads import Spread, measure_spreads, open_session
 from trtserve.tensors import Array
 
 _PER_CHANNEL_OPSET = 13
@@ -39,7 +40,7 @@ def to_int8(
 
     A product whose input has outliers gets int8 weights alone. What is in a body stays as it is.
     """
-    model = half.tidied(model)
+    model = tidied(model)
     _require_fp32(model.graph)
     model = _folded(_upgraded(model), scratch)
     graph = model.graph
@@ -51,7 +52,7 @@ def to_int8(
         )
     names = [node.input[0] for node in nodes if node.op_type != "Gather"]
     names += [node.output[0] for node in nodes if node.op_type == "Conv"]
-    spreads = half.measure(model, list(dict.fromkeys(names)), samples, scratch)
+    spreads = measure_spreads(model, list(dict.fromkeys(names)), samples, scratch)
     for name, spread in spreads.items():
         if not math.isfinite(spread.peak + spread.rms):
             raise UnsupportedModelError(f"the samples give {name!r} no finite range to calibrate")
@@ -77,7 +78,7 @@ def to_int8(
 
     _spare_other_readers(graph, whole)
     _steer_onnxruntime(graph)
-    return half.finished(model)
+    return finished(model)
 
 
 def _require_fp32(graph: onnx.GraphProto) -> None:
@@ -88,7 +89,7 @@ def _require_fp32(graph: onnx.GraphProto) -> None:
             raise UnsupportedModelError(f"int8 needs fp32 weights, but {tensor.name!r} is fp16")
 
 
-def _suits_int8(node: onnx.NodeProto, spreads: Mapping[str, half.Spread]) -> bool:
+def _suits_int8(node: onnx.NodeProto, spreads: Mapping[str, Spread]) -> bool:
     """Whether its activations can be quantised, as well as its weights."""
     if node.op_type == "Gather":
         return True
@@ -156,7 +157,7 @@ def _steer_onnxruntime(graph: onnx.GraphProto) -> None:
 
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    opset = half.opset_of(model)
+    opset = opset_of(model)
     if not 0 < opset < _PER_CHANNEL_OPSET:
         return model
     try:
@@ -175,12 +176,12 @@ def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
     # Higher levels bring in operators that only ONNX Runtime has.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(scratch / "folded.onnx")
-    half.open_session(model, scratch, options)
+    open_session(model, scratch, options)
     folded = onnx.load(scratch / "folded.onnx")
     folded.ClearField("opset_import")
     folded.opset_import.extend(model.opset_import)
     _copy_signature(model.graph, folded.graph)
-    return half.tidied(folded)
+    return tidied(folded)
 
 
 def _copy_signature(source: onnx.GraphProto, target: onnx.GraphProto) -> None:
@@ -224,7 +225,7 @@ def _channel_axis(node: onnx.NodeProto) -> int:
 
 
 def _quantizer(
-    model: onnx.ModelProto, chosen: set[str], spreads: Mapping[str, half.Spread]
+    model: onnx.ModelProto, chosen: set[str], spreads: Mapping[str, Spread]
 ) -> quantization.QDQQuantizer:
     ranges = {
         name: (np.array(-peak, np.float32), np.array(peak, np.float32))

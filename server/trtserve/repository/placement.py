@@ -1,0 +1,60 @@
+"""Which of the server's devices a model may go to, and in which order they are tried."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from trtserve.backends.contract import Compiler
+from trtserve.errors import UnsupportedModelError
+from trtserve.repository.compiling import locating_faults
+from trtserve.repository.entry import Entry
+from trtserve.repository.room import is_evictable
+from trtserve.repository.sources import ModelSource
+from trtserve.scheduling.device import Device
+
+C = TypeVar("C", bound=Compiler)
+
+
+def compilers_for(source: ModelSource, compilers: Sequence[C]) -> list[C]:
+    """Those of the first one's kind, unless the model asks for the CPU beside them."""
+    kind = "cpu" if source.config.device == "cpu" else compilers[0].capabilities.device_kind
+    if suited := [each for each in compilers if each.capabilities.device_kind == kind]:
+        return suited
+    text = "the CPU is opened only for a model that asks for it at start-up. Restart the server"
+    with locating_faults(source):
+        raise UnsupportedModelError.at((("device",), text))
+
+
+def devices_for(source: ModelSource, devices: Sequence[Device]) -> tuple[list[Device], int]:
+    """In the order of preference, and how many of them it is loaded on."""
+    config, backends = source.config, compilers_for(source, [each.backend for each in devices])
+    suited = [each for each in devices if each.backend in backends]
+    if backends[0].capabilities.device_kind == "cpu":
+        return suited, 1
+    named = [each for each in suited if config.device in (None, "cuda", each.info.id)]
+    if len(named) >= config.replicas:
+        return named, config.replicas
+    key, value = ("replicas", config.replicas) if named else ("device", config.device)
+    text = (
+        f"got {value}, and the server uses only {', '.join(each.info.id for each in suited)}. "
+        "See `enable_multi_gpu` and `preferred_gpu_ids` under `device` in its config"
+    )
+    with locating_faults(source):
+        raise UnsupportedModelError.at(((key,), text))
+
+
+def attempts(
+    devices: Sequence[Device], count: int, entry: Entry, entries: Callable[[], Iterable[Entry]]
+) -> Iterator[tuple[Device, bool]]:
+    """Each device, with whether models may be evicted there.
+
+    Nothing is evicted while another device has room. After that, a reload stays where it is, and
+    any other load goes where the least recently used model is.
+    """
+    if len(devices) > count:
+        yield from ((device, False) for device in devices)
+        used_ns = dict.fromkeys(devices, math.inf)
+        for model in (each for other in filter(is_evictable, entries()) for each in other.models):
+            used_ns[model.device] = min(model.used_ns, used_ns.get(model.device, math.inf))
+        devices = sorted(devices, key=lambda each: (each not in entry.copies, used_ns[each]))
+    yield from ((device, True) for device in devices)

@@ -1,0 +1,48 @@
+"""A compiled model, with all that loading it again needs, so that its files aren't read again."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trtserve.repository.sources import ModelSource
+from trtserve.runtime.accuracy import Check
+from trtserve.runtime.compile import CompiledModel
+from trtserve.runtime.first_run import FirstRunCheck
+from trtserve.runtime.measured import Measured
+
+Stamps = dict[Path, tuple[int, ...] | None]  # they change when a file does
+
+
+@dataclass(eq=False)
+class Prepared:
+    source: ModelSource
+    compiled: CompiledModel
+    source_stamps: Stamps
+    compiled_stamps: Stamps
+    first_run: FirstRunCheck
+    measured_path: Path
+    measured: Measured | None
+
+    @property
+    def check(self) -> Check | None:
+        """With the device's own deviation, once that has been measured."""
+        check = self.compiled.check
+        return (
+            replace(check, deviation=self.measured.deviation) if check and self.measured else check
+        )
+
+    def is_loadable(self) -> bool:
+        return stamps(self.compiled_stamps) == self.compiled_stamps
+
+    def is_current(self) -> bool:
+        return self.is_loadable() and stamps(self.source_stamps) == self.source_stamps
+
+
+def stamps(paths: Iterable[Path]) -> Stamps:
+    found: Stamps = dict.fromkeys(paths)
+    for path in found:
+        with suppress(OSError):
+            status = path.stat()
+            found[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return found

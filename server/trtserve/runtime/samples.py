@@ -1,0 +1,116 @@
+"""Reads a model's sample inputs: request bodies as JSON Lines, or an .npz."""
+
+import codecs
+import io
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trtserve.backends.contract import Recipe
+from trtserve.config.fields import suggest
+from trtserve.errors import ConfigError, InvalidRequestError
+from trtserve.protocol.request import decode_request
+from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.runtime.fitting import Fitter
+from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Sample, TensorSpec
+
+_MAX_LISTED_FAULTS = 5
+
+Tensors = dict[str, Array]
+
+
+def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
+    """What it returns raises InvalidRequestError for inputs that the server would refuse."""
+    fitter = Fitter(recipe.signature, recipe.profiles, [0] * len(recipe.profiles), 1)
+    return lambda inputs: fitter.choose_profile(fitter.fit(inputs).shapes) or 0
+
+
+def read_samples(recipe: Recipe) -> list[Sample]:
+    """Each must be a request that the model would take. Empty if its config names none."""
+    if (path := recipe.config.samples) is None:
+        return []
+    choose, samples, faults = profile_chooser(recipe), [], []
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        text = f"{path} can't be read: {error.strerror}. Paths are relative to the config"
+        raise ConfigError.at((("samples",), text)) from None
+    is_archive = content.startswith(b"PK") or path.suffix.lower() in (".npz", ".npy")
+    for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
+        try:
+            inputs = decode_request(given, None).inputs if isinstance(given, bytes) else given
+            samples.append(Sample(inputs, choose(inputs)))
+        except InvalidRequestError as error:
+            faults.append(f"{place}: {error}")
+    if len(faults) > _MAX_LISTED_FAULTS:
+        faults[_MAX_LISTED_FAULTS:] = [f"and {len(faults) - _MAX_LISTED_FAULTS} more"]
+    if faults or not samples:
+        raise ConfigError("\n".join(faults) or f"{path}: holds no samples")
+    return samples
+
+
+def _lines(path: Path, content: bytes) -> Iterator[tuple[str, bytes]]:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", errors="replace").encode()
+    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
+    filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+    if filled and filled[0][1].strip() == b"{":  # one body, as an editor lays it out
+        filled = [(filled[0][0], b"\n".join(lines))]
+    return ((f"{path}:{number}", line) for number, line in filled)
+
+
+def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str, Tensors]]:
+    try:
+        archive = np.load(io.BytesIO(content), allow_pickle=False)
+        arrays: Tensors = {name: np.asarray(archive[name]) for name in archive.files}
+    except (OSError, ValueError, EOFError, AttributeError, zipfile.BadZipFile) as error:
+        cause = "it holds one array, with no name" if isinstance(error, AttributeError) else error
+        raise ConfigError(
+            f"{path}: is not an .npz of numbers or text: {cause}. Save it with "
+            "numpy.savez(FILE, INPUT=array)"
+        ) from None
+    specs = {spec.name: spec for spec in recipe.signature.inputs}
+    parts: dict[str, Sequence[Array]] = {}
+    for name, array in arrays.items():
+        if name not in specs:
+            raise ConfigError(f"{path}: the model has no input '{name}'. {suggest(name, [*specs])}")
+        parts[name] = _split(_cast(path, specs[name], array), specs[name], recipe)
+    counts = {name: len(each) for name, each in parts.items()}
+    count = max(counts.values(), default=0)
+    if set(counts.values()) - {1, count}:
+        raise ConfigError(f"{path}: its arrays hold different numbers of samples: {counts}")
+    for index in range(count):  # an array of one sample goes with all the others
+        inputs = {name: each[index % len(each)] for name, each in parts.items()}
+        yield f"{path}: sample {index}", inputs
+
+
+def _split(array: Array, spec: TensorSpec, recipe: Recipe) -> Sequence[Array]:
+    """By an extra first axis; or else its rows, as few at a time as the model takes."""
+    if spec.axes is not None and array.ndim == len(spec.axes) + 1:
+        return [array[index, ...] for index in range(len(array))]
+    rows = spec.axes[0].size if spec.axes else None
+    if not missing_batch_axis(recipe.signature):
+        rows = min(profile.row_range([spec.name], 1).start for profile in recipe.profiles)
+    if not rows or not array.ndim or len(array) % rows:
+        return [array]
+    return [array[start : start + rows] for start in range(0, len(array), rows)]
+
+
+def _cast(path: Path, spec: TensorSpec, array: Array) -> Array:
+    """NumPy's own types are 64 bits wide, so a narrower one is taken where the values fit it."""
+    if spec.datatype == "BYTES" and array.dtype.kind in "SU":
+        return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
+    if spec.datatype != "BYTES" and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            cast = array.astype(DTYPES[spec.datatype])
+        if spec.datatype in FLOAT_DATATYPES:
+            if np.array_equal(np.isfinite(cast), np.isfinite(array)):
+                return cast
+        elif np.array_equal(cast, array):
+            return cast
+    raise ConfigError(
+        f"{path}: '{spec.name}' holds {array.dtype} values that don't fit its datatype, "
+        f"{spec.datatype}"
+    )

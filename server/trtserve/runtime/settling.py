@@ -1,0 +1,95 @@
+"""Settles what a model's config means here: the server's defaults, and what the backend lacks."""
+
+import logging
+from dataclasses import replace
+
+from trtserve.backends.contract import Capabilities, ModelFile, Recipe
+from trtserve.backends.description import Description
+from trtserve.backends.support import review
+from trtserve.config.model import ModelConfig
+from trtserve.config.options import BUILD_OPTIONS, EngineOptions
+from trtserve.config.server import ServerConfig
+from trtserve.errors import ConfigError, Fault, UnsupportedModelError
+from trtserve.profiles import Strategy
+from trtserve.runtime.preprocess import with_preprocessing
+from trtserve.runtime.ranges import adopt_profiles, fix_shapes, name_axes, resolve_profiles
+
+logger = logging.getLogger(__name__)
+
+_IS_BUILT = "a plan is already built. Serve the ONNX file, or leave this out"
+
+
+def require_options(
+    capabilities: Capabilities, file: ModelFile, config: ModelConfig, server: ServerConfig
+) -> None:
+    """Refuses or logs each key of the model's own that has no effect here."""
+    found = review(capabilities.options, {"options": config.options})
+    faults: list[Fault] = [
+        (tuple(key.split(".")), f"is unavailable on {capabilities.name}. {reason}")
+        for key, reason in found.refused.items()
+    ]
+    if file.is_prebuilt:
+        faults += [(("options", name), _IS_BUILT) for name in _build_options(config.options)]
+        if config.precision not in (None, "native"):
+            faults.append((("precision",), _IS_BUILT))
+    if faults:
+        raise UnsupportedModelError.at(*dict(faults).items())
+
+    gpu_keys = config.gpu_keys if capabilities.device_kind == "cpu" else []
+    if keys := found.not_applicable + gpu_keys:
+        logger.info("%s: these don't apply on the CPU: %s", file.path, ", ".join(keys))
+    if keys := found.automatic:
+        logger.info(
+            "%s: %s decides these itself: %s", file.path, capabilities.name, ", ".join(keys)
+        )
+    if file.is_prebuilt:
+        keys = [f"options.{name}" for name in _build_options(server.options)]
+        if server.device.precision_mode != "native" and config.precision is None:
+            keys.append("device.precision_mode")
+        if keys:
+            logger.info("%s: the server's %s can't change a plan", file.path, ", ".join(keys))
+
+
+def with_defaults(file: ModelFile, config: ModelConfig, server: ServerConfig) -> ModelConfig:
+    """From here on, `precision` is never None."""
+    options = config.options.with_defaults(server.options)
+    precision = config.precision or server.device.precision_mode
+    if file.is_prebuilt:
+        unset = {name: getattr(EngineOptions(), name) for name in BUILD_OPTIONS}
+        options, precision = options.model_copy(update=unset), "native"
+    return config.model_copy(update={"options": options, "precision": precision})
+
+
+def as_served(
+    file: ModelFile, own: ModelConfig, server: ServerConfig, plan: Description | None = None
+) -> Recipe:
+    """With the signature that clients see, and the profiles. A prebuilt `plan` brings its own."""
+    config, faults = with_defaults(file, own, server), _conflicts(own)
+    options = config.options
+    strategy = Strategy.USER_MANAGED if options.force_dynamic_alloc else server.strategy
+    signature = plan.signature if plan else file.signature
+    signature = with_preprocessing(signature, options.fuse_preprocess, faults)
+    signature = name_axes(signature, config, faults)
+    if plan:
+        profiles = adopt_profiles(plan.ranges, config, strategy, faults)
+    else:
+        profiles = resolve_profiles(signature, config, strategy, faults)
+    if faults:
+        raise ConfigError.at(*faults)
+    if options.const_shape:
+        signature, profile = fix_shapes(signature, profiles)
+        profiles = (profile,)
+    return Recipe(replace(file, signature=signature), config, profiles)
+
+
+def _build_options(options: EngineOptions) -> list[str]:
+    defaults = EngineOptions()
+    return [name for name in BUILD_OPTIONS if getattr(options, name) != getattr(defaults, name)]
+
+
+def _conflicts(config: ModelConfig) -> list[Fault]:
+    named = {config.strategy, *(each.strategy for each in config.profiles)}
+    if config.options.force_dynamic_alloc and (others := named - {None, Strategy.USER_MANAGED}):
+        text = f"conflicts with the strategy {others.pop()}, which keeps a block. Use user_managed"
+        return [(("options", "force_dynamic_alloc"), text)]
+    return []
