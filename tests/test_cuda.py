@@ -128,6 +128,17 @@ def test_the_device_goes_on_after_running_out_of_memory(layer):
         assert round_trip(layer.cuda, np.arange(9, dtype=np.uint8)).tolist() == list(range(9))
 
 
+def test_managed_memory_is_copied_through_and_never_exceeds_what_is_free(layer):
+    with closing(type(layer.cuda)(layer.gpu, is_managed=True)) as cuda, cuda.open_stream():
+        assert round_trip(cuda, np.arange(9, dtype=np.uint8)).tolist() == list(range(9))
+        most_bytes = layer.driver.total_and_free_bytes(layer.gpu)[1] * 3 // 5
+        for _ in range(2):
+            address = cuda.allocate(most_bytes)  # untouched, so the driver still counts it as free
+            with pytest.raises(OutOfMemoryError, match="of unified memory is needed"):
+                cuda.allocate(most_bytes)
+            at_once(cuda.free, [address])
+
+
 def test_a_graph_runs_only_when_launched_and_sees_new_data(layer):
     with layer.cuda.open_stream():
         stream, address = layer.cuda.stream, layer.cuda.allocate(512)

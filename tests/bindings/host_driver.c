@@ -101,6 +101,7 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice d) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice d) {
     ON_DEVICE(d);
     *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+           : which == CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY ? 1
            : which == CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT ? 512 : 0;
     return OK;
 }
@@ -134,6 +135,10 @@ CUresult cuMemGetInfo(size_t *left, size_t *total) {
     return *left = TOTAL - used, *total = TOTAL, OK;
 }
 CUresult cuMemAlloc(CUdeviceptr *start, size_t size) { return allocate((void **)start, size, 0); }
+CUresult cuMemAllocManaged(CUdeviceptr *start, size_t size, unsigned flags) {
+    NEED(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST, INVALID_VALUE);
+    return cuMemAlloc(start, size);
+}
 CUresult cuMemHostAlloc(void **start, size_t size, unsigned f) { return allocate(start, size, 1); }
 CUresult cuMemFree(CUdeviceptr start) { return release((void *)start, 0); }
 CUresult cuMemFreeHost(void *start) { return release(start, 1); }

@@ -14,6 +14,7 @@ from uuid import UUID
 KNOBS = {
     "has_driver": True,
     "has_nvml": True,
+    "has_managed_memory": True,
     "device_count": 1,
     "devices": [],  # For each in turn, what it has in place of the next three knobs.
     "name": "Fake GPU",
@@ -24,6 +25,7 @@ KNOBS = {
     "fail_captures": False,
     # An input whose first element has this value faults the device when its run executes.
     "fault_on_value": None,
+    "unwritten_output": None,  # Runs leave the output of this name as they found it.
     "build_delay_s": 0,
     # How ON_PROFILE_CHANGE swaps blocks; also free_then_new, never_shrinks or at_enqueue.
     "switch": "new_then_free",
@@ -119,6 +121,8 @@ class Gpu:
         self.primary_refs = 0
         self.allocations = self.frees = self.used_bytes = self.peak_bytes = self.pinned_bytes = 0
         self.enqueues = self.captures = self.graph_launches = self.undefined_runs = 0
+        self.managed_bytes = self.waits = self.output_allocations = 0
+        self.specializations = Counter()  # Of all RTX contexts that were ever made, by name.
         self.live_graphs = self.live_contexts = 0
         self.contexts_by_strategy = Counter()  # All that were ever made, by the strategy's name.
         self._threads = threading.local()

@@ -14,6 +14,8 @@ _next_address = DEVICE_BASE + 512
 
 
 class Block:
+    managed, resident = False, True
+
     def __init__(self, address, data):
         self.address, self.data, self.size, self.freed = address, data, data.size, False
         self.pinned, self.card = address < DEVICE_BASE, gpu.card
@@ -34,8 +36,17 @@ class Block:
             gpu.count(pinned_bytes=-self.size)
         else:
             self.data = None
-            gpu.count(frees=1)
-            self.card.count(used_bytes=-self.size)
+            gpu.count(frees=1, managed_bytes=-self.size * self.managed)
+            self.card.count(used_bytes=-self.size * self.resident)
+
+    def touch(self):
+        """Managed memory takes room on the device only from its first use."""
+        with gpu.lock:
+            if not self.resident:
+                self.resident = True
+                _occupy(self.card, self.size)
+                if self.card.used_bytes > self.card.total_bytes:
+                    gpu.misuse("managed memory was oversubscribed")
 
 
 class Span(NamedTuple):
@@ -48,27 +59,35 @@ class Span(NamedTuple):
         return shared and self.block is other.block
 
     def read(self):
+        self.block.touch()
         return self.block.data[self.start : self.stop] ^ self.block.mask
 
     def write(self, data):
+        self.block.touch()
         self.block.data[self.start : self.stop] = data ^ self.block.mask
 
 
-def allocate(size):
+def _occupy(card, size):
+    card.count(used_bytes=size)
+    gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)
+
+
+def allocate(size, managed=False):
     global _next_address
     gpu.need_health()
     streams.forbid_in_capture("allocating memory")
     if size <= 0:
         raise CudaError(1, "invalid argument")
     with gpu.lock:
-        if gpu.card.used_bytes + size > gpu.card.total_bytes:
+        if not managed and gpu.card.used_bytes + size > gpu.card.total_bytes:
             raise CudaError(2, "out of memory")
         address = _next_address
         _next_address += (size // 1024 + 2) * 1024  # Aligned to 512 bytes and no better.
-        gpu.count(allocations=1)
-        gpu.card.count(used_bytes=size)
-        gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)
-    return Block(address, np.zeros(size, np.uint8))
+        gpu.count(allocations=1, managed_bytes=size * managed)
+        _occupy(gpu.card, 0 if managed else size)
+    block = Block(address, np.zeros(size, np.uint8))
+    block.managed, block.resident = managed, not managed
+    return block
 
 
 def allocate_pinned(size):

@@ -43,10 +43,11 @@ class ITimingCache(Sealed):
 class IBuilderConfig(Sealed):
     progress_monitor = None
     builder_optimization_level = 3
+    max_aux_streams = -1
 
     def __init__(self, builder):
         self._entered, self._report = builder._entered, builder._report
-        self._profiles, self._flags, self._limits, self._previews = [], set(), {}, {}
+        self._profiles, self._flags, self._limits, self._previews = [], {"TF32"}, {}, {}
         self._cache = None
 
     @api(-1)
@@ -58,6 +59,9 @@ class IBuilderConfig(Sealed):
 
     def set_flag(self, flag):
         self._flags.add(typed(flag, BuilderFlag).name)
+
+    def clear_flag(self, flag):
+        self._flags.discard(typed(flag, BuilderFlag).name)
 
     @api()
     def set_memory_pool_limit(self, pool, pool_size):
@@ -162,7 +166,9 @@ class Builder(Reporter):
         header = config._target() | {
             "profiles": profiles,
             "network_flags": network._flags,
-            "flags": sorted(config._flags),
+            "flags": sorted(config._flags - {"TF32"}),
+            "tf32": "TF32" in config._flags,
+            "max_aux_streams": config.max_aux_streams,
             "preview_features": sorted(name for name, on in config._previews.items() if on),
             "memory_pool_limits": config._limits,
             "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),

@@ -21,7 +21,20 @@ from fake_trt.interfaces import (
 from fake_trt.model import Model
 
 
+class IPluginCreatorV3One(Sealed):
+    def __init__(self, name):
+        self._name = name
+
+    name = property(lambda self: self._name)
+
+
 class IPluginRegistry(Sealed):
+    """A library holds one plugin, named as its file: `libMine.so` has `Mine`."""
+
+    @property
+    def all_creators(self):
+        return [IPluginCreatorV3One(Path(each).stem.removeprefix("lib")) for each in gpu.plugins]
+
     def load_library(self, plugin_path):
         path = Path(typed(plugin_path, str))
         if not path.is_file():

@@ -27,7 +27,7 @@ ErrorCodeTRT = _enum(
     "FAILED_INITIALIZATION FAILED_EXECUTION FAILED_COMPUTATION INVALID_STATE UNSUPPORTED_STATE",
 )
 NetworkDefinitionCreationFlag = _enum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
-BuilderFlag = _enum("BuilderFlag", {"WEIGHT_STREAMING": 20})
+BuilderFlag = _enum("BuilderFlag", {"TF32": 6, "WEIGHT_STREAMING": 20})
 MemoryPoolType = _enum("MemoryPoolType", {"WORKSPACE": 0, "TACTIC_DRAM": 4})
 PreviewFeature = _enum("PreviewFeature", "ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10")
 Specialization = _enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE")

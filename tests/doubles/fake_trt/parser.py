@@ -58,6 +58,10 @@ class OnnxParser(Sealed):
     def get_error(self, index):
         return self._errors[index]
 
+    def supports_operator(self, op_name):
+        """As the real one may, it admits to those that it then fails on."""
+        return onnx.defs.has(typed(op_name, str))
+
     def _fail(self, text, index=-1, node=None):
         self._errors.append(ParserError(text, index, node))
         call_back(self._logger, "log", ILogger.ERROR, text)

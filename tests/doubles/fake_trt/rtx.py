@@ -7,7 +7,7 @@ from fake_gpu.device import Sealed, gpu
 
 from fake_trt import builder, context, engine, parser
 from fake_trt.calls import CallError, api
-from fake_trt.interfaces import ComputeCapability, Specialization, typed
+from fake_trt.interfaces import ComputeCapability, Specialization, Strategy, typed
 
 
 class OnnxParser(parser.OnnxParser):
@@ -76,6 +76,13 @@ class IExecutionContext(context.IExecutionContext):
 
 class ICudaEngine(engine.ICudaEngine):
     _config_class, _context_class = IRuntimeConfig, IExecutionContext
+
+    def create_execution_context(self, strategy=Strategy.STATIC, *, runtime_config=None):
+        config = runtime_config or strategy
+        config = config if isinstance(config, IRuntimeConfig) else IRuntimeConfig()
+        with gpu.lock:
+            gpu.specializations[config.dynamic_shapes_kernel_specialization_strategy.name] += 1
+        return super().create_execution_context(strategy, runtime_config=runtime_config)
 
 
 class Runtime(engine.Runtime):

@@ -74,6 +74,7 @@ class Run:
                 raise CallError(f"No memory for the output {name}.", ErrorCodeTRT.FAILED_ALLOCATION)
             if address % 512:
                 raise gpu.misuse(f"the address of {name} is misaligned")
+            gpu.count(output_allocations=1)
             dims = Dims(shape)
             call_back(allocator, "notify_shape", name, dims)
             dims._sizes = None  # It was only lent.
@@ -97,5 +98,5 @@ class Run:
         for name, result in (self.results or self.compute()).items():
             if result.shape != self.output_shapes[name]:
                 gpu.misuse(f"the double cannot foresee the shape of {name}: the data decides it")
-            elif span := self.outputs[name]:
+            elif (span := self.outputs[name]) and name != gpu.unwritten_output:
                 span.write(np.ascontiguousarray(result).reshape(-1).view(np.uint8))

@@ -151,6 +151,7 @@ class Event(Sealed):
     @_call("cuEventSynchronize")
     def synchronize(self):
         self._card.need_current("an event")
+        _gpu.count(waits=1)
         if self._queue:
             self._queue.drain(self._mark)
         _gpu.need_health()
@@ -179,6 +180,12 @@ class DeviceAllocation(_Allocation):
         return self._block.address
 
 
+class ManagedAllocation(DeviceAllocation):
+    """Its array has the right size, but doesn't show what the device sees."""
+
+    __array_interface__ = property(lambda self: self._layout)
+
+
 class PagelockedHostAllocation(_Allocation):
     __array_interface__ = property(lambda self: self._layout)
 
@@ -186,6 +193,18 @@ class PagelockedHostAllocation(_Allocation):
 @_call("cuMemAlloc")
 def mem_alloc(size, /):
     return DeviceAllocation(_memory.allocate(operator.index(size)))
+
+
+@_call("cuMemAllocManaged")
+def managed_empty(shape, dtype, order="C", mem_flags=0):
+    if not _gpu.has_managed_memory:
+        raise CudaError(801, "operation not supported")
+    if mem_flags != 1:
+        raise _gpu.misuse("managed memory that is not attached to every stream")
+    size = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize
+    owner = ManagedAllocation(_memory.allocate(size, managed=True))
+    owner._layout = owner._block.data.__array_interface__
+    return np.asarray(owner)
 
 
 @_call("cuMemHostAlloc")

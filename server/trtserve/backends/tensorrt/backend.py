@@ -17,7 +17,7 @@ from trtserve.memory.budget import Reservation
 
 class TensorRtBackend(TensorRtCompiler):
     def __init__(self, library: Library, gpu: Gpu, settings: DeviceSettings) -> None:
-        self.allocator = Cuda(gpu)
+        self.allocator = Cuda(gpu, is_managed=settings.enable_unified_memory)
         super().__init__(library, gpu, settings)
         self.device = DeviceInfo(f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid, settings.stream_count)
 
@@ -32,7 +32,15 @@ class TensorRtBackend(TensorRtCompiler):
     def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> TensorRtEngine:
         assert self._gpu is not None
         path = recipe.file.path if recipe.file.is_prebuilt else folder / PLAN_NAME
-        return TensorRtEngine(self._library, self._gpu, self.allocator, path, recipe, reservation)
+        return TensorRtEngine(
+            self._library,
+            self._gpu,
+            self.allocator,
+            path,
+            recipe,
+            reservation,
+            is_stepwise=not self._settings.enable_async_execution,
+        )
 
     def close(self) -> None:
         super().close()

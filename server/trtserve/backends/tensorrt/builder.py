@@ -8,10 +8,11 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from trtserve.backends.contract import Recipe
 from trtserve.backends.description import Description
 from trtserve.backends.onnx_file import without_useless_axis_names
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.plugins import load_plugins
+from trtserve.backends.tensorrt.plugins import load_plugins, plugin_names
 from trtserve.backends.tensorrt.task import PLAN_NAME, Task
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.profiles import AxisRange, Profile
@@ -21,6 +22,8 @@ from trtserve.units import format_size
 logger = logging.getLogger(__name__)
 
 _MAX_LISTED_NODES = 5
+# Some parsers deny these and take them all the same. The last names its plugin in an attribute.
+_UNANNOUNCED_OPERATORS = frozenset({"NonMaxSuppression", "NonZero", "RoiAlign", "TRT_PluginV2"})
 
 
 class _Log(trt.ILogger):
@@ -75,19 +78,10 @@ _LOG = _Log()  # TensorRT keeps it for the life of the process
 
 
 def build(task: Task) -> Description:
-    recipe, path = task.recipe, task.recipe.file.path
-    load_plugins(_LOG, recipe.config.plugins)
-    try:
-        builder = trt.Builder(_LOG)
-    except TypeError:  # the binding's way of saying that it got a null pointer
-        raise TrtserveError(f"TensorRT's builder doesn't start: {_LOG.cause}") from None
-    # Precision comes from the file. That is the only mode from version 11 on.
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    recipe = task.recipe
+    builder, network = _start(recipe)
     parser = trt.OnnxParser(network, _LOG)  # it holds the weights until the build has ended
-    # The parser makes axes with the same name equal, even if that name is "?". Renaming them
-    # afterwards trips an assertion in the builder.
-    content = without_useless_axis_names(path)
-    if not parser.parse(content, str(path)):
+    if not _parse(parser, recipe.file.path):
         raise _unparsable(task, parser)
     _require_value_ranges(network, recipe.signature)
 
@@ -112,6 +106,32 @@ def build(task: Task) -> Description:
         tuple(activations) if is_known else (None,) * len(recipe.profiles),
         weights[-1] if weights else None,
     )
+
+
+def missing_operators(recipe: Recipe) -> list[str]:
+    _builder, network = _start(recipe)  # the builder must outlive its network
+    parser = trt.OnnxParser(network, _LOG)
+    others = recipe.file.operators.keys() - _UNANNOUNCED_OPERATORS - plugin_names()
+    missing = sorted(name for name in others if not parser.supports_operator(name))
+    # The parser has the last word: it never sees a node in a function that nothing calls.
+    return missing if missing and not _parse(parser, recipe.file.path) else []
+
+
+def _start(recipe: Recipe) -> tuple[trt.Builder, trt.INetworkDefinition]:
+    load_plugins(_LOG, recipe.config.plugins)
+    try:
+        builder = trt.Builder(_LOG)
+    except TypeError:  # the binding's way of saying that it got a null pointer
+        raise TrtserveError(f"TensorRT's builder doesn't start: {_LOG.cause}") from None
+    # Precision comes from the file. That is the only mode from version 11 on.
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    return builder, builder.create_network(flags)
+
+
+def _parse(parser: trt.OnnxParser, path: Path) -> bool:
+    # The parser makes axes with the same name equal, even if that name is "?". Renaming them
+    # afterwards trips an assertion in the builder.
+    return bool(parser.parse(without_useless_axis_names(path), str(path)))
 
 
 def _unparsable(task: Task, parser: trt.OnnxParser) -> UnsupportedModelError:
@@ -164,6 +184,11 @@ def _require_value_ranges(network: trt.INetworkDefinition, signature: Signature)
 def _configure(builder: trt.Builder, task: Task) -> trt.IBuilderConfig:
     config = builder.create_builder_config()
     config.progress_monitor = _Progress()
+    config.builder_optimization_level = task.tuning.optimization_level
+    if not task.tuning.allows_tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if task.tuning.max_aux_streams is not None:
+        config.max_aux_streams = task.tuning.max_aux_streams
     if task.workspace_bytes:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, task.workspace_bytes)
         power_of_two = 1 << task.workspace_bytes.bit_length() - 1  # no other size is taken

@@ -20,7 +20,7 @@ from trtserve.backends.tensorrt.driver import Gpu
 from trtserve.backends.tensorrt.gauges import Gauges
 from trtserve.backends.tensorrt.plans import DATATYPES
 from trtserve.backends.tensorrt.support import support_of
-from trtserve.backends.tensorrt.task import Task
+from trtserve.backends.tensorrt.task import Task, Tuning
 from trtserve.child import call_in_child
 from trtserve.config.device import DeviceSettings
 from trtserve.errors import ConfigError, UnsupportedModelError
@@ -79,6 +79,19 @@ class TensorRtCompiler:
             )
         return replace(file, signature=Signature(inputs, file.signature.outputs))
 
+    def missing_operators(self, recipe: Recipe) -> list[str]:
+        """It times nothing and holds no weights on the GPU, so it needs no lock and no room."""
+        if not (recipe.file.operators and self._library.has_builder):
+            return []
+        missing: list[str] = call_in_child(
+            "trtserve.backends.tensorrt.task:find_missing_operators",
+            self._library,
+            recipe,
+            activity=f"{recipe.file.path}: looking up its operators",
+            environ=self._only_our_gpu(),
+        )
+        return missing
+
     def build_key(self, recipe: Recipe) -> str:
         """Not the profiles' names and strategies, which can change without a new build."""
         inputs, config = recipe.signature.inputs, recipe.config
@@ -88,6 +101,7 @@ class TensorRtCompiler:
                 "axes": [[axis.name for axis in spec.axes or ()] for spec in inputs],
                 "shape_tensors": [spec.name for spec in inputs if spec.is_shape],
                 "ranges": [profile.ranges for profile in recipe.profiles],
+                "tuning": None if recipe.file.is_prebuilt else self._tuning(recipe),
                 "weight_streaming": config.weight_streaming is not None,
                 "allow_host_code": config.allow_host_code,
                 "plugins": [_digest(_read_plugin(path)) for path in config.plugins],
@@ -114,6 +128,7 @@ class TensorRtCompiler:
                 self._gpu,
                 recipe,
                 site.folder,
+                self._tuning(recipe),
                 workspace_bytes=room_bytes and self._clamped(room_bytes - weights_bytes),
                 is_portable=self._is_portable(recipe),
                 timings_path=None if self._library.is_rtx else site.shared_folder / timings_name,
@@ -137,6 +152,9 @@ class TensorRtCompiler:
     @property
     def _name(self) -> str:
         return f"{self.capabilities.name} {self.capabilities.version}"
+
+    def _tuning(self, recipe: Recipe) -> Tuning:
+        return Tuning.of(self._settings, recipe.config.options)
 
     def _is_portable(self, recipe: Recipe) -> bool:
         fits_gpu = self._gpu is None or self._gpu.compute_capability in _RTX_PORTABLE_CAPABILITIES

@@ -10,28 +10,16 @@ from trtserve.backends.tensorrt.allocator import Draw, Held
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.calls import Calls, calling
 from trtserve.backends.tensorrt.cuda import Stream
-from trtserve.backends.tensorrt.driver import Graph
-from trtserve.backends.tensorrt.layout import (
-    LateOutputs,
-    Layout,
-    Place,
-    host_tensor,
-    padded_bytes,
-    side_by_side,
-)
+from trtserve.backends.tensorrt.layout import LateOutputs, Layout, Place, host_tensor, lay_out
 from trtserve.backends.tensorrt.plans import shape_of
+from trtserve.backends.tensorrt.replay import Replay
 from trtserve.backends.tensorrt.shared import Shared
+from trtserve.backends.tensorrt.transfer import Transfer, still_marked
 from trtserve.errors import InvalidRequestError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
 from trtserve.tensors import Array, InputShapes, Shape, TensorSpec, describe
-
-# TensorRT needs one after any change. The second shows that nothing is allocated any more.
-_PLAIN_RUNS_BEFORE_CAPTURE = 2
-_MAX_FAILED_CAPTURES = 3
-# A late output gets room for its upper bound, up to this. The bound can be far above the truth.
-_MAX_LATE_GUESS_BYTES = 1 << 20
 
 
 class TensorRtContext:
@@ -51,8 +39,7 @@ class TensorRtContext:
         self._shapes: tuple[InputShapes, Layout] | None = None
         # By identity, since a block that replaces another may well get its address.
         self._binding: tuple[Stream, Block, Block | None] | None = None
-        self._plain_runs = 0  # since the last change
-        self._graph: Graph | None = None
+        self._replay = Replay(shared, is_wanted=use is Use.REPLAYING)
         self._is_open = False
 
     @property
@@ -100,11 +87,9 @@ class TensorRtContext:
         reservation: Reservation,
     ) -> RunResult:
         stream = self._shared.cuda.stream
-        for name, tensor in self._host.items():
+        for name in self._host:
             if name in parts:
-                values = parts[name][0].reshape(tensor.shape)
-                if not np.array_equal(tensor, values):  # TensorRT and a graph both remember them
-                    tensor[...], self._shapes = values, None
+                self._set_values(name, parts[name][0])
         with self._calling(reservation) as calls:
             layout = self._set_shapes(shapes, calls)
             need = Need(layout.activation_bytes, layout.io_bytes)
@@ -119,7 +104,17 @@ class TensorRtContext:
             for spec in self._shared.outputs
         }
         need = Need(need.block_bytes, max(need.io_bytes, self._late.end), calls.draw.passing_bytes)
-        return RunResult(outputs, need, live_bytes=need.block_bytes)
+        is_checking = self._use is Use.CHECKING
+        unwritten = still_marked(stream.staging, places.values()) if is_checking else ()
+        return RunResult(outputs, need, need.block_bytes, unwritten)
+
+    def foresee(self, shapes: InputShapes, reservation: Reservation) -> Need:
+        for name, sizes in shapes:
+            if name in self._host and self._shared.inputs[name].is_shape:
+                self._set_values(name, np.array(sizes))
+        with self._calling(reservation) as calls:
+            layout = self._set_shapes(shapes, calls)
+        return Need(layout.activation_bytes, layout.io_bytes, calls.draw.passing_bytes)
 
     def interrupt(self) -> None:
         """Nothing stops a kernel that has started."""
@@ -147,6 +142,12 @@ class TensorRtContext:
             self._awaited_block_bytes = self._shared.static_bytes
         elif self._strategy is Strategy.ON_PROFILE_CHANGE:
             self._awaited_block_bytes = self._shared.profile_bytes[self._profile]
+
+    def _set_values(self, name: str, values: Array) -> None:
+        tensor = self._host[name]
+        values = values.reshape(tensor.shape)
+        if not np.array_equal(tensor, values):  # TensorRT and a graph both remember them
+            tensor[...], self._shapes = values, None
 
     def _set_shapes(self, shapes: InputShapes, calls: Calls) -> Layout:
         if self._shapes and self._shapes[0] == shapes:
@@ -180,34 +181,26 @@ class TensorRtContext:
             for spec in self._shared.outputs
             if spec.name not in self._host
         ]
-        late = [spec for spec, shape in outputs if -1 in shape]
-        late_bytes = 0
-        for spec in late:
-            bound_bytes = self._context.get_max_output_size(spec.name)
-            late_bytes += padded_bytes(min(bound_bytes, _MAX_LATE_GUESS_BYTES))
-            if spec.name not in self._late_names:  # once: the binding keeps a reference each time
-                is_set = self._context.set_output_allocator(spec.name, self._late)
-                calls.check(is_set, f"taking an allocator for '{spec.name}'")
-                self._late_names.add(spec.name)
-                self._shared.stop_capturing(f"the shape of '{spec.name}' depends on the data")
+        early, late = [], []
+        for spec, shape in outputs:
+            if -1 in shape or self._shared.allocates_outputs:
+                late.append((spec, shape, self._context.get_max_output_size(spec.name)))
+                self._make_late(spec.name, calls)
+            else:
+                early.append((spec, shape))
         # Only a user-managed context can be asked. For the others, the profile's size stands in.
         activation_bytes = self._shared.profile_bytes[self._profile]
         if self._strategy is Strategy.USER_MANAGED:
             activation_bytes = self._context.update_device_memory_size_for_shapes()
         calls.check(True, "sizing the run")  # 0 bytes is its answer on an error, and a real size
+        return lay_out(inputs, early, late, activation_bytes)
 
-        input_places, outputs_start = side_by_side(inputs, 0)
-        early = [(spec, shape) for spec, shape in outputs if -1 not in shape]
-        output_places, late_start = side_by_side(early, outputs_start)
-        return Layout(
-            input_places,
-            output_places,
-            late,
-            outputs_start,
-            late_start,
-            late_start + late_bytes,
-            activation_bytes,
-        )
+    def _make_late(self, name: str, calls: Calls) -> None:
+        if name not in self._late_names:  # once: the binding keeps a reference each time
+            is_set = self._context.set_output_allocator(name, self._late)
+            calls.check(is_set, f"taking an allocator for '{name}'")
+            self._late_names.add(name)
+            self._shared.stop_capturing(f"the shape of '{name}' depends on the data")
 
     def _bind(
         self, layout: Layout, binding: tuple[Stream, Block, Block | None], calls: Calls
@@ -228,9 +221,8 @@ class TensorRtContext:
         self._binding = binding
 
     def _unbind(self) -> None:
-        if self._graph:
-            self._graph.close()
-        self._graph, self._binding, self._plain_runs = None, None, 0
+        self._replay.drop()
+        self._binding = None
 
     def _execute(
         self,
@@ -242,60 +234,37 @@ class TensorRtContext:
     ) -> dict[str, Place]:
         """Leaves the outputs in the staging buffer, at these places."""
         assert io.address is not None
-        stream.grow_staging(layout.io_bytes)
-        for place in layout.inputs:
-            start = place.start
-            for part in parts[place.spec.name]:
-                stream.staging[start : start + part.nbytes] = part.reshape(-1).view(np.uint8)
-                start += part.nbytes
+        marks_end = 0
+        if self._use is Use.CHECKING:
+            marks_end = io.size_bytes if layout.late_outputs else layout.late_start
         self._late.begin(io.address, layout.late_start, io.size_bytes)
-        places = list(layout.outputs)
-        try:
-            stream.upload(io.address, 0, layout.outputs_start)
+        with Transfer(stream, io.address, is_stepwise=self._shared.is_stepwise) as transfer:
+            transfer.send(layout, parts, marks_end)
+            transfer.begin_step("running the model")
             self._enqueue(stream, io, calls)
-            stream.grow_staging(self._late.end)
-            stream.download(io.address, layout.outputs_start, layout.late_start)
-            for spec in layout.late_outputs:
-                if (late := self._late.place(spec)) is None:
+            late = []
+            for spec, shape in layout.late_outputs:
+                if (place := self._late.place(spec, shape)) is None:
                     calls.fail(f"to write the output '{spec.name}'")
-                stream.download(io.address, late.start, late.end)
-                places.append(late)
-        finally:
-            stream.wait()  # even after a failure: the blocks go to another run next
-        return {place.spec.name: place for place in places}
+                late.append(place)
+            transfer.fetch(layout, late, self._late.end)
+        return {place.spec.name: place for place in (*layout.outputs, *late)}
 
     def _enqueue(self, stream: Stream, io: Block, calls: Calls) -> None:
-        is_due = self._use is Use.REPLAYING and self._plain_runs == _PLAIN_RUNS_BEFORE_CAPTURE
-        if is_due and self._graph is None and self._shared.captures:
-            self._graph = self._capture(stream, calls)
-        if self._graph:
-            return self._graph.launch(stream.handle)
+        if self._replay.is_due:
+            self._replay.capture(
+                stream.handle,
+                self._shared.can_capture(self._context, stream.handle),
+                lambda: self._context.execute_async_v3(stream.handle),
+                calls,
+            )
+        if self._replay.graph:
+            self._replay.graph.launch(stream.handle)
+            return
         is_enqueued = self._context.execute_async_v3(stream.handle)
         if self._late.end > io.size_bytes:
             raise ShortOfMemoryError(io_bytes=self._late.end)
         if not is_enqueued or calls.reports:
             # At load the input is made up, and any failure may be the fault of that.
-            calls.fail_run("to run the model", is_refusal=self._use is Use.TRIAL)
-        # A graph would replay with the addresses of memory that this run took and gave back.
-        self._plain_runs = 1 if calls.draw.peak_bytes and self._plain_runs else self._plain_runs + 1
-        return None
-
-    def _capture(self, stream: Stream, calls: Calls) -> Graph | None:
-        shared, draw, graph = self._shared, calls.draw, None
-        reservation, draw.reservation = draw.reservation, None  # nothing may be allocated in it
-        if shared.can_capture(self._context, stream.handle):
-            graph = Graph.capture(
-                stream.handle,
-                lambda: (
-                    self._context.execute_async_v3(stream.handle)
-                    and not (calls.reports or draw.missing_bytes)
-                ),
-            )
-        if graph is None:
-            shared.failed_captures += 1
-            if shared.failed_captures >= _MAX_FAILED_CAPTURES:
-                cause = calls.reports[0].text if calls.reports else "it can't be captured"
-                shared.stop_capturing(cause)
-        calls.reports.clear()
-        draw.reservation, draw.missing_bytes = reservation, 0
-        return graph
+            calls.fail_run("to run the model", is_refusal=self._use in (Use.TRIAL, Use.CHECKING))
+        self._replay.count_plain_run(has_allocated=calls.draw.peak_bytes > 0)

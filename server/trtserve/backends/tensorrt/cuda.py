@@ -12,12 +12,14 @@ import numpy as np
 import pycuda.driver as pycuda
 
 from trtserve.backends.tensorrt import driver
-from trtserve.errors import OutOfMemoryError, TrtserveError
+from trtserve.backends.tensorrt.managed import ManagedRoom
+from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
 from trtserve.tensors import Array
 from trtserve.units import format_size
 
 # Work on a blocking stream would wait for the default stream, and break other lanes' captures.
 _STREAM_NON_BLOCKING = 1
+_ATTACH_GLOBAL = 1  # any stream may use the managed memory
 _STAGING_STEP_BYTES = 1 << 20
 
 
@@ -75,8 +77,8 @@ class Stream:
                     self.staging[start:end], block_address + start, self._stream
                 )
 
-    def wait(self) -> None:
-        with _translated("waiting for a run"):
+    def wait(self, action: str = "waiting for a run") -> None:
+        with _translated(action):
             self._done.record(self._stream)
             self._done.synchronize()
 
@@ -91,6 +93,18 @@ class Stream:
             pinned.free()
 
 
+def _allocate_managed(room: ManagedRoom, size_bytes: int) -> pycuda.DeviceAllocation:
+    """The host never touches it: on some GPUs that is fatal while any kernel runs."""
+    room.claim(size_bytes)
+    try:
+        array: Array = pycuda.managed_empty(size_bytes, np.uint8, "C", _ATTACH_GLOBAL)
+    except BaseException:
+        room.release(size_bytes)
+        raise
+    assert isinstance(array.base, pycuda.DeviceAllocation)
+    return array.base
+
+
 class _Thread(threading.local):
     current: "Cuda | None" = None  # whose context it pushed last
 
@@ -101,11 +115,16 @@ _thread = _Thread()
 class Cuda:
     """One GPU's primary context, which TensorRT uses too. It is also the budget's allocator."""
 
-    def __init__(self, gpu: driver.Gpu) -> None:
+    def __init__(self, gpu: driver.Gpu, *, is_managed: bool = False) -> None:
+        if is_managed and not driver.has_managed_memory(gpu):
+            raise ConfigError(
+                f"device.enable_unified_memory: {gpu.name} has no managed memory. Turn it off"
+            )
         with _translated(f"opening {gpu.name}"):
             pycuda.init()
             self._context = pycuda.Device(gpu.ordinal).retain_primary_context()
-        self._allocations: dict[int, pycuda.DeviceAllocation] = {}
+        self._managed = ManagedRoom(gpu) if is_managed else None
+        self._allocations: dict[int, tuple[pycuda.DeviceAllocation, int]] = {}  # with its bytes
         self._streams: dict[int, Stream] = {}  # by thread
 
     @property
@@ -134,13 +153,19 @@ class Cuda:
     def allocate(self, size_bytes: int) -> int:
         """From any thread, since TensorRT may call back on one of its own."""
         with self._current(), _translated(f"allocating {format_size(size_bytes)}"):
-            allocation = pycuda.mem_alloc(size_bytes)
-        self._allocations[int(allocation)] = allocation
+            if self._managed:
+                allocation = _allocate_managed(self._managed, size_bytes)
+            else:
+                allocation = pycuda.mem_alloc(size_bytes)
+        self._allocations[int(allocation)] = allocation, size_bytes
         return int(allocation)
 
     def free(self, address: int) -> None:
+        allocation, size_bytes = self._allocations.pop(address)
         with self._current():
-            self._allocations.pop(address).free()
+            allocation.free()
+        if self._managed:
+            self._managed.release(size_bytes)
 
     def close(self) -> None:
         """Last, on the thread that made it."""

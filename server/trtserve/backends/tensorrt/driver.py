@@ -76,6 +76,14 @@ def gpu_count() -> int:
     return int(count)
 
 
+def has_managed_memory(gpu: Gpu) -> bool:
+    status, answer = driver.cuDeviceGetAttribute(
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, _device(gpu.ordinal)
+    )
+    _check(status)
+    return bool(answer)
+
+
 def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:
     """From any thread."""
     device = _device(gpu.ordinal)
@@ -128,7 +136,7 @@ class Graph:
             driver.cuGraphDestroy(graph)
 
     def launch(self, stream_handle: int) -> None:
-        _check(driver.cuGraphLaunch(self._executable, stream_handle)[0])
+        _check(driver.cuGraphLaunch(self._executable, stream_handle)[0], "launching a CUDA graph")
 
     def close(self) -> None:
         driver.cuGraphExecDestroy(self._executable)
@@ -140,9 +148,9 @@ def _device(ordinal: int) -> driver.CUdevice:
     return device
 
 
-def _check(status: driver.CUresult) -> None:
+def _check(status: driver.CUresult, action: str = "a call to the CUDA driver") -> None:
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU has no memory left. See who holds it with `nvidia-smi`")
     if status != driver.CUresult.CUDA_SUCCESS:
         kind = DeviceLostError if status in _FATAL_CODES else TrtserveError
-        raise kind(f"a call to the CUDA driver failed with {status.name}")
+        raise kind(f"{action} failed with {status.name}")

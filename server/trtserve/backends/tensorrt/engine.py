@@ -43,6 +43,8 @@ class TensorRtEngine:
         path: Path,
         recipe: Recipe,
         reservation: Reservation,
+        *,
+        is_stepwise: bool,
     ) -> None:
         plan, config = plans.read_plan(path), recipe.config
         self._allocator = LedgerAllocator()
@@ -63,12 +65,14 @@ class TensorRtEngine:
                 description = plans.describe_engine(self._engine, path)
                 _require_same(description, recipe, path)
             self._shared = _share(self._engine, cuda, self._allocator, recipe, description)
+            self._shared.is_stepwise = is_stepwise
             if is_streaming:
                 self._shared.stop_capturing("its weights are streamed")
             if library.is_rtx:
                 from trtserve.backends.tensorrt import rtx
 
-                self._rtx = rtx.ContextFactory(self._engine)
+                specializes = not config.options.no_profiling_on_shape_change
+                self._rtx = rtx.ContextFactory(self._engine, specializes=specializes)
                 self._shared.can_capture = rtx.can_capture
         except BaseException as error:
             cause: BaseException | None = error
@@ -190,7 +194,10 @@ def _share(
         profile_bytes=[size_bytes or 0 for size_bytes in description.activation_bytes],
         static_bytes=engine.device_memory_size_v2,
         captures=recipe.config.options.cuda_graphs,
+        allocates_outputs=recipe.config.options.force_output_dynamic_alloc,
     )
+    if shared.allocates_outputs:
+        shared.stop_capturing("force_output_dynamic_alloc is on")
     if any(spec.name in on_host for spec in signature.outputs):
         shared.stop_capturing("an output is computed on the host")
     return shared

@@ -10,6 +10,8 @@ from trtserve.backends.tensorrt.plans import shape_of
 from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
 
 _ALIGNMENT_BYTES = 256
+# A data-dependent output gets room for its bound, up to this. The bound can be far above the truth.
+_MAX_LATE_GUESS_BYTES = 1 << 20
 
 
 def padded_bytes(size_bytes: int) -> int:
@@ -59,15 +61,41 @@ class Layout:
 
     inputs: list[Place]
     outputs: list[Place]
-    late_outputs: list[TensorSpec]  # their shapes depend on the data
+    late_outputs: list[tuple[TensorSpec, Shape]]  # placed while it runs. -1: the data decides.
     outputs_start: int
     late_start: int
     io_bytes: int
     activation_bytes: int
 
 
+def lay_out(
+    inputs: list[tuple[TensorSpec, Shape]],
+    early: list[tuple[TensorSpec, Shape]],
+    late: list[tuple[TensorSpec, Shape, int]],
+    activation_bytes: int,
+) -> Layout:
+    """Each late output comes with TensorRT's bound on its bytes."""
+    input_places, outputs_start = side_by_side(inputs, 0)
+    output_places, late_start = side_by_side(early, outputs_start)
+    late_bytes = sum(
+        padded_bytes(min(bound_bytes, _MAX_LATE_GUESS_BYTES) if -1 in shape else bound_bytes)
+        for _, shape, bound_bytes in late
+    )
+    if late:
+        late_bytes += _ALIGNMENT_BYTES  # TensorRT may ask for a coarser alignment than ours
+    return Layout(
+        input_places,
+        output_places,
+        [(spec, shape) for spec, shape, _ in late],
+        outputs_start,
+        late_start,
+        late_start + late_bytes,
+        activation_bytes,
+    )
+
+
 class LateOutputs(trt.IOutputAllocator):
-    """Cuts data-dependent outputs from the rest of the I/O block. TensorRT calls it in enqueue."""
+    """Cuts late outputs from the rest of the I/O block. TensorRT calls it in enqueue."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,10 +108,10 @@ class LateOutputs(trt.IOutputAllocator):
         self._shapes: dict[str, Shape] = {}
         self.end = start  # past the block, if it was too small
 
-    def place(self, spec: TensorSpec) -> Place | None:
+    def place(self, spec: TensorSpec, foreseen: Shape) -> Place | None:
         """None if TensorRT didn't write it."""
-        shape = self._shapes.get(spec.name)
-        if shape is None or not (spec.name in self._starts or 0 in shape):
+        shape = self._shapes.get(spec.name, foreseen)
+        if -1 in shape or not (spec.name in self._starts or 0 in shape):
             return None
         return Place(spec, shape, self._starts.get(spec.name, 0))
 

@@ -20,6 +20,13 @@ def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
             _libraries[path] = _load(path)
 
 
+def plugin_names() -> set[str]:
+    """Of all that are registered, in any version and namespace."""
+    registry: trt.IPluginRegistry = trt.get_plugin_registry()
+    creators: list[trt.IPluginCreatorV3One] = registry.all_creators or []
+    return {creator.name for creator in creators}
+
+
 def _load(path: Path) -> ctypes.CDLL:
     """Older libraries register themselves as they load. Newer ones export their creators."""
     try:

@@ -12,6 +12,7 @@ _SPECIALIZATIONS = {
     Use.PLAIN: _Specialization.LAZY,
     Use.REPLAYING: _Specialization.EAGER,
     Use.TRIAL: _Specialization.NONE,
+    Use.CHECKING: _Specialization.NONE,
 }
 
 
@@ -31,8 +32,9 @@ class ContextFactory:
     Called under the engine's lifecycle lock.
     """
 
-    def __init__(self, engine: tensorrt_rtx.ICudaEngine) -> None:
+    def __init__(self, engine: tensorrt_rtx.ICudaEngine, *, specializes: bool) -> None:
         self._engine = engine
+        self._specializes = specializes
         self._kernels: tensorrt_rtx.IRuntimeCache | None = None
         self._configs: dict[tuple[int, Use], tensorrt_rtx.IRuntimeConfig] = {}
 
@@ -43,7 +45,9 @@ class ContextFactory:
             if (config := self._engine.create_runtime_config()) is None:
                 return None
             config.set_execution_context_allocation_strategy(strategy)
-            config.dynamic_shapes_kernel_specialization_strategy = _SPECIALIZATIONS[use]
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                _SPECIALIZATIONS[use] if self._specializes else _Specialization.NONE
+            )
             if self._kernels is None:
                 self._kernels = config.create_runtime_cache()
             if not config.set_runtime_cache(self._kernels):

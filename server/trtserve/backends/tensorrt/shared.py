@@ -26,6 +26,8 @@ class Shared:
     profile_bytes: Sequence[int]
     static_bytes: int
     captures: bool
+    allocates_outputs: bool  # all that are on the device are late, whatever their shapes
+    is_stepwise: bool = False  # a run waits after each step, so that a failure names its cause
     can_capture: Callable[[trt.IExecutionContext, int], bool] = lambda context, stream: True
     failed_captures: int = 0
     state_bytes: int = 0  # the most that a context has held besides its block

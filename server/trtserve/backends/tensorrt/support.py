@@ -52,6 +52,14 @@ _SUPPORT = {
 }
 _ON_RTX = {
     "no_profiling_on_shape_change": applied("No kernels are compiled for particular shapes."),
+    # The builder is told these all the same, in case a later version heeds them.
+    **dict.fromkeys(
+        ("optimization_level", "graph_opt_level"),
+        automatic("The builder makes the same plan at every level."),
+    ),
+    "async_exec_level": automatic(
+        "The builder takes it as a limit on auxiliary streams, and may use none."
+    ),
 }
 _ON_LEAN = dict.fromkeys(
     (

@@ -44,6 +44,7 @@ CUresult = IntEnum(
 class CUdevice_attribute(IntEnum):
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+    CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY = 83
 
 
 class CUstreamCaptureMode(IntEnum):
@@ -145,7 +146,8 @@ def cuDeviceGetUuid(dev):
 
 @_call(1)
 def cuDeviceGetAttribute(attrib, dev):
-    return _card(dev).compute_capability[attrib.value - 75]
+    major, minor = _card(dev).compute_capability
+    return {75: major, 76: minor, 83: int(_gpu.has_managed_memory)}[attrib.value]
 
 
 @_call(1)
