@@ -45,7 +45,7 @@ says how files are read. Editors check and complete them from the JSON Schemas f
 | a size | `2GiB`, `2 GB`, `2g`, or a number of bytes. `GB` is 10^9; `GiB` and a bare `g` are 2^30. |
 | a share | `80%` |
 | a duration | `500us`, `5ms`, `1.5s`, `10min`, `1h`. Only 0 needs no unit. |
-| a boolean | `true` or `false`, `yes` or `no`, `on` or `off`, 1 or 0. For `weight_streaming`, a number is a size. |
+| a boolean | `true` or `false`, `yes` or `no`, `on` or `off`, 1 or 0. `weight_streaming` takes no bare number. |
 | keys | A section, or `{{key: value}}` on one line. |
 | a word from a list | In any letter case. |
 

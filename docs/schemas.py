@@ -81,7 +81,7 @@ _FORMS = {
     "ModelConfig.plugins": _PATHS,
     "ModelConfig.weight_streaming": Form(
         "a size, a share or a boolean",
-        [{"type": "boolean"}, {"const": 0}, _BOOLEAN[2], _SIZE[1], _PERCENTAGE],
+        [{"type": "boolean"}, _BOOLEAN[2], _SIZE[1], _PERCENTAGE],
     ),
     "ProfileConfig.dims": Form(
         "ranges by name", [{"type": "object", "additionalProperties": _RANGE}]

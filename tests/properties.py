@@ -55,6 +55,7 @@ class Spec(NamedTuple):
     contexts: int = 1
     graphs: bool = False
     edition: int = 0  # 1 has other weights, and more of them
+    frees_leases: bool = False
 
     @property
     def gain(self):
@@ -73,6 +74,7 @@ def specs(device, *, is_bounded=False):
         st.integers(1, 3),
         st.just(False) if device == "cpu" else st.booleans(),
         st.just(0),
+        st.sampled_from([False, False, True]),
     )
 
 
@@ -104,11 +106,12 @@ class Site(Host):
 
     def put(self, name, spec, **config):
         profiles = zip(KINDS[spec.kind], spec.strategies, strict=False)
+        frees_leases = spec.frees_leases and set(spec.strategies) == {"user_managed"}
         config = {
             "strategy": spec.strategies[0],
             "profiles": [{"dims": {"N": rows}, "strategy": each} for rows, each in profiles],
             "contexts": spec.contexts,
-            "options": {"cuda_graphs": spec.graphs},
+            "options": {"cuda_graphs": spec.graphs, "force_dynamic_alloc": frees_leases},
             "batching": {"enabled": False} if spec.kind == "unbatched" else {},
         } | config
         return self.add(name, _graph(spec.gain, 1 + 3 * spec.edition), **config)

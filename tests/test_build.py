@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -331,7 +332,9 @@ def test_a_build_shows_progress_and_ends_with_its_command(tmp_path, cache, gpu, 
     with pytest.raises(OSError, match="Input/output"):  # once the child, too, has let go of it
         b"".join(iter(lambda: os.read(screen, 4096), None))
     os.close(screen)
-    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):  # a process closes its files just before it ends
+        while child.status() != psutil.STATUS_ZOMBIE:
+            os.sched_yield()
     assert bool(list(cache.glob("*.partial"))) == (number == signal.SIGKILL)
     gpu.build_delay_s = 0
     assert build(tmp_path)
@@ -360,3 +363,16 @@ def test_a_stored_description_reads_back(tmp_path):
     assert described.signature.outputs[0].axes[0].name == "W"
     assert described.ranges[0]["to"][0].max == 3
     assert (described.activation_bytes, described.weights_bytes) == ((512,), 64)
+
+
+@real_rtx
+@pytest.mark.parametrize(("precision", "most_mib"), [("fp16", 45), ("mixed", 45), ("int8", 24)])
+def test_the_example_builds_in_lower_precision(tmp_path, cache, precision, most_mib):
+    # One profile, since with several the builder keeps some weights in two layouts.
+    config = {"precision": precision, "tolerance": 0.5 if precision == "int8" else 0.01}
+    config["profiles"] = [{"dims": {"batch_size": [1, 1, 8], "sequence_length": [1, 16, 32]}}]
+    (tmp_path / "s.yaml").write_text(json.dumps({"models": {"all-MiniLM-L6-v2": config}}))
+    assert build(ENGINES, "--config", tmp_path / "s.yaml", *RTX)
+    (plan,) = cache.glob("*/files/model.plan")
+    assert plan.read_bytes()[:4] == b"vtrt"
+    assert 20 * MIB < Description.read(plan.parent).weights_bytes < most_mib * MIB

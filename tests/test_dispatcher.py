@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness import write_model
+from trtserve.backends.contract import ShortOfMemoryError
 from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
@@ -26,7 +27,7 @@ ALONE = UP_TO_FOUR | {"batching": {"enabled": False}}
 
 
 class Bench:
-    def __init__(self, folder, budget_bytes, graph, configs):
+    def __init__(self, folder, budget_bytes, graph, configs, **policy):
         for name, config in configs.items():
             write_model(folder, name, graph, config)
         settings = ServerConfig(
@@ -40,7 +41,7 @@ class Bench:
         )
         self.budget = self.device.budget
         # Not the device's own, which its lanes would take from.
-        self.dispatcher = Dispatcher(self.budget, lane_count=3, graph_count=1)
+        self.dispatcher = Dispatcher(self.budget, lane_count=3, graph_count=1, **policy)
         self.clock_ns = 0
 
     def submit(self, name, rows=1):
@@ -74,8 +75,8 @@ class Bench:
 def bench(tmp_path):
     benches = []
 
-    def start(budget_bytes=100 * MIB, graph=NEGATE, **configs):
-        benches.append(Bench(tmp_path, budget_bytes, graph, configs))
+    def start(budget_bytes=100 * MIB, graph=NEGATE, policy=(), **configs):
+        benches.append(Bench(tmp_path, budget_bytes, graph, configs, **dict(policy)))
         benches[0].repository.start().result()
         return benches[0]
 
@@ -230,3 +231,53 @@ def test_steady_traffic_keeps_its_blocks(bench):
 def test_a_load_that_does_not_fit_leaves_nothing_held(bench, config, purpose):
     with pytest.raises(OutOfMemoryError, match=purpose):
         bench(10 * MIB, m=config)
+
+
+@pytest.mark.parametrize("shrinks", [False, True])
+def test_a_batch_shrinks_to_what_is_free_or_else_waits(bench, shrinks):
+    bench = bench(13 * MIB, policy={"shrinks_batches": shrinks}, large=ALONE, m=UP_TO_FOUR)
+    bench.submit("large", rows=4)
+    running = bench.next(0)
+    requests = [bench.submit("m") for _ in range(4)]
+    part = bench.next(1)
+    assert (part and part.batch.requests) == (requests[:2] if shrinks else None)
+    assert bench.dispatcher.memory_waits == (not shrinks)
+    bench.finish(running)
+    done = bench.finish(part) if part else []
+    assert done + bench.finish(bench.next(0)) == requests
+
+
+def test_the_rest_of_a_shrunken_retry_keeps_its_place(bench):
+    bench = bench(13 * MIB, policy={"shrinks_batches": True}, large=ALONE, m=UP_TO_FOUR)
+    requests = [bench.submit("m") for _ in range(5)]
+    outgrown = bench.next(0)
+    with outgrown.reservation:
+        bench.dispatcher.release(outgrown, None, now_s=0)
+    bench.submit("large", rows=4)
+    bench.dispatcher.withdraw(outgrown.model, requests.pop())
+    running = bench.next(0)
+    bench.dispatcher.retry(outgrown, ShortOfMemoryError(4 * MIB))
+    requests.append(bench.submit("m"))
+    assert bench.finish(bench.next(1)) == requests[:2]
+    bench.finish(running)
+    assert bench.finish(bench.next(0)) == requests[2:]
+    assert outgrown.model.queue.depth == 0
+
+
+def test_a_run_waits_for_a_full_pool_and_a_larger_one_is_refused(bench):
+    bench = bench(policy={"pool_limit_bytes": 5 * MIB}, m=ALONE, open={})
+    bench.submit("m", rows=4)
+    bench.submit("m", rows=3)
+    running = bench.next(0)
+    assert bench.next(1) is None
+    bench.finish(running)
+    bench.finish(bench.next(1))
+    assert sum(map(bench.dispatcher.pool.size_bytes, range(3))) <= 5 * MIB
+
+    bench.submit("open", rows=6)
+    job = bench.next(0)
+    with pytest.raises(ShortOfMemoryError) as raised:
+        bench.finish(job)
+    bench.dispatcher.release(job, None, now_s=0)
+    bench.dispatcher.retry(job, raised.value)
+    assert "Raise device.memory_pool_size" in str(bench.next(0).error)

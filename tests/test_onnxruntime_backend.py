@@ -59,7 +59,8 @@ def test_telemetry_is_off_before_the_library_loads():
                 print(os.environ["ORT_DISABLE_TELEMETRY"], "onnxruntime" in sys.modules)
         sys.addaudithook(watch)
         from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
-        OnnxRuntimeBackend(1)"""
+        from trtserve.config.device import DeviceSettings
+        OnnxRuntimeBackend(DeviceSettings())"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 False\n"
 
 

@@ -31,6 +31,7 @@ from properties import (
 )
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
+from trtserve.memory.budget import whole_pages
 from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
 from trtserve.scheduling.execution import execute, split_outputs
 from trtserve.scheduling.queue import Request
@@ -54,8 +55,8 @@ class Lanes(RuleBasedStateMachine):
         self.in_use = {}  # by lane: the blocks of its run
         self.waiting = {}  # requests that wait for memory, and since when
 
-    @initialize(data=st.data(), lanes=st.integers(2, 3), spare=SPARE_ROWS)
-    def start(self, data, lanes, spare):
+    @initialize(data=st.data(), lanes=st.integers(2, 3), spare=SPARE_ROWS, shrinks=st.booleans())
+    def start(self, data, lanes, spare, shrinks):
         drawn = data.draw(st.lists(specs(self.device), min_size=2, max_size=3))
         self.specs, self.lanes = dict(zip("abc", drawn, strict=False)), range(lanes)
         self.site.put_only(self.specs)
@@ -69,8 +70,10 @@ class Lanes(RuleBasedStateMachine):
             reject()
         self.models = [self.site.model(name) for name in self.specs]
         self.budget = self.site.device.budget
+        pool_bytes = data.draw(st.sampled_from([None, None, 1, 1.5]))  # in largest leases
+        pool_bytes = pool_bytes and whole_pages(int(pool_bytes * self.plan.least_pool_bytes))
         # Not the device's own, which its lanes would take from.
-        self.dispatcher = Dispatcher(self.budget, lanes, graph_count=2)
+        self.dispatcher = Dispatcher(self.budget, lanes, 2, pool_bytes, shrinks_batches=shrinks)
         self.undo.enter_context(self.site.backend.stream())
         self.undo.callback(self.let_go)
         self.watch(type(self.models[0].groups[0].slots[0].context), self.budget.allocator)
@@ -81,7 +84,8 @@ class Lanes(RuleBasedStateMachine):
         def run(context, shapes, parts, io, lease, reservation):
             self.the_books_balance()  # with the leases entered
             result = real_run(context, shapes, parts, io, lease, reservation)
-            blocks = [io, *context.blocks, *filter(None, [lease])]
+            # A lease that isn't kept ends with its run, before the job is released.
+            blocks = [io, *context.blocks, *([lease] if lease and lease.kept else [])]
             self.in_use[self.executing] = [(each.address, each.size_bytes) for each in blocks]
             return result
 
@@ -166,6 +170,8 @@ class Lanes(RuleBasedStateMachine):
         assert min(sizes) >= 0
         assert sum(sizes) == self.budget.limit_bytes
         assert not self.site.gpu or self.site.gpu.used_bytes == committed_bytes
+        pool = self.dispatcher.pool
+        assert sum(map(pool.size_bytes, self.lanes)) <= pool.limit_bytes
         check_books(self.budget, self.dispatcher.holdings, self.models)
         check_headroom(self.budget, self.dispatcher.holdings, self.models)
 

@@ -1,6 +1,9 @@
 # Sentence embeddings, from sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0) in Xenova's export.
 source: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 
+# Real requests, for the warm-up, the batching check and any lower precision: try `precision: fp16`.
+samples: samples.jsonl
+
 # One context in each group, so that traffic moving between `sentence` and `paragraph` makes it
 # switch, which shows in /metrics. For throughput, leave this out: the default is one a lane.
 contexts: 1

@@ -63,11 +63,7 @@ def _require_settings(capabilities: Capabilities, config: ServerConfig) -> None:
     name = capabilities.name
     found = review(capabilities.options, {"device": config.device, "options": config.options})
     if found.refused:
-        raise ConfigError(
-            "\n".join(
-                f"{key}: is unavailable on {name}. {why}" for key, why in found.refused.items()
-            )
-        )
+        raise ConfigError.at(*found.faults(name))
     if found.not_applicable:
         where = "the CPU" if capabilities.device_kind == "cpu" else name
         logger.info("these don't apply on %s: %s", where, ", ".join(found.not_applicable))

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from trtserve.config.fields import Settings
+from trtserve.errors import Fault
 
 
 class Status(StrEnum):
@@ -60,6 +61,10 @@ class Review(NamedTuple):
     refused: dict[str, str]  # each with its reason
     not_applicable: list[str]
     automatic: list[str]
+
+    def faults(self, backend_name: str) -> list[Fault]:
+        lead = f"is unavailable on {backend_name}"
+        return [(tuple(key.split(".")), f"{lead}. {why}") for key, why in self.refused.items()]
 
 
 def review(table: Mapping[str, Support], sections: Mapping[str, Settings]) -> Review:

@@ -12,7 +12,7 @@ from trtserve.backends.selection import open_compilers
 from trtserve.cli.build import runtime_of
 from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
-from trtserve.config.files import read_document, read_settings, to_yaml
+from trtserve.config.files import locating, read_document, read_settings, to_yaml
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig, load_server_config
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
@@ -58,7 +58,8 @@ def _check_target(
     if path.suffix.lower() in _CONFIG_SUFFIXES and "://" not in target:
         if _is_server_config(path):
             config = load_server_config(path, flags, environ)
-            report, text = _check_models(Catalog([], config, path).read_all(), config)
+            with locating(lambda _: [(path, ())]):
+                report, text = _check_models(Catalog([], config, path).read_all(), config)
             settings = config.model_dump(mode="json", by_alias=True)
             return report | {"config": settings}, f"{to_yaml(settings)}\n\n{text}".strip()
         model_config = read_settings(path, ModelConfig)

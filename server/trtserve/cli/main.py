@@ -4,7 +4,9 @@ import argparse
 import logging
 import os
 import signal
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -97,6 +99,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except TrtserveError as error:
         logger.error("%s", error)
         return error.exit_status
+    except BrokenPipeError:  # as into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     return status
 
 
@@ -106,25 +111,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.serve import serve
 
-    serve(*_catalog_and_config("serve", arguments, flags))
+    with _settings("serve", arguments, flags) as (catalog, config):
+        serve(catalog, config)
     return 0
 
 
 def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.build import build
 
-    catalog, config = _catalog_and_config("build", arguments, flags)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        return build(catalog.read_all(), config, is_forced=arguments.force)
+        with _settings("build", arguments, flags) as (catalog, config):
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            return build(catalog.read_all(), config, is_forced=arguments.force)
     except KeyboardInterrupt:
         logger.error("interrupted. The models that were finished stay in the cache")
         return _INTERRUPTED_STATUS
 
 
-def _catalog_and_config(
+@contextmanager
+def _settings(
     command: str, arguments: argparse.Namespace, flags: dict[str, str | None]
-) -> "tuple[Catalog, ServerConfig]":
+) -> "Iterator[tuple[Catalog, ServerConfig]]":
+    from trtserve.config.files import locating
     from trtserve.config.server import load_server_config
     from trtserve.repository.catalog import Catalog
 
@@ -136,14 +144,15 @@ def _catalog_and_config(
         raise ConfigError(
             f"there is nothing to {command}. Name a SOURCE: see `trtserve {command} --help`"
         )
-    return Catalog(arguments.sources, config, config_path), config
+    with locating(lambda _: [(config_path, ())] if config_path else []):
+        yield Catalog(arguments.sources, config, config_path), config
 
 
 def _plan(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.plan import plan
 
-    catalog, config = _catalog_and_config("plan", arguments, flags)
-    return 0 if plan(catalog.read_all(), config, arguments.json) else 1
+    with _settings("plan", arguments, flags) as (catalog, config):
+        return 0 if plan(catalog.read_all(), config, arguments.json) else 1
 
 
 def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:

@@ -118,7 +118,7 @@ def _recommend(plan: Plan) -> Iterator[str]:
     cheapest = min(strategies, key=costs.__getitem__)
     if not plan.is_bounded:  # a block of its own would grow with the traffic
         leanest = cheapest = Strategy.USER_MANAGED
-    if plan.least_bytes <= plan.budget_bytes and not plan.fits:
+    if plan.pool_limit_bytes and plan.least_bytes <= plan.budget_bytes and not plan.fits:
         yield (
             f"It doesn't fit: a run needs {format_size(plan.least_pool_bytes)} of the pool, which "
             f"may hold {format_size(plan.pool_limit_bytes)}. Recommendation: raise "

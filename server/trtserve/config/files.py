@@ -2,7 +2,8 @@
 
 import io
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -63,6 +64,27 @@ def locate(path: Path, keys: KeyPath) -> str | None:
     except (ConfigError, OSError):
         return None
     return _place(path, line, keys) if line else None
+
+
+@contextmanager
+def locating(
+    files_giving: Callable[[int | str], Iterable[tuple[Path, KeyPath]]], origin: str = ""
+) -> Iterator[None]:
+    """Leads each fault that is raised inside with its file and line, or else with the origin.
+
+    `files_giving` has the files in which a top-level key may be, with the keys that lead there.
+    """
+    try:
+        yield
+    except ConfigError as error:
+        if not error.faults:
+            raise
+        lines = []
+        for keys, text in error.faults:
+            places = (locate(path, (*lead, *keys)) for path, lead in files_giving(keys[0]))
+            place = next(filter(None, places), ": ".join(filter(None, (origin, dotted(keys)))))
+            lines.append(f"{place}: {text}")
+        raise type(error)("\n".join(lines)) from None
 
 
 def dotted(keys: KeyPath) -> str:

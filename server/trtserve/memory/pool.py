@@ -1,5 +1,6 @@
 """A pool: one block for each lane, shared by every model that the lane runs."""
 
+import sys
 from collections.abc import Iterable
 
 from trtserve.errors import OutOfMemoryError
@@ -26,8 +27,10 @@ class Pool:
     only the others.
     """
 
-    def __init__(self, ledger: Ledger, kind: Kind, lane_count: int, limit_bytes: int) -> None:
-        self.limit_bytes = limit_bytes  # for all its blocks. The dispatcher keeps to it.
+    def __init__(
+        self, ledger: Ledger, kind: Kind, lane_count: int, limit_bytes: int | None = None
+    ) -> None:
+        self.limit_bytes = limit_bytes or sys.maxsize  # for all blocks; the dispatcher keeps to it
         self.kind = kind
         self.account = Account(ledger.device)
         self._blocks: list[Block | None] = [None] * lane_count

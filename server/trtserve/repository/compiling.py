@@ -1,12 +1,11 @@
 """From a model's source and config to a compiled model. It needs no device."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 from trtserve.backends.contract import Compiler, ModelFile
-from trtserve.config.files import dotted, locate, to_yaml
+from trtserve.config.files import to_yaml
 from trtserve.config.server import ServerConfig
-from trtserve.errors import ConfigError, NeedsRangesError
+from trtserve.errors import NeedsRangesError
 from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.bounds import suggest_profiles
@@ -23,7 +22,7 @@ def compile_source(
         for name in file.external_files:
             source.location.beside(name).fetch()
     try:
-        with locating_faults(source):
+        with source.locating_faults():
             return runtime.compile_model(file, source.config, rejected)
     except NeedsRangesError as error:
         raise _with_advice(error, source, file, runtime.server) from None
@@ -34,24 +33,8 @@ def read_signature(
 ) -> Signature | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
     file = _inspect(source, compiler)
-    with locating_faults(source):
+    with source.locating_faults():
         return None if file.is_prebuilt else as_served(file, source.config, config).signature
-
-
-@contextmanager
-def locating_faults(source: ModelSource) -> Iterator[None]:
-    """Leads each fault in the model's config with its file and line."""
-    try:
-        yield
-    except ConfigError as error:
-        if not error.faults:
-            raise
-        lines = []
-        for keys, text in error.faults:
-            places = (locate(path, (*lead, *keys)) for path, lead in source.files_giving(keys[0]))
-            place = next(filter(None, places), f"{source.config_origin}: {dotted(keys)}")
-            lines.append(f"{place}: {text}")
-        raise type(error)("\n".join(lines)) from None
 
 
 def _with_advice(

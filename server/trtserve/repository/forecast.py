@@ -39,15 +39,15 @@ def add_up(
     lease_count = min(lane_count, sum(each.lease_count for each in footprints))
     run_count = min(lane_count, sum(each.run_count for each in footprints))
     most_bytes = sum(each.weights_bytes + each.most_contexts_bytes for each in footprints)
-    lease_bytes = max(each.lease_bytes for each in footprints)
-    pool_bytes = lease_count * lease_bytes
-    most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, lease_bytes))
+    least_pool_bytes = max(each.least_pool_bytes for each in footprints)
+    pool_bytes = lease_count * max(each.lease_bytes for each in footprints)
+    most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))
     for field in ("io_bytes", "spare_bytes", "switch_bytes"):
         most_bytes += run_count * max(getattr(each, field) for each in footprints)
     most_bytes = max(most_bytes, load_peak_bytes)
     if not on_demand:
         least_bytes = kept_bytes + max(each.run_bytes for each in footprints)
-        return Totals(max(least_bytes, load_peak_bytes), most_bytes, lease_bytes)
+        return Totals(max(least_bytes, load_peak_bytes), most_bytes, least_pool_bytes)
 
     # Any one model must fit beside all those that are pinned.
     pinned = [model for model in models if model.is_pinned]
@@ -59,4 +59,4 @@ def add_up(
         + max(run_bytes, model.run_bytes)
         for model in models
     )
-    return Totals(least_bytes, most_bytes, lease_bytes)
+    return Totals(least_bytes, most_bytes, least_pool_bytes)

@@ -11,7 +11,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Reserve, Span
 from trtserve.memory.pool import pool_refusal
-from trtserve.repository.compiling import compile_source, locating_faults
+from trtserve.repository.compiling import compile_source
 from trtserve.repository.prepared import Prepared, stamps
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
@@ -184,12 +184,12 @@ class Loader:
     def _require_accuracy(self, prepared: Prepared) -> None:
         if check := prepared.check:
             compiled = prepared.compiled
-            with locating_faults(prepared.source):
+            with prepared.source.locating_faults():
                 check.require(compiled.precision, compiled.recipe.config, self.device.info.id)
 
     def _make_room(self, footprint: Footprint, *, with_weights: bool) -> None:
-        if footprint.lease_bytes > (limit_bytes := self.device.dispatcher.pool.limit_bytes):
-            raise pool_refusal("its largest run", footprint.lease_bytes, limit_bytes)
+        if footprint.least_pool_bytes > (limit_bytes := self.device.dispatcher.pool.limit_bytes):
+            raise pool_refusal("its largest run", footprint.least_pool_bytes, limit_bytes)
         purpose = f"holding {format_size(footprint.contexts_bytes)} of contexts"
         size_bytes = footprint.contexts_bytes
         if with_weights:

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from trtserve.backends.contract import Compiler
 from trtserve.errors import UnsupportedModelError
-from trtserve.repository.compiling import locating_faults
 from trtserve.repository.entry import Entry
 from trtserve.repository.room import is_evictable
 from trtserve.repository.sources import ModelSource
@@ -21,7 +20,7 @@ def compilers_for(source: ModelSource, compilers: Sequence[C]) -> list[C]:
     if suited := [each for each in compilers if each.capabilities.device_kind == kind]:
         return suited
     text = "the CPU is opened only for a model that asks for it at start-up. Restart the server"
-    with locating_faults(source):
+    with source.locating_faults():
         raise UnsupportedModelError.at((("device",), text))
 
 
@@ -39,7 +38,7 @@ def devices_for(source: ModelSource, devices: Sequence[Device]) -> tuple[list[De
         f"got {value}, and the server uses only {', '.join(each.info.id for each in suited)}. "
         "See `enable_multi_gpu` and `preferred_gpu_ids` under `device` in its config"
     )
-    with locating_faults(source):
+    with source.locating_faults():
         raise UnsupportedModelError.at(((key,), text))
 
 

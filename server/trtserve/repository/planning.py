@@ -1,5 +1,6 @@
 """Measures each model in turn, and works out the body of `trtserve plan --json`."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -61,7 +62,7 @@ class Plan:
     budget_bytes: int
     total_bytes: int  # the most that the ledger can reach
     least_bytes: int
-    pool_limit_bytes: int
+    pool_limit_bytes: int | None
     least_pool_bytes: int  # the largest lease
     unconstrained_bytes: int
     is_bounded: bool  # False: an open-ended profile can take more than these figures say
@@ -110,7 +111,7 @@ class _Planner:
     models: list[Prepared]
     config: ServerConfig
     budget_bytes: int
-    pool_bytes: int
+    pool_bytes: int | None
     loader: Loader
     device: Device
     room: Room
@@ -165,8 +166,8 @@ class _Planner:
 
     def _fits(self) -> bool:
         totals = self._totals(None)
-        return (
-            totals.least_bytes <= self.budget_bytes and totals.least_pool_bytes <= self.pool_bytes
+        return totals.least_bytes <= self.budget_bytes and totals.least_pool_bytes <= (
+            self.pool_bytes or math.inf
         )
 
     def _planned(self, strategy: Strategy | None) -> dict[str, Planned]:
@@ -190,7 +191,7 @@ class _Planner:
         totals = add_up(
             list(self._planned(strategy).values()),
             self.device.info.lane_count,
-            self.pool_bytes if self.config.device.memory_pool_size else None,
+            self.pool_bytes,
             on_demand=self.config.load == "on-demand",
         )
         graph_states = [
@@ -239,7 +240,7 @@ class _Planner:
         )
 
     def _has_room(self, io_bytes: int, lease_bytes: int, free_bytes: int) -> bool:
-        return io_bytes + lease_bytes <= free_bytes and lease_bytes <= self.pool_bytes
+        return io_bytes + lease_bytes <= free_bytes and lease_bytes <= (self.pool_bytes or math.inf)
 
     def _most_rows_within(self, model: Prepared, index: int, rows: range, free_bytes: int) -> int:
         """By real runs, with every other axis at its largest."""

@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from trtserve.config.document import KeyPath
-from trtserve.config.files import read_settings
+from trtserve.config.files import locating, read_settings
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.hub import SCHEME, HubFile
@@ -32,8 +33,10 @@ class ModelSource:
     own_config_path: Path | None = None  # in its folder
     overlay: "Overlay | None" = None
 
-    def files_giving(self, key: int | str) -> list[tuple[Path, KeyPath]]:
-        """Where a top-level key of its config is written, and the keys that lead there."""
+    def locating_faults(self) -> AbstractContextManager[None]:
+        return locating(self._files_giving, self.config_origin)
+
+    def _files_giving(self, key: int | str) -> list[tuple[Path, KeyPath]]:
         overlay = self.overlay
         if overlay and overlay.path and key in overlay.config.model_fields_set:
             return [(overlay.path, ("models", self.name))]

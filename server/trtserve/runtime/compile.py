@@ -106,7 +106,7 @@ class Runtime:
         """A plan must be read first, since it brings its signature and its profiles."""
         compiled = self._build(Recipe(file, with_defaults(file, config, self.server)))
         recipe = as_served(file, config, self.server, compiled.description)
-        read_samples(recipe)
+        read_samples(recipe, warns=True)
         return replace(compiled, recipe=recipe)
 
     def _build_source(
@@ -119,7 +119,7 @@ class Runtime:
             recipe = replace(
                 recipe, profiles=bound_profiles(recipe.signature, recipe.profiles, rows)
             )
-        config, samples = recipe.config, read_samples(recipe)
+        config, samples = recipe.config, read_samples(recipe, warns=True)
         materializer = MATERIALIZERS.get(config.precision or "")
         needs_samples = materializer.needs_samples if materializer else config.precision != "native"
         if needs_samples and not samples:

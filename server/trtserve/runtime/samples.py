@@ -2,8 +2,10 @@
 
 import codecs
 import io
+import logging
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,13 @@ import numpy as np
 from trtserve.backends.contract import Recipe
 from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError, InvalidRequestError
+from trtserve.profiles import Profile, Strategy
 from trtserve.protocol.request import decode_request
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.runtime.fitting import Fitter
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Sample, TensorSpec
+
+logger = logging.getLogger(__name__)
 
 _MAX_LISTED_FAULTS = 5
 
@@ -27,11 +32,13 @@ def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
     return lambda inputs: fitter.choose_profile(fitter.fit(inputs).shapes) or 0
 
 
-def read_samples(recipe: Recipe) -> list[Sample]:
-    """Each must be a request that the model would take. Empty if its config names none."""
+def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
+    """Each must suit the model. Those outside its profiles are left out, unless all are."""
     if (path := recipe.config.samples) is None:
         return []
-    choose, samples, faults = profile_chooser(recipe), [], []
+    any_shape = Profile("", Strategy.USER_MANAGED, dict.fromkeys(recipe.profiles[0].ranges))
+    check, choose = profile_chooser(replace(recipe, profiles=(any_shape,))), profile_chooser(recipe)
+    samples, faults, outside = [], [], []
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -41,13 +48,20 @@ def read_samples(recipe: Recipe) -> list[Sample]:
     for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
         try:
             inputs = decode_request(given, None).inputs if isinstance(given, bytes) else given
-            samples.append(Sample(inputs, choose(inputs)))
+            check(inputs)
         except InvalidRequestError as error:
             faults.append(f"{place}: {error}")
+            continue
+        try:
+            samples.append(Sample(inputs, choose(inputs)))
+        except InvalidRequestError as error:
+            outside.append(f"{place}: {error}")
     if len(faults) > _MAX_LISTED_FAULTS:
         faults[_MAX_LISTED_FAULTS:] = [f"and {len(faults) - _MAX_LISTED_FAULTS} more"]
     if faults or not samples:
-        raise ConfigError("\n".join(faults) or f"{path}: holds no samples")
+        raise ConfigError("\n".join(faults or outside[:1]) or f"{path}: holds no samples")
+    if outside and warns:
+        logger.warning("%d of the samples are left out. The first is %s", len(outside), outside[0])
     return samples
 
 

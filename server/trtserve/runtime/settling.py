@@ -24,10 +24,7 @@ def require_options(
 ) -> None:
     """Refuses or logs each key of the model's own that has no effect here."""
     found = review(capabilities.options, {"options": config.options})
-    faults: list[Fault] = [
-        (tuple(key.split(".")), f"is unavailable on {capabilities.name}. {reason}")
-        for key, reason in found.refused.items()
-    ]
+    faults = found.faults(capabilities.name)
     if file.is_prebuilt:
         faults += [(("options", name), _IS_BUILT) for name in _build_options(config.options)]
         if config.precision not in (None, "native"):

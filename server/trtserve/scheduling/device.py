@@ -36,12 +36,13 @@ def open_devices(backends: Sequence[Backend], config: ServerConfig) -> Iterator[
         yield [stack.enter_context(closing(Device(each, config))) for each in backends]
 
 
-def limits_bytes(backend: Backend, config: ServerConfig) -> tuple[int, int]:
-    """Its budget, and how much of that its pool may hold."""
+def limits_bytes(backend: Backend, config: ServerConfig) -> tuple[int, int | None]:
+    """Its budget, and how much of that its pool may hold, unless that is left to the budget."""
     gauges, pool = backend.gauges(), config.device.memory_pool_size
     budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
-    pool_bytes = parse_share_bytes(pool, budget_bytes) if pool else budget_bytes
-    if pool_bytes > budget_bytes:
+    if pool is None:
+        return budget_bytes, None
+    if (pool_bytes := parse_share_bytes(pool, budget_bytes)) > budget_bytes:
         raise ConfigError(
             f"device.memory_pool_size is {pool}, above the budget of {backend.device.id}, "
             f"{format_size(budget_bytes)}. Lower it, or raise --memory-budget"

@@ -66,7 +66,7 @@ class Dispatcher:
         shrinks_batches: bool = False,
     ) -> None:
         self.budget = budget
-        self.holdings = Holdings(budget, lane_count, pool_limit_bytes or budget.limit_bytes)
+        self.holdings = Holdings(budget, lane_count, pool_limit_bytes)
         self._shrinks_batches = shrinks_batches
         self.pool, self.buffers = self.holdings.pool, self.holdings.buffers
         self.pool_grown_by: Growth | None = None

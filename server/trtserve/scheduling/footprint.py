@@ -17,6 +17,7 @@ class Footprint:
     lease_bytes: int  # the largest of each that one lane can need
     io_bytes: int
     spare_bytes: int
+    least_pool_bytes: int  # the largest lease of a bounded profile, which the pool must hold
     lease_count: int  # how many of its runs can hold a lease at once
     run_count: int  # and how many can run at once
     run_bytes: int  # the largest single run, beyond what is kept
@@ -84,7 +85,10 @@ def work_out_footprint(
     # A lease that is freed after its run is no part of the pool.
     passing_bytes = lease_bytes if frees_leases else 0
     lease_bytes -= passing_bytes
-    leasing_count = sum(each.strategy is Strategy.USER_MANAGED for each in profiles)
+    pairs = zip(sizes, profiles, strict=True)
+    pooled = [
+        size for size, each in pairs if lease_bytes and each.strategy is Strategy.USER_MANAGED
+    ]
     return Footprint(
         weights_bytes=measured.weights_bytes,
         contexts_bytes=contexts_bytes,
@@ -93,7 +97,8 @@ def work_out_footprint(
         lease_bytes=lease_bytes,
         io_bytes=max(whole_pages(each.io_bytes) for each in sizes),
         spare_bytes=max(each.spare_bytes for each in sizes) + passing_bytes,
-        lease_count=busy_count * leasing_count if lease_bytes else 0,
+        least_pool_bytes=max((each.at_max_bytes or 0 for each in pooled), default=0),
+        lease_count=busy_count * len(pooled),
         run_count=busy_count * len(group_profiles(profiles)),
         run_bytes=run_bytes,
         warm_up_bytes=max(map(sum, zip(blocks, besides, strict=True))),

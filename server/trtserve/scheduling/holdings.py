@@ -16,9 +16,9 @@ from trtserve.scheduling.sizing import Sizes
 
 
 class Holdings:
-    def __init__(self, budget: Budget, lane_count: int, pool_limit_bytes: int) -> None:
+    def __init__(self, budget: Budget, lane_count: int, pool_limit_bytes: int | None) -> None:
         self.pool = Pool(budget.ledger, Kind.ACTIVATION, lane_count, pool_limit_bytes)
-        self.buffers = Pool(budget.ledger, Kind.IO, lane_count, budget.limit_bytes)
+        self.buffers = Pool(budget.ledger, Kind.IO, lane_count)
         self._budget = budget
         # Contexts that traffic has made or resized since the load, with the bytes that each may
         # hold. They give way like the pools, so that one large request can't shut others out.

@@ -9,6 +9,7 @@ from trtserve.backends.support import (
     unavailable,
 )
 from trtserve.backends.tensorrt.bindings import Library
+from trtserve.config.options import BUILD_OPTIONS
 
 _SUPPORT = {
     **COMMON,
@@ -61,19 +62,15 @@ _ON_RTX = {
         "The builder takes it as a limit on auxiliary streams, and may use none."
     ),
 }
-_ON_LEAN = dict.fromkeys(
-    (
-        "optimization_level",
-        "precision_mode",
-        "enable_mixed_precision",
-        "enable_tensor_cores",
-        "fuse_preprocess",
-        "const_shape",
-        "graph_opt_level",
-        "async_exec_level",
+_ON_LEAN = {
+    **dict.fromkeys(
+        ("optimization_level", "precision_mode", "enable_mixed_precision", "enable_tensor_cores"),
+        not_applicable("The lean runtime builds nothing."),
     ),
-    not_applicable("The lean runtime builds nothing."),
-)
+    **dict.fromkeys(
+        BUILD_OPTIONS, unavailable("The lean runtime builds nothing. Use `--backend tensorrt`.")
+    ),
+}
 
 
 def support_of(library: Library) -> dict[str, Support]:
