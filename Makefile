@@ -30,7 +30,7 @@ docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.bench
-	@status=0; for name in throughput memory strategies eviction thousand; do \
+	@status=0; for name in throughput memory strategies eviction thousand precision; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-gpu: $(VENV)/.dev
