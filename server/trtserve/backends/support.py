@@ -41,7 +41,7 @@ def not_applicable(reason: str) -> Support:
 
 # The server does these itself, around any backend.
 COMMON = {
-    "batch_size": applied("It bounds the rows merged where no profile does."),
+    "batch_size": applied("It bounds the rows merged, where no profile does."),
     "dynamic_batch_sizing": applied("A batch is halved until it fits."),
     "memory_pool_size": applied("Runs wait for the pool, and a larger one is refused."),
     "precision_mode": applied("It picks the weight materializer."),

@@ -30,8 +30,8 @@ _METHOD_VERSION = 1
 _MODEL_NAME = "model.onnx"
 _DEVIATION_NAME = "deviation.json"
 _DEVIATION = TypeAdapter(Deviation)
-# An estimate, without the activations of the runs, which nothing here bounds.
-_HOST_BYTES_PER_SOURCE_BYTE = 4
+# Estimates, without the activations of the runs, which nothing here bounds.
+_HOST_BYTES_PER_SOURCE_BYTE = {"edit": 3, "record_cases": 3, "convert": 8}
 
 
 class Derivation:
@@ -117,7 +117,7 @@ class Derivation:
         size_bytes = sum(path.stat().st_size for path in self._source.paths)
         # The child's memory is the host's, which only a CPU's budget covers.
         is_budgeted = self._compiler.capabilities.device_kind == "cpu"
-        least_bytes = size_bytes * _HOST_BYTES_PER_SOURCE_BYTE
+        least_bytes = size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function]
         with self._make_room(least_bytes, False) if is_budgeted else nullcontext():
             try:
                 return call_in_child(

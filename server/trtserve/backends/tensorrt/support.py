@@ -19,6 +19,7 @@ _SUPPORT = {
     "enable_peer_access": unavailable("No tensor ever crosses between GPUs. Use `replicas`."),
     "enable_unified_memory": applied("All blocks are managed memory, never more than is free."),
     "stream_count": applied("Lanes, each with its own CUDA stream."),
+    "batch_size": applied("Where no profile has a range for axis 0, it bounds requests too."),
     "enable_async_execution": applied(
         "Off, a lane waits after each step, so that an error points at its cause."
     ),
