@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import closing
 
 import pytest
@@ -27,3 +28,9 @@ def host(device, tmp_path):
     cache_dir = os.environ["TRTSERVE_CACHE_DIR"]
     with available(device) as flag, closing(Host(tmp_path / "models", flag, cache_dir)) as host:
         yield host
+
+
+@pytest.fixture
+def gpu(host):
+    """The knobs and counters of a host on the double."""
+    return sys.modules["fake_gpu"].gpu

@@ -15,7 +15,6 @@ from trtserve.repository.catalog import Catalog
 from trtserve.repository.memory_report import memory_report
 from trtserve.repository.planning import make_plans
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import any_for_cpu
 from trtserve.scheduling.device import open_devices
 
 # "double" is the TensorRT adapter on tests/doubles. Only "gpu" is the real thing.
@@ -68,7 +67,7 @@ class Host:
         """It also builds and measures whatever the cache lacks."""
         config = self.config(*counts, **settings)
         sources = Catalog([str(self.folder)], config, None).read_all()
-        with open_backends(config, with_cpu=any_for_cpu(sources)) as backends:
+        with open_backends(config, [each.config for each in sources]) as backends:
             return make_plans(sources, config, backends)
 
     def start(self, lanes=2, graphs=64, **settings):
@@ -76,7 +75,9 @@ class Host:
         config = self.config(lanes, graphs, **settings)
         catalog = Catalog([str(self.folder)], config, None)
         sources = catalog.read_all()
-        backends = self._open.enter_context(open_backends(config, with_cpu=any_for_cpu(sources)))
+        backends = self._open.enter_context(
+            open_backends(config, [each.config for each in sources])
+        )
         self.devices = []
         self._open.callback(lambda: [self._require_empty_books(x.budget) for x in self.devices])
         self.devices = self._open.enter_context(open_devices(backends, config))

@@ -205,7 +205,7 @@ def test_the_pool_keeps_within_its_size(host):
     assert 8 < small.models[0].profiles[1].optimal_batch_size < 2048
     with pytest.raises(OutOfMemoryError, match=r"largest run needs.*of the pool.*1.0 MiB"):
         host.start(device={"memory_pool_size": "1MiB"})
-    with pytest.raises(ConfigError, match="memory_pool_size is 100TiB, above the budget"):
+    with pytest.raises(ConfigError, match="memory_pool_size: got 100TiB, above the budget"):
         host.start(device={"memory_pool_size": "100TiB"})
 
 
@@ -407,3 +407,17 @@ def test_supplied_outputs_give_way_where_their_shapes_depend_on_the_data(host, c
     assert "depend on the data" not in caplog.text
     assert host.infer("m", x=np.ones(3, "f"), i=np.array([0])).outputs["y"].tolist() == [[0, 1, 2]]
     assert "depend on the data" in caplog.text
+
+
+def test_blocks_that_are_set_up_ahead_keep_to_the_plan_and_the_pool(host):
+    for name in "ab":
+        host.add(name, two_layers(), profiles=SMALL_AND_LARGE, options={"fake_next_exec": True})
+    (plan,) = host.plans(1)
+    assert host.start(1, cache_dir=host.folder / ".cache", memory_budget="1GiB")
+    assert host.memory().peak_committed_bytes <= plan.total_bytes
+
+    host.add("a", two_layers(), options={"fake_next_exec": True})
+    host.add("b", two_layers(), profiles=SMALL_AND_LARGE, options={"force_dynamic_alloc": True})
+    limit = {"memory_pool_size": "8KiB"}
+    assert host.start(device=limit).memory().pool_bytes <= 8 << 10
+    assert host.plans(device=limit)[0].models[1].profiles[1].optimal_batch_size == 2048

@@ -1,7 +1,6 @@
 """Lower precision, its check, and the samples that the check runs on."""
 
 import json
-import sys
 
 import numpy as np
 import onnx
@@ -28,11 +27,6 @@ PICKY = """g (int64[N, T] ids) => (float[N, T] y) {
 @pytest.fixture
 def device():
     return "cpu"
-
-
-@pytest.fixture
-def gpu(host):
-    return sys.modules["fake_gpu"].gpu
 
 
 @pytest.fixture

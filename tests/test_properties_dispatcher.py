@@ -32,8 +32,9 @@ from properties import (
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import whole_pages
-from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
+from trtserve.scheduling.dispatcher import Dispatcher
 from trtserve.scheduling.execution import execute, split_outputs
+from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.queue import Request
 
 ANY = st.integers(0, 11)  # which one, of however many there are

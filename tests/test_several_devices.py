@@ -8,7 +8,7 @@ import pytest
 from devices import available
 from harness import run_command, serving, write_model
 from test_backends import WEIGHTS, assert_right, rows, two_layers
-from trtserve.errors import ConfigError, OutOfMemoryError, UnsupportedModelError
+from trtserve.errors import ConfigError, OutOfMemoryError, UnavailableError, UnsupportedModelError
 
 BOTH = {"enable_multi_gpu": True}
 SMALL = {"profiles": [{"dims": {"N": [1, 1, 2]}}]}
@@ -20,8 +20,7 @@ def device():
 
 
 @pytest.fixture
-def gpu(host):
-    gpu = sys.modules["fake_gpu"].gpu
+def gpu(gpu):
     gpu.device_count = 2
     return gpu
 
@@ -162,3 +161,76 @@ def test_a_server_on_two_gpus_and_the_cpu(tmp_path):
         assert [each["device"] for each in report["models"]] == devices
     assert plan["total_bytes"] == sum(each["total_bytes"] for each in plan["devices"])
     assert [each["devices"] for each in catalog["backends"]] == [devices[:2], ["cpu"]]
+
+
+def test_a_reload_that_fits_nowhere_beside_the_old_copy_evicts_no_other(host, one_each):
+    host.add("b", two_layers(), **SMALL)
+    host.start(device=BOTH, load="on-demand", **one_each)
+    for name in "ab":
+        host.infer(name, x=rows(1))
+    host.add("b", two_layers(), contexts=1, **SMALL)
+    host.repository.load("b").result()
+    assert places(host) == {"a": ["cuda:0"], "b": ["cuda:1"]}
+
+
+def test_every_replica_comes_back_after_a_failed_reload(host, gpu, one_each):
+    host.add("a", two_layers(), replicas=2, **SMALL)
+    host.start(device=BOTH, **one_each)
+    host.add("a", two_layers(), replicas=2, options={"fake_next_exec": True}, **SMALL)
+    gpu.unwritten_output = "y"
+    with pytest.raises(UnsupportedModelError, match="unwritten"):
+        host.repository.load("a").result()
+    assert host.repository.entries["a"].stats["1"].loads == 2
+    assert places(host) == {"a": ["cuda:0", "cuda:1"]}
+
+
+def test_nothing_is_evicted_for_one_replica_if_another_cannot_fit(host, one_each):
+    host.add("b", two_layers(), pinned=True, **SMALL)
+    host.add("c", two_layers(), replicas=2, **SMALL)
+    host.start(device=BOTH, load="on-demand", **one_each)
+    for name in "ab":
+        host.infer(name, x=rows(1))
+    with pytest.raises(UnavailableError, match="on cuda:1, holding it"):
+        host.infer("c", x=rows(1))
+    assert places(host) == {"a": ["cuda:0"], "b": ["cuda:1"], "c": []}
+
+
+def test_a_model_comes_back_as_it_was_on_a_gpu_of_another_model(host, gpu, one_each):
+    gpu.devices = [{}, {"name": "Another", "compute_capability": (8, 6)}]
+    host.add("b", two_layers(), device="cuda:0", pinned=True, **SMALL)
+    host.plans(device=BOTH, load="on-demand")
+    host.start(device=BOTH, load="on-demand", **one_each).infer("a", x=rows(1))
+    host.add("a", "g (float[N, 256] x) => (float[N, 256] y) {y = Neg(x)}", **SMALL)
+    host.infer("b", x=rows(1))
+    assert_right(host.infer("a", x=rows(2)), rows(2))
+    assert places(host) == {"a": ["cuda:1"], "b": ["cuda:0"]}
+
+
+def test_a_build_takes_the_gpu_with_most_room(host, gpu, tmp_path):
+    gpu.devices = [{"total_bytes": 64 << 20}]
+    host.add("a", two_layers(), **SMALL)
+    host.start(device=BOTH, cache_dir=tmp_path / "cache")
+    (plan,) = tmp_path.glob("cache/*/*/files/model.plan")
+    assert sys.modules["fake_gpu"].read_header(plan)["visible_devices"] == "1"
+    assert places(host) == {"a": ["cuda:0"]}
+
+
+def test_a_plan_on_demand_keeps_pinned_models_apart_and_lets_the_rest_move(host, gpu, one_each):
+    def planned(**settings):
+        plans = host.plans(device=BOTH, **settings)
+        return [(each.fits, [model.model for model in each.models]) for each in plans]
+
+    assert planned(load="on-demand", **one_each) == [(True, ["a"]), (True, ["a"])]
+    for name in "ab":
+        host.add(name, two_layers(), pinned=True, **SMALL)
+    assert planned(load="on-demand", **one_each) == [(True, ["a"]), (True, ["b"])]
+    gpu.devices = [{"name": "Tiny", "total_bytes": 64 << 10}]
+    assert planned() == [(True, ["a", "b"])]
+
+
+def test_a_cpu_beside_a_large_gpu_keeps_within_the_host(host, gpu):
+    host.add("a", two_layers(), **SMALL)
+    host.add("b", two_layers(), device="cpu")
+    gpu.total_bytes = 1 << 50
+    _, cpu = host.start(memory_budget="500TiB", device={"memory_pool_size": "400TiB"}).devices
+    assert cpu.budget.limit_bytes < cpu.backend.gauges().total_bytes

@@ -31,11 +31,6 @@ def device():
     return "double"
 
 
-@pytest.fixture
-def gpu(host):
-    return sys.modules["fake_gpu"].gpu
-
-
 def prebuild(host, tmp_path, config=None, suffix=".plan", **build_config):
     """Leaves only the model "m" in the repository: a plan that trtserve has built."""
     host.add("source", two_layers(), **{"profiles": SMALL_AND_LARGE} | build_config)
@@ -337,7 +332,11 @@ def test_auto_takes_the_gpu_unless_something_speaks_against_it(host, gpu, caplog
     host.add("other", two_layers(), device="cpu")
     assert [each.info.id for each in host.start(device="auto").devices] == ["cuda:0", "cpu"]
 
+    host.add("m", two_layers(), device="cpu")
+    assert [each.info.id for each in host.start(device="auto").devices] == ["cpu"]
+
     shutil.rmtree(host.folder / "other")
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
     host.close()
     gpu.has_driver = False
     assert host.start(device="auto").device.info.id == "cpu"

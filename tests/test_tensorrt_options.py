@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ from harness import parse_model, run_command, write_model
 from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
 from trtserve.backends.contract import BuildSite, ModelFile, Recipe, Use
 from trtserve.backends.onnx_file import read_onnx_file
-from trtserve.backends.selection import open_backend
+from trtserve.backends.selection import open_backends
 from trtserve.backends.tensorrt.bindings import LIBRARIES, is_installed
 from trtserve.child import call_in_child
 from trtserve.config.model import ModelConfig
@@ -42,13 +42,10 @@ def device():
     return "double"
 
 
-@pytest.fixture
-def gpu(host):
-    return sys.modules["fake_gpu"].gpu
-
-
+@contextmanager
 def backend_with(**settings):
-    return closing(open_backend(ServerConfig(device={"kind": "cuda", **settings})))
+    with open_backends(ServerConfig(device={"kind": "cuda", **settings})) as (backend,):
+        yield backend
 
 
 def recipe_of(folder, graph, **config):

@@ -4,14 +4,15 @@ Only a plain install's imports happen here. NVIDIA's libraries load when one of 
 """
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, TypeVar
 
 from trtserve.backends.contract import Backend, Capabilities, Compiler
 from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
 from trtserve.backends.support import review
+from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 
@@ -23,26 +24,28 @@ logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=Compiler)
 
 
-@contextmanager
-def open_backends(config: ServerConfig, *, with_cpu: bool = False) -> Iterator[list[Backend]]:
-    """The GPUs in the order of preference, and then the CPU if there is none, or `with_cpu`."""
-    choice = _choose(config, will_run=True)
+def open_backends(
+    config: ServerConfig, models: Sequence[ModelConfig] = ()
+) -> AbstractContextManager[list[Backend]]:
+    """The GPUs in the order of preference, and then the CPU if there is none, or a model asks."""
+    choice = _choose(config, models, will_run=True)
     gpus = choice.open_backends(config.device) if choice else ()
-    with _kept_open(chain(gpus, _cpu(config, with_cpu or not choice)), config) as backends:
-        yield backends
+    return _kept_open(chain(gpus, _cpu(config, models, choice)), config)
 
 
-@contextmanager
-def open_compilers(config: ServerConfig, *, with_cpu: bool = False) -> Iterator[list[Compiler]]:
+def open_compilers(
+    config: ServerConfig, models: Sequence[ModelConfig]
+) -> AbstractContextManager[list[Compiler]]:
     """Those of the backends which would serve. They need no pycuda, and TensorRT-RTX no GPU."""
-    choice = _choose(config, will_run=False)
+    choice = _choose(config, models, will_run=False)
     gpus = choice.open_compilers(config.device) if choice else ()
-    with _kept_open(chain(gpus, _cpu(config, with_cpu or not choice)), config) as compilers:
-        yield compilers
+    return _kept_open(chain(gpus, _cpu(config, models, choice)), config)
 
 
-def _cpu(config: ServerConfig, is_wanted: bool) -> Iterator[Backend]:
-    if is_wanted:
+def _cpu(
+    config: ServerConfig, models: Sequence[ModelConfig], choice: "Choice | None"
+) -> Iterator[Backend]:
+    if choice is None or any(each.device == "cpu" for each in models):
         yield OnnxRuntimeBackend(config.device)
 
 
@@ -71,7 +74,9 @@ def _require_settings(capabilities: Capabilities, config: ServerConfig) -> None:
         logger.info("%s decides these itself: %s", name, ", ".join(found.automatic))
 
 
-def _choose(config: ServerConfig, *, will_run: bool) -> "Choice | None":
+def _choose(
+    config: ServerConfig, models: Sequence[ModelConfig], *, will_run: bool
+) -> "Choice | None":
     """None: ONNX Runtime. Only `auto` with no backend named ever falls back to it."""
     kind, name, device = config.device.kind, config.backend, f"cuda:{config.device.device_id}"
     if name and kind == ("cuda" if name == "onnxruntime" else "cpu"):
@@ -91,6 +96,9 @@ def _choose(config: ServerConfig, *, will_run: bool) -> "Choice | None":
                 f"device {device} can't be used: {error}. Use --device cpu for "
                 "ONNX Runtime on the CPU"
             ) from None
+    if {each.device for each in models} == {"cpu"}:
+        logger.info("device auto: chose the CPU, because every model asks for it")
+        return None
     try:
         choice = choose_gpus(config, needs_gpu=True, needs_pycuda=True)
     except ConfigError as error:

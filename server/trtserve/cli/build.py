@@ -12,7 +12,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError, TrtserveError
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.placement import compilers_for
-from trtserve.repository.sources import ModelSource, any_for_cpu
+from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import CompiledModel, Runtime
 from trtserve.units import format_size, parse_share_bytes
@@ -24,7 +24,7 @@ def build(sources: Sequence[ModelSource], config: ServerConfig, *, is_forced: bo
     """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
     status = 0
     cache = BuildCache(config.cache_dir, may_stand_in=False, is_fresh=is_forced)
-    with open_compilers(config, with_cpu=any_for_cpu(sources)) as compilers, closing(cache):
+    with open_compilers(config, [each.config for each in sources]) as compilers, closing(cache):
         for source in sources:
             try:
                 for compiler in compilers_for(source, compilers):

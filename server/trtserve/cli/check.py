@@ -22,7 +22,6 @@ from trtserve.repository.placement import compilers_for
 from trtserve.repository.sources import (
     CONFIG_NAMES,
     ModelSource,
-    any_for_cpu,
     holds_model,
 )
 from trtserve.runtime.cache import BuildCache
@@ -84,7 +83,7 @@ def _is_server_config(path: Path) -> bool:
 
 def _check_models(sources: list[ModelSource], config: ServerConfig) -> tuple[Report, str]:
     with (
-        open_compilers(config, with_cpu=any_for_cpu(sources)) as compilers,
+        open_compilers(config, [each.config for each in sources]) as compilers,
         closing(BuildCache(config.cache_dir)) as cache,
     ):
         checked = [_check_model(source, config, compilers, cache) for source in sources]

@@ -11,7 +11,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.profiles import Strategy
 from trtserve.repository.planning import Plan, ProfilePlan, make_plans
-from trtserve.repository.sources import ModelSource, any_for_cpu
+from trtserve.repository.sources import ModelSource
 from trtserve.units import format_size
 
 # A change of strategy isn't worth suggesting for less.
@@ -21,7 +21,7 @@ _WORTHWHILE_SAVING = 0.1
 def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) -> bool:
     if not sources:
         raise ConfigError("there is nothing to plan: the sources hold no models")
-    with open_backends(config, with_cpu=any_for_cpu(sources)) as backends:
+    with open_backends(config, [each.config for each in sources]) as backends:
         plans = make_plans(sources, config, backends)
     advice = [" ".join(_recommend(each)) for each in plans]
     if as_json:

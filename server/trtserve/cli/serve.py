@@ -16,7 +16,6 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError
 from trtserve.repository.catalog import Catalog
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import any_for_cpu
 from trtserve.scheduling.device import open_devices
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ def serve(catalog: Catalog, config: ServerConfig) -> None:
     faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
     with (
-        open_backends(config, with_cpu=any_for_cpu(sources)) as backends,
+        open_backends(config, [each.config for each in sources]) as backends,
         listen(config.host, config.port) as listener,
         open_devices(backends, config) as devices,
     ):

@@ -17,6 +17,7 @@ class Planned(NamedTuple):
 
     versions: Sequence[Footprint]
     is_pinned: bool
+    is_provided: bool = False  # its load leaves a lane with blocks for its largest run
 
     @property
     def kept_bytes(self) -> int:
@@ -44,7 +45,13 @@ def add_up(
     most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))
     for field in ("io_bytes", "spare_bytes", "switch_bytes"):
         most_bytes += run_count * max(getattr(each, field) for each in footprints)
-    most_bytes = max(most_bytes, load_peak_bytes)
+    # Such blocks stay while the next model loads, unless it needs their room.
+    provided = [each for model in models[:-1] if model.is_provided for each in model.versions]
+    provided_bytes = sum(
+        max((getattr(each, field) for each in provided), default=0)
+        for field in ("lease_bytes", "io_bytes")
+    )
+    most_bytes = max(most_bytes, load_peak_bytes + provided_bytes)
     if not on_demand:
         least_bytes = kept_bytes + max(each.run_bytes for each in footprints)
         return Totals(max(least_bytes, load_peak_bytes), most_bytes, least_pool_bytes)

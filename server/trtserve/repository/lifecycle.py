@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import Span
 from trtserve.repository.entry import Copies, Entry, State
-from trtserve.repository.loader import Loader
-from trtserve.repository.placement import attempts, devices_for
+from trtserve.repository.placement import devices_for
+from trtserve.repository.placer import Placer
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.room import Room, is_evictable, retire
 from trtserve.repository.sources import ModelSource
@@ -117,12 +117,12 @@ class Lifecycle:
 
     def prepare(self, entry: Entry, source: ModelSource) -> Prepared:
         """Compiles it, without loading it."""
-        (device, *_), _ = devices_for(source, self._devices)
-        with device.loading():
-            loader = self._loader(entry, device, is_last_resort=True)
-            prepared = _prepared(entry, source, loader, is_demanded=True)
+        devices, _ = devices_for(source, self._devices)
+        placer = Placer(self._config, self._cache, self._entries, entry, devices[:1])
+        placer.prepare([source], is_demanded=True)
         if not entry.copies and entry.sources.get(source.version) == source:
-            entry.prepared = entry.prepared | {(device.info.name, source.version): prepared}
+            entry.prepared = entry.prepared | placer.prepared
+        (prepared,) = placer.prepared.values()
         return prepared
 
     def _load(self, entry: Entry, sources: Sequence[ModelSource], *, is_demanded: bool) -> None:
@@ -152,38 +152,12 @@ class Lifecycle:
         is_demanded: bool,
     ) -> None:
         """On `count` of the devices. If it is demanded, the caller's own run warms it up."""
-        copies: Copies = {}
-        prepared = dict(entry.prepared) if is_demanded else {}
-        refusals: dict[Device, OutOfMemoryError] = {}
-        with ExitStack() as undo:
-            for device, is_last_resort in attempts(devices, count, entry, self._entries):
-                if device in copies:
-                    continue
-                loader, name = self._loader(entry, device, is_last_resort), device.info.name
-                try:
-                    with device.loading():
-                        for each in sources:
-                            if is_demanded or (name, each.version) not in prepared:
-                                prepared[name, each.version] = _prepared(
-                                    entry, each, loader, is_demanded=is_demanded
-                                )
-                        if is_demanded:  # even if it doesn't fit now, its sizes will be known
-                            entry.prepared = dict(prepared)
-                        own = [prepared[name, each.version] for each in sources]
-                        copies[device] = loader.load_all(own, entry.stats, warms_up=not is_demanded)
-                except OutOfMemoryError as error:
-                    refusals[device] = error.with_traceback(None)
-                    continue
-                for model in copies[device].values():
-                    undo.callback(model.close)
-                if len(copies) == count:
-                    break
-            else:
-                raise _no_room(
-                    {key: each for key, each in refusals.items() if key not in copies}, devices
-                )
-            undo.pop_all()
-        old_models, entry.prepared, entry.reason = entry.models, prepared, ""
+        placer = Placer(self._config, self._cache, self._entries, entry, devices)
+        placer.prepare(sources, is_demanded=is_demanded)
+        if is_demanded:  # even if it doesn't fit now, its sizes will be known
+            entry.prepared = placer.prepared
+        copies = placer.load(count, warms_up=not is_demanded)
+        old_models, entry.prepared, entry.reason = entry.models, placer.prepared, ""
         entry.loads_on_demand = self._config.load == "on-demand"
         for each in sources:
             entry.stats[each.version].loads += 1
@@ -210,28 +184,3 @@ class Lifecycle:
                 for model in (each for versions in copies.values() for each in versions.values()):
                     model.wanted_run_bytes = max(model.wanted_run_bytes, request.needed_bytes)
         entry.publish(copies, sources)
-
-    def _loader(self, entry: Entry, device: Device, is_last_resort: bool) -> Loader:
-        # An old copy makes way only if it can be brought back.
-        may_go = entry.is_swapping and all(each.is_loadable() for each in entry.prepared.values())
-        room = Room(device, self._entries, entry, is_swap=may_go, is_last_resort=is_last_resort)
-        return Loader(self._config, device, self._cache, room)
-
-
-def _prepared(entry: Entry, source: ModelSource, loader: Loader, *, is_demanded: bool) -> Prepared:
-    """An evicted model comes back as it was: only a load call looks for changes."""
-    known = entry.prepared.get((loader.device.info.name, source.version))
-    is_usable = Prepared.is_loadable if is_demanded else Prepared.is_current
-    if known and known.source == source and is_usable(known):
-        return known
-    return loader.prepare(source)
-
-
-def _no_room(
-    refusals: dict[Device, OutOfMemoryError], devices: Sequence[Device]
-) -> OutOfMemoryError:
-    if len(devices) == 1:
-        return refusals[devices[0]]
-    return OutOfMemoryError(
-        "\n".join(f"on {key.info.id}, {each}" for key, each in refusals.items())
-    )

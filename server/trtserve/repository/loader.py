@@ -4,15 +4,15 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Protocol
 
 from trtserve.backends.contract import Recipe
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import Reserve, Span
+from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.prepared import Prepared, stamps
+from trtserve.repository.room import Room
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import Runtime
@@ -33,20 +33,10 @@ logger = logging.getLogger(__name__)
 _BUILD_SHARE_OF_FREE = 0.75
 
 
-class RoomMaker(Protocol):
-    def make(self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0) -> int:
-        """Raises OutOfMemoryError unless that much, and a run beside it, can be had."""
-
-    @property
-    def reserve(self) -> Reserve: ...
-
-
 class Loader:
     """Used inside `Device.loading`. If a call raises, nothing of it stays held."""
 
-    def __init__(
-        self, config: ServerConfig, device: Device, cache: BuildCache, room: RoomMaker
-    ) -> None:
+    def __init__(self, config: ServerConfig, device: Device, cache: BuildCache, room: Room) -> None:
         self._config = config
         self.device = device
         self._ledger = device.budget.ledger
@@ -101,6 +91,13 @@ class Loader:
             switch_holds_both=capabilities.switch_holds_both,
             frees_leases=recipe.config.options.force_dynamic_alloc,
         )
+
+    def require_room(self, versions: Sequence[Prepared]) -> None:
+        """That they would fit, once all had gone that may. It evicts nothing."""
+        footprints = [self.footprint(self.measure(x), x.compiled.recipe) for x in versions]
+        size_bytes = sum(each.kept_bytes for each in footprints)
+        run_bytes = max(each.run_bytes for each in footprints)
+        self._room.find_victims("holding it", size_bytes, Span.KEPT, run_bytes)
 
     def load_all(
         self, versions: Sequence[Prepared], stats: Mapping[str, ModelStats], *, warms_up: bool

@@ -1,13 +1,10 @@
-"""Which of the server's devices a model may go to, and in which order they are tried."""
+"""Which of the server's devices a model may go to."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 from trtserve.backends.contract import Compiler
 from trtserve.errors import UnsupportedModelError
-from trtserve.repository.entry import Entry
-from trtserve.repository.room import is_evictable
 from trtserve.repository.sources import ModelSource
 from trtserve.scheduling.device import Device
 
@@ -40,20 +37,3 @@ def devices_for(source: ModelSource, devices: Sequence[Device]) -> tuple[list[De
     )
     with source.locating_faults():
         raise UnsupportedModelError.at(((key,), text))
-
-
-def attempts(
-    devices: Sequence[Device], count: int, entry: Entry, entries: Callable[[], Iterable[Entry]]
-) -> Iterator[tuple[Device, bool]]:
-    """Each device, with whether models may be evicted there.
-
-    Nothing is evicted while another device has room. After that, a reload stays where it is, and
-    any other load goes where the least recently used model is.
-    """
-    if len(devices) > count:
-        yield from ((device, False) for device in devices)
-        used_ns = dict.fromkeys(devices, math.inf)
-        for model in (each for other in filter(is_evictable, entries()) for each in other.models):
-            used_ns[model.device] = min(model.used_ns, used_ns.get(model.device, math.inf))
-        devices = sorted(devices, key=lambda each: (each not in entry.copies, used_ns[each]))
-    yield from ((device, True) for device in devices)

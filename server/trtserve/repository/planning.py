@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from trtserve.backends.contract import Backend, Need
+from trtserve.backends.contract import Backend, Need, Recipe
 from trtserve.config.server import ServerConfig
-from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.errors import InvalidRequestError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import whole_pages
 from trtserve.profiles import Strategy
 from trtserve.repository.entry import Entry
@@ -24,8 +24,9 @@ from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.samples import read_samples
 from trtserve.runtime.warm_up import run_made_up
-from trtserve.scheduling.device import Device, limits_bytes, open_devices
+from trtserve.scheduling.device import Device, open_devices
 from trtserve.scheduling.footprint import Footprint
+from trtserve.scheduling.limits import limits_of
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def make_plans(
     sources: Sequence[ModelSource], config: ServerConfig, backends: Sequence[Backend]
 ) -> list[Plan]:
     """One for each device that gets a model, placed as `serve` would place them at start-up."""
-    limits = [limits_bytes(backend, config) for backend in backends]
+    limits = [limits_of(backend, config, backends[0]) for backend in backends]
     # It measures in all that a device has, so that it can say by how much a model is too large.
     settings = config.device.model_copy(update={"memory_pool_size": None})
     roomy = config.model_copy(update={"memory_budget": None, "device": settings})
@@ -85,14 +86,16 @@ def make_plans(
             room = Room(device, list, Entry("", loads_on_demand=False))
             loader = Loader(roomy, device, cache, room)
             planners[device] = _Planner([], config, *limit, loader, device, room)
-        for _, group in groupby(sources, key=lambda source: source.name):
-            versions = list(group)
+        groups = [list(group) for _, group in groupby(sources, key=lambda source: source.name)]
+        on_demand = config.load == "on-demand"
+        if on_demand and len(devices) > 1:  # the others have to fit beside those that stay
+            groups.sort(key=lambda versions: not versions[0].config.pinned)
+        for versions in groups:
             with _naming(versions[0]):
                 suited, count = devices_for(versions[0], devices)
-                # On demand, any model may come to any of them.
-                count = len(suited) if config.load == "on-demand" else count
+                may_move = on_demand and not versions[0].config.pinned
                 for place, device in enumerate(suited):
-                    if count:
+                    if count > 0 or may_move:
                         is_needed = len(suited) - place == count
                         count -= planners[device].add(versions, even_if_full=is_needed)
         return [planner.plan() for planner in planners.values() if planner.models]
@@ -117,10 +120,16 @@ class _Planner:
     room: Room
 
     def add(self, versions: Sequence[ModelSource], *, even_if_full: bool) -> bool:
-        with self.device.loading():
-            for source in versions:
-                self.models.append(self.loader.prepare(source))
-                self.loader.measure(self.models[-1])
+        try:
+            with self.device.loading():
+                prepared = [self.loader.prepare(source) for source in versions]
+                for each in prepared:
+                    self.loader.measure(each)
+        except OutOfMemoryError:
+            if even_if_full:
+                raise
+            return False
+        self.models.extend(prepared)
         if not (is_added := even_if_full or self._fits()):
             del self.models[-len(versions) :]
         return is_added
@@ -175,7 +184,8 @@ class _Planner:
         for name, group in groupby(self.models, key=lambda each: each.source.name):
             versions = list(group)
             footprints = [self._footprint(each, strategy) for each in versions]
-            planned[name] = Planned(footprints, versions[0].source.config.pinned)
+            config = versions[0].compiled.recipe.config
+            planned[name] = Planned(footprints, config.pinned, config.options.fake_next_exec)
         return planned
 
     def _footprint(self, model: Prepared, strategy: Strategy | None) -> Footprint:
@@ -213,9 +223,8 @@ class _Planner:
                 if not missing_batch_axis(recipe.signature):
                     rows = profile.row_range(names, self.config.device.batch_size)
                     most_rows = best_rows = rows.stop - 1
-                    # A context with a block of its own needs room only for inputs and outputs.
-                    leases = profile.strategy is Strategy.USER_MANAGED
-                    if not self._has_room(io_bytes, leases * sizes.at_max_bytes, free_bytes):
+                    need = Need(sizes.at_max_bytes, io_bytes)
+                    if not self._has_room(recipe, index, need, free_bytes):
                         with _naming(source), self.device.loading():
                             best_rows = self._most_rows_within(model, index, rows, free_bytes)
             profiles.append(
@@ -239,8 +248,12 @@ class _Planner:
             profiles,
         )
 
-    def _has_room(self, io_bytes: int, lease_bytes: int, free_bytes: int) -> bool:
-        return io_bytes + lease_bytes <= free_bytes and lease_bytes <= (self.pool_bytes or math.inf)
+    def _has_room(self, recipe: Recipe, index: int, need: Need, free_bytes: int) -> bool:
+        """A context with a block of its own needs room only for inputs and outputs."""
+        lease_bytes = need.block_bytes * (recipe.profiles[index].strategy is Strategy.USER_MANAGED)
+        pool_bytes = None if recipe.config.options.force_dynamic_alloc else self.pool_bytes
+        fits_pool = lease_bytes <= (pool_bytes or math.inf)
+        return fits_pool and whole_pages(need.io_bytes) + lease_bytes <= free_bytes
 
     def _most_rows_within(self, model: Prepared, index: int, rows: range, free_bytes: int) -> int:
         """By real runs, with every other axis at its largest."""
@@ -259,9 +272,7 @@ class _Planner:
                 except InvalidRequestError:
                     return True
                 need, _ = loaded.needs.expect(index, tuple(shapes.items()), Need())
-                leases = profile.strategy is Strategy.USER_MANAGED
-                io_bytes = whole_pages(need.io_bytes)
-                return not self._has_room(io_bytes, leases * need.block_bytes, free_bytes)
+                return not self._has_room(recipe, index, need, free_bytes)
 
             fitting = bisect_right(rows, False, key=is_too_large)
         return rows[fitting - 1] if fitting else 0

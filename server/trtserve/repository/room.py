@@ -49,27 +49,27 @@ class Room:
         if span is Span.RUN and (more_bytes := self._device.room_bytes() - size_bytes) >= 0:
             return more_bytes
         while True:
-            loaded = {each.name: each for each in self._entries() if self._device in each.copies}
-            room_bytes, residents = self._survey(loaded.values())
-            victims, needed_bytes, free_bytes = choose_victims(
-                residents,
-                room_bytes,
-                size_bytes,
-                span,
-                run_bytes=run_bytes,
-                replaced=self._replaced,
-            )
-            if victims is None:
-                if needed_bytes > size_bytes:
-                    purpose += ", with room left for the largest run of any model,"
-                refuse = (
-                    self._device.refuse if self._is_last_resort else self._device.budget.refusal
-                )
-                raise refuse(purpose, needed_bytes, free_bytes)
+            victims, more_bytes = self.find_victims(purpose, size_bytes, span, run_bytes)
             if not victims:
-                return free_bytes - needed_bytes
-            for name in victims:
-                self._evict(loaded[name])
+                return more_bytes
+            for victim in victims:
+                self._evict(victim)
+
+    def find_victims(
+        self, purpose: str, size_bytes: int, span: Span, run_bytes: int
+    ) -> tuple[list[Entry], int]:
+        """Who must go, and how much more there then is. Raises OutOfMemoryError if none helps."""
+        loaded = {each.name: each for each in self._entries() if self._device in each.copies}
+        room_bytes, residents = self._survey(loaded.values())
+        victims, needed_bytes, free_bytes = choose_victims(
+            residents, room_bytes, size_bytes, span, run_bytes=run_bytes, replaced=self._replaced
+        )
+        if victims is None:
+            if needed_bytes > size_bytes:
+                purpose += ", with room left for the largest run of any model,"
+            refuse = self._device.refuse if self._is_last_resort else self._device.budget.refusal
+            raise refuse(purpose, needed_bytes, free_bytes)
+        return [loaded[name] for name in victims], free_bytes - needed_bytes
 
     def reserve(
         self,

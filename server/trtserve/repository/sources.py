@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +57,6 @@ class Overlay(NamedTuple):
     base: Path
     origin: str
     path: Path | None
-
-
-def any_for_cpu(sources: Sequence[ModelSource]) -> bool:
-    return any(each.config.device == "cpu" for each in sources)
 
 
 def find(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:

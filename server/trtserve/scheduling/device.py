@@ -12,17 +12,18 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import ConfigError, DeviceLostError, OutOfMemoryError, TrtserveError
-from trtserve.memory.budget import PAGE_BYTES, Budget, Reservation
+from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
+from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.runtime.batching_check import Batching
-from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
+from trtserve.scheduling.dispatcher import Dispatcher
 from trtserve.scheduling.execution import execute, split_outputs
 from trtserve.scheduling.holdings import Holdings
+from trtserve.scheduling.jobs import Job, Refusal
+from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Answer, Request
 from trtserve.scheduling.replies import reply
-from trtserve.units import format_size, parse_share_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -33,28 +34,19 @@ MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a call
 @contextmanager
 def open_devices(backends: Sequence[Backend], config: ServerConfig) -> Iterator[list["Device"]]:
     with ExitStack() as stack:
-        yield [stack.enter_context(closing(Device(each, config))) for each in backends]
-
-
-def limits_bytes(backend: Backend, config: ServerConfig) -> tuple[int, int | None]:
-    """Its budget, and how much of that its pool may hold, unless that is left to the budget."""
-    gauges, pool = backend.gauges(), config.device.memory_pool_size
-    budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
-    if pool is None:
-        return budget_bytes, None
-    if (pool_bytes := parse_share_bytes(pool, budget_bytes)) > budget_bytes:
-        raise ConfigError(
-            f"device.memory_pool_size is {pool}, above the budget of {backend.device.id}, "
-            f"{format_size(budget_bytes)}. Lower it, or raise --memory-budget"
-        )
-    return budget_bytes, max(pool_bytes // PAGE_BYTES, 1) * PAGE_BYTES
+        yield [
+            stack.enter_context(closing(Device(each, config, limits_of(each, config, backends[0]))))
+            for each in backends
+        ]
 
 
 class Device:
     """Lanes belong to the device, so a thousand models cost no more threads than one."""
 
-    def __init__(self, backend: Backend, config: ServerConfig) -> None:
-        budget_bytes, pool_bytes = limits_bytes(backend, config)
+    def __init__(
+        self, backend: Backend, config: ServerConfig, limits: Limits | None = None
+    ) -> None:
+        budget_bytes, pool_bytes = limits or limits_of(backend, config, backend)
         self.backend = backend
         self.info = backend.device
         self.budget = Budget(budget_bytes, backend.allocator)
@@ -161,7 +153,7 @@ class Device:
     def provide(self, lease_bytes: int, io_bytes: int) -> None:
         with self.backend.stream(), self._lock, suppress(OutOfMemoryError):
             self._used_ns = time.monotonic_ns()
-            self.dispatcher.provide(lease_bytes, io_bytes)
+            self.dispatcher.supply.provide(lease_bytes, io_bytes)
 
     def fail(self, error: DeviceLostError) -> None:
         self.failure = self.failure or error

@@ -3,49 +3,22 @@
 It has no clock and no thread: its device holds a lock around every call.
 """
 
-from collections.abc import Callable, Iterable
+import sys
 from dataclasses import dataclass
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import Budget, Reservation, whole_pages
+from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
 from trtserve.runtime.needs import least_after
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.graphs import GraphSlots
 from trtserve.scheduling.holdings import Holdings
+from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Batch, Request
-from trtserve.scheduling.sizing import Sizes, work_out_sizes
-
-
-@dataclass(slots=True)
-class Job:
-    """A batch with all that it needs to run. Nothing of this is held by a batch that waits."""
-
-    lane: int
-    model: Model
-    batch: Batch
-    place: Slot  # taken from its group, which bounds how many run at once
-    slot: Slot  # that place, or one kept for this run's CUDA graph
-    sizes: Sizes
-    reservation: Reservation
-    makes_context: bool
-    switches_profile: bool
-    grows_pool: bool
-
-    @property
-    def changes_context(self) -> bool:
-        return self.makes_context or self.switches_profile
-
-
-@dataclass(slots=True)
-class Refusal:
-    """A request that could not fit beside the loaded models, even if nothing else ran."""
-
-    request: Request
-    error: OutOfMemoryError
+from trtserve.scheduling.supply import Supply
 
 
 @dataclass(frozen=True)
@@ -74,7 +47,7 @@ class Dispatcher:
         self.memory_refusals = 0
         self.due_ns: int | None = None  # after `next_job` found none: when to ask again
         self.jobs: dict[int, Job] = {}  # those running, by lane
-        self._lane_count = lane_count
+        self.supply = Supply(budget, self.holdings, self.jobs, lane_count)
         self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
         self._graphs = GraphSlots(graph_count)
@@ -103,23 +76,24 @@ class Dispatcher:
         self.due_ns = None
         while found := self._next_ready(lane, now_ns):
             model, batch, slot = found
+            refusal = None
             try:
-                job = self._claim(lane, model, batch, slot) or self._claim_part(lane, model, batch)
+                job = self._claim(lane, model, batch, slot)
             except OutOfMemoryError as error:
-                if job := self._claim_part(lane, model, batch):
-                    return job
-                self._take(model, batch)
-                if len(batch.requests) == 1:
-                    (request,) = batch.requests
-                    request.least, request.needed_bytes = batch.least, error.needed_bytes
-                    return Refusal(request, error.with_traceback(None))
-                self.retry_apart(model, batch)
-                continue
-            if job is None:
+                job, refusal = None, error.with_traceback(None)
+            if job := job or self._claim_part(lane, model, batch):
+                return job
+            if refusal is None:
                 self.memory_waits += self._waiting_for_memory is not batch.requests[0]
                 self._waiting_for_memory = batch.requests[0]
                 self._turns = {model: None} | self._turns
-            return job
+                return None
+            self._take(model, batch)
+            if len(batch.requests) == 1:
+                (request,) = batch.requests
+                request.least, request.needed_bytes = batch.least, refusal.needed_bytes
+                return Refusal(request, refusal)
+            self.retry_apart(model, batch)
         return None
 
     def release(self, job: Job, result: RunResult | None, now_s: float) -> None:
@@ -160,9 +134,7 @@ class Dispatcher:
         room_bytes = self.holdings.room_bytes()
         if least_bytes <= room_bytes:
             size_bytes = max(least_bytes, min(wanted_bytes, room_bytes))
-            for _, give_back in self._offers(self._idle_lanes()):
-                if size_bytes > self.budget.free_bytes:
-                    give_back()
+            self.supply.free_up(size_bytes)
             reservation = self.budget.reserve(size_bytes, owner)
             if reservation or self.jobs:
                 return reservation
@@ -171,35 +143,12 @@ class Dispatcher:
 
     def trim(self) -> int:
         """Frees the blocks of idle lanes, and idle contexts that give way. Returns their size."""
-        offers = self._offers(self._idle_lanes())
-        for _, give_back in offers:
-            give_back()
-        return sum(size_bytes for size_bytes, _ in offers)
-
-    def provide(self, lease_bytes: int, io_bytes: int) -> None:
-        """So that a first run of these sizes needn't allocate, if there is room to spare."""
-        if lanes := self._idle_lanes():
-            lane = max(lanes, key=self.pool.size_bytes)
-            fits = self._fits_pool(lane, lease_bytes, range(self._lane_count))
-            self.holdings.provide(lane, lease_bytes if fits else 0, io_bytes)
+        return self.supply.free_up(sys.maxsize)
 
     def forget(self, model: Model) -> None:
         """Once it has no work left, and before it is closed."""
         self._graphs.forget(model)
         self.holdings.forget(model)
-
-    def _idle_lanes(self) -> list[int]:
-        return [lane for lane in range(self._lane_count) if lane not in self.jobs]
-
-    def _offers(self, lanes: list[int]) -> list[tuple[int, Callable[[], object]]]:
-        return list(self.holdings.offers(lanes, self._may_close))
-
-    def _may_close(self, model: Model, slot: Slot) -> bool:
-        """Closing would wait, under the device's lock, for a sibling that is being made."""
-        return not any(
-            job.slot is slot or (job.model is model and job.changes_context)
-            for job in self.jobs.values()
-        )
 
     def _next_ready(self, lane: int, now_ns: int) -> tuple[Model, Batch, Slot] | None:
         for model in self._turns:
@@ -223,15 +172,17 @@ class Dispatcher:
             and model.groups[batch.profile].strategy is Strategy.USER_MANAGED
         ):
             graph_key = model, lane, batch.shapes
-            graph_slot = self._graphs.find(graph_key, batch.profile, self._may_close)
+            graph_slot = self._graphs.find(graph_key, batch.profile, self.supply.may_close)
         # A graph is worth memory that is free, but not a wait or a refusal.
-        if not (graph_slot and (sizes := self._sizes_if_free(lane, model, batch, graph_slot))):
-            graph_slot, sizes = None, self._sizes_with_room(lane, model, batch, place)
+        if not (
+            graph_slot and (sizes := self.supply.sizes_if_free(lane, model, batch, graph_slot))
+        ):
+            graph_slot, sizes = None, self.supply.sizes_with_room(lane, model, batch, place)
         if sizes.likely_spare_bytes:
             left_bytes = self.budget.free_bytes - self.holdings.growth_bytes(lane, sizes)
             sizes.spare_bytes += max(min(sizes.likely_spare_bytes, left_bytes), 0)
         slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
-        if not self._fits_pool(lane, sizes.lease_bytes, range(self._lane_count)):
+        if not self.supply.fits_pool(lane, sizes.lease_bytes):
             return None
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
@@ -262,70 +213,9 @@ class Dispatcher:
         """The largest of its first half, quarter and so on that fits what is free now."""
         while self._shrinks_batches and (half := model.queue.first_half(batch)):
             batch, place = half, model.groups[half.profile].best_idle(half.profile, lane)
-            if place and self._sizes_if_free(lane, model, batch, place):
+            if place and self.supply.sizes_if_free(lane, model, batch, place):
                 return self._claim(lane, model, batch, place)
         return None
-
-    def _work_out_sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
-        room_bytes, pool_bytes = self.holdings.room_bytes(), self.pool.limit_bytes
-        return work_out_sizes(model, batch, slot, self.budget, room_bytes, pool_bytes)
-
-    def _sizes(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
-        """The lane first borrows what it can, so there are no more blocks than runs at once."""
-        sizes = self._work_out_sizes(model, batch, slot)
-        if self.pool.growth_bytes(lane, sizes.lease_bytes):
-            leasing = {each for each, job in self.jobs.items() if job.sizes.lease_bytes}
-            self.pool.trade_up(lane, sizes.lease_bytes, set(range(self._lane_count)) - leasing)
-        if self.buffers.growth_bytes(lane, io_bytes := whole_pages(sizes.io_bytes)):
-            self.buffers.trade_up(lane, io_bytes, self._idle_lanes())
-        return sizes
-
-    def _is_free(self, lane: int, sizes: Sizes) -> bool:
-        is_in_budget = self.holdings.growth_bytes(lane, sizes) <= self.budget.free_bytes
-        return is_in_budget and self._fits_pool(lane, sizes.lease_bytes, range(self._lane_count))
-
-    def _fits_pool(self, lane: int, lease_bytes: int, beside: Iterable[int]) -> bool:
-        """A running lane counts with the block that it may be about to make."""
-        if not self.pool.growth_bytes(lane, lease_bytes):
-            return True
-        leases = {each: job.sizes.lease_bytes for each, job in self.jobs.items()}
-        others = (
-            max(self.pool.size_bytes(each), leases.get(each, 0)) for each in beside if each != lane
-        )
-        return lease_bytes + sum(others) <= self.pool.limit_bytes
-
-    def _sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
-        try:
-            sizes = self._sizes(lane, model, batch, slot)
-        except OutOfMemoryError:
-            return None
-        return sizes if self._is_free(lane, sizes) else None
-
-    def _sizes_with_room(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
-        """Frees no more than it must, since on a GPU a free stalls everything.
-
-        If they still aren't free, the batch waits. Raises OutOfMemoryError if they never can be.
-        """
-        sizes = self._sizes(lane, model, batch, slot)
-        if self._is_free(lane, sizes):
-            return sizes
-        others = [each for each in self._idle_lanes() if each != lane]
-        # Its own blocks go last, and what goes may be this very context.
-        offers = self._offers(others) + list(self.holdings.offers([lane], lambda *_: False))
-        if self.jobs:
-            freeable_bytes = self.budget.free_bytes + sum(size_bytes for size_bytes, _ in offers)
-            if (
-                sizes.whole_bytes > freeable_bytes
-                or not self._fits_pool(lane, sizes.lease_bytes, self.jobs)
-                or any(self._is_free(each, sizes) for each in self.jobs)
-            ):
-                return sizes  # freeing can't help yet, or a busy lane already has such blocks
-        for _, give_back in offers:
-            give_back()
-            sizes = self._work_out_sizes(model, batch, slot)
-            if self._is_free(lane, sizes):
-                break
-        return sizes
 
     def _take(self, model: Model, batch: Batch) -> None:
         model.queue.take(batch)

@@ -8,7 +8,7 @@ from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Block, whole_pages
 from trtserve.memory.ledger import Kind, Ledger
 from trtserve.memory.pool import Pool
-from trtserve.scheduling.dispatcher import Job
+from trtserve.scheduling.jobs import Job
 from trtserve.scheduling.queue import Batch
 from trtserve.tensors import Array
 

@@ -1,0 +1,38 @@
+"""What the dispatcher hands a lane."""
+
+from dataclasses import dataclass
+
+from trtserve.errors import OutOfMemoryError
+from trtserve.memory.budget import Reservation
+from trtserve.scheduling.contexts import Slot
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.queue import Batch, Request
+from trtserve.scheduling.sizing import Sizes
+
+
+@dataclass(slots=True)
+class Job:
+    """A batch with all that it needs to run. Nothing of this is held by a batch that waits."""
+
+    lane: int
+    model: Model
+    batch: Batch
+    place: Slot  # taken from its group, which bounds how many run at once
+    slot: Slot  # that place, or one kept for this run's CUDA graph
+    sizes: Sizes
+    reservation: Reservation
+    makes_context: bool
+    switches_profile: bool
+    grows_pool: bool
+
+    @property
+    def changes_context(self) -> bool:
+        return self.makes_context or self.switches_profile
+
+
+@dataclass(slots=True)
+class Refusal:
+    """A request that could not fit beside the loaded models, even if nothing else ran."""
+
+    request: Request
+    error: OutOfMemoryError

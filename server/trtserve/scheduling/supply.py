@@ -1,0 +1,118 @@
+"""Finds a batch its memory, among what is free and what idle lanes and contexts can give back.
+
+It has no lock: the dispatcher calls it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from trtserve.errors import OutOfMemoryError
+from trtserve.memory.budget import Budget, whole_pages
+from trtserve.scheduling.contexts import Slot
+from trtserve.scheduling.holdings import Holdings
+from trtserve.scheduling.jobs import Job
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.queue import Batch
+from trtserve.scheduling.sizing import Sizes, work_out_sizes
+
+
+class Supply:
+    def __init__(
+        self, budget: Budget, holdings: Holdings, jobs: Mapping[int, Job], lane_count: int
+    ) -> None:
+        self._budget = budget
+        self._holdings = holdings
+        self._pool, self._buffers = holdings.pool, holdings.buffers
+        self._jobs = jobs  # the dispatcher's own: those running, by lane
+        self._lane_count = lane_count
+
+    def free_up(self, size_bytes: int) -> int:
+        """Gives idle memory back until that much is free, or none is left. Returns how much."""
+        freed_bytes = 0
+        for offered_bytes, give_back in self._offers(self._idle_lanes()):
+            if size_bytes > self._budget.free_bytes:
+                give_back()
+                freed_bytes += offered_bytes
+        return freed_bytes
+
+    def provide(self, lease_bytes: int, io_bytes: int) -> None:
+        """So that a first run of these sizes needn't allocate, if there is room to spare."""
+        if lanes := self._idle_lanes():
+            lane = max(lanes, key=self._pool.size_bytes)
+            fits = self.fits_pool(lane, lease_bytes)
+            self._holdings.provide(lane, lease_bytes if fits else 0, io_bytes)
+
+    def _idle_lanes(self) -> list[int]:
+        return [lane for lane in range(self._lane_count) if lane not in self._jobs]
+
+    def _offers(self, lanes: list[int]) -> list[tuple[int, Callable[[], object]]]:
+        return list(self._holdings.offers(lanes, self.may_close))
+
+    def may_close(self, model: Model, slot: Slot) -> bool:
+        """Closing would wait, under the device's lock, for a sibling that is being made."""
+        return not any(
+            job.slot is slot or (job.model is model and job.changes_context)
+            for job in self._jobs.values()
+        )
+
+    def _work_out_sizes(self, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        room_bytes, pool_bytes = self._holdings.room_bytes(), self._pool.limit_bytes
+        return work_out_sizes(model, batch, slot, self._budget, room_bytes, pool_bytes)
+
+    def _sizes(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        """The lane first borrows what it can, so there are no more blocks than runs at once."""
+        sizes = self._work_out_sizes(model, batch, slot)
+        if self._pool.growth_bytes(lane, sizes.lease_bytes):
+            leasing = {each for each, job in self._jobs.items() if job.sizes.lease_bytes}
+            self._pool.trade_up(lane, sizes.lease_bytes, set(range(self._lane_count)) - leasing)
+        if self._buffers.growth_bytes(lane, io_bytes := whole_pages(sizes.io_bytes)):
+            self._buffers.trade_up(lane, io_bytes, self._idle_lanes())
+        return sizes
+
+    def _is_free(self, lane: int, sizes: Sizes) -> bool:
+        is_in_budget = self._holdings.growth_bytes(lane, sizes) <= self._budget.free_bytes
+        return is_in_budget and self.fits_pool(lane, sizes.lease_bytes)
+
+    def fits_pool(self, lane: int, lease_bytes: int, beside: Iterable[int] | None = None) -> bool:
+        """Beside all other lanes, or those. A running one counts with the block that it wants."""
+        if not self._pool.growth_bytes(lane, lease_bytes):
+            return True
+        leases = {each: job.sizes.lease_bytes for each, job in self._jobs.items()}
+        others = (
+            max(self._pool.size_bytes(each), leases.get(each, 0))
+            for each in beside or range(self._lane_count)
+            if each != lane
+        )
+        return lease_bytes + sum(others) <= self._pool.limit_bytes
+
+    def sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
+        try:
+            sizes = self._sizes(lane, model, batch, slot)
+        except OutOfMemoryError:
+            return None
+        return sizes if self._is_free(lane, sizes) else None
+
+    def sizes_with_room(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes:
+        """Frees no more than it must, since on a GPU a free stalls everything.
+
+        If they still aren't free, the batch waits. Raises OutOfMemoryError if they never can be.
+        """
+        sizes = self._sizes(lane, model, batch, slot)
+        if self._is_free(lane, sizes):
+            return sizes
+        others = [each for each in self._idle_lanes() if each != lane]
+        # Its own blocks go last, and what goes may be this very context.
+        offers = self._offers(others) + list(self._holdings.offers([lane], lambda *_: False))
+        if self._jobs:
+            freeable_bytes = self._budget.free_bytes + sum(size_bytes for size_bytes, _ in offers)
+            if (
+                sizes.whole_bytes > freeable_bytes
+                or not self.fits_pool(lane, sizes.lease_bytes, self._jobs)
+                or any(self._is_free(each, sizes) for each in self._jobs)
+            ):
+                return sizes  # freeing can't help yet, or a busy lane already has such blocks
+        for _, give_back in offers:
+            give_back()
+            sizes = self._work_out_sizes(model, batch, slot)
+            if self._is_free(lane, sizes):
+                break
+        return sizes
