@@ -17,7 +17,7 @@ SHAPES = ((1, 16), (8, 128))
 ROUNDS = 25
 # Wide enough to let each one serve, so that it can be measured.
 VARIANTS = {
-    name: {"precision": name, "tolerance": 1} for name in ("native", "fp16", "mixed", "int8")
+    name: {"precision": name, "tolerance": 0.9} for name in ("native", "fp16", "mixed", "int8")
 }
 VARIANTS |= {f"level-{level}": {"options": {"graph_opt_level": level}} for level in range(3)}
 # Sentences that it wasn't calibrated on.

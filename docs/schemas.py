@@ -76,7 +76,8 @@ _FORMS = {
     ),
     "ModelConfig.device": Form("`auto`, `cpu`, `cuda` or `cuda:N`", _DEVICE),
     "ModelConfig.tolerance": Form(
-        "a number or a share", [{"type": "number", "exclusiveMinimum": 0}, _NUMBER[1], _PERCENTAGE]
+        "a number or a share",
+        [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NUMBER[1], _PERCENTAGE],
     ),
     "ModelConfig.plugins": _PATHS,
     "ModelConfig.weight_streaming": Form(

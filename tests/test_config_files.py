@@ -89,6 +89,8 @@ BOMB = "x-0: &a0 [1]\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         ("profiles: [{index: 1, name: a}, {name: b}]", "two have the index 1"),
         ("profiles: [{values: {x: {min: [2], opt: [1], max: [3]}}}]", "min <= opt <= max"),
         ("weight_streaming: half", "weight_streaming: got 'half', expected a size"),
+        ("weight_streaming: 0", "expected a size or a share with its unit"),
+        ("tolerance: 5", "got 5, which is 500%, expected less"),
         ("weight_streaming: 150%", "expected at most 100%"),
         ("options: {cuda_graph: true}", "Did you mean 'cuda_graphs'?"),
         ("profiles: {name: a}", "expected a list"),

@@ -66,14 +66,15 @@ def test_the_catalog_gives_every_setting_a_status(tmp_path):
 
 
 def test_what_is_unavailable_is_refused_with_its_line_and_an_alternative(tmp_path):
-    config = "options:\n  jit_level: 1\n  enable_nchw44: 0\n  enable_nchw4: 1\n"
+    config = "options:\n  jit_level: 1\n  enable_nchw44: 0\n  enable_nchw4: 1\naxes: {z: [a]}"
     write_model(tmp_path, "m", two_layers(), config)
     (model,) = json.loads(run_command("check", tmp_path, "--json").stdout)["models"]
     assert model["status"] == "unsupported"
-    first, second = sorted(model["error"].splitlines())
+    first, second, third = sorted(model["error"].splitlines())
     assert "config.yaml:2: options.jit_level: is unavailable on onnxruntime" in first
     assert "config.yaml:4: options.enable_nchw4" in second
     assert "Use `precision: int8`" in second
+    assert "config.yaml:5: axes.z" in third
 
     (tmp_path / "s.yaml").write_text(
         "device:\n  enable_memory_compression: true\noptions: {async_exec_level: 1}"

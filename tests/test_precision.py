@@ -7,8 +7,17 @@ import onnx
 import pytest
 
 from harness import parse_model, run_command, serving, tensor, write_model
-from trtserve.errors import ConfigError, InvalidRequestError, UnsupportedModelError
+from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.errors import (
+    ConfigError,
+    InvalidRequestError,
+    OutOfMemoryError,
+    UnsupportedModelError,
+)
+from trtserve.runtime import rewriting
 from trtserve.runtime.accuracy import measure_deviation, write_case
+from trtserve.runtime.converters import half
+from trtserve.runtime.materializers import MATERIALIZERS
 
 WIDTH = 256
 RANDOM = np.random.default_rng(0)
@@ -162,14 +171,26 @@ def test_a_model_that_cannot_be_converted_or_checked_says_why(host):
     ("expected", "got", "error"),
     [
         ([[3.0, 4.0], [3.0, 4.0]], [[3.0, 4.0], [3.0, 4.5]], 0.1),
-        ([[0.0], [2**0.5]], [[0.1], [2**0.5]], 0.1),  # against the usual size, which is 1
+        ([[0.01], [1.0], [1.0]], [[0.11], [1.0], [1.0]], 0.1),
+        ([[1e4], [1.0], [1.0]], [[1e4], [0.0], [0.0]], 1),
+        ([[np.nan]], [[np.nan]], None),
         ([[np.nan, 1.0]], [[7.0, 1.0]], 0),
         ([[1, 2], [3, 4]], [[1, 2], [3, 900]], 0.25),
         ([[1.0, 1.0]], [[1.0, np.inf]], None),
         ([[0.0]], [[0.1]], None),
         ([[1.0]], [[1.0, 1.0]], None),
     ],
-    ids=["worst", "near-zero", "old-nan", "classes", "new-infinity", "zeros", "shape"],
+    ids=[
+        "worst",
+        "near-zero",
+        "loud",
+        "all-nan",
+        "old-nan",
+        "classes",
+        "new-infinity",
+        "zeros",
+        "shape",
+    ],
 )
 def test_the_measure(tmp_path, expected, got, error):
     for index, values in enumerate(expected):
@@ -239,6 +260,8 @@ def test_samples_as_people_save_them(host, content):
             f"{GOOD}\nnot JSON\n{GOOD.replace('FP32', 'INT8')}".encode(),
             r"(?s):2: .*JSON.*:3: .*INT8",
         ),
+        (f"[\n{GOOD}\n]".encode(), "is a JSON list, expected one request body on each line"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (b"PK, and no more", "is not an .npz"),
         ({"xx": np.ones((1, 2))}, "no input 'xx'. Did you mean 'x'"),
         ({"x": np.full((1, 2), 1e300)}, "values that don't fit its datatype, FP32"),
@@ -250,6 +273,61 @@ def test_bad_samples_are_named(host, content, message):
     save_samples(host, content)
     with pytest.raises(ConfigError, match=message):
         host.start()
+
+
+def test_a_damaged_archive_is_named(host):
+    host.add("m", PAIR, **SAMPLES)
+    np.savez_compressed(path := host.folder / "samples.npz", x=X[:, :2])
+    content = path.read_bytes()
+    path.write_bytes(content[:55] + b"\xff" * 20 + content[75:])
+    with pytest.raises(ConfigError, match=r"samples\.npz: is not an \.npz"):
+        host.start()
+
+
+def test_rows_are_cut_into_batches_and_other_shapes_are_left_out(host, caplog):
+    np.savez(host.folder / "samples.npz", x=np.ones((10, 2)))
+    host.add("rows", PAIR, profiles=[{"dims": {"N": [4, 4, 8]}}], **SAMPLES)
+    bodies = ([tensor("x", "FP32", [count, 2], [0] * 2 * count)] for count in (1, 2))
+    write_lines(host.folder / "samples.jsonl", *bodies)
+    fixed = {"profiles": [{"dims": {"N": [1, 2, 8]}}], "options": {"const_shape": True}}
+    host.add("fixed", PAIR, samples="../samples.jsonl", **fixed)
+    host.start()
+    assert caplog.text.count("1 of the samples are left out") == caplog.text.count("left out") == 1
+
+
+def test_a_fault_in_the_servers_default_is_found_in_its_file(tmp_path):
+    write_model(tmp_path, "m", network(), {"pinned": True})
+    write_model(tmp_path, "n", network(), {"precision": "native"})
+    server = "sources: .\ndevice:\n  precision_mode: int8\noptions:\n  const_shape: true"
+    (tmp_path / "s.yaml").write_text(server)
+    assert "s.yaml:5: options.const_shape: " in run_command("check", tmp_path / "s.yaml").stdout
+    (tmp_path / "s.yaml").write_text(server.replace("true", "false"))
+    assert "s.yaml:3: device.precision_mode: " in run_command("check", tmp_path / "s.yaml").stdout
+
+
+def test_build_and_check_give_the_error(tmp_path):
+    np.savez(tmp_path / "samples.npz", x=X, scale=np.array(["2.5"]))
+    model = network()
+    more = parse_model("g (string[1] scale) => (float[1] z) {z = Cast<to = 1>(scale)}").graph
+    for field in ("input", "output", "node"):
+        getattr(model.graph, field).extend(getattr(more, field))
+    write_model(tmp_path, "m", model, {"precision": "adaptive", "tolerance": 0.05, **SAMPLES})
+    said = run_command("build", tmp_path).stdout
+    assert "m version 1: built with" in said
+    assert "precision int8: on the CPU, checked on 1 sample, output 'y' has a relative" in said
+    (model,) = json.loads(run_command("check", tmp_path, "--json").stdout)["models"]
+    assert 0.001 < model["precision"].pop("error") < 0.05
+    assert model["precision"] == {"name": "int8", "checked_on": "1 sample"}
+
+
+def test_a_conversion_that_runs_out_of_memory_is_no_verdict(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("std::bad_alloc")
+
+    monkeypatch.setattr(half, "to_fp16", fail)
+    file = read_onnx_file(write_model(tmp_path, "m", network()))
+    with pytest.raises(OutOfMemoryError, match="the host ran out of memory"):
+        rewriting.convert(file, MATERIALIZERS["fp16"].converter, tmp_path, tmp_path / "half.onnx")
 
 
 def save_samples(host, content):

@@ -113,6 +113,7 @@ def test_with_a_fixed_shape_and_lower_precision(host):
         (classifier(), {"imag": {}}, "imag: the model has no such input. Did you mean 'image'"),
         (classifier(), {"image": {"mean": [1, 2]}}, "mean has 2 numbers, expected one, or"),
         (classifier(), {"image": {"channels": 4}}, "got 4 channels, and the input has 3"),
+        ("g (float[N, 8, 8, 3] x) => (float[N, 8, 8, 3] y) {y = Neg(x)}", {"x": {}}, "like NHWC"),
         (classifier(opset=6), {"image": {}}, "needs opset 7 or later"),
         ("g (float[N] x) => (float[N] y) {y = Neg(x)}", {"x": {}}, "floats with four axes"),
     ],

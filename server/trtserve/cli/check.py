@@ -25,6 +25,7 @@ from trtserve.repository.sources import (
     holds_model,
 )
 from trtserve.runtime.cache import BuildCache
+from trtserve.runtime.compile import CompiledModel
 from trtserve.tensors import TensorSpec
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
@@ -57,7 +58,7 @@ def _check_target(
     if path.suffix.lower() in _CONFIG_SUFFIXES and "://" not in target:
         if _is_server_config(path):
             config = load_server_config(path, flags, environ)
-            with locating(lambda _: [(path, ())]):
+            with locating(lambda keys: [(path, keys)]):
                 report, text = _check_models(Catalog([], config, path).read_all(), config)
             settings = config.model_dump(mode="json", by_alias=True)
             return report | {"config": settings}, f"{to_yaml(settings)}\n\n{text}".strip()
@@ -117,7 +118,7 @@ def _check_model(
             {"name": each.name, "strategy": each.strategy, "ranges": each.ranges}
             for each in compiled.recipe.profiles
         ],
-        "precision": compiled.precision,
+        "precision": _precision(compiled),
         "config": source.config.model_dump(mode="json", by_alias=True),
     }
     rows = [_tensor_row("input", spec) for spec in signature.inputs]
@@ -130,6 +131,13 @@ def _check_model(
         report,
         f"{title}: serves, from {source.location}\n{describe_precision(compiled)}{table(rows)}",
     )
+
+
+def _precision(model: CompiledModel) -> Report:
+    if model.check is None or model.check.deviation is None:
+        return {"name": model.precision}
+    error = model.check.deviation.error
+    return {"name": model.precision, "error": error, "checked_on": model.check.inputs}
 
 
 def _tensor(spec: TensorSpec) -> Report:

@@ -144,7 +144,7 @@ def _settings(
         raise ConfigError(
             f"there is nothing to {command}. Name a SOURCE: see `trtserve {command} --help`"
         )
-    with locating(lambda _: [(config_path, ())] if config_path else []):
+    with locating(lambda keys: [(config_path, keys)]):
         yield Catalog(arguments.sources, config, config_path), config
 
 

@@ -68,11 +68,11 @@ def locate(path: Path, keys: KeyPath) -> str | None:
 
 @contextmanager
 def locating(
-    files_giving: Callable[[int | str], Iterable[tuple[Path, KeyPath]]], origin: str = ""
+    places: Callable[[KeyPath], Iterable[tuple[Path | None, KeyPath]]], origin: str = ""
 ) -> Iterator[None]:
     """Leads each fault that is raised inside with its file and line, or else with the origin.
 
-    `files_giving` has the files in which a top-level key may be, with the keys that lead there.
+    `places` gives the files in which a key may be written, each with the key as it is there.
     """
     try:
         yield
@@ -81,8 +81,8 @@ def locating(
             raise
         lines = []
         for keys, text in error.faults:
-            places = (locate(path, (*lead, *keys)) for path, lead in files_giving(keys[0]))
-            place = next(filter(None, places), ": ".join(filter(None, (origin, dotted(keys)))))
+            found = (locate(path, there) for path, there in places(keys) if path)
+            place = next(filter(None, found), ": ".join(filter(None, (origin, dotted(keys)))))
             lines.append(f"{place}: {text}")
         raise type(error)("\n".join(lines)) from None
 

@@ -70,6 +70,12 @@ def _share(value: object) -> object:
     return float(match[1]) / 100 if match else value
 
 
+def _below_all(share: float) -> float:
+    if share >= 1:
+        raise ValueError(f"got {share:g}, which is {share:.0%}, expected less, such as 0.05 or 5%")
+    return share
+
+
 def _resident_share(value: object) -> object:
     # A bare 0 could mean `false`, or that none stays, which is the opposite.
     if re.fullmatch(r"[\d.\s]+", str(value)):
@@ -175,7 +181,9 @@ class ModelConfig(Settings):
         default=None,
         description="A file of real inputs: request bodies as JSON Lines, or an `.npz`.",
     )
-    tolerance: Annotated[float, BeforeValidator(_share), Field(gt=0, allow_inf_nan=False)] = Field(
+    tolerance: Annotated[
+        float, BeforeValidator(_share), Field(gt=0, allow_inf_nan=False), AfterValidator(_below_all)
+    ] = Field(
         default=0.01,
         description="The largest relative L2 error that a lower precision may cause, such as 0.02 "
         "or 2%.",

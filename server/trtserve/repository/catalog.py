@@ -19,10 +19,11 @@ class Catalog:
         self, sources: Sequence[str], config: ServerConfig, config_path: Path | None
     ) -> None:
         base = config_path.parent if config_path else Path()
+        self._config_path = config_path
         self._sources = [(each, Path()) for each in sources]
         self._sources += [(each, base) for each in config.sources]
         self._overlays = {
-            name: Overlay(model, base, f"{config_path}: models.{name}", config_path)
+            name: Overlay(model, base, f"{config_path}: models.{name}")
             for name, model in config.models.items()
         }
 
@@ -68,4 +69,4 @@ class Catalog:
             )
         if not name.isprintable() or "/" in name or name.strip() in ("", ".", "..", UNKNOWN_MODEL):
             raise ConfigError(f"{name!r} can't be a model's name in a URL. Use NAME=SOURCE")
-        return read(name, found[0] if found else None, overlay)
+        return read(name, found[0] if found else None, overlay, self._config_path)

@@ -32,15 +32,20 @@ class ModelSource:
     config_path: Path | None = None  # where `profiles` would count. None: in the server config
     own_config_path: Path | None = None  # in its folder
     overlay: "Overlay | None" = None
+    server_config_path: Path | None = None
 
     def locating_faults(self) -> AbstractContextManager[None]:
-        return locating(self._files_giving, self.config_origin)
+        return locating(self._places_of, self.config_origin)
 
-    def _files_giving(self, key: int | str) -> list[tuple[Path, KeyPath]]:
-        overlay = self.overlay
-        if overlay and overlay.path and key in overlay.config.model_fields_set:
-            return [(overlay.path, ("models", self.name))]
-        return [(self.own_config_path, ())] if self.own_config_path else []
+    def _places_of(self, keys: KeyPath) -> list[tuple[Path | None, KeyPath]]:
+        config, server_path = self.config, self.server_config_path
+        if keys == ("precision",) and config.precision is None:
+            return [(server_path, ("device", "precision_mode"))]
+        if keys[0] == "options" and keys[1] not in config.options.model_fields_set:
+            return [(server_path, keys)]
+        if self.overlay and keys[0] in self.overlay.config.model_fields_set:
+            return [(server_path, ("models", self.name, *keys))]
+        return [(self.own_config_path, keys)]
 
 
 class Place(NamedTuple):
@@ -56,7 +61,6 @@ class Overlay(NamedTuple):
     config: ModelConfig
     base: Path
     origin: str
-    path: Path | None
 
 
 def find(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
@@ -69,7 +73,9 @@ def find(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
     return [Place(name, places[0].location)]
 
 
-def read(name: str, place: Place | None, overlay: Overlay | None) -> list[ModelSource]:
+def read(
+    name: str, place: Place | None, overlay: Overlay | None, server_config_path: Path | None
+) -> list[ModelSource]:
     """The versions that its config selects, in numeric order."""
     location = place.location if place else None
     config, origin, folder = ModelConfig(), str(location), None
@@ -100,6 +106,7 @@ def read(name: str, place: Place | None, overlay: Overlay | None) -> list[ModelS
             config_path,
             own_path,
             overlay,
+            server_config_path,
         )
         for version in _select(list(versions), config, origin)
     ]

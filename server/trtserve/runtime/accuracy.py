@@ -1,6 +1,7 @@
 """How far a model's outputs are from the original's, on cases that are kept in the cache."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ def measure_deviation(folder: Path, run: Callable[[Tensors], Tensors]) -> Deviat
     """
     # By output, for each case: its squared distance, its squared size and its count of values.
     sums: defaultdict[str, list[tuple[float, float, int]]] = defaultdict(list)
-    exact = set()
+    exact, filled = set(), set()
     if not (paths := sorted(folder.glob("*.outputs"))):
         raise TrtserveError(f"the cases to check it on have gone from {folder}. Load it again")
     for path in paths:
@@ -90,6 +91,7 @@ def measure_deviation(folder: Path, run: Callable[[Tensors], Tensors]) -> Deviat
                 exact.add(name)
                 sums[name].append((int((got != expected).sum()), got.size, got.size))
                 continue
+            filled.update([name] if expected.size else [])
             finite = np.isfinite(expected)
             got, expected = got[finite].astype(np.float64), expected[finite].astype(np.float64)
             if not np.isfinite(got).all():
@@ -98,6 +100,8 @@ def measure_deviation(folder: Path, run: Callable[[Tensors], Tensors]) -> Deviat
                 (np.square(got - expected).sum(), np.square(expected).sum(), got.size)
             )
 
+    if blank := sorted(name for name in filled if not any(n for _, _, n in sums[name])):
+        return Deviation(None, f"the original's output '{blank[0]}' has no finite value to compare")
     errors = {name: _error(cases, is_exact=name in exact) for name, cases in sums.items()}
     name = max(errors, key=errors.__getitem__, default="")
     if not math.isfinite(worst := errors.get(name, 0)):
@@ -114,7 +118,9 @@ def _error(cases: list[tuple[float, float, int]], *, is_exact: bool) -> float:
     if is_exact:
         return float(distance / count)
     # A case that is smaller than usual counts as usual, or a score near zero would fail any model.
-    return math.sqrt(max(apart / max(own, size / count * n) for apart, own, n in cases if n))
+    # It is the median, so that one loud case can't excuse the rest.
+    usual = statistics.median_low(own / n for _, own, n in cases if own)
+    return math.sqrt(max(apart / max(own, usual * n) for apart, own, n in cases if n))
 
 
 def _read_tensors(path: Path) -> Tensors:

@@ -43,6 +43,7 @@ class BuildCache:
         With `is_fresh`, entries from before are built again.
         """
         self.root = self._first_root = cache_dir / f"compiled-v{FORMAT_VERSION}"
+        self.build_count = 0
         self._may_stand_in = may_stand_in
         self._built_keys: set[str] | None = set() if is_fresh else None
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
@@ -58,6 +59,7 @@ class BuildCache:
             with locked(self.root / f"{key}.lock", "another process that builds this model"):
                 if not (is_wanted and _is_whole(self.root / key)):  # it may just have built it
                     _build_entry(self.root / key, build)
+                    self.build_count += 1
         except OSError as error:
             raise TrtserveError(
                 f"the build cache in {self.root} can't be written: {error.strerror}. "

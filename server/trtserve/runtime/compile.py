@@ -49,7 +49,7 @@ class CompiledModel:
     recipe: Recipe  # its file is the one that was built, which may be derived from the source
     folder: Path
     description: Description | None  # where the backend can tell it without loading the model
-    was_cached: bool
+    was_cached: bool = False
     source_paths: tuple[Path, ...] = ()  # the user's files that it was made from
     precision: str = "native"
     check: Check | None = None  # which its answers must pass on the device too
@@ -90,6 +90,7 @@ class Runtime:
     ) -> CompiledModel:
         """`rejected` has the precisions that `adaptive` has seen fail on the device."""
         require_options(self.compiler.capabilities, file, config, self.server)
+        build_count = self.cache.build_count
         try:
             if file.is_prebuilt:
                 compiled = self._read_plan(file, config)
@@ -100,7 +101,10 @@ class Runtime:
                 f"{file.path}: needs {error.filename}, which can't be read: {error.strerror}. "
                 "Keep a model's external weights beside it"
             ) from None
-        return replace(compiled, source_paths=(*file.paths, *filter(None, [config.samples])))
+        paths = (*file.paths, *filter(None, [config.samples]))
+        return replace(
+            compiled, source_paths=paths, was_cached=build_count == self.cache.build_count
+        )
 
     def _read_plan(self, file: ModelFile, config: ModelConfig) -> CompiledModel:
         """A plan must be read first, since it brings its signature and its profiles."""
@@ -175,15 +179,12 @@ class Runtime:
         return best
 
     def _build(self, recipe: Recipe) -> CompiledModel:
-        built = []
-
         def build(folder: Path) -> None:
             self.compiler.compile(recipe, BuildSite(folder, self.cache.root, self.make_room))
-            built.append(folder)
 
         key = content_key(recipe.file.paths, self.compiler.build_key(recipe))
         folder = self.cache.folder(key, build)
-        return CompiledModel(recipe, folder, Description.read(folder), was_cached=not built)
+        return CompiledModel(recipe, folder, Description.read(folder))
 
 
 def check_file_type(capabilities: Capabilities, path: Path) -> None:

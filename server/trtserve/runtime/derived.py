@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # Raise it when an edit, the cases or the measure of deviation changes.
 _METHOD_VERSION = 1
+_MAX_CONVERTED_BYTES = 2 * 10**9  # just short of protobuf's limit
 _MODEL_NAME = "model.onnx"
 _DEVIATION_NAME = "deviation.json"
 _DEVIATION = TypeAdapter(Deviation)
@@ -92,6 +93,8 @@ class Derivation:
 
     def converted(self, materializer: Materializer) -> tuple[ModelFile | None, Deviation]:
         """As checked on the CPU. No file if no tolerance covers it. A failure is kept too."""
+        if sum(path.stat().st_size for path in self._source.paths) > _MAX_CONVERTED_BYTES:
+            return None, Deviation(None, "it is over 2 GB, which is more than the converters take")
         cases = self.cases
 
         def build(folder: Path) -> None:

@@ -13,6 +13,7 @@ from trtserve.config.options import Preprocess
 from trtserve.errors import Fault, UnsupportedModelError
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Axis, Signature, TensorSpec
 
+_IMAGE_CHANNELS = (1, 3, 4)
 _FIRST_OPSET_WITH_BROADCASTING = 7
 _FIRST_OPSET_WITH_PADS_AS_INPUT = 11
 
@@ -99,6 +100,12 @@ def _mismatch(spec: TensorSpec, step: Preprocess) -> str | None:
             "expected a required one of floats with four axes, NCHW"
         )
     own, sent = _channel_axis(spec).size, _sent_channels(spec, step)
+    is_said = step.channels or own == max(len(step.mean), len(step.std))
+    if spec.wire_shape[3] in _IMAGE_CHANNELS and own not in _IMAGE_CHANNELS and not is_said:
+        return (
+            f"that input's shape is {spec.wire_shape}, which looks like NHWC, and only an NCHW "
+            "input can be fused. If it is NCHW, give its `channels`"
+        )
     if sent and own and sent > own:
         return f"got {sent} channels, and the input has {own}: its shape is {spec.wire_shape}"
     for key, values in (("mean", step.mean), ("std", step.std)):

@@ -117,8 +117,8 @@ def fix_shapes(signature: Signature, profiles: Sequence[Profile]) -> tuple[Signa
         spec.name for spec in signature.required_inputs if not profile.is_bounded([spec.name])
     ]:
         text = (
-            f"input '{loose[0]}' takes {profile.describe(loose[0])}. Give each axis its size, as "
-            "in `profiles: [{dims: {batch_size: 1}}]`"
+            f"input '{loose[0]}' takes {profile.describe(loose[0])}. Give each axis its size in a "
+            "profile, under `dims` by its name or under `shapes`"
         )
         raise ConfigError.at((key, text))
     inputs, ranges = [], dict(profile.ranges)

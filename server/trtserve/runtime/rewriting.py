@@ -6,6 +6,7 @@ would get back.
 
 import logging
 import pkgutil
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ import onnxruntime
 from trtserve.backends.contract import ModelFile
 from trtserve.backends.onnx_file import ELEMENT_TYPES
 from trtserve.config.options import Preprocess
-from trtserve.errors import InvalidRequestError, UnsupportedModelError
+from trtserve.errors import InvalidRequestError, OutOfMemoryError, UnsupportedModelError
 from trtserve.runtime import accuracy
 from trtserve.runtime.accuracy import Deviation, Tensors
 from trtserve.runtime.preprocess import add_nodes
@@ -77,12 +78,14 @@ def record_cases(path: Path, choices: Sequence[Sequence[Tensors]], folder: Path)
 def convert(file: ModelFile, converter: str, cases: Path, target: Path) -> Deviation:
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            function, samples = pkgutil.resolve_name(converter), list(accuracy.read_inputs(cases))
+            function = pkgutil.resolve_name(converter)
+            samples = [_converted(each, bytes.decode) for each in accuracy.read_inputs(cases)]
             _save(function(_load(file, Path(folder)), samples, Path(folder)), file, target)
         return accuracy.measure_deviation(cases, _open(target))
-    except (OSError, MemoryError):
+    except (OSError, OutOfMemoryError):
         raise  # these say nothing of the model, so they must not be remembered
     except Exception as error:  # the libraries raise all kinds
+        _raise_if_out_of_memory(error)
         logger.debug("the conversion failed", exc_info=True)
         return Deviation(None, f"it can't be converted: {error or type(error).__name__}")
 
@@ -107,6 +110,7 @@ def _open(path: Path) -> Callable[[Tensors], Tensors]:
     try:
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors have no common base
+        _raise_if_out_of_memory(error)
         raise UnsupportedModelError(
             f"it is checked with ONNX Runtime on the CPU, which can't load it: {error}"
         ) from None
@@ -116,11 +120,22 @@ def _open(path: Path) -> Callable[[Tensors], Tensors]:
         try:
             outputs = session.run(names, _converted(inputs, bytes.decode))
         except Exception as error:
+            _raise_if_out_of_memory(error)
             raise InvalidRequestError(" ".join(str(error).split())) from None
         present = zip(names, outputs, strict=True)
         return _converted({name: each for name, each in present if each is not None}, str.encode)
 
     return run
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    if isinstance(error, MemoryError) or re.search(
+        "bad_alloc|failed to allocate", str(error), re.I
+    ):
+        raise OutOfMemoryError(
+            "the host ran out of memory while converting or checking it. Free some, or run "
+            "`trtserve build` on a larger machine"
+        ) from None
 
 
 def _converted(tensors: Tensors, convert_text: Callable[..., object]) -> Tensors:

@@ -4,6 +4,7 @@ import codecs
 import io
 import logging
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,14 +37,15 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     """Each must suit the model. Those outside its profiles are left out, unless all are."""
     if (path := recipe.config.samples) is None:
         return []
-    any_shape = Profile("", Strategy.USER_MANAGED, dict.fromkeys(recipe.profiles[0].ranges))
-    check, choose = profile_chooser(replace(recipe, profiles=(any_shape,))), profile_chooser(recipe)
+    check, choose = profile_chooser(_without_ranges(recipe)), profile_chooser(recipe)
     samples, faults, outside = [], [], []
     try:
         content = path.read_bytes()
     except OSError as error:
         text = f"{path} can't be read: {error.strerror}. Paths are relative to the config"
         raise ConfigError.at((("samples",), text)) from None
+    if content.startswith(b"version https://git-lfs"):
+        raise ConfigError(f"{path}: is a Git LFS pointer, not samples. Run `git lfs pull`")
     is_archive = content.startswith(b"PK") or path.suffix.lower() in (".npz", ".npy")
     for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
         try:
@@ -65,11 +67,22 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     return samples
 
 
+def _without_ranges(recipe: Recipe) -> Recipe:
+    signature = recipe.signature
+    if recipe.config.options.const_shape:  # which has put the profile's sizes into the signature
+        inputs = (x if x.is_shape else replace(x, axes=None) for x in signature.inputs)
+        signature = replace(signature, inputs=tuple(inputs))
+    profile = Profile("", Strategy.USER_MANAGED, dict.fromkeys(recipe.profiles[0].ranges))
+    return Recipe(replace(recipe.file, signature=signature), recipe.config, (profile,))
+
+
 def _lines(path: Path, content: bytes) -> Iterator[tuple[str, bytes]]:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = content.decode("utf-16", errors="replace").encode()
     lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
     filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+    if filled and filled[0][1].lstrip().startswith(b"["):
+        raise ConfigError(f"{path}: is a JSON list, expected one request body on each line")
     if filled and filled[0][1].strip() == b"{":  # one body, as an editor lays it out
         filled = [(filled[0][0], b"\n".join(lines))]
     return ((f"{path}:{number}", line) for number, line in filled)
@@ -79,8 +92,9 @@ def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str,
     try:
         archive = np.load(io.BytesIO(content), allow_pickle=False)
         arrays: Tensors = {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, AttributeError, zipfile.BadZipFile) as error:
-        cause = "it holds one array, with no name" if isinstance(error, AttributeError) else error
+    except (OSError, ValueError, EOFError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
+        cause = str(error).partition(". ")[0]  # NumPy goes on to advise loading it unsafely
+        cause = "it holds one array, with no name" if isinstance(error, AttributeError) else cause
         raise ConfigError(
             f"{path}: is not an .npz of numbers or text: {cause}. Save it with "
             "numpy.savez(FILE, INPUT=array)"
@@ -107,9 +121,15 @@ def _split(array: Array, spec: TensorSpec, recipe: Recipe) -> Sequence[Array]:
     rows = spec.axes[0].size if spec.axes else None
     if not missing_batch_axis(recipe.signature):
         rows = min(profile.row_range([spec.name], 1).start for profile in recipe.profiles)
-    if not rows or not array.ndim or len(array) % rows:
+    if not rows or not array.ndim or len(array) < rows:
         return [array]
-    return [array[start : start + rows] for start in range(0, len(array), rows)]
+    if (
+        len(array) % rows
+        and missing_batch_axis(recipe.signature)
+        and not recipe.config.options.const_shape
+    ):
+        return [array]  # axis 0 is no batch, so it has the wrong shape
+    return [array[start : start + rows] for start in range(0, len(array) - rows + 1, rows)]
 
 
 def _cast(path: Path, spec: TensorSpec, array: Array) -> Array:

@@ -12,7 +12,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.profiles import Strategy
 from trtserve.runtime.preprocess import with_preprocessing
-from trtserve.runtime.ranges import adopt_profiles, fix_shapes, name_axes, resolve_profiles
+from trtserve.runtime.ranges import adopt_profiles, fix_shapes, name_axes, noting, resolve_profiles
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,9 @@ def require_options(
         faults += [(("options", name), _IS_BUILT) for name in _build_options(config.options)]
         if config.precision not in (None, "native"):
             faults.append((("precision",), _IS_BUILT))
+    elif faults:
+        with noting(faults):  # so that the config's other faults come with these
+            as_served(file, config, server)
     if faults:
         raise UnsupportedModelError.at(*dict(faults).items())
 

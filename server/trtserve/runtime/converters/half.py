@@ -105,7 +105,10 @@ def _convert(model: onnx.ModelProto, kept: set[str]) -> onnx.ModelProto:
         node.name not in kept and node.op_type != "Cast" and floats & {*node.input, *node.output}
         for node in graph.node
     ):
-        raise UnsupportedModelError("the model has no fp32 operation that can be done in fp16")
+        raise UnsupportedModelError(
+            "the model has no fp32 operation that can be done in fp16, outside the bodies of If, "
+            "Loop and Scan, which stay as they are"
+        )
 
     # The converter would give an output that is also an input a second producer.
     outputs = list(graph.output)
