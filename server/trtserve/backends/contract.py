@@ -75,6 +75,10 @@ class ModelFile:
     def paths(self) -> list[Path]:
         return [self.path, *(self.path.parent / name for name in self.external_files)]
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -141,6 +141,11 @@ def _external_files(
     return tuple(sorted(names))
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    return max(versions, default=0)
+
+
 def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     """With its branches and loops."""
     attributes = (each for node in _all_nodes(graph.node) for each in node.attribute)

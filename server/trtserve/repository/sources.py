@@ -29,10 +29,14 @@ class ModelSource:
     location: Path | HubFile
     config: ModelConfig
     config_origin: str  # where its keys were written, for messages
-    config_path: Path | None = None  # where `profiles` would count. None: in the server config
     own_config_path: Path | None = None  # in its folder
     overlay: "Overlay | None" = None
     server_config_path: Path | None = None
+
+    @property
+    def config_path(self) -> Path | None:
+        """Where `profiles` would count. None: in the server config."""
+        return None if self.overlay and self.overlay.config.profiles else self.own_config_path
 
     def locating_faults(self) -> AbstractContextManager[None]:
         return locating(self._places_of, self.config_origin)
@@ -95,7 +99,6 @@ def read(
     if overlay and overlay.config.source:
         location = _source_key(overlay.config.source, overlay.base, overlay.origin)
     own_path = next(iter(_config_paths(folder)), folder / CONFIG_NAMES[0]) if folder else None
-    config_path = None if overlay and overlay.config.profiles else own_path
     return [
         ModelSource(
             name,
@@ -103,7 +106,6 @@ def read(
             location or _model_file(versions[version]),
             config,
             origin,
-            config_path,
             own_path,
             overlay,
             server_config_path,

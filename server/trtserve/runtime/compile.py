@@ -157,7 +157,7 @@ class Runtime:
         def size_bytes(file: ModelFile) -> int:
             if self.compiler.capabilities.compiles_quickly:
                 return self._build(replace(recipe, file=file)).size_bytes
-            return sum(path.stat().st_size for path in file.paths)
+            return file.size_bytes
 
         best = _Candidate("native", derivation.exact, None)
         most_bytes, notes = size_bytes(best.file) * (1 - _WORTHWHILE_SAVING), []

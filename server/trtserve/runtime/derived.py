@@ -93,7 +93,7 @@ class Derivation:
 
     def converted(self, materializer: Materializer) -> tuple[ModelFile | None, Deviation]:
         """As checked on the CPU. No file if no tolerance covers it. A failure is kept too."""
-        if sum(path.stat().st_size for path in self._source.paths) > _MAX_CONVERTED_BYTES:
+        if self._source.size_bytes > _MAX_CONVERTED_BYTES:
             return None, Deviation(None, "it is over 2 GB, which is more than the converters take")
         cases = self.cases
 
@@ -117,10 +117,9 @@ class Derivation:
         if not self._has_checked_operators:
             require_operators(self._compiler, self._served)
             self._has_checked_operators = True
-        size_bytes = sum(path.stat().st_size for path in self._source.paths)
         # The child's memory is the host's, which only a CPU's budget covers.
         is_budgeted = self._compiler.capabilities.device_kind == "cpu"
-        least_bytes = size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function]
+        least_bytes = self._source.size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function]
         with self._make_room(least_bytes, False) if is_budgeted else nullcontext():
             try:
                 return call_in_child(

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from trtserve.backends.onnx_file import ELEMENT_TYPES, all_graphs
+from trtserve.backends.onnx_file import ELEMENT_TYPES, all_graphs, opset_of
 from trtserve.config.fields import suggest
 from trtserve.config.options import Preprocess
 from trtserve.errors import Fault, UnsupportedModelError
@@ -37,7 +37,7 @@ def with_preprocessing(
 
 def add_nodes(model: onnx.ModelProto, spec: TensorSpec, step: Preprocess) -> None:
     """`spec` is the model's own input. It keeps its name, and its users get a new one."""
-    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     if opset < _FIRST_OPSET_WITH_BROADCASTING:
         raise UnsupportedModelError(
             f"fuse_preprocess needs opset {_FIRST_OPSET_WITH_BROADCASTING} or later, and the model "

@@ -16,15 +16,13 @@ from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.profiles import Profile, Strategy
 from trtserve.protocol.request import decode_request
-from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.runtime.batching_check import Tensors, missing_batch_axis
 from trtserve.runtime.fitting import Fitter
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Sample, TensorSpec
 
 logger = logging.getLogger(__name__)
 
 _MAX_LISTED_FAULTS = 5
-
-Tensors = dict[str, Array]
 
 
 def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:

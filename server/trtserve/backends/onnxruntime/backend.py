@@ -80,9 +80,8 @@ class OnnxRuntimeBackend:
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None:
         file = recipe.file
-        source_bytes = sum(path.stat().st_size for path in file.paths)
         try:
-            with site.make_room(source_bytes * _BUILD_BYTES_PER_SOURCE_BYTE, False):
+            with site.make_room(file.size_bytes * _BUILD_BYTES_PER_SOURCE_BYTE, False):
                 target, tuning = site.folder / _MODEL_NAME, self._tuning(recipe)
                 self._env.save_optimized(file.path, target, _WEIGHTS_NAME, tuning)
         except OrtError as error:

@@ -110,7 +110,7 @@ class TensorRtCompiler:
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None:
         file = recipe.file
-        weights_bytes = sum(path.stat().st_size for path in file.paths)
+        weights_bytes = file.size_bytes
         if recipe.config.weight_streaming is not None:
             weights_bytes = 0  # they stay on the host
         is_build = not file.is_prebuilt

@@ -26,11 +26,6 @@ def captures(node: onnx.NodeProto) -> list[str]:
     return sorted(names)
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
-    return max(versions, default=0)
-
-
 def float_names(graph: onnx.GraphProto) -> set[str]:
     values = [*graph.input, *graph.output, *graph.value_info]
     return {

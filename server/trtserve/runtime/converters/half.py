@@ -9,13 +9,13 @@ import onnx.inliner
 from onnx import TensorProto, numpy_helper
 from onnxruntime.transformers import float16
 
+from trtserve.backends.onnx_file import opset_of
 from trtserve.errors import UnsupportedModelError
 from trtserve.runtime.converters.graphs import (
     bodies,
     captures,
     finished,
     float_names,
-    opset_of,
     tidied,
 )
 from trtserve.runtime.converters.spreads import measure_spreads

@@ -13,8 +13,9 @@ import onnxruntime
 from onnx import helper
 from onnxruntime import quantization
 
+from trtserve.backends.onnx_file import opset_of
 from trtserve.errors import UnsupportedModelError
-from trtserve.runtime.converters.graphs import finished, opset_of, tidied
+from trtserve.runtime.converters.graphs import finished, tidied
 from trtserve.runtime.converters.spreads import Spread, measure_spreads, open_session
 from trtserve.tensors import Array
 
