@@ -14,6 +14,7 @@ from trtserve.errors import (
     OutOfMemoryError,
     UnsupportedModelError,
 )
+from trtserve.repository.room import retire
 from trtserve.runtime import rewriting
 from trtserve.runtime.accuracy import measure_deviation, write_case
 from trtserve.runtime.converters import half
@@ -335,3 +336,13 @@ def save_samples(host, content):
     if content is not None:
         with (host.folder / "m/samples").open("wb") as file:
             np.savez(file, **content) if isinstance(content, dict) else file.write(content)
+
+
+@pytest.mark.parametrize("device", ["double"])
+def test_a_load_on_demand_says_once_that_its_check_was_synthetic(host, gpu, caplog):
+    gpu.device_count = 2  # so it is measured before it is placed
+    host.add("m", network(), precision="fp16")
+    host.start(load="on-demand", device={"enable_multi_gpu": True}).infer("m", x=X)
+    retire(host.repository.entries["m"], "evicted")
+    host.infer("m", x=X)
+    assert caplog.text.count("checked on synthetic input only") == 1

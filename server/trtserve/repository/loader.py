@@ -140,15 +140,15 @@ class Loader:
         loaded = self.load_engine(prepared)
         with ExitStack() as undo:
             undo.callback(loaded.engine.close)
-            shows_findings = warms_up or measured is None
             if measured is None:
                 measured = self._measure(prepared, loaded)
                 self._require_accuracy(prepared)
             elif warms_up and not recipe.config.options.fake_next_exec:
                 with loaded.trials(self._ledger, self._room.reserve) as trials:
                     warm_up(recipe, loaded.needs, read_samples(recipe), trials)
-            if shows_findings:
+            if warms_up or not prepared.has_logged_findings:
                 _log_findings(prepared, measured)
+                prepared.has_logged_findings = True
             footprint = self.footprint(measured, recipe)
             self._make_room(footprint, with_weights=False)
             model = Model(

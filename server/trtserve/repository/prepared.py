@@ -23,6 +23,7 @@ class Prepared:
     first_run: FirstRunCheck
     measured_path: Path
     measured: Measured | None
+    has_logged_findings: bool = False
 
     @property
     def check(self) -> Check | None:
