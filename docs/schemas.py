@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, get_args
 
 from trtserve.config.document import IGNORED_KEYS
 from trtserve.config.fields import BOOLEAN_WORDS, Settings
+from trtserve.config.server import MetricGroup
+from trtserve.tensors import DTYPES
 from trtserve.units import DURATION_UNITS, SIZE_UNITS
 
 Schema = dict[str, Any]
@@ -58,6 +60,7 @@ _DURATION = Form(
 _SIZE_OR_SHARE = Form("a size or a share", [*_SIZE, _PERCENTAGE])
 _NUMBERS = Form("a number or a list", _list_or_one(_NUMBER, minItems=1))
 _PATHS = Form("a path or a list", _list_or_one([{"type": "string"}]))
+_GROUP = _any_case(get_args(MetricGroup))
 _RANGE = {"anyOf": _list_or_one(_NATURAL, minItems=3, maxItems=3)}
 
 # The fields whose validators take forms that their types don't show.
@@ -72,8 +75,26 @@ _FORMS = {
         [*_list_or_one(_NATURAL, minItems=1, uniqueItems=True), _text(r"\d+(\s*,\s*\d+)*")],
     ),
     "ModelConfig.versions": Form(
-        "a word or a list", [*_words(["latest", "all"]), *_list_or_one(_NATURAL, minItems=1)]
+        "a word or a list",
+        [
+            *_words(["latest", "all"]),
+            _text(rf"{_any_case(['latest'])}\s+\d+"),
+            *_list_or_one(_NATURAL, minItems=1),
+        ],
     ),
+    "ServerConfig.preload": _PATHS._replace(words="a name or a list"),
+    "ServerConfig.triton_metrics": Form(
+        "a boolean or a list", [*_BOOLEAN, *_list_or_one([_text(rf"{_GROUP}(\s*,\s*{_GROUP})*")])]
+    ),
+    "ModelConfig.gpus": Form(
+        "`all` or a list",
+        [*_words(["all"]), *_list_or_one(_NATURAL, minItems=1), _text(r"\d+(\s*,\s*\d+)*")],
+    ),
+    "ModelConfig.max_batch_size": Form("0 or more, or `auto`", [*_NATURAL, *_words(["auto"])]),
+    **{
+        f"{name}.datatype": Form("a datatype", _words([each.lower() for each in DTYPES]))
+        for name in ("InputConfig", "OutputConfig", "WarmupInput")
+    },
     "ModelConfig.device": Form("`auto`, `cpu`, `cuda` or `cuda:N`", _DEVICE),
     "ModelConfig.tolerance": Form(
         "a number or a share",

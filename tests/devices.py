@@ -82,7 +82,7 @@ class Host:
         self._open.callback(lambda: [self._require_empty_books(x.budget) for x in self.devices])
         self.devices = self._open.enter_context(open_devices(backends, config))
         self.backend, self.device = backends[0], self.devices[0]
-        self.repository = Repository(sources, config, self.devices, catalog)
+        self.repository = Repository(catalog.read_each(), config, self.devices, catalog)
         self._open.callback(self.repository.close)
         self.repository.start().result()
         return self

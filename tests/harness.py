@@ -14,6 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
 TRTSERVE = [sys.executable, "-m", "trtserve"]
+SERVE = ["serve", "--port", "0"]
+TRITON = ["triton"]
+for _name in ("http", "grpc", "metrics"):
+    TRITON += [f"--{_name}-address=127.0.0.1", f"--{_name}-port=0"]
 
 
 def parse_model(graph):
@@ -49,7 +53,8 @@ class Server:
     def __init__(self, process):
         self.process = process
         self.log = []
-        self.url = self.wait_for_log("listening")["url"]
+        self.addresses = self.wait_for_log("listening")  # url, and maybe grpc and metrics_url
+        self.url = self.addresses.get("url", "")
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
     def wait_for_log(self, start):
@@ -62,6 +67,11 @@ class Server:
 
     def client(self):
         return triton.InferenceServerClient(self.url.removeprefix("http://"))
+
+    def grpc_client(self):
+        import tritonclient.grpc
+
+        return tritonclient.grpc.InferenceServerClient(self.addresses["grpc"])
 
     def post(self, model, *inputs, **fields):
         """A JSON request. It is written by `json`, which allows a bare NaN."""
@@ -111,14 +121,14 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, wait=True, **options):
+def serving(*arguments, wait=True, command=SERVE, **options):
     """On leaving, it checks that the server stops cleanly."""
-    command = [*TRTSERVE, "serve", *map(str, arguments), "--port", "0", "--log-format", "json"]
+    command = [*TRTSERVE, *command, *map(str, arguments), "--log-format", "json"]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
     try:
         server = Server(process)
         if wait:
-            server.wait_for_log("ready")
+            server.wait_for_log(("ready", "serving, but not ready"))
             threading.Thread(target=server.log.extend, args=(process.stderr,), daemon=True).start()
         with server.http:
             yield server

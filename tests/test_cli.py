@@ -12,6 +12,8 @@ from harness import parse_model, run_command, serving, write_model
 
 NEGATE = "g (float[N, 4] x) => (float[N, 4] y) {y = Neg(x)}"
 X = {"x": np.ones((1, 4), np.float32)}
+QUEUE = {"max_size": 1024, "on_timeout": "reject", "by_priority": {}}
+QUEUE |= dict.fromkeys(("priority_levels", "default_priority"))
 
 
 def assert_fails(result, status, *fragments):
@@ -115,7 +117,7 @@ def test_check_reports_each_model_of_a_repository(tmp_path):
     ("text", "status", "understood"),
     [
         ("port: 9\nmax_request_size: 1k", 0, {"port": 9, "max_request_size": 1024}),
-        ("queue: {timeout: 2s}", 0, {"queue": {"max_size": 1024, "timeout": "2000ms"}}),
+        ("queue: {timeout: 2s}", 0, {"queue": QUEUE | {"timeout": "2000ms"}}),
         ("port: nine", 1, {}),
     ],
 )

@@ -37,7 +37,7 @@ class Bench:
         )
         self.device = Device(OnnxRuntimeBackend(settings.device), settings)
         self.repository = Repository(
-            Catalog([str(folder)], settings, None).read_all(), settings, [self.device]
+            Catalog([str(folder)], settings, None).read_each(), settings, [self.device]
         )
         self.budget = self.device.budget
         # Not the device's own, which its lanes would take from.

@@ -305,7 +305,7 @@ def test_load_finds_new_folders_whatever_state_the_others_are_in(tmp_path):
         assert server.post("wrong", X).status_code == 404
 
         route = "/v2/repository/models/new/load"
-        assert server.http.post(route, json={"parameters": {"config": "{}"}}).status_code == 501
+        assert server.http.post(route, json={"parameters": {"file:1/m": ""}}).status_code == 501
         assert server.http.post(route, content="{").status_code == 400
 
 

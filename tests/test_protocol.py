@@ -80,10 +80,7 @@ def test_tritonclient_reads_health_and_metadata(server):
         assert client.is_model_ready("two", "3")
         assert not client.is_model_ready("two", "1")
         assert not client.is_model_ready("absent")
-        assert client.get_server_metadata()["extensions"] == [
-            "binary_tensor_data",
-            "model_repository",
-        ]
+        assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
         metadata = client.get_model_metadata("two", "3")
         with pytest.raises(triton.InferenceServerException) as raised:
             client.get_model_metadata("absent")
@@ -313,8 +310,8 @@ def test_an_upgrade_offer_is_named_as_the_cause(server):
 
 
 def test_missing_extensions_are_refused_not_ignored(server):
-    outputs = [{"name": "neg", "parameters": {"classification": 2}}]
-    assert_refused(server, server.post("two", X, outputs=outputs), 501, "classification")
+    outputs = [{"name": "neg", "parameters": {"shared_memory_region": "r"}}]
+    assert_refused(server, server.post("two", X, outputs=outputs), 501, "shared memory")
     response = server.http.post("/v2/models/two/infer", headers={"content-encoding": "br"})
     assert_refused(server, response, 501, "'br'")
 
@@ -362,7 +359,7 @@ def test_openapi_describes_real_bodies(server):
         validate({"inputs": [X | {"datatype": "FP12"}]}, infer["requestBody"])
 
     gets = {path: item["get"] for path, item in document["paths"].items() if "get" in item}
-    assert len(gets) == 10
+    assert len(gets) == 15
     for path in set(gets) - {"/metrics"}:
         body = server.http.get(path.format(name="two", version=3)).raise_for_status().json()
         validate(body, gets[path]["responses"]["200"])

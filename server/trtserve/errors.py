@@ -57,11 +57,26 @@ class NotFoundError(InvalidRequestError):
 class TooLargeError(InvalidRequestError):
     http_status = 413
 
+    @classmethod
+    def of_body(cls, size: str, max_bytes: int) -> Self:
+        return cls(
+            f"a body of {size} exceeds the maximum allowed, {max_bytes}. Send less at once, or "
+            "raise --max-request-size"
+        )
+
 
 class UnsupportedRequestError(InvalidRequestError):
     """The request uses a protocol extension that the server lacks."""
 
     http_status = 501
+
+    @classmethod
+    def of(cls, extension: str) -> Self:
+        return cls(f"{extension} isn't supported. /v2 lists the extensions that are")
+
+
+class UnsupportedEncodingError(UnsupportedRequestError):
+    pass
 
 
 class UnavailableError(TrtserveError):

@@ -32,6 +32,7 @@ class Profile:
     # For each input, a range for each axis. None is open-ended: any size, or any rank.
     # For a shape tensor, a range for each of its values.
     ranges: Mapping[str, tuple[AxisRange | None, ...] | None]
+    is_fallback: bool = False  # it runs only what no other admits
 
     def admits(self, shapes: InputShapes) -> bool:
         for name, shape in shapes:
@@ -54,10 +55,11 @@ class Profile:
             min((bounds.max for bounds in firsts), default=open_max_rows) + 1,
         )
 
-    def distance(self, shapes: InputShapes) -> tuple[int, int]:
-        """Open-ended axes, then the L1 distance to `opt`: a catch-all profile comes last."""
+    def distance(self, shapes: InputShapes) -> tuple[bool, int, int]:
+        """A fallback comes last, then a profile with open-ended axes; else by L1 from `opt`."""
         pairs = list(self._beside(shapes))
         return (
+            self.is_fallback,
             sum(bounds is None for bounds, _ in pairs),
             sum(abs(bounds.opt - size) for bounds, size in pairs if bounds),
         )

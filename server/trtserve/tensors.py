@@ -16,6 +16,7 @@ InputShapes = tuple[tuple[str, Shape], ...]
 
 # Beyond any device, and short of where a size in bytes would overflow.
 MAX_ELEMENTS = 1 << 56
+MAX_RANK = 32
 
 # By their names in the protocol. A BYTES array holds `bytes` objects.
 DTYPES: dict[str, np.dtype[Any]] = {

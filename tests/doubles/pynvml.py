@@ -2,11 +2,13 @@
 # ruff: noqa: N802
 
 import os
+from itertools import count
 from types import SimpleNamespace
 
 from fake_gpu import gpu as _gpu
 
 _users = 0
+_energy_mj = count(9_000_000, 1000)
 
 
 class NVMLError(Exception): ...
@@ -47,6 +49,26 @@ def nvmlDeviceGetMemoryInfo(handle, version=None):
     _need_init()
     total, used = handle.total_bytes, handle.used_bytes
     return SimpleNamespace(total=total, used=used, free=total - used)
+
+
+def nvmlDeviceGetUtilizationRates(handle):
+    _need_init()
+    return SimpleNamespace(gpu=25, memory=10)
+
+
+def nvmlDeviceGetPowerUsage(handle):
+    _need_init()
+    return 70_500
+
+
+def nvmlDeviceGetPowerManagementLimit(handle):
+    _need_init()
+    raise NVMLError("Not Supported")
+
+
+def nvmlDeviceGetTotalEnergyConsumption(handle):
+    _need_init()
+    return next(_energy_mj)
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):

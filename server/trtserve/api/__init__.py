@@ -1,1 +1,1 @@
-"""The HTTP front end: FastAPI routes, and the inference fast path in front of them."""
+"""The front end: FastAPI routes, the inference fast path in front of them, and gRPC."""

@@ -1,5 +1,7 @@
 """The ASGI application: health, metadata, memory and metrics, behind the inference route."""
 
+import asyncio
+import importlib
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,12 +12,14 @@ from starlette.types import ASGIApp
 
 from trtserve import __version__
 from trtserve.api import schemas
-from trtserve.api.inference import InferenceRoute, error_response
-from trtserve.api.metadata import describe_backends, describe_model
+from trtserve.api.http_inference import InferenceRoute, error_response
+from trtserve.api.metadata import describe_backends, describe_model, describe_server
 from trtserve.api.openapi import add_inference
-from trtserve.api.repository_routes import add_repository_routes
+from trtserve.api.repository_routes import add_lacking_routes, add_repository_routes
+from trtserve.api.statistics import Statistics, all_statistics, model_statistics
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.metrics.collector import ServerCollector
+from trtserve.metrics.triton import TritonMetrics
 from trtserve.repository.memory_report import MemoryReport, memory_report
 from trtserve.repository.repository import Repository
 
@@ -32,20 +36,29 @@ class _DescribedApp(FastAPI):
         return document
 
 
-def create_app(repository: Repository, max_request_bytes: int) -> ASGIApp:
+def create_app(repository: Repository) -> ASGIApp:
     app = _DescribedApp(
         title="trtserve",
         version=__version__,
-        summary="The Open Inference Protocol, with Triton's binary tensors, and the memory ledger.",
+        summary="The Open Inference Protocol, with Triton's extensions, and the memory ledger.",
         responses={"default": {"model": schemas.Error, "description": "An error."}},
         exception_handlers={TrtserveError: _our_error, HTTPException: _routing_error},
         redoc_url=None,
     )
     _add_server_routes(app, repository)
+    _add_statistics_routes(app, repository)
     _add_model_routes(app, repository)
-    add_repository_routes(app, repository, max_request_bytes)
+    add_repository_routes(app, repository)
+    add_lacking_routes(app)
     _add_memory_routes(app, repository)
-    return InferenceRoute(repository, max_request_bytes, other_routes=app)
+    _add_metrics_route(app, repository)
+    return InferenceRoute(repository, other_routes=app)
+
+
+def create_metrics_app(repository: Repository) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+    _add_metrics_route(app, repository)
+    return app
 
 
 def _add_server_routes(app: FastAPI, repository: Repository) -> None:
@@ -56,18 +69,14 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
     @app.get("/v2/health/ready")
     async def ready() -> schemas.Ready:
         """400, as in Triton, until the loads at start-up have ended."""
-        if not repository.is_ready:
-            raise InvalidRequestError("the server is not ready: models are loading")
+        if reason := repository.why_not_ready:
+            raise InvalidRequestError(f"the server is not ready: {reason}")
         return schemas.Ready()
 
     @app.get("/v2")
     @app.get("/v2/", include_in_schema=False)
     async def server_metadata() -> schemas.ServerMetadata:
-        return schemas.ServerMetadata(
-            name="trtserve",
-            version=__version__,
-            extensions=["binary_tensor_data", "model_repository"],
-        )
+        return describe_server()
 
     @app.get("/v2/capabilities")
     async def capabilities() -> schemas.Capabilities:
@@ -77,10 +86,7 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
 
 def _add_model_routes(app: FastAPI, repository: Repository) -> None:
     def readiness(name: str, version: str | None) -> schemas.ModelReady:
-        """A model that loads on demand is ready: clients ask this before their first request."""
-        entry = repository.find(name)
-        entry.source(version)
-        entry.require_available(version)
+        repository.find_available(name, version)
         return schemas.ModelReady(name=name)
 
     @app.get("/v2/models/{name}", response_model_exclude_none=True)
@@ -99,12 +105,43 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
     async def version_ready(name: str, version: str) -> schemas.ModelReady:
         return readiness(name, version)
 
+    async def config(name: str, version: str | None) -> dict[str, Any]:
+        # The first time, this takes long enough to be kept off the event loop.
+        await asyncio.to_thread(importlib.import_module, "trtserve.api.model_config")
+        from trtserve.api.model_config import served_config
+        from trtserve.config.triton.message import to_json
+
+        return to_json(await served_config(repository, name, version))
+
+    @app.get("/v2/models/{name}/config")
+    async def model_config(name: str) -> dict[str, Any]:
+        """Triton's ModelConfig, completed from the model and from config.yaml."""
+        return await config(name, None)
+
+    @app.get("/v2/models/{name}/versions/{version}/config")
+    async def version_config(name: str, version: str) -> dict[str, Any]:
+        return await config(name, version)
+
+
+def _add_statistics_routes(app: FastAPI, repository: Repository) -> None:
+    @app.get("/v2/models/stats", response_model_exclude_none=True)
+    async def statistics() -> Statistics | schemas.ModelMetadata:
+        """Of every model that serves. If one is named `stats`, its metadata."""
+        if "stats" in repository.entries:
+            return await describe_model(repository, "stats", None)
+        return await asyncio.to_thread(all_statistics, repository)
+
+    @app.get("/v2/models/{name}/stats")
+    async def statistics_of_model(name: str) -> Statistics:
+        return model_statistics(repository, name, None)
+
+    @app.get("/v2/models/{name}/versions/{version}/stats")
+    async def statistics_of_version(name: str, version: str) -> Statistics:
+        return model_statistics(repository, name, version)
+
 
 def _add_memory_routes(app: FastAPI, repository: Repository) -> None:
     """Not `async`: their work grows with the number of models, so it stays off the event loop."""
-    registry = CollectorRegistry()
-    registry.register(ServerCollector(repository))
-    ProcessCollector(registry=registry)
 
     @app.get("/v2/memory", response_model_exclude_none=True)
     def memory() -> MemoryReport:
@@ -116,10 +153,16 @@ def _add_memory_routes(app: FastAPI, repository: Repository) -> None:
         """Gives idle pool blocks and buffers back to the device. No model is unloaded."""
         return schemas.Trimmed(freed_bytes=sum(each.trim() for each in repository.devices))
 
+
+def _add_metrics_route(app: FastAPI, repository: Repository) -> None:
+    registry, triton = CollectorRegistry(), TritonMetrics(repository)
+    registry.register(ServerCollector(repository))
+    ProcessCollector(registry=registry)
+
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(generate_latest(registry), media_type=_METRICS_CONTENT_TYPE)
+        return Response(generate_latest(registry) + triton.text(), media_type=_METRICS_CONTENT_TYPE)
 
 
 async def _our_error(request: Request, error: TrtserveError) -> Response:

@@ -1,7 +1,8 @@
-"""The bodies that describe a model, and the backends."""
+"""The bodies that describe the server, a model, and the backends."""
 
 from collections.abc import Iterable, Sequence
 
+from trtserve import __version__
 from trtserve.api import schemas
 from trtserve.backends.support import Status
 from trtserve.profiles import Strategy
@@ -10,29 +11,42 @@ from trtserve.repository.repository import Repository
 from trtserve.runtime import materializers
 from trtserve.runtime.batching_check import Batching
 from trtserve.scheduling.device import Device
-from trtserve.tensors import DTYPES, TensorSpec
+from trtserve.tensors import DTYPES
+from trtserve.views import TensorView
 
 _UNCHECKED = Batching(False, "it is checked when the model first loads")
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+]
+
+
+def describe_server() -> schemas.ServerMetadata:
+    return schemas.ServerMetadata(name="trtserve", version=__version__, extensions=_EXTENSIONS)
 
 
 async def describe_model(
     repository: Repository, name: str, version: str | None
 ) -> schemas.ModelMetadata:
-    entry = repository.find(name)
-    source = entry.source(version)
-    entry.require_available(version)
-    model = entry.loaded(source.version)
-    signature = model.signature if model else await repository.signature(entry, source)
+    entry, source = repository.find_available(name, version)
+    view, model = await repository.view(entry, source), entry.loaded(source.version)
     prepared = entry.any_prepared(source.version)
     batching = prepared.measured.batching if prepared and prepared.measured else _UNCHECKED
     requested = source.config.precision or repository.config.device.precision_mode
+    if prepared:  # it may be the one for GPUs
+        requested = prepared.compiled.recipe.config.precision or requested
     return schemas.ModelMetadata(
         name=name,
-        versions=list(entry.sources),
+        versions=[version] if version else list(entry.sources),
         platform=repository.backend_for(source).capabilities.platform,
-        inputs=_tensors(signature.required_inputs),
-        optional_inputs=_tensors(spec for spec in signature.inputs if spec.optional),
-        outputs=_tensors(signature.outputs),
+        inputs=_tensors(view.listed_inputs),
+        optional_inputs=_tensors(each for each in view.inputs.values() if each.spec.optional),
+        outputs=_tensors(view.outputs.values()),
         batching=schemas.BatchingMetadata(**vars(model.batching if model else batching)),
         precision=_precision(requested, prepared),
     )
@@ -71,8 +85,8 @@ def _precision(requested: str, prepared: Prepared | None) -> schemas.PrecisionMe
     )
 
 
-def _tensors(specs: Iterable[TensorSpec]) -> list[schemas.TensorMetadata]:
+def _tensors(tensors: Iterable[TensorView]) -> list[schemas.TensorMetadata]:
     return [
         schemas.TensorMetadata(name=spec.name, datatype=spec.datatype, shape=spec.wire_shape)
-        for spec in specs
+        for spec in (each.spec for each in tensors)
     ]

@@ -10,8 +10,9 @@ from trtserve.protocol.request import HEADER_LENGTH
 _REFERENCE = "#/components/schemas/{model}"
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _JSON_LENGTH = {
-    "description": "With binary tensors: the length of the JSON. Their bytes follow it, in order.",
-    "schema": {"type": "integer", "minimum": 1},
+    "description": "With binary tensors: the length of the JSON. Their bytes follow it, in order. "
+    "0: the body is the one input's bytes.",
+    "schema": {"type": "integer", "minimum": 0},
 }
 _EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
 _ERRORS = {

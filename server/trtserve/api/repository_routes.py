@@ -1,37 +1,23 @@
-"""Triton's model repository extension: index, load and unload."""
+"""The routes of the model repository extension, and of the extensions that the server lacks."""
 
-import asyncio
-from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ValidationError
-from starlette.concurrency import run_in_threadpool
 
-from trtserve.api import schemas
-from trtserve.errors import (
-    ConfigError,
-    InvalidRequestError,
-    NotFoundError,
-    TooLargeError,
-    TrtserveError,
-    UnsupportedRequestError,
-)
-from trtserve.protocol.json_data import show
-from trtserve.repository.entry import State
+from trtserve.api import control, schemas
+from trtserve.api.http_inference import read_body
+from trtserve.errors import InvalidRequestError, UnsupportedRequestError
 from trtserve.repository.repository import Repository
 
 B = TypeVar("B", bound=BaseModel)
 
 
-def add_repository_routes(app: FastAPI, repository: Repository, max_request_bytes: int) -> None:
+def add_repository_routes(app: FastAPI, repository: Repository) -> None:
     async def read(request: Request, schema: type[B]) -> B:
         """By hand, since clients send no body, or JSON under any content type."""
-        body = b""
-        async for chunk in request.stream():
-            if len(body := body + chunk) > max_request_bytes:
-                raise TooLargeError(f"the body exceeds the maximum allowed, {max_request_bytes}")
+        max_bytes = repository.config.max_request_bytes
+        body = await read_body(dict(request.headers.raw), request.receive, max_bytes)
         try:
             return schema.model_validate_json(body.strip() or b"{}")
         except ValidationError as error:
@@ -42,47 +28,53 @@ def add_repository_routes(app: FastAPI, repository: Repository, max_request_byte
     @app.post("/v2/repository/index", response_model_exclude_none=True)
     async def index(request: Request) -> list[schemas.IndexRow]:
         """Every model in the sources, loaded or not. With `{"ready": true}`, those loaded."""
-        only_ready = (await read(request, schemas.IndexRequest)).ready
-        rows = await run_in_threadpool(lambda: list(_rows(repository)))
-        return [row for row in rows if row.state is State.READY or not only_ready]
+        return await control.index(
+            repository, only_ready=(await read(request, schemas.IndexRequest)).ready
+        )
 
     @app.post("/v2/repository/models/{name}/load", response_class=Response)
     async def load(name: str, request: Request) -> Response:
         """Loads it, or swaps in its changed files. It answers when that is done."""
-        if parameters := (await read(request, schemas.ControlRequest)).parameters:
-            raise UnsupportedRequestError(
-                f"the load parameter {show(next(iter(parameters)))} isn't supported. "
-                "Change the model's folder, and load it with no parameters"
-            )
-        return await _finished(repository.load(name), f"failed to load {show(name)}")
+        await control.load(
+            repository, name, (await read(request, schemas.ControlRequest)).parameters or {}
+        )
+        return Response()
 
     @app.post("/v2/repository/models/{name}/unload", response_class=Response)
     async def unload(name: str, request: Request) -> Response:
         """It answers when the memory is back. The model stays out until it is loaded again."""
         await read(request, schemas.ControlRequest)
-        return await _finished(repository.unload(name), f"failed to unload {show(name)}")
+        await control.unload(repository, name)
+        return Response()
 
 
-async def _finished(task: Future[None], lead: str) -> Response:
-    try:
-        await asyncio.wrap_future(task)
-    except (ConfigError, NotFoundError) as error:  # 400, as in Triton
-        raise InvalidRequestError(f"{lead}: {error}") from None
-    except TrtserveError as error:
-        raise error.within(lead) from None
-    return Response()
+def add_lacking_routes(app: FastAPI) -> None:
+    """As Triton answers with shared memory off: no region is there, and none can be."""
 
+    def refuse(what: str, method: str, *paths: str) -> None:
+        async def route() -> None:
+            raise UnsupportedRequestError.of(what)
 
-def _rows(repository: Repository) -> Iterator[schemas.IndexRow]:
-    for name in repository.names():
-        entry = repository.entries.get(name)
-        if entry is None or entry.state is None:
-            yield schemas.IndexRow(name=name)
-            continue
-        sources = entry.sources
-        for version in entry.stats or [None]:
-            if version is None or version in sources:
-                state, reason = entry.state, entry.reason or None
-            else:
-                state, reason = State.UNAVAILABLE, "unloaded"
-            yield schemas.IndexRow(name=name, version=version, state=state, reason=reason)
+        for path in paths:
+            app.add_api_route(path, route, methods=[method], include_in_schema=False)
+
+    async def no_regions() -> list[None]:
+        return []
+
+    async def no_such_region(region: str) -> None:
+        raise InvalidRequestError("Unable to find shared memory region: none can be registered")
+
+    for kind in ("/v2/systemsharedmemory", "/v2/cudasharedmemory"):
+        region = f"{kind}/region/{{region}}"
+        app.add_api_route(f"{kind}/status", no_regions, include_in_schema=False)
+        app.add_api_route(f"{region}/status", no_such_region, include_in_schema=False)
+        refuse(
+            "shared memory",
+            "POST",
+            f"{region}/register",
+            f"{region}/unregister",
+            f"{kind}/unregister",
+        )
+    for method in ("GET", "POST"):
+        refuse("tracing", method, "/v2/trace/setting", "/v2/models/{name}/trace/setting")
+        refuse("the logging extension", method, "/v2/logging")

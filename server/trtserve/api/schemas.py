@@ -120,6 +120,7 @@ class Tensor(BaseModel):
 
 class OutputParameters(BaseModel):
     binary_data: bool = False
+    classification: int = Field(0, ge=0, description="Its largest values, as `value:index:label`.")
 
 
 class RequestedOutput(BaseModel):
@@ -131,6 +132,7 @@ class RequestParameters(BaseModel):
     binary_data_output: bool = Field(False, description="All outputs in binary, if none is listed.")
     explain: bool = Field(False, description="Say how the request was run.")
     timeout: int = Field(0, ge=0, description="Microseconds that it may wait in the queue.")
+    priority: int = Field(0, ge=0, description="1 is the most urgent. 0: the model's default.")
 
 
 class InferenceRequest(BaseModel):

@@ -21,8 +21,10 @@ from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Allocator, Block, Reservation
 from trtserve.profiles import Profile, Strategy
 from trtserve.tensors import Array, InputShapes, Signature
+from trtserve.views import View
 
 MAX_BLOCK_PADDING_BYTES = 1 << 16  # that a library may add to an activation block
+_NO_VIEW = View({}, {}, 0, limits_rows=False, changes_outputs=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class DeviceInfo:
     uuid: str | None
     lane_count: int
 
+    @property
+    def ordinal(self) -> int | None:
+        """A GPU's."""
+        return int(number) if (number := self.id.partition(":")[2]) else None
+
 
 @dataclass(frozen=True)
 class DeviceGauges:
@@ -64,12 +71,23 @@ class DeviceGauges:
 
 
 @dataclass(frozen=True)
+class DeviceActivity:
+    """Of the whole device, whoever uses it. None: it doesn't say."""
+
+    busy_share: float | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    energy_j: float | None = None  # since the server opened it
+
+
+@dataclass(frozen=True)
 class ModelFile:
     path: Path
     signature: Signature
     external_files: tuple[str, ...]  # weights kept apart, relative to the file's folder
     operators: Mapping[str, str]  # the ONNX operators in it, each with its first node
     is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
+    metadata: str | None = None  # as in View
 
     @property
     def paths(self) -> list[Path]:
@@ -87,6 +105,7 @@ class Recipe:
     file: ModelFile
     config: ModelConfig
     profiles: tuple[Profile, ...] = ()
+    view: View = _NO_VIEW  # backends never look at it
 
     @property
     def signature(self) -> Signature:
@@ -160,7 +179,7 @@ class Context(Protocol):
         lease: Block | None,
         reservation: Reservation,
     ) -> RunResult:
-        """Joins each input's contiguous parts along axis 0 in `io`, runs, and waits.
+        """Joins the elements of each input's contiguous parts in `io`, runs, and waits.
 
         Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
         InvalidRequestError if the model refuses the values. Either way the blocks are free again.
@@ -216,7 +235,8 @@ class Compiler(Protocol):
     def gauges(self) -> DeviceGauges | None:
         """None if it builds without its device."""
 
-    def inspect(self, path: Path) -> ModelFile: ...
+    def inspect(self, path: Path, suffix: str = "") -> ModelFile:
+        """`suffix` says what the file is, in place of its own."""
 
     def missing_operators(self, recipe: Recipe) -> Collection[str]:
         """Those of the file that neither the library nor a plugin has. It takes a second or so."""
@@ -240,6 +260,8 @@ class Backend(Compiler, Protocol):
     def allocator(self) -> Allocator: ...
 
     def gauges(self) -> DeviceGauges: ...
+
+    def activity(self) -> DeviceActivity: ...
 
     def stream(self) -> AbstractContextManager[None]:
         """Binds the calling thread to the device, with a stream of its own.

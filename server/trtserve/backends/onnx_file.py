@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.onnx_skim import read_without_weights
+from trtserve.backends.ultralytics import as_literal
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.tensors import DATATYPES, Axis, Signature, TensorSpec
 
@@ -42,7 +43,9 @@ def read_onnx_file(path: Path) -> ModelFile:
     for node in nodes:
         if node.op_type not in operators and node.op_type not in functions:
             operators[node.op_type] = _label(node)
-    return ModelFile(path, signature, _external_files(path, graph, nodes), operators)
+    metadata = as_literal({each.key: each.value for each in model.metadata_props})
+    external_files = _external_files(path, graph, nodes)
+    return ModelFile(path, signature, external_files, operators, metadata=metadata)
 
 
 def require_operators(compiler: Compiler, recipe: Recipe) -> None:

@@ -45,7 +45,7 @@ def open_compilers(
 def _cpu(
     config: ServerConfig, models: Sequence[ModelConfig], choice: "Choice | None"
 ) -> Iterator[Backend]:
-    if choice is None or any(each.device == "cpu" for each in models):
+    if choice is None or config.open_cpu or any(each.device == "cpu" for each in models):
         yield OnnxRuntimeBackend(config.device)
 
 
@@ -96,7 +96,7 @@ def _choose(
                 f"device {device} can't be used: {error}. Use --device cpu for "
                 "ONNX Runtime on the CPU"
             ) from None
-    if {each.device for each in models} == {"cpu"}:
+    if {each.device for each in models} == {"cpu"} and not config.open_cpu:
         logger.info("device auto: chose the CPU, because every model asks for it")
         return None
     try:

@@ -1,7 +1,6 @@
 """`trtserve build`: compiles models into the cache, so that `serve` only has to load them."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 
 from trtserve.backends.contract import Compiler
@@ -9,7 +8,8 @@ from trtserve.backends.selection import open_compilers
 from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.config.server import ServerConfig
-from trtserve.errors import OutOfMemoryError, TrtserveError
+from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
+from trtserve.repository.catalog import Found, sources_of
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.sources import ModelSource
@@ -20,9 +20,13 @@ from trtserve.units import format_size, parse_share_bytes
 logger = logging.getLogger(__name__)
 
 
-def build(sources: Sequence[ModelSource], config: ServerConfig, *, is_forced: bool) -> int:
+def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
     """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
-    status = 0
+    status, sources = 0, sources_of(models)
+    for name, found in models.items():
+        if isinstance(found, ConfigError):
+            logger.error("model '%s': %s", name, found)
+            status = found.exit_status
     cache = BuildCache(config.cache_dir, may_stand_in=False, is_fresh=is_forced)
     with open_compilers(config, [each.config for each in sources]) as compilers, closing(cache):
         for source in sources:

@@ -16,14 +16,17 @@ from trtserve.config.files import locating, read_document, read_settings, to_yam
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig, load_server_config
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
-from trtserve.repository.catalog import Catalog
+from trtserve.repository.catalog import Catalog, Found, sources_of
 from trtserve.repository.compiling import compile_source
-from trtserve.repository.placement import compilers_for
-from trtserve.repository.sources import (
+from trtserve.repository.folders import (
     CONFIG_NAMES,
-    ModelSource,
+    TRITON_CONFIG_NAME,
+    entries,
     holds_model,
+    version_folders,
 )
+from trtserve.repository.placement import compilers_for
+from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import CompiledModel
 from trtserve.tensors import TensorSpec
@@ -55,11 +58,13 @@ def _check_target(
     target: str, flags: Mapping[str, str | None], environ: Mapping[str, str]
 ) -> tuple[Report, str]:
     path = Path(target)
+    if path.suffix.lower() == ".pbtxt":
+        return _check_triton_config(path, load_server_config(None, flags, environ))
     if path.suffix.lower() in _CONFIG_SUFFIXES and "://" not in target:
         if _is_server_config(path):
             config = load_server_config(path, flags, environ)
             with locating(lambda keys: [(path, keys)]):
-                report, text = _check_models(Catalog([], config, path).read_all(), config)
+                report, text = _check_models(Catalog([], config, path).read_each(), config)
             settings = config.model_dump(mode="json", by_alias=True)
             return report | {"config": settings}, f"{to_yaml(settings)}\n\n{text}".strip()
         model_config = read_settings(path, ModelConfig)
@@ -70,9 +75,27 @@ def _check_target(
         target = str(path.parent)
 
     config = load_server_config(None, flags, environ)
-    if not (sources := Catalog([target], config, None).read_all()):
+    if not (models := Catalog([target], config, None).read_each()):
         raise ConfigError(f"{target}: holds no models. Expected NAME/1/model.onnx, or NAME.onnx")
-    return _check_models(sources, config)
+    return _check_models(models, config)
+
+
+def _check_triton_config(path: Path, config: ServerConfig) -> tuple[Report, str]:
+    """With the keys of Triton's /config. Beside its model, it is checked and completed by that."""
+    from trtserve.config.triton.message import read_message, to_json
+    from trtserve.config.triton.translation import translate
+
+    triton = translate(read_message(path), str(path))
+    report = to_json(triton.message) | {"ignored": triton.ignored}
+    if path.name == TRITON_CONFIG_NAME and (
+        holds_model(path.parent) or any(map(entries, version_folders(path.parent)))
+    ):
+        checked, text = _check_models(Catalog([str(path.parent)], config, None).read_each(), config)
+        return report | checked["models"][-1].get("triton_config", {}) | checked, text
+    settings = triton.model.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    note = "# Valid on its own. Names and shapes are checked beside its model. It is read as:"
+    text = f"{note}\n{to_yaml(settings)}{_describe_ignored(triton.ignored, '# ')}"
+    return report | {"valid": True, "config": settings}, text
 
 
 def _is_server_config(path: Path) -> bool:
@@ -82,15 +105,22 @@ def _is_server_config(path: Path) -> bool:
     return server > model or (server == model and path.name not in CONFIG_NAMES)
 
 
-def _check_models(sources: list[ModelSource], config: ServerConfig) -> tuple[Report, str]:
+def _check_models(found: Found, config: ServerConfig) -> tuple[Report, str]:
     with (
-        open_compilers(config, [each.config for each in sources]) as compilers,
+        open_compilers(config, [each.config for each in sources_of(found)]) as compilers,
         closing(BuildCache(config.cache_dir)) as cache,
     ):
-        checked = [_check_model(source, config, compilers, cache) for source in sources]
+        checked = []
+        for name, sources in found.items():
+            if isinstance(sources, ConfigError):
+                checked.append(_failure({"name": name}, name, sources))
+            else:
+                checked += [_check_model(each, config, compilers, cache) for each in sources]
     models = [report for report, _ in checked]
     valid = all(model["status"] == "serves" for model in models)
-    return {"valid": valid, "models": models}, "\n\n".join(text for _, text in checked)
+    errors = "\n".join(model["error"] for model in models if "error" in model)
+    report = {"valid": valid, "models": models} | ({"error": errors} if errors else {})
+    return report, "\n\n".join(text for _, text in checked)
 
 
 def _check_model(
@@ -99,21 +129,25 @@ def _check_model(
     """It compiles the model: only the backend can say whether it takes every operator."""
     report: Report = {"name": source.name, "version": source.version, "file": str(source.location)}
     title = f"{source.name} version {source.version}"
+    ignored = source.triton.ignored if source.triton else []
+    report |= {"ignored": ignored} if source.triton else {}
     try:
-        runtime = runtime_of(compilers_for(source, compilers)[0], cache, config)
-        compiled = compile_source(source, runtime)
+        compiler = compilers_for(source, compilers)[0]
+        compiled = compile_source(source, runtime_of(compiler, cache, config))
     except TrtserveError as error:
-        status = _STATUSES.get(type(error), "failed")
-        return report | {
-            "status": status,
-            "error": str(error),
-        }, f"{title}: {status}\n{indent(str(error), '    ')}"
+        return _failure(report, title, error)
 
-    signature = compiled.recipe.signature
+    signature, view = compiled.recipe.signature, compiled.recipe.view
+    inputs, outputs = ([each.spec for each in x.values()] for x in (view.inputs, view.outputs))
+    if source.triton:
+        from trtserve.api.model_config import completed
+        from trtserve.config.triton.message import to_json
+
+        report["triton_config"] = to_json(completed(source, view, compiler.capabilities.platform))
     report |= {
         "status": "serves",
-        "inputs": list(map(_tensor, signature.inputs)),
-        "outputs": list(map(_tensor, signature.outputs)),
+        "inputs": list(map(_tensor, inputs)),
+        "outputs": list(map(_tensor, outputs)),
         "profiles": [
             {"name": each.name, "strategy": each.strategy, "ranges": each.ranges}
             for each in compiled.recipe.profiles
@@ -121,16 +155,24 @@ def _check_model(
         "precision": _precision(compiled),
         "config": source.config.model_dump(mode="json", by_alias=True),
     }
-    rows = [_tensor_row("input", spec) for spec in signature.inputs]
-    rows += [_tensor_row("output", spec) for spec in signature.outputs]
+    rows = [_tensor_row("input", spec) for spec in inputs]
+    rows += [_tensor_row("output", spec) for spec in outputs]
     rows += [
         ("profile", each.name, each.strategy, describe_ranges(signature, each))
         for each in compiled.recipe.profiles
     ]
-    return (
-        report,
-        f"{title}: serves, from {source.location}\n{describe_precision(compiled)}{table(rows)}",
-    )
+    text = f"{title}: serves, from {source.location}\n{describe_precision(compiled)}{table(rows)}"
+    return report, text + _describe_ignored(ignored, "    ")
+
+
+def _failure(report: Report, title: str, error: TrtserveError) -> tuple[Report, str]:
+    status = _STATUSES.get(type(error), "failed")
+    text = f"{title}: {status}\n{indent(str(error), '    ')}"
+    return report | {"status": status, "error": str(error)}, text
+
+
+def _describe_ignored(fields: list[str], lead: str) -> str:
+    return f"\n{lead}without effect here: {', '.join(fields)}" * bool(fields)
 
 
 def _precision(model: CompiledModel) -> Report:

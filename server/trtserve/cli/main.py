@@ -5,12 +5,13 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtserve import __version__
+from trtserve.cli import triton
 from trtserve.cli.logs import configure_logging
 from trtserve.errors import ConfigError, TrtserveError
 
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 _INTERRUPTED_STATUS = 128 + signal.SIGINT
 _SOURCES = """\
 A SOURCE is one of:
-  a model repository    REPO/NAME/VERSION/model.onnx, with an optional REPO/NAME/config.yaml
+  a model repository    REPO/NAME/VERSION/model.onnx, with an optional config.yaml or .pbtxt
   one model's folder    or a flat folder of model files
   a model file          .onnx, .plan or .engine, served under its stem
   a file on the hub     hf://OWNER/REPO[@REVISION]/PATH, served under REPO
@@ -52,6 +53,8 @@ example:
 _SETTINGS = {
     "host": ("ADDRESS", "where to listen (default: 127.0.0.1)"),
     "port": ("N", "the HTTP port; 0 picks a free one (default: 8000)"),
+    "grpc_port": ("N", "serve gRPC too, on this port"),
+    "metrics_port": ("N", "serve /metrics on this port too"),
     "device": ("DEVICE", "cpu, cuda:N, or auto: a GPU if one is usable (default: auto)"),
     "backend": (
         "NAME",
@@ -79,12 +82,29 @@ _SETTINGS = {
         "all: at start-up; on-demand: at the first request, evicting as needed; explicit: at the "
         "load call (default: all)",
     ),
+    "exit_on_error": ("BOOL", "false: if a model fails at start-up, the rest serve"),
     "idle_timeout": ("TIME", "with on-demand, unload a model unused for this long, such as 10min"),
     "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
+    "triton_metrics": ("BOOL", "export Triton's nv_* metrics too"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
     "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
 }
+_SWITCHES = ("triton_metrics",)
+# Those that `trtserve triton` takes too: Triton has no flag for them.
+_BESIDE_TRITON = [
+    "device",
+    "backend",
+    "preset",
+    "strategy",
+    "memory_budget",
+    "streams",
+    "load",
+    "idle_timeout",
+    "max_request_size",
+    "cache_dir",
+    "log_level",
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -116,13 +136,25 @@ def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     return 0
 
 
+def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.serve import serve
+
+    arguments.sources, settings, defaults, closed_ports, ignored = triton.translate(arguments)
+    given = dict.fromkeys(_SETTINGS) | flags | {k: v for k, v in settings.items() if v is not None}
+    with _settings("triton", arguments, given, defaults) as (catalog, config):
+        if ignored:
+            logger.info("these flags have no effect here: %s", ", ".join(ignored))
+        serve(catalog, config.model_copy(update=dict.fromkeys(closed_ports)))
+    return 0
+
+
 def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.build import build
 
     try:
         with _settings("build", arguments, flags) as (catalog, config):
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            return build(catalog.read_all(), config, is_forced=arguments.force)
+            return build(catalog.read_each(), config, is_forced=arguments.force)
     except KeyboardInterrupt:
         logger.error("interrupted. The models that were finished stay in the cache")
         return _INTERRUPTED_STATUS
@@ -130,7 +162,10 @@ def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 @contextmanager
 def _settings(
-    command: str, arguments: argparse.Namespace, flags: dict[str, str | None]
+    command: str,
+    arguments: argparse.Namespace,
+    flags: Mapping[str, object],
+    defaults: Mapping[str, object] | None = None,
 ) -> "Iterator[tuple[Catalog, ServerConfig]]":
     from trtserve.config.files import locating
     from trtserve.config.server import load_server_config
@@ -138,11 +173,12 @@ def _settings(
 
     config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
     config_path = Path(config_path) if config_path else None
-    config = load_server_config(config_path, flags, os.environ)
+    config = load_server_config(config_path, flags, os.environ, defaults)
     configure_logging(config.log_format, config.log_level)
     if not (arguments.sources or config.sources or config.models):
+        verb, what = ("serve", "--model-repository") if command == "triton" else (command, "SOURCE")
         raise ConfigError(
-            f"there is nothing to {command}. Name a SOURCE: see `trtserve {command} --help`"
+            f"there is nothing to {verb}. Name a {what}: see `trtserve {command} --help`"
         )
     with locating(lambda keys: [(config_path, keys)]):
         yield Catalog(arguments.sources, config, config_path), config
@@ -195,7 +231,7 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
 
-    serve = add_command("serve", "Serve models over HTTP.", _SERVE_EPILOG)
+    serve = add_command("serve", "Serve models over HTTP and gRPC.", _SERVE_EPILOG)
     build = add_command("build", "Compile models into the cache ahead of time.", _BUILD_EPILOG)
     build.add_argument("--force", action="store_true", help="build even what is in the cache")
     plan = add_command(
@@ -208,11 +244,21 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--config", metavar="FILE", help="a server config, in YAML")
         _add_settings(command, list(_SETTINGS))
 
+    stand_in = add_command(
+        "triton", "Serve, with tritonserver's flags and defaults.", triton.EPILOG
+    )
+    stand_in.set_defaults(run=_triton)
+    triton.add_flags(stand_in)
+    stand_in.add_argument("--config", metavar="FILE", help="a server config, in YAML")
+    _add_settings(stand_in, _BESIDE_TRITON)
+
     check = add_command(
         "check", "Validate models or a config, and print them as understood.", _SOURCES
     )
     check.set_defaults(run=_check)
-    check.add_argument("path", metavar="PATH", help="a SOURCE, a server config or a model config")
+    check.add_argument(
+        "path", metavar="PATH", help="a SOURCE, a server config, a model config or a config.pbtxt"
+    )
     check.add_argument("--json", action="store_true", help="print only JSON")
     _add_settings(check, ["device", "backend", "preset", "cache_dir"])
 
@@ -231,4 +277,8 @@ def _parser() -> argparse.ArgumentParser:
 def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
     for name in names:
         placeholder, text = _SETTINGS[name]
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=placeholder, help=text)
+        flag = f"--{name.replace('_', '-')}"
+        if name in _SWITCHES:
+            parser.add_argument(flag, action="store_const", const="true", help=text)
+        else:
+            parser.add_argument(flag, metavar=placeholder, help=text)

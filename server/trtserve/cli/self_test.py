@@ -99,7 +99,7 @@ def _serving(
     sources: list[ModelSource], config: ServerConfig, backend: Backend
 ) -> Iterator[Repository]:
     device = Device(backend, config)
-    repository = Repository(sources, config, [device])
+    repository = Repository({each.name: [each] for each in sources}, config, [device])
     try:
         repository.start().result()
         yield repository

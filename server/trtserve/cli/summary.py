@@ -1,6 +1,7 @@
 """Models and profiles as tables, for the start-up summary and for `check`."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from trtserve.cli.tables import table
@@ -8,6 +9,7 @@ from trtserve.profiles import Profile
 from trtserve.repository.memory_report import ModelMemory, memory_report
 from trtserve.repository.repository import Repository
 from trtserve.runtime.compile import CompiledModel
+from trtserve.scheduling.device import Device
 from trtserve.scheduling.model import Model
 from trtserve.tensors import Signature
 from trtserve.units import format_size
@@ -15,7 +17,26 @@ from trtserve.units import format_size
 logger = logging.getLogger(__name__)
 
 
-def log_summary(repository: Repository, url: str) -> None:
+def log_listening(devices: Sequence[Device], addresses: Mapping[str, str]) -> None:
+    described = (
+        f"{each.backend.capabilities.name} {each.backend.capabilities.version} on {each.info.id} "
+        f"(lanes: {each.info.lane_count})"
+        for each in devices
+    )
+    logger.info(
+        "listening on %s, with %s",
+        _listed(addresses),
+        ", ".join(described),
+        extra={"fields": addresses},
+    )
+
+
+def _listed(addresses: Mapping[str, str]) -> str:
+    notes = {"url": "", "grpc": " for gRPC", "metrics_url": " for metrics"}
+    return ", ".join(addresses[key] + note for key, note in notes.items() if key in addresses)
+
+
+def log_summary(repository: Repository, addresses: Mapping[str, str]) -> None:
     report, config = memory_report(repository), repository.config
     for memory in report.models:
         if model := repository.entries[memory.model].loaded(memory.version):
@@ -32,9 +53,12 @@ def log_summary(repository: Repository, url: str) -> None:
             format_size(device.budget_bytes),
             extra={"fields": {"device": device.device, "budget_bytes": device.budget_bytes}},
         )
-    logger.info(
-        "ready at %s (see /docs, /metrics, /v2/memory)", url, extra={"fields": {"url": url}}
-    )
+    if reason := repository.why_not_ready:
+        logger.warning("serving, but not ready: %s", reason, extra={"fields": addresses})
+    else:
+        hint = " (see /docs, /metrics, /v2/memory)" * ("url" in addresses)
+        where = addresses.get("url") or addresses["grpc"]
+        logger.info("ready at %s%s", where, hint, extra={"fields": addresses})
 
 
 def describe_precision(model: CompiledModel) -> str:

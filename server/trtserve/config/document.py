@@ -50,7 +50,7 @@ class Document:
         self._maps: dict[Node, dict[str, _Entry]] = {}
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._root = self._compose(_read_text(path))
+                self._root = self._compose(_as_yaml(read_text(path), path))
                 data = self._plain(self._root, ())
         except MarkedYAMLError as error:
             raise ConfigError(f"{path}{_describe(error)}") from None
@@ -155,17 +155,21 @@ def _describe(error: MarkedYAMLError) -> str:
     return f"{line}: is not valid YAML: {problem}"
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: is not UTF-8. Save the file as UTF-8") from None
+
+
+def _as_yaml(text: str, path: Path) -> str:
     # Text pasted from a web page has no-break spaces, which YAML would take for letters.
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     if path.suffix.lower() == ".json":  # editors allow comment lines in their own settings

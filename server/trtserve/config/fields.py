@@ -61,6 +61,20 @@ class Settings(BaseModel):
         given = {name: getattr(overlay, name) for name in overlay.model_fields_set}
         return self.model_copy(update=given) if given else self
 
+    def merged_under(self, overlay: Self) -> Self:
+        """The same, but sections and maps of them are merged key by key."""
+        names = overlay.model_fields_set
+        merged = {name: _merged(getattr(self, name), getattr(overlay, name)) for name in names}
+        return self.model_copy(update=merged)
+
+
+def _merged(own: object, overlay: object) -> object:
+    if isinstance(own, Settings) and isinstance(overlay, Settings):
+        return own.merged_under(overlay)
+    if isinstance(own, dict) and isinstance(overlay, dict):
+        return own | {key: _merged(own.get(key), value) for key, value in overlay.items()}
+    return overlay
+
 
 def suggest(word: str, choices: list[str]) -> str:
     """The remedy for a name that isn't among the choices."""

@@ -68,9 +68,10 @@ def locate(path: Path, keys: KeyPath) -> str | None:
 
 @contextmanager
 def locating(
-    places: Callable[[KeyPath], Iterable[tuple[Path | None, KeyPath]]], origin: str = ""
+    places: Callable[[KeyPath], Iterable[tuple[Path | None, KeyPath]]],
+    otherwise: Callable[[KeyPath], str] | None = None,
 ) -> Iterator[None]:
-    """Leads each fault that is raised inside with its file and line, or else with the origin.
+    """Leads each fault that is raised inside with its file and line, or `otherwise` with that.
 
     `places` gives the files in which a key may be written, each with the key as it is there.
     """
@@ -82,7 +83,7 @@ def locating(
         lines = []
         for keys, text in error.faults:
             found = (locate(path, there) for path, there in places(keys) if path)
-            place = next(filter(None, found), ": ".join(filter(None, (origin, dotted(keys)))))
+            place = next(filter(None, found), (otherwise or dotted)(keys))
             lines.append(f"{place}: {text}")
         raise type(error)("\n".join(lines)) from None
 

@@ -1,9 +1,9 @@
 """A model's config. It holds policy only: names, types and shapes come from the model."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +19,7 @@ from pydantic import (
 from trtserve.config.fields import (
     AnyCase,
     Count,
-    DurationNs,
+    EmptySections,
     Int64,
     Natural,
     OneOrMany,
@@ -30,6 +30,8 @@ from trtserve.config.fields import (
     validate_beside,
 )
 from trtserve.config.options import EngineOptions
+from trtserve.config.queue import BatchingConfig, QueueConfig
+from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
 from trtserve.units import parse_share_bytes
 
 
@@ -50,10 +52,29 @@ def _ordered(sizes: tuple[int, int, int]) -> tuple[int, int, int]:
 def _versions(value: object) -> str | tuple[int, ...]:
     if (word := str(value).strip().lower()) in ("latest", "all"):
         return word
+    if match := re.fullmatch(r"latest\s+0*([1-9]\d{0,9})", word):
+        return "latest" if match[1] == "1" else f"latest {match[1]}"
     words = [str(each).strip() for each in (value if isinstance(value, list | tuple) else [value])]
     if not words or not all(each.isdecimal() and int(each) for each in words):
-        raise ValueError(f"got {value!r}, expected latest, all, or a list of version numbers")
+        raise ValueError(f"got {value!r}, expected latest, latest N, all, or a list of versions")
     return tuple(sorted(set(map(int, words))))
+
+
+def _gpus(value: object) -> str | tuple[int, ...] | None:
+    if (word := str(value).strip().lower()) == "all":
+        return word
+    words = [
+        str(x).strip() for x in (value if isinstance(value, list | tuple) else word.split(","))
+    ]
+    if not words or not all(map(str.isdecimal, words)):
+        raise ValueError(f"got {value!r}, expected all, or a list of GPU numbers")
+    return tuple(dict.fromkeys(map(int, words)))
+
+
+def _batch_size(value: object) -> str | int:
+    if (word := str(value).strip().lower()) != "auto" and not word.isdecimal():
+        raise ValueError(f"got {value!r}, expected a number of rows, 0 for no batch axis, or auto")
+    return word if word == "auto" else int(word)
 
 
 def _device(value: object) -> str | None:
@@ -131,33 +152,21 @@ class ProfileConfig(Settings):
     )
 
 
-class BatchingConfig(Settings):
-    enabled: Annotated[Literal["auto", True, False], BeforeValidator(auto_or_boolean), AnyCase] = (
-        Field(
-            default="auto",
-            description="`true` vouches for a model that the batching check can't judge.",
-        )
-    )
-    max_delay_ns: DurationNs = Field(
-        default=0,
-        alias="max_delay",
-        description="How long the oldest request waits for a batch to fill.",
-    )
-
-
-class QueueConfig(Settings):
-    max_size: Count = Field(default=1024, description="Waiting requests, not running ones.")
-    timeout_ns: DurationNs = Field(
-        default=0, alias="timeout", description="The longest wait in the queue. 0: no limit."
-    )
-
-
 class ModelConfig(Settings):
     source: str | None = Field(
         default=None, description="A path, or a hub file. By default, the folder's model file."
     )
+    filename: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description="The model file's name in each version folder."
+    )
+    platform: Annotated[Literal["tensorrt_plan", "onnxruntime_onnx"], AnyCase] | None = Field(
+        default=None,
+        description="Which file serves where a folder has both, and what a file is if its suffix "
+        "doesn't say.",
+    )
     versions: Annotated[str | tuple[int, ...], BeforeValidator(_versions)] = Field(
-        default="latest", description="Which version folders serve: `latest`, `all`, or a list."
+        default="latest",
+        description="Which version folders serve: `latest`, `latest 2`, `all`, or a list.",
     )
     device: Annotated[str | None, BeforeValidator(_device)] = Field(
         default=None,
@@ -165,6 +174,11 @@ class ModelConfig(Settings):
         "first with room.",
     )
     replicas: Count = Field(default=1, description="On how many GPUs it is loaded.")
+    gpus: Annotated[str | tuple[int, ...] | None, BeforeValidator(_gpus)] = Field(
+        default=None,
+        description="Load it on each of these that the server uses, or on `all`. `device` and "
+        "`replicas` beat it.",
+    )
     strategy: StrategyName | None = Field(
         default=None, description="For profiles that name none. By default, the server's."
     )
@@ -177,6 +191,9 @@ class ModelConfig(Settings):
         description="`native` is the file's own; `fp32` means the same. By default, the server's "
         "`device.precision_mode`.",
     )
+    gpu_precision: PrecisionName | None = Field(
+        default=None, description="The same, for an ONNX model on a GPU only. `precision` beats it."
+    )
     samples: Path | None = Field(
         default=None,
         description="A file of real inputs: request bodies as JSON Lines, or an `.npz`.",
@@ -188,12 +205,30 @@ class ModelConfig(Settings):
         description="The largest relative L2 error that a lower precision may cause, such as 0.02 "
         "or 2%.",
     )
+    max_batch_size: Annotated[Literal["auto"] | int | None, BeforeValidator(_batch_size)] = Field(
+        default=None,
+        description="The most rows in a request or a batch; 0 for no batch axis. `auto` sets no "
+        "limit. With any of them, a tensor with no other axis has one of size 1, as in Triton.",
+    )
+    inputs: Annotated[dict[str, InputConfig], EmptySections] = Field(
+        default_factory=dict, description="By name, where clients see less than the model takes."
+    )
+    outputs: Annotated[dict[str, OutputConfig], EmptySections] = Field(
+        default_factory=dict,
+        description="Likewise. If any is listed, an ONNX model serves only those.",
+    )
     axes: dict[str, tuple[str | None, ...]] = Field(
         default_factory=dict,
         description="Axis names by tensor, for axes that have none or a useless one such as `?`.",
     )
     profiles: tuple[ProfileConfig, ...] = Field(
         default=(), description="Ranges of shapes. With none, the model gets one named `default`."
+    )
+    preferred_profiles: tuple[Natural, ...] = Field(
+        default=(), description="Indexes of profiles. The others run only what these can't."
+    )
+    warmup: tuple[WarmupConfig, ...] = Field(
+        default=(), description="Requests that must succeed at load, before it serves."
     )
     batching: BatchingConfig = Field(
         default=BatchingConfig(), description="Merging requests into one run."
@@ -225,6 +260,38 @@ class ModelConfig(Settings):
             "weight_streaming": self.weight_streaming,
         }
         return [key for key, value in settings.items() if value]
+
+    @property
+    def latest_count(self) -> int:
+        """How many versions `latest` or `latest N` picks."""
+        return int(str(self.versions).partition(" ")[2] or 1)
+
+    @property
+    def data_paths(self) -> list[Path]:
+        """The files that it names, besides the model and its plugins."""
+        paths = [self.samples, *(each.labels for each in self.outputs.values())]
+        paths += [each.file for request in self.warmup for each in request.inputs.values()]
+        return list(filter(None, paths))
+
+    def with_paths(self, found: Callable[[Path], Path]) -> Self:
+        """With each of those paths, and each plugin's, replaced."""
+
+        def moved(section: Settings, key: str) -> Any:
+            path = getattr(section, key)
+            return section.model_copy(update={key: found(path)}) if path else section
+
+        def with_files(request: WarmupConfig) -> WarmupConfig:
+            inputs = {name: moved(each, "file") for name, each in request.inputs.items()}
+            return request.model_copy(update={"inputs": inputs})
+
+        update = {
+            "samples": self.samples and found(self.samples),
+            "plugins": tuple(map(found, self.plugins)),
+            "outputs": {name: moved(each, "labels") for name, each in self.outputs.items()},
+            "warmup": tuple(map(with_files, self.warmup)),
+        }
+        given = {key: value for key, value in update.items() if value}
+        return self.model_copy(update=given) if given else self
 
     @property
     def profile_indexes(self) -> list[int]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from platformdirs import user_cache_path
 from pydantic import (
@@ -29,6 +29,7 @@ from trtserve.config.fields import (
     SizeOrShare,
     StrategyName,
     Underscored,
+    auto_or_boolean,
     validate_beside,
 )
 from trtserve.config.files import read_settings
@@ -39,6 +40,8 @@ from trtserve.profiles import Strategy
 from trtserve.units import parse_share_bytes, parse_size_bytes
 
 _DEFAULT_BUDGET_SHARE_OF_FREE = 0.9
+
+MetricGroup = Literal["inference", "gpu", "cpu"]
 
 
 def _device(value: object) -> object:
@@ -55,6 +58,12 @@ def _hyphenated(value: object) -> object:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
+def _groups(value: object) -> object:
+    if (value := auto_or_boolean(value)) in (True, False):
+        return get_args(MetricGroup) if value else ()
+    return value.split(",") if isinstance(value, str) else value
+
+
 def _expand_home(path: Path) -> Path:
     try:
         return path.expanduser()
@@ -62,6 +71,8 @@ def _expand_home(path: Path) -> Path:
         raise ValueError(f"got '{path}', whose home folder is unknown") from None
 
 
+Host = Annotated[str, Field(min_length=1)]
+Port = Annotated[Natural, Field(le=65535)]
 BackendName = Literal["onnxruntime", "tensorrt", "tensorrt-lean", "tensorrt-rtx"]
 
 
@@ -77,12 +88,15 @@ class ServerConfig(Settings):
     preset: Annotated[PresetName, Underscored] = Field(
         default="default", description="Defaults for the keys that aren't given."
     )
-    host: Annotated[str, Field(min_length=1)] = Field(
-        default="127.0.0.1", description="Where to listen."
+    host: Host = Field(default="127.0.0.1", description="Where to listen.")
+    port: Port = Field(default=8000, description="The HTTP port. 0 picks a free one.")
+    allow_http: bool = Field(default=True, description="`false` leaves that port closed.")
+    grpc_port: Port | None = Field(default=None, description="By default there is no gRPC.")
+    grpc_host: Host | None = Field(default=None, description="By default, `host`.")
+    metrics_port: Port | None = Field(
+        default=None, description="A port with only `/metrics`, which the HTTP port has too."
     )
-    port: Annotated[Natural, Field(le=65535)] = Field(
-        default=8000, description="The HTTP port. 0 picks a free one."
-    )
+    metrics_host: Host | None = Field(default=None, description="By default, `host`.")
     backend: Annotated[BackendName, BeforeValidator(_hyphenated)] | None = Field(
         default=None, description="By default, the first that is installed for the device."
     )
@@ -97,6 +111,28 @@ class ServerConfig(Settings):
     load: Annotated[Literal["all", "on-demand", "explicit"], BeforeValidator(_hyphenated)] = Field(
         default="all", description="When models load: at start-up, at a request, or at a load call."
     )
+    preload: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="Models that load at start-up whatever `load` says; `*` is all."
+    )
+    poll_interval_ns: DurationNs = Field(
+        default=0,
+        alias="poll_interval",
+        description="With `all`, look this often for new, changed and removed models. 0: never.",
+    )
+    allow_load_calls: bool = Field(default=True, description="`false` refuses load and unload.")
+    exit_on_error: bool | None = Field(
+        default=None,
+        description="Whether a model that fails at start-up stops the server, or the rest serve. "
+        "By default it does, and so does an invalid config of a model that would load later.",
+    )
+    strict_readiness: bool = Field(
+        default=False, description="Not ready while a model that failed at start-up stays failed."
+    )
+    grace_period_ns: DurationNs = Field(
+        default=30 * 10**9,
+        alias="grace_period",
+        description="How long accepted requests get to finish, after SIGTERM or Ctrl-C.",
+    )
     idle_timeout_ns: DurationNs = Field(
         default=0,
         alias="idle_timeout",
@@ -108,6 +144,21 @@ class ServerConfig(Settings):
     cache_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
         default_factory=lambda: user_cache_path("trtserve"),
         description="Where compiled models are kept. By default in the user's cache folder.",
+    )
+    open_cpu: bool = Field(
+        default=False, description="Open the CPU beside the GPUs, for models that appear later."
+    )
+    triton_metrics: Annotated[
+        tuple[Annotated[MetricGroup, AnyCase], ...], BeforeValidator(_groups)
+    ] = Field(
+        default=(),
+        description="Triton's `nv_*` metrics: `true`, or some of inference, gpu and cpu.",
+    )
+    triton_auto_complete: bool = Field(
+        default=False, description="Treat a folder with no config.pbtxt as if it had an empty one."
+    )
+    triton_config_name: str | None = Field(
+        default=None, description="Read a model's `configs/NAME.pbtxt`, where it has one."
     )
     log_format: Annotated[Literal["plain", "json"], AnyCase] = Field(
         default="plain", description="`json` is one object a line. Logs go to standard error."
@@ -138,6 +189,13 @@ class ServerConfig(Settings):
             raise ValueError("needs --load on-demand, which brings a model back")
         return timeout_ns
 
+    @field_validator("poll_interval_ns")
+    @classmethod
+    def _loads_all(cls, interval_ns: int, info: ValidationInfo) -> int:
+        if interval_ns and info.data.get("load", "all") != "all":
+            raise ValueError("needs --load all, since it loads whatever it finds")
+        return interval_ns
+
     @field_validator("device", mode="wrap")
     @classmethod
     def _pool_within_budget(
@@ -154,6 +212,9 @@ class ServerConfig(Settings):
                 )
         return validate_beside(handler, device, problems)
 
+    def preloads(self, name: str) -> bool:
+        return self.load == "all" or name in self.preload or "*" in self.preload
+
     def budget_bytes(self, total_bytes: int, free_bytes: int) -> int:
         if self.memory_budget is None:
             return int(free_bytes * _DEFAULT_BUDGET_SHARE_OF_FREE)
@@ -161,10 +222,16 @@ class ServerConfig(Settings):
 
 
 def load_server_config(
-    path: Path | None, flags: Mapping[str, str | None], environ: Mapping[str, str]
+    path: Path | None,
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    defaults: Mapping[str, object] | None = None,
 ) -> ServerConfig:
-    """`flags` has every flag of the command by its name with underscores; None if not given."""
-    given: dict[str, tuple[str, str]] = {}  # by flag: its value, and where that was written
+    """`flags` has every flag of the command by its name with underscores; None if not given.
+
+    `defaults` has the command's own, for the keys that nothing else gives.
+    """
+    given: dict[str, tuple[object, str]] = {}  # by flag: its value, and where that was written
     for flag, value in flags.items():
         variable = f"TRTSERVE_{flag.upper()}"
         if value is not None:
@@ -172,7 +239,7 @@ def load_server_config(
         # Kubernetes sets TRTSERVE_PORT=tcp://... for a Service of that name.
         elif (value := environ.get(variable)) and not re.match(r"(tcp|udp|sctp)://", value):
             given[flag] = value, variable
-    config = read_settings(path, ServerConfig, _overriding(given))
+    config = read_settings(path, ServerConfig, _overriding(given, defaults or {}))
     if config.cache_dir.is_absolute():
         return config
     # Made absolute, so that what `check` prints means the same wherever it is saved.
@@ -181,7 +248,7 @@ def load_server_config(
 
 
 def _overriding(
-    given: Mapping[str, tuple[str, str]],
+    given: Mapping[str, tuple[object, str]], defaults: Mapping[str, object]
 ) -> Callable[[dict[str, Any]], dict[KeyPath, str]]:
     def override(data: dict[str, Any]) -> dict[KeyPath, str]:
         origins: dict[KeyPath, str] = {}
@@ -196,6 +263,12 @@ def _overriding(
             elif isinstance(section, dict):
                 data["device"] = section | own
                 origins |= {("device", key): origin for key in own}
+        for key, value in defaults.items():
+            if isinstance(value, dict):  # the one section that a command has defaults in
+                if isinstance(section := _device_section(data.get(key) or {}), dict):
+                    data[key] = value | section if section.get("device_id") is None else section
+            elif data.get(key) is None:
+                data[key] = value
         return origins
 
     return override

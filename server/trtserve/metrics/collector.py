@@ -1,6 +1,5 @@
 """Every metric, worked out at scrape time from the ledger and the models' counts."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -114,12 +113,11 @@ class ServerCollector(Collector):
         yield _counter("runs", "Runs that gave outputs.", _PROFILE, runs)
         ready = dict.fromkeys(stats, 0) | {labels: 1 for labels, _ in loaded}
         yield _gauge("model_ready", "1 if it is loaded.", _MODEL, ready)
-        depths: Counter[Labels] = Counter()
-        for labels, model in loaded:
-            depths[labels] += model.queue.depth
-        for entry in entries:
-            for request in entry.waiting:
-                depths[entry.name, request.version or max(entry.sources, key=int)] += 1
+        depths = {
+            (entry.name, version): depth
+            for entry in entries
+            for version, depth in entry.queue_depths().items()
+        }
         yield _gauge("queue_depth", "Requests waiting for a lane or a load.", _MODEL, depths)
 
         for name, field, text in (

@@ -2,18 +2,20 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import orjson
 
 from trtserve.errors import InvalidRequestError, TrtserveError, UnsupportedRequestError
 from trtserve.protocol import binary_data, json_data
 from trtserve.protocol.json_data import show
-from trtserve.tensors import DTYPES, MAX_ELEMENTS, Array, Shape
+from trtserve.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
+from trtserve.views import View
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
-MAX_RANK = 32
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -22,8 +24,6 @@ _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number, zero or more",
 }
-# Ignoring one of these would give an answer that wasn't asked for.
-_UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
 
 
 @dataclass(slots=True)
@@ -34,6 +34,26 @@ class InferRequest:
     all_binary: bool = False  # for the outputs, when none is listed
     explain: bool = False
     timeout_us: int = 0  # 0: none
+    priority: int = 0  # 1 is the most urgent; 0: the model's default
+    classes: dict[str, int] | None = None  # by output: how many of its largest values are wanted
+
+    def add_output(self, entry: Any) -> None:
+        name = _tensor_name(entry, "output", self.outputs)
+        try:
+            parameters = tensor_parameters(entry)
+            self.outputs[name] = _field(parameters, "binary_data", bool, False)
+            if count := _field(parameters, "classification", int, 0):
+                self.classes = self.classes or {}
+                self.classes[name] = count
+        except TrtserveError as error:
+            raise error.within(f"output {show(name)}") from None
+
+    def set_parameters(self, parameters: dict[str, Any]) -> None:
+        """Others are for a model's own code, which no model here has."""
+        self.all_binary = _field(parameters, "binary_data_output", bool, False)
+        self.explain = _field(parameters, "explain", bool, False)
+        self.timeout_us = _field(parameters, "timeout", int, 0)
+        self.priority = _field(parameters, "priority", int, 0)
 
 
 def decode_request(body: bytes, header_length: bytes | None) -> InferRequest:
@@ -49,12 +69,37 @@ def decode_request(body: bytes, header_length: bytes | None) -> InferRequest:
     request = InferRequest(_decode_inputs(_field(document, "inputs", list), binary), {})
     if len(document) > 1:
         request.id = _field(document, "id", str, "")
-        request.outputs = _decode_outputs(_field(document, "outputs", list, ()))
+        for entry in _field(document, "outputs", list, ()):
+            request.add_output(entry)
         if parameters := _field(document, "parameters", dict, {}):
-            request.all_binary = _field(parameters, "binary_data_output", bool, False)
-            request.explain = _field(parameters, "explain", bool, False)
-            request.timeout_us = _field(parameters, "timeout", int, 0)
+            request.set_parameters(parameters)
     return request
+
+
+def decode_raw(body: bytes, view: View) -> InferRequest:
+    """A body with no JSON: one row of a model's only input, whose length decides its shape."""
+    lead = f"{HEADER_LENGTH} is 0, and a raw request"
+    specs = [each.spec for each in view.inputs.values() if not each.spec.optional]
+    if len(specs) != 1:
+        raise InvalidRequestError(f"{lead} must only have 1 input, but the model has {len(specs)}")
+    (spec,) = specs
+    shape = [1, *spec.wire_shape[1:]] if view.max_batch_size else spec.wire_shape
+    lead += f" can't fill input '{spec.name}', {spec.datatype} {shape}"
+    if shape.count(-1) > 1:
+        raise InvalidRequestError(f"{lead}, which has more than one variable-sized dimension")
+    fixed_count = abs(math.prod(shape))
+    if spec.datatype == "BYTES":
+        if fixed_count != 1:
+            raise InvalidRequestError(f"{lead}: its body is one element")
+        array = np.array([body], dtype=object)
+    else:
+        step_bytes = fixed_count * DTYPES[spec.datatype].itemsize
+        if not step_bytes or (len(body) % step_bytes if -1 in shape else len(body) != step_bytes):
+            raise InvalidRequestError(f"{lead}, with {len(body)} bytes: input byte size mismatch")
+        array = binary_data.decode(
+            memoryview(body), spec.datatype, len(body) // step_bytes * fixed_count
+        )
+    return InferRequest({spec.name: array.reshape(shape)}, {}, all_binary=True)
 
 
 def _json_length(header: bytes, body_bytes: int) -> int:
@@ -62,10 +107,6 @@ def _json_length(header: bytes, body_bytes: int) -> int:
         raise InvalidRequestError(
             f"{HEADER_LENGTH} is {show(header.decode('latin-1'))}, expected a number up to the "
             f"body's length of {body_bytes} bytes"
-        )
-    if int(header) == 0:
-        raise UnsupportedRequestError(
-            f"{HEADER_LENGTH} is 0, and raw binary requests aren't supported. Send the JSON header"
         )
     return int(header)
 
@@ -110,18 +151,21 @@ def _field(parent: dict[str, Any], key: str, expected: type, default: object = N
 def _tensor_name(entry: object, role: str, earlier: dict[str, Any]) -> str:
     if type(entry) is not dict or type(name := entry.get("name")) is not str:
         raise InvalidRequestError(f"an {role} is {show(entry)}, expected an object with a 'name'")
-    if name in earlier:
-        raise InvalidRequestError(f"{role} {show(name)} already exists in request")
+    require_new(name, role, earlier)
     return name
 
 
-def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
+def require_new(name: str, role: str, earlier: dict[str, Any]) -> None:
+    if name in earlier:
+        raise InvalidRequestError(f"{role} {show(name)} already exists in request")
+
+
+def tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
     if "parameters" not in entry:
         return {}
     parameters: dict[str, Any] = _field(entry, "parameters", dict, {})
-    for key in _UNSUPPORTED_PARAMETERS:
-        if parameters.get(key):
-            raise UnsupportedRequestError(f"the parameter '{key}' isn't supported")
+    if "shared_memory_region" in parameters:
+        raise UnsupportedRequestError.of("shared memory")
     return parameters
 
 
@@ -145,13 +189,9 @@ def _decode_inputs(entries: list[Any], binary: memoryview | None) -> dict[str, A
 def _decode_input(
     entry: dict[str, Any], binary: memoryview | None, offset: int
 ) -> tuple[Array, int]:
-    datatype = _field(entry, "datatype", str)
-    if datatype not in DTYPES:
-        raise InvalidRequestError(
-            f"datatype is {show(datatype)}, expected one of {', '.join(DTYPES)}"
-        )
-    shape = _shape(_field(entry, "shape", list))
-    data, parameters = entry.get("data"), _tensor_parameters(entry)
+    datatype = checked_datatype(_field(entry, "datatype", str))
+    shape = checked_shape(_field(entry, "shape", list))
+    data, parameters = entry.get("data"), tensor_parameters(entry)
 
     if parameters.get("binary_data_size") is None:
         if data is None:
@@ -177,27 +217,22 @@ def _decode_input(
     return array.reshape(shape), offset + size_bytes
 
 
-def _shape(sizes: list[Any]) -> Shape:
+def checked_datatype(name: str) -> str:
+    if name not in DTYPES:
+        raise InvalidRequestError(f"datatype is {show(name)}, expected one of {', '.join(DTYPES)}")
+    return name
+
+
+def checked_shape(sizes: Sequence[Any]) -> Shape:
     if len(sizes) > MAX_RANK:
         raise InvalidRequestError(f"shape has {len(sizes)} axes, expected at most {MAX_RANK}")
     span = 1  # an empty tensor has no data to contradict its other axes, so bound them here
     for size in sizes:
         if type(size) is not int or size < 0:
             raise InvalidRequestError(
-                f"shape is {show(sizes)}, expected whole numbers, zero or more"
+                f"shape is {show(list(sizes))}, expected whole numbers, zero or more"
             )
         span *= size or 1
     if span > MAX_ELEMENTS:
-        raise InvalidRequestError(f"shape is {show(sizes)}, which is larger than any tensor")
+        raise InvalidRequestError(f"shape is {show(list(sizes))}, which is larger than any tensor")
     return tuple(sizes)
-
-
-def _decode_outputs(entries: list[Any]) -> dict[str, bool]:
-    outputs: dict[str, bool] = {}
-    for entry in entries:
-        name = _tensor_name(entry, "output", outputs)
-        try:
-            outputs[name] = _field(_tensor_parameters(entry), "binary_data", bool, False)
-        except TrtserveError as error:
-            raise error.within(f"output {show(name)}") from None
-    return outputs

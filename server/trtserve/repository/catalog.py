@@ -3,13 +3,20 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
+from trtserve.repository.folders import read_triton_config
 from trtserve.repository.sources import UNKNOWN_MODEL, ModelSource, Overlay, Place, find, read
 
+if TYPE_CHECKING:
+    from trtserve.config.triton.translation import TritonConfig
+
 logger = logging.getLogger(__name__)
+
+Found = dict[str, list[ModelSource] | ConfigError]  # by name: a model's versions, or its fault
 
 
 class Catalog:
@@ -19,7 +26,7 @@ class Catalog:
         self, sources: Sequence[str], config: ServerConfig, config_path: Path | None
     ) -> None:
         base = config_path.parent if config_path else Path()
-        self._config_path = config_path
+        self._config, self._config_path = config, config_path
         self._sources = [(each, Path()) for each in sources]
         self._sources += [(each, base) for each in config.sources]
         self._overlays = {
@@ -28,25 +35,41 @@ class Catalog:
         }
 
     def read_all(self) -> list[ModelSource]:
-        """Each model's versions together, in numeric order. The first fault is raised."""
-        places = self._places(is_strict=True)
-        return [source for name in places for source in self._read(name, places)]
+        """The first fault is raised."""
+        models = self.read_each()
+        for found in models.values():
+            if isinstance(found, ConfigError):
+                raise found
+        return sources_of(models)
+
+    def read_each(self, *, is_quiet: bool = False) -> Found:
+        """It raises only if a source can't be read."""
+        places = self._places(is_strict=True, is_quiet=is_quiet)
+        models: Found = {}
+        for name in places:
+            try:
+                models[name] = self._read(name, places)
+            except ConfigError as error:
+                models[name] = error.with_traceback(None)
+        return models
 
     def names(self) -> list[str]:
         return list(self._places(is_strict=False))
 
-    def read(self, name: str) -> list[ModelSource]:
-        """One model, whatever state the others are in."""
+    def read(self, name: str, triton_json: str | None = None) -> list[ModelSource]:
+        """One model, whatever state the others are in. The JSON replaces its config.pbtxt."""
         places = self._places(is_strict=False)
         if name not in places:
             raise ConfigError(f"no source holds a model '{name}' any more")
-        return self._read(name, places)
+        return self._read(name, places, triton_json)
 
-    def _places(self, *, is_strict: bool) -> dict[str, list[Place]]:
+    def _places(self, *, is_strict: bool, is_quiet: bool = False) -> dict[str, list[Place]]:
         places: dict[str, list[Place]] = {}
         for source, base in self._sources:
             try:
-                found = find(source, base, logger.warning if is_strict else logger.debug)
+                found = find(
+                    source, base, logger.warning if is_strict and not is_quiet else logger.debug
+                )
             except ConfigError:
                 if is_strict:
                     raise
@@ -55,7 +78,9 @@ class Catalog:
                 places.setdefault(place.name, []).append(place)
         return places | {name: [] for name in self._overlays if name not in places}
 
-    def _read(self, name: str, places: dict[str, list[Place]]) -> list[ModelSource]:
+    def _read(
+        self, name: str, places: dict[str, list[Place]], triton_json: str | None = None
+    ) -> list[ModelSource]:
         found, overlay = places[name], self._overlays.get(name)
         if len(found) > 1:
             raise ConfigError(
@@ -69,4 +94,23 @@ class Catalog:
             )
         if not name.isprintable() or "/" in name or name.strip() in ("", ".", "..", UNKNOWN_MODEL):
             raise ConfigError(f"{name!r} can't be a model's name in a URL. Use NAME=SOURCE")
-        return read(name, found[0] if found else None, overlay, self._config_path)
+        place, triton = found[0] if found else None, None
+        if triton_json is not None:
+            triton = _from_caller(triton_json)
+        elif place and place.folder:
+            variant, completes = self._config.triton_config_name, self._config.triton_auto_complete
+            triton = read_triton_config(place.folder, variant, completes=completes)
+        return read(name, place, overlay, self._config_path, triton)
+
+
+def sources_of(models: Found) -> list[ModelSource]:
+    """Each model's versions together, in numeric order, without those that have a fault."""
+    return [source for found in models.values() if isinstance(found, list) for source in found]
+
+
+def _from_caller(triton_json: str) -> "TritonConfig":
+    from trtserve.config.triton.message import parse_json
+    from trtserve.config.triton.translation import translate
+
+    origin = "the load's config"
+    return translate(parse_json(triton_json, origin), origin, is_trusted=False)

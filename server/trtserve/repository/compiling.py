@@ -10,8 +10,8 @@ from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.bounds import suggest_profiles
 from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
-from trtserve.runtime.settling import as_served
-from trtserve.tensors import Signature
+from trtserve.runtime.settling import as_served, open_max_rows
+from trtserve.views import View
 
 
 def compile_source(
@@ -28,19 +28,17 @@ def compile_source(
         raise _with_advice(error, source, file, runtime.server) from None
 
 
-def read_signature(
-    source: ModelSource, compiler: Compiler, config: ServerConfig
-) -> Signature | None:
+def read_view(source: ModelSource, compiler: Compiler, config: ServerConfig) -> View | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
     file = _inspect(source, compiler)
     with source.locating_faults():
-        return None if file.is_prebuilt else as_served(file, source.config, config).signature
+        return None if file.is_prebuilt else as_served(file, source.config, config).view
 
 
 def _with_advice(
     error: NeedsRangesError, source: ModelSource, file: ModelFile, config: ServerConfig
 ) -> NeedsRangesError:
-    served, rows = as_served(file, source.config, config), config.device.batch_size
+    served, rows = as_served(file, source.config, config), open_max_rows(source.config, config)
     settings: dict[str, object] = {
         "profiles": suggest_profiles(
             served.signature, source.config, served.profiles, rows, error.shape_tensors
@@ -59,5 +57,5 @@ def _with_advice(
 def _inspect(source: ModelSource, compiler: Compiler) -> ModelFile:
     location = source.location
     path = location.fetch() if isinstance(location, HubFile) else location
-    check_file_type(compiler.capabilities, path)
-    return compiler.inspect(path)
+    check_file_type(compiler.capabilities, path, source.suffix_of(path))
+    return compiler.inspect(path, source.suffix_of(path))

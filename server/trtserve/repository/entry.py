@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 
@@ -49,6 +50,7 @@ class Entry:
         self.stats: dict[str, ModelStats] = {}  # of former versions too
         self.state: State | None = None  # None: it has never been loaded
         self.reason = ""
+        self.ignored: list[str] = []  # the fields of its Triton config that the log has named
         self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
         self.is_swapping = False
         self.is_unloading = False
@@ -80,6 +82,13 @@ class Entry:
     def waiting(self) -> list[Request]:
         with self._lock:
             return list(self._waiting)
+
+    def queue_depths(self) -> Counter[str]:
+        """By version: the requests that wait for a lane or a load."""
+        depths = Counter(each.version or max(self.sources, key=int) for each in self.waiting)
+        for model in self.models:
+            depths[model.version] += model.queue.depth
+        return depths
 
     def set_sources(self, sources: Sequence[ModelSource]) -> None:
         self.add_stats(sources)
@@ -156,6 +165,13 @@ class Entry:
             return request.model is not None and request.model.device.withdraw(
                 request.model, request
             )
+
+    def delay(self, request: Request) -> None:
+        with self._lock:
+            if request.model is None:
+                request.is_delayed = True
+            else:
+                request.model.device.delay(request.model, request)
 
     def publish(self, copies: Copies, sources: Sequence[ModelSource]) -> None:
         """The waiting requests go straight to the queues, so no eviction can come between."""

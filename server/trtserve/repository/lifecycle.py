@@ -130,6 +130,12 @@ class Lifecycle:
         if not entry.copies:
             entry.state, entry.reason = State.LOADING, "it is still loading"
         entry.add_stats(sources)
+        if (triton := sources[0].triton) and triton.ignored != entry.ignored:
+            if triton.ignored:
+                logger.info(
+                    "%s: these have no effect here: %s", triton.origin, ", ".join(triton.ignored)
+                )
+            entry.ignored = triton.ignored
         try:
             devices, count = devices_for(sources[0], self._devices)
             self._bring_up(entry, sources, devices, count, is_demanded=is_demanded)
@@ -138,9 +144,10 @@ class Lifecycle:
         except Exception:
             logger.exception("model '%s': its load failed", entry.name)
             raise TrtserveError("an unexpected error; the server's log has the cause") from None
-        logger.info(
-            "loaded model '%s' in %.0f ms", entry.name, (time.monotonic() - started_s) * 1e3
-        )
+        load_s = time.monotonic() - started_s
+        for each in sources:
+            entry.stats[each.version].load_s = load_s
+        logger.info("loaded model '%s' in %.0f ms", entry.name, load_s * 1e3)
 
     def _bring_up(
         self,

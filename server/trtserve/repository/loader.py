@@ -20,7 +20,9 @@ from trtserve.runtime.first_run import FirstRunCheck
 from trtserve.runtime.load import LoadedEngine, load_engine, measure
 from trtserve.runtime.measured import Measured, measured_path, read_measured, write_measured
 from trtserve.runtime.samples import read_samples
+from trtserve.runtime.settling import open_max_rows
 from trtserve.runtime.warm_up import warm_up
+from trtserve.runtime.warmup_requests import run_warmup
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.footprint import Footprint, work_out_footprint
 from trtserve.scheduling.model import Model
@@ -146,9 +148,15 @@ class Loader:
             elif warms_up and not recipe.config.options.fake_next_exec:
                 with loaded.trials(self._ledger, self._room.reserve) as trials:
                     warm_up(recipe, loaded.needs, read_samples(recipe), trials)
-            if warms_up or not prepared.has_logged_findings:
+            if warms_up or not prepared.has_been_loaded:
+                if recipe.config.warmup:
+                    with (
+                        source.locating_faults(),
+                        loaded.trials(self._ledger, self._room.reserve) as trials,
+                    ):
+                        run_warmup(source.name, recipe, trials)
                 _log_findings(prepared, measured)
-                prepared.has_logged_findings = True
+                prepared.has_been_loaded = True
             footprint = self.footprint(measured, recipe)
             self._make_room(footprint, with_weights=False)
             model = Model(
@@ -158,7 +166,7 @@ class Loader:
                 loaded,
                 measured.batching,
                 footprint,
-                self._config.device.batch_size,
+                open_max_rows(recipe.config, self._config),
                 stats,
             )
             undo.pop_all()

@@ -23,7 +23,7 @@ class Prepared:
     first_run: FirstRunCheck
     measured_path: Path
     measured: Measured | None
-    has_logged_findings: bool = False
+    has_been_loaded: bool = False
 
     @property
     def check(self) -> Check | None:

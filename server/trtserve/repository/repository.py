@@ -3,28 +3,35 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import groupby
 
 from trtserve.backends.contract import Backend
 from trtserve.config.server import ServerConfig
-from trtserve.errors import NotFoundError, QueueTimeoutError, TrtserveError
+from trtserve.errors import (
+    ConfigError,
+    DeviceLostError,
+    NotFoundError,
+    QueueTimeoutError,
+    TrtserveError,
+)
 from trtserve.protocol.json_data import show
-from trtserve.repository.catalog import Catalog
-from trtserve.repository.compiling import read_signature
+from trtserve.repository.catalog import Catalog, Found
+from trtserve.repository.compiling import read_view
 from trtserve.repository.entry import Entry
 from trtserve.repository.lifecycle import Lifecycle
 from trtserve.repository.placement import compilers_for
+from trtserve.repository.polling import Poller
 from trtserve.repository.sources import ModelSource
-from trtserve.repository.worker import Worker
+from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
 from trtserve.scheduling.queue import Request
 from trtserve.scheduling.replies import reply
 from trtserve.scheduling.stats import ModelStats
-from trtserve.tensors import Array, Signature
+from trtserve.tensors import Array
+from trtserve.views import View
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +47,7 @@ class Repository:
 
     def __init__(
         self,
-        sources: Sequence[ModelSource],
+        models: Found,
         config: ServerConfig,
         devices: Sequence[Device],
         catalog: Catalog | None = None,
@@ -49,20 +56,40 @@ class Repository:
         self.devices = devices
         self.entries: dict[str, Entry] = {}
         self.unknown_stats = ModelStats()  # requests for names and versions that aren't here
-        self.is_ready = config.load != "all"
         self.config = config
+        self.is_stopping = False  # any thread may set it
         self._catalog = catalog
-        for name, versions in groupby(sources, key=lambda source: source.name):
-            self.entries[name] = self._new_entry(name)
-            self.entries[name].set_sources(list(versions))
+        self._starting = {name: found for name, found in models.items() if config.preloads(name)}
+        self._has_started = config.load != "all" and not config.preload
+        self._failed_at_start: frozenset[str] = frozenset()
         self._cache = BuildCache(config.cache_dir)
         self._lifecycle = Lifecycle(config, devices, self._cache, lambda: self.entries.values())
-        timeouts_ns = config.idle_timeout_ns, config.device.pool_idle_timeout_ns
-        idle_ns, (least_s, most_s) = min(filter(None, timeouts_ns), default=0), _IDLE_CHECK_LIMITS_S
-        period_s = min(max(idle_ns / 1e9 / _IDLE_CHECKS_PER_TIMEOUT, least_s), most_s)
-        self._worker = Worker(self._give_back_idle, period_s if idle_ns else None)
+        for name, found in models.items():
+            entry = self.entries[name] = self._new_entry(name)
+            if name in self._starting:
+                entry.reason = "it is still loading"
+            if not isinstance(found, ConfigError):
+                entry.set_sources(found)
+            elif name not in self._starting:
+                logger.warning("model '%s' can't be loaded: %s", name, found)
+                self._lifecycle.record_failure(entry, found)
+        self._poller = None
+        if catalog and config.poll_interval_ns:
+            self._poller = Poller(catalog, self._load_found, self._unload)
+        self._worker = Worker(self._chores())
         for device in devices:
             device.take_refused = self._take_refused
+
+    @property
+    def why_not_ready(self) -> str | None:
+        """No load after start-up changes it, except one that mends a model that had failed."""
+        if self.is_stopping:
+            return "it is stopping"
+        if not self._has_started:
+            return "models are loading"
+        if self.config.strict_readiness and (failed := self._failed_at_start):
+            return f"model '{min(failed)}' failed to load"
+        return None
 
     @property
     def is_loading(self) -> bool:
@@ -72,6 +99,13 @@ class Repository:
         if (entry := self.entries.get(name)) is None:
             raise NotFoundError(f"Request for unknown model: {show(name)} is not found")
         return entry
+
+    def find_available(self, name: str, version: str | None) -> tuple[Entry, ModelSource]:
+        """A model that loads on demand is: clients ask about it before their first request."""
+        entry = self.find(name)
+        source = entry.source(version)
+        entry.require_available(version)
+        return entry, source
 
     def names(self) -> list[str]:
         """With those that have appeared in the sources since the start. It reads the disk."""
@@ -84,48 +118,58 @@ class Repository:
         version: str | None = None,
         outputs: Collection[str] = (),
         timeout_ns: int = 0,
+        priority: int = 0,
     ) -> Request:
         """Queues a request from the event loop, or refuses it at once.
 
-        The shorter of `timeout_ns` and the model's bounds its wait, for a load too; 0 is none.
+        `timeout_ns` and the model's own both bound its wait, for a load too; 0 is none.
         """
-        loop = asyncio.get_running_loop()
-        own_timeout_ns = entry.source(version).config.queue.timeout_ns
-        request = Request(inputs, time.monotonic_ns(), loop.create_future(), version, outputs)
+        loop, queue = asyncio.get_running_loop(), entry.source(version).config.queue
+        level = queue.level_of(priority)
+        request = Request(
+            inputs, time.monotonic_ns(), loop.create_future(), version, outputs, level
+        )
         if entry.submit(request):
             self._serve_waiting(entry)
-        if timeout_ns or own_timeout_ns:
-            timeout_ns = min(filter(None, (timeout_ns, own_timeout_ns, MAX_WAIT_NS)))
-            timer = loop.call_later(timeout_ns / 1e9, _expire, entry, request, timeout_ns)
-            request.reply.add_done_callback(lambda _: timer.cancel())
+        policy = queue.policy(level)
+        if timeout_ns:
+            _set_timer(request, timeout_ns, partial(_expire, entry, request, timeout_ns))
+        if policy.timeout_ns and policy.on_timeout == "delay":
+            _set_timer(request, policy.timeout_ns, partial(entry.delay, request))
+        elif policy.timeout_ns:
+            _set_timer(
+                request, policy.timeout_ns, partial(_expire, entry, request, policy.timeout_ns)
+            )
         return request
 
     def backend_for(self, source: ModelSource) -> Backend:
         """The first of those that could serve it."""
         return compilers_for(source, [device.backend for device in self.devices])[0]
 
-    async def signature(self, entry: Entry, source: ModelSource) -> Signature:
+    async def view(self, entry: Entry, source: ModelSource) -> View:
         """Of a model that needn't be loaded."""
+        if model := entry.loaded(source.version):
+            return model.view
         if prepared := entry.any_prepared(source.version):
-            return prepared.compiled.recipe.signature
-        if signature := await asyncio.to_thread(
-            read_signature, source, self.backend_for(source), self.config
+            return prepared.compiled.recipe.view
+        if view := await asyncio.to_thread(
+            read_view, source, self.backend_for(source), self.config
         ):
-            return signature
+            return view
         task = self._worker.submit(partial(self._lifecycle.prepare, entry, source))
-        return (await asyncio.wrap_future(task)).compiled.recipe.signature
+        return (await asyncio.wrap_future(task)).compiled.recipe.view
 
     def start(self) -> Future[None]:
-        """With `--load all`, each model serves as soon as it has loaded, and a failure ends it."""
-        return self._worker.submit(self._load_all)
+        """Each model that loads at start-up serves as soon as it has."""
+        return self._worker.submit(self._start)
 
-    def load(self, name: str) -> Future[None]:
+    def load(self, name: str, triton_json: str | None = None) -> Future[None]:
         """Reads its folder again, and loads or swaps it."""
-        return self._worker.submit(partial(self._load, name))
+        return self._worker.submit(partial(self._load, name, triton_json))
 
     def unload(self, name: str) -> Future[None]:
         """Done when its accepted work has ended and its memory is back."""
-        return self._worker.submit(lambda: self._lifecycle.unload(self._known(name)))
+        return self._worker.submit(lambda: self._unload(self._known(name)))
 
     def close(self) -> None:
         """Before the devices, whose lanes finish the accepted work."""
@@ -136,18 +180,35 @@ class Repository:
         self._cache.close()
 
     def _new_entry(self, name: str) -> Entry:
-        entry = Entry(name, loads_on_demand=self.config.load == "on-demand")
-        entry.reason = "it is still loading" if not self.is_ready else ""
-        return entry
+        return Entry(name, loads_on_demand=self.config.load == "on-demand")
 
-    def _load_all(self) -> None:
-        for name, entry in self.entries.items() if self.config.load == "all" else ():
+    def _start(self) -> None:
+        for name, found in self._starting.items():
+            if self._poller:
+                self._poller.note(name, found)
             try:
-                self._lifecycle.load(entry, list(entry.sources.values()))
+                self._load_found(name, found, is_fatal=self.config.exit_on_error is not False)
             except TrtserveError as error:
-                self._lifecycle.record_failure(entry, error)
-                raise error.within(f"model '{name}'") from None
-        self.is_ready = True
+                if self.config.exit_on_error is not False or isinstance(error, DeviceLostError):
+                    raise error.within(f"model '{name}'") from None
+                self._failed_at_start |= {name}
+        self._starting, self._has_started = {}, True
+
+    def _chores(self) -> list[Chore]:
+        chores, config = [], self.config
+        if idle_ns := min(
+            filter(None, (config.idle_timeout_ns, config.device.pool_idle_timeout_ns)), default=0
+        ):
+            least_s, most_s = _IDLE_CHECK_LIMITS_S
+            period_s = min(max(idle_ns / 1e9 / _IDLE_CHECKS_PER_TIMEOUT, least_s), most_s)
+            chores.append(Chore(self._give_back_idle, period_s))
+        if self._poller:
+            chores.append(Chore(self._poll, min(config.poll_interval_ns, MAX_WAIT_NS) / 1e9))
+        return chores
+
+    def _poll(self) -> None:
+        if self._poller and self._has_started:
+            self._poller.poll(self.entries)
 
     def _give_back_idle(self) -> None:
         if idle_ns := self.config.idle_timeout_ns:
@@ -161,15 +222,34 @@ class Repository:
             self.entries = self.entries | {name: self._new_entry(name)}
         return self.find(name)
 
-    def _load(self, name: str) -> None:
-        entry = self._known(name)
+    def _load(self, name: str, triton_json: str | None) -> None:
+        found: list[ModelSource] | ConfigError = list(self._known(name).sources.values())
         try:
-            sources = self._catalog.read(name) if self._catalog else list(entry.sources.values())
-            self._lifecycle.load(entry, sources)
+            found = self._catalog.read(name, triton_json) if self._catalog else found
+        except ConfigError as error:
+            found = error
+        self._load_found(name, found)
+
+    def _load_found(
+        self, name: str, found: list[ModelSource] | ConfigError, *, is_fatal: bool = False
+    ) -> None:
+        """A fatal failure is logged by whoever ends the server."""
+        if name not in self.entries:
+            self.entries = self.entries | {name: self._new_entry(name)}
+        try:
+            if isinstance(found, ConfigError):
+                raise found
+            self._lifecycle.load(self.entries[name], found)
         except TrtserveError as error:
-            logger.error("model '%s' failed to load: %s", name, error)
-            self._lifecycle.record_failure(entry, error)
+            if not is_fatal:
+                logger.error("model '%s' failed to load: %s", name, error)
+            self._lifecycle.record_failure(self.entries[name], error)
             raise
+        self._failed_at_start -= {name}
+
+    def _unload(self, entry: Entry) -> None:
+        self._lifecycle.unload(entry)
+        self._failed_at_start -= {entry.name}
 
     def _serve_waiting(self, entry: Entry) -> None:
         self._worker.submit(partial(self._lifecycle.serve_waiting, entry)).add_done_callback(
@@ -179,7 +259,7 @@ class Repository:
     def _take_refused(self, request: Request) -> bool:
         """On a lane's thread. An eviction, or the end of a swap, may yet make room for it."""
         assert request.model is not None
-        may_get_room = self.config.load == "on-demand" or (self.is_loading and self.is_ready)
+        may_get_room = self.config.load == "on-demand" or (self.is_loading and self._has_started)
         # It names no bytes if it is too large for the pool, which no eviction mends.
         if not (
             may_get_room and 0 < request.needed_bytes <= request.model.device.budget.limit_bytes
@@ -189,6 +269,11 @@ class Repository:
         if entry.take_back(request):
             self._serve_waiting(entry)
         return True
+
+
+def _set_timer(request: Request, timeout_ns: int, action: Callable[[], None]) -> None:
+    timer = request.reply.get_loop().call_later(min(timeout_ns, MAX_WAIT_NS) / 1e9, action)
+    request.reply.add_done_callback(lambda _: timer.cancel())
 
 
 def _expire(entry: Entry, request: Request, timeout_ns: int) -> None:

@@ -3,20 +3,24 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+
+class Chore(NamedTuple):
+    task: Callable[[], None]
+    period_s: float  # from the end of one to the start of the next
 
 
 class Worker:
     """A daemon, unlike an executor's thread: a build must not keep the process from ending."""
 
-    def __init__(self, chore: Callable[[], None], chore_period_s: float | None) -> None:
+    def __init__(self, chores: Sequence[Chore]) -> None:
         self._is_working = False
-        self._chore = chore
-        self._chore_period_s = chore_period_s
+        self._chores = chores
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._tasks = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="loader", daemon=True)
@@ -39,14 +43,16 @@ class Worker:
         self._thread.join()
 
     def _run(self) -> None:
-        period_s = self._chore_period_s
-        due_s = time.monotonic()
+        due_s = {chore: time.monotonic() + chore.period_s for chore in self._chores}
         while True:
-            if period_s and time.monotonic() >= due_s:
-                self._chore()
-                due_s = time.monotonic() + period_s
+            for chore in self._chores:
+                if time.monotonic() >= due_s[chore]:
+                    self._is_working = True  # a poll may load
+                    chore.task()
+                    self._is_working, due_s[chore] = False, time.monotonic() + chore.period_s
+            wait_s = max(min(due_s.values()) - time.monotonic(), 0) if due_s else None
             try:
-                work = self._tasks.get(timeout=period_s and max(due_s - time.monotonic(), 0))
+                work = self._tasks.get(timeout=wait_s)
             except queue.Empty:
                 continue
             if work is None:

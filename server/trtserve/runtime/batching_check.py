@@ -56,6 +56,10 @@ def check_batching(
     """
     if (setting := model.config.batching.enabled) is False:
         return Batching(False, "batching.enabled is false")
+    if (most_rows := model.config.max_batch_size) in (0, 1):
+        return Batching(False, f"max_batch_size is {most_rows}")
+    if isinstance(most_rows, int):
+        open_max_rows = min(open_max_rows, most_rows)
     signature, profiles = model.signature, model.profiles
     if reason := missing_batch_axis(signature):
         return Batching(False, reason)

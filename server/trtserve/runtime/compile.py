@@ -29,7 +29,8 @@ from trtserve.runtime.cache import BuildCache, content_key
 from trtserve.runtime.derived import Derivation
 from trtserve.runtime.materializers import MATERIALIZERS
 from trtserve.runtime.samples import read_samples
-from trtserve.runtime.settling import as_served, require_options, with_defaults
+from trtserve.runtime.settling import as_served, open_max_rows, require_options, with_defaults
+from trtserve.runtime.warmup_requests import check_warmup
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +91,9 @@ class Runtime:
     ) -> CompiledModel:
         """`rejected` has the precisions that `adaptive` has seen fail on the device."""
         require_options(self.compiler.capabilities, file, config, self.server)
+        is_built_for_gpu = self.compiler.capabilities.device_kind == "cuda" and not file.is_prebuilt
+        if is_built_for_gpu and config.gpu_precision and not config.precision:
+            config = config.model_copy(update={"precision": config.gpu_precision})
         build_count = self.cache.build_count
         try:
             if file.is_prebuilt:
@@ -101,7 +105,7 @@ class Runtime:
                 f"{file.path}: needs {error.filename}, which can't be read: {error.strerror}. "
                 "Keep a model's external weights beside it"
             ) from None
-        paths = (*file.paths, *filter(None, [config.samples]))
+        paths = (*file.paths, *config.data_paths)
         return replace(
             compiled, source_paths=paths, was_cached=build_count == self.cache.build_count
         )
@@ -111,6 +115,7 @@ class Runtime:
         compiled = self._build(Recipe(file, with_defaults(file, config, self.server)))
         recipe = as_served(file, config, self.server, compiled.description)
         read_samples(recipe, warns=True)
+        check_warmup(recipe)
         return replace(compiled, recipe=recipe)
 
     def _build_source(
@@ -119,11 +124,12 @@ class Runtime:
         capabilities, recipe = self.compiler.capabilities, as_served(file, config, self.server)
         _require_datatypes(capabilities, recipe)
         if capabilities.needs_ranges:
-            rows = self.server.device.batch_size
+            rows = open_max_rows(config, self.server)
             recipe = replace(
                 recipe, profiles=bound_profiles(recipe.signature, recipe.profiles, rows)
             )
         config, samples = recipe.config, read_samples(recipe, warns=True)
+        check_warmup(recipe)
         materializer = MATERIALIZERS.get(config.precision or "")
         needs_samples = materializer.needs_samples if materializer else config.precision != "native"
         if needs_samples and not samples:
@@ -187,8 +193,8 @@ class Runtime:
         return CompiledModel(recipe, folder, Description.read(folder))
 
 
-def check_file_type(capabilities: Capabilities, path: Path) -> None:
-    if path.suffix.lower() not in capabilities.file_suffixes:
+def check_file_type(capabilities: Capabilities, path: Path, suffix: str) -> None:
+    if suffix not in capabilities.file_suffixes:
         raise UnsupportedModelError(
             f"{path}: the {capabilities.name} backend can't load this kind of file. Serve the "
             f"model as {' or '.join(sorted(capabilities.file_suffixes))}, or choose another "

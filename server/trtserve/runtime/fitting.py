@@ -11,6 +11,7 @@ from trtserve.profiles import Profile
 from trtserve.protocol.json_data import show
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.tensors import DATATYPES, Array, InputShapes, Shape, Signature, TensorSpec, describe
+from trtserve.views import TensorView, View
 
 # Traffic repeats its shapes, so each verdict is worked out once.
 _MAX_CACHED_SHAPES = 4096
@@ -33,12 +34,16 @@ class Fitter:
         profiles: Sequence[Profile],
         profile_bytes: Sequence[int],
         open_max_rows: int,
+        view: View | None = None,
     ) -> None:
+        """With a view, it is given tensors as clients send them. A Fit has the model's shapes."""
         self._signature = signature
         self._inputs = {spec.name: spec for spec in signature.inputs}
-        self._shape_inputs = [spec for spec in signature.inputs if spec.is_shape]
-        self._outputs = dict.fromkeys(spec.name for spec in signature.outputs)
-        self._has_batch_axis = missing_batch_axis(signature) is None
+        self._sent = view.inputs if view else {x.name: TensorView(x) for x in signature.inputs}
+        self._shape_inputs = [each.spec for each in self._sent.values() if each.spec.is_shape]
+        self._outputs = view.outputs if view else {}
+        self._limit_rows = view.max_batch_size if view and view.limits_rows else None
+        self._has_batch_axis = missing_batch_axis(signature) is None and self._limit_rows != 0
         self._profiles = profiles
         self._profile_bytes = profile_bytes
         self._open_max_rows = open_max_rows
@@ -69,17 +74,17 @@ class Fitter:
         )
 
     def _work_out_fit(self, *tensors: tuple[str, np.dtype[Any], Shape]) -> Fit:
-        for name, dtype, shape in tensors:
-            if name not in self._inputs:
-                raise _unexpected("input", name, list(self._inputs))
-            _check_tensor(self._inputs[name], DATATYPES[dtype], self._inputs[name].shape_of(shape))
-        given = {name: shape for name, _, shape in tensors}
-        for spec in self._signature.required_inputs:
-            if spec.name not in given:
+        given = {name: self._for_model(name, DATATYPES[dtype], x) for name, dtype, x in tensors}
+        for spec in (each.spec for each in self._sent.values()):
+            if spec.name not in given and not spec.optional:
                 raise InvalidRequestError(
                     f"input '{spec.name}' is missing, expected {spec.datatype} {spec.wire_shape}"
                 )
         shapes = tuple((name, given[name]) for name in self._inputs if name in given)
+        if self._limit_rows:
+            _check_rows(
+                [each for each in shapes if self._sent[each[0]].is_listed], self._limit_rows
+            )
         if self.choose_profile(shapes) is None:
             raise self._outside_profiles(shapes)
 
@@ -93,9 +98,18 @@ class Fitter:
                 return Fit(shapes, rows, key if max_rows else shapes, max_rows)
         return Fit(shapes, 1, shapes, 0)
 
+    def _for_model(self, name: str, datatype: str, sizes: Shape) -> Shape:
+        if (tensor := self._sent.get(name)) is None:
+            raise _unexpected("input", name, list(self._sent))
+        if not tensor.spec.is_shape:  # which has been checked
+            _check_tensor(tensor.spec, datatype, sizes)
+            _check_tensor(self._inputs[name], datatype, sizes := tensor.shape_for_model(sizes))
+        return sizes
+
     def _max_rows(self, shapes: InputShapes) -> int:
         names = [name for name, _ in shapes]
         most = [each.row_range(names, self._open_max_rows).stop - 1 for each in self._profiles]
+        most = [min(rows, self._limit_rows or rows) for rows in most]
         pairs = zip(self._profiles, most, strict=True)
         return max(
             (rows for each, rows in pairs if each.admits(with_rows(shapes, rows))), default=0
@@ -123,6 +137,18 @@ def _check_tensor(spec: TensorSpec, datatype: str, shape: Shape) -> None:
         raise InvalidRequestError(
             f"unexpected shape for input '{spec.name}': got {list(shape)}, "
             f"expected {spec.wire_shape}"
+        )
+
+
+def _check_rows(shapes: Sequence[tuple[str, Shape]], limit_rows: int) -> None:
+    rows = {shape[0] for _, shape in shapes if shape}
+    if len(rows) > 1:
+        raise InvalidRequestError(
+            f"batch size does not match other inputs: got {describe(tuple(shapes))}"
+        )
+    if max(rows, default=0) > limit_rows:
+        raise InvalidRequestError(
+            f"inference request batch-size must be <= {limit_rows}, and is {max(rows)}"
         )
 
 

@@ -55,6 +55,8 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
         compiled.check and compiled.check.cases.parent.name,
         open_max_rows,
     ]
+    if recipe.config.max_batch_size is not None:  # only then, so that stored names stay valid
+        conditions.append(recipe.config.max_batch_size)
     samples = [recipe.config.samples] if recipe.config.samples else []
     digest = content_key(samples, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"

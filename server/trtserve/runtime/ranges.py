@@ -107,6 +107,20 @@ def adopt_profiles(
     return tuple(profiles.values())
 
 
+def prefer_profiles(
+    profiles: Sequence[Profile], config: ModelConfig, faults: list[Fault], *, is_plan: bool
+) -> tuple[Profile, ...]:
+    """An ONNX model may stand in for the plan that the config was written for."""
+    preferred = config.preferred_profiles
+    if is_plan and (last := max(preferred, default=0)) >= len(profiles):
+        text = f"the plan has no profile {last}. It has {len(profiles)}, numbered from 0"
+        faults.append((("preferred_profiles",), text))
+    return tuple(
+        replace(each, is_fallback=True) if preferred and index not in preferred else each
+        for index, each in enumerate(profiles)
+    )
+
+
 def fix_shapes(signature: Signature, profiles: Sequence[Profile]) -> tuple[Signature, Profile]:
     """For `const_shape`: every input gets the shape that is the one profile's `opt`."""
     key = ("options", "const_shape")

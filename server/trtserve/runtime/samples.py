@@ -47,7 +47,7 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     is_archive = content.startswith(b"PK") or path.suffix.lower() in (".npz", ".npy")
     for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
         try:
-            inputs = decode_request(given, None).inputs if isinstance(given, bytes) else given
+            inputs = _from_body(given, recipe) if isinstance(given, bytes) else given
             check(inputs)
         except InvalidRequestError as error:
             faults.append(f"{place}: {error}")
@@ -63,6 +63,14 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     if outside and warns:
         logger.warning("%d of the samples are left out. The first is %s", len(outside), outside[0])
     return samples
+
+
+def _from_body(body: bytes, recipe: Recipe) -> Tensors:
+    inputs = decode_request(body, None).inputs
+    for name, tensor in recipe.view.inputs.items():
+        if name in inputs and tensor.spec.admits(inputs[name].shape):
+            inputs[name] = inputs[name].reshape(tensor.shape_for_model(inputs[name].shape))
+    return inputs
 
 
 def _without_ranges(recipe: Recipe) -> Recipe:

@@ -12,7 +12,15 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.profiles import Strategy
 from trtserve.runtime.preprocess import with_preprocessing
-from trtserve.runtime.ranges import adopt_profiles, fix_shapes, name_axes, noting, resolve_profiles
+from trtserve.runtime.ranges import (
+    adopt_profiles,
+    fix_shapes,
+    name_axes,
+    noting,
+    prefer_profiles,
+    resolve_profiles,
+)
+from trtserve.runtime.viewing import Declarations
 
 logger = logging.getLogger(__name__)
 
@@ -63,23 +71,38 @@ def with_defaults(file: ModelFile, config: ModelConfig, server: ServerConfig) ->
 def as_served(
     file: ModelFile, own: ModelConfig, server: ServerConfig, plan: Description | None = None
 ) -> Recipe:
-    """With the signature that clients see, and the profiles. A prebuilt `plan` brings its own."""
+    """With its signature, profiles and view. A prebuilt `plan` brings the first two."""
     config, faults = with_defaults(file, own, server), _conflicts(own)
     options = config.options
     strategy = Strategy.USER_MANAGED if options.force_dynamic_alloc else server.strategy
     signature = plan.signature if plan else file.signature
+    declared = Declarations(signature, config, faults)
     signature = with_preprocessing(signature, options.fuse_preprocess, faults)
     signature = name_axes(signature, config, faults)
     if plan:
         profiles = adopt_profiles(plan.ranges, config, strategy, faults)
     else:
-        profiles = resolve_profiles(signature, config, strategy, faults)
-    if faults:
-        raise ConfigError.at(*faults)
-    if options.const_shape:
+        profiles = tuple(
+            map(declared.narrow, resolve_profiles(signature, config, strategy, faults))
+        )
+    profiles = prefer_profiles(profiles, config, faults, is_plan=bool(plan))
+    if options.const_shape and not faults:
         signature, profile = fix_shapes(signature, profiles)
         profiles = (profile,)
-    return Recipe(replace(file, signature=signature), config, profiles)
+    if faults:
+        raise ConfigError.at(*faults)
+    file = replace(file, signature=signature)
+    view = declared.view(file, profiles, server.device.batch_size)
+    if faults:
+        raise ConfigError.at(*faults)
+    config = config.model_copy(update={"max_batch_size": declared.max_batch_size})
+    return Recipe(file, config, profiles, view)
+
+
+def open_max_rows(config: ModelConfig, server: ServerConfig) -> int:
+    """The largest batch where a profile sets none."""
+    size = config.max_batch_size
+    return size if size and isinstance(size, int) else server.device.batch_size
 
 
 def _build_options(options: EngineOptions) -> list[str]:

@@ -95,6 +95,13 @@ class Device:
             self._progress.notify()
             return is_withdrawn
 
+    def delay(self, model: Model, request: Request) -> None:
+        with self._lock:
+            is_waiting = self.dispatcher.withdraw(model, request)
+            request.is_delayed = True
+            if is_waiting:
+                self.dispatcher.submit(model, request, is_accepted=True)
+
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Lets the calling thread load models beside the traffic. One thread at a time."""
@@ -244,10 +251,14 @@ class Device:
         shares = split_outputs(batch, result.outputs) if result else None
         if unsplittable := result and not shares:
             logger.warning("model '%s': batching is now off: %s", model.name, _UNSPLITTABLE.reason)
+        ready_ns, ended_ns = job.ready_ns, started_ns + compute_ns
+        steps_ns = ready_ns - started_ns, ended_ns - ready_ns, time.monotonic_ns() - ended_ns
 
         with self._lock:
             dispatcher.release(job, result, time.time())
-            self._used_ns = started_ns + compute_ns
+            if shares:
+                model.stats.record_batch(batch.rows, len(shares), steps_ns, model.last_used_s)
+            self._used_ns = ended_ns
             if unsplittable:
                 model.batching = _UNSPLITTABLE
             if self._is_load_waiting or model.is_draining:

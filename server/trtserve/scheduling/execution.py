@@ -1,5 +1,6 @@
 """Carries out a job on its lane's thread, with no lock held."""
 
+import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -52,6 +53,7 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
         )
         enter(sizes.io_bytes, sizes.lease_bytes, max(min(sizes.live_bytes, block_bytes), 0))
         try:
+            job.ready_ns = time.monotonic_ns()
             result = job.slot.context.run(batch.shapes, parts, io, lease, reservation)
             # New shapes have no figures until they have run, so the marks get them now.
             enter(

@@ -24,6 +24,7 @@ class Job:
     makes_context: bool
     switches_profile: bool
     grows_pool: bool
+    ready_ns: int = 0  # when its context and its blocks were, on the monotonic clock
 
     @property
     def changes_context(self) -> bool:

@@ -46,6 +46,7 @@ class Model:
         self.stats = stats
         self.engine = loaded.engine
         self.signature = loaded.recipe.signature
+        self.view = loaded.recipe.view
         self.profiles = loaded.recipe.profiles
         self.needs = loaded.needs
         self.batching = batching
@@ -73,10 +74,8 @@ class Model:
         for indexes in group_profiles(self.profiles):
             groups |= dict.fromkeys(indexes, self._new_group(indexes[0], context_count))
         self.groups = [groups[index] for index in range(len(self.profiles))]
-        self.fitter = Fitter(self.signature, self.profiles, profile_bytes, open_max_rows)
-        self.queue = RequestQueue(
-            config.queue.max_size, config.batching.max_delay_ns, self.fitter.choose_profile
-        )
+        self.fitter = Fitter(self.signature, self.profiles, profile_bytes, open_max_rows, self.view)
+        self.queue = RequestQueue(config.queue, config.batching, self.fitter.choose_profile)
 
     @property
     def in_flight(self) -> int:

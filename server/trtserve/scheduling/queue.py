@@ -1,12 +1,15 @@
 """One model's waiting requests, and the batches that they form. No clock, thread or device."""
 
 import asyncio
+from bisect import insort, insort_left
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import Need
+from trtserve.config.queue import LEAST_URGENT, BatchingConfig, QueueConfig
 from trtserve.errors import UnavailableError
 from trtserve.profiles import Profile
 from trtserve.runtime.fitting import Fit, with_rows
@@ -35,12 +38,18 @@ class Request:
     reply: "asyncio.Future[Answer]"  # touched only on the event loop
     version: str | None = None
     outputs: Collection[str] = ()  # those that it names
+    level: int = LEAST_URGENT  # of priority
+    is_delayed: bool = False  # its timeout has put it behind the others of its level
     # These two are set when a model takes it, which may be after a load.
     model: "Model | None" = None
     fit: Fit = _NO_FIT
     # And these if it has been too large for the room that there was.
     least: Need = _NOTHING
     needed_bytes: int = 0
+
+    def place(self) -> tuple[int, bool, int]:
+        """The lower goes first."""
+        return self.level, self.is_delayed, self.arrived_ns
 
 
 @dataclass(slots=True, eq=False)
@@ -60,13 +69,18 @@ def queue_full(max_size: int) -> UnavailableError:
 
 class RequestQueue:
     def __init__(
-        self, max_size: int, max_delay_ns: int, choose_profile: Callable[[InputShapes], int | None]
+        self,
+        config: QueueConfig,
+        batching: BatchingConfig,
+        choose_profile: Callable[[InputShapes], int | None],
     ) -> None:
         self.depth = 0  # requests waiting, to start or to be tried again
-        self._max_size = max_size
-        self._max_delay_ns = max_delay_ns
+        self._config = config
+        self._least_max_size = min(config.policy(x).max_size for x in (0, *config.by_priority))
+        self._max_delay_ns = batching.max_delay_ns
+        self._preferred_rows = frozenset(batching.preferred_sizes)
         self._choose_profile = choose_profile
-        self._lines: dict[Hashable, deque[Request]] = {}  # by Fit.key; none is empty
+        self._lines: dict[Hashable, deque[Request]] = {}  # by Fit.key, each in order; none is empty
         self._retries: list[Batch] = []
 
     def __bool__(self) -> bool:
@@ -76,11 +90,14 @@ class RequestQueue:
         if request.needed_bytes:
             self.retry(self._alone(request), request.least)
             return
-        if self.depth >= self._max_size and not is_accepted:
-            raise queue_full(self._max_size)
+        if self.depth >= self._least_max_size and not is_accepted:
+            self._require_room(request.level)
         if (line := self._lines.get(request.fit.key)) is None:
-            line = self._lines[request.fit.key] = deque()
-        line.append(request)
+            self._lines[request.fit.key] = deque([request])
+        elif line[-1].place() <= request.place():
+            line.append(request)
+        else:
+            insort(line, request, key=Request.place)
         self.depth += 1
 
     def withdraw(self, request: Request) -> bool:
@@ -95,10 +112,15 @@ class RequestQueue:
         return False
 
     def candidates(self, merge: bool) -> Iterator[Batch]:
-        """What could run next: retries, then a batch for each shape, the oldest request first."""
+        """What could run next: retries, then a batch for each shape, the most urgent first."""
         yield from self._retries
-        for line in sorted(self._lines.values(), key=lambda line: line[0].arrived_ns):
-            yield self._merged(line) if merge and line[0].fit.max_rows else self._alone(line[0])
+        for line in sorted(self._lines.values(), key=lambda line: line[0].place()):
+            if not (merge and line[0].fit.max_rows):
+                yield self._alone(line[0])
+                continue
+            yield (batch := self._merged(line))
+            if batch.due_ns and self._preferred_rows and (part := self._preferred_part(batch)):
+                yield part
 
     def first_half(self, batch: Batch) -> Batch | None:
         """A candidate in its place. None if it has only one request."""
@@ -109,11 +131,12 @@ class RequestQueue:
         return half
 
     def take(self, batch: Batch) -> None:
-        if whole := batch.whole:  # the rest were the oldest of their line, and are so again
+        if whole := batch.whole:  # the rest go back to their line
             batch.whole = None
             self._retries.remove(whole)
             line = self._lines.setdefault(whole.requests[0].fit.key, deque())
-            line.extendleft(reversed(whole.requests))
+            for request in reversed(whole.requests):
+                insort_left(line, request, key=Request.place)
         if batch in self._retries:
             self._retries.remove(batch)
             self.depth -= len(batch.requests)
@@ -131,6 +154,24 @@ class RequestQueue:
         for request in batch.requests:
             self.retry(self._alone(request), _NOTHING)
 
+    def _require_room(self, level: int) -> None:
+        depth, max_size = self.depth, self._config.policy(level).max_size
+        if depth >= max_size and (self._config.priority_levels or 1) > 1:
+            waiting = chain(*self._lines.values(), *(batch.requests for batch in self._retries))
+            depth = sum(request.level == level for request in waiting)
+        if depth >= max_size:
+            raise queue_full(max_size)
+
+    def _preferred_part(self, batch: Batch) -> Batch | None:
+        """Its longest start that has a preferred size, which needn't wait."""
+        totals = list(accumulate(request.fit.rows for request in batch.requests))
+        for count in range(len(totals), 0, -1):
+            if totals[count - 1] in self._preferred_rows:
+                part = self._merged(deque(batch.requests[:count]))
+                part.due_ns = 0
+                return part
+        return None
+
     def _remove(self, request: Request) -> None:
         line = self._lines[request.fit.key]
         line.remove(request)
@@ -144,20 +185,22 @@ class RequestQueue:
         return Batch([request], request.fit.shapes, request.fit.rows, profile)
 
     def _merged(self, line: deque[Request]) -> Batch:
-        oldest = line[0]
+        first = line[0]
         requests: list[Request] = []
         rows = 0
         for request in line:
-            if requests and rows + request.fit.rows > oldest.fit.max_rows:
+            if requests and rows + request.fit.rows > first.fit.max_rows:
                 break
             requests.append(request)
             rows += request.fit.rows
-        is_full = rows >= oldest.fit.max_rows or len(requests) < len(line)
-        due_ns = 0 if is_full else oldest.arrived_ns + self._max_delay_ns
+        is_full = rows >= first.fit.max_rows or len(requests) < len(line)
+        due_ns = 0
+        if self._max_delay_ns and not is_full:
+            due_ns = min(request.arrived_ns for request in requests) + self._max_delay_ns
 
-        # Profiles may leave gaps between their row counts. The oldest request alone always fits.
+        # Profiles may leave gaps between their row counts. The first request alone always fits.
         while (
-            profile := self._choose_profile(shapes := with_rows(oldest.fit.shapes, rows))
+            profile := self._choose_profile(shapes := with_rows(first.fit.shapes, rows))
         ) is None:
             rows -= requests.pop().fit.rows
         return Batch(requests, shapes, rows, profile, due_ns)

@@ -12,6 +12,7 @@ OUTCOMES = ("success", "invalid", "rejected", "timeout", "cancelled", "error")
 
 _BOUNDS_NS = tuple(int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5))
 _BOUNDS_ROWS = tuple(2**power for power in range(9))
+_MAX_BATCH_SIZES = 1024  # callers choose them
 
 
 class Histogram:
@@ -27,6 +28,21 @@ class Histogram:
         self.total += value
 
 
+class RunTimes:
+    """Sums, of a run's three steps: getting its context and memory, running, splitting outputs."""
+
+    __slots__ = ("count", "infer_ns", "input_ns", "output_ns")
+
+    def __init__(self) -> None:
+        self.count = self.input_ns = self.infer_ns = self.output_ns = 0
+
+    def add(self, steps_ns: tuple[int, int, int], count: int) -> None:
+        self.count += count
+        self.input_ns += steps_ns[0] * count
+        self.infer_ns += steps_ns[1] * count
+        self.output_ns += steps_ns[2] * count
+
+
 class ModelStats:
     def __init__(self) -> None:
         self.outcomes = dict.fromkeys(OUTCOMES, 0)
@@ -38,6 +54,30 @@ class ModelStats:
         self.profile_switches = 0
         self.loads = 0
         self.evictions = 0
+        self.load_s: float | None = None  # how long the last load took
+        self.failed_ns = 0
+        self.request_times = RunTimes()  # each request counts its whole run
+        self.batch_times: dict[int, RunTimes] = {}  # by rows
+        self.last_run_s: float | None = None  # Unix time
+
+    @property
+    def failure_count(self) -> int:
+        return sum(count for outcome, count in self.outcomes.items() if outcome != "success")
+
+    def record_batch(
+        self, rows: int, request_count: int, steps_ns: tuple[int, int, int], now_s: float | None
+    ) -> None:
+        self.last_run_s = now_s
+        self.request_times.add(steps_ns, request_count)
+        if (times := self.batch_times.get(rows)) is None:
+            if len(self.batch_times) >= _MAX_BATCH_SIZES:
+                return
+            times = self.batch_times[rows] = RunTimes()
+        times.add(steps_ns, 1)
+
+    def record_failure(self, outcome: str, request_ns: int) -> None:
+        self.outcomes[outcome] += 1
+        self.failed_ns += request_ns
 
     def record_success(self, request_ns: int, queue_ns: int, compute_ns: int) -> None:
         self.outcomes["success"] += 1

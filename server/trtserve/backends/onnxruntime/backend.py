@@ -8,6 +8,7 @@ from pathlib import Path
 from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
+    DeviceActivity,
     DeviceGauges,
     DeviceInfo,
     ModelFile,
@@ -63,10 +64,13 @@ class OnnxRuntimeBackend:
         growth_bytes = max(host.resident_bytes() - self._resident_at_start_bytes, 0)
         return DeviceGauges(*self._limits.total_and_free_bytes(), observed_bytes=growth_bytes)
 
+    def activity(self) -> DeviceActivity:
+        return DeviceActivity()
+
     def stream(self) -> AbstractContextManager[None]:
         return host.as_compute_thread()  # on the CPU a thread is its own stream
 
-    def inspect(self, path: Path) -> ModelFile:
+    def inspect(self, path: Path, suffix: str = "") -> ModelFile:
         return read_onnx_file(path)
 
     def missing_operators(self, recipe: Recipe) -> set[str]:

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from trtserve.backends.contract import DeviceGauges, DeviceInfo, Recipe
+from trtserve.backends.contract import DeviceActivity, DeviceGauges, DeviceInfo, Recipe
 from trtserve.backends.tensorrt.bindings import Library
 from trtserve.backends.tensorrt.compiler import TensorRtCompiler
 from trtserve.backends.tensorrt.cuda import Cuda
@@ -25,6 +25,10 @@ class TensorRtBackend(TensorRtCompiler):
         gauges = super().gauges()
         assert gauges is not None
         return replace(gauges, pinned_host_bytes=self.allocator.pinned_bytes)
+
+    def activity(self) -> DeviceActivity:
+        assert self._gauges is not None
+        return self._gauges.activity()
 
     def stream(self) -> AbstractContextManager[None]:
         return self.allocator.open_stream()

@@ -18,9 +18,10 @@ from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.driver import Gpu
 from trtserve.backends.tensorrt.gauges import Gauges
-from trtserve.backends.tensorrt.plans import DATATYPES
+from trtserve.backends.tensorrt.plans import DATATYPES, read_prefix
 from trtserve.backends.tensorrt.support import support_of
 from trtserve.backends.tensorrt.task import Task, Tuning
+from trtserve.backends.ultralytics import as_literal
 from trtserve.child import call_in_child
 from trtserve.config.device import DeviceSettings
 from trtserve.errors import ConfigError, UnsupportedModelError
@@ -64,11 +65,12 @@ class TensorRtCompiler:
     def gauges(self) -> DeviceGauges | None:
         return self._gauges.read() if self._gauges else None
 
-    def inspect(self, path: Path) -> ModelFile:
-        if path.suffix.lower() in _PLAN_SUFFIXES:
+    def inspect(self, path: Path, suffix: str = "") -> ModelFile:
+        if (suffix or path.suffix.lower()) in _PLAN_SUFFIXES:
             if self._gpu is None:
                 raise UnsupportedModelError(f"{path}: a plan can be read only where there is a GPU")
-            return ModelFile(path, Signature((), ()), (), {}, is_prebuilt=True)
+            metadata = as_literal(read_prefix(path))
+            return ModelFile(path, Signature((), ()), (), {}, is_prebuilt=True, metadata=metadata)
         file = read_onnx_file(path)
         # To TensorRT an input that has a default is a weight, which no request can replace.
         inputs = file.signature.required_inputs

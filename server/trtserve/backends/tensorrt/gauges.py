@@ -1,11 +1,12 @@
-"""What a GPU says of its own memory: NVML's figures, or the driver's where NVML has none."""
+"""What a GPU says of itself: NVML's figures, or for memory the driver's where NVML has none."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 import pynvml
 
-from trtserve.backends.contract import DeviceGauges
+from trtserve.backends.contract import DeviceActivity, DeviceGauges
 from trtserve.backends.tensorrt import driver
 
 
@@ -23,14 +24,33 @@ class Gauges:
             self.driver_version = pynvml.nvmlSystemGetDriverVersion()
             # NVML numbers GPUs in its own order. A MIG slice isn't found, and so uses the driver.
             self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        self._energy_at_start_j = self._energy_j()
 
     def read(self) -> DeviceGauges:
         return DeviceGauges(*self._total_and_free_bytes(), self._observed_bytes())
+
+    def activity(self) -> DeviceActivity:
+        now_j, start_j = self._energy_j(), self._energy_at_start_j
+        return DeviceActivity(
+            self._ask(lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
+            self._ask(lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
+            self._ask(lambda handle: pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000),
+            None if now_j is None or start_j is None else now_j - start_j,
+        )
 
     def close(self) -> None:
         if self._has_nvml:
             self._has_nvml, self._handle = False, None
             pynvml.nvmlShutdown()
+
+    def _energy_j(self) -> float | None:
+        return self._ask(lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000)
+
+    def _ask(self, call: Callable[[object], float]) -> float | None:
+        if self._handle is not None:
+            with suppress(pynvml.NVMLError):  # each figure is missing on some kind of GPU
+                return call(self._handle)
+        return None
 
     def _total_and_free_bytes(self) -> tuple[int, int]:
         if self._handle is not None:

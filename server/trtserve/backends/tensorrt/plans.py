@@ -1,8 +1,10 @@
 """Plan files: reading one, making an engine of it, and reading that engine's description."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from trtserve.backends.description import Description
 from trtserve.backends.tensorrt.bindings import Library, trt
@@ -29,20 +31,8 @@ _LENGTH_BYTES = 4
 
 
 def read_plan(path: Path) -> bytes:
-    """Without the length and the JSON that Ultralytics writes before it."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            has_prefix = (
-                length < path.stat().st_size
-                and file.peek(1)[:1] == b"{"
-                and _is_json(file.read(length))
-            )
-            if not has_prefix:
-                file.seek(0)
-            plan = file.read()
-    except OSError as error:
-        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
+    with _opened(path) as (_, file):
+        plan = file.read()
     if plan.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path}: is a Git LFS pointer, not a plan. Run `git lfs pull`")
     if not plan:
@@ -50,12 +40,25 @@ def read_plan(path: Path) -> bytes:
     return plan
 
 
-def _is_json(content: bytes) -> bool:
+def read_prefix(path: Path) -> dict[str, object]:
+    with _opened(path) as (prefix, _):
+        return prefix
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[dict[str, object], BinaryIO]]:
+    """The JSON that Ultralytics writes first, after its length; and the file, at the plan."""
     try:
-        json.loads(content)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        with path.open("rb") as file:
+            length, prefix = int.from_bytes(file.read(_LENGTH_BYTES), "little"), None
+            if length < path.stat().st_size and file.peek(1)[:1] == b"{":
+                with suppress(ValueError, RecursionError):
+                    prefix = json.loads(file.read(length))
+            if prefix is None:
+                file.seek(0)
+            yield prefix or {}, file
+    except OSError as error:
+        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
 
 
 def create_runtime(config: ModelConfig) -> trt.Runtime:

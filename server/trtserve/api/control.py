@@ -1,0 +1,77 @@
+"""Triton's model repository extension, for HTTP and gRPC alike: index, load and unload."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+
+from trtserve.api import schemas
+from trtserve.errors import (
+    ConfigError,
+    InvalidRequestError,
+    NotFoundError,
+    TrtserveError,
+    UnavailableError,
+    UnsupportedRequestError,
+)
+from trtserve.protocol.json_data import show
+from trtserve.repository.entry import State
+from trtserve.repository.repository import Repository
+
+
+async def index(repository: Repository, *, only_ready: bool) -> list[schemas.IndexRow]:
+    rows = await asyncio.to_thread(lambda: list(_rows(repository)))
+    return [row for row in rows if row.state is State.READY or not only_ready]
+
+
+async def load(repository: Repository, name: str, parameters: Mapping[str, object]) -> None:
+    _require_allowed(repository)
+    if any(key.startswith("file:") for key in parameters):
+        raise UnsupportedRequestError(
+            "files can't be uploaded with a load. Put them in the model's folder, and then load it"
+        )
+    if unknown := [key for key in parameters if key != "config"]:
+        raise InvalidRequestError(
+            f"unrecognized load parameter {show(unknown[0])}, expected 'config'"
+        )
+    if not isinstance(config := parameters.get("config"), str | None):
+        raise InvalidRequestError(
+            f"the load parameter 'config' is {show(config)}, expected a string of JSON"
+        )
+    await _finished(repository.load(name, config or None), f"failed to load {show(name)}")
+
+
+async def unload(repository: Repository, name: str) -> None:
+    _require_allowed(repository)
+    await _finished(repository.unload(name), f"failed to unload {show(name)}")
+
+
+def _require_allowed(repository: Repository) -> None:
+    if not repository.config.allow_load_calls:
+        raise UnavailableError(
+            "explicit model load / unload is not allowed. Start the server with "
+            "--model-control-mode=explicit, or with allow_load_calls"
+        )
+
+
+async def _finished(task: Future[None], lead: str) -> None:
+    try:
+        await asyncio.wrap_future(task)
+    except (ConfigError, NotFoundError) as error:  # 400, as in Triton
+        raise InvalidRequestError(f"{lead}: {error}") from None
+    except TrtserveError as error:
+        raise error.within(lead) from None
+
+
+def _rows(repository: Repository) -> Iterator[schemas.IndexRow]:
+    for name in repository.names():
+        entry = repository.entries.get(name)
+        if entry is None or entry.state is None:
+            yield schemas.IndexRow(name=name)
+            continue
+        sources = entry.sources
+        for version in entry.stats or [None]:
+            if version is None or version in sources:
+                state, reason = entry.state, entry.reason or None
+            else:
+                state, reason = State.UNAVAILABLE, "unloaded"
+            yield schemas.IndexRow(name=name, version=version, state=state, reason=reason)

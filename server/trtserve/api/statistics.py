@@ -1,0 +1,113 @@
+"""Triton's statistics extension. perf_analyzer needs every key that is here."""
+
+from contextlib import suppress
+
+from pydantic import BaseModel, Field
+
+from trtserve.errors import InvalidRequestError, NotFoundError, TrtserveError, UnavailableError
+from trtserve.protocol.json_data import show
+from trtserve.repository.entry import Entry
+from trtserve.repository.repository import Repository
+from trtserve.scheduling.stats import RunTimes
+
+
+class Duration(BaseModel):
+    count: int = 0
+    ns: int = 0
+
+
+class RunStatistics(BaseModel):
+    compute_input: Duration = Field(description="Getting a context and its memory.")
+    compute_infer: Duration = Field(description="The run, with its copies.")
+    compute_output: Duration = Field(description="Splitting the outputs among the requests.")
+
+
+class BatchStatistics(RunStatistics):
+    batch_size: int
+
+
+class RequestStatistics(RunStatistics):
+    success: Duration
+    fail: Duration
+    queue: Duration
+    cache_hit: Duration = Field(default=Duration(), description="There is no response cache.")
+    cache_miss: Duration = Duration()
+
+
+class MemoryUsage(BaseModel):
+    type: str
+    id: int
+    byte_size: int
+
+
+class ModelStatistics(BaseModel):
+    name: str
+    version: str
+    last_inference: int = Field(description="Unix time, in milliseconds.")
+    inference_count: int = Field(description="Rows.")
+    execution_count: int
+    inference_stats: RequestStatistics
+    response_stats: dict[str, Duration] = Field(default={}, description="For streaming models.")
+    batch_stats: list[BatchStatistics]
+    memory_usage: list[MemoryUsage]
+
+
+class Statistics(BaseModel):
+    model_stats: list[ModelStatistics]
+
+
+def all_statistics(repository: Repository) -> Statistics:
+    found = []
+    for name in sorted(repository.entries):
+        with suppress(TrtserveError):
+            found += model_statistics(repository, name, None).model_stats
+    return Statistics(model_stats=found)
+
+
+def model_statistics(repository: Repository, name: str, version: str | None) -> Statistics:
+    try:
+        entry, _ = repository.find_available(name, version)
+    except (NotFoundError, UnavailableError):
+        which = f"version {show(version)} of " * bool(version)
+        raise InvalidRequestError(f"requested {which}model {show(name)} is not available") from None
+    versions = [version] if version else entry.sources
+    return Statistics(model_stats=[_of_version(entry, each) for each in versions])
+
+
+def _of_version(entry: Entry, version: str) -> ModelStatistics:
+    stats = entry.stats[version]
+    success_count = stats.outcomes["success"]
+    return ModelStatistics(
+        name=entry.name,
+        version=version,
+        last_inference=int((stats.last_run_s or 0) * 1000),
+        inference_count=stats.batch_rows.total,
+        execution_count=sum(stats.batch_rows.counts),
+        inference_stats=RequestStatistics(
+            success=Duration(count=success_count, ns=stats.request_ns.total),
+            fail=Duration(count=stats.failure_count, ns=stats.failed_ns),
+            queue=Duration(count=success_count, ns=stats.queue_ns.total),
+            **_steps(stats.request_times),
+        ),
+        batch_stats=[
+            BatchStatistics(batch_size=rows, **_steps(times))
+            for rows, times in sorted(stats.batch_times.copy().items())
+        ],
+        memory_usage=[
+            MemoryUsage(
+                type="CPU" if model.device.info.ordinal is None else "GPU",
+                id=model.device.info.ordinal or 0,
+                byte_size=model.account.committed.now,
+            )
+            for model in entry.models
+            if model.version == version
+        ],
+    )
+
+
+def _steps(times: RunTimes) -> dict[str, Duration]:
+    return {
+        "compute_input": Duration(count=times.count, ns=times.input_ns),
+        "compute_infer": Duration(count=times.count, ns=times.infer_ns),
+        "compute_output": Duration(count=times.count, ns=times.output_ns),
+    }

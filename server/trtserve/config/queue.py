@@ -1,0 +1,82 @@
+"""`batching:` and `queue:` in a model's config."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from trtserve.config.fields import (
+    AnyCase,
+    Count,
+    DurationNs,
+    EmptySections,
+    Settings,
+    auto_or_boolean,
+)
+
+LEAST_URGENT = 1 << 64  # after any priority that the protocol can carry
+
+
+class BatchingConfig(Settings):
+    enabled: Annotated[Literal["auto", True, False], BeforeValidator(auto_or_boolean), AnyCase] = (
+        Field(
+            default="auto",
+            description="`true` vouches for a model that the batching check can't judge.",
+        )
+    )
+    max_delay_ns: DurationNs = Field(
+        default=0,
+        alias="max_delay",
+        description="How long the oldest request waits for a batch to fill.",
+    )
+    preferred_sizes: tuple[Count, ...] = Field(
+        default=(), description="A batch of exactly so many rows doesn't wait for `max_delay`."
+    )
+
+
+class QueuePolicy(Settings):
+    max_size: Count = Field(
+        default=1024,
+        description="Waiting requests, not running ones. With `priority_levels`, of each level.",
+    )
+    timeout_ns: DurationNs = Field(
+        default=0, alias="timeout", description="The longest wait in the queue. 0: no limit."
+    )
+    on_timeout: Annotated[Literal["reject", "delay"], AnyCase] = Field(
+        default="reject", description="`delay` only moves it behind the others of its priority."
+    )
+
+
+class QueueConfig(QueuePolicy):
+    priority_levels: Count | None = Field(
+        default=None, description="The least urgent `priority`. By default any number is one."
+    )
+    default_priority: Count | None = Field(
+        default=None, description="For a request with none of those. By default, the least urgent."
+    )
+    by_priority: Annotated[dict[Count, QueuePolicy], EmptySections] = Field(
+        default_factory=dict, description="What differs for a level."
+    )
+
+    def level_of(self, priority: int) -> int:
+        if 0 < priority <= (self.priority_levels or priority):
+            return priority
+        return self.default_priority or self.priority_levels or LEAST_URGENT
+
+    def policy(self, level: int) -> QueuePolicy:
+        own = self.by_priority.get(level)
+        return self if own is None else QueuePolicy.under(self, own)
+
+    @field_validator("default_priority")
+    @classmethod
+    def _is_a_level(cls, level: int, info: ValidationInfo) -> int:
+        if level > (count := info.data.get("priority_levels") or level):
+            raise ValueError(f"got {level}, expected one of the {count} priority_levels")
+        return level
+
+    @field_validator("by_priority")
+    @classmethod
+    def _are_levels(cls, policies: dict[int, QueuePolicy], info: ValidationInfo) -> object:
+        level = max(policies, default=0)
+        if level > (info.data.get("priority_levels", level) or 0):
+            raise ValueError(f"has level {level}, so priority_levels must be at least that")
+        return policies

@@ -1,0 +1,98 @@
+"""The fields of a Triton config that aren't translated: those refused, and those with no effect."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
+
+# By `backend`, its `platform`.
+PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
+STRATEGY_PARAMETER = "execution_context_allocation_strategy"
+
+# Serving a model without one of these would give other answers.
+_LACKING = {
+    "sequence_batching": "no state is kept between requests",
+    "ensemble_scheduling": "ensembles aren't run. Serve their steps, and call them in turn",
+    "batch_input": "ragged batches aren't formed",
+    "batch_output": "ragged batches aren't formed",
+    "model_operations.op_library_filename": "custom operator libraries aren't loaded. For "
+    "TensorRT, list them under `plugins` in config.yaml",
+    "model_repository_agents.agents": "repository agents aren't run",
+    "model_transaction_policy.decoupled": "each request gets exactly one answer",
+    "input.allow_ragged_batch": "ragged batches aren't formed",
+    "input.is_non_linear_format_io": "only linear tensors are served",
+    "output.is_non_linear_format_io": "only linear tensors are served",
+}
+_LACKING_WITH_BATCHES = dict.fromkeys(
+    ("input.is_shape_tensor", "output.is_shape_tensor"),
+    "shape tensors are served only with a max_batch_size of 0",
+)
+_ACCELERATORS = "optimization.execution_accelerators"
+_WITHOUT_EFFECT = (
+    "cc_model_filenames",
+    "dynamic_batching.preserve_ordering",
+    "instance_group.host_policy",
+    "instance_group.passive",
+    "instance_group.rate_limiter",
+    "instance_group.secondary_devices",
+    "model_metrics",
+    "optimization.cuda.busy_wait_events",
+    "optimization.cuda.graph_spec",
+    "optimization.cuda.output_copy_stream",
+    "optimization.eager_batching",
+    f"{_ACCELERATORS}.cpu_execution_accelerator",
+    "optimization.gather_kernel_buffer_threshold",
+    "optimization.graph",
+    "optimization.input_pinned_memory",
+    "optimization.output_pinned_memory",
+    "optimization.priority",
+    "response_cache.enable",
+)
+
+
+def lacking(config: Any) -> Iterator[str]:
+    """Each field that changes what the model means, and that this server lacks."""
+    known = {
+        "backend": list(PLATFORMS),
+        "platform": list(PLATFORMS.values()),
+        "runtime": [f"libtriton_{backend}.so" for backend in PLATFORMS],
+    }
+    for field, names in known.items():
+        if (value := getattr(config, field)) and value not in names:
+            yield f"{field} {value!r} isn't supported: only TensorRT and ONNX models are"
+    for path, reason in (
+        _LACKING | (_LACKING_WITH_BATCHES if config.max_batch_size else {})
+    ).items():
+        if _is_set(config, path):
+            yield f"{path} isn't supported: {reason}"
+
+
+def without_effect(config: Any) -> list[str]:
+    """Each field that is given, and only tunes something that this server doesn't have."""
+    paths = [path for path in _WITHOUT_EFFECT if _is_set(config, path)]
+    if not config.dynamic_batching.max_queue_delay_microseconds:
+        paths += filter(lambda x: _is_set(config, x), ["dynamic_batching.preferred_batch_size"])
+    is_cpu = {group.kind == ModelInstanceGroup.KIND_CPU for group in config.instance_group}
+    if len(is_cpu) > 1:
+        paths.append("instance_group.kind (KIND_CPU beside a GPU group)")
+    for each in config.optimization.execution_accelerators.gpu_execution_accelerator:
+        lead = f"{_ACCELERATORS}.gpu_execution_accelerator.{each.name}"
+        if each.name == "tensorrt":
+            paths += (f"{lead}.{key}" for key in each.parameters if key != "precision_mode")
+        else:
+            paths.append(lead)
+    # Clients read `metadata` from the config, which is all that it is for.
+    used = (STRATEGY_PARAMETER, "metadata")
+    paths += (f"parameters.{key}" for key in config.parameters if key not in used)
+    return sorted(set(paths))
+
+
+def _is_set(message: Any, path: str) -> bool:
+    """In any element, where the path goes through a list."""
+    name, _, rest = path.partition(".")
+    for field, value in message.ListFields():
+        if field.name == name:
+            return not rest or any(
+                _is_set(x, rest) for x in (value if field.is_repeated else [value])
+            )
+    return False

@@ -1,0 +1,189 @@
+"""The one place where a Triton config becomes a model config."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup, ModelQueuePolicy
+
+from trtserve.config.document import KeyPath
+from trtserve.config.files import dotted, validate
+from trtserve.config.model import ModelConfig
+from trtserve.config.queue import QueuePolicy
+from trtserve.config.triton.review import PLATFORMS, STRATEGY_PARAMETER, lacking, without_effect
+from trtserve.errors import ConfigError, UnsupportedModelError
+
+Keys = dict[str, Any]  # as config.yaml would have them
+
+_PRECISIONS = {"FP32": "native", "FP16": "fp16", "INT8": "int8"}
+# For messages: where each of our keys comes from, if its name doesn't say.
+_FIELDS = {
+    "inputs": "input",
+    "outputs": "output",
+    "warmup": "model_warmup",
+    "versions": "version_policy",
+    "strategy": f"parameters.{STRATEGY_PARAMETER}",
+    "batching": "dynamic_batching",
+    "queue": "dynamic_batching",
+    "contexts": "instance_group.count",
+    "gpus": "instance_group.gpus",
+    "preferred_profiles": "instance_group.profile",
+    "gpu_precision": "precision_mode",
+}
+
+
+@dataclass(frozen=True)
+class TritonConfig:
+    message: Any  # as it was given; nothing changes it
+    origin: str
+    model: ModelConfig  # its paths are relative to the model's folder
+    ignored: list[str]
+
+    def place(self, keys: KeyPath) -> str:
+        return _place(self.origin, keys)
+
+
+def translate(message: Any, origin: str, *, is_trusted: bool = True) -> TritonConfig:
+    """A config that isn't trusted comes from a caller, and may name only files in the folder."""
+    if faults := [f"{origin}: {each}" for each in lacking(message)]:
+        raise UnsupportedModelError("\n".join(faults))
+    try:
+        keys = _keys(message, str if is_trusted else _within_folder)
+    except ValueError as error:
+        raise ConfigError(f"{origin}: {error}") from None
+    model = validate(keys, ModelConfig, lambda keys: _place(origin, keys))
+    return TritonConfig(message, origin, model, without_effect(message))
+
+
+def _place(origin: str, keys: KeyPath) -> str:
+    return f"{origin}: {dotted((_FIELDS.get(str(keys[0]), keys[0]), *keys[1:]))}"
+
+
+def _keys(config: Any, file: Callable[[str], str]) -> Keys:
+    if config.backend and config.platform not in ("", PLATFORMS[config.backend]):
+        raise ValueError(f"platform {config.platform!r} isn't that of backend {config.backend!r}")
+    strategy = config.parameters.get(STRATEGY_PARAMETER)
+    keys = {
+        "platform": config.platform or PLATFORMS.get(config.backend),
+        "filename": file(config.default_model_filename) or None,
+        "versions": _versions(config.version_policy),
+        # The message can't tell a 0 from nothing.
+        "max_batch_size": config.max_batch_size or "auto",
+        "inputs": _tensors("input", config.input, lambda each: {"optional": each.optional}),
+        "outputs": _tensors(
+            "output", config.output, lambda x: {"labels": file(x.label_filename) or None}
+        ),
+        "strategy": strategy.string_value if strategy else None,
+        "gpu_precision": _precision(config.optimization.execution_accelerators),
+        "warmup": [_warmup(each, file) for each in config.model_warmup if each.batch_size],
+        "options": {"cuda_graphs": 1} if config.optimization.cuda.graphs else None,
+    }
+    return keys | _instances(config.instance_group) | _scheduling(config)
+
+
+def _within_folder(name: str) -> str:
+    for path in (PurePosixPath(name), PureWindowsPath(name)):
+        if path.anchor or ".." in path.parts or name.startswith("~") or not name.isprintable():
+            raise ValueError(f"{name[:120]!r} isn't a file inside the model's folder")
+    return name
+
+
+def _versions(policy: Any) -> object:
+    match policy.WhichOneof("policy_choice"):
+        case "all":
+            return "all"
+        case "specific":
+            return list(policy.specific.versions)
+        case "latest":
+            return f"latest {policy.latest.num_versions or 1}"
+    return None
+
+
+def _datatype(number: int) -> str | None:
+    name = DataType.Name(number).removeprefix("TYPE_")
+    return {"INVALID": None, "STRING": "BYTES"}.get(name, name)
+
+
+def _tensors(role: str, tensors: Any, own_keys: Callable[[Any], Keys]) -> Keys:
+    found: Keys = {}
+    for each in tensors:
+        if not each.name or each.name in found:
+            raise ValueError(f"each {role} needs a name of its own, and got {each.name!r}")
+        found[each.name] = own_keys(each) | {
+            "datatype": _datatype(each.data_type),
+            "dims": list(each.dims) or None,
+            "reshape": list(each.reshape.shape) if each.HasField("reshape") else None,
+        }
+    return found
+
+
+def _precision(accelerators: Any) -> str | None:
+    for each in accelerators.gpu_execution_accelerator:
+        if each.name == "tensorrt" and (mode := each.parameters.get("precision_mode")):
+            return _PRECISIONS.get(mode.upper(), str(mode))
+    return None
+
+
+def _warmup(sample: Any, file: Callable[[str], str]) -> Keys:
+    inputs = {
+        name: {
+            "datatype": _datatype(each.data_type),
+            "dims": list(each.dims),
+            "data": "random" if each.random_data else "zero",
+            "file": f"warmup/{file(each.input_data_file)}" if each.input_data_file else None,
+        }
+        for name, each in sorted(sample.inputs.items())
+    }
+    sizes = {"batch_size": sample.batch_size, "count": sample.count or 1}
+    return {"name": sample.name or None, "inputs": inputs} | sizes
+
+
+def _instances(groups: Any) -> Keys:
+    """An instance runs one batch at a time, as a context does. A model is on one kind of device."""
+    active = [group for group in groups if not group.passive]
+    on_gpus = [group for group in active if group.kind != ModelInstanceGroup.KIND_CPU]
+    counts: Counter[int | None] = Counter()  # by GPU; under None, those on every device
+    for group in on_gpus or active:
+        for gpu in group.gpus or [None]:
+            counts[gpu] += group.count or 1
+    everywhere = counts.pop(None, 0)
+    keys: Keys = {"preferred_profiles": list(dict.fromkeys(x for g in active for x in g.profile))}
+    if any(group.count for group in on_gpus or active):
+        keys["contexts"] = everywhere + max(counts.values(), default=0)
+    if active and not on_gpus:
+        return keys | {"device": "cpu"}
+    return keys | {"gpus": "all" if everywhere or not counts else list(counts)}
+
+
+def _scheduling(config: Any) -> Keys:
+    """With no `dynamic_batching`, requests are still merged if the batching check passes."""
+    if not config.HasField("dynamic_batching"):
+        return {"queue": {"priority_levels": 1}}
+    dynamic = config.dynamic_batching
+    if (
+        config.max_batch_size
+        and max(dynamic.preferred_batch_size, default=0) > config.max_batch_size
+    ):
+        raise ValueError("dynamic_batching.preferred_batch_size must be <= max_batch_size")
+    batching = {
+        "enabled": True,
+        "max_delay": f"{dynamic.max_queue_delay_microseconds}us",
+        "preferred_sizes": list(dynamic.preferred_batch_size),
+    }
+    queue = _policy(dynamic.default_queue_policy) | {
+        "priority_levels": dynamic.priority_levels or 1,
+        "default_priority": dynamic.default_priority_level or None,
+        "by_priority": {key: _policy(each) for key, each in dynamic.priority_queue_policy.items()},
+    }
+    return {"batching": batching, "queue": queue}
+
+
+def _policy(policy: Any) -> Keys:
+    """Triton's queue has no bound by default, and ours always has."""
+    return {
+        "max_size": policy.max_queue_size or QueuePolicy().max_size,
+        "timeout": f"{policy.default_timeout_microseconds}us",
+        "on_timeout": "delay" if policy.timeout_action == ModelQueuePolicy.DELAY else "reject",
+    }

@@ -1,0 +1,39 @@
+"""Triton's classification extension: an output's largest values, as `value:index[:label]`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trtserve.errors import InvalidRequestError
+from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array
+
+MAX_CLASSES = 1_000_000
+
+
+def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_row: bool) -> Array:
+    """Of equal values the first comes first, and NaN comes last."""
+    datatype = DATATYPES[array.dtype]
+    if datatype in ("BOOL", "BYTES"):
+        raise InvalidRequestError(
+            f"class result not available for output '{name}' due to unsupported type '{datatype}'"
+        )
+    lead = array.shape[:1] if by_row else ()
+    rows = array.reshape(math.prod(lead), math.prod(array.shape[len(lead) :]))
+    count = min(count, rows.shape[1])
+    if max(rows.shape[1], len(rows) * count) > MAX_CLASSES:
+        raise InvalidRequestError(
+            f"classification output tensor too large: '{name}' has {rows.shape[1]} classes, and "
+            f"{len(rows) * count} are asked for in all; expected at most {MAX_CLASSES} of each"
+        )
+    is_float = datatype in FLOAT_DATATYPES
+    rows = rows.astype(np.float32) if datatype in ("FP16", "BF16") else rows
+    # Inverting an integer's bits reverses the order, and can't overflow as negating can.
+    order = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, :count]
+    values = np.take_along_axis(rows, order, axis=1)
+    texts = []
+    for value, index in zip(values.ravel().tolist(), order.ravel().tolist(), strict=True):
+        text = f"{value:f}:{index}" if is_float else f"{value}:{index}"
+        has_label = index < len(labels) and labels[index]
+        texts.append((f"{text}:{labels[index]}" if has_label else text).encode())
+    return np.array(texts, dtype=object).reshape(*lead, count)

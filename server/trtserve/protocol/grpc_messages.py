@@ -1,0 +1,106 @@
+"""gRPC's inference messages, to and from arrays. Only a server with gRPC imports it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.protocol import binary_data
+from trtserve.protocol.json_data import show
+from trtserve.protocol.request import (
+    InferRequest,
+    checked_datatype,
+    checked_shape,
+    require_new,
+    tensor_parameters,
+)
+from trtserve.tensors import DATATYPES, DTYPES, Array
+
+# By datatype, the field of `contents` that holds it, and that field's own type.
+_CONTENTS: dict[str, tuple[str, type]] = {
+    "BOOL": ("bool_contents", np.bool_),
+    **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", np.int32)),
+    "INT64": ("int64_contents", np.int64),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), ("uint_contents", np.uint32)),
+    "UINT64": ("uint64_contents", np.uint64),
+    "FP32": ("fp32_contents", np.float32),
+    "FP64": ("fp64_contents", np.float64),
+    "BYTES": ("bytes_contents", object),
+}
+
+
+def decode_request(message: Any) -> InferRequest:
+    request, raw = InferRequest({}, {}, message.id), message.raw_input_contents
+    for tensor in message.inputs:  # first, since such an input has no raw contents
+        if tensor.parameters:
+            tensor_parameters({"parameters": plain(tensor.parameters)})
+    if raw and len(raw) != len(message.inputs):
+        raise InvalidRequestError(
+            f"raw_input_contents has {len(raw)} entries, expected one for each of "
+            f"{len(message.inputs)} inputs"
+        )
+    for index, tensor in enumerate(message.inputs):
+        require_new(tensor.name, "input", request.inputs)
+        try:
+            request.inputs[tensor.name] = _decode_input(tensor, raw[index] if raw else None)
+        except TrtserveError as error:
+            raise error.within(f"input {show(tensor.name)}") from None
+    for tensor in message.outputs:
+        request.add_output({"name": tensor.name, "parameters": plain(tensor.parameters)})
+    if message.parameters:
+        request.set_parameters(plain(message.parameters))
+    return request
+
+
+def encode_response(
+    model: str,
+    version: str,
+    request: InferRequest,
+    outputs: Mapping[str, Array],
+    parameters: Mapping[str, object] | None,
+) -> Any:
+    """Always raw: tritonclient can't read typed contents."""
+    message = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=request.id)
+    for name in request.outputs or outputs:
+        if (array := outputs.get(name)) is not None:
+            datatype = DATATYPES[array.dtype]
+            message.outputs.add(name=name, datatype=datatype, shape=array.shape)
+            message.raw_output_contents.append(bytes(binary_data.encode(array, datatype)))
+    for key, value in (parameters or {}).items():
+        if isinstance(value, int):
+            message.parameters[key].int64_param = value
+        else:
+            message.parameters[key].string_param = str(value)
+    return message
+
+
+def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A map of one-of messages, as JSON would have it."""
+    kinds = ((key, each, each.WhichOneof("parameter_choice")) for key, each in parameters.items())
+    return {key: getattr(each, kind) if kind else None for key, each, kind in kinds}
+
+
+def _decode_input(tensor: Any, raw: bytes | None) -> Array:
+    datatype, shape = checked_datatype(tensor.datatype), checked_shape(tensor.shape)
+    count, given = math.prod(shape), tensor.contents.ListFields()
+    if raw is not None:
+        if given:
+            raise InvalidRequestError("contents must not be given beside raw_input_contents")
+        return binary_data.decode(memoryview(raw), datatype, count).reshape(shape)
+    if datatype not in _CONTENTS:
+        raise InvalidRequestError(f"{datatype} has no typed contents. Use raw_input_contents")
+    field, wide = _CONTENTS[datatype]
+    if others := [each.name for each, _ in given if each.name != field]:
+        raise InvalidRequestError(f"has {others[0]}, expected {field} for {datatype}")
+    if len(values := getattr(tensor.contents, field)) != count:
+        raise InvalidRequestError(
+            f"{field} has {len(values)} values, expected {count} for its shape"
+        )
+    array: Array = np.fromiter(values, wide, count)
+    narrow = array.astype(DTYPES[datatype], copy=False)
+    if narrow is not array and (wrong := np.flatnonzero(narrow != array)).size:
+        raise InvalidRequestError(f"value {wrong[0]} is {array[wrong[0]]}, outside {datatype}")
+    return narrow.reshape(shape)

@@ -1,0 +1,58 @@
+"""A model as its clients see it, which its config may make differ from the model's own."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from trtserve.errors import TrtserveError
+from trtserve.tensors import Array, Shape, TensorSpec
+
+
+@dataclass(frozen=True)
+class TensorView:
+    spec: TensorSpec  # with the batch axis
+    model_shape: Shape | None = None  # if it is reshaped. Its -1s pair up with the spec's.
+    labels: tuple[str, ...] = ()
+    is_listed: bool = True  # False: an optional input that no config names, often a weight
+
+    def shape_for_model(self, shape: Shape) -> Shape:
+        """Of a shape that the spec admits."""
+        if self.model_shape is None:
+            return shape
+        return _paired(shape, tuple(self.spec.wire_shape), self.model_shape)
+
+    def for_client(self, array: Array) -> Array:
+        if (declared := self.model_shape) is None:
+            return array
+        pairs = zip(array.shape, declared, strict=False)
+        if array.ndim != len(declared) or any(size not in (got, -1) for got, size in pairs):
+            raise TrtserveError(
+                f"output '{self.spec.name}' has the shape {list(array.shape)}, and its config "
+                f"reshapes it from {list(declared)}"
+            )
+        return array.reshape(_paired(array.shape, declared, tuple(self.spec.wire_shape)))
+
+
+@dataclass(frozen=True)
+class View:
+    inputs: Mapping[str, TensorView]
+    outputs: Mapping[str, TensorView]
+    max_batch_size: int  # 0: not every tensor has a batch axis
+    limits_rows: bool  # False: the config gives no size, and one request may have more
+    changes_outputs: bool  # some are reshaped, or left out
+    metadata: str | None = None  # Ultralytics', as a Python literal
+
+    @cached_property
+    def listed_inputs(self) -> list[TensorView]:
+        return [each for each in self.inputs.values() if each.is_listed]
+
+    def outputs_for_client(
+        self, outputs: Mapping[str, Array], wanted: Collection[str]
+    ) -> dict[str, Array]:
+        names = (name for name in wanted or self.outputs if name in outputs)
+        return {name: self.outputs[name].for_client(outputs[name]) for name in names}
+
+
+def _paired(shape: Shape, declared: Shape, target: Shape) -> Shape:
+    sizes = (size for size, each in zip(shape, declared, strict=True) if each == -1)
+    return tuple(next(sizes) if each == -1 else each for each in target)
