@@ -67,7 +67,6 @@ _RANGE = {"anyOf": _list_or_one(_NATURAL, minItems=3, maxItems=3)}
 _FORMS = {
     "ServerConfig.sources": _PATHS._replace(words="a SOURCE or a list"),
     "ServerConfig.memory_budget": _SIZE_OR_SHARE,
-    "ServerConfig.max_request_bytes": Form("a size", _SIZE),
     "ServerConfig.device": Form("keys, or text", [{"$ref": "#/$defs/DeviceSettings"}, *_DEVICE]),
     "DeviceSettings.memory_pool_size": _SIZE_OR_SHARE,
     "DeviceSettings.preferred_gpu_ids": Form(
@@ -129,6 +128,8 @@ def forms(section: type[Settings]) -> dict[str, Form]:
         words, schemas = (
             _DURATION
             if name.endswith("_ns")
+            else Form("a size", _SIZE)
+            if name.endswith("_bytes")
             else _FORMS.get(f"{section.__name__}.{name}")
             or _widen(strict["properties"][keys[0]], strict.get("$defs", {}))
         )

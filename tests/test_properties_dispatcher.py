@@ -214,7 +214,7 @@ class Lanes(RuleBasedStateMachine):
             with job.reservation:
                 self.dispatcher.release(job, None, now_s=0)
         for model in self.models:
-            model.queue.depth = 0
+            model.queue.depth = model.queue.retry_count = 0
             self.dispatcher.forget(model)
         self.dispatcher.trim()
 

@@ -18,6 +18,10 @@ class TrtserveError(Exception):
         """The same error, led by what it is about: a model, a tensor."""
         return type(self)(f"{subject}: {self}")
 
+    def again(self) -> Self:
+        """A copy to raise, which keeps no traceback alive."""
+        return type(self)(str(self))
+
 
 class ConfigError(TrtserveError):
     """A flag, a config or a model file is wrong."""
@@ -48,6 +52,23 @@ class InvalidRequestError(TrtserveError):
 
     http_status = 400
     outcome = "invalid"
+
+    @classmethod
+    def of_outputs(cls, max_bytes: int) -> Self:
+        return cls(
+            f"its response exceeds the maximum allowed, {max_bytes} bytes. Ask for less at once or "
+            "in binary, or raise max_response_size"
+        )
+
+
+class UnauthorizedError(InvalidRequestError):
+    """The key is missing or wrong."""
+
+    http_status = 401
+
+
+class ForbiddenError(InvalidRequestError):
+    http_status = 403
 
 
 class NotFoundError(InvalidRequestError):
@@ -94,6 +115,11 @@ class OutOfMemoryError(UnavailableError):
     """The budget, or the device itself, has no room."""
 
     needed_bytes = 0  # where the budget has refused
+
+
+class CallerLeftError(TrtserveError):
+    http_status = 400  # which no one gets
+    outcome = "cancelled"
 
 
 class DeviceLostError(UnavailableError):

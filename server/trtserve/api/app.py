@@ -12,14 +12,17 @@ from starlette.types import ASGIApp
 
 from trtserve import __version__
 from trtserve.api import schemas
+from trtserve.api.access import Gate
 from trtserve.api.http_inference import InferenceRoute, error_response
+from trtserve.api.intake import Intake
 from trtserve.api.metadata import describe_backends, describe_model, describe_server
 from trtserve.api.openapi import add_inference
 from trtserve.api.repository_routes import add_lacking_routes, add_repository_routes
 from trtserve.api.statistics import Statistics, all_statistics, model_statistics
-from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.errors import InvalidRequestError, TrtserveError, UnavailableError
 from trtserve.metrics.collector import ServerCollector
 from trtserve.metrics.triton import TritonMetrics
+from trtserve.protocol.json_data import show
 from trtserve.repository.memory_report import MemoryReport, memory_report
 from trtserve.repository.repository import Repository
 
@@ -36,23 +39,32 @@ class _DescribedApp(FastAPI):
         return document
 
 
-def create_app(repository: Repository) -> ASGIApp:
+def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
+    async def our_error(request: Request, error: TrtserveError) -> Response:
+        headers, body = error_response(error, repository)
+        return Response(body, error.http_status, {key.decode(): x.decode() for key, x in headers})
+
     app = _DescribedApp(
         title="trtserve",
         version=__version__,
         summary="The Open Inference Protocol, with Triton's extensions, and the memory ledger.",
         responses={"default": {"model": schemas.Error, "description": "An error."}},
-        exception_handlers={TrtserveError: _our_error, HTTPException: _routing_error},
+        exception_handlers={
+            TrtserveError: our_error,
+            HTTPException: _routing_error,
+            Exception: _bug,
+        },
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
     )
     _add_server_routes(app, repository)
     _add_statistics_routes(app, repository)
     _add_model_routes(app, repository)
-    add_repository_routes(app, repository)
+    add_repository_routes(app, repository, intake)
     add_lacking_routes(app)
     _add_memory_routes(app, repository)
     _add_metrics_route(app, repository)
-    return InferenceRoute(repository, other_routes=app)
+    return InferenceRoute(repository, intake, gate, other_routes=app)
 
 
 def create_metrics_app(repository: Repository) -> ASGIApp:
@@ -64,13 +76,19 @@ def create_metrics_app(repository: Repository) -> ASGIApp:
 def _add_server_routes(app: FastAPI, repository: Repository) -> None:
     @app.get("/v2/health/live")
     async def live() -> schemas.Live:
+        """503 once a device has failed, in the moment before the server ends."""
+        if failure := repository.failure:
+            raise failure.again()
         return schemas.Live()
 
     @app.get("/v2/health/ready")
     async def ready() -> schemas.Ready:
-        """400, as in Triton, until the loads at start-up have ended."""
+        """400, as in Triton, until the loads at start-up have ended; 503 while it stops."""
         if reason := repository.why_not_ready:
-            raise InvalidRequestError(f"the server is not ready: {reason}")
+            is_leaving = repository.is_stopping or repository.failure
+            raise (UnavailableError if is_leaving else InvalidRequestError)(
+                f"the server is not ready: {reason}"
+            )
         return schemas.Ready()
 
     @app.get("/v2")
@@ -165,14 +183,14 @@ def _add_metrics_route(app: FastAPI, repository: Repository) -> None:
         return Response(generate_latest(registry) + triton.text(), media_type=_METRICS_CONTENT_TYPE)
 
 
-async def _our_error(request: Request, error: TrtserveError) -> Response:
-    headers, body = error_response(error)
-    return Response(
-        body, error.http_status, {key.decode(): value.decode() for key, value in headers}
-    )
+async def _bug(request: Request, error: Exception) -> Response:
+    """Starlette raises it again afterwards, for the log."""
+    return JSONResponse({"error": "the call failed; the server's log has the cause"}, 500)
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:
     """Triton's clients read `error`, not FastAPI's `detail`."""
-    message = f"{error.detail}: {request.method} {request.url.path}. /docs lists the routes"
+    message = (
+        f"{error.detail}: {request.method} {show(request.scope['path'])}. /docs lists the routes"
+    )
     return JSONResponse({"error": message}, error.status_code, error.headers)

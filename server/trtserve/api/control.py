@@ -17,6 +17,8 @@ from trtserve.protocol.json_data import show
 from trtserve.repository.entry import State
 from trtserve.repository.repository import Repository
 
+NO_UPLOADS = "files can't be uploaded with a load. Put them in the model's folder, and load it"
+
 
 async def index(repository: Repository, *, only_ready: bool) -> list[schemas.IndexRow]:
     rows = await asyncio.to_thread(lambda: list(_rows(repository)))
@@ -26,9 +28,7 @@ async def index(repository: Repository, *, only_ready: bool) -> list[schemas.Ind
 async def load(repository: Repository, name: str, parameters: Mapping[str, object]) -> None:
     _require_allowed(repository)
     if any(key.startswith("file:") for key in parameters):
-        raise UnsupportedRequestError(
-            "files can't be uploaded with a load. Put them in the model's folder, and then load it"
-        )
+        raise UnsupportedRequestError(NO_UPLOADS)
     if unknown := [key for key in parameters if key != "config"]:
         raise InvalidRequestError(
             f"unrecognized load parameter {show(unknown[0])}, expected 'config'"
@@ -37,15 +37,19 @@ async def load(repository: Repository, name: str, parameters: Mapping[str, objec
         raise InvalidRequestError(
             f"the load parameter 'config' is {show(config)}, expected a string of JSON"
         )
-    await _finished(repository.load(name, config or None), f"failed to load {show(name)}")
+    await _finished(
+        repository, repository.load(name, config or None), f"failed to load {show(name)}"
+    )
 
 
 async def unload(repository: Repository, name: str) -> None:
     _require_allowed(repository)
-    await _finished(repository.unload(name), f"failed to unload {show(name)}")
+    await _finished(repository, repository.unload(name), f"failed to unload {show(name)}")
 
 
 def _require_allowed(repository: Repository) -> None:
+    if repository.is_stopping:
+        raise UnavailableError("the server is stopping")
     if not repository.config.allow_load_calls:
         raise UnavailableError(
             "explicit model load / unload is not allowed. Start the server with "
@@ -53,11 +57,11 @@ def _require_allowed(repository: Repository) -> None:
         )
 
 
-async def _finished(task: Future[None], lead: str) -> None:
+async def _finished(repository: Repository, task: Future[None], lead: str) -> None:
     try:
         await asyncio.wrap_future(task)
     except (ConfigError, NotFoundError) as error:  # 400, as in Triton
-        raise InvalidRequestError(f"{lead}: {error}") from None
+        raise InvalidRequestError(f"{lead}: {repository.public_text(error)}") from None
     except TrtserveError as error:
         raise error.within(lead) from None
 

@@ -1,20 +1,21 @@
 """Inference over gRPC: one call, or a stream of them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
 import grpc
 from tritonclient.grpc import service_pb2
 
-from trtserve.api.inference import infer
+from trtserve.api.bodies import SMALL_BYTES
+from trtserve.api.inference import Result, infer
+from trtserve.api.intake import Intake
 from trtserve.errors import TrtserveError
-from trtserve.protocol.grpc_messages import decode_request, encode_response
+from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
 from trtserve.protocol.request import InferRequest
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.model import Model
-from trtserve.tensors import Array
+from trtserve.scheduling.queue import Answer
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -22,81 +23,114 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _MAX_STREAM_REQUESTS = 256
 # The caller gives up on its own clock, which may be just before the deadline has passed here.
 _DEADLINE_SLACK_S = 0.02
+_WRITE_TIMEOUT_S = 60
+
+
+class Received(NamedTuple):
+    message: Any
+    size_bytes: int
 
 
 class _Exchange:
-    __slots__ = ("_context", "_message")
+    __slots__ = ("_context", "_intake", "_received")
 
-    def __init__(self, message: Any, context: Context) -> None:
-        self._message = message
+    def __init__(self, intake: Intake, received: Received, context: Context) -> None:
+        self._intake = intake
+        self._received = received
         self._context = context
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest:
-        return decode_request(self._message)
+        reading, size_bytes = self._intake.reading, self._received.size_bytes
+        if size_bytes > SMALL_BYTES:
+            reading.require(size_bytes)
+        reading.held_bytes += size_bytes
+        try:
+            return await self._intake.pace(decode_in_steps(*self._received))
+        finally:
+            reading.held_bytes -= size_bytes
 
-    def write(
-        self,
-        model: Model,
-        request: InferRequest,
-        outputs: Mapping[str, Array],
-        parameters: Mapping[str, object] | None,
-    ) -> Any:
-        return encode_response(model.name, model.version, request, outputs, parameters)
+    def watch(self, reply: asyncio.Future[Answer]) -> None:
+        """gRPC cancels the call's task, at the deadline too."""
+
+    async def write(self, result: Result, size_bytes: int) -> Any:
+        return await self._intake.pace(encode_in_steps(*result))
 
     def has_expired(self) -> bool:
         left_s: float | None = self._context.time_remaining()
         return left_s is not None and left_s < _DEADLINE_SLACK_S
 
 
-async def infer_once(repository: Repository, message: Any, context: Context) -> Any:
-    """gRPC cancels it at the deadline, or if the caller leaves."""
-    version = message.model_version or None
-    return await infer(repository, message.model_name, version, _Exchange(message, context))
+def header(context: Context, name: str) -> str:
+    given = context.invocation_metadata() or ()
+    return next((str(value) for key, value in given if key == name), "")
+
+
+async def infer_once(
+    repository: Repository, intake: Intake, received: Received, context: Context
+) -> Any:
+    name, version = received.message.model_name, received.message.model_version or None
+    return await infer(repository, intake, name, version, _Exchange(intake, received, context))
 
 
 async def infer_stream(
-    repository: Repository, messages: AsyncIterator[Any], context: Context
+    repository: Repository, intake: Intake, messages: AsyncIterator[Received], context: Context
 ) -> None:
     """Requests run side by side, and are answered in order. A failure leaves the stream open."""
     # With this header, Triton ends the stream with the first failure's status instead.
-    stops_on_error = ("triton_grpc_error", "true") in map(
-        tuple, context.invocation_metadata() or ()
-    )
+    stops_on_error = header(context, "triton_grpc_error") == "true"
     room = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
     answers: asyncio.Queue[asyncio.Task[tuple[Any, TrtserveError | None]] | None] = asyncio.Queue()
+    unsent_bytes = 0
+
+    async def answer(received: Received) -> tuple[Any, TrtserveError | None]:
+        nonlocal unsent_bytes
+        response, failure = service_pb2.ModelStreamInferResponse(), None
+        try:
+            response.infer_response.CopyFrom(
+                await infer_once(repository, intake, received, context)
+            )
+        except TrtserveError as error:
+            failure, response.infer_response.id = error.again(), received.message.id
+            response.error_message = repository.public_text(error)
+        response.infer_response.parameters["triton_final_response"].bool_param = True
+        content = response.SerializeToString()
+        unsent_bytes += len(content)
+        intake.pending.held_bytes += len(content)
+        return content, failure
 
     async def read() -> None:
-        try:
-            async for message in messages:
-                await room.acquire()
-                answers.put_nowait(asyncio.create_task(_answer(repository, message, context)))
-        finally:
-            answers.put_nowait(None)
+        async for received in messages:
+            await room.acquire()
+            answers.put_nowait(asyncio.create_task(answer(received)))
 
-    reader = asyncio.create_task(read())
+    # An idle stream would otherwise hold up the server's stop.
+    reader, closed = asyncio.create_task(read()), asyncio.create_task(intake.closed.wait())
+    reader.add_done_callback(lambda _: answers.put_nowait(None))
+    closed.add_done_callback(lambda _: reader.cancel())
     try:
         while task := await answers.get():
-            response, error = await task
+            content, error = await task
             if error and stops_on_error:
                 raise error
-            await context.write(response)
+            await _write(context, content)
+            unsent_bytes -= len(content)
+            intake.pending.held_bytes -= len(content)
             room.release()
+        if reader.cancelled() and intake.refusal:
+            raise intake.refusal.again()
         await reader
     finally:
+        closed.cancel()
         reader.cancel()
         while not answers.empty():
             if task := answers.get_nowait():
                 task.cancel()
+        intake.pending.held_bytes -= unsent_bytes
 
 
-async def _answer(
-    repository: Repository, message: Any, context: Context
-) -> tuple[Any, TrtserveError | None]:
-    response, failure = service_pb2.ModelStreamInferResponse(), None
+async def _write(context: Context, content: bytes) -> None:
     try:
-        response.infer_response.CopyFrom(await infer_once(repository, message, context))
-    except TrtserveError as error:
-        failure = error.with_traceback(None)
-        response.error_message, response.infer_response.id = str(error), message.id
-    response.infer_response.parameters["triton_final_response"].bool_param = True
-    return response, failure
+        async with asyncio.timeout(_WRITE_TIMEOUT_S):
+            await context.write(content)
+    except TimeoutError:
+        raise asyncio.CancelledError from None  # a status would wait behind that message

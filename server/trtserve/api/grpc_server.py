@@ -13,11 +13,20 @@ from pydantic import BaseModel
 from tritonclient.grpc import service_pb2
 
 from trtserve.api import control
-from trtserve.api.grpc_inference import Context, infer_once, infer_stream
+from trtserve.api.access import Gate
+from trtserve.api.grpc_inference import Context, Received, header, infer_once, infer_stream
+from trtserve.api.intake import Intake
+from trtserve.api.keys import Role
 from trtserve.api.metadata import describe_model, describe_server
 from trtserve.api.model_config import served_config
 from trtserve.api.statistics import all_statistics, model_statistics
-from trtserve.errors import InvalidRequestError, TrtserveError, UnsupportedRequestError
+from trtserve.api.tls import Tls
+from trtserve.errors import (
+    InvalidRequestError,
+    TooLargeError,
+    TrtserveError,
+    UnsupportedRequestError,
+)
 from trtserve.protocol.grpc_messages import plain
 from trtserve.repository.repository import Repository
 
@@ -26,17 +35,29 @@ logger = logging.getLogger(__name__)
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 _MAX_MESSAGE_BYTES = (1 << 31) - 1
+_MAX_OTHER_BYTES = 1 << 16  # of a message that names a model, and no more
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a header, which clients limit to 8 KiB
+_MAX_CALLS_PER_CONNECTION = 4096
 _HEALTH_PERIOD_S = 0.2
+_ROLES = {
+    "ServerLive": Role.NONE,
+    "ServerReady": Role.NONE,
+    "RepositoryModelLoad": Role.ADMIN,
+    "RepositoryModelUnload": Role.ADMIN,
+}
 
 
-def create_server(repository: Repository, address: str) -> tuple[grpc.aio.Server, int]:
+def create_server(
+    repository: Repository, intake: Intake, gate: Gate, address: str, tls: Tls | None
+) -> tuple[grpc.aio.Server, int]:
     """With its port. On the event loop. Raises RuntimeError if it can't listen."""
     server = grpc.aio.server(
         options=[
@@ -47,29 +68,35 @@ def create_server(repository: Repository, address: str) -> tuple[grpc.aio.Server
             ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
             # Or a second server on the port would silently get half of the calls.
             ("grpc.so_reuseport", 0),
+            ("grpc.max_concurrent_streams", _MAX_CALLS_PER_CONNECTION),
             # Triton has flags to allow its clients' pings. Here none is too frequent.
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.max_ping_strikes", 0),
         ]
     )
-    calls = _calls(repository)
+    calls = _calls(repository, intake)
     handlers = {
-        each.name: _handler(each, calls.get(each.name, _lacking)) for each in _SERVICE.methods
+        each.name: _handler(each, calls.get(each.name, _lacking), repository, gate)
+        for each in _SERVICE.methods
     }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
     )
     health_pb2_grpc.add_HealthServicer_to_server(_Health(repository), server)
-    return server, server.add_insecure_port(address)
+    if tls is None:
+        return server, server.add_insecure_port(address)
+    pairs, is_mutual = [(tls.key, tls.certificate)], tls.client_ca is not None
+    credentials = grpc.ssl_server_credentials(pairs, tls.client_ca, is_mutual)
+    return server, server.add_secure_port(address, credentials)
 
 
 # It gives the response, or a body in HTTP's form, whose keys are the response's fields.
 Call = Callable[[Any, Context], Awaitable[Any]]
 
 
-def _calls(repository: Repository) -> dict[str, Call]:
+def _calls(repository: Repository, intake: Intake) -> dict[str, Call]:
     async def live(request: Any, context: Context) -> Any:
-        return {"live": True}
+        return {"live": repository.failure is None}
 
     async def ready(request: Any, context: Context) -> Any:
         return {"ready": repository.why_not_ready is None}
@@ -108,8 +135,8 @@ def _calls(repository: Repository) -> dict[str, Call]:
         "ModelReady": model_ready,
         "ServerMetadata": server_metadata,
         "ModelMetadata": lambda x, _: describe_model(repository, x.name, x.version or None),
-        "ModelInfer": lambda x, context: infer_once(repository, x, context),
-        "ModelStreamInfer": lambda x, context: infer_stream(repository, x, context),
+        "ModelInfer": lambda x, context: infer_once(repository, intake, x, context),
+        "ModelStreamInfer": lambda x, context: infer_stream(repository, intake, x, context),
         "ModelConfig": config,
         "ModelStatistics": statistics,
         "RepositoryIndex": index,
@@ -126,51 +153,74 @@ async def _lacking(request: Any, context: Context) -> None:
     raise UnsupportedRequestError.of(request.DESCRIPTOR.name.removesuffix("Request"))
 
 
-def _handler(method: Any, call: Call) -> "grpc.RpcMethodHandler[Any, Any]":
-    """It parses the bytes itself, so that a broken message is the caller's error."""
+def _handler(
+    method: Any, call: Call, repository: Repository, gate: Gate
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    """It reads and parses the messages itself: after the key, in time, and with our errors."""
     request_type, response_type = (
         getattr(service_pb2, each.name) for each in (method.input_type, method.output_type)
     )
+    role, is_inference = _ROLES.get(method.name, Role.INFER), method.name.endswith("Infer")
+    read_timeout_s = repository.config.read_timeout_ns / 1e9 or None
 
-    def parsed(content: bytes) -> Any:
+    def admit(context: Context) -> None:
+        if role is Role.ADMIN or gate.has_keys:
+            given = header(context, "authorization")
+            gate.require(role, given.encode(errors="replace"))
+
+    def parsed(content: bytes) -> Received:
+        if len(content) > _MAX_OTHER_BYTES and not (is_inference or role is Role.ADMIN):
+            raise TooLargeError(f"the message exceeds the maximum allowed, {_MAX_OTHER_BYTES}")
         try:
-            return request_type.FromString(content)
+            return Received(request_type.FromString(content), len(content))
         except DecodeError:
             raise InvalidRequestError(f"the message is no {method.input_type.name}") from None
 
-    async def each_parsed(contents: AsyncIterator[bytes]) -> AsyncIterator[Any]:
-        async for content in contents:
+    async def each_message(context: Context) -> AsyncIterator[Received]:
+        while isinstance(content := await context.read(), bytes):
+            admit(context)  # its key may have been removed since
             yield parsed(content)
 
-    async def handle(content: Any, context: Context) -> Any:
+    async def one_message(context: Context) -> Received:
         try:
+            async with asyncio.timeout(read_timeout_s):
+                content = await context.read()
+        except TimeoutError:
+            raise InvalidRequestError("the request took too long to arrive") from None
+        if not isinstance(content, bytes):
+            raise InvalidRequestError("the call has no message")
+        return parsed(content)
+
+    async def handle(_: object, context: Context) -> Any:
+        try:
+            admit(context)
             if method.client_streaming:
-                return await call(each_parsed(content), context)
-            body = await call(parsed(content), context)
-            if isinstance(body, response_type):
-                return body
-            fields = body.model_dump(mode="json") if isinstance(body, BaseModel) else body or {}
-            return ParseDict(fields, response_type(), ignore_unknown_fields=True)
+                return await call(each_message(context), context)
+            if is_inference:
+                return (await call(await one_message(context), context)).SerializeToString()
+            body = await call((await one_message(context)).message, context)
+            if not isinstance(body, response_type):
+                fields = body.model_dump(mode="json") if isinstance(body, BaseModel) else body
+                body = ParseDict(fields or {}, response_type(), ignore_unknown_fields=True)
+            return body.SerializeToString()
         except TrtserveError as error:
-            code, details = _CODES.get(error.http_status, grpc.StatusCode.INTERNAL), str(error)
+            code = _CODES.get(error.http_status, grpc.StatusCode.INTERNAL)
+            details = repository.public_text(error)
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
-            raise  # gRPC's own, such as for a caller that has left
+            raise asyncio.CancelledError from None  # the caller has left. gRPC would log these.
         except Exception:
             logger.exception("a call of %s failed", method.name)
             code, details = (
                 grpc.StatusCode.INTERNAL,
                 "the call failed; the server's log has the cause",
             )
-        return await context.abort(
-            code, details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-        )
+        cut = details.encode(errors="replace")[:_MAX_DETAILS_BYTES]
+        return await context.abort(code, cut.decode(errors="ignore"))
 
-    create = (
-        grpc.stream_stream_rpc_method_handler
-        if method.client_streaming
-        else grpc.unary_unary_rpc_method_handler
-    )
-    return create(handle, response_serializer=response_type.SerializeToString)
+    # On the wire, a call with one message is a stream of one.
+    if method.server_streaming:
+        return grpc.stream_stream_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
@@ -185,7 +235,7 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
     async def Watch(self, request: Any, context: Context) -> None:  # noqa: N802
         last = None
-        while not self._repository.is_stopping:
+        while not (self._repository.is_stopping or self._repository.failure):
             if (response := await self.Check(request, context)) != last:
                 await context.write(last := response)
             await asyncio.sleep(_HEALTH_PERIOD_S)

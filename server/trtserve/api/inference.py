@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from trtserve.errors import TrtserveError
+from trtserve.api.intake import Intake
+from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
 from trtserve.repository.entry import Entry
@@ -19,87 +20,127 @@ logger = logging.getLogger(__name__)
 
 T_co = TypeVar("T_co", covariant=True)
 
+_CLASSIFIED_ON_THE_LOOP = 1 << 12  # values
+
+
+class Result(NamedTuple):
+    """The arguments of a transport's encoder."""
+
+    model: str
+    version: str
+    request: InferRequest
+    outputs: Mapping[str, Array]  # only those that are wanted, in their order
+    parameters: Mapping[str, object] | None
+
 
 class Exchange(Protocol[T_co]):
     """One request and its response, as a transport has them."""
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
 
-    def write(
-        self,
-        model: Model,
-        request: InferRequest,
-        outputs: Mapping[str, Array],
-        parameters: Mapping[str, object] | None,
-    ) -> T_co: ...
+    def watch(self, reply: asyncio.Future[Answer]) -> None:
+        """Sees to it that this is cancelled if the caller leaves."""
+
+    async def write(self, result: Result, size_bytes: int) -> T_co: ...
 
     def has_expired(self) -> bool:
         """Whether it is the caller's deadline that has cancelled it."""
 
 
 async def infer(
-    repository: Repository, name: str, version: str | None, exchange: Exchange[T_co]
+    repository: Repository, intake: Intake, name: str, version: str | None, exchange: Exchange[T_co]
 ) -> T_co:
     """It raises only TrtserveError, or on being cancelled. Each call counts as one outcome."""
-    started_ns, queued = time.monotonic_ns(), None
+    started_ns, queued, held_bytes = time.monotonic_ns(), None, 0
     stats, is_its_own = repository.unknown_stats, False
+    intake.call_count += 1
     try:
         entry = repository.find(name)
         stats = entry.stats[entry.source(version).version]
+        if intake.refusal:
+            raise intake.refusal.again()
         entry.require_available(version)
         is_its_own = True
         request = await exchange.read(entry, version)
+        if intake.is_given_up and intake.refusal:
+            raise intake.refusal.again()
+
+        intake.pending.require(request.size_bytes)
+        timeout_ns, held_bytes = request.timeout_us * 1000, request.size_bytes
+        intake.pending.held_bytes += held_bytes
         queued = repository.infer(
             entry,
             request.inputs,
             version,
             request.outputs,
-            request.timeout_us * 1000,
+            timeout_ns,
             request.priority,
+            held_bytes,
         )
+        intake.replies.add(queued.reply)
+        exchange.watch(queued.reply)
         answer = await queued.reply
+
         model, outputs = queued.model, answer.outputs
         assert model is not None
-        if model.view.changes_outputs:
+        if request.outputs or model.view.changes_outputs:
             outputs = model.view.outputs_for_client(outputs, request.outputs)
         if request.classes:
-            outputs = _classified(model, outputs, request.classes)
-        response = exchange.write(
-            model, request, outputs, _explain(answer) if request.explain else None
+            outputs = await _classified(model, outputs, request.classes)
+        size_bytes = 0
+        for array in outputs.values():
+            size_bytes += array.nbytes
+        if size_bytes > repository.config.max_response_bytes:
+            raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
+        held_bytes += size_bytes
+        intake.pending.held_bytes += size_bytes
+        explanation = _explain(answer) if request.explain else None
+        response = await exchange.write(
+            Result(model.name, model.version, request, outputs, explanation), size_bytes
         )
     except asyncio.CancelledError:
         if queued:
-            entry.withdraw(queued)
+            entry.abandon(queued)
         outcome = "timeout" if exchange.has_expired() else "cancelled"
         stats.record_failure(outcome, time.monotonic_ns() - started_ns)
         raise
     except TrtserveError as error:
-        failure = error.within(f"model '{name}'") if is_its_own else error.with_traceback(None)
+        if queued and intake.is_given_up:
+            entry.abandon(queued)
+        failure = error.within(f"model '{name}'") if is_its_own else error.again()
     except Exception:
         logger.exception("model %r: a request failed", name)
         failure = TrtserveError("the request failed; the server's log has the cause")
     else:
-        model.stats.record_success(
-            time.monotonic_ns() - started_ns, answer.queue_ns, answer.compute_ns
-        )
+        request_ns = time.monotonic_ns() - started_ns
+        model.stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
         return response
-    stats.record_failure(failure.outcome, time.monotonic_ns() - started_ns)
-    try:
-        raise failure
     finally:
-        del failure  # or this frame and its tensors would wait for the cycle collector
+        intake.call_count -= 1
+        intake.pending.held_bytes -= held_bytes
+        if queued:
+            intake.replies.discard(queued.reply)
+    stats.record_failure(failure.outcome, time.monotonic_ns() - started_ns)
+    # A failed reply refers to this frame, whose tensors would wait for the cycle collector.
+    request = queued = None  # type: ignore[assignment]
+    raise failure.again()
 
 
-def _classified(
+async def _classified(
     model: Model, outputs: Mapping[str, Array], classes: Mapping[str, int]
 ) -> dict[str, Array]:
     view, by_row = model.view, model.view.max_batch_size > 0
-    return {
-        name: classify(name, array, classes[name], view.outputs[name].labels, by_row=by_row)
-        if name in classes
-        else array
-        for name, array in outputs.items()
-    }
+
+    def classify_all() -> dict[str, Array]:
+        return dict(outputs) | {
+            name: classify(name, outputs[name], count, view.outputs[name].labels, by_row=by_row)
+            for name, count in classes.items()
+            if name in outputs
+        }
+
+    if sum(array.size for array in outputs.values()) <= _CLASSIFIED_ON_THE_LOOP:
+        return classify_all()
+    return await asyncio.to_thread(classify_all)
 
 
 def _explain(answer: Answer) -> dict[str, object]:

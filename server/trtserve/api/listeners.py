@@ -1,27 +1,49 @@
 """The ports: HTTP and metrics on uvicorn, and gRPC, all on one event loop."""
 
 import asyncio
+import ipaddress
+import logging
 import socket
-from collections.abc import Callable, Iterator
+import ssl
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from trtserve.api.access import Gate
 from trtserve.api.app import create_app, create_metrics_app
+from trtserve.api.connection import KEEP_ALIVE_S, Connection
+from trtserve.api.intake import Intake
+from trtserve.api.keys import KeyFile
+from trtserve.api.tls import Tls
 from trtserve.errors import TrtserveError
 from trtserve.repository.repository import Repository
 
 if TYPE_CHECKING:
     import grpc
 
-# Above the idle limit of common proxies and clients, so that it is they who close a connection.
-_KEEP_ALIVE_S = 75
-_TICK_S = 0.05
+logger = logging.getLogger(__name__)
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, context: ssl.SSLContext | None) -> None:
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+        )
+        config.load()
+        config.ssl = context
+        super().__init__(config)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """There may be two of them, so signals are left to whoever runs them."""
@@ -29,81 +51,92 @@ class _HttpServer(uvicorn.Server):
 
 
 class Listeners:
-    """`stop` and `force` may be called from any thread, or from a signal handler."""
+    """Only the event loop calls it."""
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(
+        self, repository: Repository, intake: Intake, keys: KeyFile | None, tls: Tls | None
+    ) -> None:
         self.addresses: dict[str, str] = {}  # those that are open, of url, grpc and metrics_url
-        self.is_forced = False
         self._repository = repository
-        self._grace_s = repository.config.grace_period_ns / 1e9
-        self._http: dict[_HttpServer, socket.socket] = {}
+        self._intake = intake
+        self._keys = keys
+        self._tls = tls
+        self._http: dict[_HttpServer, asyncio.Task[None]] = {}
         self._grpc: grpc.aio.Server | None = None
 
-    def run(self, on_open: Callable[[], None]) -> None:
-        """Until it is stopped and the accepted requests have ended. It uses uvloop if it can."""
-        with asyncio.Runner(
-            loop_factory=_http_config(lambda: None, 0).get_loop_factory()
-        ) as runner:
-            runner.run(self._serve(on_open))
+    async def open(self) -> None:
+        """All of them, or none."""
+        repository, config = self._repository, self._repository.config
+        servers: dict[_HttpServer, socket.socket] = {}
+        with ExitStack() as undo:
+            if config.allow_http:
+                listener = undo.enter_context(_listen(config.host, config.port, "HTTP"))
+                context = self._tls.context if self._tls and not config.tls_grpc_only else None
+                app = create_app(repository, self._intake, self._gate(listener))
+                servers[_HttpServer(app, context)] = listener
+                self.addresses["url"] = f"http{'s' * bool(context)}://{_address_of(listener)}"
+            if config.metrics_port is not None:
+                host = config.metrics_host or config.host
+                listener = undo.enter_context(_listen(host, config.metrics_port, "metrics"))
+                servers[_HttpServer(create_metrics_app(repository), None)] = listener
+                self.addresses["metrics_url"] = f"http://{_address_of(listener)}"
+            if config.grpc_port is not None:
+                await self._open_grpc(config.grpc_host or config.host, config.grpc_port)
+            undo.pop_all()
+        self._http = {each: asyncio.create_task(each.serve([servers[each]])) for each in servers}
 
-    def stop(self) -> None:
-        self._repository.is_stopping = True
+    def sweep(self) -> None:
+        """Ends the connections that have stalled. Raises if a listener has failed."""
+        now_s, limit_s = (
+            asyncio.get_running_loop().time(),
+            self._repository.config.read_timeout_ns / 1e9,
+        )
+        for server, task in self._http.items():
+            if task.done():
+                task.result()
+            for connection in list(server.server_state.connections):
+                assert isinstance(connection, Connection)
+                connection.sweep(now_s, limit_s)
 
-    def force(self) -> None:
-        self.is_forced = True
+    async def close(self, grace_s: float) -> None:
+        """Responses that are being sent get that long."""
+        for server in self._http:
+            server.should_exit = True
+        closing = [
+            *self._http.values(),
+            *([asyncio.create_task(self._grpc.stop(grace_s))] if self._grpc else []),
+        ]
+        await asyncio.wait(closing, timeout=grace_s)
         for server in self._http:
             server.force_exit = True
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+        await asyncio.gather(*closing)
 
-    async def _serve(self, on_open: Callable[[], None]) -> None:
-        with ExitStack() as sockets:
-            await self._open(sockets)
-            on_open()
-            tasks = [
-                asyncio.create_task(server.serve([each])) for server, each in self._http.items()
-            ]
-            while not (self._repository.is_stopping or any(task.done() for task in tasks)):
-                await asyncio.sleep(_TICK_S)
-            for server in self._http:
-                server.should_exit = True
-            await asyncio.gather(*tasks, self._stop_grpc())
-
-    async def _open(self, sockets: ExitStack) -> None:
-        repository, config = self._repository, self._repository.config
-
-        def open_http(key: str, app: ASGIApp, host: str, port: int, flag: str) -> None:
-            listener = sockets.enter_context(_listen(host, port, flag))
-            self._http[_HttpServer(_http_config(app, self._grace_s))] = listener
-            self.addresses[key] = f"http://{_address_of(listener)}"
-
-        if config.allow_http:
-            open_http("url", create_app(repository), config.host, config.port, "HTTP")
-        if config.metrics_port is not None:
-            host = config.metrics_host or config.host
-            open_http(
-                "metrics_url", create_metrics_app(repository), host, config.metrics_port, "metrics"
+    def _gate(self, listener: socket.socket) -> Gate:
+        config = self._repository.config
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if config.allow_remote_admin and config.allow_load_calls and not (is_local or self._keys):
+            logger.warning(
+                "anyone who can reach %s can load and unload models. See --api-keys",
+                _address_of(listener),
             )
-        if config.grpc_port is not None:
-            await self._open_grpc(config.grpc_host or config.host, config.grpc_port)
+        return Gate(self._keys, trusts_callers=is_local or config.allow_remote_admin)
 
     async def _open_grpc(self, host: str, port: int) -> None:
         from trtserve.api.grpc_server import create_server
 
         # gRPC doesn't say why it can't listen, and would listen on every address of a name.
         with _listen(host, port, "gRPC") as probe:
-            address = _address_of(probe).rpartition(":")[0]
+            address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe)
         try:
-            self._grpc, port = create_server(self._repository, f"{address}:{port}")
+            self._grpc, port = create_server(
+                self._repository, self._intake, gate, f"{address}:{port}", self._tls
+            )
         except RuntimeError:
             raise TrtserveError(f"can't listen for gRPC on {host} port {port}") from None
         await self._grpc.start()
         self.addresses["grpc"] = f"{address}:{port}"
-
-    async def _stop_grpc(self) -> None:
-        if self._grpc:
-            stopping = asyncio.create_task(self._grpc.stop(self._grace_s))
-            while not (stopping.done() or self.is_forced):
-                await asyncio.sleep(_TICK_S)
-            await self._grpc.stop(0)
 
 
 def _listen(host: str, port: int, purpose: str) -> socket.socket:
@@ -125,18 +158,3 @@ def _listen(host: str, port: int, purpose: str) -> socket.socket:
 def _address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _http_config(app: ASGIApp | Callable[[], None], grace_s: float) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=grace_s,  # type: ignore[arg-type]
-    )

@@ -17,6 +17,7 @@ _JSON_LENGTH = {
 _EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
 _ERRORS = {
     "400": "The request is malformed, or the model refused it.",
+    "401": "The server has keys, and the request has none of them.",
     "404": "No such model or version is ready.",
     "413": "The body is larger than --max-request-size.",
     "500": "The server failed.",
@@ -31,6 +32,8 @@ def add_inference(document: dict[str, Any]) -> None:
         ref_template=_REFERENCE,
     )
     document["components"]["schemas"] |= definitions["$defs"]
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{}, {"key": []}]
     document["paths"]["/v2/models/{name}/infer"] = _operation("infer", ["name"])
     document["paths"]["/v2/models/{name}/versions/{version}/infer"] = _operation(
         "infer_version", ["name", "version"]

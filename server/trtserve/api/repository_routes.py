@@ -1,23 +1,31 @@
 """The routes of the model repository extension, and of the extensions that the server lacks."""
 
+import sys
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from trtserve.api import control, schemas
-from trtserve.api.http_inference import read_body
-from trtserve.errors import InvalidRequestError, UnsupportedRequestError
+from trtserve.api.bodies import Body
+from trtserve.api.intake import Intake
+from trtserve.errors import InvalidRequestError, TooLargeError, UnsupportedRequestError
 from trtserve.repository.repository import Repository
 
 B = TypeVar("B", bound=BaseModel)
 
+_MAX_CONFIG_BYTES = 1 << 20
 
-def add_repository_routes(app: FastAPI, repository: Repository) -> None:
-    async def read(request: Request, schema: type[B]) -> B:
+
+def add_repository_routes(app: FastAPI, repository: Repository, intake: Intake) -> None:
+    async def read(request: Request, schema: type[B], max_bytes: int = _MAX_CONFIG_BYTES) -> B:
         """By hand, since clients send no body, or JSON under any content type."""
-        max_bytes = repository.config.max_request_bytes
-        body = await read_body(dict(request.headers.raw), request.receive, max_bytes)
+        with Body(intake, min(max_bytes, repository.config.max_request_bytes)) as reader:
+            body = await reader.read(dict(request.headers.raw), request.receive)
+        if len(body) > _MAX_CONFIG_BYTES:  # which would hold up the event loop to parse
+            if b'"file:' in body:
+                raise UnsupportedRequestError(control.NO_UPLOADS)
+            raise TooLargeError(f"the body exceeds the maximum allowed, {_MAX_CONFIG_BYTES}")
         try:
             return schema.model_validate_json(body.strip() or b"{}")
         except ValidationError as error:
@@ -36,7 +44,9 @@ def add_repository_routes(app: FastAPI, repository: Repository) -> None:
     async def load(name: str, request: Request) -> Response:
         """Loads it, or swaps in its changed files. It answers when that is done."""
         await control.load(
-            repository, name, (await read(request, schemas.ControlRequest)).parameters or {}
+            repository,
+            name,
+            (await read(request, schemas.ControlRequest, sys.maxsize)).parameters or {},
         )
         return Response()
 

@@ -106,6 +106,7 @@ class Recipe:
     config: ModelConfig
     profiles: tuple[Profile, ...] = ()
     view: View = _NO_VIEW  # backends never look at it
+    max_output_bytes: int | None = None  # of one request, where no profile bounds them
 
     @property
     def signature(self) -> Signature:

@@ -85,12 +85,19 @@ _SETTINGS = {
     "exit_on_error": ("BOOL", "false: if a model fails at start-up, the rest serve"),
     "idle_timeout": ("TIME", "with on-demand, unload a model unused for this long, such as 10min"),
     "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
+    "api_keys": ("FILE", "lines of `infer KEY` or `admin KEY`; all but health then needs one"),
+    "allow_remote_admin": ("", "with no keys, take load and unload on any address"),
+    "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
+    "tls_key": ("FILE", "its private key"),
+    "read_timeout": ("TIME", "the time that a caller has to send a request (default: 60s)"),
+    "watchdog": ("TIME", "a longer run ends the server, as a failed device (default: 5min)"),
+    "grace_period": ("TIME", "for accepted requests to finish, after SIGTERM (default: 30s)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
-    "triton_metrics": ("BOOL", "export Triton's nv_* metrics too"),
+    "triton_metrics": ("", "export Triton's nv_* metrics too"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
     "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
 }
-_SWITCHES = ("triton_metrics",)
+_SWITCHES = ("triton_metrics", "allow_remote_admin")
 # Those that `trtserve triton` takes too: Triton has no flag for them.
 _BESIDE_TRITON = [
     "device",
@@ -104,6 +111,10 @@ _BESIDE_TRITON = [
     "max_request_size",
     "cache_dir",
     "log_level",
+    "api_keys",
+    "tls_cert",
+    "tls_key",
+    "watchdog",
 ]
 
 
@@ -194,7 +205,7 @@ def _plan(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.status import status
 
-    status(arguments.url)
+    status(arguments.url, os.environ.get("TRTSERVE_API_KEY"))
     return 0
 
 
@@ -268,7 +279,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
     _add_settings(doctor, ["device", "backend"])
 
-    status = add_command("status", "Show who holds a running server's memory.", "")
+    status = add_command(
+        "status",
+        "Show who holds a running server's memory.",
+        "If it needs a key, put that in TRTSERVE_API_KEY.",
+    )
     status.set_defaults(run=_status)
     status.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
     return parser

@@ -5,9 +5,13 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 
-from trtserve.api.listeners import Listeners
+from trtserve.api.keys import KeyFile
+from trtserve.api.supervisor import Supervisor
+from trtserve.api.tls import read_tls
 from trtserve.backends.selection import open_backends
 from trtserve.cli.summary import log_listening, log_summary
 from trtserve.config.fields import suggest
@@ -24,10 +28,13 @@ def serve(catalog: Catalog, config: ServerConfig) -> None:
     models = catalog.read_each()
     _require_startable(models, config)
     configs = [each.config for each in sources_of(models)]
+    keys, tls = KeyFile(config.api_keys) if config.api_keys else None, read_tls(config)
+    _allow_more_files()
     faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
     with open_backends(config, configs) as backends, open_devices(backends, config) as devices:
-        _run(Repository(models, config, devices, catalog))
+        repository = Repository(models, config, devices, catalog)
+        _run(repository, Supervisor(repository, keys, tls))
     logger.info("stopped")
 
 
@@ -50,44 +57,36 @@ def _require_startable(models: Found, config: ServerConfig) -> None:
                 raise type(found)(f"model '{name}': {found}{remedy}")
 
 
-def _run(repository: Repository) -> None:
-    devices, listeners = repository.devices, Listeners(repository)
+def _run(repository: Repository, supervisor: Supervisor) -> None:
+    devices = repository.devices
     start: Future[None] = Future()
 
     def on_signal(number: int, frame: object) -> None:
         if repository.is_stopping and number == signal.SIGINT:
-            listeners.force()
-        listeners.stop()
+            supervisor.force()
+        supervisor.stop()
 
-    def on_open() -> None:
+    def on_open(addresses: Mapping[str, str]) -> None:
+        def on_started(start: Future[None]) -> None:
+            if start.exception():
+                supervisor.force()
+            elif not repository.is_stopping:
+                log_summary(repository, addresses)
+
         nonlocal start
-        log_listening(devices, listeners.addresses)
+        log_listening(devices, addresses)
         start = repository.start()
-        start.add_done_callback(
-            lambda _: (
-                listeners.stop()
-                if start.exception()
-                else log_summary(repository, listeners.addresses)
-            )
-        )
+        start.add_done_callback(on_started)
 
-    for device in devices:
-        device.on_failure = listeners.stop
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    listeners.run(on_open)
+    supervisor.run(on_open)
 
-    failure = next((each.failure for each in devices if each.failure), None) or (
-        start.exception() if start.done() else None
-    )
+    failure = repository.failure or (start.exception() if start.done() else None)
     if isinstance(failure, DeviceLostError):
         logger.critical("%s", failure)
         os._exit(failure.exit_status)  # nothing on a lost device can be closed
-    if (
-        repository.is_loading
-        or listeners.is_forced
-        or any(each.dispatcher.jobs for each in devices)
-    ):
+    if repository.is_loading or any(each.dispatcher.jobs for each in devices):
         # A build or a run may be inside the library, and the interpreter can't shut down safely
         # around one. What a load leaves in the caches is made to be picked up again.
         logger.info("stopped with work under way")
@@ -98,6 +97,15 @@ def _run(repository: Repository) -> None:
     repository.close()
     if failure:
         raise failure
+
+
+def _allow_more_files() -> None:
+    """The usual limit of 1024 is a thousand callers, after which no model could be loaded."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        least, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(least, min(most, 1 << 16)), most))
 
 
 def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:

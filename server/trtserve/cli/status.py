@@ -17,8 +17,8 @@ _KINDS = ("weights", "context", "activation", "io")
 Json = dict[str, Any]
 
 
-def status(url: str) -> None:
-    report = _fetch(url)
+def status(url: str, key: str | None) -> None:
+    report = _fetch(url, key)
     try:
         blocks = [_describe(device, report["models"]) for device in report["devices"]]
     except (KeyError, TypeError):
@@ -26,7 +26,7 @@ def status(url: str) -> None:
     print("\n\n".join(blocks))
 
 
-def _fetch(url: str) -> Json:
+def _fetch(url: str, key: str | None) -> Json:
     full = (url if "://" in url else f"http://{url}").rstrip("/")
     try:
         parts = urlsplit(full)
@@ -36,10 +36,19 @@ def _fetch(url: str) -> Json:
         raise ConfigError(f"--url: got {url!r}, expected one such as http://127.0.0.1:8000")
     is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+    if key and not (key.strip().isascii() and key.strip().isprintable()):
+        raise ConfigError("TRTSERVE_API_KEY: expected a key in ASCII, on one line")
     try:
-        with opener.open(f"{full}/v2/memory", timeout=_TIMEOUT_S) as response:
+        request = urllib.request.Request(f"{full}/v2/memory")
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
+        with opener.open(request, timeout=_TIMEOUT_S) as response:
             report: Json = json.load(response)
     except (OSError, ValueError, http.client.HTTPException) as error:
+        if getattr(error, "code", None) == 401:
+            raise TrtserveError(
+                f"{full} needs a key. Put one of its own in TRTSERVE_API_KEY"
+            ) from None
         raise TrtserveError(
             f"can't read {full}/v2/memory: {getattr(error, 'reason', error)}. Is trtserve running "
             "there? Name another address with --url"

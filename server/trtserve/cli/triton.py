@@ -37,24 +37,21 @@ _TUNING = """
     grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
     grpc-infer-response-compression-level grpc-infer-thread-count
     grpc-keepalive-permit-without-calls grpc-keepalive-time grpc-keepalive-timeout
-    grpc-max-connection-age grpc-max-connection-age-grace grpc-max-response-pool-size grpc-root-cert
-    grpc-server-cert grpc-server-key host-policy http-header-forward-pattern http-thread-count id
-    log-error log-file metrics-config metrics-interval-ms min-supported-compute-capability
-    model-load-gpu-limit model-load-retry-count model-load-thread-count model-namespacing
-    pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory
-    response-cache-byte-size reuse-grpc-port reuse-http-port sagemaker-address sagemaker-port
-    sagemaker-safe-port-range sagemaker-thread-count strict-model-config trace-config trace-count
-    trace-file trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port
-    vertex-ai-thread-count
+    grpc-max-connection-age grpc-max-connection-age-grace grpc-max-response-pool-size host-policy
+    http-header-forward-pattern http-thread-count id log-error log-file metrics-config
+    metrics-interval-ms min-supported-compute-capability model-load-gpu-limit model-load-retry-count
+    model-load-thread-count model-namespacing pinned-memory-pool-byte-size rate-limit
+    rate-limit-resource repoagent-directory response-cache-byte-size reuse-grpc-port reuse-http-port
+    sagemaker-address sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
+    strict-model-config trace-config trace-count trace-file trace-level trace-log-frequency
+    trace-rate vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
 """.split()  # noqa: SIM905
 # Passing over one of these would leave a server open, or a platform without its routes.
 _REFUSED = {
     "allow-sagemaker": "SageMaker's routes aren't served",
     "allow-vertex-ai": "Vertex AI's routes aren't served",
-    "grpc-use-ssl": "there is no TLS",
-    "grpc-use-ssl-mutual": "there is no TLS",
-    "http-restricted-api": "there are no keys",
-    "grpc-restricted-protocol": "there are no keys",
+    "http-restricted-api": "use --api-keys",
+    "grpc-restricted-protocol": "use --api-keys",
 }
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -128,6 +125,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="BYTES",
         help="for gRPC too (default: 64 MiB)",
     )
+    add("--grpc-use-ssl", type=_boolean, metavar="BOOL", help="(default: false)")
+    add("--grpc-use-ssl-mutual", type=_boolean, metavar="BOOL", help="(default: false)")
+    for name in ("server-cert", "server-key", "root-cert"):
+        add(f"--grpc-{name}", metavar="FILE", help="in PEM")
     add("--exit-timeout-secs", type=_number(0), metavar="N", help="(default: 30)")
     add("--log-verbose", type=_verbosity, metavar="N", help="1 or more logs at the debug level")
     add(
@@ -155,23 +156,29 @@ def translate(given: argparse.Namespace) -> Translation:
         raise ConfigError(
             "--allow-http and --allow-grpc are both false, so nothing could be served"
         )
-    settings = _loading(given) | {
-        "host": given.http_address,
-        "port": given.triton_http_port,
-        "allow_http": given.triton_allow_http,
-        "grpc_host": given.grpc_address,
-        "grpc_port": given.triton_grpc_port,
-        "metrics_host": given.metrics_address,
-        "metrics_port": given.triton_metrics_port,
-        "triton_metrics": _metric_groups(given),
-        "triton_config_name": given.model_config_name,
-        "exit_on_error": given.triton_exit_on_error,
-        "strict_readiness": given.triton_strict_readiness,
-        "grace_period": None if given.exit_timeout_secs is None else f"{given.exit_timeout_secs}s",
-        "max_request_size": given.http_max_input_size,
-        "log_level": _log_level(given),
-        "log_format": _LOG_FORMATS.get(given.triton_log_format),
-    }
+    settings = (
+        _loading(given)
+        | _tls(given)
+        | {
+            "host": given.http_address,
+            "port": given.triton_http_port,
+            "allow_http": given.triton_allow_http,
+            "grpc_host": given.grpc_address,
+            "grpc_port": given.triton_grpc_port,
+            "metrics_host": given.metrics_address,
+            "metrics_port": given.triton_metrics_port,
+            "triton_metrics": _metric_groups(given),
+            "triton_config_name": given.model_config_name,
+            "exit_on_error": given.triton_exit_on_error,
+            "strict_readiness": given.triton_strict_readiness,
+            "grace_period": None
+            if given.exit_timeout_secs is None
+            else f"{given.exit_timeout_secs}s",
+            "max_request_size": given.http_max_input_size,
+            "log_level": _log_level(given),
+            "log_format": _LOG_FORMATS.get(given.triton_log_format),
+        }
+    )
     allowed = {"grpc_port": given.triton_allow_grpc, "metrics_port": given.triton_allow_metrics}
     return Translation(
         given.model_repository or [],
@@ -189,9 +196,29 @@ def _loading(given: argparse.Namespace) -> dict[str, object]:
         raise ConfigError("--load-model needs --model-control-mode=explicit")
     if mode == "explicit":
         # With our own --load on-demand, the rest load at their first request.
-        return {"load": given.load or mode, "preload": given.load_model, "allow_load_calls": True}
+        return {
+            "load": given.load or mode,
+            "preload": given.load_model,
+            "allow_load_calls": True,
+            "allow_remote_admin": True,
+        }
     return {
         "poll_interval": f"{_POLL_S if poll_s is None else poll_s}s" if mode == "poll" else None
+    }
+
+
+def _tls(given: argparse.Namespace) -> dict[str, object]:
+    if not (given.grpc_use_ssl or given.grpc_use_ssl_mutual):
+        return {}
+    if not given.grpc_server_cert or (given.grpc_use_ssl_mutual and not given.grpc_root_cert):
+        raise ConfigError("--grpc-use-ssl needs --grpc-server-cert, and if mutual --grpc-root-cert")
+    if given.tls_cert:
+        raise ConfigError("--grpc-use-ssl is for gRPC only, and --tls-cert for HTTP too. Give one")
+    return {
+        "tls_cert": given.grpc_server_cert,
+        "tls_key": given.grpc_server_key,
+        "tls_client_ca": given.grpc_root_cert if given.grpc_use_ssl_mutual else None,
+        "tls_grpc_only": True,
     }
 
 

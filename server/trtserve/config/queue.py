@@ -10,6 +10,7 @@ from trtserve.config.fields import (
     DurationNs,
     EmptySections,
     Settings,
+    SizeBytes,
     auto_or_boolean,
 )
 
@@ -47,6 +48,10 @@ class QueuePolicy(Settings):
 
 
 class QueueConfig(QueuePolicy):
+    max_bytes: SizeBytes = Field(
+        default=512 << 20,
+        description="The waiting requests' inputs, in all. An empty queue takes one of any size.",
+    )
     priority_levels: Count | None = Field(
         default=None, description="The least urgent `priority`. By default any number is one."
     )

@@ -71,6 +71,7 @@ def _expand_home(path: Path) -> Path:
         raise ValueError(f"got '{path}', whose home folder is unknown") from None
 
 
+File = Annotated[Path, AfterValidator(_expand_home)]
 Host = Annotated[str, Field(min_length=1)]
 Port = Annotated[Natural, Field(le=65535)]
 BackendName = Literal["onnxruntime", "tensorrt", "tensorrt-lean", "tensorrt-rtx"]
@@ -133,6 +134,11 @@ class ServerConfig(Settings):
         alias="grace_period",
         description="How long accepted requests get to finish, after SIGTERM or Ctrl-C.",
     )
+    shutdown_delay_ns: DurationNs = Field(
+        default=0,
+        alias="shutdown_delay",
+        description="Before that, how long it is not ready but still takes requests.",
+    )
     idle_timeout_ns: DurationNs = Field(
         default=0,
         alias="idle_timeout",
@@ -141,7 +147,55 @@ class ServerConfig(Settings):
     max_request_bytes: SizeBytes = Field(
         default=64 << 20, alias="max_request_size", description="The largest request body."
     )
-    cache_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
+    max_response_bytes: SizeBytes = Field(
+        default=1 << 30,
+        alias="max_response_size",
+        description="The largest response, and the most in its tensors.",
+    )
+    max_reading_bytes: SizeBytes = Field(
+        default=512 << 20,
+        alias="max_reading_size",
+        description="The bodies that are being read or decoded, in all. At least two of the "
+        "largest.",
+    )
+    max_pending_bytes: SizeBytes = Field(
+        default=2 << 30,
+        alias="max_pending_size",
+        description="The inputs of all unanswered requests, and the large responses being sent.",
+    )
+    read_timeout_ns: DurationNs = Field(
+        default=60 * 10**9,
+        alias="read_timeout",
+        description="The time to send a request in. 0: no limit.",
+    )
+    run_timeout_ns: DurationNs = Field(
+        default=180 * 10**9,
+        alias="run_timeout",
+        description="On the CPU, a longer run is stopped, and fails its request. 0: no limit.",
+    )
+    watchdog_ns: DurationNs = Field(
+        default=300 * 10**9,
+        alias="watchdog",
+        description="A longer run counts as a failed device, and ends the server. 0: no limit.",
+    )
+    api_keys: File | None = Field(
+        default=None, description="A file with lines of `infer KEY` or `admin KEY`."
+    )
+    allow_remote_admin: bool = Field(
+        default=False,
+        description="With no keys, take load, unload and trim on any address, not only loopback.",
+    )
+    tls_cert: File | None = Field(
+        default=None, description="A PEM certificate chain, for HTTP and gRPC."
+    )
+    tls_key: File | None = Field(
+        default=None, description="Its private key. By default, in the same file."
+    )
+    tls_client_ca: File | None = Field(
+        default=None, description="Callers must have a certificate that this has signed."
+    )
+    tls_grpc_only: bool = Field(default=False, description="Leave HTTP plain, as Triton does.")
+    cache_dir: File = Field(
         default_factory=lambda: user_cache_path("trtserve"),
         description="Where compiled models are kept. By default in the user's cache folder.",
     )
@@ -196,6 +250,13 @@ class ServerConfig(Settings):
             raise ValueError("needs --load all, since it loads whatever it finds")
         return interval_ns
 
+    @field_validator("tls_key", "tls_client_ca")
+    @classmethod
+    def _has_certificate(cls, path: Path, info: ValidationInfo) -> Path:
+        if info.data.get("tls_cert", path) is None:
+            raise ValueError("needs --tls-cert, the server's certificate")
+        return path
+
     @field_validator("device", mode="wrap")
     @classmethod
     def _pool_within_budget(
@@ -240,11 +301,13 @@ def load_server_config(
         elif (value := environ.get(variable)) and not re.match(r"(tcp|udp|sctp)://", value):
             given[flag] = value, variable
     config = read_settings(path, ServerConfig, _overriding(given, defaults or {}))
-    if config.cache_dir.is_absolute():
-        return config
     # Made absolute, so that what `check` prints means the same wherever it is saved.
-    folder = path.parent if path and "cache_dir" not in given else Path()
-    return config.model_copy(update={"cache_dir": (folder / config.cache_dir).absolute()})
+    paths = {
+        key: ((path.parent if path and key not in given else Path()) / own).absolute()
+        for key, own in config
+        if isinstance(own, Path) and not own.is_absolute()
+    }
+    return config.model_copy(update=paths) if paths else config
 
 
 def _overriding(

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 
 from trtserve.errors import InvalidRequestError
+from trtserve.protocol.steps import STEP_STRINGS, Steps, finish
 from trtserve.tensors import DTYPES, Array
 
 _LENGTH = struct.Struct("<I")  # before each BYTES element
@@ -13,7 +14,9 @@ _LENGTH = struct.Struct("<I")  # before each BYTES element
 def decode(content: memoryview, datatype: str, count: int) -> Array:
     """A flat array of `count` elements. Numbers are a view of the content, not a copy."""
     if datatype == "BYTES":
-        return _decode_strings(content, count)
+        array = np.empty(min(count, len(content)), dtype=object)
+        finish(fill_strings(array, count, content))
+        return array
     dtype = DTYPES[datatype]
     if len(content) != count * dtype.itemsize:
         raise InvalidRequestError(
@@ -32,16 +35,27 @@ def encode(array: Array, datatype: str) -> bytes | memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _decode_strings(content: memoryview, count: int) -> Array:
-    elements: list[bytes] = []
-    offset = 0
-    while len(elements) < count and offset + _LENGTH.size <= len(content):
+def encode_in_steps(array: Array, datatype: str) -> Steps[list[bytes | memoryview]]:
+    if datatype != "BYTES" or array.size <= STEP_STRINGS:
+        return [encode(array, datatype)]
+    parts, flat = [], array.reshape(-1)
+    for start in range(0, flat.size, STEP_STRINGS):
+        yield
+        parts.append(encode(flat[start : start + STEP_STRINGS], datatype))
+    return parts
+
+
+def fill_strings(flat: Array, count: int, content: memoryview) -> Steps[None]:
+    """`flat` may be short only if the content can't fill it."""
+    filled = offset = 0
+    while filled < len(flat) and offset + _LENGTH.size <= len(content):
         start = offset + _LENGTH.size
         offset = start + _LENGTH.unpack_from(content, offset)[0]
-        elements.append(bytes(content[start:offset]))
-    if len(elements) != count or offset != len(content):
+        flat[filled] = bytes(content[start:offset])
+        if not (filled := filled + 1) % STEP_STRINGS:
+            yield
+    if filled != count or offset != len(content):
         raise InvalidRequestError(
-            f"input byte size mismatch: binary_data_size is {len(content)}, but {len(elements)} "
+            f"input byte size mismatch: binary_data_size is {len(content)}, but {filled} "
             f"elements end at byte {offset}; expected {count}, each a 4-byte length and its bytes"
         )
-    return np.array(elements, dtype=object)

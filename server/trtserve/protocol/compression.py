@@ -1,16 +1,17 @@
-"""gzip and deflate, over a whole HTTP body. zlib works without the GIL."""
+"""gzip and deflate, over a whole HTTP body."""
 
 import functools
 import re
 import zlib
+from collections.abc import Iterable, Iterator
 
-from trtserve.errors import InvalidRequestError, TooLargeError, UnsupportedEncodingError
+from trtserve.errors import InvalidRequestError, UnsupportedEncodingError
 from trtserve.protocol.json_data import show
 
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _FASTEST_LEVEL = 1  # tensors gain little from more
 _MAX_GZIP_MEMBERS = 4096
-_STEP_BYTES = 1 << 20
+_STEP_BYTES = 1 << 18
 # requests, httpx, aiohttp and browsers send this unasked, and compressing a large tensor takes far
 # longer than sending it on a local network.
 _LIBRARY_DEFAULT = re.compile(rb"gzip, ?deflate(, ?(br|zstd))*")
@@ -40,29 +41,29 @@ def response_encoding(accept_header: bytes) -> bytes | None:
     return best if best in _WINDOW_BITS else None
 
 
-def compress(body: bytes, encoding: bytes) -> bytes:
-    return zlib.compress(body, _FASTEST_LEVEL, _WINDOW_BITS[encoding])
+def compress(parts: Iterable[bytes | memoryview], encoding: bytes) -> list[bytes | memoryview]:
+    stream = zlib.compressobj(_FASTEST_LEVEL, wbits=_WINDOW_BITS[encoding])
+    return [*map(stream.compress, parts), stream.flush()]
 
 
-def decompress(body: bytes, encoding: bytes, max_bytes: int) -> bytes:
-    """It stops at the limit, however far the body would unpack."""
+def decompress(body: bytes | bytearray, encoding: bytes) -> Iterator[bytes]:
+    """A little at a time, so that the caller can stop however far the body would unpack."""
     lead = f"the body is not valid {encoding.decode()}"
-    parts, left_bytes, offset = [], max_bytes, 0
+    offset = 0
     for _ in range(_MAX_GZIP_MEMBERS if encoding == b"gzip" else 1):
         stream, pending = zlib.decompressobj(_WINDOW_BITS[encoding]), b""
         while not stream.eof:
             if not pending:
-                pending = body[offset : offset + _STEP_BYTES]
+                pending = bytes(body[offset : offset + _STEP_BYTES])
                 offset += len(pending)
             try:
-                parts.append(stream.decompress(pending, min(left_bytes + 1, _STEP_BYTES)))
+                part = stream.decompress(pending, _STEP_BYTES)
             except zlib.error as error:
                 raise InvalidRequestError(f"{lead}: {error}") from None
-            if not (pending or parts[-1] or stream.eof):
+            if not (pending or part or stream.eof):
                 raise InvalidRequestError(f"{lead}: it is cut short")
-            if (left_bytes := left_bytes - len(parts[-1])) < 0:
-                raise TooLargeError.of_body(f"{max_bytes + 1} bytes or more, unpacked,", max_bytes)
+            yield part
             pending = stream.unconsumed_tail
         if (offset := offset - len(stream.unused_data)) == len(body):
-            return b"".join(parts)
+            return
     raise InvalidRequestError(f"{lead}: {len(body) - offset} bytes follow its end")

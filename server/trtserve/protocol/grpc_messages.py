@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol import binary_data
 from trtserve.protocol.json_data import show
 from trtserve.protocol.request import (
+    MAX_TENSORS,
     InferRequest,
     checked_datatype,
     checked_shape,
+    require_few,
     require_new,
     tensor_parameters,
 )
+from trtserve.protocol.steps import STEP_NUMBERS, Steps
 from trtserve.tensors import DATATYPES, DTYPES, Array
 
 # By datatype, the field of `contents` that holds it, and that field's own type.
@@ -32,8 +36,9 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 }
 
 
-def decode_request(message: Any) -> InferRequest:
+def decode_in_steps(message: Any, message_bytes: int) -> Steps[InferRequest]:
     request, raw = InferRequest({}, {}, message.id), message.raw_input_contents
+    require_few(message.inputs, "inputs")
     for tensor in message.inputs:  # first, since such an input has no raw contents
         if tensor.parameters:
             tensor_parameters({"parameters": plain(tensor.parameters)})
@@ -45,30 +50,33 @@ def decode_request(message: Any) -> InferRequest:
     for index, tensor in enumerate(message.inputs):
         require_new(tensor.name, "input", request.inputs)
         try:
-            request.inputs[tensor.name] = _decode_input(tensor, raw[index] if raw else None)
+            array = yield from _decode_input(request, tensor, raw[index] if raw else None)
         except TrtserveError as error:
             raise error.within(f"input {show(tensor.name)}") from None
-    for tensor in message.outputs:
+        request.inputs[tensor.name] = array
+        request.size_bytes += array.nbytes
+    request.size_bytes += message_bytes if request.string_count else 0
+    for tensor in require_few(message.outputs, "outputs"):
         request.add_output({"name": tensor.name, "parameters": plain(tensor.parameters)})
     if message.parameters:
         request.set_parameters(plain(message.parameters))
     return request
 
 
-def encode_response(
+def encode_in_steps(
     model: str,
     version: str,
     request: InferRequest,
     outputs: Mapping[str, Array],
     parameters: Mapping[str, object] | None,
-) -> Any:
+) -> Steps[Any]:
     """Always raw: tritonclient can't read typed contents."""
     message = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=request.id)
-    for name in request.outputs or outputs:
-        if (array := outputs.get(name)) is not None:
-            datatype = DATATYPES[array.dtype]
-            message.outputs.add(name=name, datatype=datatype, shape=array.shape)
-            message.raw_output_contents.append(bytes(binary_data.encode(array, datatype)))
+    for name, array in outputs.items():
+        datatype = DATATYPES[array.dtype]
+        message.outputs.add(name=name, datatype=datatype, shape=array.shape)
+        parts = yield from binary_data.encode_in_steps(array, datatype)
+        message.raw_output_contents.append(b"".join(parts))
     for key, value in (parameters or {}).items():
         if isinstance(value, int):
             message.parameters[key].int64_param = value
@@ -79,28 +87,47 @@ def encode_response(
 
 def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """A map of one-of messages, as JSON would have it."""
+    require_few(list(islice(parameters, MAX_TENSORS + 1)), "or more parameters")
     kinds = ((key, each, each.WhichOneof("parameter_choice")) for key, each in parameters.items())
     return {key: getattr(each, kind) if kind else None for key, each, kind in kinds}
 
 
-def _decode_input(tensor: Any, raw: bytes | None) -> Array:
+def _decode_input(request: InferRequest, tensor: Any, raw: bytes | None) -> Steps[Array]:
     datatype, shape = checked_datatype(tensor.datatype), checked_shape(tensor.shape)
     count, given = math.prod(shape), tensor.contents.ListFields()
-    if raw is not None:
-        if given:
-            raise InvalidRequestError("contents must not be given beside raw_input_contents")
-        return binary_data.decode(memoryview(raw), datatype, count).reshape(shape)
+    if raw is not None and given:
+        raise InvalidRequestError("contents must not be given beside raw_input_contents")
+    if datatype == "BYTES":
+        request.add_strings(count)
+    if raw is None:
+        flat = yield from _from_contents(tensor.contents, datatype, count)
+    elif datatype == "BYTES":
+        flat = np.empty(count, dtype=object)
+        yield from binary_data.fill_strings(flat, count, memoryview(raw))
+    else:
+        flat = binary_data.decode(memoryview(raw), datatype, count)
+    return flat.reshape(shape)
+
+
+def _from_contents(contents: Any, datatype: str, count: int) -> Steps[Array]:
     if datatype not in _CONTENTS:
         raise InvalidRequestError(f"{datatype} has no typed contents. Use raw_input_contents")
     field, wide = _CONTENTS[datatype]
-    if others := [each.name for each, _ in given if each.name != field]:
+    if others := [each.name for each, _ in contents.ListFields() if each.name != field]:
         raise InvalidRequestError(f"has {others[0]}, expected {field} for {datatype}")
-    if len(values := getattr(tensor.contents, field)) != count:
+    if len(values := getattr(contents, field)) != count:
         raise InvalidRequestError(
             f"{field} has {len(values)} values, expected {count} for its shape"
         )
-    array: Array = np.fromiter(values, wide, count)
-    narrow = array.astype(DTYPES[datatype], copy=False)
-    if narrow is not array and (wrong := np.flatnonzero(narrow != array)).size:
-        raise InvalidRequestError(f"value {wrong[0]} is {array[wrong[0]]}, outside {datatype}")
-    return narrow.reshape(shape)
+    flat = np.empty(count, DTYPES[datatype])
+    for start in range(0, count, STEP_NUMBERS):
+        if start:
+            yield
+        part: Array = np.array(values[start : start + STEP_NUMBERS], wide)
+        narrow = flat[start : start + STEP_NUMBERS]
+        narrow[:] = part
+        if part.dtype != flat.dtype and (wrong := np.flatnonzero(narrow != part)).size:
+            raise InvalidRequestError(
+                f"value {start + wrong[0]} is {part[wrong[0]]}, outside {datatype}"
+            )
+    return flat

@@ -3,6 +3,7 @@
 import json
 import reprlib
 import struct
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import orjson
 
 from trtserve.errors import InvalidRequestError
+from trtserve.protocol.steps import Steps
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array
 
 MAX_NESTING = 64
@@ -46,13 +48,56 @@ def decode(data: object, datatype: str, count: int) -> Array:
     """A flat array of `count` elements, from a flat or nested list."""
     values, types = _flatten(data if isinstance(data, list) else [data])
     if len(values) != count:
-        raise InvalidRequestError(f"data has {len(values)} values, expected {count} for its shape")
-    if types <= _JSON_TYPES[datatype] and (array := _convert(values, datatype)) is not None:
-        return array
-    index = _first_fault(values, datatype)
-    raise InvalidRequestError(
-        f"value {index} is {show(values[index])}, expected {_expected(datatype)}"
-    )
+        raise _wrong_count(len(values), count)
+    return _checked(values, types, datatype, 0)
+
+
+def fill(
+    flat: Array, count: int, pieces: Iterator[tuple[list[Any], int, int]], datatype: str
+) -> Steps[None]:
+    """The same, from the pieces of a DataList. `flat` may be short only if they can't fill it."""
+    nesting, filled = _Nesting(), 0
+    yield
+    for piece in pieces:
+        values, types = nesting.flatten(*piece)
+        if filled + len(values) <= len(flat):
+            flat[filled : filled + len(values)] = _checked(values, types, datatype, filled)
+        filled += len(values)
+        yield
+    if filled != count:
+        raise _wrong_count(filled, count)
+
+
+class _Nesting:
+    """Checks that a list which comes in pieces isn't ragged."""
+
+    def __init__(self) -> None:
+        self._depth: int | None = None
+        self._widths: dict[int, int] = {}  # by level: the length of its lists
+        self._open_lengths: dict[int, int] = {}  # by level: of the list that the last cut was in
+
+    def flatten(
+        self, piece: list[Any], start_depth: int, end_depth: int
+    ) -> tuple[list[Any], set[type]]:
+        lists = [piece]
+        for level in range(MAX_NESTING):
+            lengths = list(map(len, lists))
+            if level < start_depth:  # it goes on, and so may its first element
+                lengths[0] += self._open_lengths[level] - (level < start_depth - 1)
+            if level < end_depth:
+                self._open_lengths[level] = lengths.pop()
+            if lengths and set(lengths) != {self._widths.setdefault(level, lengths[0])}:
+                raise _ragged()
+            values = lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))
+            if list not in (types := set(map(type, values))):
+                if self._depth not in (None, level):
+                    raise _ragged()
+                self._depth = level
+                return values, types
+            if len(types) > 1:
+                raise _ragged()
+            lists = values
+        raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
 
 
 def encode(array: Array, datatype: str) -> object:
@@ -76,6 +121,14 @@ def with_nonfinite_tokens(encoded: object) -> object:
     return encoded
 
 
+def encode_piece(array: Array, datatype: str) -> bytes:
+    """Its elements as text, without the brackets."""
+    encoded = encode(array, datatype)
+    if b"null" in (text := orjson.dumps(encoded, option=orjson.OPT_SERIALIZE_NUMPY)):
+        text = orjson.dumps(with_nonfinite_tokens(encoded), option=orjson.OPT_SERIALIZE_NUMPY)
+    return text[1:-1]
+
+
 def show(value: object) -> str:
     """A caller's value in a message: spelled as in JSON, and short whatever its size."""
     if value is None or isinstance(value, bool):
@@ -89,9 +142,26 @@ def _flatten(values: list[Any]) -> tuple[list[Any], set[type]]:
         if (depth := depth + 1) > MAX_NESTING:
             raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
         if len(types) > 1 or len(set(map(len, values))) > 1:
-            raise InvalidRequestError("data is ragged, expected nested lists of equal lengths")
+            raise _ragged()
         values = list(chain.from_iterable(values))
     return values, types
+
+
+def _ragged() -> InvalidRequestError:
+    return InvalidRequestError("data is ragged, expected nested lists of equal lengths")
+
+
+def _wrong_count(got: int, count: int) -> InvalidRequestError:
+    return InvalidRequestError(f"data has {got} values, expected {count} for its shape")
+
+
+def _checked(values: list[Any], types: set[type], datatype: str, first_index: int) -> Array:
+    if types <= _JSON_TYPES[datatype] and (array := _convert(values, datatype)) is not None:
+        return array
+    index = _first_fault(values, datatype)
+    raise InvalidRequestError(
+        f"value {first_index + index} is {show(values[index])}, expected {_expected(datatype)}"
+    )
 
 
 def _convert(values: list[Any], datatype: str) -> Array | None:

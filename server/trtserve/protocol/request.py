@@ -1,21 +1,28 @@
 """Decodes an inference request. It knows no model: the scheduler checks the signature."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import orjson
 
-from trtserve.errors import InvalidRequestError, TrtserveError, UnsupportedRequestError
-from trtserve.protocol import binary_data, json_data
+from trtserve.errors import (
+    InvalidRequestError,
+    TooLargeError,
+    TrtserveError,
+    UnsupportedRequestError,
+)
+from trtserve.protocol import binary_data, json_data, json_text
 from trtserve.protocol.json_data import show
+from trtserve.protocol.json_text import DataList, Text
+from trtserve.protocol.steps import Steps
 from trtserve.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
 from trtserve.views import View
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+MAX_TENSORS = 1024
+MAX_STRINGS = 1 << 20  # each takes many times the 4 bytes that it can be sent in
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -36,6 +43,13 @@ class InferRequest:
     timeout_us: int = 0  # 0: none
     priority: int = 0  # 1 is the most urgent; 0: the model's default
     classes: dict[str, int] | None = None  # by output: how many of its largest values are wanted
+    size_bytes: int = 0  # of its inputs. With strings, the body stands for their content.
+    string_count: int = 0
+
+    def add_strings(self, count: int) -> None:
+        self.string_count += count
+        if self.string_count > MAX_STRINGS:
+            raise InvalidRequestError(f"the request has over {MAX_STRINGS} BYTES elements in all")
 
     def add_output(self, entry: Any) -> None:
         name = _tensor_name(entry, "output", self.outputs)
@@ -56,27 +70,77 @@ class InferRequest:
         self.priority = _field(parameters, "priority", int, 0)
 
 
-def decode_request(body: bytes, header_length: bytes | None) -> InferRequest:
+@dataclass(slots=True)
+class _Later:
+    """For a large body: what has been put off until the rest of it is known to be sound."""
+
+    lists: dict[str, DataList]
+    fills: list[tuple[str, Steps[None]]]  # with the input's name
+
+
+def decode_request(body: Text, header_length: bytes | None) -> InferRequest:
     """`header_length` is the value of the header of that name: where JSON ends in the body."""
     if header_length is None:
-        document, binary = _parse_json(body), None
-    else:
-        json_bytes = _json_length(header_length, len(body))
-        document, binary = _parse_json(body[:json_bytes]), memoryview(body)[json_bytes:]
+        return _decode_document(body, None, len(body), None)
+    json_bytes = _json_length(header_length, len(body))
+    return _decode_document(body[:json_bytes], memoryview(body)[json_bytes:], len(body), None)
+
+
+def decode_in_steps(body: Text, header_length: bytes | None) -> Steps[InferRequest]:
+    """The same for a body of any size, in little more memory than the arrays take."""
+    json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
+    try:
+        text, lists = yield from json_text.outline(body, json_bytes)
+    except TooLargeError as error:
+        raise TooLargeError(f"{error}{_framing_hint(body, json_bytes)}") from None
+    later = _Later(lists, [])
+    binary = None if header_length is None else memoryview(body)[json_bytes:]
+    request = _decode_document(text, binary, len(body), later)
+    for name, fill in later.fills:
+        try:
+            yield from fill
+        except TrtserveError as error:
+            raise error.within(f"input {show(name)}") from None
+    return request
+
+
+def _decode_document(
+    text: Text, binary: memoryview | None, body_bytes: int, later: _Later | None
+) -> InferRequest:
+    try:
+        document = json_text.parse(text)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{error}{_framing_hint(text, len(text))}") from None
     if type(document) is not dict:
         raise InvalidRequestError(f"the body is {show(document)}, expected a JSON object")
 
-    request = InferRequest(_decode_inputs(_field(document, "inputs", list), binary), {})
+    request = InferRequest({}, {})
+    _add_inputs(request, require_few(_field(document, "inputs", list), "inputs"), binary, later)
+    request.size_bytes += body_bytes if request.string_count else 0
     if len(document) > 1:
         request.id = _field(document, "id", str, "")
-        for entry in _field(document, "outputs", list, ()):
+        for entry in require_few(_field(document, "outputs", list, ()), "outputs"):
             request.add_output(entry)
         if parameters := _field(document, "parameters", dict, {}):
             request.set_parameters(parameters)
     return request
 
 
-def decode_raw(body: bytes, view: View) -> InferRequest:
+def _framing_hint(text: Text, json_bytes: int) -> str:
+    if text.find(b'"binary_data_size"', 0, json_text.MAX_OUTLINE_BYTES) < 0:
+        return ""
+    return f". {HEADER_LENGTH} must be the length of the JSON alone, not {json_bytes} bytes"
+
+
+def require_few(tensors: Sequence[Any], role: str) -> Sequence[Any]:
+    if len(tensors) > MAX_TENSORS:
+        raise InvalidRequestError(
+            f"there are {len(tensors)} {role}, expected at most {MAX_TENSORS}"
+        )
+    return tensors
+
+
+def decode_raw(body: Text, view: View) -> InferRequest:
     """A body with no JSON: one row of a model's only input, whose length decides its shape."""
     lead = f"{HEADER_LENGTH} is 0, and a raw request"
     specs = [each.spec for each in view.inputs.values() if not each.spec.optional]
@@ -91,7 +155,7 @@ def decode_raw(body: bytes, view: View) -> InferRequest:
     if spec.datatype == "BYTES":
         if fixed_count != 1:
             raise InvalidRequestError(f"{lead}: its body is one element")
-        array = np.array([body], dtype=object)
+        array = np.array([bytes(body)], dtype=object)
     else:
         step_bytes = fixed_count * DTYPES[spec.datatype].itemsize
         if not step_bytes or (len(body) % step_bytes if -1 in shape else len(body) != step_bytes):
@@ -99,7 +163,9 @@ def decode_raw(body: bytes, view: View) -> InferRequest:
         array = binary_data.decode(
             memoryview(body), spec.datatype, len(body) // step_bytes * fixed_count
         )
-    return InferRequest({spec.name: array.reshape(shape)}, {}, all_binary=True)
+    return InferRequest(
+        {spec.name: array.reshape(shape)}, {}, all_binary=True, size_bytes=len(body)
+    )
 
 
 def _json_length(header: bytes, body_bytes: int) -> int:
@@ -109,32 +175,6 @@ def _json_length(header: bytes, body_bytes: int) -> int:
             f"body's length of {body_bytes} bytes"
         )
     return int(header)
-
-
-def _parse_json(text: bytes) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        pass
-    # The standard library is slower, but reads Triton's bare NaN and Infinity, and a BOM.
-    try:
-        document = json.loads(text, parse_float=_finite_float)
-        if isinstance(document, dict):
-            str(document.get("id")).encode()  # it is echoed, and half a surrogate pair can't be
-    except RecursionError:
-        raise InvalidRequestError("the JSON is nested too deep") from None
-    except ValueError as error:
-        hint = ""
-        if b'"binary_data_size"' in text:
-            hint = f". {HEADER_LENGTH} must be the length of the JSON alone, not {len(text)} bytes"
-        raise InvalidRequestError(f"the body is not valid JSON: {error}{hint}") from None
-    return document
-
-
-def _finite_float(literal: str) -> float:
-    if math.isinf(value := float(literal)):
-        raise ValueError(f"the number {show(literal)} is too large for any datatype")
-    return value
 
 
 def _field(parent: dict[str, Any], key: str, expected: type, default: object = None) -> Any:
@@ -169,35 +209,46 @@ def tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def _decode_inputs(entries: list[Any], binary: memoryview | None) -> dict[str, Array]:
-    inputs: dict[str, Array] = {}
+def _add_inputs(
+    request: InferRequest, entries: Sequence[Any], binary: memoryview | None, later: _Later | None
+) -> None:
     offset = 0
     for entry in entries:
-        name = _tensor_name(entry, "input", inputs)
+        name = _tensor_name(entry, "input", request.inputs)
         try:
-            inputs[name], offset = _decode_input(entry, binary, offset)
+            datatype = checked_datatype(_field(entry, "datatype", str))
+            shape = checked_shape(_field(entry, "shape", list))
+            count, content = math.prod(shape), _binary_content(entry, binary, offset)
+            if datatype == "BYTES":
+                request.add_strings(count)
+            if content is not None:
+                offset += len(content)
+                flat = _from_binary(name, content, datatype, count, later)
+            elif later:
+                flat = _from_list(name, entry["data"], datatype, count, later)
+            else:
+                flat = json_data.decode(entry["data"], datatype, count)
         except TrtserveError as error:
             raise error.within(f"input {show(name)}") from None
+        # One that is too short fails when it is filled.
+        request.inputs[name] = flat.reshape(shape) if len(flat) == count else flat
+        request.size_bytes += flat.nbytes
     if binary is not None and offset != len(binary):
         raise InvalidRequestError(
             f"{len(binary)} bytes follow the JSON, but the inputs' binary_data_size add up to "
             f"{offset}"
         )
-    return inputs
 
 
-def _decode_input(
+def _binary_content(
     entry: dict[str, Any], binary: memoryview | None, offset: int
-) -> tuple[Array, int]:
-    datatype = checked_datatype(_field(entry, "datatype", str))
-    shape = checked_shape(_field(entry, "shape", list))
+) -> memoryview | None:
+    """None if the input has `data`."""
     data, parameters = entry.get("data"), tensor_parameters(entry)
-
     if parameters.get("binary_data_size") is None:
         if data is None:
             raise InvalidRequestError("has neither 'data' nor the parameter binary_data_size")
-        return json_data.decode(data, datatype, math.prod(shape)).reshape(shape), offset
-
+        return None
     size_bytes = _field(parameters, "binary_data_size", int)
     if data is not None:
         raise InvalidRequestError(
@@ -213,8 +264,25 @@ def _decode_input(
         raise InvalidRequestError(
             f"binary_data_size is {size_bytes}, but only {len(content)} bytes are left in the body"
         )
-    array = binary_data.decode(content, datatype, math.prod(shape))
-    return array.reshape(shape), offset + size_bytes
+    return content
+
+
+def _from_binary(
+    name: str, content: memoryview, datatype: str, count: int, later: _Later | None
+) -> Array:
+    if later is None or datatype != "BYTES":
+        return binary_data.decode(content, datatype, count)
+    flat = np.empty(min(count, len(content)), dtype=object)
+    later.fills.append((name, binary_data.fill_strings(flat, count, content)))
+    return flat
+
+
+def _from_list(name: str, data: object, datatype: str, count: int, later: _Later) -> Array:
+    if (found := later.lists.get(data) if isinstance(data, str) else None) is None:
+        return json_data.decode(data, datatype, count)
+    flat = np.empty(count if count <= found.size_bytes // 2 else 0, DTYPES[datatype])
+    later.fills.append((name, json_data.fill(flat, count, found.pieces(), datatype)))
+    return flat
 
 
 def checked_datatype(name: str) -> str:

@@ -5,10 +5,15 @@ from typing import Any
 
 import orjson
 
-from trtserve.errors import TrtserveError
+from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol import binary_data, json_data
 from trtserve.protocol.request import InferRequest
+from trtserve.protocol.steps import STEP_NUMBERS, STEP_STRINGS, Steps
 from trtserve.tensors import DATATYPES, Array
+
+Parts = list[bytes | memoryview]
+
+_GAP = b"\0"  # which no JSON text holds
 
 
 def encode_response(
@@ -20,10 +25,8 @@ def encode_response(
 ) -> tuple[bytes, int | None]:
     """Returns the body and, if binary tensors follow the JSON, the JSON's length."""
     entries: list[dict[str, Any]] = []
-    binary: list[bytes | memoryview] = []
-    for name in request.outputs or outputs:
-        if (array := outputs.get(name)) is None:
-            continue  # an optional output that this run left empty
+    binary: Parts = []
+    for name, array in outputs.items():
         datatype = DATATYPES[array.dtype]
         entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
         if request.outputs.get(name, request.all_binary):
@@ -36,19 +39,78 @@ def encode_response(
                 raise error.within(f"output '{name}'") from None
         entries.append(entry)
 
+    text = _text(model, version, request, entries, parameters)
+    if b"null" in text:  # cheaper than looking through every array beforehand
+        for entry in entries:
+            if "data" in entry:
+                entry["data"] = json_data.with_nonfinite_tokens(entry["data"])
+        text = _text(model, version, request, entries, parameters)
+    if not binary or not any(map(len, binary)):
+        return text, None
+    return b"".join([text, *binary]), len(text)
+
+
+def encode_in_steps(
+    model: str,
+    version: str,
+    request: InferRequest,
+    outputs: Mapping[str, Array],
+    parameters: Mapping[str, object] | None,
+    max_bytes: int,
+) -> Steps[tuple[Parts, int | None]]:
+    """The same for outputs of any size. The body is in parts, of which numbers aren't copied."""
+    entries: list[dict[str, Any]] = []
+    lists: list[Parts] = []
+    binary: Parts = []
+    left_bytes = max_bytes
+    for name, array in outputs.items():
+        datatype = DATATYPES[array.dtype]
+        entries.append({"name": name, "datatype": datatype, "shape": array.shape})
+        if request.outputs.get(name, request.all_binary):
+            binary += (parts := (yield from binary_data.encode_in_steps(array, datatype)))
+            entries[-1]["parameters"] = {"binary_data_size": sum(map(len, parts))}
+        else:
+            lists.append(parts := (yield from _list_in_steps(name, array, left_bytes)))
+            entries[-1]["data"] = orjson.Fragment(b"[" + _GAP + b"]")
+        if (left_bytes := left_bytes - sum(map(len, parts))) < 0:
+            raise InvalidRequestError.of_outputs(max_bytes)
+
+    first, *rest = _text(model, version, request, entries, parameters).split(_GAP)
+    text: Parts = [first]
+    for parts, after in zip(lists, rest, strict=True):
+        text += [*parts, after]
+    return text + binary, sum(map(len, text)) if any(map(len, binary)) else None
+
+
+def _list_in_steps(name: str, array: Array, max_bytes: int) -> Steps[Parts]:
+    """It stops early once it has passed the limit."""
+    datatype, flat = DATATYPES[array.dtype], array.reshape(-1)
+    step, size_bytes = STEP_STRINGS if datatype == "BYTES" else STEP_NUMBERS, 0
+    parts: Parts = []
+    for start in range(0, flat.size, step):
+        yield
+        try:
+            parts.append(
+                b"," * bool(start) + json_data.encode_piece(flat[start : start + step], datatype)
+            )
+        except TrtserveError as error:
+            raise error.within(f"output '{name}'") from None
+        if (size_bytes := size_bytes + len(parts[-1])) > max_bytes:
+            break
+    return parts
+
+
+def _text(
+    model: str,
+    version: str,
+    request: InferRequest,
+    entries: list[dict[str, Any]],
+    parameters: Mapping[str, object] | None,
+) -> bytes:
     document: dict[str, Any] = {"model_name": model, "model_version": version}
     if request.id:
         document["id"] = request.id
     if parameters:
         document["parameters"] = parameters
     document["outputs"] = entries
-
-    text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # cheaper than looking through every array beforehand
-        for entry in entries:
-            if "data" in entry:
-                entry["data"] = json_data.with_nonfinite_tokens(entry["data"])
-        text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    if not binary or not any(map(len, binary)):
-        return text, None
-    return b"".join([text, *binary]), len(text)
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -34,6 +34,13 @@ class Catalog:
             for name, model in config.models.items()
         }
 
+    @property
+    def paths(self) -> list[Path]:
+        """Those that it was given, whether they exist or not."""
+        given = [base / source.partition("=")[2] for source, base in self._sources if "=" in source]
+        given += [base / source for source, base in self._sources]
+        return given + ([self._config_path] if self._config_path else [])
+
     def read_all(self) -> list[ModelSource]:
         """The first fault is raised."""
         models = self.read_each()

@@ -140,15 +140,17 @@ class Entry:
             self.require_available(request.version)
             if self._try_submit(request):
                 return False
-            max_size = self.source(request.version).config.queue.max_size
-            if len(self._waiting) >= max_size:
-                raise queue_full(max_size)
+            queue, waiting = self.source(request.version).config.queue, self._waiting
+            if len(waiting) >= queue.max_size:
+                raise queue_full(queue.max_size)
+            if waiting and sum(x.size_bytes for x in (request, *waiting)) > queue.max_bytes:
+                raise queue_full(queue.max_bytes, "bytes")
             return self._add_waiting(request)
 
     def take_back(self, request: Request) -> bool:
         """An accepted request, for which the loader has to make room. It returns as `submit`."""
         with self._lock:
-            return self._add_waiting(request)
+            return not request.is_abandoned and self._add_waiting(request)
 
     def attend(self) -> bool:
         """The loader has come. Returns whether anyone still waits."""
@@ -165,6 +167,19 @@ class Entry:
             return request.model is not None and request.model.device.withdraw(
                 request.model, request
             )
+
+    def abandon(self, request: Request) -> None:
+        """If it is running, that run is its last."""
+        request.is_abandoned = True
+        self.withdraw(request)
+
+    def require_room(self, version: str | None) -> None:
+        """A first look, before a large body is read. Only queueing it can tell for sure."""
+        queue, model = self.source(version).config.queue, self.loaded(version)
+        if model and (queue.priority_levels or 1) == 1:
+            max_size = queue.policy(1).max_size
+            if model.queue.depth >= max_size:
+                raise queue_full(max_size)
 
     def delay(self, request: Request) -> None:
         with self._lock:

@@ -28,7 +28,9 @@ class Lifecycle:
         devices: Sequence[Device],
         cache: BuildCache,
         entries: Callable[[], Iterable[Entry]],
+        without_paths: Callable[[str], str],
     ) -> None:
+        self._without_paths = without_paths
         self._config = config
         self._devices = devices
         self._cache = cache
@@ -60,7 +62,7 @@ class Lifecycle:
     def record_failure(self, entry: Entry, error: TrtserveError) -> None:
         if isinstance(error, DeviceLostError):
             self._devices[0].fail(error)  # it ends the process, whichever it was
-        entry.reason = str(error)
+        entry.reason = self._without_paths(str(error))  # callers see it
         if not entry.copies:
             entry.state = State.UNAVAILABLE
 

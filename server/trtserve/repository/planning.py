@@ -222,6 +222,8 @@ class _Planner:
                 io_bytes = whole_pages(sizes.io_bytes)
                 if not missing_batch_axis(recipe.signature):
                     rows = profile.row_range(names, self.config.device.batch_size)
+                    if recipe.view.limits_rows and (limit := recipe.view.max_batch_size):
+                        rows = range(rows.start, min(rows.stop, limit + 1))
                     most_rows = best_rows = rows.stop - 1
                     need = Need(sizes.at_max_bytes, io_bytes)
                     if not self._has_room(recipe, index, need, free_bytes):

@@ -12,8 +12,8 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import (
     ConfigError,
     DeviceLostError,
+    InvalidRequestError,
     NotFoundError,
-    QueueTimeoutError,
     TrtserveError,
 )
 from trtserve.protocol.json_data import show
@@ -21,13 +21,14 @@ from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.compiling import read_view
 from trtserve.repository.entry import Entry
 from trtserve.repository.lifecycle import Lifecycle
+from trtserve.repository.paths import PathHider
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
-from trtserve.scheduling.queue import Request
+from trtserve.scheduling.queue import Request, timed_out
 from trtserve.scheduling.replies import reply
 from trtserve.scheduling.stats import ModelStats
 from trtserve.tensors import Array
@@ -35,6 +36,7 @@ from trtserve.views import View
 
 logger = logging.getLogger(__name__)
 
+_EXPIRY_RECHECK_S = 0.05
 _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
 
@@ -63,7 +65,10 @@ class Repository:
         self._has_started = config.load != "all" and not config.preload
         self._failed_at_start: frozenset[str] = frozenset()
         self._cache = BuildCache(config.cache_dir)
-        self._lifecycle = Lifecycle(config, devices, self._cache, lambda: self.entries.values())
+        self.without_paths = PathHider([config.cache_dir, *(catalog.paths if catalog else ())]).hide
+        self._lifecycle = Lifecycle(
+            config, devices, self._cache, lambda: self.entries.values(), self.without_paths
+        )
         for name, found in models.items():
             entry = self.entries[name] = self._new_entry(name)
             if name in self._starting:
@@ -83,7 +88,7 @@ class Repository:
     @property
     def why_not_ready(self) -> str | None:
         """No load after start-up changes it, except one that mends a model that had failed."""
-        if self.is_stopping:
+        if self.is_stopping or self.failure:
             return "it is stopping"
         if not self._has_started:
             return "models are loading"
@@ -94,6 +99,22 @@ class Repository:
     @property
     def is_loading(self) -> bool:
         return self._worker.is_busy
+
+    @property
+    def failure(self) -> DeviceLostError | None:
+        return next((each.failure for each in self.devices if each.failure), None)
+
+    def public_text(self, error: TrtserveError) -> str:
+        """One about the request is left alone: a caller could probe for paths with its own text."""
+        return (
+            str(error) if isinstance(error, InvalidRequestError) else self.without_paths(str(error))
+        )
+
+    def hurry(self) -> None:
+        """No more requests will come, so no batch waits for company."""
+        for entry in self.entries.values():
+            for model in entry.models:
+                model.device.hurry(model)
 
     def find(self, name: str) -> Entry:
         if (entry := self.entries.get(name)) is None:
@@ -119,27 +140,34 @@ class Repository:
         outputs: Collection[str] = (),
         timeout_ns: int = 0,
         priority: int = 0,
+        size_bytes: int = 0,
     ) -> Request:
         """Queues a request from the event loop, or refuses it at once.
 
         `timeout_ns` and the model's own both bound its wait, for a load too; 0 is none.
         """
         loop, queue = asyncio.get_running_loop(), entry.source(version).config.queue
-        level = queue.level_of(priority)
+        policy = queue.policy(level := queue.level_of(priority))
+        delay_ns = policy.timeout_ns if policy.on_timeout == "delay" else 0
+        if policy.timeout_ns and not delay_ns:
+            timeout_ns = min(timeout_ns or policy.timeout_ns, policy.timeout_ns)
         request = Request(
-            inputs, time.monotonic_ns(), loop.create_future(), version, outputs, level
+            inputs,
+            time.monotonic_ns(),
+            loop.create_future(),
+            version,
+            outputs,
+            level,
+            False,
+            size_bytes,
+            timeout_ns,
         )
         if entry.submit(request):
             self._serve_waiting(entry)
-        policy = queue.policy(level)
         if timeout_ns:
-            _set_timer(request, timeout_ns, partial(_expire, entry, request, timeout_ns))
-        if policy.timeout_ns and policy.on_timeout == "delay":
-            _set_timer(request, policy.timeout_ns, partial(entry.delay, request))
-        elif policy.timeout_ns:
-            _set_timer(
-                request, policy.timeout_ns, partial(_expire, entry, request, policy.timeout_ns)
-            )
+            _set_timer(request, timeout_ns, partial(_expire, entry, request))
+        if delay_ns:
+            _set_timer(request, delay_ns, partial(entry.delay, request))
         return request
 
     def backend_for(self, source: ModelSource) -> Backend:
@@ -276,10 +304,12 @@ def _set_timer(request: Request, timeout_ns: int, action: Callable[[], None]) ->
     request.reply.add_done_callback(lambda _: timer.cancel())
 
 
-def _expire(entry: Entry, request: Request, timeout_ns: int) -> None:
+def _expire(entry: Entry, request: Request) -> None:
+    """A run is never interrupted for it. But one that outgrows its memory waits again."""
     if entry.withdraw(request):
-        message = f"Request timeout expired after {timeout_ns / 1e6:g} ms in the queue"
-        reply([request], [QueueTimeoutError(message)])
+        reply([request], [timed_out(request)])
+    elif not request.reply.done():
+        request.reply.get_loop().call_later(_EXPIRY_RECHECK_S, _expire, entry, request)
 
 
 def _fail_waiting_on_a_bug(entry: Entry, task: Future[None]) -> None:

@@ -106,8 +106,12 @@ class Runtime:
                 "Keep a model's external weights beside it"
             ) from None
         paths = (*file.paths, *config.data_paths)
+        recipe = replace(compiled.recipe, max_output_bytes=self.server.max_response_bytes)
         return replace(
-            compiled, source_paths=paths, was_cached=build_count == self.cache.build_count
+            compiled,
+            recipe=recipe,
+            source_paths=paths,
+            was_cached=build_count == self.cache.build_count,
         )
 
     def _read_plan(self, file: ModelFile, config: ModelConfig) -> CompiledModel:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
+from trtserve.errors import DeviceLostError, InvalidRequestError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.runtime.batching_check import Batching
@@ -24,10 +24,12 @@ from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.queue import Answer, Request
 from trtserve.scheduling.replies import reply
+from trtserve.units import format_duration
 
 logger = logging.getLogger(__name__)
 
 _UNSPLITTABLE = Batching(False, "under traffic, an output's rows weren't the batch's")
+_INTERRUPTED = "its run took longer than the server's run_timeout, and was stopped"
 MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
@@ -57,8 +59,7 @@ class Device:
             pool_bytes,
             shrinks_batches=config.device.dynamic_batch_sizing,
         )
-        self.failure: DeviceLostError | None = None
-        self.on_failure: Callable[[], None] = lambda: None
+        self.failure: DeviceLostError | None = None  # whoever sees one ends the server
         # Offered a request that doesn't fit, on a lane's thread. If it takes it, it answers it.
         self.take_refused: Callable[[Request], bool] = lambda _: False
         self._lock = threading.Lock()
@@ -127,11 +128,15 @@ class Device:
             self.dispatcher.memory_refusals += 1
         return self.budget.refusal(purpose, needed_bytes, free_bytes)
 
-    def drain(self, model: Model) -> None:
-        """On the loader's thread, with nothing reserved: waits until it has no work."""
+    def hurry(self, model: Model) -> None:
         with self._lock:
             model.is_draining = True
             self._wake_a_lane()
+
+    def drain(self, model: Model) -> None:
+        """On the loader's thread, with nothing reserved: waits until it has no work."""
+        self.hurry(model)
+        with self._lock:
             self._progress.wait_for(lambda: not (model.in_flight or self._refusals_in_hand))
 
     def retire(self, model: Model) -> None:
@@ -162,9 +167,27 @@ class Device:
             self._used_ns = time.monotonic_ns()
             self.dispatcher.supply.provide(lease_bytes, io_bytes)
 
+    def watch(self, run_timeout_ns: int, watchdog_ns: int) -> None:
+        """Called now and then. It stops long runs, and gives the device up if one doesn't end."""
+        now_ns = time.monotonic_ns()
+        for lane, job in self.dispatcher.jobs.copy().items():
+            if not job.started_ns:
+                continue
+            if 0 < watchdog_ns < now_ns - job.started_ns:
+                self.fail(
+                    DeviceLostError(
+                        f"a run of model '{job.model.name}' on {self.info.id} has exceeded the "
+                        f"watchdog's limit of {format_duration(watchdog_ns)}, so the server stops"
+                    )
+                )
+            elif 0 < run_timeout_ns < now_ns - job.started_ns and not job.is_interrupted:
+                with self._lock:
+                    if self.dispatcher.jobs.get(lane) is job and (context := job.slot.context):
+                        job.is_interrupted = True
+                        context.interrupt()
+
     def fail(self, error: DeviceLostError) -> None:
         self.failure = self.failure or error
-        self.on_failure()
 
     def close(self) -> None:
         """Lets running jobs end, and frees the pools. Queued requests get no answer."""
@@ -230,10 +253,11 @@ class Device:
         return None
 
     def _refuse(self, refusal: Refusal) -> None:
-        is_taken = self.take_refused(refusal.request)
+        is_too_large = isinstance(refusal.error, OutOfMemoryError)
+        is_taken = is_too_large and self.take_refused(refusal.request)
         with self._lock:
             self._refusals_in_hand -= 1
-            self.dispatcher.memory_refusals += not is_taken
+            self.dispatcher.memory_refusals += is_too_large and not is_taken
             self._progress.notify()
         if not is_taken:
             reply([refusal.request], [refusal.error])
@@ -255,6 +279,10 @@ class Device:
         steps_ns = ready_ns - started_ns, ended_ns - ready_ns, time.monotonic_ns() - ended_ns
 
         with self._lock:
+            if job.is_interrupted:
+                job.slot.close()
+                if isinstance(outcome, InvalidRequestError):
+                    outcome = InvalidRequestError(_INTERRUPTED)
             dispatcher.release(job, result, time.time())
             if shares:
                 model.stats.record_batch(batch.rows, len(shares), steps_ns, model.last_used_s)
@@ -280,6 +308,9 @@ class Device:
 
     def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:
         """A lane outlives any failure of its job."""
+        if self.failure:
+            with job.reservation:
+                return self.failure
         try:
             return execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
         except (ShortOfMemoryError, TrtserveError) as error:

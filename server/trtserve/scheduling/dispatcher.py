@@ -17,7 +17,7 @@ from trtserve.scheduling.graphs import GraphSlots
 from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Batch, Request
+from trtserve.scheduling.queue import Batch, Request, timed_out
 from trtserve.scheduling.supply import Supply
 
 
@@ -76,12 +76,21 @@ class Dispatcher:
         self.due_ns = None
         while found := self._next_ready(lane, now_ns):
             model, batch, slot = found
+            # Its timer does this too, but the event loop may be late.
+            for request in batch.requests:
+                if (
+                    0 < request.timeout_ns < now_ns - request.arrived_ns
+                    and not model.queue.is_retry(batch)
+                ):
+                    self.withdraw(model, request)
+                    return Refusal(request, timed_out(request))
             refusal = None
             try:
                 job = self._claim(lane, model, batch, slot)
             except OutOfMemoryError as error:
                 job, refusal = None, error.with_traceback(None)
             if job := job or self._claim_part(lane, model, batch):
+                job.started_ns = now_ns
                 return job
             if refusal is None:
                 self.memory_waits += self._waiting_for_memory is not batch.requests[0]
@@ -121,11 +130,11 @@ class Dispatcher:
     def retry(self, job: Job, shortage: ShortOfMemoryError) -> None:
         model, batch, spare_bytes = job.model, job.batch, job.sizes.spare_bytes
         model.queue.retry(batch, least_after(batch.least, spare_bytes, shortage))
-        self._turns[model] = None
+        self._resume(model, batch)
 
     def retry_apart(self, model: Model, batch: Batch) -> None:
         model.queue.retry_apart(batch)
-        self._turns[model] = None
+        self._resume(model, batch)
 
     def reserve_for_load(
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int
@@ -149,6 +158,11 @@ class Dispatcher:
         """Once it has no work left, and before it is closed."""
         self._graphs.forget(model)
         self.holdings.forget(model)
+
+    def _resume(self, model: Model, batch: Batch) -> None:
+        self._turns[model] = None
+        for request in [each for each in batch.requests if each.is_abandoned]:
+            self.withdraw(model, request)
 
     def _next_ready(self, lane: int, now_ns: int) -> tuple[Model, Batch, Slot] | None:
         for model in self._turns:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import OutOfMemoryError, QueueTimeoutError
 from trtserve.memory.budget import Reservation
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.model import Model
@@ -24,6 +24,8 @@ class Job:
     makes_context: bool
     switches_profile: bool
     grows_pool: bool
+    started_ns: int = 0
+    is_interrupted: bool = False  # then its context is closed afterwards
     ready_ns: int = 0  # when its context and its blocks were, on the monotonic clock
 
     @property
@@ -33,7 +35,7 @@ class Job:
 
 @dataclass(slots=True)
 class Refusal:
-    """A request that could not fit beside the loaded models, even if nothing else ran."""
+    """A request whose timeout has passed, or that couldn't fit even if nothing else ran."""
 
     request: Request
-    error: OutOfMemoryError
+    error: OutOfMemoryError | QueueTimeoutError

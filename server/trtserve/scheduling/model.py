@@ -79,7 +79,7 @@ class Model:
 
     @property
     def in_flight(self) -> int:
-        return self.queue.depth + self.running_requests
+        return self.queue.depth + self.queue.retry_count + self.running_requests
 
     def is_as_loaded(self, slot: Slot) -> bool:
         """By what it really holds too: a library may keep a larger block than it was asked for."""

@@ -3,14 +3,14 @@
 import asyncio
 from bisect import insort, insort_left
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import Need
 from trtserve.config.queue import LEAST_URGENT, BatchingConfig, QueueConfig
-from trtserve.errors import UnavailableError
+from trtserve.errors import QueueTimeoutError, UnavailableError
 from trtserve.profiles import Profile
 from trtserve.runtime.fitting import Fit, with_rows
 from trtserve.tensors import Array, InputShapes
@@ -40,6 +40,9 @@ class Request:
     outputs: Collection[str] = ()  # those that it names
     level: int = LEAST_URGENT  # of priority
     is_delayed: bool = False  # its timeout has put it behind the others of its level
+    size_bytes: int = 0  # of its inputs
+    timeout_ns: int = 0  # after which it must not start. 0: none
+    is_abandoned: bool = False  # no one waits for its answer
     # These two are set when a model takes it, which may be after a load.
     model: "Model | None" = None
     fit: Fit = _NO_FIT
@@ -63,8 +66,14 @@ class Batch:
     whole: "Batch | None" = None  # the retry that it is the first part of
 
 
-def queue_full(max_size: int) -> UnavailableError:
-    return UnavailableError(f"Exceeds maximum queue size of {max_size} requests")
+def queue_full(limit: int, unit: str = "requests") -> UnavailableError:
+    return UnavailableError(f"Exceeds maximum queue size of {limit} {unit}")
+
+
+def timed_out(request: Request) -> QueueTimeoutError:
+    return QueueTimeoutError(
+        f"Request timeout expired after {request.timeout_ns / 1e6:g} ms in the queue"
+    )
 
 
 class RequestQueue:
@@ -74,9 +83,13 @@ class RequestQueue:
         batching: BatchingConfig,
         choose_profile: Callable[[InputShapes], int | None],
     ) -> None:
-        self.depth = 0  # requests waiting, to start or to be tried again
+        # The limits are on those that wait to start. A retry has the place of the run that it was.
+        self.depth = 0
+        self.retry_count = 0
+        self._waiting_bytes = 0
         self._config = config
         self._least_max_size = min(config.policy(x).max_size for x in (0, *config.by_priority))
+        self._max_bytes = config.max_bytes
         self._max_delay_ns = batching.max_delay_ns
         self._preferred_rows = frozenset(batching.preferred_sizes)
         self._choose_profile = choose_profile
@@ -90,8 +103,9 @@ class RequestQueue:
         if request.needed_bytes:
             self.retry(self._alone(request), request.least)
             return
-        if self.depth >= self._least_max_size and not is_accepted:
-            self._require_room(request.level)
+        is_roomy = self._waiting_bytes + request.size_bytes <= self._max_bytes
+        if not (is_accepted or (is_roomy and self.depth < self._least_max_size)):
+            self._require_room(request)
         if (line := self._lines.get(request.fit.key)) is None:
             self._lines[request.fit.key] = deque([request])
         elif line[-1].place() <= request.place():
@@ -99,15 +113,17 @@ class RequestQueue:
         else:
             insort(line, request, key=Request.place)
         self.depth += 1
+        self._waiting_bytes += request.size_bytes
 
     def withdraw(self, request: Request) -> bool:
-        """False if it is running, or in a batch that has run and is about to run again."""
+        """False if it isn't here."""
         if request in self._lines.get(request.fit.key, ()):
             self._remove(request)
             return True
         for batch in self._retries:
-            if batch.requests == [request]:
+            if request in batch.requests:
                 self.take(batch)
+                self._put_back(each for each in batch.requests if each is not request)
                 return True
         return False
 
@@ -122,6 +138,9 @@ class RequestQueue:
             if batch.due_ns and self._preferred_rows and (part := self._preferred_part(batch)):
                 yield part
 
+    def is_retry(self, batch: Batch) -> bool:
+        return batch in self._retries
+
     def first_half(self, batch: Batch) -> Batch | None:
         """A candidate in its place. None if it has only one request."""
         if len(batch.requests) < 2:
@@ -133,13 +152,11 @@ class RequestQueue:
     def take(self, batch: Batch) -> None:
         if whole := batch.whole:  # the rest go back to their line
             batch.whole = None
-            self._retries.remove(whole)
-            line = self._lines.setdefault(whole.requests[0].fit.key, deque())
-            for request in reversed(whole.requests):
-                insort_left(line, request, key=Request.place)
+            self.take(whole)
+            self._put_back(whole.requests)
         if batch in self._retries:
             self._retries.remove(batch)
-            self.depth -= len(batch.requests)
+            self.retry_count -= len(batch.requests)
         else:
             for request in batch.requests:
                 self._remove(request)
@@ -147,20 +164,29 @@ class RequestQueue:
     def retry(self, batch: Batch, least: Need) -> None:
         batch.least = least
         self._retries.append(batch)
-        self.depth += len(batch.requests)
+        self.retry_count += len(batch.requests)
 
     def retry_apart(self, batch: Batch) -> None:
         """Each request runs alone, so that only the one at fault fails."""
         for request in batch.requests:
             self.retry(self._alone(request), _NOTHING)
 
-    def _require_room(self, level: int) -> None:
-        depth, max_size = self.depth, self._config.policy(level).max_size
+    def _require_room(self, request: Request) -> None:
+        depth, max_size = self.depth, self._config.policy(request.level).max_size
         if depth >= max_size and (self._config.priority_levels or 1) > 1:
-            waiting = chain(*self._lines.values(), *(batch.requests for batch in self._retries))
-            depth = sum(request.level == level for request in waiting)
+            depth = sum(each.level == request.level for each in chain(*self._lines.values()))
         if depth >= max_size:
             raise queue_full(max_size)
+        if self.depth and self._waiting_bytes + request.size_bytes > self._max_bytes:
+            raise queue_full(self._max_bytes, "bytes")
+
+    def _put_back(self, requests: Iterable[Request]) -> None:
+        for request in reversed([*requests]):
+            insort_left(
+                self._lines.setdefault(request.fit.key, deque()), request, key=Request.place
+            )
+            self.depth += 1
+            self._waiting_bytes += request.size_bytes
 
     def _preferred_part(self, batch: Batch) -> Batch | None:
         """Its longest start that has a preferred size, which needn't wait."""
@@ -176,6 +202,7 @@ class RequestQueue:
         line = self._lines[request.fit.key]
         line.remove(request)
         self.depth -= 1
+        self._waiting_bytes -= request.size_bytes
         if not line:
             del self._lines[request.fit.key]
 

@@ -15,7 +15,7 @@ def reply(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError
 
 def _settle(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError]) -> None:
     for request, outcome in zip(requests, outcomes, strict=True):
-        if request.reply.cancelled():
+        if request.reply.done():  # cancelled, or failed with the server
             continue
         if isinstance(outcome, TrtserveError):
             request.reply.set_exception(outcome)

@@ -8,6 +8,12 @@
  *
  * It is C because callbacks in Python wait for the GIL hundreds of times a run, and can't refuse.
  */
+#if defined(__linux__) && defined(__x86_64__)
+#define _GNU_SOURCE
+#define CATCHES_DIVISIONS
+#include <signal.h>
+#include <ucontext.h>
+#endif
 #include <stddef.h>
 #include <stdint.h>
 
@@ -42,6 +48,7 @@ typedef struct {
     size_t needed_bytes; /* above the block's size if an allocation was refused */
     size_t peak_live_bytes;
     size_t live_bytes;
+    size_t bad_divisions;
 } Usage;
 
 typedef struct {
@@ -137,10 +144,52 @@ static const void *block_info(const Allocator *self) {
     return fallback->info(fallback);
 }
 
+#ifdef CATCHES_DIVISIONS
+/* An x86 traps where an integer division overflows, as a caller can have Div or Mod do with the
+ * smallest integer and -1. During a run, the division gives 0 instead, and the run fails after it
+ * has ended. Arm doesn't trap there, so the kernels are written to go on. */
+static struct sigaction former_action;
+
+/* 0 unless it is DIV or IDIV: prefixes, the opcode, ModRM, and what that says follows. */
+static size_t division_length(const uint8_t *code) {
+    size_t length = 0;
+    while (code[length] == 0x66 || (code[length] & 0xf0) == 0x40) length++;
+    if ((code[length] & 0xfe) != 0xf6 || (code[length + 1] & 0x30) != 0x30) return 0;
+    uint8_t mode = code[length + 1] >> 6, base = code[length + 1] & 7;
+    length += 2;
+    if (mode != 3 && base == 4) base = code[length++] & 7;
+    return length + (mode == 1 ? 1 : mode == 2 || (mode == 0 && base == 5) ? 4 : 0);
+}
+
+static void on_division(int number, siginfo_t *info, void *context) {
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    const uint8_t *code = (const uint8_t *)registers[REG_RIP];
+    size_t length = info->si_code == FPE_INTDIV && current.base ? division_length(code) : 0;
+    if (!length) {
+        sigaction(number, &former_action, NULL);
+        raise(number);
+        return;
+    }
+    while (*code == 0x66 || (*code & 0xf0) == 0x40) code++;
+    if (*code == 0xf6) registers[REG_RAX] &= ~0xffffL; /* of bytes: both results are in AX */
+    else registers[REG_RAX] = registers[REG_RDX] = 0;
+    registers[REG_RIP] += (greg_t)length;
+    current.usage.bad_divisions++;
+}
+
+static void catch_divisions(void) {
+    struct sigaction action = {.sa_sigaction = on_division, .sa_flags = SA_SIGINFO};
+    sigaction(SIGFPE, &action, &former_action);
+}
+#else
+static void catch_divisions(void) {}
+#endif
+
 /* Called once, before any session exists. */
 EXPORT Allocator *block_allocator(Allocator *default_allocator) {
     static Allocator allocator = {18, block_alloc, block_free, block_info, block_alloc};
     fallback = default_allocator;
+    catch_divisions();
     return &allocator;
 }
 

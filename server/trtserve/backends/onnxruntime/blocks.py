@@ -10,6 +10,7 @@ class Usage(ctypes.Structure):
         ("needed_bytes", c_size_t),
         ("peak_live_bytes", c_size_t),
         ("live_bytes", c_size_t),
+        ("bad_divisions", c_size_t),
     )
 
 

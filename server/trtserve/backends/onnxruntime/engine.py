@@ -2,10 +2,12 @@
 
 import logging
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ctypes import Array as CArray
 from ctypes import c_char_p, c_void_p
+from typing import NamedTuple
 
 from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryError, Use
 from trtserve.backends.onnxruntime import blocks, values
@@ -24,6 +26,11 @@ logger = logging.getLogger(__name__)
 _ALIGNMENT_BYTES = 64
 
 
+class _RunOptions(NamedTuple):
+    handle: int
+    max_output_bytes: int | None  # for each request, of each output: its copy is outside the budget
+
+
 class OnnxRuntimeEngine:
     context_state_bytes = 0
     replays = False
@@ -38,6 +45,7 @@ class OnnxRuntimeEngine:
     ) -> None:
         signature, options = recipe.signature, recipe.config.options
         self._path = recipe.file.path
+        self._max_output_bytes = recipe.max_output_bytes
         self._arrays = OutputArrays(
             signature.outputs, is_on=options.force_output_use_user_specified_memory
         )
@@ -63,7 +71,10 @@ class OnnxRuntimeEngine:
         self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation, use: Use
     ) -> "OnnxRuntimeContext":
         held = [reservation.allocate(block_bytes, Kind.ACTIVATION)] if block_bytes else []
-        return OnnxRuntimeContext(self, self._env.api, held)
+        is_trial = use in (Use.TRIAL, Use.CHECKING)  # which must reach a profile's largest shapes
+        return OnnxRuntimeContext(
+            self, self._env.api, held, None if is_trial else self._max_output_bytes
+        )
 
     def close(self) -> None:
         self._env.api.release_session(self._session)
@@ -76,7 +87,7 @@ class OnnxRuntimeEngine:
         parts: Mapping[str, Sequence[Array]],
         io: Block,
         block: Block,
-        run_options: int,
+        run_options: _RunOptions,
     ) -> RunResult:
         if not self._arrays.is_on:
             return self._run(shapes, parts, io, block, run_options, {})
@@ -100,7 +111,7 @@ class OnnxRuntimeEngine:
         parts: Mapping[str, Sequence[Array]],
         io: Block,
         block: Block,
-        run_options: int,
+        run_options: _RunOptions,
         arrays: Mapping[str, Array],
     ) -> RunResult:
         inputs = (c_void_p * len(shapes))()
@@ -108,7 +119,11 @@ class OnnxRuntimeEngine:
         blocks.begin(block.address, block.size_bytes)
         try:
             io_bytes = self._gather(shapes, parts, io, inputs)
-            outputs = self._run_session([name for name, _ in shapes], inputs, run_options, arrays)
+            names, request_count = (
+                [name for name, _ in shapes],
+                max(map(len, parts.values()), default=1),
+            )
+            outputs = self._run_session(names, inputs, run_options, arrays, request_count)
         except OrtError as error:
             failure = str(error)
         finally:
@@ -118,6 +133,8 @@ class OnnxRuntimeEngine:
 
         if usage.needed_bytes > block.size_bytes:
             raise ShortOfMemoryError(usage.needed_bytes)
+        if usage.bad_divisions:
+            failure = "an integer division overflowed, or was by zero"
         if failure is not None:
             # The session loaded, so what is left to go wrong is the values and their shapes.
             raise InvalidRequestError(f"the run failed on {describe(shapes)}: {failure}")
@@ -141,7 +158,7 @@ class OnnxRuntimeEngine:
                 inputs[index] = values.string_tensor(self._env, shape, parts[name])
                 continue
             mapping.seek(offset)
-            size_bytes = sum(map(mapping.write, parts[name]))  # type: ignore[arg-type]
+            size_bytes = sum(values.write(mapping, io.address, part) for part in parts[name])
             inputs[index] = values.tensor_at(
                 self._env, io.address + offset, size_bytes, datatype, shape
             )
@@ -152,8 +169,9 @@ class OnnxRuntimeEngine:
         self,
         names: list[str],
         inputs: "CArray[c_void_p]",
-        run_options: int,
+        run_options: _RunOptions,
         arrays: Mapping[str, Array],
+        request_count: int,
     ) -> dict[str, Array]:
         api, results = self._env.api, (c_void_p * len(self._outputs))()
         try:
@@ -164,7 +182,7 @@ class OnnxRuntimeEngine:
                     )
             api.run(
                 self._session,
-                run_options,
+                run_options.handle,
                 _c_strings(names),
                 inputs,
                 len(inputs),
@@ -176,7 +194,12 @@ class OnnxRuntimeEngine:
                 spec.name: array
                 for spec, value in zip(self._outputs, results, strict=True)
                 if (array := arrays.get(spec.name)) is not None
-                or (array := values.copy_out(api, value, spec)) is not None
+                or (
+                    array := values.copy_out(
+                        api, value, spec, run_options.max_output_bytes, request_count
+                    )
+                )
+                is not None
             }
         finally:
             # They lie in the block, so they must go before it ends.
@@ -192,12 +215,16 @@ class OnnxRuntimeEngine:
 
 
 class OnnxRuntimeContext:
-    def __init__(self, engine: OnnxRuntimeEngine, api: Api, held: list[Block]) -> None:
+    def __init__(
+        self, engine: OnnxRuntimeEngine, api: Api, held: list[Block], max_output_bytes: int | None
+    ) -> None:
         self.blocks = held
         self.block_bytes = sum(block.size_bytes for block in held)
         self._engine = engine
         self._api = api
-        self._run_options = pointer_from(api.create_run_options)
+        self._run_options = _RunOptions(pointer_from(api.create_run_options), max_output_bytes)
+        self._closing = threading.Lock()  # another thread may interrupt it meanwhile
+        self._is_closed = False
 
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
         if block_bytes != self.block_bytes:
@@ -219,10 +246,14 @@ class OnnxRuntimeContext:
         return None
 
     def interrupt(self) -> None:
-        self._api.terminate_run(self._run_options)
+        with self._closing:
+            if not self._is_closed:
+                self._api.terminate_run(self._run_options.handle)
 
     def close(self) -> None:
-        self._api.release_run_options(self._run_options)
+        with self._closing:
+            self._is_closed = True
+            self._api.release_run_options(self._run_options.handle)
         self._free_blocks()
 
     def _free_blocks(self) -> None:

@@ -1,6 +1,8 @@
 """Arrays to and from ONNX Runtime's values. The caller releases every value."""
 
 import ctypes
+import math
+import mmap
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from itertools import chain, pairwise
@@ -17,6 +19,7 @@ from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
 _copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(
     ctypes.cast(ctypes.memmove, c_void_p).value or 0
 )
+_LONG_COPY_BYTES = 1 << 20  # from here on, holding the GIL would hold up the event loop
 
 
 def tensor_at(env: Environment, address: int, size_bytes: int, datatype: str, shape: Shape) -> int:
@@ -32,6 +35,16 @@ def tensor_at(env: Environment, address: int, size_bytes: int, datatype: str, sh
     )
 
 
+def write(mapping: mmap.mmap, address: int, part: Array) -> int:
+    """At its position, as `mapping.write` does. `address` is the mapping's."""
+    if (size_bytes := part.nbytes) < _LONG_COPY_BYTES:
+        return mapping.write(part)  # type: ignore[arg-type]
+    start = mapping.tell()
+    mapping.seek(start + size_bytes)  # which checks the bound
+    ctypes.memmove(address + start, part.ctypes.data, size_bytes)
+    return size_bytes
+
+
 def string_tensor(env: Environment, shape: Shape, parts: Sequence[Array]) -> int:
     api, dims = env.api, (c_int64 * len(shape))(*shape)
     value = pointer_from(
@@ -44,15 +57,20 @@ def string_tensor(env: Environment, shape: Shape, parts: Sequence[Array]) -> int
     return value
 
 
-def copy_out(api: Api, value: int | None, spec: TensorSpec) -> Array | None:
+def copy_out(
+    api: Api, value: int | None, spec: TensorSpec, max_bytes: int | None, request_count: int
+) -> Array | None:
     """None for an optional output that the run left empty."""
     if spec.optional:
         present = c_int()
         api.has_value(value, byref(present))
         if not present.value:
             return None
+    shape, dtype = _shape(api, value), DTYPES[spec.datatype]
+    if max_bytes and math.prod(shape) * dtype.itemsize > max_bytes * request_count:
+        raise InvalidRequestError.of_outputs(max_bytes)
     try:
-        array = np.empty(_shape(api, value), DTYPES[spec.datatype])
+        array = np.empty(shape, dtype)
     except ValueError as error:
         raise InvalidRequestError(
             f"output '{spec.name}' has a shape that can't be sent: {error}"
@@ -60,7 +78,8 @@ def copy_out(api: Api, value: int | None, spec: TensorSpec) -> Array | None:
     if array.size and spec.datatype == "BYTES":
         array.reshape(-1)[:] = _strings(api, value, array.size)
     elif array.size:
-        _copy(array.ctypes.data, pointer_from(api.get_tensor_data, value), array.nbytes)
+        copy = _copy if array.nbytes < _LONG_COPY_BYTES else ctypes.memmove
+        copy(array.ctypes.data, pointer_from(api.get_tensor_data, value), array.nbytes)
     return array
 
 

@@ -1,0 +1,63 @@
+"""What the server has taken on, over all its ports. Only the event loop touches it."""
+
+import asyncio
+from typing import Any, TypeVar
+
+from trtserve.config.server import ServerConfig
+from trtserve.errors import UnavailableError
+from trtserve.protocol.steps import Steps
+
+T = TypeVar("T")
+
+
+class Allowance:
+    """Bytes of host memory that callers can make the server hold. Takers add to `held_bytes`."""
+
+    def __init__(self, limit_bytes: int, purpose: str) -> None:
+        self.limit_bytes = limit_bytes
+        self.held_bytes = 0
+        self._purpose = purpose
+
+    def require(self, size_bytes: int) -> None:
+        """With nothing held, any size is let in."""
+        if self.held_bytes and self.held_bytes + size_bytes > self.limit_bytes:
+            raise UnavailableError(
+                f"the server is full: it may hold {self.limit_bytes} bytes of {self._purpose}"
+            )
+
+
+class Intake:
+    def __init__(self, config: ServerConfig) -> None:
+        reading_bytes = max(config.max_reading_bytes, 2 * config.max_request_bytes)
+        self.reading = Allowance(reading_bytes, "bodies being read")
+        self.pending = Allowance(config.max_pending_bytes, "unanswered requests")
+        self.call_count = 0  # of inference, from their headers until their responses are made
+        self.replies: set[asyncio.Future[Any]] = set()  # that those wait for
+        self.refusal: UnavailableError | None = None  # for every new request
+        self.is_given_up = False  # and for those that are still being read
+        self.closed = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    def close(self, refusal: UnavailableError) -> None:
+        self.refusal = refusal
+        self.closed.set()
+
+    def give_up(self, refusal: UnavailableError) -> None:
+        """Answers all who wait, even for a run that is under way."""
+        self.close(refusal)
+        self.is_given_up = True
+        for reply in self.replies:
+            if not reply.done():
+                reply.set_exception(refusal.again())
+
+    async def pace(self, steps: Steps[T]) -> T:
+        """However many are under way, a turn of the event loop has only one of their steps."""
+        try:
+            next(steps)
+            while True:
+                async with self._turn:
+                    await asyncio.sleep(0)
+                    next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result

@@ -1,0 +1,83 @@
+"""The event loop's own life: it opens the ports, keeps watch, and stops in order."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+
+from uvicorn.loops.auto import auto_loop_factory
+
+from trtserve.api.intake import Intake
+from trtserve.api.keys import KeyFile
+from trtserve.api.listeners import Listeners
+from trtserve.api.tls import Tls
+from trtserve.errors import UnavailableError
+from trtserve.repository.repository import Repository
+
+_TICK_S = 0.05
+_SWEEP_S = 0.25
+_LAST_ANSWERS_S = 1.0  # for the answers to go out, and for a probe to see a failure
+
+
+class Supervisor:
+    """`stop` and `force` may be called from any thread, or from a signal handler."""
+
+    def __init__(self, repository: Repository, keys: KeyFile | None, tls: Tls | None) -> None:
+        self.is_forced = False
+        self._repository = repository
+        self._intake = Intake(repository.config)
+        self._listeners = Listeners(repository, self._intake, keys, tls)
+        self._swept_s = 0.0
+
+    def run(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
+        """Until it is stopped or a device fails. `on_open` is given the addresses."""
+        with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+            runner.run(self._serve(on_open))
+
+    def stop(self) -> None:
+        """Readiness fails from this moment."""
+        self._repository.is_stopping = True
+
+    def force(self) -> None:
+        self.is_forced = True
+
+    async def _serve(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
+        repository, intake, config = self._repository, self._intake, self._repository.config
+        await self._listeners.open()
+        on_open(self._listeners.addresses)
+        await self._watch(lambda: repository.is_stopping)
+        await self._watch(lambda: False, config.shutdown_delay_ns / 1e9)
+
+        deadline_s = time.monotonic() + config.grace_period_ns / 1e9
+        intake.close(UnavailableError("the server is stopping"))
+        repository.hurry()
+        await self._watch(lambda: not intake.call_count, config.grace_period_ns / 1e9)
+
+        failure = repository.failure
+        intake.give_up(failure or UnavailableError("the server has stopped before its turn"))
+        if failure:
+            await asyncio.sleep(_LAST_ANSWERS_S)
+        left_s = 0 if failure or self.is_forced else deadline_s - time.monotonic()
+        await self._close(max(left_s, _LAST_ANSWERS_S))
+
+    async def _watch(self, is_over: Callable[[], bool], limit_s: float = float("inf")) -> None:
+        """Until then at the most, or until a device has failed or the stop is forced."""
+        repository, config = self._repository, self._repository.config
+        deadline_s = time.monotonic() + limit_s
+        while not (is_over() or repository.failure or self.is_forced):
+            if (now_s := time.monotonic()) >= deadline_s:
+                return
+            for device in repository.devices:
+                device.watch(config.run_timeout_ns, config.watchdog_ns)
+            if now_s - self._swept_s > _SWEEP_S:
+                self._swept_s = now_s
+                self._listeners.sweep()
+            await asyncio.sleep(_TICK_S)
+
+    async def _close(self, grace_s: float) -> None:
+        closing = asyncio.create_task(self._listeners.close(grace_s))
+        was_forced = self.is_forced
+        while not closing.done():
+            if self.is_forced and not was_forced:
+                return
+            await asyncio.wait([closing], timeout=_TICK_S)
+        closing.result()

@@ -1,0 +1,50 @@
+"""The server's certificate, for HTTP and for gRPC. It is read once, at the start."""
+
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+from trtserve.config.server import ServerConfig
+from trtserve.errors import ConfigError
+
+
+class Tls(NamedTuple):
+    context: ssl.SSLContext
+    # In PEM, as gRPC takes them.
+    certificate: bytes
+    key: bytes
+    client_ca: bytes | None
+
+
+def read_tls(config: ServerConfig) -> Tls | None:
+    """Making the context also checks the files for gRPC, which wouldn't say what is wrong."""
+    if (certificate := config.tls_cert) is None:
+        return None
+    key, client_ca = config.tls_key or certificate, config.tls_client_ca
+    contents = _read(certificate), _read(key), _read(client_ca) if client_ca else None
+
+    def refuse_password() -> bytes:
+        raise ConfigError(f"{key}: is encrypted. Save the key without a password")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except ssl.SSLError as error:
+        cause = "they don't match" if "MISMATCH" in (error.reason or "") else "expected PEM"
+        raise ConfigError(
+            f"{certificate} and {key} aren't a certificate and its key: {cause}"
+        ) from None
+    if client_ca:
+        try:
+            context.load_verify_locations(client_ca)
+        except ssl.SSLError:
+            raise ConfigError(f"{client_ca}: holds no certificate in PEM") from None
+        context.verify_mode = ssl.CERT_REQUIRED
+    return Tls(context, *contents)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
