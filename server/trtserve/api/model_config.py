@@ -96,10 +96,10 @@ def _set_batching(dynamic: Any, config: ModelConfig, view: View) -> None:
 
 
 def _set_policy(message: Any, policy: QueuePolicy) -> None:
-    """Only what differs from the default, so that an absent policy stays absent."""
-    if policy.max_size != QueuePolicy().max_size:
+    """Only what differs from the default or is there, so that an absent policy stays absent."""
+    if policy.max_size != QueuePolicy().max_size or message.max_queue_size:
         message.max_queue_size = min(policy.max_size, _MAX_INT32)
-    if policy.timeout_ns:
+    if policy.timeout_ns or message.default_timeout_microseconds:
         message.default_timeout_microseconds = policy.timeout_ns // 1000
         message.timeout_action = policy.on_timeout.upper()
 

@@ -91,7 +91,9 @@ def _check_triton_config(path: Path, config: ServerConfig) -> tuple[Report, str]
         holds_model(path.parent) or any(map(entries, version_folders(path.parent)))
     ):
         checked, text = _check_models(Catalog([str(path.parent)], config, None).read_each(), config)
-        return report | checked["models"][-1].get("triton_config", {}) | checked, text
+        model = checked["models"][-1]
+        report["ignored"] = model.get("ignored", triton.ignored)
+        return report | model.get("triton_config", {}) | checked, text
     settings = triton.model.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     note = "# Valid on its own. Names and shapes are checked beside its model. It is read as:"
     text = f"{note}\n{to_yaml(settings)}{_describe_ignored(triton.ignored, '# ')}"

@@ -22,6 +22,12 @@ def _size(size: int) -> int:
     return size
 
 
+def reshape_fault(dims: tuple[int, ...], shape: tuple[int, ...]) -> str | None:
+    if (dims.count(-1), math.prod(dims)) == (shape.count(-1), math.prod(shape)):
+        return None
+    return f"got {list(shape)}, expected as many elements and -1s as dims has: {list(dims)}"
+
+
 Datatype = Annotated[
     str, BeforeValidator(lambda value: str(value).strip().upper()), AfterValidator(_datatype)
 ]
@@ -43,10 +49,8 @@ class TensorConfig(Settings):
     def _keeps_elements(cls, shape: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
         if (dims := info.data.get("dims", shape)) is None:
             raise ValueError("needs `dims`, the shape that clients see")
-        if (dims.count(-1), math.prod(dims)) != (shape.count(-1), math.prod(shape)):
-            raise ValueError(
-                f"got {list(shape)}, expected as many elements and -1s as dims has: {list(dims)}"
-            )
+        if fault := reshape_fault(dims, shape):
+            raise ValueError(fault)
         return shape
 
 

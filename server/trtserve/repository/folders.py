@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trtserve.config.files import read_settings
 from trtserve.config.model import ModelConfig
-from trtserve.errors import ConfigError
+from trtserve.errors import ConfigError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from trtserve.config.triton.translation import TritonConfig
@@ -15,6 +15,8 @@ MODEL_SUFFIXES = (".onnx", ".plan", ".engine")
 CONFIG_NAMES = ("config.yaml", "config.yml")
 TRITON_CONFIG_NAME = "config.pbtxt"
 PLATFORM_SUFFIXES = {"tensorrt_plan": ".plan", "onnxruntime_onnx": ".onnx"}
+# By these, Triton tells its other backends when a config names none.
+_FOREIGN_NAMES = ("model.pt", "model.py", "model.graphdef", "model.savedmodel", "model.xml")
 
 
 def holds_model(folder: Path) -> bool:
@@ -68,7 +70,12 @@ def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path
     files = model_files(folder)
     files = [path for path in files if path.stem == "model"] or files
     if platform := config.platform or ("tensorrt_plan" if prefers_plan else None):
-        files = [path for path in files if path.suffix == PLATFORM_SUFFIXES[platform]] or files
+        suffixes = [PLATFORM_SUFFIXES[platform], *[".engine"] * (platform == "tensorrt_plan")]
+        files = next(filter(None, ([x for x in files if x.suffix == y] for y in suffixes)), files)
+    if not files and (foreign := _foreign_files(folder)):
+        raise UnsupportedModelError(
+            f"{foreign[-1]}: its backend isn't supported: only TensorRT and ONNX models are"
+        )
     if len(files) != 1:
         found = ", ".join(path.name for path in files) or "none"
         raise ConfigError(
@@ -84,8 +91,8 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def version_folders(folder: Path) -> list[Path]:
-    """In numeric order. As in Triton, a name with a leading zero is no version."""
-    versions = [path for path in entries(folder) if re.fullmatch(r"[1-9][0-9]*", path.name)]
+    """In numeric order. As in Triton, 0 is a version, and 01 isn't."""
+    versions = [path for path in entries(folder) if re.fullmatch(r"0|[1-9][0-9]*", path.name)]
     return sorted(filter(Path.is_dir, versions), key=lambda path: int(path.name))
 
 
@@ -104,6 +111,11 @@ def entries(folder: Path) -> list[Path]:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise ConfigError(f"{folder}: can't be read: {error.strerror}") from None
+
+
+def _foreign_files(folder: Path) -> list[Path]:
+    paths = (version / name for version in version_folders(folder) for name in _FOREIGN_NAMES)
+    return list(filter(_exists, paths))
 
 
 def _inside(path: Path) -> Path:

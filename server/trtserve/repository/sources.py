@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,6 +42,7 @@ class ModelSource:
     overlay: "Overlay | None" = None
     server_config_path: Path | None = None
     triton: "TritonConfig | None" = None  # which lies under the YAML
+    yaml_config: ModelConfig = field(default_factory=ModelConfig)  # without that
 
     @property
     def config_path(self) -> Path | None:
@@ -72,6 +73,10 @@ class ModelSource:
             return [(server_path, ("device", "precision_mode"))]
         if keys[0] == "options" and keys[1] not in config.options.model_fields_set:
             return [(server_path, keys)]
+        if self.triton and keys[0] in ("inputs", "outputs"):  # which are merged key by key
+            tensor = getattr(self.yaml_config, str(keys[0])).get(keys[1])
+            if tensor is None or not tensor.model_fields_set.issuperset(keys[2:]):
+                return []
         if self.overlay and keys[0] in self.overlay.config.model_fields_set:
             return [(server_path, ("models", self.name, *keys))]
         return [(self.own_config_path, keys)]
@@ -137,6 +142,8 @@ def read(
         versions = {"1": folder} if folder else {"1": Path()}
     if overlay and overlay.config.source:
         location = _source_key(overlay.config.source, overlay.base, overlay.origin)
+    if triton and "versions" not in yaml_config.model_fields_set:
+        triton, config = _without_absent_versions(triton, config, list(versions))
     return [
         ModelSource(
             name,
@@ -148,6 +155,7 @@ def read(
             overlay,
             server_config_path,
             triton,
+            yaml_config,
         )
         for version in _select(list(versions), config, origin)
     ]
@@ -166,6 +174,22 @@ def _under_yaml(
     if config.model_fields_set & {"device", "replicas", "gpus"}:
         own = own.model_copy(update={"device": None, "gpus": None})
     return (own.with_paths(folder.joinpath) if folder else own).merged_under(config)
+
+
+def _without_absent_versions(
+    triton: "TritonConfig", config: ModelConfig, versions: list[str]
+) -> tuple["TritonConfig", ModelConfig]:
+    """Triton serves those of the listed ones that are there."""
+    listed = config.versions if isinstance(config.versions, tuple) else ()
+    if not (present := tuple(each for each in listed if str(each) in versions)):
+        return triton, config
+    notes = [
+        f"version_policy.specific (there is no version {x})" for x in listed if x not in present
+    ]
+    return (
+        replace(triton, ignored=[*triton.ignored, *notes]),
+        config.model_copy(update={"versions": present}),
+    )
 
 
 def _select(versions: list[str], config: ModelConfig, origin: str) -> list[str]:

@@ -19,6 +19,7 @@ from trtserve.protocol.request import decode_request
 from trtserve.runtime.batching_check import Tensors, missing_batch_axis
 from trtserve.runtime.fitting import Fitter
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Sample, TensorSpec
+from trtserve.views import TensorView
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,8 @@ def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str,
     for name, array in arrays.items():
         if name not in specs:
             raise ConfigError(f"{path}: the model has no input '{name}'. {suggest(name, [*specs])}")
-        parts[name] = _split(_cast(path, specs[name], array), specs[name], recipe)
+        array = _for_model(_cast(path, specs[name], array), recipe.view.inputs[name])
+        parts[name] = _split(array, specs[name], recipe)
     counts = {name: len(each) for name, each in parts.items()}
     count = max(counts.values(), default=0)
     if set(counts.values()) - {1, count}:
@@ -118,6 +120,14 @@ def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str,
     for index in range(count):  # an array of one sample goes with all the others
         inputs = {name: each[index % len(each)] for name, each in parts.items()}
         yield f"{path}: sample {index}", inputs
+
+
+def _for_model(array: Array, tensor: TensorView) -> Array:
+    """If it has the shape that clients send, with or without an extra first axis."""
+    for start in (0, 1):
+        if tensor.spec.admits(sent := array.shape[start:]):
+            return array.reshape(array.shape[:start] + tensor.shape_for_model(sent))
+    return array
 
 
 def _split(array: Array, spec: TensorSpec, recipe: Recipe) -> Sequence[Array]:

@@ -76,7 +76,7 @@ def as_served(
     options = config.options
     strategy = Strategy.USER_MANAGED if options.force_dynamic_alloc else server.strategy
     signature = plan.signature if plan else file.signature
-    declared = Declarations(signature, config, faults)
+    declared = Declarations(signature, config, faults, is_plan=bool(plan))
     signature = with_preprocessing(signature, options.fuse_preprocess, faults)
     signature = name_axes(signature, config, faults)
     if plan:

@@ -3,6 +3,7 @@
 As in ranges.py, faults are added to a list, and with any a result is of no use.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,23 +11,28 @@ from trtserve.backends.contract import ModelFile
 from trtserve.config.document import KeyPath, read_text
 from trtserve.config.fields import suggest
 from trtserve.config.model import ModelConfig
-from trtserve.config.tensors import InputConfig, OutputConfig, TensorConfig
+from trtserve.config.tensors import InputConfig, OutputConfig, TensorConfig, reshape_fault
 from trtserve.errors import ConfigError, Fault
 from trtserve.profiles import AxisRange, Profile
 from trtserve.runtime.ranges import noting
-from trtserve.tensors import Axis, Shape, Signature, TensorSpec
+from trtserve.tensors import MAX_ELEMENTS, Axis, Shape, Signature, TensorSpec
 from trtserve.views import TensorView, View
 
 
 class Declarations:
     """A config's, checked against the signature of the model's own file."""
 
-    def __init__(self, signature: Signature, config: ModelConfig, faults: list[Fault]) -> None:
+    def __init__(
+        self, signature: Signature, config: ModelConfig, faults: list[Fault], *, is_plan: bool
+    ) -> None:
         self._config = config
+        # Triton completes a plan's outputs, and an ONNX model's only if none is listed.
+        self._hides_outputs = bool(config.outputs) and not is_plan
         self._faults = faults
         self._declared: dict[tuple[str, str], tuple[TensorSpec, TensorConfig]] = {}
         self._match("inputs", signature.inputs, config.inputs)
         self._match("outputs", signature.outputs, config.outputs)
+        signature = self._visible(signature)
         self._is_batched = self._has_batch_axis(signature)
         for (role, name), (spec, tensor) in self._declared.items():
             with noting(faults):
@@ -46,7 +52,8 @@ class Declarations:
         ranges = dict(profile.ranges)
         for name, tensor in self._inputs().items():
             if (shape := self._model_shape(tensor)) is not None and name in ranges:
-                own = ranges[name] or (None,) * len(shape)
+                if (own := ranges[name]) is None:
+                    own = (None,) * len(shape)
                 if len(own) == len(shape) and not self._declared["inputs", name][0].is_shape:
                     ranges[name] = tuple(
                         bounds or (None if size == -1 else AxisRange(size, size, size))
@@ -56,14 +63,8 @@ class Declarations:
 
     def view(self, served: ModelFile, profiles: Sequence[Profile], open_max_rows: int) -> View:
         """`served` has the signature as the options have left it."""
-        config, signature, inputs = self._config, served.signature, self._inputs()
-        # Triton completes a plan's outputs, and an ONNX model's only if none is listed.
-        hides = config.outputs and not served.is_prebuilt
-        outputs = {
-            spec.name: self._output(spec, config.outputs.get(spec.name))
-            for spec in signature.outputs
-            if spec.name in config.outputs or not hides
-        }
+        config, signature, inputs = self._config, self._visible(served.signature), self._inputs()
+        outputs = {x.name: self._output(x, config.outputs.get(x.name)) for x in signature.outputs}
         rows = self.max_batch_size or 0
         if self._is_batched and not rows and _all_have_open_rows(signature):
             names = [spec.name for spec in signature.required_inputs]
@@ -73,10 +74,14 @@ class Declarations:
             outputs,
             max_batch_size=rows,
             limits_rows=self.max_batch_size is not None,
-            changes_outputs=len(outputs) < len(signature.outputs)
+            changes_outputs=len(outputs) < len(served.signature.outputs)
             or any(each.model_shape is not None for each in outputs.values()),
             metadata=served.metadata,
         )
+
+    def _visible(self, signature: Signature) -> Signature:
+        listed = (spec for spec in signature.outputs if spec.name in self._config.outputs)
+        return replace(signature, outputs=tuple(listed)) if self._hides_outputs else signature
 
     def _inputs(self) -> dict[str, InputConfig]:
         """Less those for which `fuse_preprocess` decides what clients send."""
@@ -116,6 +121,15 @@ class Declarations:
         if tensor.datatype not in (None, spec.datatype):
             text = f"got {tensor.datatype}, and the model has {spec.datatype}"
             self._faults.append(((*keys, "datatype"), text))
+        if abs(math.prod(tensor.dims or ())) > MAX_ELEMENTS:
+            raise ConfigError.at(((*keys, "dims"), "is larger than any tensor"))
+        # Each file is valid alone, but the two may come from different ones.
+        if (
+            tensor.dims is not None
+            and tensor.reshape is not None
+            and (fault := reshape_fault(tensor.dims, tensor.reshape))
+        ):
+            raise ConfigError.at(((*keys, "reshape"), fault))
         if (shape := self._model_shape(tensor)) is None or spec.axes is None:
             return
         if not spec.axes and set(shape) <= {1}:
@@ -153,6 +167,9 @@ class Declarations:
         else:
             return TensorView(spec)
         axes = tuple(Axis(None if size == -1 else size) for size in seen)
+        if own == seen and len(spec.axes or ()) == len(axes):  # profiles go by the axes' names
+            pairs = zip(axes, spec.axes or (), strict=True)
+            axes = tuple(model if model.size == axis.size else axis for axis, model in pairs)
         return TensorView(replace(spec, axes=axes), None if own == seen else own)
 
 

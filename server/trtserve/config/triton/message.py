@@ -1,6 +1,7 @@
 """Triton's ModelConfig message: from a config.pbtxt or from JSON, and back to JSON."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def new_message() -> Any:
 
 def read_message(path: Path) -> Any:
     # Text pasted from a web page has no-break spaces.
-    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+    text = _read_leniently(path).replace("\N{NO-BREAK SPACE}", " ")
     try:
         return text_format.Parse(re.sub(r"\r\n?", "\n", text), new_message())
     except text_format.ParseError as error:
@@ -57,6 +58,16 @@ def to_json(message: Message) -> dict[str, Any]:
         elif not field.has_presence or message.HasField(field.name):
             body[field.name] = _value(field, value)
     return body
+
+
+def _read_leniently(path: Path) -> str:
+    """Triton reads bytes, so its files have comments in any encoding."""
+    try:
+        return read_text(path)
+    except ConfigError:
+        with suppress(OSError):
+            return path.read_bytes().decode("utf-8-sig", errors="replace")
+        raise
 
 
 def _value(field: Any, value: Any) -> Any:

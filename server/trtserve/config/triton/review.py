@@ -28,6 +28,7 @@ _LACKING_WITH_BATCHES = dict.fromkeys(
     "shape tensors are served only with a max_batch_size of 0",
 )
 _ACCELERATORS = "optimization.execution_accelerators"
+_BY_LEVEL = ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy")
 _WITHOUT_EFFECT = (
     "cc_model_filenames",
     "dynamic_batching.preserve_ordering",
@@ -72,6 +73,8 @@ def without_effect(config: Any) -> list[str]:
     paths = [path for path in _WITHOUT_EFFECT if _is_set(config, path)]
     if not config.dynamic_batching.max_queue_delay_microseconds:
         paths += filter(lambda x: _is_set(config, x), ["dynamic_batching.preferred_batch_size"])
+    if not config.dynamic_batching.priority_levels:
+        paths += filter(lambda x: _is_set(config, x), _BY_LEVEL)
     is_cpu = {group.kind == ModelInstanceGroup.KIND_CPU for group in config.instance_group}
     if len(is_cpu) > 1:
         paths.append("instance_group.kind (KIND_CPU beside a GPU group)")

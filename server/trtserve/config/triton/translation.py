@@ -32,6 +32,12 @@ _FIELDS = {
     "preferred_profiles": "instance_group.profile",
     "gpu_precision": "precision_mode",
 }
+_TENSOR_FIELDS = {"datatype": "data_type", "labels": "label_filename"}
+_INNER_FIELDS = {
+    "preferred_sizes": "preferred_batch_size",
+    "default_priority": "default_priority_level",
+    "by_priority": "priority_queue_policy",
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ def translate(message: Any, origin: str, *, is_trusted: bool = True) -> TritonCo
     if faults := [f"{origin}: {each}" for each in lacking(message)]:
         raise UnsupportedModelError("\n".join(faults))
     try:
-        keys = _keys(message, str if is_trusted else _within_folder)
+        keys = _keys(message, _file_name if is_trusted else _within_folder)
     except ValueError as error:
         raise ConfigError(f"{origin}: {error}") from None
     model = validate(keys, ModelConfig, lambda keys: _place(origin, keys))
@@ -58,6 +64,11 @@ def translate(message: Any, origin: str, *, is_trusted: bool = True) -> TritonCo
 
 
 def _place(origin: str, keys: KeyPath) -> str:
+    match keys:
+        case ("inputs" | "outputs" as role, name, str(key), *rest):
+            keys = (role, name, _TENSOR_FIELDS.get(key, key), *rest)
+        case ("batching" | "queue" as section, str(key), *rest):
+            keys = (section, _INNER_FIELDS.get(key, key), *rest)
     return f"{origin}: {dotted((_FIELDS.get(str(keys[0]), keys[0]), *keys[1:]))}"
 
 
@@ -81,6 +92,12 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
         "options": {"cuda_graphs": 1} if config.optimization.cuda.graphs else None,
     }
     return keys | _instances(config.instance_group) | _scheduling(config)
+
+
+def _file_name(name: str) -> str:
+    if "\0" in name:
+        raise ValueError(f"{name!r} isn't a file's name")
+    return name
 
 
 def _within_folder(name: str) -> str:
@@ -173,10 +190,13 @@ def _scheduling(config: Any) -> Keys:
         "preferred_sizes": list(dynamic.preferred_batch_size),
     }
     queue = _policy(dynamic.default_queue_policy) | {
-        "priority_levels": dynamic.priority_levels or 1,
-        "default_priority": dynamic.default_priority_level or None,
-        "by_priority": {key: _policy(each) for key, each in dynamic.priority_queue_policy.items()},
+        "priority_levels": dynamic.priority_levels or 1
     }
+    if dynamic.priority_levels:
+        queue["default_priority"] = dynamic.default_priority_level or None
+        queue["by_priority"] = {
+            x: _policy(each) for x, each in dynamic.priority_queue_policy.items()
+        }
     return {"batching": batching, "queue": queue}
 
 
