@@ -49,7 +49,7 @@ class TritonMetrics:
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._cpu_times = psutil.cpu_times() if "cpu" in repository.config.triton_metrics else None
+        self._cpu_s = _cpu_seconds() if "cpu" in repository.config.triton_metrics else (0.0, 0.0)
 
     def text(self) -> bytes:
         groups = {"inference": self._inference, "gpu": self._gpus, "cpu": self._cpu}
@@ -120,10 +120,8 @@ class TritonMetrics:
         )
 
     def _cpu(self) -> Iterator[str]:
-        before, now, memory = self._cpu_times, psutil.cpu_times(), psutil.virtual_memory()
-        assert before is not None
-        self._cpu_times, total_s = now, sum(now) - sum(before)
-        idle_s = now.idle - before.idle + getattr(now, "iowait", 0) - getattr(before, "iowait", 0)
+        before, now, memory = self._cpu_s, _cpu_seconds(), psutil.virtual_memory()
+        self._cpu_s, idle_s, total_s = now, now[0] - before[0], now[1] - before[1]
         busy_share = min(max(1 - idle_s / total_s, 0), 1) if total_s > 0 else 0
         for name, text, value in (
             ("utilization", "Of the host's cores, since the last scrape.", busy_share),
@@ -131,6 +129,13 @@ class TritonMetrics:
             ("memory_used_bytes", "By any process.", memory.total - memory.available),
         ):
             yield from _family(f"nv_cpu_{name}", "gauge", text, [({}, value)])
+
+
+def _cpu_seconds() -> tuple[float, float]:
+    """Idle, and in all. Linux counts a guest's time under `user` or `nice` too."""
+    times: dict[str, float] = psutil.cpu_times()._asdict()
+    total_s = sum(seconds for name, seconds in times.items() if not name.startswith("guest"))
+    return times["idle"] + times.get("iowait", 0), total_s
 
 
 def _family(name: str, kind: str, text: str, series: Series) -> Iterator[str]:

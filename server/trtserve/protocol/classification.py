@@ -9,6 +9,7 @@ from trtserve.errors import InvalidRequestError
 from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array
 
 MAX_CLASSES = 1_000_000
+_LEAST_SIFTED_WIDTH = 512  # below it, sorting whole rows at once is as fast
 
 
 def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_row: bool) -> Array:
@@ -29,7 +30,7 @@ def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_r
     is_float = datatype in FLOAT_DATATYPES
     rows = rows.astype(np.float32) if datatype in ("FP16", "BF16") else rows
     # Inverting an integer's bits reverses the order, and can't overflow as negating can.
-    order = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, :count]
+    order = _places_of_least(-rows if is_float else ~rows, count)
     values = np.take_along_axis(rows, order, axis=1)
     texts = []
     for value, index in zip(values.ravel().tolist(), order.ravel().tolist(), strict=True):
@@ -37,3 +38,15 @@ def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_r
         has_label = index < len(labels) and labels[index]
         texts.append((f"{text}:{labels[index]}" if has_label else text).encode())
     return np.array(texts, dtype=object).reshape(*lead, count)
+
+
+def _places_of_least(rows: Array, count: int) -> Array:
+    """This runs on the event loop, so of a long row only the few that can be wanted are sorted."""
+    if rows.shape[1] < max(_LEAST_SIFTED_WIDTH, 2 * count):
+        return np.argsort(rows, axis=1, kind="stable")[:, :count]
+    order = np.empty((len(rows), count), np.intp)
+    for index, row in enumerate(rows):
+        bound = np.partition(row, count - 1)[count - 1]
+        places = np.flatnonzero(~(row > bound))  # not `<=`: the bound may be NaN
+        order[index] = places[np.argsort(row[places], kind="stable")[:count]]
+    return order
