@@ -12,7 +12,7 @@ from harness import parse_model, run_command, serving, write_model
 
 NEGATE = "g (float[N, 4] x) => (float[N, 4] y) {y = Neg(x)}"
 X = {"x": np.ones((1, 4), np.float32)}
-QUEUE = {"max_size": 1024, "on_timeout": "reject", "by_priority": {}}
+QUEUE = {"max_size": 1024, "on_timeout": "reject", "by_priority": {}, "max_bytes": 512 << 20}
 QUEUE |= dict.fromkeys(("priority_levels", "default_priority"))
 
 

@@ -158,9 +158,9 @@ def test_requests_of_a_split_batch_still_count_as_queued_and_can_expire(bench):
     bench = bench(8 * MIB, m={})
     _, huge = bench.submit("m"), bench.submit("m", rows=9)
     job = bench.next()
-    assert job.model.queue.depth == 1
+    assert job.model.queue.retry_count == 1
     assert bench.dispatcher.withdraw(job.model, huge)
-    assert (job.model.queue.depth, bench.dispatcher.has_work) == (0, False)
+    assert (job.model.queue.retry_count, bench.dispatcher.has_work) == (0, False)
     bench.finish(job)
 
 
@@ -261,7 +261,7 @@ def test_the_rest_of_a_shrunken_retry_keeps_its_place(bench):
     assert bench.finish(bench.next(1)) == requests[:2]
     bench.finish(running)
     assert bench.finish(bench.next(0)) == requests[2:]
-    assert outgrown.model.queue.depth == 0
+    assert (outgrown.model.queue.depth, outgrown.model.queue.retry_count) == (0, 0)
 
 
 def test_a_run_waits_for_a_full_pool_and_a_larger_one_is_refused(bench):

@@ -17,7 +17,10 @@ import pytest
 
 from harness import serving, tensor, write_model
 from triton_tools import HELD, NEGATE, adding, index, statistics, until, write_triton_model
+from trtserve.api.bodies import Body
+from trtserve.api.intake import Intake
 from trtserve.config.model import ModelConfig
+from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, QueueTimeoutError, TooLargeError, UnavailableError
 from trtserve.protocol import compression
 from trtserve.protocol.classification import MAX_CLASSES, classify
@@ -94,7 +97,7 @@ def test_the_server_lists_only_what_works(server):
 def test_shared_memory_is_as_in_triton_with_it_off(server, kind):
     base = f"/v2/{kind}sharedmemory"
     assert server.http.get(f"{base}/status").json() == []
-    assert "Unable to find" in refused(server.http.get(f"{base}/region/r/status"), 400)
+    assert "Unable to find" in refused(server.http.get(f"{base}/region/r/status"), 404)
     for path in ("region/r/register", "region/r/unregister", "unregister"):
         assert "shared memory" in refused(server.http.post(f"{base}/{path}", json={}), 501)
 
@@ -132,7 +135,7 @@ def test_statistics_count_rows_runs_and_requests(server):
     assert started_ms <= found["last_inference"] <= time.time() * 1000
     assert {key: each["count"] for key, each in times.items()} == {
         **dict.fromkeys(("success", "queue", *STEPS), 3),
-        "fail": 2,
+        "fail": 1,
         "cache_hit": 0,
         "cache_miss": 0,
     }
@@ -401,7 +404,7 @@ def test_a_body_that_is_cut_anywhere_is_refused(encoding):
     content = PACKERS[encoding](BODY)
     for length in range(len(content)):
         with pytest.raises(InvalidRequestError, match="cut short"):
-            compression.decompress(content[:length], encoding.encode(), MIB)
+            list(compression.decompress(content[:length], encoding.encode()))
 
 
 @pytest.mark.parametrize("encoding", PACKERS)
@@ -416,10 +419,14 @@ def test_the_limit_is_of_the_unpacked_body(server, encoding):
 @pytest.mark.parametrize(("size", "members"), [(32 * MIB, 1), (MIB // 2, 64)])
 def test_a_bomb_is_unpacked_no_further_than_the_limit(size, members):
     content = gzip.compress(bytes(size), 1) * members
+
+    async def receive():
+        return {"type": "http.request", "body": content, "more_body": False}
+
     tracemalloc.start()
     try:
-        with pytest.raises(TooLargeError):
-            compression.decompress(content, b"gzip", MIB)
+        with pytest.raises(TooLargeError), Body(Intake(ServerConfig()), MIB) as body:
+            asyncio.run(body.read({b"content-encoding": b"gzip"}, receive))
         assert tracemalloc.get_traced_memory()[1] < 6 * MIB
     finally:
         tracemalloc.stop()
@@ -429,7 +436,7 @@ def test_large_members_come_out_whole():
     noise = np.random.default_rng(0).bytes(MIB + 77)
     parts = [noise, bytes(3 * MIB), noise[:5], bytes(MIB)]
     content = b"".join(gzip.compress(each, 1) for each in parts)
-    assert compression.decompress(content, b"gzip", sum(map(len, parts))) == b"".join(parts)
+    assert b"".join(compression.decompress(content, b"gzip")) == b"".join(parts)
 
 
 # The config of a load

@@ -14,7 +14,8 @@ from harness import run_command, serving, tensor, write_model
 from test_protocol import DATATYPES
 from triton_tools import HELD, NEGATE, statistics, until
 from trtserve.errors import InvalidRequestError
-from trtserve.protocol.grpc_messages import decode_request
+from trtserve.protocol.grpc_messages import decode_in_steps
+from trtserve.protocol.steps import finish
 
 MIB = 1 << 20
 LIMIT_BYTES = 6 * MIB  # above gRPC's own default
@@ -107,7 +108,7 @@ def test_typed_contents_of_each_datatype(datatype):
     _, dtype, given = DATATYPES[datatype]
     given = [b"", b"\xff\0"] if datatype == "BYTES" else given
     request = typed(datatype, [1, len(given)], **{FIELDS[datatype]: given})
-    x = decode_request(request).inputs["x"]
+    x = finish(decode_in_steps(request, 0)).inputs["x"]
     assert (x.dtype, x.tolist()) == (dtype, np.array([given], dtype).tolist())
 
 
@@ -117,7 +118,7 @@ def test_typed_contents_of_each_datatype(datatype):
 )
 def test_typed_values_never_wrap(datatype, value):
     with pytest.raises(InvalidRequestError, match=f"value 1 is {value}, outside {datatype}"):
-        decode_request(typed(datatype, [2], **{FIELDS[datatype]: [0, value]}))
+        finish(decode_in_steps(typed(datatype, [2], **{FIELDS[datatype]: [0, value]}), 0))
 
 
 @pytest.mark.parametrize("rows", [0, 1])

@@ -266,7 +266,7 @@ def test_bad_bodies(server, body, fragment):
         (binary("x", "FP32", [4], 16) | {"data": [1] * 4}, X_BYTES, None, ["both", "16"]),
         (binary("x", "BOOL", [1], 1), b"\2", None, ["byte 2"]),
         (binary("x", "BYTES", [1], 6), b"\x09\0\0\0ab", None, ["is 6", "byte 13"]),
-        (binary("x", "BYTES", [2**40], 4), b"\0\0\0\0", None, ["1 elements"]),
+        (binary("x", "BYTES", [2**20], 4), b"\0\0\0\0", None, ["1 elements"]),
     ],
 )
 def test_bad_framing_says_which_lengths_disagree(server, entry, content, header_length, fragments):
@@ -301,12 +301,12 @@ def test_an_oversized_body(server, chunked):
     assert_refused(server, response, 413, "exceeds the maximum allowed", "1048576")
 
 
-def test_an_upgrade_offer_is_named_as_the_cause(server):
+def test_an_upgrade_offer_is_declined_and_the_request_answered(server):
     headers = {"connection": "Upgrade", "upgrade": "h2c"}
     response = httpx.post(
         f"{server.url}/v2/models/two/infer", json={"inputs": [X]}, headers=headers
     )
-    assert_refused(server, response, 400, "HTTP/1.1")
+    assert response.json() == server.post("two", X).json()
 
 
 def test_missing_extensions_are_refused_not_ignored(server):

@@ -104,10 +104,18 @@ def test_the_defaults_are_tritons():
         ("--model-control-mode=poll", {"poll_interval_ns": 15 * 10**9}),
         ("--model-control-mode=POLL --repository-poll-secs=2", {"poll_interval_ns": 2 * 10**9}),
         ("--model-control-mode=poll --repository-poll-secs=0", {}),
-        ("--model-control-mode=explicit", {"load": "explicit", "allow_load_calls": True}),
+        (
+            "--model-control-mode=explicit",
+            {"load": "explicit", "allow_load_calls": True, "allow_remote_admin": True},
+        ),
         (
             "--model-control-mode=explicit --load on-demand --load-model=a --load-model=b",
-            {"load": "on-demand", "allow_load_calls": True, "preload": ("a", "b")},
+            {
+                "load": "on-demand",
+                "allow_load_calls": True,
+                "allow_remote_admin": True,
+                "preload": ("a", "b"),
+            },
         ),
         ("--exit-on-error=false", {"exit_on_error": False}),
         ("--strict-readiness=false", {"strict_readiness": False}),
@@ -175,7 +183,7 @@ def test_flags_that_only_tune_are_listed_and_change_nothing():
         ("--load-model=a", "needs --model-control-mode=explicit"),
         ("--load-model=a --model-control-mode=poll", "needs --model-control-mode=explicit"),
         ("--allow-http=false --allow-grpc=false", "nothing could be served"),
-        ("--grpc-use-ssl=1", "--grpc-use-ssl can't be honoured"),
+        ("--grpc-use-ssl=1", "needs --grpc-server-cert"),
         ("--allow-sagemaker=true", "--allow-sagemaker can't be honoured"),
         ("--allow-vertex-ai=true", "--allow-vertex-ai can't be honoured"),
         ("--http-restricted-api=model-repository:key=value", "--http-restricted-api"),
@@ -459,7 +467,7 @@ def test_the_inference_metrics_count_as_tritons_do(server):
 
     counts = {"request_success": 3, "count": 4, "exec_count": 2, "pending_request_count": 0}
     assert {name: value(f"inference_{name}") for name in counts} == counts
-    failures = {"REJECTED": 1, "OTHER": 2, "CANCELED": 0, "BACKEND": 0}
+    failures = {"REJECTED": 1, "OTHER": 0, "CANCELED": 0, "BACKEND": 0}
     assert {each: value("inference_request_failure", each) for each in failures} == failures
     times = statistics(server, "held")["inference_stats"]
     times["request"] = times["success"]

@@ -55,6 +55,7 @@ def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
             Exception: _bug,
         },
         redoc_url=None,
+        redirect_slashes=False,
         swagger_ui_oauth2_redirect_url=None,
     )
     _add_server_routes(app, repository)

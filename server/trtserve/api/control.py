@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 
 from trtserve.api import schemas
 from trtserve.errors import (
@@ -37,14 +38,21 @@ async def load(repository: Repository, name: str, parameters: Mapping[str, objec
         raise InvalidRequestError(
             f"the load parameter 'config' is {show(config)}, expected a string of JSON"
         )
-    await _finished(
-        repository, repository.load(name, config or None), f"failed to load {show(name)}"
-    )
+    lead = f"failed to load {show(name)}"  # clients match on this, and on the next
+    try:
+        await _finished(repository.load(name, config or None), lead)
+    except ConfigError as error:  # 400, as in Triton
+        raise InvalidRequestError(
+            f"load failed for model: {repository.public_text(error)}"
+        ) from None
+    except NotFoundError as error:
+        raise InvalidRequestError(str(error)) from None
 
 
 async def unload(repository: Repository, name: str) -> None:
     _require_allowed(repository)
-    await _finished(repository, repository.unload(name), f"failed to unload {show(name)}")
+    with suppress(NotFoundError):  # as in Triton
+        await _finished(repository.unload(name), f"failed to unload {show(name)}")
 
 
 def _require_allowed(repository: Repository) -> None:
@@ -57,11 +65,9 @@ def _require_allowed(repository: Repository) -> None:
         )
 
 
-async def _finished(repository: Repository, task: Future[None], lead: str) -> None:
+async def _finished(task: Future[None], lead: str) -> None:
     try:
         await asyncio.wrap_future(task)
-    except (ConfigError, NotFoundError) as error:  # 400, as in Triton
-        raise InvalidRequestError(f"{lead}: {repository.public_text(error)}") from None
     except TrtserveError as error:
         raise error.within(lead) from None
 
@@ -78,4 +84,6 @@ def _rows(repository: Repository) -> Iterator[schemas.IndexRow]:
                 state, reason = entry.state, entry.reason or None
             else:
                 state, reason = State.UNAVAILABLE, "unloaded"
+                if not entry.stats[version].loads:  # a new one, which has failed
+                    reason = entry.reason or reason
             yield schemas.IndexRow(name=name, version=version, state=state, reason=reason)

@@ -23,6 +23,7 @@ from trtserve.api.statistics import all_statistics, model_statistics
 from trtserve.api.tls import Tls
 from trtserve.errors import (
     InvalidRequestError,
+    NotFoundError,
     TooLargeError,
     TrtserveError,
     UnsupportedRequestError,
@@ -127,7 +128,7 @@ def _calls(repository: Repository, intake: Intake) -> dict[str, Call]:
 
     async def no_regions(request: Any, context: Context) -> Any:
         if request.name:
-            raise InvalidRequestError("Unable to find shared memory region: none can be registered")
+            raise NotFoundError("Unable to find shared memory region: none can be registered")
 
     return {
         "ServerLive": live,
@@ -198,7 +199,10 @@ def _handler(
                 return await call(each_message(context), context)
             if is_inference:
                 return (await call(await one_message(context), context)).SerializeToString()
-            body = await call((await one_message(context)).message, context)
+            message = (await one_message(context)).message
+            if getattr(message, "repository_name", ""):
+                raise UnsupportedRequestError("repository_name isn't supported. Leave it empty")
+            body = await call(message, context)
             if not isinstance(body, response_type):
                 fields = body.model_dump(mode="json") if isinstance(body, BaseModel) else body
                 body = ParseDict(fields or {}, response_type(), ignore_unknown_fields=True)

@@ -102,7 +102,7 @@ async def infer(
         if queued:
             entry.abandon(queued)
         outcome = "timeout" if exchange.has_expired() else "cancelled"
-        stats.record_failure(outcome, time.monotonic_ns() - started_ns)
+        stats.record_failure(outcome, time.monotonic_ns() - started_ns, was_queued=bool(queued))
         raise
     except TrtserveError as error:
         if queued and intake.is_given_up:
@@ -120,7 +120,7 @@ async def infer(
         intake.pending.held_bytes -= held_bytes
         if queued:
             intake.replies.discard(queued.reply)
-    stats.record_failure(failure.outcome, time.monotonic_ns() - started_ns)
+    stats.record_failure(failure.outcome, time.monotonic_ns() - started_ns, was_queued=bool(queued))
     # A failed reply refers to this frame, whose tensors would wait for the cycle collector.
     request = queued = None  # type: ignore[assignment]
     raise failure.again()

@@ -9,7 +9,12 @@ from pydantic import BaseModel, ValidationError
 from trtserve.api import control, schemas
 from trtserve.api.bodies import Body
 from trtserve.api.intake import Intake
-from trtserve.errors import InvalidRequestError, TooLargeError, UnsupportedRequestError
+from trtserve.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    TooLargeError,
+    UnsupportedRequestError,
+)
 from trtserve.repository.repository import Repository
 
 B = TypeVar("B", bound=BaseModel)
@@ -27,7 +32,7 @@ def add_repository_routes(app: FastAPI, repository: Repository, intake: Intake) 
                 raise UnsupportedRequestError(control.NO_UPLOADS)
             raise TooLargeError(f"the body exceeds the maximum allowed, {_MAX_CONFIG_BYTES}")
         try:
-            return schema.model_validate_json(body.strip() or b"{}")
+            return schema.model_validate_json(body.strip() or b"{}", strict=True)
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"])) or "the body"
@@ -72,7 +77,7 @@ def add_lacking_routes(app: FastAPI) -> None:
         return []
 
     async def no_such_region(region: str) -> None:
-        raise InvalidRequestError("Unable to find shared memory region: none can be registered")
+        raise NotFoundError("Unable to find shared memory region: none can be registered")
 
     for kind in ("/v2/systemsharedmemory", "/v2/cudasharedmemory"):
         region = f"{kind}/region/{{region}}"

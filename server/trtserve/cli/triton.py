@@ -8,7 +8,7 @@ from trtserve.errors import ConfigError
 
 EPILOG = """\
 Triton's other flags only tune it. They are accepted, and listed in one line of the log.
-Flags beat TRTSERVE_<FLAG> variables, which beat the --config file, which beats Triton's defaults.
+Flags beat the variables of `trtserve serve`, then the --config file, then Triton's defaults.
 
 example:
   trtserve triton --model-repository=/models --model-control-mode=poll --memory-budget 8GiB
@@ -194,17 +194,14 @@ def _loading(given: argparse.Namespace) -> dict[str, object]:
     mode, poll_s = given.model_control_mode, given.repository_poll_secs
     if given.load_model and mode != "explicit":
         raise ConfigError("--load-model needs --model-control-mode=explicit")
+    if mode is None:
+        return {}
     if mode == "explicit":
         # With our own --load on-demand, the rest load at their first request.
-        return {
-            "load": given.load or mode,
-            "preload": given.load_model,
-            "allow_load_calls": True,
-            "allow_remote_admin": True,
-        }
-    return {
-        "poll_interval": f"{_POLL_S if poll_s is None else poll_s}s" if mode == "poll" else None
-    }
+        calls = {"allow_load_calls": True, "allow_remote_admin": True}
+        return {"load": given.load or mode, "preload": given.load_model, "poll_interval": 0} | calls
+    poll_s = (_POLL_S if poll_s is None else poll_s) if mode == "poll" else 0
+    return {"poll_interval": f"{poll_s}s", "allow_load_calls": False}
 
 
 def _tls(given: argparse.Namespace) -> dict[str, object]:

@@ -55,7 +55,7 @@ def _versions(value: object) -> str | tuple[int, ...]:
     if match := re.fullmatch(r"latest\s+0*([1-9]\d{0,9})", word):
         return "latest" if match[1] == "1" else f"latest {match[1]}"
     words = [str(each).strip() for each in (value if isinstance(value, list | tuple) else [value])]
-    if not words or not all(each.isdecimal() and int(each) for each in words):
+    if not words or not all(each.isdecimal() for each in words):
         raise ValueError(f"got {value!r}, expected latest, latest N, all, or a list of versions")
     return tuple(sorted(set(map(int, words))))
 

@@ -16,12 +16,12 @@ from trtserve.scheduling.stats import ModelStats
 Labels = Mapping[str, str]
 Series = Iterable[tuple[Labels, float | None]]
 
-# By Triton's reason, our outcomes.
-_FAILURES = {
-    "REJECTED": ("timeout",),
-    "CANCELED": ("cancelled",),
-    "BACKEND": ("error",),
-    "OTHER": ("invalid", "rejected"),
+# By Triton's reason. It doesn't count a request that fails validation.
+_FAILURES: dict[str, Callable[[ModelStats], int]] = {
+    "REJECTED": lambda x: x.outcomes["timeout"],
+    "CANCELED": lambda x: x.outcomes["cancelled"],
+    "BACKEND": lambda x: x.outcomes["error"] + x.refused_by_model,
+    "OTHER": lambda x: x.outcomes["rejected"],
 }
 _COUNTERS: dict[str, tuple[str, Callable[[ModelStats], int]]] = {
     "request_success": ("Requests that succeeded.", lambda x: x.outcomes["success"]),
@@ -77,9 +77,9 @@ class TritonMetrics:
             series = ((labels, read(stats)) for labels, stats in models)
             yield from _family(f"nv_inference_{name}", "counter", text, series)
         failures = (
-            ({**labels, "reason": reason}, sum(stats.outcomes[each] for each in outcomes))
+            ({**labels, "reason": reason}, read(stats))
             for labels, stats in models
-            for reason, outcomes in _FAILURES.items()
+            for reason, read in _FAILURES.items()
         )
         yield from _family(
             "nv_inference_request_failure", "counter", "Requests that failed.", failures

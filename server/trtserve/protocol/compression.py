@@ -11,7 +11,7 @@ from trtserve.protocol.json_data import show
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _FASTEST_LEVEL = 1  # tensors gain little from more
 _MAX_GZIP_MEMBERS = 4096
-_STEP_BYTES = 1 << 18
+_STEP_BYTES = 1 << 16
 # requests, httpx, aiohttp and browsers send this unasked, and compressing a large tensor takes far
 # longer than sending it on a local network.
 _LIBRARY_DEFAULT = re.compile(rb"gzip, ?deflate(, ?(br|zstd))*")

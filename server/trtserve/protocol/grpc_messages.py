@@ -117,7 +117,7 @@ def _from_contents(contents: Any, datatype: str, count: int) -> Steps[Array]:
         raise InvalidRequestError(f"has {others[0]}, expected {field} for {datatype}")
     if len(values := getattr(contents, field)) != count:
         raise InvalidRequestError(
-            f"{field} has {len(values)} values, expected {count} for its shape"
+            f"input byte size mismatch: {field} has {len(values)} values, expected {count}"
         )
     flat = np.empty(count, DTYPES[datatype])
     for start in range(0, count, STEP_NUMBERS):

@@ -138,6 +138,8 @@ def read(
         )
 
     versions = filled_versions(folder, config) if folder else {}
+    if triton is None and len(versions) > 1:  # 0 is a version only to Triton, or where it is alone
+        versions.pop("0", None)
     if location or not versions:
         versions = {"1": folder} if folder else {"1": Path()}
     if overlay and overlay.config.source:
@@ -217,7 +219,12 @@ def _find_unnamed(source: str, base: Path, warn: Callable[[str], None]) -> list[
         ]
     places = list(map(_file_place, model_files(location)))
     for folder in filter(Path.is_dir, entries(location)):
-        if is_model_folder(folder) or holds_model(folder):
+        try:
+            is_model = is_model_folder(folder) or holds_model(folder)
+        except (ConfigError, OSError) as error:  # such as a volume's lost+found
+            warn(f"{folder} is skipped: {error}")
+            continue
+        if is_model:
             places.append(Place(folder.name, folder))
         else:
             warn(f"{folder} is skipped: it holds no model file and no config.yaml")

@@ -56,13 +56,16 @@ class ModelStats:
         self.evictions = 0
         self.load_s: float | None = None  # how long the last load took
         self.failed_ns = 0
+        self.refused_by_model = 0  # of the invalid ones
         self.request_times = RunTimes()  # each request counts its whole run
         self.batch_times: dict[int, RunTimes] = {}  # by rows
         self.last_run_s: float | None = None  # Unix time
 
     @property
     def failure_count(self) -> int:
-        return sum(count for outcome, count in self.outcomes.items() if outcome != "success")
+        """As Triton counts them, which is without those that were found invalid at once."""
+        uncounted = self.outcomes["success"] + self.outcomes["invalid"] - self.refused_by_model
+        return sum(self.outcomes.values()) - uncounted
 
     def record_batch(
         self, rows: int, request_count: int, steps_ns: tuple[int, int, int], now_s: float | None
@@ -75,9 +78,11 @@ class ModelStats:
             times = self.batch_times[rows] = RunTimes()
         times.add(steps_ns, 1)
 
-    def record_failure(self, outcome: str, request_ns: int) -> None:
+    def record_failure(self, outcome: str, request_ns: int, *, was_queued: bool) -> None:
         self.outcomes[outcome] += 1
-        self.failed_ns += request_ns
+        if was_queued or outcome != "invalid":
+            self.failed_ns += request_ns
+            self.refused_by_model += outcome == "invalid"
 
     def record_success(self, request_ns: int, queue_ns: int, compute_ns: int) -> None:
         self.outcomes["success"] += 1

@@ -17,6 +17,9 @@ from trtserve.errors import ConfigError, UnsupportedModelError
 
 Keys = dict[str, Any]  # as config.yaml would have them
 
+# A caller may send a config, and could otherwise fill the host or keep the loader for ever.
+_MAX_CONTEXTS = 256
+_MAX_WARMUP_RUNS = 1000
 _PRECISIONS = {"FP32": "native", "FP16": "fp16", "INT8": "int8"}
 # For messages: where each of our keys comes from, if its name doesn't say.
 _FIELDS = {
@@ -153,7 +156,7 @@ def _warmup(sample: Any, file: Callable[[str], str]) -> Keys:
         }
         for name, each in sorted(sample.inputs.items())
     }
-    sizes = {"batch_size": sample.batch_size, "count": sample.count or 1}
+    sizes = {"batch_size": sample.batch_size, "count": min(sample.count or 1, _MAX_WARMUP_RUNS)}
     return {"name": sample.name or None, "inputs": inputs} | sizes
 
 
@@ -168,7 +171,7 @@ def _instances(groups: Any) -> Keys:
     everywhere = counts.pop(None, 0)
     keys: Keys = {"preferred_profiles": list(dict.fromkeys(x for g in active for x in g.profile))}
     if any(group.count for group in on_gpus or active):
-        keys["contexts"] = everywhere + max(counts.values(), default=0)
+        keys["contexts"] = min(everywhere + max(counts.values(), default=0), _MAX_CONTEXTS)
     if active and not on_gpus:
         return keys | {"device": "cpu"}
     return keys | {"gpus": "all" if everywhere or not counts else list(counts)}
@@ -179,10 +182,7 @@ def _scheduling(config: Any) -> Keys:
     if not config.HasField("dynamic_batching"):
         return {"queue": {"priority_levels": 1}}
     dynamic = config.dynamic_batching
-    if (
-        config.max_batch_size
-        and max(dynamic.preferred_batch_size, default=0) > config.max_batch_size
-    ):
+    if 0 < config.max_batch_size < max(dynamic.preferred_batch_size, default=0):
         raise ValueError("dynamic_batching.preferred_batch_size must be <= max_batch_size")
     batching = {
         "enabled": True,
