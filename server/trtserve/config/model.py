@@ -1,4 +1,4 @@
-"""A model's config. It holds policy only: names, types and shapes come from the model."""
+"""A model's config. Names, types and shapes come from the model, and it can only narrow them."""
 
 import re
 from collections.abc import Callable, Iterator
