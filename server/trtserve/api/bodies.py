@@ -13,6 +13,11 @@ from trtserve.protocol.steps import Steps
 SMALL_BYTES = 1 << 14  # of a body or of outputs: it is dealt with in one go
 
 
+def declared_length(headers: Mapping[bytes, bytes]) -> int:
+    """-1 if there is none. The parser has checked it, but allows more zeros than `int` does."""
+    return int(headers.get(b"content-length", b"-1")[-20:])
+
+
 class Body:
     """What it has read counts against the allowance until it is left."""
 
@@ -32,7 +37,7 @@ class Body:
     async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytearray:
         """Unpacked. It is charged as it comes, so a length that is only declared takes no room."""
         encoding = compression.request_encoding(headers.get(b"content-encoding", b""))
-        if (declared_bytes := int(headers.get(b"content-length", 0))) > self._max_bytes:
+        if (declared_bytes := declared_length(headers)) > self._max_bytes:
             raise TooLargeError.of_body(f"{declared_bytes} bytes", self._max_bytes)
         if declared_bytes > SMALL_BYTES:
             self._intake.reading.require(declared_bytes)

@@ -4,6 +4,9 @@ It also tells a request that its caller has left, which ASGI does only at the co
 """
 
 import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -19,10 +22,24 @@ MAX_HEAD_BYTES = 1 << 16
 KEEP_ALIVE_S = 75
 _MAX_PIPELINED = 256
 _STALL_S = 20.0  # with no byte of a request coming in, or of a response going out
+_LINGER_S = 2.0  # with no byte coming in, after the last answer
+
+_TOO_LARGE = 431, f"the headers exceed the maximum allowed, {MAX_HEAD_BYTES} bytes"
+_TOO_MANY = 429, f"more than {_MAX_PIPELINED} requests are pipelined on one connection"
 
 
 class _RefusedError(Exception):
     pass
+
+
+class _Outlet:
+    """The transport as a response has it, with the connection's own way to close."""
+
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self._transport, self.write, self.close = transport, transport.write, close
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Connection(HttpToolsProtocol):
@@ -33,56 +50,58 @@ class Connection(HttpToolsProtocol):
         self.app_state = {"connection": self}
         self.is_lost = False
         self.awaited: asyncio.Future[Any] | None = None  # it is cancelled if the caller leaves
+        self._outlet: Any = _Outlet(transport, self._close)
         self._active_s = self.loop.time()
         self._began_s: float | None = self._active_s  # of the request that is coming in
-        self._is_in_head = True
+        self._is_in_head = True  # or between requests
         self._has_begun = False
         self._overhead_bytes = 0  # since that request last made progress
         self._may_be_large = False
+        self._keeps_alive_with_body = False
         self._unsent_bytes = 0
         self._refusal = (400, "the request is not valid HTTP/1.1")
+        self._last_words: bytes | None = None  # once there are any, nothing more is parsed
+        self._closed_s: float | None = None  # when they were said
         self._earlier: list[RequestResponseCycle] = []  # pipelined, and not yet answered
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
         for cycle in self._earlier:
-            cycle.disconnected = True
-            cycle.message_event.set()
+            _drop(cycle)
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         self.pipeline.clear()
-        self.app_state.clear()  # or it would wait for the cycle collector, with its last body
+        # These refer back to it, so it would wait for the cycle collector, with its last body.
+        self.app_state, self._earlier = {}, []
+        self.cycle = self.scope = self._outlet = None  # type: ignore[assignment]
         if self.awaited:
             self.awaited.cancel()
 
     def data_received(self, data: bytes) -> None:
-        if self.timeout_keep_alive_task:
-            self._unset_keepalive_if_required()
-        self._active_s, cycle = self.loop.time(), self.cycle
-        self._may_be_large = self._overhead_bytes + len(data) > MAX_HEAD_BYTES
-        body_bytes, was_receiving = len(cycle.body) if cycle else 0, self._began_s is not None
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as offer:
-            return self._decline_upgrade(data[offer.args[0] :])
-        except httptools.HttpParserError:
-            return self._refuse(*self._refusal)
-        if self._began_s is None or self.cycle is not cycle:
-            self._overhead_bytes = 0
-        elif self._is_in_head or (
-            was_receiving and not cycle.response_complete and len(cycle.body) == body_bytes
-        ):
-            # The parser keeps a header to itself until it is whole, and so a trailer too.
-            self._overhead_bytes += len(data) if was_receiving else 0
-            if self._overhead_bytes > MAX_HEAD_BYTES:
-                self._refuse(*_TOO_LARGE)
-        elif cycle.response_complete:
-            self.headers.clear()  # trailers of a body that is being thrown away
+        self._active_s = self.loop.time()
+        if self._last_words is not None:
+            return None
+        self._may_be_large = len(data) > MAX_HEAD_BYTES or (
+            self._began_s is not None and self._has_begun
+        )
+        # The parser keeps a header to itself until it is whole, and so a trailer too.
+        self._overhead_bytes += len(data)
+        while True:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    return self._refuse(405, "this is no proxy")
+                data = self._decline_upgrade() + data[offer.args[0] :]
+            except httptools.HttpParserError:
+                return self._refuse(*self._refusal)
+        if self._overhead_bytes > MAX_HEAD_BYTES:
+            self._refuse(*_TOO_LARGE)
         return None
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._began_s, self._is_in_head, self._has_begun = self._active_s, True, True
+        self._began_s, self._has_begun, self._overhead_bytes = self._active_s, True, 0
 
     def on_headers_complete(self) -> None:
         if self._may_be_large:
@@ -94,27 +113,45 @@ class Connection(HttpToolsProtocol):
                 raise _RefusedError
         if self.parser.should_upgrade():
             return
-        self._is_in_head = False
-        if self.cycle and not self.cycle.response_complete:
-            self._earlier = [
-                each for each in (*self._earlier, self.cycle) if not each.response_complete
-            ]
+        if self._is_answering():
+            self._earlier.append(self.cycle)
             if len(self._earlier) > _MAX_PIPELINED:
+                self._refusal = _TOO_MANY
                 raise _RefusedError
         super().on_headers_complete()
+        self._is_in_head, self._overhead_bytes, self.cycle.transport = False, 0, self._outlet
+        self.headers = []  # or trailers would pass for headers
+        if self.expect_100_continue:
+            # Refused, its caller may not send the body, and its next request would be taken for it.
+            self._keeps_alive_with_body, self.cycle.keep_alive = self.cycle.keep_alive, False
+
+    def on_body(self, body: bytes) -> None:
+        self._overhead_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._is_in_head:  # else it is the head of an upgrade
-            self._began_s = None
-            super().on_message_complete()
+        if self._is_in_head:  # it is the head of an upgrade
+            return
+        self._began_s, self._is_in_head, self._overhead_bytes = None, True, 0
+        if self.headers:
+            self.headers.clear()
+        if self._keeps_alive_with_body:
+            self._keeps_alive_with_body, self.cycle.keep_alive = False, True
+        super().on_message_complete()
 
     def on_response_complete(self) -> None:
         """With nothing pipelined, `sweep` stands in for the timer that uvicorn would set."""
-        self._active_s = self.loop.time()
+        self._active_s, self.awaited = self.loop.time(), None
         if self.pipeline:
-            super().on_response_complete()
+            del self._earlier[0]
             self._began_s = self._began_s and self._active_s  # it was we who didn't read
-        elif self.flow.read_paused and not self.transport.is_closing():
+            super().on_response_complete()
+        elif self._last_words is not None:
+            self._close(self._last_words)
+        elif not self.transport.is_closing():
+            self.cycle.body.clear()  # of a request that was refused unread
+            if self._is_in_head:
+                self._began_s = self._began_s and self._active_s
             self.flow.resume_reading()
 
     def sweep(self, now_s: float, read_timeout_s: float) -> None:
@@ -126,51 +163,81 @@ class Connection(HttpToolsProtocol):
         if unsent_bytes:
             if quiet_s > _STALL_S:
                 self.transport.abort()
-        elif self._began_s is not None and not self.pipeline and not self._is_behind_a_request():
-            limit_s = min(read_timeout_s, _STALL_S) if self._is_in_head else read_timeout_s
-            if not self._has_begun:
-                if quiet_s > (limit_s or KEEP_ALIVE_S):
-                    self.transport.close()
-            elif read_timeout_s and (now_s - self._began_s > limit_s or quiet_s > _STALL_S):
+        elif self.transport.is_closing():
+            self._stop_reading()
+        elif self._closed_s is not None:
+            if quiet_s > _LINGER_S or now_s - self._closed_s > _STALL_S:
+                self.transport.close()
+        elif self._is_behind_a_request():
+            pass  # the caller waits for us
+        elif self._began_s is None or not self._has_begun:
+            if quiet_s > (KEEP_ALIVE_S if self._has_begun else self._head_s(read_timeout_s)):
+                self.transport.close()
+        elif read_timeout_s:
+            limit_s = self._head_s(read_timeout_s) if self._is_in_head else read_timeout_s
+            if now_s - self._began_s > limit_s or quiet_s > _STALL_S:
                 self._refuse(408, "the request took too long to arrive")
-        elif quiet_s > KEEP_ALIVE_S and self.cycle.response_complete:
-            self.transport.close()
+
+    @staticmethod
+    def _head_s(read_timeout_s: float) -> float:
+        return min(read_timeout_s, _STALL_S) or KEEP_ALIVE_S
+
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
 
     def _is_behind_a_request(self) -> bool:
-        return self._is_in_head and self.cycle is not None and not self.cycle.response_complete
+        return bool(self.pipeline) or (self._is_in_head and self._is_answering())
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 with every request. The parser would skip the body."""
-        if (method := self.parser.get_method()) == b"CONNECT":
-            return self._refuse(405, "this is no proxy")
-        lines = [b"%s %s HTTP/1.1" % (method, self.url)]
-        lines += [b"%s: %s" % each for each in self.headers if each[0] != b"upgrade"]
+    def _decline_upgrade(self) -> bytes:
+        """Java's client offers HTTP/2 with every request, and the parser would skip the body.
+
+        It gives the head without the offer, for a new parser.
+        """
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % each for each in self.headers if each[0].strip() != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-        # Not at once: a caller could nest these as deep as it liked.
-        self.flow.pause_reading()
-        self.loop.call_soon(self._read_again, b"\r\n".join([*lines, b"", rest]))
-        return None
-
-    def _read_again(self, data: bytes) -> None:
-        if not self.transport.is_closing():
-            self.flow.resume_reading()
-            self.data_received(data)
+        return b"\r\n".join([*lines, b"", b""])
 
     def _refuse(self, status: int, message: str) -> None:
-        """It is said only where it can't be taken for the answer to another request."""
-        if self.transport.is_closing():
+        """The request that is coming in. Those before it are answered first."""
+        body = orjson.dumps({"error": message})
+        head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
+        words = STATUS_LINE[status] + head % len(body) + body
+        if self.pipeline and not self._is_in_head:  # it hasn't been started
+            self.pipeline.popleft()
+            self.cycle, self._is_in_head = self._earlier.pop(), True
+        if self._is_behind_a_request():
+            self._last_words = words
+        else:
+            self._close(words if self._is_in_head or not self.cycle.response_started else b"")
+
+    def _close(self, last_words: bytes = b"") -> None:
+        """Closing on unread bytes resets a connection, and the caller would lose its answer."""
+        if self.transport.is_closing() or self._closed_s is not None:
             return
-        is_next = not (self.pipeline or self._is_behind_a_request())
-        if is_next and (self._is_in_head or not self.cycle.response_started):
-            body = orjson.dumps({"error": message})
-            head = (
-                b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
-            )
-            self.transport.write(STATUS_LINE[status] + head % len(body) + body)
+        is_sending = last_words or self._began_s is not None or self.pipeline
+        self._last_words, self._closed_s = last_words, self.loop.time()
+        self._active_s = self._closed_s
+        self.pipeline.clear()
         if self.cycle:
-            self.cycle.disconnected = True
-        self.transport.close()
+            _drop(self.cycle)
+        if not is_sending:
+            self.transport.close()
+            return
+        self.transport.write(last_words)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self.flow.resume_reading()
+
+    def _stop_reading(self) -> None:
+        """TLS would wait 30 s for a farewell, which a client with an idle connection never says."""
+        if self.scheme == "https" and (own := self.transport.get_extra_info("socket")):
+            with suppress(OSError, ValueError), own.dup() as copy:
+                copy.shutdown(socket.SHUT_RD)
 
 
-_TOO_LARGE = 431, f"the headers exceed the maximum allowed, {MAX_HEAD_BYTES} bytes"
+def _drop(cycle: RequestResponseCycle) -> None:
+    cycle.disconnected, cycle.waiting_for_100_continue = True, False
+    cycle.message_event.set()

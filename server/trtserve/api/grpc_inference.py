@@ -10,9 +10,10 @@ from tritonclient.grpc import service_pb2
 from trtserve.api.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
-from trtserve.errors import TrtserveError
+from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
 from trtserve.protocol.request import InferRequest
+from trtserve.protocol.steps import STEP_STRINGS, Steps
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.queue import Answer
@@ -32,10 +33,13 @@ class Received(NamedTuple):
 
 
 class _Exchange:
-    __slots__ = ("_context", "_intake", "_received")
+    __slots__ = ("_context", "_intake", "_max_bytes", "_received")
 
-    def __init__(self, intake: Intake, received: Received, context: Context) -> None:
+    def __init__(
+        self, intake: Intake, max_bytes: int, received: Received, context: Context
+    ) -> None:
         self._intake = intake
+        self._max_bytes = max_bytes
         self._received = received
         self._context = context
 
@@ -53,7 +57,20 @@ class _Exchange:
         """gRPC cancels the call's task, at the deadline too."""
 
     async def write(self, result: Result, size_bytes: int) -> Any:
-        return await self._intake.pace(encode_in_steps(*result))
+        return await self._intake.pace(self._encode(result, size_bytes))
+
+    def _encode(self, result: Result, size_bytes: int) -> Steps[Any]:
+        """The size that is given leaves out the content of strings."""
+        for strings in (
+            each.reshape(-1) for each in result.outputs.values() if each.dtype == object
+        ):
+            for start in range(0, strings.size, STEP_STRINGS):
+                if start:
+                    yield
+                size_bytes += sum(map(len, strings[start : start + STEP_STRINGS]))
+        if size_bytes > self._max_bytes:
+            raise InvalidRequestError.of_outputs(self._max_bytes)
+        return (yield from encode_in_steps(*result))
 
     def has_expired(self) -> bool:
         left_s: float | None = self._context.time_remaining()
@@ -69,7 +86,8 @@ async def infer_once(
     repository: Repository, intake: Intake, received: Received, context: Context
 ) -> Any:
     name, version = received.message.model_name, received.message.model_version or None
-    return await infer(repository, intake, name, version, _Exchange(intake, received, context))
+    exchange = _Exchange(intake, repository.config.max_response_bytes, received, context)
+    return await infer(repository, intake, name, version, exchange)
 
 
 async def infer_stream(

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -47,6 +48,7 @@ _MAX_MESSAGE_BYTES = (1 << 31) - 1
 _MAX_OTHER_BYTES = 1 << 16  # of a message that names a model, and no more
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a header, which clients limit to 8 KiB
 _MAX_CALLS_PER_CONNECTION = 4096
+_MAX_HANDSHAKE_MS = 120_000  # gRPC's default
 _HEALTH_PERIOD_S = 0.2
 _ROLES = {
     "ServerLive": Role.NONE,
@@ -60,6 +62,7 @@ def create_server(
     repository: Repository, intake: Intake, gate: Gate, address: str, tls: Tls | None
 ) -> tuple[grpc.aio.Server, int]:
     """With its port. On the event loop. Raises RuntimeError if it can't listen."""
+    handshake_ms = math.ceil(repository.config.read_timeout_ns / 1e6) or _MAX_HANDSHAKE_MS
     server = grpc.aio.server(
         options=[
             (
@@ -67,6 +70,7 @@ def create_server(
                 min(repository.config.max_request_bytes, _MAX_MESSAGE_BYTES),
             ),
             ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+            ("grpc.server_handshake_timeout_ms", min(handshake_ms, _MAX_HANDSHAKE_MS)),
             # Or a second server on the port would silently get half of the calls.
             ("grpc.so_reuseport", 0),
             ("grpc.max_concurrent_streams", _MAX_CALLS_PER_CONNECTION),

@@ -12,7 +12,7 @@ import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trtserve.api.access import Gate
-from trtserve.api.bodies import SMALL_BYTES, Body
+from trtserve.api.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.connection import Connection
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
@@ -128,10 +128,7 @@ class _Exchange:
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest:
         headers, max_bytes = self._headers, self._repository.config.max_request_bytes
-        header_length, declared_bytes = (
-            headers.get(_HEADER_LENGTH),
-            int(headers.get(b"content-length", -1)),
-        )
+        header_length, declared_bytes = headers.get(_HEADER_LENGTH), declared_length(headers)
         if (
             0 <= declared_bytes <= min(SMALL_BYTES, max_bytes)
             and header_length != b"0"

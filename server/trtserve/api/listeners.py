@@ -6,7 +6,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     import grpc
 
 logger = logging.getLogger(__name__)
+
+_CLOSING_SWEEP_S = 0.1
 
 
 class _HttpServer(uvicorn.Server):
@@ -106,7 +108,10 @@ class Listeners:
             *self._http.values(),
             *([asyncio.create_task(self._grpc.stop(grace_s))] if self._grpc else []),
         ]
-        await asyncio.wait(closing, timeout=grace_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                while (await asyncio.wait(closing, timeout=_CLOSING_SWEEP_S))[1]:
+                    self.sweep()
         for server in self._http:
             server.force_exit = True
             for connection in list(server.server_state.connections):
