@@ -1,5 +1,6 @@
 """The file of API keys. A key is kept only as its digest, and never appears in a message."""
 
+import codecs
 import hashlib
 import hmac
 import logging
@@ -7,9 +8,8 @@ import time
 from enum import IntEnum
 from pathlib import Path
 
-from trtserve.config.document import read_text
 from trtserve.errors import ConfigError
-from trtserve.repository.prepared import stamps
+from trtserve.repository.prepared import Stamps, stamps
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class KeyFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stamps, self._checked_s = stamps([path]), time.monotonic()
+        self._unreadable_stamps: Stamps = {}
         self._keys, faults = _read(path)
         if faults or not self._keys:
             raise ConfigError("\n".join(faults) or f"{path}: holds no key. Add a line `infer KEY`")
@@ -54,20 +55,32 @@ class KeyFile:
         self._checked_s = time.monotonic()
         if (found := stamps([self._path])) == self._stamps:
             return
-        self._stamps = found
         try:
             self._keys, faults = _read(self._path)
-        except ConfigError as error:
-            logger.error("%s. The keys stay as they were", error)
+        except ConfigError as error:  # it is tried again: the server may be out of descriptors
+            if found != self._unreadable_stamps:
+                logger.error("%s. The keys stay as they were", error)
+            self._unreadable_stamps = found
             return
+        self._stamps, self._unreadable_stamps = found, {}
         for fault in faults:
             logger.error("%s. It is passed over", fault)
         logger.info("%s: read again; it has %d keys", self._path, len(self._keys))
 
 
+def _text(path: Path) -> str:
+    """A byte of another encoding spoils only its own line, and a comment not at all."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+
+
 def _read(path: Path) -> tuple[list[tuple[bytes, Role]], list[str]]:
     keys, faults = [], []
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
+    for number, line in enumerate(_text(path).splitlines(), start=1):
         words = line.split()
         words = words[
             : next((i for i, word in enumerate(words) if word[0] == "#" and i != 1), None)

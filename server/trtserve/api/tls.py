@@ -7,6 +7,14 @@ from typing import NamedTuple
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 
+# By a word in OpenSSL's reason.
+_CAUSES = {
+    "MISMATCH": "they don't match",
+    "NO_CERTIFICATE_ASSIGNED": "they don't match",
+    "TOO_SMALL": "a key is too short to be safe",
+    "TOO_WEAK": "a signature is too weak to be safe",
+}
+
 
 class Tls(NamedTuple):
     context: ssl.SSLContext
@@ -30,7 +38,8 @@ def read_tls(config: ServerConfig) -> Tls | None:
     try:
         context.load_cert_chain(certificate, key, refuse_password)
     except ssl.SSLError as error:
-        cause = "they don't match" if "MISMATCH" in (error.reason or "") else "expected PEM"
+        causes = (cause for word, cause in _CAUSES.items() if word in (error.reason or ""))
+        cause = next(causes, "expected PEM")
         raise ConfigError(
             f"{certificate} and {key} aren't a certificate and its key: {cause}"
         ) from None

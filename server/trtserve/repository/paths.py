@@ -7,24 +7,41 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+# A folder's name may have spaces. A dot or a comma before one shows that the sentence goes on.
+_FOLDER = r"""/(?:[^\s/:'",.]++ )*+[^\s/:'"]++"""
 # Unquoted, or with a suffix: an ONNX node's name looks like a path too.
 _OTHER_PATH = re.compile(
-    r"""(?<![^\s(=,])(?:/[^\s/:'"]+)+/(?=[^\s/])|(?<=['"])(?:/[^/'"\n]+)+/(?=[^/'"\n]+\.[a-z]\w+['"])"""
+    rf"""(?<![^\s(=,])(?:{_FOLDER})+/(?=[^\s/])"""
+    r"""|(?<=['"])(?:/[^/'"\n]+)+/(?=[^/'"\n]+\.[a-z]\w+['"])"""
 )
 
 
 class PathHider:
     def __init__(self, known: Iterable[Path]) -> None:
         """A path in a known one keeps what follows from that one's name on; others, their name."""
-        paths = [*known, Path(tempfile.gettempdir(), "x"), Path(sys.prefix), Path("x")]
-        forms = {
-            str(Path(form).parent)
-            for path in map(os.path.expanduser, paths)
-            for form in (path, os.path.abspath(path), os.path.realpath(path))  # noqa: PTH100
-        }
-        folders = sorted(forms - {".", os.sep}, key=len, reverse=True)
-        choices = "|".join(map(re.escape, folders)) or "(?!)"
-        self._known = re.compile(rf"(?<![\w/.-])(?:{choices}){re.escape(os.sep)}")
+        paths = _forms(known)
+        self._known = _leading(paths, r"(?={}(?![\w.-]))")
+        # What has the shape of no path above still mustn't show where the server keeps things.
+        usual = _forms([Path(tempfile.gettempdir(), "x"), Path(sys.prefix), Path("x")])
+        self._beside = _leading(paths | usual, "")
 
     def hide(self, text: str) -> str:
-        return _OTHER_PATH.sub("", self._known.sub("", text))
+        return self._beside.sub("", _OTHER_PATH.sub("", self._known.sub("", text)))
+
+
+def _forms(paths: Iterable[Path]) -> set[Path]:
+    return {
+        Path(form)
+        for path in map(os.path.expanduser, paths)
+        for form in (path, os.path.abspath(path), os.path.realpath(path))  # noqa: PTH100
+    }
+
+
+def _leading(paths: set[Path], then: str) -> re.Pattern[str]:
+    """It matches their folders, the longest first, before `then` with a path's name put in."""
+    choices = [
+        re.escape(f"{path.parent}{os.sep}") + then.format(re.escape(path.name))
+        for path in sorted(paths, key=lambda each: -len(str(each.parent)))
+        if str(path.parent) not in (".", os.sep)
+    ]
+    return re.compile(rf"(?<![\w/.-])(?:{'|'.join(choices) or '(?!)'})")
