@@ -1,6 +1,7 @@
 """The event loop's own life: it opens the ports, keeps watch, and stops in order."""
 
 import asyncio
+import faulthandler
 import time
 from collections.abc import Callable, Mapping
 
@@ -12,10 +13,13 @@ from trtserve.api.listeners import Listeners
 from trtserve.api.tls import Tls
 from trtserve.errors import UnavailableError
 from trtserve.repository.repository import Repository
+from trtserve.scheduling.device import MAX_WAIT_NS
 
 _TICK_S = 0.05
 _SWEEP_S = 0.25
 _LAST_ANSWERS_S = 1.0  # for the answers to go out, and for a probe to see a failure
+_PULSE_S = 1.0
+_FROZEN_S = 30.0  # past the watchdog's limit
 
 
 class Supervisor:
@@ -31,7 +35,11 @@ class Supervisor:
     def run(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
         """Until it is stopped or a device fails. `on_open` is given the addresses."""
         with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-            runner.run(self._serve(on_open))
+            runner.get_loop().call_soon(self._pulse)
+            try:
+                runner.run(self._serve(on_open))
+            finally:
+                faulthandler.cancel_dump_traceback_later()
 
     def stop(self) -> None:
         """Readiness fails from this moment."""
@@ -49,8 +57,7 @@ class Supervisor:
 
         deadline_s = time.monotonic() + config.grace_period_ns / 1e9
         intake.close(UnavailableError("the server is stopping"))
-        repository.hurry()
-        await self._watch(lambda: not intake.call_count, config.grace_period_ns / 1e9)
+        await self._watch(self._is_drained, config.grace_period_ns / 1e9)
 
         failure = repository.failure
         intake.give_up(failure or UnavailableError("the server has stopped before its turn"))
@@ -58,6 +65,22 @@ class Supervisor:
             await asyncio.sleep(_LAST_ANSWERS_S)
         left_s = 0 if failure or self.is_forced else deadline_s - time.monotonic()
         await self._close(max(left_s, _LAST_ANSWERS_S))
+
+    def _is_drained(self) -> bool:
+        self._repository.hurry()  # each time, since a model may load for an accepted request
+        return not self._intake.call_count
+
+    def _pulse(self) -> None:
+        """If these stop, the process prints its threads' stacks and exits with status 1.
+
+        On a GPU, a free behind a hung run never returns, and holds the GIL. No Python runs after
+        that, so the watchdog doesn't either.
+        """
+        limit_ns, devices = self._repository.config.watchdog_ns, self._repository.devices
+        if limit_ns and any(each.backend.capabilities.device_kind == "cuda" for each in devices):
+            limit_s = min(limit_ns, MAX_WAIT_NS) / 1e9 + _FROZEN_S
+            faulthandler.dump_traceback_later(limit_s, exit=True)
+            asyncio.get_running_loop().call_later(_PULSE_S, self._pulse)
 
     async def _watch(self, is_over: Callable[[], bool], limit_s: float = float("inf")) -> None:
         """Until then at the most, or until a device has failed or the stop is forced."""

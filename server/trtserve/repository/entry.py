@@ -194,7 +194,7 @@ class Entry:
             self.copies, self.state, self.failed_at_s = copies, State.READY, None
             self.set_sources(sources)
             waiting, self._waiting = self._waiting, {}
-            for request in waiting:
+            for request in sorted(waiting, key=Request.place):  # a lane may start each at once
                 try:
                     self.source(request.version)
                     is_queued = self._try_submit(request, is_accepted=True)

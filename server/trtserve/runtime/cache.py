@@ -7,17 +7,19 @@ sizes and digests. It appears by a rename, so it is whole or absent. Deleting an
 import hashlib
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trtserve.errors import TrtserveError
+from trtserve.errors import ConfigError, TrtserveError
 from trtserve.locks import locked
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_PROBE_BYTES = 1 << 16
 
 
 def content_key(paths: Sequence[Path], build_key: str) -> str:
@@ -99,8 +101,18 @@ def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
         (partial / "manifest.json").write_text(json.dumps(_manifest(partial)))
         _remove(entry)
         partial.rename(entry)
+    except ConfigError:
+        require_space(partial)
+        raise
     finally:
         _remove(partial)
+
+
+def require_space(folder: Path) -> None:
+    """Raises OSError if its largest file couldn't grow. ONNX Runtime doesn't say why it failed."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.seek(max((path.stat().st_size for path in folder.rglob("*")), default=0))
+        probe.write(os.urandom(_PROBE_BYTES))  # which no file system compresses
 
 
 def _remove(path: Path) -> None:

@@ -57,6 +57,7 @@ typedef struct {
     size_t top_bytes; /* everything from here up is free */
     Span *holes;      /* below the top, in address order, never adjacent */
     Usage usage;
+    int has_begun; /* with no base, only its divisions are watched */
 } Block;
 
 static _Thread_local Block current;
@@ -145,7 +146,7 @@ static const void *block_info(const Allocator *self) {
 }
 
 #ifdef CATCHES_DIVISIONS
-/* An x86 traps where an integer division overflows, as a caller can have Div or Mod do with the
+/* An x86 traps where an integer division overflows, as a caller can have Div do with the
  * smallest integer and -1. During a run, the division gives 0 instead, and the run fails after it
  * has ended. Arm doesn't trap there, so the kernels are written to go on. */
 static struct sigaction former_action;
@@ -164,7 +165,7 @@ static size_t division_length(const uint8_t *code) {
 static void on_division(int number, siginfo_t *info, void *context) {
     greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
     const uint8_t *code = (const uint8_t *)registers[REG_RIP];
-    size_t length = info->si_code == FPE_INTDIV && current.base ? division_length(code) : 0;
+    size_t length = info->si_code == FPE_INTDIV && current.has_begun ? division_length(code) : 0;
     if (!length) {
         sigaction(number, &former_action, NULL);
         raise(number);
@@ -195,10 +196,11 @@ EXPORT Allocator *block_allocator(Allocator *default_allocator) {
 
 /* Starts empty, whatever a failed run left behind. */
 EXPORT void block_begin(char *base, size_t size_bytes) {
-    current = (Block){.base = base, .size_bytes = size_bytes};
+    current = (Block){.base = base, .size_bytes = size_bytes, .has_begun = 1};
 }
 
 EXPORT Usage block_end(void) {
     current.base = NULL;
+    current.has_begun = 0;
     return current.usage;
 }

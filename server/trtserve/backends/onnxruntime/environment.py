@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx
 
 from trtserve.backends.onnxruntime import blocks
-from trtserve.backends.onnxruntime.c_api import Api, encode_path, pointer_from
+from trtserve.backends.onnxruntime.c_api import Api, OrtError, encode_path, pointer_from
 
 _LOG_FATAL_ONLY = 4  # errors come back as statuses; logging them too would let callers flood stderr
 _LEVELS = (0, 1, 2, 99)  # none, basic, extended, all
@@ -65,9 +65,15 @@ class Environment:
                 b"session.optimized_model_external_initializers_file_name",
                 weights_name.encode(),
             )
-            api.release_session(
-                pointer_from(api.create_session, self._env, encode_path(source), options)
-            )
+            blocks.begin(None, 0)  # folding constants runs their operators, which may trap
+            try:
+                api.release_session(
+                    pointer_from(api.create_session, self._env, encode_path(source), options)
+                )
+            finally:
+                usage = blocks.end()
+        if usage.bad_divisions:
+            raise OrtError("an integer division of constants overflowed, or was by zero")
 
     def _register_operators(self) -> None:
         """The first session does that, for about 8 MiB that belong to no model.
