@@ -25,6 +25,8 @@ KNOBS = {
     "fail_captures": False,
     # An input whose first element has this value faults the device when its run executes.
     "fault_on_value": None,
+    "hang_on_value": None,  # Likewise, but its run never ends.
+    "freeze_on_value": None,  # Nor then does any Python, as when pycuda frees behind such a run.
     "unwritten_output": None,  # Runs leave the output of this name as they found it.
     "build_delay_s": 0,
     # How ON_PROFILE_CHANGE swaps blocks; also free_then_new, never_shrinks or at_enqueue.

@@ -1,5 +1,8 @@
 """One enqueued inference: where its tensors are, and what it does when its turn comes."""
 
+import ctypes
+import threading
+
 import numpy as np
 from fake_gpu import memory, streams
 from fake_gpu.device import gpu
@@ -40,6 +43,10 @@ class Run:
                 flat = np.array(self.values.get(name, []), tensor.dtype)
             if gpu.fault_on_value is not None and flat[:1].tolist() == [gpu.fault_on_value]:
                 gpu.fault(700)
+            if flat[:1].tolist() == [gpu.hang_on_value]:
+                threading.Event().wait()
+            while flat[:1].tolist() == [gpu.freeze_on_value]:
+                ctypes.PyDLL(None).pause()  # it keeps the GIL
             arrays[name] = flat.reshape(self.shapes[name])
         try:
             return self.model.run(arrays)
