@@ -81,6 +81,9 @@ _FORMS = {
             *_list_or_one(_NATURAL, minItems=1),
         ],
     ),
+    "ServerConfig.exit_on_error": Form(
+        "a boolean or `preloaded`", [*_BOOLEAN, *_words(["preloaded"])]
+    ),
     "ServerConfig.preload": _PATHS._replace(words="a name or a list"),
     "ServerConfig.triton_metrics": Form(
         "a boolean or a list", [*_BOOLEAN, *_list_or_one([_text(rf"{_GROUP}(\s*,\s*{_GROUP})*")])]

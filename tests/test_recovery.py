@@ -187,7 +187,7 @@ def test_a_read_only_cache_gives_what_it_has_and_is_done_without_for_the_rest(ca
 
 
 @pytest.mark.parametrize("load", LOADS)
-@pytest.mark.parametrize("exit_on_error", [None, True, False])
+@pytest.mark.parametrize("exit_on_error", [True, "preloaded", False])
 @pytest.mark.parametrize("damaged", ["1/model.onnx", "config.yaml"])
 def test_one_corrupt_model(host, monkeypatch, damaged, exit_on_error, load):
     def start():
@@ -201,8 +201,8 @@ def test_one_corrupt_model(host, monkeypatch, damaged, exit_on_error, load):
     path = host.folder / "broken" / damaged
     sound = path.read_bytes()
     path.write_bytes(sound[: len(sound) // 2])
-    settings = {"load": load} | ({} if exit_on_error is None else {"exit_on_error": exit_on_error})
-    is_refused_early = damaged == "config.yaml" and exit_on_error is None
+    settings = {"load": load, "exit_on_error": exit_on_error}
+    is_refused_early = damaged == "config.yaml" and exit_on_error is True
     if (load == "all" and exit_on_error is not False) or is_refused_early:
         with pytest.raises(ConfigError, match=f"model 'broken': .*{damaged}"):
             start()

@@ -84,7 +84,7 @@ def test_the_defaults_are_tritons():
     assert hosts(config) == ("0.0.0.0",) * 3
     assert (config.port, config.grpc_port, config.metrics_port) == (8000, 8001, 8002)
     assert (config.load, config.allow_load_calls, config.poll_interval_ns) == ("all", False, 0)
-    assert (config.exit_on_error, config.strict_readiness) == (True, True)
+    assert (config.exit_on_error, config.strict_readiness) == ("preloaded", True)
     assert (config.grace_period_ns, config.max_request_bytes) == (30 * 10**9, 64 << 20)
     assert (config.triton_metrics, config.log_level) == (("inference", "gpu", "cpu"), "info")
 

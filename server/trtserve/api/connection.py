@@ -138,6 +138,8 @@ class Connection(HttpToolsProtocol):
         if self._keeps_alive_with_body:
             self._keeps_alive_with_body, self.cycle.keep_alive = False, True
         super().on_message_complete()
+        if self.flow.read_paused and not self.pipeline:  # or a hang-up would go unseen
+            self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
         """With nothing pipelined, `sweep` stands in for the timer that uvicorn would set."""

@@ -166,6 +166,8 @@ def _handler(
         getattr(service_pb2, each.name) for each in (method.input_type, method.output_type)
     )
     role, is_inference = _ROLES.get(method.name, Role.INFER), method.name.endswith("Infer")
+    if not repository.config.allow_load_calls:  # then it is for the call to say so
+        role = min(role, Role.INFER)
     read_timeout_s = repository.config.read_timeout_ns / 1e9 or None
 
     def admit(context: Context) -> None:

@@ -43,7 +43,6 @@ Headers = list[tuple[bytes, bytes]]
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the last two, which say nothing of this server's models.
 _OPEN_PATHS = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})
-_ADMIN_PREFIXES = ("/v2/repository/models/", "/v2/memory/trim")
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -90,7 +89,11 @@ class InferenceRoute:
         return await self._send_large(parts, size_bytes, send)
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
-        role = Role.ADMIN if path.startswith(_ADMIN_PREFIXES) else Role.INFER
+        # Where loads are off, it is for their route to say so.
+        is_load = (
+            path.startswith("/v2/repository/models/") and self._repository.config.allow_load_calls
+        )
+        role = Role.ADMIN if is_load or path.startswith("/v2/memory/trim") else Role.INFER
         self._gate.require(
             Role.NONE if path in _OPEN_PATHS else role, headers.get(b"authorization")
         )

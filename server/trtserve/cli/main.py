@@ -112,6 +112,7 @@ _BESIDE_TRITON = [
     "cache_dir",
     "log_level",
     "api_keys",
+    "allow_remote_admin",
     "tls_cert",
     "tls_key",
     "watchdog",
@@ -139,7 +140,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 # The commands import their modules late, so that --help answers at once.
 
 
+def _stop_quietly_until_serving() -> None:
+    """Nothing has been accepted yet, and the first process of a container would ignore it."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
 def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    _stop_quietly_until_serving()
     from trtserve.cli.serve import serve
 
     with _settings("serve", arguments, flags) as (catalog, config):
@@ -148,6 +155,7 @@ def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 
 def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    _stop_quietly_until_serving()
     from trtserve.cli.serve import serve
 
     arguments.sources, settings, defaults, closed_ports, ignored = triton.translate(arguments)

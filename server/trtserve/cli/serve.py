@@ -48,8 +48,8 @@ def _require_startable(models: Found, config: ServerConfig) -> None:
                 f"no source holds a model '{name}'. {suggest(name, list(models))}"
             )
     for name, found in models.items():
-        if isinstance(found, ConfigError) and config.exit_on_error is not False:
-            is_invalid = config.exit_on_error is None and not isinstance(
+        if isinstance(found, ConfigError) and config.exit_on_error:
+            is_invalid = config.exit_on_error is True and not isinstance(
                 found, UnsupportedModelError
             )
             if config.preloads(name) or is_invalid:

@@ -19,7 +19,7 @@ _DEFAULTS: dict[str, object] = {
     "grpc_port": 8001,
     "metrics_port": 8002,
     "allow_load_calls": False,
-    "exit_on_error": True,
+    "exit_on_error": "preloaded",
     "strict_readiness": True,
     "open_cpu": True,
     "triton_auto_complete": True,
@@ -169,7 +169,7 @@ def translate(given: argparse.Namespace) -> Translation:
             "metrics_port": given.triton_metrics_port,
             "triton_metrics": _metric_groups(given),
             "triton_config_name": given.model_config_name,
-            "exit_on_error": given.triton_exit_on_error,
+            "exit_on_error": given.triton_exit_on_error and "preloaded",
             "strict_readiness": given.triton_strict_readiness,
             "grace_period": None
             if given.exit_timeout_secs is None

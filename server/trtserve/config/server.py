@@ -121,10 +121,12 @@ class ServerConfig(Settings):
         description="With `all`, look this often for new, changed and removed models. 0: never.",
     )
     allow_load_calls: bool = Field(default=True, description="`false` refuses load and unload.")
-    exit_on_error: bool | None = Field(
-        default=None,
-        description="Whether a model that fails at start-up stops the server, or the rest serve. "
-        "By default it does, and so does an invalid config of a model that would load later.",
+    exit_on_error: Annotated[
+        Literal[True, False, "preloaded"], BeforeValidator(auto_or_boolean), AnyCase
+    ] = Field(
+        default=True,
+        description="A model that fails at start-up stops the server, and so does an invalid "
+        "config of one that would load later. `preloaded`: only the first. `false`: the rest serve.",
     )
     strict_readiness: bool = Field(
         default=False, description="Not ready while a model that failed at start-up stays failed."

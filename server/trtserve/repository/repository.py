@@ -215,9 +215,9 @@ class Repository:
             if self._poller:
                 self._poller.note(name, found)
             try:
-                self._load_found(name, found, is_fatal=self.config.exit_on_error is not False)
+                self._load_found(name, found, is_fatal=bool(self.config.exit_on_error))
             except TrtserveError as error:
-                if self.config.exit_on_error is not False or isinstance(error, DeviceLostError):
+                if self.config.exit_on_error or isinstance(error, DeviceLostError):
                     raise error.within(f"model '{name}'") from None
                 self._failed_at_start |= {name}
         self._starting, self._has_started = {}, True

@@ -22,6 +22,7 @@ from trtserve.config.options import Preprocess
 from trtserve.errors import InvalidRequestError, OutOfMemoryError, UnsupportedModelError
 from trtserve.runtime import accuracy
 from trtserve.runtime.accuracy import Deviation, Tensors
+from trtserve.runtime.cache import require_space
 from trtserve.runtime.preprocess import add_nodes
 from trtserve.tensors import TensorSpec
 
@@ -80,7 +81,11 @@ def convert(file: ModelFile, converter: str, cases: Path, target: Path) -> Devia
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             function = pkgutil.resolve_name(converter)
             samples = [_converted(each, bytes.decode) for each in accuracy.read_inputs(cases)]
-            _save(function(_load(file, Path(folder)), samples, Path(folder)), file, target)
+            try:
+                _save(function(_load(file, Path(folder)), samples, Path(folder)), file, target)
+            except Exception:
+                require_space(Path(folder))
+                raise
         return accuracy.measure_deviation(cases, _open(target))
     except (OSError, OutOfMemoryError):
         raise  # these say nothing of the model, so they must not be remembered
