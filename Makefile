@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxruntime/block_allocator.c
 
-.PHONY: serve example test test-gpu lint docs bench bench-gpu clean
+.PHONY: serve example test test-gpu lint docs bench bench-gpu soak clean
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -30,11 +30,15 @@ docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.bench
-	@status=0; for name in throughput memory strategies eviction thousand precision; do \
+	@status=0; for name in throughput memory strategies eviction thousand precision overload; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)
+
+# At least ten minutes. A short one: make soak ARGS="--seconds 60 --requests 0"
+soak: $(VENV)/.dev
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) dist
