@@ -1,11 +1,12 @@
 """A tensor in Triton's binary extension: little-endian, row-major, unpadded."""
 
+import io
 import struct
 
 import numpy as np
 
 from trtserve.errors import InvalidRequestError
-from trtserve.protocol.steps import STEP_STRINGS, Steps, finish
+from trtserve.protocol.steps import STEP_BYTES, STEP_STRINGS, Steps, finish, runs_of_strings
 from trtserve.tensors import DTYPES, Array
 
 _LENGTH = struct.Struct("<I")  # before each BYTES element
@@ -32,30 +33,42 @@ def decode(content: memoryview, datatype: str, count: int) -> Array:
 def encode(array: Array, datatype: str) -> bytes | memoryview:
     if datatype == "BYTES":
         return b"".join(_LENGTH.pack(len(element)) + element for element in array.flat)
-    return array.reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def encode_in_steps(array: Array, datatype: str) -> Steps[list[bytes | memoryview]]:
-    if datatype != "BYTES" or array.size <= STEP_STRINGS:
+    if datatype != "BYTES":
         return [encode(array, datatype)]
-    parts, flat = [], array.reshape(-1)
-    for start in range(0, flat.size, STEP_STRINGS):
-        yield
-        parts.append(encode(flat[start : start + STEP_STRINGS], datatype))
+    parts: list[bytes | memoryview] = []
+    for run in runs_of_strings(array.ravel()):
+        if parts:
+            yield
+        parts += [_LENGTH.pack(len(run[0])), run[0]] if len(run) == 1 else [encode(run, datatype)]
     return parts
 
 
 def fill_strings(flat: Array, count: int, content: memoryview) -> Steps[None]:
     """`flat` may be short only if the content can't fill it."""
-    filled = offset = 0
+    filled = offset = step_start = 0
     while filled < len(flat) and offset + _LENGTH.size <= len(content):
         start = offset + _LENGTH.size
         offset = start + _LENGTH.unpack_from(content, offset)[0]
-        flat[filled] = bytes(content[start:offset])
-        if not (filled := filled + 1) % STEP_STRINGS:
+        element = content[start:offset]
+        flat[filled] = bytes(element) if len(element) <= STEP_BYTES else (yield from _copy(element))
+        if not (filled := filled + 1) % STEP_STRINGS or offset - step_start > STEP_BYTES:
+            step_start = offset
             yield
     if filled != count or offset != len(content):
         raise InvalidRequestError(
             f"input byte size mismatch: binary_data_size is {len(content)}, but {filled} "
             f"elements end at byte {offset}; expected {count}, each a 4-byte length and its bytes"
         )
+
+
+def _copy(content: memoryview) -> Steps[bytes]:
+    copy, step_bytes = io.BytesIO(), 16 * STEP_BYTES  # copying is quicker than parsing
+    for start in range(0, len(content), step_bytes):
+        if start:
+            yield
+        copy.write(content[start : start + step_bytes])
+    return copy.getvalue()

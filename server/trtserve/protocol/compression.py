@@ -35,7 +35,7 @@ def response_encoding(accept_header: bytes) -> bytes | None:
         return None
     best, best_weight = None, 0.0
     for offer in accept_header.lower().split(b","):
-        found = re.fullmatch(rb"\s*(gzip|deflate|identity)\s*(?:;\s*q=(\d+\.?\d*)\s*)?", offer)
+        found = re.fullmatch(rb"\s*(gzip|deflate|identity)\s*(?:;\s*q=(\d++\.?\d*)\s*)?", offer)
         if found and (weight := float(found[2] or 1)) > best_weight:
             best, best_weight = found[1], weight
     return best if best in _WINDOW_BITS else None

@@ -20,7 +20,7 @@ from trtserve.protocol.request import (
     require_new,
     tensor_parameters,
 )
-from trtserve.protocol.steps import STEP_NUMBERS, Steps
+from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, STEP_STRINGS, Steps
 from trtserve.tensors import DATATYPES, DTYPES, Array
 
 # By datatype, the field of `contents` that holds it, and that field's own type.
@@ -39,15 +39,20 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 def decode_in_steps(message: Any, message_bytes: int) -> Steps[InferRequest]:
     request, raw = InferRequest({}, {}, message.id), message.raw_input_contents
     require_few(message.inputs, "inputs")
+    is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step
     for tensor in message.inputs:  # first, since such an input has no raw contents
         if tensor.parameters:
             tensor_parameters({"parameters": plain(tensor.parameters)})
+            if is_large:
+                yield
     if raw and len(raw) != len(message.inputs):
         raise InvalidRequestError(
             f"raw_input_contents has {len(raw)} entries, expected one for each of "
             f"{len(message.inputs)} inputs"
         )
     for index, tensor in enumerate(message.inputs):
+        if index and is_large:
+            yield
         require_new(tensor.name, "input", request.inputs)
         try:
             array = yield from _decode_input(request, tensor, raw[index] if raw else None)
@@ -58,6 +63,8 @@ def decode_in_steps(message: Any, message_bytes: int) -> Steps[InferRequest]:
     request.size_bytes += message_bytes if request.string_count else 0
     for tensor in require_few(message.outputs, "outputs"):
         request.add_output({"name": tensor.name, "parameters": plain(tensor.parameters)})
+        if tensor.parameters and is_large:
+            yield
     if message.parameters:
         request.set_parameters(plain(message.parameters))
     return request
@@ -76,7 +83,9 @@ def encode_in_steps(
         datatype = DATATYPES[array.dtype]
         message.outputs.add(name=name, datatype=datatype, shape=array.shape)
         parts = yield from binary_data.encode_in_steps(array, datatype)
-        message.raw_output_contents.append(b"".join(parts))
+        if len(content := b"".join(parts)) > 16 * STEP_BYTES:
+            yield  # between two copies
+        message.raw_output_contents.append(content)
     for key, value in (parameters or {}).items():
         if isinstance(value, int):
             message.parameters[key].int64_param = value
@@ -120,6 +129,14 @@ def _from_contents(contents: Any, datatype: str, count: int) -> Steps[Array]:
             f"input byte size mismatch: {field} has {len(values)} values, expected {count}"
         )
     flat = np.empty(count, DTYPES[datatype])
+    if datatype == "BYTES":
+        size_bytes = 0
+        for index, element in enumerate(values):
+            flat[index], size_bytes = element, size_bytes + len(element)
+            if size_bytes > STEP_BYTES or (index + 1) % STEP_STRINGS == 0:
+                size_bytes = 0
+                yield
+        return flat
     for start in range(0, count, STEP_NUMBERS):
         if start:
             yield

@@ -1,18 +1,19 @@
 """A tensor's `data` in JSON. Nothing is converted silently: NumPy would wrap, round and parse."""
 
+import codecs
 import json
 import reprlib
 import struct
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 import orjson
 
 from trtserve.errors import InvalidRequestError
-from trtserve.protocol.steps import Steps
+from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, Steps, runs_of_strings
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array
 
 MAX_NESTING = 64
@@ -44,6 +45,15 @@ _JSON_TYPES: dict[str, set[type]] = {
 }
 
 
+class Piece(NamedTuple):
+    """Part of a list, made a list of its own by the brackets that it lacked."""
+
+    values: list[Any]
+    start_depth: int  # how many lists were open at its start
+    end_depth: int
+    long_string: bytes | None  # its first element, of which `values` has only the beginning
+
+
 def decode(data: object, datatype: str, count: int) -> Array:
     """A flat array of `count` elements, from a flat or nested list."""
     values, types = _flatten(data if isinstance(data, list) else [data])
@@ -52,18 +62,17 @@ def decode(data: object, datatype: str, count: int) -> Array:
     return _checked(values, types, datatype, 0)
 
 
-def fill(
-    flat: Array, count: int, pieces: Iterator[tuple[list[Any], int, int]], datatype: str
-) -> Steps[None]:
+def fill(flat: Array, count: int, pieces: Iterator[Steps[Piece]], datatype: str) -> Steps[None]:
     """The same, from the pieces of a DataList. `flat` may be short only if they can't fill it."""
     nesting, filled = _Nesting(), 0
-    yield
-    for piece in pieces:
-        values, types = nesting.flatten(*piece)
+    for steps in pieces:
+        piece = yield from steps
+        values, types = nesting.flatten(piece.values, piece.start_depth, piece.end_depth)
         if filled + len(values) <= len(flat):
             flat[filled : filled + len(values)] = _checked(values, types, datatype, filled)
+            if piece.long_string is not None:
+                flat[filled] = piece.long_string
         filled += len(values)
-        yield
     if filled != count:
         raise _wrong_count(filled, count)
 
@@ -97,7 +106,7 @@ class _Nesting:
             if len(types) > 1:
                 raise _ragged()
             lists = values
-        raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
+        raise too_deep()
 
 
 def encode(array: Array, datatype: str) -> object:
@@ -107,26 +116,47 @@ def encode(array: Array, datatype: str) -> object:
         try:
             return [element.decode() for element in flat]
         except UnicodeDecodeError:
-            raise InvalidRequestError(
-                "holds bytes that aren't UTF-8, which JSON can't carry. Ask for it with the "
-                "parameter binary_data"
-            ) from None
+            raise _not_text() from None
     return flat.astype(np.float32) if datatype in ("FP16", "BF16") else flat
 
 
 def with_nonfinite_tokens(encoded: object) -> object:
     """The same list with NaN and Infinity bare, as Triton writes them. Slower than `encode`."""
-    if isinstance(encoded, np.ndarray) and not np.isfinite(encoded).all():
-        return orjson.Fragment(json.dumps(encoded.tolist(), separators=(",", ":")))
-    return encoded
+    if not isinstance(encoded, np.ndarray) or (is_finite := np.isfinite(encoded)).all():
+        return encoded
+    tokens = json.dumps(encoded[~is_finite].tolist())[1:-1].encode().split(b", ")
+    text = orjson.dumps(encoded, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.Fragment(text.replace(b"null", b"%b") % tuple(tokens))
 
 
-def encode_piece(array: Array, datatype: str) -> bytes:
-    """Its elements as text, without the brackets."""
-    encoded = encode(array, datatype)
-    if b"null" in (text := orjson.dumps(encoded, option=orjson.OPT_SERIALIZE_NUMPY)):
-        text = orjson.dumps(with_nonfinite_tokens(encoded), option=orjson.OPT_SERIALIZE_NUMPY)
-    return text[1:-1]
+def encode_pieces(array: Array, datatype: str) -> Iterator[bytes]:
+    """The text between its list's brackets, a little at a time."""
+    flat = array.ravel()
+    runs = (flat[start : start + STEP_NUMBERS] for start in range(0, flat.size, STEP_NUMBERS))
+    for number, run in enumerate(runs_of_strings(flat) if datatype == "BYTES" else runs):
+        comma = b"," if number else b""
+        if datatype == "BYTES" and len(run[0]) > STEP_BYTES:
+            yield comma + b'"'
+            yield from _string_pieces(run[0])
+            yield b'"'
+            continue
+        encoded = encode(run, datatype)
+        if b"null" in (text := orjson.dumps(encoded, option=orjson.OPT_SERIALIZE_NUMPY)):
+            text = orjson.dumps(with_nonfinite_tokens(encoded), option=orjson.OPT_SERIALIZE_NUMPY)
+        yield comma + text[1:-1]
+
+
+def _string_pieces(content: bytes) -> Iterator[bytes]:
+    chunks = (content[start : start + STEP_BYTES] for start in range(0, len(content), STEP_BYTES))
+    try:
+        for text in codecs.iterdecode(chunks, "utf-8"):
+            yield orjson.dumps(text)[1:-1]
+    except UnicodeDecodeError:
+        raise _not_text() from None
+
+
+def too_deep() -> InvalidRequestError:
+    return InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
 
 
 def show(value: object) -> str:
@@ -140,11 +170,18 @@ def _flatten(values: list[Any]) -> tuple[list[Any], set[type]]:
     depth = 1
     while list in (types := set(map(type, values))):
         if (depth := depth + 1) > MAX_NESTING:
-            raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
+            raise too_deep()
         if len(types) > 1 or len(set(map(len, values))) > 1:
             raise _ragged()
         values = list(chain.from_iterable(values))
     return values, types
+
+
+def _not_text() -> InvalidRequestError:
+    return InvalidRequestError(
+        "holds bytes that aren't UTF-8, which JSON can't carry. Ask for it with the parameter "
+        "binary_data"
+    )
 
 
 def _ragged() -> InvalidRequestError:

@@ -3,60 +3,59 @@
 The pieces keep the time of each step, and the memory in Python objects, from growing with the text.
 """
 
+import io
 import json
 import math
 import re
 import secrets
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 
 from trtserve.errors import InvalidRequestError, TooLargeError
-from trtserve.protocol.json_data import MAX_NESTING, show
+from trtserve.protocol.json_data import MAX_NESTING, Piece, show, too_deep
 from trtserve.protocol.steps import STEP_BYTES, Steps
 
 Text = bytes | bytearray
 
 MAX_OUTLINE_BYTES = 1 << 20  # the JSON without its `data` lists
+MAX_OUTLINE_VALUES = 1 << 15  # counted by commas and opening brackets
+MAX_PIECE_BYTES = 4 * STEP_BYTES  # not counting a long string
 _MAX_LISTS = 1 << 12
+_FIRST_WINDOW_BYTES = 1 << 10  # so that a short list costs little
 _MARK = secrets.token_hex(12)  # so that no caller's string is taken for a list's stand-in
 
-_INSIDE_STRING = rb'(?:[^"\\]++|\\.)*+'
-_STRING = re.compile(b'"' + _INSIDE_STRING + b'"', re.S)
-_UP_TO_QUOTE = re.compile(_INSIDE_STRING, re.S)
-_UP_TO_DATA = re.compile(rb'(?:[^"]++|"(?!data"\s*+:\s*+\[)' + _INSIDE_STRING + b'")*+', re.S)
-_DATA_KEY = re.compile(rb'"data"\s*+:\s*+(?=\[)')
-_BEFORE_STRING = re.compile(rb'(?:[\s\[]|\]\s*+,)*+"')
-# A string counts once what follows it is seen, since it may be the next key.
-_STRINGS = re.compile(rb'(?:[^"}]++|"' + _INSIDE_STRING + rb'"(?=\s*+[,\]]))*+', re.S)
-_AFTER_ELEMENT = re.compile(rb"\s*+[,\]]")
+# In valid JSON this can only be a key: inside a string, both quotes would be escaped.
+_DATA_KEY = re.compile(rb'"data"(?<!\\"data")\s*+:\s*+(?=\[)')
+_UP_TO_STRING = re.compile(rb'[\s\[]*+"')
+# Inside a string. It stops short of an escape, or a surrogate pair, that isn't whole.
+_CHARACTERS = re.compile(rb'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB].{8}|\\u(?![dD][89abAB]).{4})*+')
+_LONGEST_CHARACTER_BYTES = 12
+
+
+class Cut(NamedTuple):
+    position: int  # of a comma between elements, or of the list's end
+    depth: int  # how many lists are open there
 
 
 class DataList(NamedTuple):
-    """One that hasn't been parsed. Each piece but the last ends at a comma between elements."""
+    """One that hasn't been parsed, so it may not be valid."""
 
     text: Text
     start: int
-    ends: list[int]
+    cuts: list[Cut]
 
     @property
     def size_bytes(self) -> int:
-        return self.ends[-1] - self.start
+        return self.cuts[-1].position - self.start
 
-    def pieces(self) -> Iterator[tuple[list[Any], int, int]]:
-        """Each as a list of its own, with how many lists were open at its start and at its end."""
+    def pieces(self) -> Iterator[Steps[Piece]]:
         start, depth = self.start, 0
-        for end in self.ends:
-            piece = bytes(self.text[start:end]).strip(b" \t\r\n")
-            brackets = _outside_strings(piece)
-            end_depth = depth + brackets.count(b"[") - brackets.count(b"]")
-            if end_depth > MAX_NESTING:
-                raise InvalidRequestError(f"data is nested more than {MAX_NESTING} deep")
-            is_open = end != self.ends[-1]
-            if not piece or piece[0] in b"]," or piece[-1] in b"[," or (end_depth > 0) != is_open:
-                raise InvalidRequestError(f"data is not valid JSON near byte {end}")
-            yield parse(b"[" * depth + piece + b"]" * end_depth, "data"), depth, end_depth
+        for end, end_depth in self.cuts:
+            yield _piece(self.text, start, end, depth, end_depth)
             start, depth = end + 1, end_depth
 
 
@@ -79,92 +78,114 @@ def parse(text: Text, subject: str = "the body") -> Any:
 
 def outline(text: Text, end: int) -> Steps[tuple[bytes, dict[str, DataList]]]:
     """The text up to `end`, with a string in place of each `data` list; and the lists by those."""
-    parts: list[Text] = []
+    kept = bytearray()
     lists: dict[str, DataList] = {}
     start, left_bytes = 0, MAX_OUTLINE_BYTES
-    while key := _DATA_KEY.match(
-        text, _end_of(_UP_TO_DATA, text, start, min(start + left_bytes, end)), end
-    ):
-        ends = yield from _cuts(text, key.end(), end)
-        name = f"{_MARK}{len(lists)}"
-        lists[name] = DataList(text, key.end(), ends)
-        parts += [text[start : key.end()], b'"%s"' % name.encode()]
-        start, left_bytes = ends[-1], max(left_bytes - len(parts[-2]), 0)
-        if len(lists) > _MAX_LISTS:
+    for number in count():
+        if not (key := _DATA_KEY.search(text, start, min(start + left_bytes + 1, end))):
+            break
+        if number == _MAX_LISTS:
             raise InvalidRequestError(f"the JSON has more than {_MAX_LISTS} `data` lists")
-    if end - start > left_bytes:
+        kept += text[start : key.end()]
+        start, left_bytes = key.end(), left_bytes - (key.end() - start)
+        if cuts := (yield from _cuts(text, start, end)):
+            lists[name := f"(list {number} of {_MARK})"] = DataList(text, start, cuts)
+            kept += b'"%s"' % name.encode()
+            start = cuts[-1].position
+    kept += text[start : min(start + left_bytes, end)]
+    if end - start > left_bytes or sum(map(kept.count, b",[{")) > MAX_OUTLINE_VALUES:
         raise TooLargeError(
             f"the JSON outside its `data` lists exceeds the maximum allowed, {MAX_OUTLINE_BYTES} "
-            "bytes"
+            f"bytes or {MAX_OUTLINE_VALUES} values (a list that holds objects counts as outside)"
         )
-    return b"".join([*parts, text[start:end]]), lists
+    return bytes(kept), lists
 
 
-def _cuts(text: Text, start: int, end: int) -> Steps[list[int]]:
-    """Where the list that starts there can be cut, and last its end."""
-    has_strings = _BEFORE_STRING.match(text, start, min(start + STEP_BYTES, end))
-    cuts: list[int] = []
-    position = start
-    while True:
-        limit = min(position + STEP_BYTES, end)
-        if has_strings:
-            stop, is_over = yield from _past_strings(text, position, limit, end)
-            gap = text.rfind(b'"', position, stop) + 1 or position  # after the last of them
-        else:
-            stops = (text.find(each, position, limit) for each in (b"}", b'"'))
-            stop, gap = min((each for each in stops if each >= 0), default=limit), position
-            is_over = stop < limit or stop == end
-        if is_over:
-            return _closed(text, cuts, start, stop)
-        if (comma := text.rfind(b",", gap, stop)) < 0 and gap > position:
-            comma = text.find(b",", gap, min(gap + STEP_BYTES, end))
-            if comma < 0 or b'"' in text[gap:comma] or b"}" in text[gap:comma]:
-                return _closed(
-                    text, cuts, start, _end_of(_STRINGS, text, gap, min(gap + STEP_BYTES, end))
-                )
-        if comma < 0:
+def _cuts(text: Text, start: int, end: int) -> Steps[list[Cut]]:
+    """At each window's last comma, and at the list's end. A list with an object has none."""
+    cuts: list[Cut] = []
+    depth = 0
+    for number, (position, window) in enumerate(_windows(text, start, end)):
+        comma, comma_depth, length = window.rfind(b","), depth, len(window)
+        if has_brackets := b"[" in window or b"]" in window:
+            codes = np.frombuffer(window, np.uint8)
+            places = np.flatnonzero((codes == ord("[")) | (codes == ord("]")))
+            depths = depth + np.cumsum(np.where(codes[places] == ord("["), 1, -1))
+            if (closed := np.flatnonzero(depths == 0)).size:
+                depths, length = depths[: closed[0] + 1], int(places[closed[0]]) + 1
+            if depths.max() > MAX_NESTING:
+                raise too_deep()
+            depth = int(depths[-1])
+            comma_depth = depth - window.count(b"[", comma + 1) + window.count(b"]", comma + 1)
+        if has_brackets or number % 8 == 0:
+            yield
+        if b"{" in window[:length]:
+            if position - start > MAX_OUTLINE_BYTES:  # or a list inside it could be scanned again
+                raise InvalidRequestError(f"data holds an object after byte {position}")
+            return []
+        if depth == 0:
+            return [*cuts, Cut(position + length, 0)]
+        if comma >= 0:
+            cuts.append(Cut(position + comma, comma_depth))
+    raise InvalidRequestError(f"the body is not valid JSON: the list at byte {start} is cut short")
+
+
+def _windows(text: Text, start: int, end: int) -> Iterator[tuple[int, Text]]:
+    """The text a little at a time, each with its position. What is inside a string is blanked."""
+    size_bytes, is_in_string = min(_FIRST_WINDOW_BYTES, STEP_BYTES), False
+    while start < end:
+        window, skipped_bytes = text[start : min(start + size_bytes, end)], 0
+        if b"\\" in window:
+            window = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+            skipped_bytes = window.endswith(b"\\")
+        if b'"' in window:
+            codes = np.frombuffer(window, np.uint8)
+            is_outside = np.logical_xor.accumulate(codes == ord('"')) == is_in_string
+            window, is_in_string = (codes * is_outside).tobytes(), not is_outside[-1]
+        elif is_in_string:
+            window = b""
+        yield start, window
+        start, size_bytes = start + size_bytes + skipped_bytes, STEP_BYTES
+
+
+def _piece(text: Text, start: int, end: int, depth: int, end_depth: int) -> Steps[Piece]:
+    """Only its first element can be longer than a window, since that would have had a cut."""
+    yield
+    lead, long_string = b"", None
+    if end - start > 2 * STEP_BYTES and (
+        found := _UP_TO_STRING.match(text, start, min(start + MAX_PIECE_BYTES, end))
+    ):
+        long_string, start = yield from _read_string(text, found.end(), end)
+        # For messages, its beginning takes its place.
+        lead = found[0] + orjson.dumps(long_string[:40].decode(errors="ignore") + "...")[1:-1]
+    if end - start > MAX_PIECE_BYTES:
+        raise InvalidRequestError(f"data has no comma for too long, from byte {start}")
+    piece = (lead + text[start:end]).strip(b" \t\r\n")
+    if not piece or piece.startswith(b"]") or piece.endswith(b"["):  # brackets would hide it
+        raise InvalidRequestError(f"data is not valid JSON: a stray comma near byte {end}")
+    values = parse(b"[" * depth + piece + b"]" * end_depth, "data")
+    return Piece(values, depth, end_depth, long_string)
+
+
+def _read_string(text: Text, start: int, end: int) -> Steps[tuple[bytes, int]]:
+    """From after its opening quote. Returns it in UTF-8, and where its closing quote is."""
+    content = io.BytesIO()  # which gives it up without a copy
+    while text[start] != ord('"'):
+        limit = min(start + STEP_BYTES + _LONGEST_CHARACTER_BYTES, end - 1)
+        for _ in range(3):  # not inside a character of UTF-8
+            limit -= text[limit] >> 6 == 0b10
+        found = _CHARACTERS.match(text, start, limit)
+        try:
+            if not found or not found[0]:
+                raise ValueError
+            content.write(orjson.loads(b'"%s"' % found[0]).encode())
+        except ValueError:
             raise InvalidRequestError(
-                f"data has no comma in the {STEP_BYTES} bytes from {position}"
-            )
-        cuts.append(comma)
-        position = comma + 1
-        if has_strings or len(cuts) % 64 == 0:
-            yield
-
-
-def _past_strings(text: Text, position: int, limit: int, end: int) -> Steps[tuple[int, bool]]:
-    """How far whole elements reach, and whether the list has ended before that."""
-    stop = _end_of(_STRINGS, text, position, limit)
-    if stop == limit or text[stop] != ord('"'):
-        return stop, stop < limit or stop == end
-    closing = stop + 1  # a string that crosses the limit, or a key
-    while closing < end and text[closing] != ord('"'):
-        reached = _end_of(_UP_TO_QUOTE, text, closing, min(closing + STEP_BYTES, end))
-        closing = reached if reached > closing else end
-        if closing - stop > STEP_BYTES:
-            yield
-    is_element = _AFTER_ELEMENT.match(text, closing + 1, min(closing + STEP_BYTES, end))
-    return (closing + 1, False) if is_element else (stop, True)
-
-
-def _closed(text: Text, cuts: list[int], start: int, stop: int) -> list[int]:
-    """The last cut may have been made at the comma that follows the list."""
-    last = text.rfind(b"]", max(start, stop - 4 * STEP_BYTES), stop) + 1
-    if not last or text[last:stop].strip(b" \t\r\n") not in (b"", b","):
-        raise InvalidRequestError(
-            f"data is not a list of only numbers, or only strings, or is cut short at byte {stop}"
-        )
-    return [*(cut for cut in cuts if cut < last), last]
-
-
-def _outside_strings(piece: bytes) -> bytes:
-    return _STRING.sub(b"", piece) if b"\\" in piece else b"".join(piece.split(b'"')[::2])
-
-
-def _end_of(pattern: re.Pattern[bytes], text: Text, start: int, end: int) -> int:
-    found = pattern.match(text, start, end)
-    assert found is not None, "it matches nothing too"
-    return found.end()
+                f"data is not valid JSON, or not valid Unicode, in the string at byte {start}"
+            ) from None
+        start = found.end()
+        yield
+    return content.getvalue(), start
 
 
 def _finite_float(literal: str) -> float:

@@ -74,7 +74,7 @@ class InferRequest:
 class _Later:
     """For a large body: what has been put off until the rest of it is known to be sound."""
 
-    lists: dict[str, DataList]
+    lists: dict[str, DataList]  # that no input has taken
     fills: list[tuple[str, Steps[None]]]  # with the input's name
 
 
@@ -101,6 +101,10 @@ def decode_in_steps(body: Text, header_length: bytes | None) -> Steps[InferReque
             yield from fill
         except TrtserveError as error:
             raise error.within(f"input {show(name)}") from None
+        yield
+    for unread in lists.values():  # they must be valid JSON all the same
+        for piece in unread.pieces():
+            yield from piece
     return request
 
 
@@ -180,7 +184,7 @@ def _json_length(header: bytes, body_bytes: int) -> int:
 def _field(parent: dict[str, Any], key: str, expected: type, default: object = None) -> Any:
     """Required unless it has a default. `null` counts as absent."""
     value: Any = parent.get(key)
-    if type(value) is expected and (expected is not int or value >= 0):  # type: ignore[operator]
+    if type(value) is expected and (expected is not int or 0 <= value < 1 << 64):  # type: ignore[operator]
         return value
     if value is None and default is not None:
         return default
@@ -278,7 +282,7 @@ def _from_binary(
 
 
 def _from_list(name: str, data: object, datatype: str, count: int, later: _Later) -> Array:
-    if (found := later.lists.get(data) if isinstance(data, str) else None) is None:
+    if (found := later.lists.pop(data, None) if isinstance(data, str) else None) is None:
         return json_data.decode(data, datatype, count)
     flat = np.empty(count if count <= found.size_bytes // 2 else 0, DTYPES[datatype])
     later.fills.append((name, json_data.fill(flat, count, found.pieces(), datatype)))

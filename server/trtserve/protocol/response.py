@@ -8,7 +8,7 @@ import orjson
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol import binary_data, json_data
 from trtserve.protocol.request import InferRequest
-from trtserve.protocol.steps import STEP_NUMBERS, STEP_STRINGS, Steps
+from trtserve.protocol.steps import Steps
 from trtserve.tensors import DATATYPES, Array
 
 Parts = list[bytes | memoryview]
@@ -84,19 +84,15 @@ def encode_in_steps(
 
 def _list_in_steps(name: str, array: Array, max_bytes: int) -> Steps[Parts]:
     """It stops early once it has passed the limit."""
-    datatype, flat = DATATYPES[array.dtype], array.reshape(-1)
-    step, size_bytes = STEP_STRINGS if datatype == "BYTES" else STEP_NUMBERS, 0
     parts: Parts = []
-    for start in range(0, flat.size, step):
-        yield
-        try:
-            parts.append(
-                b"," * bool(start) + json_data.encode_piece(flat[start : start + step], datatype)
-            )
-        except TrtserveError as error:
-            raise error.within(f"output '{name}'") from None
-        if (size_bytes := size_bytes + len(parts[-1])) > max_bytes:
-            break
+    try:
+        for piece in json_data.encode_pieces(array, DATATYPES[array.dtype]):
+            parts.append(piece)
+            if (max_bytes := max_bytes - len(piece)) < 0:
+                break
+            yield
+    except TrtserveError as error:
+        raise error.within(f"output '{name}'") from None
     return parts
 
 

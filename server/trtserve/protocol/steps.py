@@ -3,14 +3,16 @@
 A thread wouldn't do: a JSON parser holds the GIL for as long as it runs.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TypeVar
+
+from trtserve.tensors import Array
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 
 # Each takes a few milliseconds at the most.
-STEP_BYTES = 1 << 16  # of JSON
+STEP_BYTES = 1 << 16  # of JSON, or of strings
 STEP_NUMBERS = 1 << 14
 STEP_STRINGS = 1 << 11
 
@@ -22,3 +24,15 @@ def finish(steps: Steps[T]) -> T:
     except StopIteration as end:
         result: T = end.value
         return result
+
+
+def runs_of_strings(flat: Array) -> Iterator[Array]:
+    """Each is one step's work, or else a single string that is longer than STEP_BYTES."""
+    start = size_bytes = 0
+    for index, element in enumerate(flat):
+        size_bytes += len(element)
+        if index > start and (size_bytes > STEP_BYTES or index - start == STEP_STRINGS):
+            yield flat[start:index]
+            start, size_bytes = index, len(element)
+    if len(flat):
+        yield flat[start:]
