@@ -1,10 +1,19 @@
-"""Adds inference to the OpenAPI document. FastAPI can't: the route isn't one of its own."""
+"""Adds inference to the OpenAPI document. FastAPI can't: the route isn't one of its own.
+
+Nor does it know the bodies of the repository's routes, which read them by hand.
+"""
 
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from trtserve.api.schemas import Error, InferenceRequest, InferenceResponse
+from trtserve.api.schemas import (
+    ControlRequest,
+    Error,
+    IndexRequest,
+    InferenceRequest,
+    InferenceResponse,
+)
 from trtserve.protocol.request import HEADER_LENGTH
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -24,16 +33,24 @@ _ERRORS = {
     "501": "The request uses an extension that the server lacks.",
     "503": "The queue is full, the timeout passed, or the memory budget is too small.",
 }
+_OPTIONAL_BODIES = {
+    "/v2/repository/index": IndexRequest,
+    "/v2/repository/models/{name}/load": ControlRequest,
+    "/v2/repository/models/{name}/unload": ControlRequest,
+}
 
 
 def add_inference(document: dict[str, Any]) -> None:
+    models = (InferenceRequest, InferenceResponse, Error, IndexRequest, ControlRequest)
     _, definitions = models_json_schema(
-        [(model, "validation") for model in (InferenceRequest, InferenceResponse, Error)],
+        [(model, "validation") for model in models],
         ref_template=_REFERENCE,
     )
     document["components"]["schemas"] |= definitions["$defs"]
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{}, {"key": []}]
+    for path, model in _OPTIONAL_BODIES.items():
+        document["paths"][path]["post"]["requestBody"] = {"content": _json(model)}
     document["paths"]["/v2/models/{name}/infer"] = _operation("infer", ["name"])
     document["paths"]["/v2/models/{name}/versions/{version}/infer"] = _operation(
         "infer_version", ["name", "version"]

@@ -97,7 +97,9 @@ class IndexRow(BaseModel):
 
 
 class ControlRequest(BaseModel):
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = Field(
+        None, description="A load takes `config`: Triton's ModelConfig, as a string of JSON."
+    )
 
 
 class Trimmed(BaseModel):
