@@ -12,8 +12,11 @@ serve: $(VENV)/.examples
 example: $(VENV)/.examples
 	$(BIN)/python examples/similarity.py $(ARGS)
 
+# Tests start hundreds of processes, which would each compile the source where Python is told to
+# write no bytecode. In alphabetical order the slowest files come first, so no worker ends late.
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q server tests/doubles
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev

@@ -11,8 +11,12 @@ import zlib
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from tritonclient.grpc import service_pb2
+
 from trtserve.errors import InvalidRequestError, UnsupportedRequestError
-from trtserve.protocol import compression, grpc_messages, request
+from trtserve.protocol import compression, grpc_messages, grpc_wire, request
 from trtserve.protocol.steps import finish
 
 CODES = {"BOOL": "?", "FP16": "e", "BF16": "H", "FP32": "f", "FP64": "d", "BYTES": None}
@@ -123,6 +127,26 @@ def check_http(body, header_length, step):
     return expected
 
 
+def check_grpc_bytes(content, step):
+    """Ours may refuse only more than protobuf's own parser does: fields that no version has."""
+    try:
+        with steps_of(step):
+            received = grpc_wire.parse_request(content)
+    except DecodeError:
+        received = None
+    try:
+        message = service_pb2.ModelInferRequest.FromString(content)
+    except DecodeError:
+        assert received is None
+        return
+    assert received or len(UnknownFieldSet(message))
+    if received:
+        received.message.raw_input_contents.extend(map(bytes, received.raw or ()))
+        as_text = [str(each) for each in (received.message, message)]  # NaN equals nothing
+        assert as_text[0] == as_text[1]
+        check_grpc(message, step)
+
+
 def check_grpc(message, step):
     raw = list(message.raw_input_contents)
 
@@ -152,7 +176,8 @@ def check_grpc(message, step):
     except NoMeaningError:
         expected = None
     with steps_of(step):
-        got = _outcome(lambda: finish(grpc_messages.decode_in_steps(message, message.ByteSize())))
+        received = grpc_wire.parse_request(message.SerializeToString())
+        got = _outcome(lambda: finish(grpc_messages.decode_in_steps(*received)))
     assert got == expected, (got, expected)
     return expected
 

@@ -8,6 +8,8 @@ from devices import Host, available
 
 # Tests compare answers with ONNX Runtime's Python module, which reads this when it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Its other threads would spin at the start of every process that a test runs.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,6 @@ import zlib
 from pathlib import Path
 
 import atheris
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 with atheris.instrument_imports(include=["trtserve"]):
@@ -65,11 +64,7 @@ def run(data):
         spec = TensorSpec("x", datatype, tuple(map(Axis, RAW_SHAPES[choice % len(RAW_SHAPES)])))
         oracle.check_raw(body[1:], View({"x": TensorView(spec)}, {}, 0, False, False))
     else:
-        try:
-            message = service_pb2.ModelInferRequest.FromString(body)
-        except DecodeError:
-            return
-        oracle.check_grpc(message, step)
+        oracle.check_grpc_bytes(body, step)
 
 
 def seeds(index, datatype):

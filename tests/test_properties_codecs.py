@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
@@ -202,7 +201,8 @@ def test_a_response_holds_its_tensors(datatype, random):
         result = ("m", "1", request, outputs_of(random, expected), {"batch_rows": 2})
         with oracle.steps_of(random.choice(STEPS)):
             parts, json_bytes = finish(encode_in_steps(*result, 1 << 20))
-            message = finish(grpc_messages.encode_in_steps(*result))
+            parts = finish(grpc_messages.encode_in_steps(*result))
+            message = service_pb2.ModelInferResponse.FromString(b"".join(parts))
         body, length = encode_response(*result)
         assert (b"".join(parts), json_bytes) == (body, length)
 
@@ -282,11 +282,7 @@ def test_a_damaged_grpc_message_is_refused_or_read_rightly(random):
     for _ in range(3 * CASES_EACH):
         changed = bytearray(content)
         changed[random.randrange(len(content))] = random.choice([0, 1, 2, random.randrange(256)])
-        try:
-            message.ParseFromString(bytes(changed))
-        except DecodeError:
-            continue  # gRPC itself refuses it
-        oracle.check_grpc(message, random.choice(STEPS))
+        oracle.check_grpc_bytes(bytes(changed), random.choice(STEPS))
 
 
 @seeded(30)

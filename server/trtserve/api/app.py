@@ -64,13 +64,13 @@ def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
     add_repository_routes(app, repository, intake)
     add_lacking_routes(app)
     _add_memory_routes(app, repository)
-    _add_metrics_route(app, repository)
+    _add_metrics_route(app, repository, intake)
     return InferenceRoute(repository, intake, gate, other_routes=app)
 
 
-def create_metrics_app(repository: Repository) -> ASGIApp:
+def create_metrics_app(repository: Repository, intake: Intake) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    _add_metrics_route(app, repository)
+    _add_metrics_route(app, repository, intake)
     return app
 
 
@@ -173,15 +173,18 @@ def _add_memory_routes(app: FastAPI, repository: Repository) -> None:
         return schemas.Trimmed(freed_bytes=sum(each.trim() for each in repository.devices))
 
 
-def _add_metrics_route(app: FastAPI, repository: Repository) -> None:
+def _add_metrics_route(app: FastAPI, repository: Repository, intake: Intake) -> None:
     registry, triton = CollectorRegistry(), TritonMetrics(repository)
     registry.register(ServerCollector(repository))
     ProcessCollector(registry=registry)
 
     @app.get("/metrics", response_class=PlainTextResponse)
-    def metrics() -> Response:
+    async def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(generate_latest(registry) + triton.text(), media_type=_METRICS_CONTENT_TYPE)
+        return Response(
+            await intake.run_ahead(lambda: generate_latest(registry) + triton.text()),
+            media_type=_METRICS_CONTENT_TYPE,
+        )
 
 
 async def _bug(request: Request, error: Exception) -> Response:

@@ -5,7 +5,7 @@ It also tells a request that its caller has left, which ASGI does only at the co
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ MAX_HEAD_BYTES = 1 << 16
 # Above the idle limit of common proxies and clients, so that it is they who close a connection.
 KEEP_ALIVE_S = 75
 _MAX_PIPELINED = 256
+_FREE_REFUSALS = 3
 _STALL_S = 20.0  # with no byte of a request coming in, or of a response going out
 _LINGER_S = 2.0  # with no byte coming in, after the last answer
 
@@ -59,6 +60,8 @@ class Connection(HttpToolsProtocol):
         self._may_be_large = False
         self._keeps_alive_with_body = False
         self._unsent_bytes = 0
+        self._refusal_count = 0  # 503s in a row
+        self._answer_count = 0  # since the last of them
         self._refusal = (400, "the request is not valid HTTP/1.1")
         self._last_words: bytes | None = None  # once there are any, nothing more is parsed
         self._closed_s: float | None = None  # when they were said
@@ -144,6 +147,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         """With nothing pipelined, `sweep` stands in for the timer that uvicorn would set."""
         self._active_s, self.awaited = self.loop.time(), None
+        self._answer_count += 1
         if self.pipeline:
             del self._earlier[0]
             self._began_s = self._began_s and self._active_s  # it was we who didn't read
@@ -155,6 +159,18 @@ class Connection(HttpToolsProtocol):
             if self._is_in_head:
                 self._began_s = self._began_s and self._active_s
             self.flow.resume_reading()
+
+    async def rest(self, wait: Callable[[], Awaitable[None]]) -> None:
+        """After a 503. If there have been several in a row, it reads nothing meanwhile."""
+        self._refusal_count = self._refusal_count + 1 if self._answer_count == 1 else 1
+        self._answer_count = 0
+        if self._refusal_count > _FREE_REFUSALS and not (
+            self.transport.is_closing() or self.flow.read_paused
+        ):
+            self.flow.pause_reading()
+            await wait()
+            if not self.transport.is_closing():
+                self.flow.resume_reading()
 
     def sweep(self, now_s: float, read_timeout_s: float) -> None:
         """Called a few times a second, in place of a timer for each request."""

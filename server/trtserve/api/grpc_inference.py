@@ -2,18 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2
 
 from trtserve.api.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
-from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.errors import TrtserveError
 from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
+from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
 from trtserve.protocol.request import InferRequest
-from trtserve.protocol.steps import STEP_STRINGS, Steps
+from trtserve.protocol.response import Parts
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.queue import Answer
@@ -27,19 +27,11 @@ _DEADLINE_SLACK_S = 0.02
 _WRITE_TIMEOUT_S = 60
 
 
-class Received(NamedTuple):
-    message: Any
-    size_bytes: int
-
-
 class _Exchange:
-    __slots__ = ("_context", "_intake", "_max_bytes", "_received")
+    __slots__ = ("_context", "_intake", "_received")
 
-    def __init__(
-        self, intake: Intake, max_bytes: int, received: Received, context: Context
-    ) -> None:
+    def __init__(self, intake: Intake, received: Received, context: Context) -> None:
         self._intake = intake
-        self._max_bytes = max_bytes
         self._received = received
         self._context = context
 
@@ -56,21 +48,8 @@ class _Exchange:
     def watch(self, reply: asyncio.Future[Answer]) -> None:
         """gRPC cancels the call's task, at the deadline too."""
 
-    async def write(self, result: Result, size_bytes: int) -> Any:
-        return await self._intake.pace(self._encode(result, size_bytes))
-
-    def _encode(self, result: Result, size_bytes: int) -> Steps[Any]:
-        """The size that is given leaves out the content of strings."""
-        for strings in (
-            each.reshape(-1) for each in result.outputs.values() if each.dtype == object
-        ):
-            for start in range(0, strings.size, STEP_STRINGS):
-                if start:
-                    yield
-                size_bytes += sum(map(len, strings[start : start + STEP_STRINGS]))
-        if size_bytes > self._max_bytes:
-            raise InvalidRequestError.of_outputs(self._max_bytes)
-        return (yield from encode_in_steps(*result))
+    async def write(self, result: Result, size_bytes: int) -> Parts:
+        return await self._intake.pace(encode_in_steps(*result))
 
     def has_expired(self) -> bool:
         left_s: float | None = self._context.time_remaining()
@@ -84,9 +63,9 @@ def header(context: Context, name: str) -> str:
 
 async def infer_once(
     repository: Repository, intake: Intake, received: Received, context: Context
-) -> Any:
+) -> Parts:
     name, version = received.message.model_name, received.message.model_version or None
-    exchange = _Exchange(intake, repository.config.max_response_bytes, received, context)
+    exchange = _Exchange(intake, received, context)
     return await infer(repository, intake, name, version, exchange)
 
 
@@ -97,21 +76,20 @@ async def infer_stream(
     # With this header, Triton ends the stream with the first failure's status instead.
     stops_on_error = header(context, "triton_grpc_error") == "true"
     room = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
-    answers: asyncio.Queue[asyncio.Task[tuple[Any, TrtserveError | None]] | None] = asyncio.Queue()
+    answers: asyncio.Queue[asyncio.Task[tuple[bytes, TrtserveError | None]] | None] = (
+        asyncio.Queue()
+    )
     unsent_bytes = 0
 
-    async def answer(received: Received) -> tuple[Any, TrtserveError | None]:
+    async def answer(received: Received) -> tuple[bytes, TrtserveError | None]:
         nonlocal unsent_bytes
-        response, failure = service_pb2.ModelStreamInferResponse(), None
         try:
-            response.infer_response.CopyFrom(
-                await infer_once(repository, intake, received, context)
-            )
+            parts = stream_answer(await infer_once(repository, intake, received, context))
+            failure = None
         except TrtserveError as error:
-            failure, response.infer_response.id = error.again(), received.message.id
-            response.error_message = repository.public_text(error)
-        response.infer_response.parameters["triton_final_response"].bool_param = True
-        content = response.SerializeToString()
+            parts = stream_failure(received.message.id, repository.public_text(error))
+            failure = error.again()
+        content = b"".join(parts)
         unsent_bytes += len(content)
         intake.pending.held_bytes += len(content)
         return content, failure

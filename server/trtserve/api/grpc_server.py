@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2
 
 from trtserve.api import control
 from trtserve.api.access import Gate
-from trtserve.api.grpc_inference import Context, Received, header, infer_once, infer_stream
+from trtserve.api.grpc_inference import Context, header, infer_once, infer_stream
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
 from trtserve.api.metadata import describe_model, describe_server
@@ -30,6 +30,7 @@ from trtserve.errors import (
     UnsupportedRequestError,
 )
 from trtserve.protocol.grpc_messages import plain
+from trtserve.protocol.grpc_wire import Received, parse_request
 from trtserve.repository.repository import Repository
 
 logger = logging.getLogger(__name__)
@@ -179,9 +180,13 @@ def _handler(
         if len(content) > _MAX_OTHER_BYTES and not (is_inference or role is Role.ADMIN):
             raise TooLargeError(f"the message exceeds the maximum allowed, {_MAX_OTHER_BYTES}")
         try:
+            if is_inference:
+                return parse_request(content)
             return Received(request_type.FromString(content), len(content))
-        except DecodeError:
-            raise InvalidRequestError(f"the message is no {method.input_type.name}") from None
+        except DecodeError as error:
+            raise InvalidRequestError(
+                f"the message is no {method.input_type.name}: {error}"
+            ) from None
 
     async def each_message(context: Context) -> AsyncIterator[Received]:
         while isinstance(content := await context.read(), bytes):
@@ -204,7 +209,7 @@ def _handler(
             if method.client_streaming:
                 return await call(each_message(context), context)
             if is_inference:
-                return (await call(await one_message(context), context)).SerializeToString()
+                return b"".join(await call(await one_message(context), context))
             message = (await one_message(context)).message
             if getattr(message, "repository_name", ""):
                 raise UnsupportedRequestError("repository_name isn't supported. Leave it empty")

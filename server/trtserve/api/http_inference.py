@@ -85,8 +85,12 @@ class InferenceRoute:
             headers.append((b"connection", b"close"))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if size_bytes <= _WRITE_BYTES:
-            return await send({"type": "http.response.body", "body": b"".join(parts)})
-        return await self._send_large(parts, size_bytes, send)
+            await send({"type": "http.response.body", "body": b"".join(parts)})
+        else:
+            await self._send_large(parts, size_bytes, send)
+        if status == 503:
+            await scope["state"]["connection"].rest(self._intake.await_retry_turn)
+        return None
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
         # Where loads are off, it is for their route to say so.

@@ -10,6 +10,7 @@ from trtserve.api.intake import Intake
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
+from trtserve.protocol.steps import STEP_STRINGS, Steps
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.model import Model
@@ -90,6 +91,8 @@ async def infer(
         size_bytes = 0
         for array in outputs.values():
             size_bytes += array.nbytes
+            if array.dtype.hasobject:  # of which those are only the pointers
+                size_bytes += await intake.pace(_content_bytes(array))
         if size_bytes > repository.config.max_response_bytes:
             raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
         held_bytes += size_bytes
@@ -141,6 +144,15 @@ async def _classified(
     if sum(array.size for array in outputs.values()) <= _CLASSIFIED_ON_THE_LOOP:
         return classify_all()
     return await asyncio.to_thread(classify_all)
+
+
+def _content_bytes(strings: Array) -> Steps[int]:
+    size_bytes, flat = 0, strings.reshape(-1)
+    for start in range(0, flat.size, STEP_STRINGS):
+        if start:
+            yield
+        size_bytes += sum(map(len, flat[start : start + STEP_STRINGS]))
+    return size_bytes
 
 
 def _explain(answer: Answer) -> dict[str, object]:

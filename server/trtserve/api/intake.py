@@ -1,6 +1,7 @@
 """What the server has taken on, over all its ports. Only the event loop touches it."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from trtserve.config.server import ServerConfig
@@ -8,6 +9,8 @@ from trtserve.errors import UnavailableError
 from trtserve.protocol.steps import Steps
 
 T = TypeVar("T")
+
+_AHEAD_S = 0.1
 
 
 class Allowance:
@@ -37,6 +40,7 @@ class Intake:
         self.is_given_up = False  # and for those that are still being read
         self.closed = asyncio.Event()
         self._turn = asyncio.Lock()
+        self._retry_turn = asyncio.Lock()
 
     def close(self, refusal: UnavailableError) -> None:
         self.refusal = refusal
@@ -49,6 +53,18 @@ class Intake:
         for reply in self.replies:
             if not reply.done():
                 reply.set_exception(refusal.again())
+
+    async def await_retry_turn(self) -> None:
+        """One refused caller comes back in each turn of the loop, however many want to."""
+        async with self._retry_turn:
+            await asyncio.sleep(0)
+
+    async def run_ahead(self, work: Callable[[], T]) -> T:
+        """In a thread, with the steps held back: after each system call it would wait for one."""
+        task = asyncio.create_task(asyncio.to_thread(work))
+        async with self._turn:
+            await asyncio.wait([task], timeout=_AHEAD_S)
+        return await task
 
     async def pace(self, steps: Steps[T]) -> T:
         """However many are under way, a turn of the event loop has only one of their steps."""

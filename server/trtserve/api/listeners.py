@@ -80,7 +80,7 @@ class Listeners:
             if config.metrics_port is not None:
                 host = config.metrics_host or config.host
                 listener = undo.enter_context(_listen(host, config.metrics_port, "metrics"))
-                servers[_HttpServer(create_metrics_app(repository), None)] = listener
+                servers[_HttpServer(create_metrics_app(repository, self._intake), None)] = listener
                 self.addresses["metrics_url"] = f"http://{_address_of(listener)}"
             if config.grpc_port is not None:
                 await self._open_grpc(config.grpc_host or config.host, config.grpc_port)

@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import time
 from collections.abc import Callable, Mapping
 
@@ -51,6 +52,7 @@ class Supervisor:
     async def _serve(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
         repository, intake, config = self._repository, self._intake, self._repository.config
         await self._listeners.open()
+        gc.freeze()  # a full collection would go through every library's objects, and hold the loop
         on_open(self._listeners.addresses)
         await self._watch(lambda: repository.is_stopping)
         await self._watch(lambda: False, config.shutdown_delay_ns / 1e9)

@@ -126,7 +126,8 @@ class ServerConfig(Settings):
     ] = Field(
         default=True,
         description="A model that fails at start-up stops the server, and so does an invalid "
-        "config of one that would load later. `preloaded`: only the first. `false`: the rest serve.",
+        "config of one that would load later. `preloaded`: only the first. `false`: the rest "
+        "serve.",
     )
     strict_readiness: bool = Field(
         default=False, description="Not ready while a model that failed at start-up stays failed."

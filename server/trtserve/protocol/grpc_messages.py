@@ -1,7 +1,7 @@
 """gRPC's inference messages, to and from arrays. Only a server with gRPC imports it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from trtserve.errors import InvalidRequestError, TrtserveError
-from trtserve.protocol import binary_data
+from trtserve.protocol import binary_data, grpc_wire
 from trtserve.protocol.json_data import show
 from trtserve.protocol.request import (
     MAX_TENSORS,
@@ -20,6 +20,7 @@ from trtserve.protocol.request import (
     require_new,
     tensor_parameters,
 )
+from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, STEP_STRINGS, Steps
 from trtserve.tensors import DATATYPES, DTYPES, Array
 
@@ -36,8 +37,11 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 }
 
 
-def decode_in_steps(message: Any, message_bytes: int) -> Steps[InferRequest]:
-    request, raw = InferRequest({}, {}, message.id), message.raw_input_contents
+def decode_in_steps(
+    message: Any, message_bytes: int, raw: Sequence[bytes | memoryview] | None = None
+) -> Steps[InferRequest]:
+    """Its arguments are the fields of a `Received`."""
+    request, raw = InferRequest({}, {}, message.id), raw or message.raw_input_contents
     require_few(message.inputs, "inputs")
     is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step
     for tensor in message.inputs:  # first, since such an input has no raw contents
@@ -76,22 +80,21 @@ def encode_in_steps(
     request: InferRequest,
     outputs: Mapping[str, Array],
     parameters: Mapping[str, object] | None,
-) -> Steps[Any]:
-    """Always raw: tritonclient can't read typed contents."""
+) -> Steps[Parts]:
+    """Serialized, and always raw: tritonclient can't read typed contents."""
     message = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=request.id)
+    raw: Parts = []
     for name, array in outputs.items():
         datatype = DATATYPES[array.dtype]
         message.outputs.add(name=name, datatype=datatype, shape=array.shape)
         parts = yield from binary_data.encode_in_steps(array, datatype)
-        if len(content := b"".join(parts)) > 16 * STEP_BYTES:
-            yield  # between two copies
-        message.raw_output_contents.append(content)
+        raw += grpc_wire.field(grpc_wire.RAW_OUTPUT_CONTENTS, parts)
     for key, value in (parameters or {}).items():
         if isinstance(value, int):
             message.parameters[key].int64_param = value
         else:
             message.parameters[key].string_param = str(value)
-    return message
+    return [message.SerializeToString(), *raw]
 
 
 def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +104,9 @@ def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {key: getattr(each, kind) if kind else None for key, each, kind in kinds}
 
 
-def _decode_input(request: InferRequest, tensor: Any, raw: bytes | None) -> Steps[Array]:
+def _decode_input(
+    request: InferRequest, tensor: Any, raw: bytes | memoryview | None
+) -> Steps[Array]:
     datatype, shape = checked_datatype(tensor.datatype), checked_shape(tensor.shape)
     count, given = math.prod(shape), tensor.contents.ListFields()
     if raw is not None and given:

@@ -26,6 +26,8 @@ class PathHider:
         self._beside = _leading(paths | usual, "")
 
     def hide(self, text: str) -> str:
+        if os.sep not in text:  # as in a refusal under overload, which must be cheap
+            return text
         return self._beside.sub("", _OTHER_PATH.sub("", self._known.sub("", text)))
 
 

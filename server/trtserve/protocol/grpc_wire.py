@@ -1,0 +1,88 @@
+"""The top level of gRPC's inference messages, as bytes.
+
+The protobuf library would copy each raw tensor twice on its way in and three times on its way out,
+holding the GIL. So those fields are stepped over or added here, and it gets the rest.
+"""
+
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from trtserve.protocol.request import MAX_TENSORS
+from trtserve.protocol.response import Parts
+from trtserve.protocol.steps import STEP_BYTES
+
+# Field numbers, in grpc_service.proto.
+RAW_OUTPUT_CONTENTS = 6
+_RAW_INPUT_CONTENTS = 7
+_INFER_RESPONSE = 2
+
+_VARINT, _LENGTH_FIRST = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+_MAX_FIELDS = 8 * MAX_TENSORS  # parsed, each takes many times the 2 bytes that it can be sent in
+_FINAL = service_pb2.ModelInferResponse(
+    parameters={"triton_final_response": {"bool_param": True}}
+).SerializeToString()
+
+
+class Received(NamedTuple):
+    message: Any
+    size_bytes: int
+    raw: list[memoryview] | None = None  # in place of the message's own raw_input_contents
+
+
+def parse_request(content: bytes) -> Received:
+    """Raises DecodeError."""
+    if len(content) <= STEP_BYTES:
+        return Received(service_pb2.ModelInferRequest.FromString(content), len(content))
+    view, message, raw, start = memoryview(content), service_pb2.ModelInferRequest(), [], 0
+    for _ in range(_MAX_FIELDS):
+        tag, body = _read_varint(view, start)
+        if tag & 7 == _VARINT:
+            end = _read_varint(view, body)[1]
+        elif tag & 7 == _LENGTH_FIRST:
+            size_bytes, body = _read_varint(view, body)
+            end = body + size_bytes
+        else:
+            end = body + _FIXED_BYTES.get(tag & 7, len(view))
+        if end > len(view):
+            raise DecodeError("it is cut short")
+        if tag == _RAW_INPUT_CONTENTS << 3 | _LENGTH_FIRST:
+            raw.append(view[body:end])
+        else:
+            message.MergeFromString(view[start:end])
+        if (start := end) == len(view):
+            return Received(message, len(content), raw)
+    raise DecodeError(f"it has more than {_MAX_FIELDS} fields")
+
+
+def field(number: int, parts: Parts) -> Parts:
+    """One of bytes, or a message."""
+    return [_varint(number << 3 | _LENGTH_FIRST) + _varint(sum(map(len, parts))), *parts]
+
+
+def stream_answer(response: Parts) -> Parts:
+    """A ModelStreamInferResponse, of a ModelInferResponse. Messages that are joined are merged."""
+    return field(_INFER_RESPONSE, [*response, _FINAL])
+
+
+def stream_failure(request_id: str, text: str) -> Parts:
+    message = service_pb2.ModelStreamInferResponse(error_message=text)
+    response = service_pb2.ModelInferResponse(id=request_id)
+    return [message.SerializeToString(), *stream_answer([response.SerializeToString()])]
+
+
+def _read_varint(view: memoryview, start: int) -> tuple[int, int]:
+    """With where it ends."""
+    value = 0
+    for index, byte in enumerate(view[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise DecodeError("it is cut short")
+
+
+def _varint(value: int) -> bytes:
+    shifts = range(0, max(value.bit_length(), 1), 7)
+    return bytes(value >> shift & 0x7F | (0x80 if shift != shifts[-1] else 0) for shift in shifts)
