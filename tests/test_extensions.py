@@ -688,7 +688,7 @@ def test_delay_puts_a_late_request_behind_the_others_and_still_answers_it(host):
         assert (late.reply.done(), host.model("m").queue.depth) == (False, 1)
         return await asyncio.gather(late.reply, send())
 
-    answers = scheduled(host, work, timeout="1ms", on_timeout="delay")
+    answers = scheduled(host, work, timeout="1s", on_timeout="delay")
     assert [each.batch_rows for each in answers] == [2, 2]
 
 

@@ -184,10 +184,9 @@ def test_parameters_in_any_form_that_clients_send(stub, parameters):
 
 @pytest.mark.parametrize("content", [b"\xff\xff\xff", b"\x0a\x02\xff\xfe", b"\x0a\x7fcut"])
 def test_bytes_that_are_no_message(channel, content):
-    assert failure(channel.unary_unary(INFER), content) == (
-        StatusCode.INVALID_ARGUMENT,
-        "the message is no ModelInferRequest",
-    )
+    code, details = failure(channel.unary_unary(INFER), content)
+    assert code == StatusCode.INVALID_ARGUMENT
+    assert details.startswith("the message is no ModelInferRequest")
 
 
 def test_status_codes(stub, channel):

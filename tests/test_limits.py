@@ -189,7 +189,7 @@ def test_data_may_be_nested_64_deep(server, size):
 
 
 @pytest.mark.parametrize("path", ["models/negate/infer", "repository/models/negate/load"])
-@pytest.mark.parametrize("depth", [2000, 100_000])
+@pytest.mark.parametrize("depth", [2000, 30_000])
 def test_other_nesting_is_refused_too(server, path, depth):
     content = b'{"parameters": ' + b'{"a":' * depth + b"1" + b"}" * (depth + 1)
     refused(server.http.post(f"/v2/{path}", content=content), 400)

@@ -201,8 +201,8 @@ def test_a_response_holds_its_tensors(datatype, random):
         result = ("m", "1", request, outputs_of(random, expected), {"batch_rows": 2})
         with oracle.steps_of(random.choice(STEPS)):
             parts, json_bytes = finish(encode_in_steps(*result, 1 << 20))
-            parts = finish(grpc_messages.encode_in_steps(*result))
-            message = service_pb2.ModelInferResponse.FromString(b"".join(parts))
+            sent = finish(grpc_messages.encode_in_steps(*result))
+            message = service_pb2.ModelInferResponse.FromString(b"".join(sent))
         body, length = encode_response(*result)
         assert (b"".join(parts), json_bytes) == (body, length)
 

@@ -31,10 +31,11 @@ class Stub:
         self.text = HEADER + "\n".join(lines) + "\n"
 
     def _nvml_result(self) -> Iterator[str]:
-        """pynvml states no types. A result is taken for text, a list, or any of its structures."""
+        """pynvml states no types. A result is taken for text, a number, a list or a structure."""
         fields = {field[0] for cls in self.classes for field in getattr(cls, "_fields_", ())}
         yield "class _Result(_b.str):"
         yield "    def __iter__(self) -> _c.Iterator[_Result]: ..."
+        yield "    def __truediv__(self, other: _b.int) -> _b.float: ..."
         yield from (f"    {name}: _b.int" for name in sorted(fields) if not keyword.iskeyword(name))
 
     def _find_classes(self, owner: object, prefix: str) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 
 from trtserve.memory.budget import Reservation, Span
 from trtserve.memory.ledger import Account
@@ -44,10 +45,18 @@ class Room:
         self._entry = entry
         self._replaced = entry.name if is_swap and is_last_resort else None
 
-    def make(self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0) -> int:
-        """Returns how much more there is. If evicting can't help, nothing is evicted."""
+    def make(
+        self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0, wanted_bytes: int = 0
+    ) -> int:
+        """Returns how much more there is, up to what is wanted at least.
+
+        If evicting can't help, nothing is evicted.
+        """
         if span is Span.RUN and (more_bytes := self._device.room_bytes() - size_bytes) >= 0:
             return more_bytes
+        ample_bytes = self._device.room_bytes() - self._claims_bytes - run_bytes
+        if ample_bytes >= max(size_bytes, wanted_bytes):
+            return ample_bytes - size_bytes
         while True:
             victims, more_bytes = self.find_victims(purpose, size_bytes, span, run_bytes)
             if not victims:
@@ -79,8 +88,15 @@ class Room:
         wanted_bytes: int = 0,
         span: Span = Span.KEPT,
     ) -> Reservation:
-        most_bytes = least_bytes + self.make(purpose, least_bytes, span)
+        most_bytes = least_bytes + self.make(purpose, least_bytes, span, 0, wanted_bytes)
         return self._device.reserve(owner, purpose, least_bytes, min(wanted_bytes, most_bytes))
+
+    @cached_property
+    def _claims_bytes(self) -> int:
+        """More than the loaded models can still ask for. Beyond it, no survey is needed."""
+        here = [x for each in self._entries() for x in each.copies.get(self._device, {}).values()]
+        run_bytes = max((model.wanted_run_bytes for model in here), default=0)
+        return sum(model.footprint.kept_bytes for model in here) + run_bytes
 
     def _survey(self, loaded: Collection[Entry]) -> tuple[int, list[Resident]]:
         """A model counts with all that it was admitted with, even what it doesn't hold just now."""
