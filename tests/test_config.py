@@ -8,10 +8,11 @@ import pytest
 
 from trtserve.config.device import DeviceSettings
 from trtserve.config.files import to_yaml
+from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS
-from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.catalog import Catalog
 from trtserve.units import parse_duration_ns

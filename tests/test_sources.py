@@ -2,7 +2,8 @@
 
 import pytest
 
-from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.config.flags import load_server_config
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.catalog import Catalog
 from trtserve.repository.hub import HubFile

@@ -18,7 +18,8 @@ from tritonclient.utils import InferenceServerException
 from harness import TRITON, parse_model, run_command, serving, tensor, write_model
 from triton_tools import NEGATE, adding, index, statistics, until, write_triton_model
 from trtserve.cli import triton
-from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.config.flags import load_server_config
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError
 from trtserve.metrics.triton import TritonMetrics
 from trtserve.repository.catalog import Catalog

@@ -14,7 +14,8 @@ from triton_models import NEGATE, SEQUENCES, accelerator, add, declare, paramete
 from trtserve.cli.build import build
 from trtserve.cli.check import check
 from trtserve.cli.plan import plan
-from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.config.flags import load_server_config
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.repository.catalog import Catalog
 

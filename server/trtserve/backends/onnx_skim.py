@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, varint
+
 _SMALL_BYTES = 1 << 16
-_VARINT, _LENGTH_FIRST = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 
 # By field number in onnx.proto: the fields of that message to look into, or None to drop it.
 _Fields = Mapping[int, "_Fields | None"]
@@ -39,11 +39,11 @@ def _skim(file: BinaryIO, end: int, fields: _Fields) -> bytes:
     while file.tell() < end:
         tag = _read_varint(file)
         number, wire_type = tag >> 3, tag & 7
-        if wire_type == _VARINT:
-            kept += [_varint(tag), _varint(_read_varint(file))]
+        if wire_type == VARINT:
+            kept += [varint(tag), varint(_read_varint(file))]
             continue
-        is_sized = wire_type == _LENGTH_FIRST
-        size_bytes = _read_varint(file) if is_sized else _FIXED_BYTES.get(wire_type, end)
+        is_sized = wire_type == LENGTH_FIRST
+        size_bytes = _read_varint(file) if is_sized else FIXED_BYTES.get(wire_type, end)
         if file.tell() + size_bytes > end:
             raise ValueError("cut short")
         if size_bytes <= _SMALL_BYTES or number not in fields:
@@ -53,7 +53,7 @@ def _skim(file: BinaryIO, end: int, fields: _Fields) -> bytes:
         else:
             file.seek(size_bytes, io.SEEK_CUR)
             continue
-        kept += [_varint(tag), _varint(len(content)) if is_sized else b"", content]
+        kept += [varint(tag), varint(len(content)) if is_sized else b"", content]
     return b"".join(kept)
 
 
@@ -65,11 +65,3 @@ def _read_varint(file: BinaryIO) -> int:
         if byte < 0x80:
             return value
     raise ValueError("no varint")
-
-
-def _varint(value: int) -> bytes:
-    digits = bytearray()
-    while value >= 0x80:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*digits, value])

@@ -13,8 +13,9 @@ from trtserve.cli.build import runtime_of
 from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.config.files import locating, read_document, read_settings, to_yaml
+from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
-from trtserve.config.server import ServerConfig, load_server_config
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.repository.catalog import Catalog, Found, sources_of
 from trtserve.repository.compiling import compile_source

@@ -187,7 +187,7 @@ def _settings(
     defaults: Mapping[str, object] | None = None,
 ) -> "Iterator[tuple[Catalog, ServerConfig]]":
     from trtserve.config.files import locating
-    from trtserve.config.server import load_server_config
+    from trtserve.config.flags import load_server_config
     from trtserve.repository.catalog import Catalog
 
     config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
@@ -219,7 +219,7 @@ def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 def _doctor(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.doctor import doctor
-    from trtserve.config.server import load_server_config
+    from trtserve.config.flags import load_server_config
 
     return 0 if doctor(load_server_config(None, flags, os.environ)) else 1
 

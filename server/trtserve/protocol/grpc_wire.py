@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, varint
 from trtserve.protocol.request import MAX_TENSORS
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES
@@ -18,8 +19,6 @@ RAW_OUTPUT_CONTENTS = 6
 _RAW_INPUT_CONTENTS = 7
 _INFER_RESPONSE = 2
 
-_VARINT, _LENGTH_FIRST = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _MAX_FIELDS = 8 * MAX_TENSORS  # parsed, each takes many times the 2 bytes that it can be sent in
 _FINAL = service_pb2.ModelInferResponse(
     parameters={"triton_final_response": {"bool_param": True}}
@@ -39,16 +38,16 @@ def parse_request(content: bytes) -> Received:
     view, message, raw, start = memoryview(content), service_pb2.ModelInferRequest(), [], 0
     for _ in range(_MAX_FIELDS):
         tag, body = _read_varint(view, start)
-        if tag & 7 == _VARINT:
+        if tag & 7 == VARINT:
             end = _read_varint(view, body)[1]
-        elif tag & 7 == _LENGTH_FIRST:
+        elif tag & 7 == LENGTH_FIRST:
             size_bytes, body = _read_varint(view, body)
             end = body + size_bytes
         else:
-            end = body + _FIXED_BYTES.get(tag & 7, len(view))
+            end = body + FIXED_BYTES.get(tag & 7, len(view))
         if end > len(view):
             raise DecodeError("it is cut short")
-        if tag == _RAW_INPUT_CONTENTS << 3 | _LENGTH_FIRST:
+        if tag == _RAW_INPUT_CONTENTS << 3 | LENGTH_FIRST:
             raw.append(view[body:end])
         else:
             message.MergeFromString(view[start:end])
@@ -59,7 +58,7 @@ def parse_request(content: bytes) -> Received:
 
 def field(number: int, parts: Parts) -> Parts:
     """One of bytes, or a message."""
-    return [_varint(number << 3 | _LENGTH_FIRST) + _varint(sum(map(len, parts))), *parts]
+    return [varint(number << 3 | LENGTH_FIRST) + varint(sum(map(len, parts))), *parts]
 
 
 def stream_answer(response: Parts) -> Parts:
@@ -81,8 +80,3 @@ def _read_varint(view: memoryview, start: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, start + index + 1
     raise DecodeError("it is cut short")
-
-
-def _varint(value: int) -> bytes:
-    shifts = range(0, max(value.bit_length(), 1), 7)
-    return bytes(value >> shift & 0x7F | (0x80 if shift != shifts[-1] else 0) for shift in shifts)
