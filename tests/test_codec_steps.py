@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2
 import codec_oracle as oracle
 from harness import tensor
 from trtserve.errors import InvalidRequestError, TooLargeError
-from trtserve.protocol import compression, grpc_messages, json_text
+from trtserve.protocol import compression, grpc_messages, grpc_wire, json_text
 from trtserve.protocol.request import InferRequest, decode_in_steps
 from trtserve.protocol.response import encode_in_steps
 from trtserve.protocol.steps import STEP_BYTES, finish
@@ -159,3 +159,22 @@ def test_a_long_output_that_is_not_text_is_refused(content):
 def test_a_long_weight_in_accept_encoding_is_read_without_backtracking():
     """With it, this would take hours."""
     assert compression.response_encoding(b"gzip;q=" + b"1" * MIB + b"x, deflate") == b"deflate"
+
+
+def test_grpc_contents_that_swell_when_parsed_are_refused_unparsed():
+    def content(**contents):
+        inputs = [{"name": "x", "contents": contents}]
+        return service_pb2.ModelInferRequest(inputs=inputs).SerializeToString()
+
+    for plain in ({"fp64_contents": [0.5] * 600_000}, {"bytes_contents": [bytes(1 << 20)] * 5}):
+        received = grpc_wire.parse_request(content(**plain))
+        assert received.message == service_pb2.ModelInferRequest.FromString(content(**plain))
+    with pytest.raises(TooLargeError, match="raw_input_contents"):
+        grpc_wire.parse_request(content(int64_contents=[-1] * 500_000))
+
+
+def test_what_a_grpc_message_keeps_alive_counts_in_its_size():
+    message = service_pb2.ModelInferRequest(id="a" * (1 << 20), raw_input_contents=[bytes(8)])
+    message.inputs.add(name="x", datatype="INT64", shape=[1])
+    received = grpc_wire.parse_request(message.SerializeToString())
+    assert finish(grpc_messages.decode_in_steps(*received)).size_bytes == message.ByteSize()

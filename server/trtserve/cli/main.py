@@ -115,6 +115,7 @@ _BESIDE_TRITON = [
     "allow_remote_admin",
     "tls_cert",
     "tls_key",
+    "read_timeout",
     "watchdog",
 ]
 

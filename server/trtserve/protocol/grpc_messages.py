@@ -64,7 +64,10 @@ def decode_in_steps(
             raise error.within(f"input {show(tensor.name)}") from None
         request.inputs[tensor.name] = array
         request.size_bytes += array.nbytes
-    request.size_bytes += message_bytes if request.string_count else 0
+    if request.string_count:
+        request.size_bytes += message_bytes
+    elif is_large and (other_bytes := message_bytes - sum(map(len, raw))) > STEP_BYTES:
+        request.size_bytes += other_bytes  # the message is kept until it is answered
     for tensor in require_few(message.outputs, "outputs"):
         request.add_output({"name": tensor.name, "parameters": plain(tensor.parameters)})
         if tensor.parameters and is_large:

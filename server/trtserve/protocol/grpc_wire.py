@@ -4,11 +4,14 @@ The protobuf library would copy each raw tensor twice on its way in and three ti
 holding the GIL. So those fields are stepped over or added here, and it gets the rest.
 """
 
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from trtserve.errors import TooLargeError
 from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, varint
 from trtserve.protocol.request import MAX_TENSORS
 from trtserve.protocol.response import Parts
@@ -18,11 +21,24 @@ from trtserve.protocol.steps import STEP_BYTES
 RAW_OUTPUT_CONTENTS = 6
 _RAW_INPUT_CONTENTS = 7
 _INFER_RESPONSE = 2
+_INPUTS = _CONTENTS = 5
+_PLAIN_CONTENTS = (6, 7, 8)
 
 _MAX_FIELDS = 8 * MAX_TENSORS  # parsed, each takes many times the 2 bytes that it can be sent in
+_MAX_COSTLY_BYTES = 4 << 20  # parsed in one go, and an integer's 1 byte becomes 8 or more
 _FINAL = service_pb2.ModelInferResponse(
     parameters={"triton_final_response": {"bool_param": True}}
 ).SerializeToString()
+
+
+class _Field(NamedTuple):
+    tag: int
+    whole: memoryview
+    body: memoryview
+
+    def holds(self, number: int) -> bool:
+        """Whether it is that field, with bytes or a message."""
+        return self.tag == number << 3 | LENGTH_FIRST
 
 
 class Received(NamedTuple):
@@ -32,11 +48,37 @@ class Received(NamedTuple):
 
 
 def parse_request(content: bytes) -> Received:
-    """Raises DecodeError."""
+    """Raises DecodeError, or TooLargeError."""
     if len(content) <= STEP_BYTES:
         return Received(service_pb2.ModelInferRequest.FromString(content), len(content))
-    view, message, raw, start = memoryview(content), service_pb2.ModelInferRequest(), [], 0
-    for _ in range(_MAX_FIELDS):
+    fields = list(islice(_fields(memoryview(content)), _MAX_FIELDS + 1))
+    if len(fields) > _MAX_FIELDS:
+        raise DecodeError(f"it has more than {_MAX_FIELDS} fields")
+    raw = [each.body for each in fields if each.holds(_RAW_INPUT_CONTENTS)]
+    other_bytes = len(content) - sum(map(len, raw))
+    if other_bytes > _MAX_COSTLY_BYTES and other_bytes - _plain_bytes(fields) > _MAX_COSTLY_BYTES:
+        raise TooLargeError(
+            f"the message, less its raw and floating-point contents, exceeds the maximum allowed, "
+            f"{_MAX_COSTLY_BYTES} bytes. Send tensors in raw_input_contents"
+        )
+    message = service_pb2.ModelInferRequest()
+    for each in fields:
+        if not each.holds(_RAW_INPUT_CONTENTS):
+            message.MergeFromString(each.whole)
+    return Received(message, len(content), raw)
+
+
+def _plain_bytes(fields: list[_Field]) -> int:
+    """Of typed contents that are parsed by copying: packed floats, and long strings."""
+    inner = (x for each in fields if each.holds(_INPUTS) for x in _fields(each.body))
+    contents = (each.body for each in islice(inner, _MAX_FIELDS) if each.holds(_CONTENTS))
+    values = islice(chain.from_iterable(map(_fields, contents)), _MAX_FIELDS)
+    return sum(len(each.body) for each in values if any(map(each.holds, _PLAIN_CONTENTS)))
+
+
+def _fields(view: memoryview) -> Iterator[_Field]:
+    start = 0
+    while start < len(view):
         tag, body = _read_varint(view, start)
         if tag & 7 == VARINT:
             end = _read_varint(view, body)[1]
@@ -47,13 +89,8 @@ def parse_request(content: bytes) -> Received:
             end = body + FIXED_BYTES.get(tag & 7, len(view))
         if end > len(view):
             raise DecodeError("it is cut short")
-        if tag == _RAW_INPUT_CONTENTS << 3 | LENGTH_FIRST:
-            raw.append(view[body:end])
-        else:
-            message.MergeFromString(view[start:end])
-        if (start := end) == len(view):
-            return Received(message, len(content), raw)
-    raise DecodeError(f"it has more than {_MAX_FIELDS} fields")
+        yield _Field(tag, view[start:end], view[body:end])
+        start = end
 
 
 def field(number: int, parts: Parts) -> Parts:
