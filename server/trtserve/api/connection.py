@@ -160,6 +160,19 @@ class Connection(HttpToolsProtocol):
                 self._began_s = self._began_s and self._active_s
             self.flow.resume_reading()
 
+    def respond(self, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+        """A 200 in one write, where uvicorn makes two. False: it must go through uvicorn."""
+        cycle = self.cycle
+        if self.is_lost or self.pipeline or self.flow.write_paused:
+            return False
+        if cycle.disconnected or not cycle.keep_alive or self.transport.is_closing():
+            return False
+        lines = [b"%s: %s\r\n" % each for each in cycle.default_headers + headers]
+        self.transport.write(b"".join([STATUS_LINE[200], *lines, b"\r\n", body]))
+        cycle.response_started = cycle.response_complete = True
+        self.on_response_complete()
+        return True
+
     async def rest(self, wait: Callable[[], Awaitable[None]]) -> None:
         """After a 503. If there have been several in a row, it reads nothing meanwhile."""
         self._refusal_count = self._refusal_count + 1 if self._answer_count == 1 else 1

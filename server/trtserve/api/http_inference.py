@@ -83,6 +83,12 @@ class InferenceRoute:
         headers.append((b"content-length", b"%d" % size_bytes))
         if self._intake.refusal:
             headers.append((b"connection", b"close"))
+        elif (
+            status == 200
+            and size_bytes <= SMALL_BYTES
+            and scope["state"]["connection"].respond(headers, b"".join(parts))
+        ):
+            return None
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if size_bytes <= _WRITE_BYTES:
             await send({"type": "http.response.body", "body": b"".join(parts)})
