@@ -37,8 +37,7 @@ class Settings(BaseModel):
         """A key with nothing after it, such as a section all commented out, means the default."""
         if not isinstance(data, dict):
             return data
-        known = cls.keys()
-        empty = {key for key in known if data.get(key) is None}
+        empty = {key for key, value in data.items() if value is None and key in cls.keys()}  # noqa: SIM118
         empty.update(key for key in cls.auto_keys if _lower(data.get(key)) == "auto")
         return {key: value for key, value in data.items() if key not in empty}
 

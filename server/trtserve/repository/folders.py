@@ -25,10 +25,13 @@ def holds_model(folder: Path) -> bool:
 
 def is_model_folder(folder: Path) -> bool:
     """As against a repository, or a flat folder of model files."""
-    versions = version_folders(folder)
     return (
         any((folder / name).is_file() for name in (*CONFIG_NAMES, TRITON_CONFIG_NAME))
-        or any(path.stem == "model" for version in versions for path in model_files(version))
+        or any(
+            path.stem == "model"
+            for version in version_folders(folder)
+            for path in model_files(version)
+        )
         or [path.stem for path in model_files(folder)] == ["model"]
     )
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # The metrics' label for every name that isn't a model's, so no model may have it.
 UNKNOWN_MODEL = "(unknown)"
+_NO_CONFIG = ModelConfig()
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def read(
 ) -> list[ModelSource]:
     """The versions that its config selects, in numeric order."""
     location, folder = place.location if place else None, place.folder if place else None
-    config, origin, own_path = ModelConfig(), str(location), None
+    config, origin, own_path = _NO_CONFIG, str(location), None
     if folder:
         location, own_path = None, config_path(folder)
         if own := read_config(own_path):
