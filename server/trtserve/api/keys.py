@@ -1,6 +1,5 @@
 """The file of API keys. A key is kept only as its digest, and never appears in a message."""
 
-import codecs
 import hashlib
 import hmac
 import logging
@@ -8,6 +7,7 @@ import time
 from enum import IntEnum
 from pathlib import Path
 
+from trtserve.config.document import read_text
 from trtserve.errors import ConfigError
 from trtserve.repository.prepared import Stamps, stamps
 
@@ -68,19 +68,10 @@ class KeyFile:
         logger.info("%s: read again; it has %d keys", self._path, len(self._keys))
 
 
-def _text(path: Path) -> str:
-    """A byte of another encoding spoils only its own line, and a comment not at all."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-
-
 def _read(path: Path) -> tuple[list[tuple[bytes, Role]], list[str]]:
     keys, faults = [], []
-    for number, line in enumerate(_text(path).splitlines(), start=1):
+    # A byte of another encoding spoils only its own line, and a comment not at all.
+    for number, line in enumerate(read_text(path, errors="replace").splitlines(), start=1):
         words = line.split()
         words = words[
             : next((i for i, word in enumerate(words) if word[0] == "#" and i != 1), None)

@@ -1,9 +1,9 @@
 """The server's certificate, for HTTP and for gRPC. It is read once, at the start."""
 
 import ssl
-from pathlib import Path
 from typing import NamedTuple
 
+from trtserve.config.document import read_bytes
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 
@@ -29,7 +29,11 @@ def read_tls(config: ServerConfig) -> Tls | None:
     if (certificate := config.tls_cert) is None:
         return None
     key, client_ca = config.tls_key or certificate, config.tls_client_ca
-    contents = _read(certificate), _read(key), _read(client_ca) if client_ca else None
+    contents = (
+        read_bytes(certificate),
+        read_bytes(key),
+        read_bytes(client_ca) if client_ca else None,
+    )
 
     def refuse_password() -> bytes:
         raise ConfigError(f"{key}: is encrypted. Save the key without a password")
@@ -50,10 +54,3 @@ def read_tls(config: ServerConfig) -> Tls | None:
             raise ConfigError(f"{client_ca}: holds no certificate in PEM") from None
         context.verify_mode = ssl.CERT_REQUIRED
     return Tls(context, *contents)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None

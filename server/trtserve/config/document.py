@@ -4,7 +4,7 @@ import codecs
 import re
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -155,15 +155,19 @@ def _describe(error: MarkedYAMLError) -> str:
     return f"{line}: is not valid YAML: {problem}"
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark."""
+def read_bytes(path: Path) -> bytes:
     try:
-        content = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
+
+
+def read_text(path: Path, errors: Literal["strict", "replace"] = "strict") -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark."""
+    content = read_bytes(path)
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: is not UTF-8. Save the file as UTF-8") from None

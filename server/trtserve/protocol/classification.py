@@ -41,7 +41,7 @@ def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_r
 
 
 def _places_of_least(rows: Array, count: int) -> Array:
-    """This runs on the event loop, so of a long row only the few that can be wanted are sorted."""
+    """This may run on the event loop: of a long row only the few that can be wanted are sorted."""
     if rows.shape[1] < max(_LEAST_SIFTED_WIDTH, 2 * count):
         return np.argsort(rows, axis=1, kind="stable")[:, :count]
     order = np.empty((len(rows), count), np.intp)

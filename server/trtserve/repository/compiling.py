@@ -57,5 +57,6 @@ def _with_advice(
 def _inspect(source: ModelSource, compiler: Compiler) -> ModelFile:
     location = source.location
     path = location.fetch() if isinstance(location, HubFile) else location
-    check_file_type(compiler.capabilities, path, source.suffix_of(path))
-    return compiler.inspect(path, source.suffix_of(path))
+    suffix = source.suffix_of(path)
+    check_file_type(compiler.capabilities, path, suffix)
+    return compiler.inspect(path, suffix)
