@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import get_origin
 
 from schemas import forms, inner_section, schema_of
@@ -27,7 +28,7 @@ _OWN_TABLES = {
     ModelConfig: "model-keys",
     EngineOptions: "engine-options",
 }
-_STEPS: dict[object, str] = {None: ".", dict: ".NAME.", tuple: "[]."}
+_STEPS: dict[object, str] = {None: ".", UnionType: ".", dict: ".NAME.", tuple: "[]."}
 
 _REFERENCE = """\
 # Config reference

@@ -111,6 +111,10 @@ _FORMS = {
         "ranges by name", [{"type": "object", "additionalProperties": _RANGE}]
     ),
     "BatchingConfig.enabled": Form("`auto` or a boolean", [*_words(["auto"]), *_BOOLEAN]),
+    "PadConfig.values": Form(
+        "values by name",
+        [{"type": "object", "additionalProperties": {"type": ["number", "boolean", "string"]}}],
+    ),
     "Preprocess.scale": Form("a number or a fraction", _NUMBER),
     "Preprocess.mean": _NUMBERS,
     "Preprocess.std": _NUMBERS,

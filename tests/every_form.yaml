@@ -41,7 +41,7 @@ models:
       - shapes: {x: {min: [1, 1], opt: [2, 2], max: [4, 4]}}
         values: {s: {min: [-1], opt: [0], max: [1]}}
         dims:
-    batching: {enabled: Yes, max_delay: 500us}
+    batching: {enabled: Yes, max_delay: 500us, pad: {axis: M, values: {x: "1", y: -0.5, z: true}}}
     queue: {<<: *queue}
     options:
       comp_node_seq_record_level: 1

@@ -12,11 +12,11 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
 from trtserve.repository.catalog import Catalog
 from trtserve.repository.repository import Repository
-from trtserve.runtime import trials
+from trtserve.runtime import costs, trials
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
 from trtserve.scheduling.execution import execute
-from trtserve.scheduling.queue import Request
+from trtserve.scheduling.requests import Request
 
 MIB = 1 << 20
 # A row is 1 MiB in, and 1 MiB of activations.
@@ -72,7 +72,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(tmp_path):
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "_SHORT_RUN_NS", 10**12)  # so that no timing decides a batch
     benches = []
 
     def start(budget_bytes=100 * MIB, graph=NEGATE, policy=(), **configs):

@@ -25,7 +25,8 @@ from trtserve.errors import InvalidRequestError, QueueTimeoutError, TooLargeErro
 from trtserve.protocol import compression
 from trtserve.protocol.classification import MAX_CLASSES, classify
 from trtserve.runtime.fitting import Fit
-from trtserve.scheduling.queue import Request, RequestQueue
+from trtserve.scheduling.queue import RequestQueue
+from trtserve.scheduling.requests import Request
 
 MIB = 1 << 20
 HEADER_LENGTH = "Inference-Header-Content-Length"

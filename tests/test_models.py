@@ -215,4 +215,4 @@ def test_the_nearest_profile_then_the_smallest(server, length, profile):
 
 def test_axes_named_in_the_config(server):
     assert answer(server, "named", x=ones(3)).shape == (3,)
-    assert "[1..3]" in server.post("named", tensor("x", "FP32", [4], [0] * 4)).json()["error"]
+    assert "[1..3]" in server.post("named", tensor("x", "FP32", [0], [])).json()["error"]

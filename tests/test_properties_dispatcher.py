@@ -35,7 +35,7 @@ from trtserve.memory.budget import whole_pages
 from trtserve.scheduling.dispatcher import Dispatcher
 from trtserve.scheduling.execution import execute, split_outputs
 from trtserve.scheduling.jobs import Job, Refusal
-from trtserve.scheduling.queue import Request
+from trtserve.scheduling.requests import Request
 
 ANY = st.integers(0, 11)  # which one, of however many there are
 SPARE_ROWS = st.sampled_from([999, 0, 0, 4, 10, 60])  # in the budget, above the least
@@ -259,7 +259,7 @@ class Lanes(RuleBasedStateMachine):
         if isinstance(outcome, ShortOfMemoryError):
             self.dispatcher.retry(job, outcome)
         elif result:
-            shares = split_outputs(job.batch, result.outputs)
+            shares = split_outputs(job.batch, result.outputs, None)
             for request, share in zip(job.batch.requests, shares, strict=True):
                 assert gain_of(request.inputs, share) == self.specs[job.model.name].gain
                 self.end(request)

@@ -8,6 +8,10 @@ samples: samples.jsonl
 # switch, which shows in /metrics. For throughput, leave this out: the default is one a lane.
 contexts: 1
 
+# Sentences of similar lengths share a run. The mask is filled with 0, so the model ignores the rest.
+batching:
+  pad: {axis: sequence_length}
+
 # Ranges are [min, opt, max].
 profiles:
   - name: query

@@ -16,7 +16,7 @@ from trtserve.protocol.request import InferRequest
 from trtserve.protocol.response import Parts
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.queue import Answer
+from trtserve.scheduling.requests import Answer
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -36,7 +36,7 @@ from trtserve.protocol.request import (
 from trtserve.protocol.response import Parts
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.queue import Answer
+from trtserve.scheduling.requests import Answer
 
 Headers = list[tuple[bytes, bytes]]
 

@@ -14,7 +14,7 @@ from trtserve.protocol.steps import STEP_STRINGS, Steps
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Answer
+from trtserve.scheduling.requests import Answer
 from trtserve.tensors import Array
 
 logger = logging.getLogger(__name__)

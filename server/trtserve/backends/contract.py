@@ -19,6 +19,7 @@ from typing import Literal, NamedTuple, Protocol
 from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Allocator, Block, Reservation
+from trtserve.padding import Padding
 from trtserve.profiles import Profile, Strategy
 from trtserve.tensors import Array, InputShapes, Signature
 from trtserve.views import View
@@ -107,6 +108,7 @@ class Recipe:
     profiles: tuple[Profile, ...] = ()
     view: View = _NO_VIEW  # backends never look at it
     max_output_bytes: int | None = None  # of one request, where no profile bounds them
+    padding: Padding | None = None  # as declared, and not yet checked
 
     @property
     def signature(self) -> Signature:

@@ -16,12 +16,29 @@ from trtserve.config.fields import (
 
 LEAST_URGENT = 1 << 64  # after any priority that the protocol can carry
 
+Scalar = bool | int | float | str
+
+
+def _scalar(value: object) -> Scalar:
+    if not isinstance(value, Scalar):
+        raise ValueError(
+            f"got {'nothing' if value is None else value}, expected one value, such as 0"
+        )
+    return value
+
+
+class PadConfig(Settings):
+    axis: str = Field(description="The name of the axis whose length varies.")
+    values: dict[str, Annotated[Scalar, BeforeValidator(_scalar)]] = Field(
+        default_factory=dict, description="What to fill with, by input. By default 0."
+    )
+
 
 class BatchingConfig(Settings):
     enabled: Annotated[Literal["auto", True, False], BeforeValidator(auto_or_boolean), AnyCase] = (
         Field(
             default="auto",
-            description="`true` vouches for a model that the batching check can't judge.",
+            description="`true` vouches for a model that the checks at load can't judge.",
         )
     )
     max_delay_ns: DurationNs = Field(
@@ -31,6 +48,9 @@ class BatchingConfig(Settings):
     )
     preferred_sizes: tuple[Count, ...] = Field(
         default=(), description="A batch of exactly so many rows doesn't wait for `max_delay`."
+    )
+    pad: PadConfig | None = Field(
+        default=None, description="Lets requests of different lengths share a run."
     )
 
 

@@ -12,8 +12,8 @@ from trtserve.repository.prepared import Prepared
 from trtserve.repository.sources import ModelSource
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Request, queue_full
 from trtserve.scheduling.replies import reply
+from trtserve.scheduling.requests import Request, queue_full
 from trtserve.scheduling.stats import ModelStats
 
 # A broken model under traffic would otherwise keep the loader busy, and evict others for nothing.

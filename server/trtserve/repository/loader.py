@@ -17,7 +17,7 @@ from trtserve.repository.sources import ModelSource
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import Runtime
 from trtserve.runtime.first_run import FirstRunCheck
-from trtserve.runtime.load import LoadedEngine, load_engine, measure
+from trtserve.runtime.load import LoadedEngine, load_engine, measure, with_timings
 from trtserve.runtime.measured import Measured, measured_path, read_measured, write_measured
 from trtserve.runtime.samples import read_samples
 from trtserve.runtime.settling import open_max_rows
@@ -148,6 +148,8 @@ class Loader:
             elif warms_up and not recipe.config.options.fake_next_exec:
                 with loaded.trials(self._ledger, self._room.reserve) as trials:
                     warm_up(recipe, loaded.needs, read_samples(recipe), trials)
+            if measured.timings is None:
+                measured = self._measure(prepared, loaded)
             if warms_up or not prepared.has_been_loaded:
                 if recipe.config.warmup:
                     with (
@@ -164,7 +166,7 @@ class Loader:
                 source.version,
                 self.device,
                 loaded,
-                measured.batching,
+                measured,
                 footprint,
                 open_max_rows(recipe.config, self._config),
                 stats,
@@ -210,9 +212,12 @@ class Loader:
             return self._measure(prepared, loaded)
 
     def _measure(self, prepared: Prepared, loaded: LoadedEngine) -> Measured:
-        capabilities, batch_size = self.device.backend.capabilities, self._config.device.batch_size
+        capabilities, config = self.device.backend.capabilities, self._config
         with loaded.trials(self._ledger, self._room.reserve) as trials:
-            prepared.measured = measure(loaded, prepared.compiled, capabilities, batch_size, trials)
+            if prepared.measured:  # its file lacks the timings
+                prepared.measured = with_timings(prepared.measured, loaded.recipe, config, trials)
+            else:
+                prepared.measured = measure(loaded, prepared.compiled, capabilities, config, trials)
         if not trials.was_cut_short:
             write_measured(prepared.measured_path, prepared.measured)
         return prepared.measured

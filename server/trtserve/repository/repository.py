@@ -28,8 +28,8 @@ from trtserve.repository.sources import ModelSource
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
-from trtserve.scheduling.queue import Request, timed_out
 from trtserve.scheduling.replies import reply
+from trtserve.scheduling.requests import Request, timed_out
 from trtserve.scheduling.stats import ModelStats
 from trtserve.tensors import Array
 from trtserve.views import View
@@ -306,7 +306,11 @@ def _set_timer(request: Request, timeout_ns: int, action: Callable[[], None]) ->
 
 def _expire(entry: Entry, request: Request) -> None:
     """A run is never interrupted for it. But one that outgrows its memory waits again."""
+    if request.has_begun:
+        return
     if entry.withdraw(request):
+        if request.model:
+            request.model.queue.expired_ns = time.monotonic_ns()
         reply([request], [timed_out(request)])
     elif not request.reply.done():
         request.reply.get_loop().call_later(_EXPIRY_RECHECK_S, _expire, entry, request)

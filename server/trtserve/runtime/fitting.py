@@ -1,15 +1,18 @@
 """Checks a request against a model's signature, and chooses the profile for a run."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from trtserve.backends.contract import Recipe
 from trtserve.errors import InvalidRequestError
+from trtserve.padding import Padding
 from trtserve.profiles import Profile
 from trtserve.protocol.json_data import show
 from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.runtime.costs import RunCost, Timing, estimate
 from trtserve.tensors import DATATYPES, Array, InputShapes, Shape, Signature, TensorSpec, describe
 from trtserve.views import TensorView, View
 
@@ -19,10 +22,27 @@ _MAX_LISTED_NAMES = 20
 
 
 class Fit(NamedTuple):
-    shapes: InputShapes
+    shapes: InputShapes  # as it would run alone, which may be padded
     rows: int  # 1 where there is no batch axis
-    key: Hashable  # requests with equal keys may share a run
-    max_rows: int  # in such a run; 0: this request always runs alone
+    key: Hashable  # requests with equal keys have equal shapes, apart from their rows
+    max_rows: int  # in a run of those; 0: this request always runs alone
+    length: int = 0  # along the padded axis, as sent. 0: it is never padded
+    run_length: int = 0  # and in `shapes`
+    family: Hashable = None  # if it may share a run with other lengths, those have this too
+    cost: RunCost | None = None
+    piece_rows: int = 0  # if no profile holds all its rows. `shapes` are then as sent.
+
+
+class Leeway(NamedTuple):
+    """What the trials at load have shown may be done with a model's requests."""
+
+    padding: Padding | None = None
+    splits: bool = False
+    timings: Sequence[Sequence[Timing]] = ()
+    fills_batches: bool = False  # even past the size that pays
+
+
+_NO_LEEWAY = Leeway()
 
 
 class Fitter:
@@ -35,6 +55,7 @@ class Fitter:
         profile_bytes: Sequence[int],
         open_max_rows: int,
         view: View | None = None,
+        leeway: Leeway = _NO_LEEWAY,
     ) -> None:
         """With a view, it is given tensors as clients send them. A Fit has the model's shapes."""
         self._signature = signature
@@ -47,8 +68,14 @@ class Fitter:
         self._profiles = profiles
         self._profile_bytes = profile_bytes
         self._open_max_rows = open_max_rows
+        self._leeway = leeway
         self._fit = functools.lru_cache(_MAX_CACHED_SHAPES)(self._work_out_fit)
         self.choose_profile = functools.lru_cache(_MAX_CACHED_SHAPES)(self._nearest_profile)
+
+    @classmethod
+    def of(cls, recipe: Recipe, view: View | None = None) -> Self:
+        """For runs at load, which are never padded, split or merged."""
+        return cls(recipe.signature, recipe.profiles, [0] * len(recipe.profiles), 1, view)
 
     def fit(self, inputs: Mapping[str, Array]) -> Fit:
         if not self._shape_inputs:
@@ -59,6 +86,21 @@ class Fitter:
                 _check_tensor(spec, DATATYPES[array.dtype], array.shape)
                 tensors[spec.name] = spec.name, array.dtype, spec.sizes_of(array)
         return self._fit(*tensors.values())
+
+    def piece(self, whole: Fit, left_rows: int) -> Fit:
+        """The next of a request that is split: those rows, or as near as a profile takes."""
+        shapes, names = whole.shapes, [name for name, _ in whole.shapes]
+        if self._leeway.padding and whole.length:
+            shapes = self._leeway.padding.at_length(shapes, whole.run_length)
+        least = min(left_rows, whole.piece_rows)
+        starts = (each.row_range(names, self._open_max_rows).start for each in self._profiles)
+        rows = min(
+            rows
+            for rows in (least, *starts)
+            if rows >= least and self.choose_profile(with_rows(shapes, rows)) is not None
+        )
+        shapes = with_rows(shapes, rows)
+        return Fit(shapes, rows, shapes, 0, whole.length, whole.run_length)
 
     def check_outputs(self, names: Iterable[str]) -> None:
         for name in names:
@@ -85,18 +127,44 @@ class Fitter:
             _check_rows(
                 [each for each in shapes if self._sent[each[0]].is_listed], self._limit_rows
             )
-        if self.choose_profile(shapes) is None:
-            raise self._outside_profiles(shapes)
+        return self._fit_to_profiles(shapes)
 
-        # The load-time check says nothing of optional inputs, so a request with one runs alone.
-        only_required = len(shapes) == len(self._signature.required_inputs)
-        if self._has_batch_axis and only_required:
-            rows = shapes[0][1][0]
-            if all(shape[0] == rows for _, shape in shapes):
-                key = ("rows", *(shape[1:] for _, shape in shapes))
-                max_rows = self._max_rows(shapes) if rows else 0
-                return Fit(shapes, rows, key if max_rows else shapes, max_rows)
-        return Fit(shapes, 1, shapes, 0)
+    def _fit_to_profiles(self, own: InputShapes) -> Fit:
+        # The checks at load say nothing of optional inputs, so a request with one runs as it is.
+        only_required = len(own) == len(self._signature.required_inputs)
+        padding = self._leeway.padding if only_required else None
+        if padding and any(0 in shape for _, shape in own):
+            padding = None
+        length, rows = padding.length_of(own) if padding else 0, None
+        if self._has_batch_axis and only_required and len({x[0] for _, x in own}) == 1:
+            rows = own[0][1][0]
+        for shapes, run_length in self._lengthened(own, length):
+            max_rows = self._max_rows(shapes) if rows else 0
+            if self.choose_profile(shapes) is not None:
+                fit = Fit(shapes, 1 if rows is None else rows, shapes, 0, length, run_length)
+                return self._for_sharing(fit, max_rows) if max_rows else fit
+            if self._leeway.splits and rows and 0 < max_rows < rows:
+                return Fit(own, rows, own, 0, length, run_length, piece_rows=max_rows)
+        raise self._outside_profiles(own)
+
+    def _lengthened(self, shapes: InputShapes, length: int) -> Iterator[tuple[InputShapes, int]]:
+        """As they are, and then padded to where each longer profile starts."""
+        yield shapes, length
+        if length and (padding := self._leeway.padding):
+            for least in sorted({length_range(padding, each)[0] for each in self._profiles}):
+                if least > length:
+                    yield padding.at_length(shapes, least), least
+
+    def _for_sharing(self, fit: Fit, max_rows: int) -> Fit:
+        leeway, profile = self._leeway, self.choose_profile(with_rows(fit.shapes, max_rows))
+        assert profile is not None
+        cost, family = estimate(leeway.timings, profile, fit.shapes), None
+        if cost and not leeway.fills_batches:
+            max_rows = min(max_rows, cost.paying_rows)
+        if cost and fit.length and leeway.padding:
+            family = with_rows(leeway.padding.at_length(fit.shapes, 0), 0)
+        key = ("rows", *(shape[1:] for _, shape in fit.shapes))
+        return fit._replace(key=key, max_rows=max_rows, family=family, cost=cost)
 
     def _for_model(self, name: str, datatype: str, sizes: Shape) -> Shape:
         if (tensor := self._sent.get(name)) is None:
@@ -126,6 +194,14 @@ class Fitter:
 
 def with_rows(shapes: InputShapes, rows: int) -> InputShapes:
     return tuple([(name, (rows, *shape[1:])) for name, shape in shapes])
+
+
+def length_range(padding: Padding, profile: Profile) -> tuple[int, int | None]:
+    """The least and the most that it takes along the padded axis. None: it is open-ended."""
+    axes = padding.input_axes.items()
+    ranges = [each[index] for x, own in axes if (each := profile.ranges[x]) for index in own]
+    bounds = list(filter(None, ranges))
+    return max([1, *(x.min for x in bounds)]), min((x.max for x in bounds), default=None)
 
 
 def _check_tensor(spec: TensorSpec, datatype: str, shape: Shape) -> None:

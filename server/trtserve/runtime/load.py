@@ -1,10 +1,11 @@
-"""Loads a compiled model: reserve, load, measure each profile, check its answers and batching."""
+"""Loads a compiled model: reserve, load, measure each profile, check its answers, and time it."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtserve.backends.contract import Backend, Capabilities, Engine, Recipe
+from trtserve.config.server import ServerConfig
 from trtserve.memory.budget import Reserve, whole_pages
 from trtserve.memory.ledger import Account, Kind, Ledger
 from trtserve.runtime.accuracy import measure_deviation
@@ -14,8 +15,11 @@ from trtserve.runtime.first_run import FirstRunCheck
 from trtserve.runtime.materializers import MATERIALIZERS
 from trtserve.runtime.measured import Measured
 from trtserve.runtime.needs import ProfileSizes, RunNeeds
+from trtserve.runtime.padding_check import check_padding
 from trtserve.runtime.room import with_room
 from trtserve.runtime.samples import profile_chooser, read_samples
+from trtserve.runtime.settling import open_max_rows
+from trtserve.runtime.timing import time_profiles
 from trtserve.runtime.trials import TrialRunner
 from trtserve.runtime.warm_up import warm_up
 
@@ -28,6 +32,7 @@ class LoadedEngine:
     needs: RunNeeds
     first_run: FirstRunCheck
     slack_bytes: int  # to reserve besides, for what the library allocates unannounced
+    runs_on_thread: bool  # the calling thread does the computing
 
     @contextmanager
     def trials(self, ledger: Ledger, reserve: Reserve) -> Iterator[TrialRunner]:
@@ -58,14 +63,16 @@ def load_engine(
     told = (engine.activation_bytes(index) for index in range(len(recipe.profiles)))
     sizes = [ProfileSizes(None if each is None else whole_pages(each)) for each in told]
     needs = RunNeeds(measured.profiles if measured else sizes, are_told=capabilities.knows_needs)
-    return LoadedEngine(engine, account, recipe, needs, first_run, slack_bytes)
+    return LoadedEngine(
+        engine, account, recipe, needs, first_run, slack_bytes, capabilities.device_kind == "cpu"
+    )
 
 
 def measure(
     loaded: LoadedEngine,
     compiled: CompiledModel,
     capabilities: Capabilities,
-    open_max_rows: int,
+    server: ServerConfig,
     trials: TrialRunner,
 ) -> Measured:
     recipe, weights_bytes = loaded.recipe, loaded.account.by_kind[Kind.WEIGHTS]
@@ -74,13 +81,32 @@ def measure(
     if compiled.check:
         deviation = measure_deviation(compiled.check.cases, lambda x: trials.run(choose(x), x))
     materializer = MATERIALIZERS.get(compiled.precision)
+    tolerance, checks_values = (
+        materializer.batch_tolerance if materializer else 0,
+        capabilities.checks_values,
+    )
     batching = check_batching(
         recipe,
         samples,
-        open_max_rows,
+        server.device.batch_size,
         trials.run,
-        least_tolerance=materializer.batch_tolerance if materializer else 0,
-        checks_values=capabilities.checks_values,
+        least_tolerance=tolerance,
+        checks_values=checks_values,
     )
-    state_bytes = loaded.engine.context_state_bytes
-    return Measured(weights_bytes, state_bytes, loaded.needs.sizes, batching, warnings, deviation)
+    padding = check_padding(
+        recipe, samples, trials.run, least_tolerance=tolerance, checks_values=checks_values
+    )
+    if padding and not padding.enabled:
+        warnings += (f"batching.pad has no effect: {padding.reason}",)
+    state_bytes, sizes = loaded.engine.context_state_bytes, loaded.needs.sizes
+    measured = Measured(weights_bytes, state_bytes, sizes, batching, warnings, deviation, padding)
+    return with_timings(measured, recipe, server, trials)
+
+
+def with_timings(
+    measured: Measured, recipe: Recipe, server: ServerConfig, trials: TrialRunner
+) -> Measured:
+    if not measured.batching.enabled:
+        return replace(measured, timings=())
+    most_rows = open_max_rows(recipe.config, server)
+    return replace(measured, timings=time_profiles(recipe, read_samples(recipe), most_rows, trials))

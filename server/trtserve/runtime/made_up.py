@@ -1,19 +1,20 @@
 """Made-up inputs, for the runs at load time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from numpy.random import default_rng
 
 from trtserve.profiles import Profile
-from trtserve.tensors import DATATYPES, DTYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
+from trtserve.tensors import DATATYPES, DTYPES, FLOAT_DATATYPES, Array, Sample, Shape, TensorSpec
 
 # Sizes for open-ended axes: the first that keeps a row small. None is a size that batches of the
 # check have, so an output that only happens to have the batch's length isn't taken for batched.
 _OPEN_SIZES = (24, 8)
-_MAX_ROW_ELEMENTS = 1 << 20
+MAX_ROW_ELEMENTS = 1 << 20
 _LOUD_FACTOR = 1000
 _CASE_COUNT = 3
 _LONG_TEXT = b"Some words, a/b c-d e_f g|h; one.two:three\tand\nmore"
@@ -31,7 +32,7 @@ def shapes_at(
             )
             for spec in specs
         }
-        if all(math.prod(shape[1:]) <= _MAX_ROW_ELEMENTS for shape in shapes.values()):
+        if all(math.prod(shape[1:]) <= MAX_ROW_ELEMENTS for shape in shapes.values()):
             break
     return shapes
 
@@ -56,6 +57,21 @@ def stretched(spec: TensorSpec, array: Array, sizes: Shape) -> Array:
     for axis, size in enumerate(sizes):
         array = array.take(range(size), axis, mode="wrap")
     return array
+
+
+def makers(
+    specs: Sequence[TensorSpec], sample: Sample | None
+) -> list[Callable[[Mapping[str, Shape]], dict[str, Array]]]:
+    """Ways to fill inputs of any sizes, to be tried in turn: ones, the sample stretched, zeros."""
+
+    def of_value(value: int, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+        return {spec.name: filled(spec, shapes[spec.name], value) for spec in specs}
+
+    def of_sample(shapes: Mapping[str, Shape]) -> dict[str, Array]:
+        assert sample is not None
+        return {x.name: stretched(x, sample.inputs[x.name], shapes[x.name]) for x in specs}
+
+    return [partial(of_value, 1), *([of_sample] if sample else []), partial(of_value, 0)]
 
 
 def cases(specs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> list[list[dict[str, Array]]]:

@@ -14,7 +14,9 @@ from trtserve.runtime.accuracy import Deviation
 from trtserve.runtime.batching_check import Batching
 from trtserve.runtime.cache import content_key
 from trtserve.runtime.compile import CompiledModel
+from trtserve.runtime.costs import Timing
 from trtserve.runtime.needs import ProfileSizes
+from trtserve.runtime.padding_check import PaddingVerdict
 
 # Raise it when the fields or the trials change. Older files are then passed over, not misread.
 _METHOD_VERSION = 2
@@ -36,6 +38,8 @@ class Measured:
     batching: Batching
     warnings: tuple[str, ...]
     deviation: Deviation | None = None  # on this device, if its answers are checked
+    padding: PaddingVerdict | None = None  # if it declares any
+    timings: tuple[tuple[Timing, ...], ...] | None = None  # by profile. None: not yet taken
 
 
 _ADAPTER = TypeAdapter(Measured)
@@ -57,6 +61,11 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
     ]
     if recipe.config.max_batch_size is not None:  # only then, so that stored names stay valid
         conditions.append(recipe.config.max_batch_size)
+    if recipe.config.batching.pad:
+        conditions.append(recipe.config.batching.pad.model_dump())
+        conditions.append(
+            recipe.padding and [recipe.padding.input_axes, recipe.padding.output_axes]
+        )
     samples = [recipe.config.samples] if recipe.config.samples else []
     digest = content_key(samples, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"

@@ -16,7 +16,8 @@ from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.profiles import Profile, Strategy
 from trtserve.protocol.request import decode_request
-from trtserve.runtime.batching_check import Tensors, missing_batch_axis
+from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.runtime.evidence import Tensors
 from trtserve.runtime.fitting import Fitter
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array, Sample, TensorSpec
 from trtserve.views import TensorView
@@ -28,7 +29,7 @@ _MAX_LISTED_FAULTS = 5
 
 def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
     """What it returns raises InvalidRequestError for inputs that the server would refuse."""
-    fitter = Fitter(recipe.signature, recipe.profiles, [0] * len(recipe.profiles), 1)
+    fitter = Fitter.of(recipe)
     return lambda inputs: fitter.choose_profile(fitter.fit(inputs).shapes) or 0
 
 

@@ -11,6 +11,7 @@ from trtserve.config.options import BUILD_OPTIONS, EngineOptions
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.profiles import Strategy
+from trtserve.runtime.pad_config import resolve_padding
 from trtserve.runtime.preprocess import with_preprocessing
 from trtserve.runtime.ranges import (
     adopt_profiles,
@@ -93,10 +94,12 @@ def as_served(
         raise ConfigError.at(*faults)
     file = replace(file, signature=signature)
     view = declared.view(file, profiles, server.device.batch_size)
+    pad = config.batching.pad
+    padding = resolve_padding(signature, pad, faults) if pad else None
     if faults:
         raise ConfigError.at(*faults)
     config = config.model_copy(update={"max_batch_size": declared.max_batch_size})
-    return Recipe(file, config, profiles, view)
+    return Recipe(file, config, profiles, view, padding=padding)
 
 
 def open_max_rows(config: ModelConfig, server: ServerConfig) -> int:

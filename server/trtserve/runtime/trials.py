@@ -3,14 +3,15 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trtserve.backends.contract import Context, Need, RunResult, ShortOfMemoryError, Use
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
-from trtserve.memory.budget import PAGE_BYTES, Reserve, Span, whole_pages
+from trtserve.memory.budget import PAGE_BYTES, Block, Reservation, Reserve, Span, whole_pages
 from trtserve.memory.ledger import Kind, Ledger
 from trtserve.profiles import Strategy
 from trtserve.runtime.needs import least_after
@@ -32,6 +33,7 @@ class TrialRunner:
     """Between runs it holds one user-managed context, since making one can be slow."""
 
     def __init__(self, loaded: "LoadedEngine", ledger: Ledger, reserve: Reserve) -> None:
+        self._loaded = loaded
         self._engine = loaded.engine
         self._signature = loaded.recipe.signature
         self._needs = loaded.needs
@@ -67,6 +69,28 @@ class TrialRunner:
         if need:
             self._needs.record(profile, sizes, RunResult({}, need, need.block_bytes))
         return need is not None
+
+    @contextmanager
+    def stopwatch(self, profile: int) -> Iterator["Stopwatch"]:
+        """In no more memory than the profile's runs have needed so far, so no size changes."""
+        sizes = self._needs.sizes[profile]
+        io_bytes = whole_pages(sizes.io_bytes)
+        least_bytes = io_bytes + sizes.block_bytes + sizes.spare_bytes
+        with ExitStack() as held:
+            held.callback(self.close)  # it may have been interrupted
+            context = self._context(profile)
+            room = held.enter_context(
+                self._reserve(
+                    self._owner, "a run", least_bytes, least_bytes + self._slack_bytes, Span.RUN
+                )
+            )
+            io = held.enter_context(room.allocate(io_bytes, Kind.IO, kept=False))
+            lease = held.enter_context(
+                room.allocate(sizes.block_bytes, Kind.ACTIVATION, kept=False)
+            )
+            held.enter_context(_time_limit(context))
+            with suppress(ShortOfMemoryError):
+                yield Stopwatch(self._loaded, context, io, lease, room)
 
     def close(self) -> None:
         held, self._held = self._held, None
@@ -125,6 +149,33 @@ class TrialRunner:
             if self._first_run.is_due:
                 self._first_run.look_at(result)
             return result.outputs
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    _loaded: "LoadedEngine"
+    _context: Context
+    _io: Block
+    _lease: Block
+    _room: Reservation
+
+    def has_room(self, shapes: InputShapes) -> bool:
+        return self._loaded.engine.io_bytes(shapes) <= self._io.size_bytes
+
+    def run_ns(self, inputs: Mapping[str, Array]) -> int | None:
+        """None if it outgrows the blocks."""
+        shapes = self._loaded.recipe.signature.shapes_of(inputs)
+        parts = {name: [np.ascontiguousarray(array)] for name, array in inputs.items()}
+        started_ns, used_ns = time.perf_counter_ns(), time.thread_time_ns()
+        try:
+            self._context.run(shapes, parts, self._io, self._lease, self._room)
+        except ShortOfMemoryError as shortage:
+            if shortage.missing_bytes:
+                raise
+            return None
+        took_ns, used_ns = time.perf_counter_ns() - started_ns, time.thread_time_ns() - used_ns
+        # The thread's own clock leaves out the other work of a busy machine, but may be coarse.
+        return min(took_ns, used_ns or took_ns) if self._loaded.runs_on_thread else took_ns
 
 
 @contextmanager

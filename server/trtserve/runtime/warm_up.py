@@ -53,17 +53,9 @@ def run_made_up(
     shapes: Mapping[str, Shape],
     sample: Sample | None,
 ) -> None:
-    """On ones. If the model refuses those, on the sample stretched to fit, and then on zeros."""
-    specs = recipe.signature.required_inputs
-    with suppress(InvalidRequestError):
-        trials.run(profile, {x.name: made_up.filled(x, shapes[x.name], 1) for x in specs})
-        return
-    with suppress(InvalidRequestError):
-        if sample:
-            inputs = sample.inputs
-            trials.run(
-                profile,
-                {x.name: made_up.stretched(x, inputs[x.name], shapes[x.name]) for x in specs},
-            )
+    *makers, last = made_up.makers(recipe.signature.required_inputs, sample)
+    for make in makers:
+        with suppress(InvalidRequestError):
+            trials.run(profile, make(shapes))
             return
-    trials.run(profile, {x.name: made_up.filled(x, shapes[x.name], 0) for x in specs})
+    trials.run(profile, last(shapes))

@@ -68,7 +68,7 @@ def _prepare(recipe: Recipe, request: WarmupConfig) -> tuple[int, dict[str, Arra
         if request.batch_size * row.size > MAX_ELEMENTS:
             raise InvalidRequestError("its batch_size is larger than any tensor")
         sent[name] = np.broadcast_to(row, (*rows, *given.dims))
-    fitter = Fitter(recipe.signature, recipe.profiles, [0] * len(recipe.profiles), 1, view)
+    fitter = Fitter.of(recipe, view)
     profile = fitter.choose_profile(fitter.fit(sent).shapes) or 0
     return profile, {
         x: sent[x].reshape(view.inputs[x].shape_for_model(sent[x].shape)) for x in sent

@@ -15,20 +15,20 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, InvalidRequestError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
-from trtserve.runtime.batching_check import Batching
 from trtserve.scheduling.dispatcher import Dispatcher
 from trtserve.scheduling.execution import execute, split_outputs
 from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Answer, Request
+from trtserve.scheduling.pieces import Pieces
 from trtserve.scheduling.replies import reply
+from trtserve.scheduling.requests import Answer, Request
 from trtserve.units import format_duration
 
 logger = logging.getLogger(__name__)
 
-_UNSPLITTABLE = Batching(False, "under traffic, an output's rows weren't the batch's")
+_UNSPLITTABLE = "under traffic, an output's rows or length weren't the batch's"
 _INTERRUPTED = "its run took longer than the server's run_timeout, and was stopped"
 MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
@@ -82,7 +82,14 @@ class Device:
         """False if the model is being retired. Raises if the request doesn't suit it."""
         if request.outputs:
             model.fitter.check_outputs(request.outputs)
-        request.fit = model.fitter.fit(request.inputs)
+        if request.pieces is None:
+            request.fit = model.fitter.fit(request.inputs)
+        elif request.model is not model:  # a reload has come between, so it starts again
+            request.inputs, request.pieces = request.pieces.inputs, None
+            request.fit = model.fitter.fit(request.inputs)
+        if request.fit.piece_rows:
+            request.pieces = Pieces(model, request.inputs, request.fit)
+            request.pieces.cut_next(request)
         with self._lock:
             if model.takes_requests:
                 self.dispatcher.submit(model, request, is_accepted=is_accepted)
@@ -272,10 +279,17 @@ class Device:
         result = outcome if isinstance(outcome, RunResult) else None
         if result and model.first_run.is_due:
             model.first_run.look_at(result)
-        shares = split_outputs(batch, result.outputs) if result else None
+        shares = split_outputs(batch, result.outputs, model.padding) if result else None
         if unsplittable := result and not shares:
-            logger.warning("model '%s': batching is now off: %s", model.name, _UNSPLITTABLE.reason)
+            logger.warning("model '%s': batching is now off: %s", model.name, _UNSPLITTABLE)
+            outcome = TrtserveError(f"it had to be split or padded, but {_UNSPLITTABLE}")
         ready_ns, ended_ns = job.ready_ns, started_ns + compute_ns
+        if (pieces := batch.requests[0].pieces) and shares:
+            try:
+                pieces.add(batch.requests[0], shares[0], range(started_ns, ended_ns))
+            except TrtserveError as error:
+                outcome, shares = error.with_traceback(None), None
+        goes_on = bool(pieces and shares and not pieces.is_done)
         steps_ns = ready_ns - started_ns, ended_ns - ready_ns, time.monotonic_ns() - ended_ns
 
         with self._lock:
@@ -285,21 +299,30 @@ class Device:
                     outcome = InvalidRequestError(_INTERRUPTED)
             dispatcher.release(job, result, time.time())
             if shares:
-                model.stats.record_batch(batch.rows, len(shares), steps_ns, model.last_used_s)
+                model.stats.record_batch(
+                    batch.rows, len(shares) - goes_on, steps_ns, model.last_used_s
+                )
             self._used_ns = ended_ns
             if unsplittable:
-                model.batching = _UNSPLITTABLE
+                model.stop_batching(_UNSPLITTABLE)
             if self._is_load_waiting or model.is_draining:
                 self._progress.notify()
             if isinstance(outcome, ShortOfMemoryError):
                 return dispatcher.retry(job, outcome)
             if not shares and len(batch.requests) > 1 and not isinstance(outcome, DeviceLostError):
                 return dispatcher.retry_apart(model, batch)
+            if pieces and goes_on:
+                pieces.cut_next(batch.requests[0])
+                return dispatcher.continue_with(model, batch.requests[0])
 
         if isinstance(outcome, TrtserveError):
             return reply(batch.requests, [outcome] * len(batch.requests))
         assert shares is not None
         profile = model.profiles[batch.profile]
+        if pieces:
+            queue_ns = pieces.started_ns - batch.requests[0].arrived_ns
+            answer = Answer(pieces.outputs, profile, pieces.piece_rows, queue_ns, pieces.compute_ns)
+            return reply(batch.requests, [answer])
         answers = [
             Answer(share, profile, batch.rows, started_ns - request.arrived_ns, compute_ns)
             for request, share in zip(batch.requests, shares, strict=True)

@@ -17,7 +17,7 @@ from trtserve.scheduling.graphs import GraphSlots
 from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Batch, Request, timed_out
+from trtserve.scheduling.requests import Batch, Request, timed_out
 from trtserve.scheduling.supply import Supply
 
 
@@ -78,12 +78,14 @@ class Dispatcher:
             model, batch, slot = found
             # Its timer does this too, but the event loop may be late.
             for request in batch.requests:
-                if (
-                    0 < request.timeout_ns < now_ns - request.arrived_ns
-                    and not model.queue.is_retry(batch)
+                if 0 < request.timeout_ns < now_ns - request.arrived_ns and not (
+                    model.queue.is_retry(batch) or request.has_begun
                 ):
                     self.withdraw(model, request)
+                    model.queue.expired_ns = now_ns
                     return Refusal(request, timed_out(request))
+            if model.queue.expired_ns and model.queue.defer_late(batch, now_ns):
+                continue
             refusal = None
             try:
                 job = self._claim(lane, model, batch, slot)
@@ -135,6 +137,12 @@ class Dispatcher:
     def retry_apart(self, model: Model, batch: Batch) -> None:
         model.queue.retry_apart(batch)
         self._resume(model, batch)
+
+    def continue_with(self, model: Model, request: Request) -> None:
+        """A split request's next piece."""
+        if not request.is_abandoned:
+            request.needed_bytes = 0
+            self.submit(model, request, is_accepted=True)
 
     def reserve_for_load(
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int

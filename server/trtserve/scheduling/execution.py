@@ -9,8 +9,9 @@ from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Block, whole_pages
 from trtserve.memory.ledger import Kind, Ledger
 from trtserve.memory.pool import Pool
+from trtserve.padding import Padding
 from trtserve.scheduling.jobs import Job
-from trtserve.scheduling.queue import Batch
+from trtserve.scheduling.requests import Batch
 from trtserve.tensors import Array
 
 _NO_LEASE = nullcontext()
@@ -20,7 +21,6 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
     """Whether it returns or raises, the reservation and the leases have been given back."""
     model, batch, sizes = job.model, job.batch, job.sizes
     account = model.profile_accounts[batch.profile]
-    parts = {name: [each.inputs[name] for each in batch.requests] for name, _ in batch.shapes}
     io_bytes = lent_bytes = live_bytes = 0
 
     def enter(new_io_bytes: int, new_lent_bytes: int, new_live_bytes: int) -> None:
@@ -38,6 +38,7 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
         io_bytes, lent_bytes, live_bytes = new_io_bytes, new_lent_bytes, new_live_bytes
 
     with job.reservation as reservation, _passing_lease(job) as own_lease:
+        parts = _gather(batch, model.padding)
         # The run may use all of the lane's blocks, which no one else can: fewer runs outgrow them.
         io = buffers.block(job.lane, whole_pages(sizes.io_bytes), reservation)
         lease = (
@@ -77,16 +78,33 @@ def _passing_lease(job: Job) -> AbstractContextManager[Block | None]:
     return job.reservation.allocate(size_bytes, Kind.ACTIVATION, kept=False)
 
 
-def split_outputs(batch: Batch, outputs: Mapping[str, Array]) -> list[Mapping[str, Array]] | None:
-    """Each request's rows. None if an output doesn't have one row for each input row."""
-    if len(batch.requests) == 1:
-        return [outputs]
-    if any(array.shape[:1] != (batch.rows,) for array in outputs.values()):
-        return None
-    shares: list[Mapping[str, Array]] = []
-    start = 0
-    for request in batch.requests:
-        end = start + request.fit.rows
-        shares.append({name: array[start:end] for name, array in outputs.items()})
-        start = end
+def _gather(batch: Batch, padding: Padding | None) -> dict[str, list[Array]]:
+    parts = {name: [each.inputs[name] for each in batch.requests] for name, _ in batch.shapes}
+    for index, request in enumerate(batch.requests if padding else ()):
+        if padding and 0 < request.fit.length < batch.length:
+            for name, shape in batch.shapes:
+                parts[name][index] = padding.pad(
+                    name, parts[name][index], shape, request.fit.length
+                )
+    return parts
+
+
+def split_outputs(
+    batch: Batch, outputs: Mapping[str, Array], padding: Padding | None
+) -> list[Mapping[str, Array]] | None:
+    """Each request's rows, at its own length. None if an output doesn't have the batch's."""
+    requests, shares = batch.requests, [outputs]
+    if len(requests) > 1 or requests[0].pieces:
+        if any(array.shape[:1] != (batch.rows,) for array in outputs.values()):
+            return None
+        shares, start = [], 0
+        for request in requests:
+            end = start + request.fit.rows
+            shares.append({name: array[start:end] for name, array in outputs.items()})
+            start = end
+    if padding and any(0 < each.fit.length < batch.length for each in requests):
+        if not padding.can_trim(outputs, batch.length):
+            return None
+        pairs = zip(shares, requests, strict=True)
+        return [padding.trim(share, request.fit.length) for share, request in pairs]
     return shares

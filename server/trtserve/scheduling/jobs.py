@@ -6,7 +6,7 @@ from trtserve.errors import OutOfMemoryError, QueueTimeoutError
 from trtserve.memory.budget import Reservation
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Batch, Request
+from trtserve.scheduling.requests import Batch, Request
 from trtserve.scheduling.sizing import Sizes
 
 

@@ -1,6 +1,7 @@
 """A model on a device: its engine, contexts, accounts and queue."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,9 @@ from trtserve.memory.budget import Reservation, Reserve, Span
 from trtserve.memory.ledger import Account
 from trtserve.profiles import Strategy
 from trtserve.runtime.batching_check import Batching
-from trtserve.runtime.fitting import Fitter
+from trtserve.runtime.fitting import Fitter, Leeway
 from trtserve.runtime.load import LoadedEngine
+from trtserve.runtime.measured import Measured
 from trtserve.runtime.room import with_room
 from trtserve.scheduling.contexts import ContextGroup, Slot
 from trtserve.scheduling.footprint import Footprint, group_profiles
@@ -30,7 +32,7 @@ class Model:
         version: str,
         device: "Device",
         loaded: LoadedEngine,
-        batching: Batching,
+        measured: Measured,
         footprint: Footprint,
         open_max_rows: int,
         stats: ModelStats,
@@ -49,7 +51,11 @@ class Model:
         self.view = loaded.recipe.view
         self.profiles = loaded.recipe.profiles
         self.needs = loaded.needs
-        self.batching = batching
+        self.batching = measured.batching
+        self.padding = None
+        if (declared := loaded.recipe.padding) and measured.padding and measured.padding.enabled:
+            self.padding = replace(declared, output_axes=measured.padding.output_axes)
+        self.max_output_bytes = loaded.recipe.max_output_bytes
         self.footprint = footprint
         self.wanted_run_bytes = footprint.run_bytes  # more, once traffic has asked for more
         self.account = loaded.account
@@ -74,12 +80,27 @@ class Model:
         for indexes in group_profiles(self.profiles):
             groups |= dict.fromkeys(indexes, self._new_group(indexes[0], context_count))
         self.groups = [groups[index] for index in range(len(self.profiles))]
-        self.fitter = Fitter(self.signature, self.profiles, profile_bytes, open_max_rows, self.view)
+        self._new_fitter = partial(
+            Fitter, self.signature, self.profiles, profile_bytes, open_max_rows, self.view
+        )
+        # Whoever sets a delay has asked for full batches.
+        self._leeway = Leeway(
+            self.padding,
+            self.batching.enabled,
+            measured.timings or (),
+            config.batching.max_delay_ns > 0,
+        )
+        self.fitter = self._new_fitter(self._leeway)
         self.queue = RequestQueue(config.queue, config.batching, self.fitter.choose_profile)
 
     @property
     def in_flight(self) -> int:
         return self.queue.depth + self.queue.retry_count + self.running_requests
+
+    def stop_batching(self, reason: str) -> None:
+        """Splitting rests on the same finding, so it stops too."""
+        self.batching = Batching(False, reason)
+        self.fitter = self._new_fitter(self._leeway._replace(splits=False))
 
     def is_as_loaded(self, slot: Slot) -> bool:
         """By what it really holds too: a library may keep a larger block than it was asked for."""

@@ -1,79 +1,18 @@
 """One model's waiting requests, and the batches that they form. No clock, thread or device."""
 
-import asyncio
-from bisect import insort, insort_left
+from bisect import bisect_left, insort, insort_left
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import Need
-from trtserve.config.queue import LEAST_URGENT, BatchingConfig, QueueConfig
-from trtserve.errors import QueueTimeoutError, UnavailableError
-from trtserve.profiles import Profile
-from trtserve.runtime.fitting import Fit, with_rows
-from trtserve.tensors import Array, InputShapes
+from trtserve.config.queue import BatchingConfig, QueueConfig
+from trtserve.runtime.fitting import with_rows
+from trtserve.scheduling.grouping import Waiting, cheapest_group
+from trtserve.scheduling.requests import Batch, Request, queue_full
+from trtserve.tensors import InputShapes
 
-if TYPE_CHECKING:
-    from trtserve.scheduling.model import Model
-
-_NOTHING = Need()
-_NO_FIT = Fit((), 0, None, 0)
-
-
-@dataclass(slots=True)
-class Answer:
-    outputs: Mapping[str, Array]
-    profile: Profile
-    batch_rows: int
-    queue_ns: int
-    compute_ns: int
-
-
-@dataclass(slots=True, eq=False)
-class Request:
-    inputs: Mapping[str, Array]
-    arrived_ns: int
-    reply: "asyncio.Future[Answer]"  # touched only on the event loop
-    version: str | None = None
-    outputs: Collection[str] = ()  # those that it names
-    level: int = LEAST_URGENT  # of priority
-    is_delayed: bool = False  # its timeout has put it behind the others of its level
-    size_bytes: int = 0  # of its inputs
-    timeout_ns: int = 0  # after which it must not start. 0: none
-    is_abandoned: bool = False  # no one waits for its answer
-    # These two are set when a model takes it, which may be after a load.
-    model: "Model | None" = None
-    fit: Fit = _NO_FIT
-    # And these if it has been too large for the room that there was.
-    least: Need = _NOTHING
-    needed_bytes: int = 0
-
-    def place(self) -> tuple[int, bool, int]:
-        """The lower goes first."""
-        return self.level, self.is_delayed, self.arrived_ns
-
-
-@dataclass(slots=True, eq=False)
-class Batch:
-    requests: list[Request]
-    shapes: InputShapes
-    rows: int
-    profile: int
-    due_ns: int = 0  # until then, it waits for company
-    least: Need = _NOTHING  # above that once it has outgrown what it was given
-    whole: "Batch | None" = None  # the retry that it is the first part of
-
-
-def queue_full(limit: int, unit: str = "requests") -> UnavailableError:
-    return UnavailableError(f"Exceeds maximum queue size of {limit} {unit}")
-
-
-def timed_out(request: Request) -> QueueTimeoutError:
-    return QueueTimeoutError(
-        f"Request timeout expired after {request.timeout_ns / 1e6:g} ms in the queue"
-    )
+_NEAR_LENGTHS = 32  # that are weighed for one batch, which bounds the time that takes
 
 
 class RequestQueue:
@@ -86,6 +25,7 @@ class RequestQueue:
         # The limits are on those that wait to start. A retry has the place of the run that it was.
         self.depth = 0
         self.retry_count = 0
+        self.expired_ns = 0  # when a request last timed out here. Any thread may set it.
         self._waiting_bytes = 0
         self._config = config
         self._least_max_size = min(config.policy(x).max_size for x in (0, *config.by_priority))
@@ -101,7 +41,7 @@ class RequestQueue:
 
     def add(self, request: Request, *, is_accepted: bool = False) -> None:
         if request.needed_bytes:
-            self.retry(self._alone(request), request.least)
+            self.retry(self._batch_of([request]), request.least)
             return
         is_roomy = self._waiting_bytes + request.size_bytes <= self._max_bytes
         if not (is_accepted or (is_roomy and self.depth < self._least_max_size)):
@@ -128,15 +68,40 @@ class RequestQueue:
         return False
 
     def candidates(self, merge: bool) -> Iterator[Batch]:
-        """What could run next: retries, then a batch for each shape, the most urgent first."""
+        """What could run next: retries, then a batch for each shape, the most urgent first.
+
+        A batch starts with its shape's first request, so none waits for better company.
+        """
         yield from self._retries
-        for line in sorted(self._lines.values(), key=lambda line: line[0].place()):
-            if not (merge and line[0].fit.max_rows):
-                yield self._alone(line[0])
+        grouped: set[Hashable] = set()  # have been offered with other lengths, and can't run so
+        for line in sorted(self._lines.values(), key=_urgency):
+            fit = line[0].fit
+            if not (merge and fit.max_rows):
+                yield self._batch_of([line[0]])
                 continue
-            yield (batch := self._merged(line))
-            if batch.due_ns and self._preferred_rows and (part := self._preferred_part(batch)):
-                yield part
+            if fit.family and fit.key not in grouped and len(group := self._group(line)) > 1:
+                grouped.update(each[0].fit.key for each in group)
+                others = sorted(chain(*(x for x in group if x is not line)), key=Request.place)
+                yield from self._offers([*line, *others], group[-1][0].fit.max_rows)
+            yield from self._offers(line, fit.max_rows)
+
+    def defer_late(self, batch: Batch, now_ns: int) -> bool:
+        """While requests are timing out, one that has used half its time goes behind the rest.
+
+        In plain order each would start just before its timeout, and no answer would be in time.
+        Returns whether it moved any.
+        """
+        late = [
+            each
+            for each in batch.requests
+            if now_ns - self.expired_ns < each.timeout_ns < 2 * (now_ns - each.arrived_ns)
+            and not (each.is_late or each.has_begun or batch in self._retries)
+        ]
+        for request in late:
+            self._remove(request)
+            request.is_late = True
+        self._put_back(late)
+        return bool(late)
 
     def is_retry(self, batch: Batch) -> bool:
         return batch in self._retries
@@ -145,7 +110,7 @@ class RequestQueue:
         """A candidate in its place. None if it has only one request."""
         if len(batch.requests) < 2:
             return None
-        half = self._merged(deque(batch.requests[: len(batch.requests) // 2]))
+        half = self._batch_of(batch.requests[: len(batch.requests) // 2])
         half.whole = batch if batch in self._retries else batch.whole
         return half
 
@@ -169,7 +134,7 @@ class RequestQueue:
     def retry_apart(self, batch: Batch) -> None:
         """Each request runs alone, so that only the one at fault fails."""
         for request in batch.requests:
-            self.retry(self._alone(request), _NOTHING)
+            self.retry(self._batch_of([request]), Need())
 
     def _require_room(self, request: Request) -> None:
         depth, max_size = self.depth, self._config.policy(request.level).max_size
@@ -193,9 +158,7 @@ class RequestQueue:
         totals = list(accumulate(request.fit.rows for request in batch.requests))
         for count in range(len(totals), 0, -1):
             if totals[count - 1] in self._preferred_rows:
-                part = self._merged(deque(batch.requests[:count]))
-                part.due_ns = 0
-                return part
+                return self._batch_of(batch.requests[:count])
         return None
 
     def _remove(self, request: Request) -> None:
@@ -206,28 +169,56 @@ class RequestQueue:
         if not line:
             del self._lines[request.fit.key]
 
-    def _alone(self, request: Request) -> Batch:
-        profile = self._choose_profile(request.fit.shapes)
-        assert profile is not None, "a request that fits no profile is never queued"
-        return Batch([request], request.fit.shapes, request.fit.rows, profile)
+    def _group(self, line: deque[Request]) -> list[deque[Request]]:
+        """The lines that it pays to pad together with this one, and itself; the longest last."""
+        family = line[0].fit.family
+        lines = sorted((x for x in self._lines.values() if x[0].fit.family == family), key=_length)
+        place = bisect_left(lines, _length(line), key=_length)
+        start = max(min(place - _NEAR_LENGTHS // 2, len(lines) - _NEAR_LENGTHS), 0)
+        lines = lines[start : start + _NEAR_LENGTHS]
+        waiting = [
+            Waiting(sum(each.fit.rows for each in own), fit.max_rows, fit.cost)
+            for own in lines
+            if (fit := own[0].fit).cost
+        ]
+        return [lines[index] for index in cheapest_group(waiting, place - start)]
 
-    def _merged(self, line: deque[Request]) -> Batch:
-        first = line[0]
+    def _offers(self, waiting: Sequence[Request], max_rows: int) -> Iterator[Batch]:
+        """As many from the start as one run takes. If those must wait, fewer that needn't."""
         requests: list[Request] = []
-        rows = 0
-        for request in line:
-            if requests and rows + request.fit.rows > first.fit.max_rows:
+        rows, is_late = 0, waiting[0].is_late
+        for request in waiting:
+            if requests and (rows + request.fit.rows > max_rows or request.is_late > is_late):
                 break
             requests.append(request)
             rows += request.fit.rows
-        is_full = rows >= first.fit.max_rows or len(requests) < len(line)
-        due_ns = 0
-        if self._max_delay_ns and not is_full:
-            due_ns = min(request.arrived_ns for request in requests) + self._max_delay_ns
+        waits = self._max_delay_ns and rows < max_rows and len(requests) == len(waiting)
+        due_ns = min(each.arrived_ns for each in requests) + self._max_delay_ns if waits else 0
+        batch = self._batch_of(requests)
+        batch.due_ns = due_ns
+        yield batch
+        if due_ns and self._preferred_rows and (part := self._preferred_part(batch)):
+            yield part
 
-        # Profiles may leave gaps between their row counts. The first request alone always fits.
-        while (
-            profile := self._choose_profile(shapes := with_rows(first.fit.shapes, rows))
-        ) is None:
-            rows -= requests.pop().fit.rows
-        return Batch(requests, shapes, rows, profile, due_ns)
+    def _batch_of(self, requests: list[Request]) -> Batch:
+        """Profiles may leave gaps, so some may be left out. The first alone always fits."""
+        fit = requests[0].fit
+        while len(requests) > 1:
+            rows, longest = sum([each.fit.rows for each in requests]), fit
+            if fit.family:
+                longest = max((each.fit for each in requests), key=lambda each: each.run_length)
+            profile = self._choose_profile(shapes := with_rows(longest.shapes, rows))
+            if profile is not None:
+                return Batch(requests, shapes, rows, profile, longest.run_length)
+            requests.pop()
+        profile = self._choose_profile(fit.shapes)
+        assert profile is not None, "a request that fits no profile is never queued"
+        return Batch(requests, fit.shapes, fit.rows, profile, fit.run_length)
+
+
+def _urgency(line: deque[Request]) -> tuple[int, bool, int]:
+    return line[0].place()
+
+
+def _length(line: deque[Request]) -> int:
+    return line[0].fit.run_length

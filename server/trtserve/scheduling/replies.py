@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from trtserve.errors import TrtserveError
-from trtserve.scheduling.queue import Answer, Request
+from trtserve.scheduling.requests import Answer, Request
 
 
 def reply(requests: Sequence[Request], outcomes: Sequence[Answer | TrtserveError]) -> None:

@@ -7,7 +7,7 @@ from trtserve.memory.pool import pool_refusal
 from trtserve.profiles import Strategy
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Batch
+from trtserve.scheduling.requests import Batch
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.queue import Batch
+from trtserve.scheduling.requests import Batch
 from trtserve.scheduling.sizing import Sizes, work_out_sizes
 
 

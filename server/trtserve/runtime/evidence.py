@@ -1,0 +1,115 @@
+"""What the checks of batching and padding share: telling inputs, and when answers are the same."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from trtserve.errors import InvalidRequestError, OutOfMemoryError
+from trtserve.runtime import made_up
+from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
+
+Tensors = dict[str, Array]
+Run = Callable[[int, Mapping[str, Array]], Tensors]  # on that profile
+
+REQUEST_COUNT = 3
+# Of each value, plus of its output's typical value: one huge value must not excuse the rest.
+_TOLERANCES = {"FP64": 1e-9, "FP32": 1e-3, "FP16": 2e-2, "BF16": 5e-2}
+
+
+class ChangesAnswersError(Exception):
+    pass
+
+
+class InconclusiveError(Exception):
+    pass
+
+
+def judge(
+    checks: Iterable[Callable[[], None]], finding: str, *, is_vouched: bool
+) -> tuple[bool, str]:
+    """Whether it is safe, and why. One check must pass, or the config vouch; none may fail."""
+    has_passed, doubt = False, ""
+    for check in checks:
+        try:
+            with np.errstate(all="ignore"):
+                check()
+            has_passed = True
+        except ChangesAnswersError as error:
+            return False, str(error)
+        except (InconclusiveError, OutOfMemoryError) as error:
+            doubt = str(error)
+    if has_passed:
+        return True, finding
+    if is_vouched:
+        return True, f"batching.enabled is true, though it wasn't checked: {doubt}"
+    return False, doubt
+
+
+def varied_requests(
+    specs: Sequence[TensorSpec],
+    shapes: Mapping[str, Shape],
+    run: Callable[[Tensors], Tensors],
+    checks_values: bool,
+) -> list[Tensors]:
+    """Of the most varied values that the model takes, found input by input."""
+    requests = [
+        {spec.name: made_up.constant(spec.datatype, shapes[spec.name], 1) for spec in specs}
+    ] * REQUEST_COUNT
+    try:
+        baseline = _nonfinite_count(run(requests[0]))
+    except InvalidRequestError as error:
+        raise InconclusiveError(f"on made-up input, {error}") from None
+    for spec in specs:
+        for bounds in made_up.value_ranges(spec.datatype, are_checked=checks_values):
+            arrays = made_up.distinct(spec, shapes[spec.name], bounds, REQUEST_COUNT)
+            varied = [old | {spec.name: new} for old, new in zip(requests, arrays, strict=True)]
+            if all(takes(run, request, baseline) for request in varied):
+                requests = varied
+                break
+    return requests
+
+
+def takes(run: Callable[[Tensors], Tensors], request: Tensors, max_nonfinite: float) -> bool:
+    try:
+        return _nonfinite_count(run(request)) <= max_nonfinite
+    except InvalidRequestError:
+        return False
+
+
+def require_distinct(answers: Sequence[Tensors], origin: str) -> None:
+    if all(difference(answers[0], other, None) is None for other in answers[1:]):
+        raise InconclusiveError(f"its outputs are the same for all {origin} inputs")
+
+
+def require_same(
+    expected: Tensors, got: Tensors, when: str, least_tolerance: float | None = None
+) -> None:
+    if (name := difference(expected, got, least_tolerance)) is not None:
+        raise ChangesAnswersError(f"a request's output '{name}' changes {when}")
+
+
+def difference(expected: Tensors, got: Tensors, least_tolerance: float | None) -> str | None:
+    """The name of the first tensor that differs. With no tolerance, they must be equal."""
+    for name in expected | got:
+        one, other = expected.get(name), got.get(name)
+        if one is None or other is None or one.shape != other.shape:
+            return name
+        if is_float(one):
+            own = _TOLERANCES[DATATYPES[one.dtype]]
+            tolerance = 0 if least_tolerance is None else max(own, least_tolerance)
+            one, other = one.astype(np.float64), other.astype(np.float64)
+            sizes = np.abs(one[np.isfinite(one) & (one != 0)])
+            typical = float(np.median(sizes)) if sizes.size else 0
+            if not np.allclose(other, one, tolerance, tolerance * typical, equal_nan=True):
+                return name
+        elif not np.array_equal(one, other):
+            return name
+    return None
+
+
+def is_float(array: Array) -> bool:
+    return DATATYPES[array.dtype] in FLOAT_DATATYPES
+
+
+def _nonfinite_count(outputs: Tensors) -> int:
+    return sum(int((~np.isfinite(array)).sum()) for array in outputs.values() if is_float(array))

@@ -1,0 +1,193 @@
+"""The load-time check that padding leaves a model's answers as they are.
+
+It also finds which axes of the outputs have the length, since exporters often misname them.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from trtserve.backends.contract import Recipe
+from trtserve.errors import InvalidRequestError
+from trtserve.padding import Padding
+from trtserve.runtime import evidence, made_up
+from trtserve.runtime.evidence import ChangesAnswersError, InconclusiveError, Run, Tensors
+from trtserve.runtime.fitting import Fitter, length_range, with_rows
+from trtserve.tensors import InputShapes, Sample
+
+_SHORT_LENGTH = 9  # odd, since strides and windows show their edges there
+_OPEN_FACTOR = 4  # times a request's length: how far it is padded where no profile ends
+
+
+@dataclass(frozen=True)
+class PaddingVerdict:
+    enabled: bool
+    reason: str
+    output_axes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def check_padding(
+    model: Recipe,
+    samples: Sequence[Sample],
+    run: Run,
+    *,
+    least_tolerance: float,
+    checks_values: bool,
+) -> PaddingVerdict | None:
+    """None if it declares none. The arguments are those of `check_batching`."""
+    if model.padding is None:
+        return None
+    trial = _Trial(model, model.padding, run, least_tolerance)
+    checks: list[Callable[[], None]] = [partial(trial.check_made_up, checks_values)]
+    if samples:
+        checks.append(partial(trial.check_samples, samples))
+    is_safe, reason = evidence.judge(
+        checks,
+        "answers are the same with and without it",
+        is_vouched=model.config.batching.enabled is True,
+    )
+    return PaddingVerdict(is_safe, reason, dict(trial.padding.output_axes) if is_safe else {})
+
+
+class _Trial:
+    def __init__(self, model: Recipe, padding: Padding, run: Run, least_tolerance: float) -> None:
+        self.padding = padding
+        self._model = model
+        self._run_on = run
+        self._least_tolerance = least_tolerance
+        self._choose = Fitter.of(model).choose_profile
+        self._has_found_axes = False
+
+    def check_made_up(self, checks_values: bool) -> None:
+        specs, shapes = self._model.signature.required_inputs, self._short_shapes()
+        requests = evidence.varied_requests(specs, dict(shapes), self._run, checks_values)
+        requests = list(map(self._without_padding, requests))
+        # A maximum or a minimum over the axis sees the padding only beside values of one sign.
+        for sign in (1, -1):
+            signed = {
+                name: (sign * np.abs(array)).astype(array.dtype)
+                for name, array in requests[0].items()
+                if evidence.is_float(array) and not _is_mask(name)
+            }
+            if signed and evidence.takes(self._run, requests[0] | signed, math.inf):
+                requests.append(requests[0] | signed)
+        self._check(requests, "made-up")
+
+    def check_samples(self, samples: Sequence[Sample]) -> None:
+        names = [spec.name for spec in self._model.signature.required_inputs]
+        by_size = sorted(samples, key=lambda each: each.size_bytes)
+        requests = ({name: each.inputs[name] for name in names} for each in by_size)
+        paddable = (each for each in requests if self._longer(self._shapes(each)))
+        self._check(list(islice(paddable, evidence.REQUEST_COUNT)), "sample")
+
+    def _check(self, requests: list[Tensors], origin: str) -> None:
+        """Each is padded a little, and the first also as far as the profiles go."""
+        if not requests:
+            raise InconclusiveError(f"no profile takes a longer form of any {origin} input")
+        try:
+            answers = list(map(self._run, requests))
+        except InvalidRequestError as error:
+            raise InconclusiveError(f"on {origin} input, {error}") from None
+        compared_count = 0
+        for request, answer in zip(requests, answers, strict=True):
+            lengths = self._longer(self._shapes(request))
+            for length in lengths if request is requests[0] else lengths[:2]:
+                try:
+                    self._compare(request, answer, length)
+                    compared_count += 1
+                except InvalidRequestError as error:
+                    # Past the first, it may be beyond the model's own longest length.
+                    if not compared_count:
+                        kind = InconclusiveError if origin == "sample" else ChangesAnswersError
+                        raise kind(f"a request fails when it is padded: {error}") from None
+        if len(answers) > 1:
+            evidence.require_distinct(answers, origin)
+
+    def _compare(self, request: Tensors, answer: Tensors, length: int) -> None:
+        shapes = self._shapes(request)
+        own_length = self.padding.length_of(shapes)
+        when = f"when it is padded from {own_length} to {length}"
+        outputs = self._run(
+            {
+                name: self.padding.pad(name, request[name], shape, own_length)
+                for name, shape in self.padding.at_length(shapes, length)
+            }
+        )
+        if not self._has_found_axes:
+            self._find_axes(answer, outputs, (own_length, length))
+        if not self.padding.can_trim(outputs, length):
+            raise ChangesAnswersError(f"its outputs don't follow the length {when}")
+        trimmed = self.padding.trim(outputs, own_length)
+        evidence.require_same(answer, trimmed, when, self._least_tolerance)
+
+    def _find_axes(self, short: Tensors, long: Tensors, lengths: tuple[int, int]) -> None:
+        found = {}
+        for name in short.keys() & long.keys():
+            pairs = zip(short[name].shape, long[name].shape, strict=False)
+            if axes := tuple(index for index, pair in enumerate(pairs) if pair == lengths):
+                found[name] = axes
+        self.padding, self._has_found_axes = replace(self.padding, output_axes=found), True
+
+    def _short_shapes(self) -> InputShapes:
+        """Of a short request that some profile takes at a greater length too."""
+        for shapes in sorted(self._starts(), key=self.padding.length_of):
+            if self._choose(shapes) is not None and self._longer(shapes):
+                return shapes
+        raise InconclusiveError("its profiles take only one length, so there is none to compare")
+
+    def _starts(self) -> Iterator[InputShapes]:
+        specs = self._model.signature.required_inputs
+        for profile in self._model.profiles:
+            shapes = tuple(made_up.shapes_at(specs, profile, "opt").items())
+            rows = profile.row_range([spec.name for spec in specs], 1).start
+            if all(shape for _, shape in shapes):
+                fewer = with_rows(shapes, rows)
+                shapes = fewer if profile.admits(fewer) else shapes
+            least, most = length_range(self.padding, profile)
+            length = min(_SHORT_LENGTH, most - 1) if most else _SHORT_LENGTH
+            yield self.padding.at_length(shapes, max(length, least))
+
+    def _longer(self, shapes: InputShapes) -> list[int]:
+        """Lengths to which these could be padded: the nearest, about double, and the longest."""
+        if not (length := self.padding.length_of(shapes)):
+            return []
+        lengths = {length + 1, 2 * length + 1}
+        for profile in self._model.profiles:
+            least, most = length_range(self.padding, profile)
+            lengths |= {least, most or max(least, _OPEN_FACTOR * length)}
+        taken = [
+            each
+            for each in sorted(lengths)
+            if each > length and self._choose(self.padding.at_length(shapes, each)) is not None
+        ]
+        return taken if len(taken) <= 3 else [*taken[:2], taken[-1]]
+
+    def _without_padding(self, request: Tensors) -> Tensors:
+        """A made-up mask could hide every position, which no real request does."""
+        real = dict(request)
+        for name, axes in self.padding.input_axes.items():
+            array, present = request[name], int(self.padding.values[name] == 0)
+            if array.dtype.hasobject:
+                continue
+            if _is_mask(name):
+                real[name] = np.full_like(array, present)
+            elif np.isin(array, (0, 1)).all():  # it may be one under another name
+                real[name] = array.copy()
+                real[name].swapaxes(0, axes[-1])[0] = present
+        return real
+
+    def _shapes(self, request: Tensors) -> InputShapes:
+        return self._model.signature.shapes_of(request)
+
+    def _run(self, request: Tensors) -> Tensors:
+        profile = self._choose(self._shapes(request))
+        assert profile is not None
+        return self._run_on(profile, request)
+
+
+def _is_mask(name: str) -> bool:
+    return "mask" in name.lower()

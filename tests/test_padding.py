@@ -1,0 +1,293 @@
+"""Padding and splitting never change an answer, on the CPU and through the TensorRT adapter."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+
+from devices import ON_ALL
+from trtserve.errors import ConfigError, InvalidRequestError, TrtserveError
+
+PAD = {"pad": {"axis": "L"}}
+TOGETHER = PAD | {"max_delay": "60s"}  # so a batch leaves when it is full, and not before
+AXIS_1 = "<int64[1] axis = {1}>"
+DOUBLE = "g (float[N, L] x) => (float[N, L] y) {y = Add(x, x)}"
+# The output's axes have no useful names, as with many exporters.
+MASKED = """g (float[N, L] x, float[N, L] mask, float[N, 2] bias)
+    => (float[A, B] y, float[A, 2] top, float[A, C, D] pairs)
+    <int64[1] axis = {1}, int64[1] last = {2}> {
+    y = Mul(x, mask) sum = ReduceSum(y, axis) count = ReduceSum(mask, axis) mean = Div(sum, count)
+    top = Add(mean, bias) row = Unsqueeze(y, axis) column = Unsqueeze(y, last)
+    pairs = Mul(row, column)}"""
+REDUCED = "g (float[N, L] x) => (float[N, 1] y)" + AXIS_1
+# By name: a graph whose answer depends on the padding.
+UNPADDABLE = {
+    "mean": REDUCED + "{y = ReduceMean(x, axis)}",
+    "max": REDUCED + "{y = ReduceMax(x, axis)}",
+    "min": REDUCED + "{y = ReduceMin(x, axis)}",
+    "softmax": "g (float[N, L] x) => (float[N, L] y) {y = Softmax(x)}",
+    "last": "g (float[N, L] x) => (float[N, 1] y) <int64[1] i = {-1}> {y = Gather<axis=1>(x, i)}",
+    "twice": "g (float[N, L] x) => (float[N, M] y) {y = Concat<axis=1>(x, x)}",
+    "ignores_its_mask": f"""g (float[N, L] x, float[N, L] mask) => (float[N, 1] y) {AXIS_1} {{
+        kept = Mul(x, mask) y = ReduceMax(kept, axis)}}""",
+    "index_out_of_range": """g (int64[N, L] x) => (float[N, L] y)
+        <int64 k = {3}, float[2] table = {5, 7}> {
+        s = Sign(x) t = Mul(s, k) i = Sub(t, k) y = Gather(table, i)}""",
+}
+
+
+def dims(rows, length):
+    return {"dims": {"N": rows, "L": length}}
+
+
+def values(*shape, start=1):
+    return np.arange(start, start + np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+@pytest.mark.parametrize("device", ON_ALL)
+def test_lengths_share_a_run_and_each_gets_its_own_back(host):
+    host.add("m", MASKED, batching=TOGETHER, profiles=[dims([1, 2, 3], [1, 8, 16])])
+    host.start()
+    requests = [
+        {"x": values(*shape), "mask": np.ones(shape, "f"), "bias": values(shape[0], 2)}
+        for shape in [(2, 5), (1, 7)]
+    ]
+    answers = host.at_once([("m", each) for each in requests])
+    for request, answer in zip(requests, answers, strict=True):
+        x, outputs = request["x"], answer.outputs
+        assert answer.batch_rows == 3
+        np.testing.assert_array_equal(outputs["y"], x, strict=True)
+        np.testing.assert_allclose(outputs["top"], x.mean(1, keepdims=True) + request["bias"])
+        np.testing.assert_array_equal(outputs["pairs"], x[:, None] * x[..., None], strict=True)
+
+
+@pytest.mark.parametrize("device", ON_ALL)
+def test_a_length_between_profiles_is_padded_to_the_next(host):
+    host.add("m", DOUBLE, batching=PAD, profiles=[dims(1, 64), dims(1, 128)])
+    host.start()
+    for length, profile in [(128, "1"), (100, "1"), (64, "0"), (1, "0")]:
+        answer = host.infer("m", x=values(1, length))
+        np.testing.assert_array_equal(answer.outputs["y"], 2 * values(1, length), strict=True)
+        assert answer.profile.name == profile
+    with pytest.raises(InvalidRequestError, match=r"no optimization profile takes 'x' \[1, 129\]"):
+        host.infer("m", x=values(1, 129))
+
+
+@pytest.mark.parametrize(("fill", "pads"), [({"x": 1}, True), ({"x": "1.0"}, True), ({}, False)])
+def test_the_declared_value_fills(host, fill, pads):
+    batching = {"pad": {"axis": "L", "values": fill}}
+    host.add(
+        "m",
+        REDUCED + "{y = ReduceProd(x, axis)}",
+        batching=batching,
+        profiles=[dims([1, 1, 2], 2), dims([1, 1, 2], 4)],
+    )
+    host.start()
+    assert bool(host.model("m").padding) is pads
+    if pads:
+        assert host.infer("m", x=values(1, 3)).outputs["y"].tolist() == [[6]]
+
+
+def test_a_model_that_sees_the_padding_serves_without_it_and_says_why(host, caplog):
+    for name, graph in UNPADDABLE.items():
+        host.add(name, graph, batching=PAD | {"enabled": True})
+    host.start()
+    for name in UNPADDABLE:
+        assert host.model(name).padding is None, name
+        assert f"model '{name}': batching.pad has no effect: a request" in caplog.text
+    answers = host.at_once([("mean", {"x": values(1, length)}) for length in (5, 7) * 8])
+    assert [each.outputs["y"].item() for each in answers] == [3, 4] * 8
+
+
+def test_samples_can_show_what_made_up_input_does_not(host):
+    graph = f"""g (int64[N, L] x) => (int64[N, 1] y) {AXIS_1} {{y = ReduceMax(x, axis)}}"""
+    host.add("blind", graph, batching=PAD)
+    path = host.add("told", graph, batching=PAD, samples="samples.jsonl")
+    sample = {"inputs": [{"name": "x", "datatype": "INT64", "shape": [1, 2], "data": [-3, -4]}]}
+    (path.parents[1] / "samples.jsonl").write_text(json.dumps(sample))
+    host.start()
+    assert (bool(host.model("blind").padding), bool(host.model("told").padding)) == (True, False)
+
+
+@pytest.mark.parametrize("enabled", ["auto", True])
+def test_with_one_length_there_is_no_proof_and_only_true_vouches(host, enabled):
+    host.add("m", DOUBLE, batching=PAD | {"enabled": enabled}, profiles=[dims([1, 1, 2], 8)])
+    host.start()
+    if enabled is True:
+        assert host.infer("m", x=values(1, 3)).outputs["y"].tolist() == [[2, 4, 6]]
+    else:
+        with pytest.raises(InvalidRequestError, match="no optimization profile"):
+            host.infer("m", x=values(1, 3))
+
+
+def test_a_model_with_a_longest_length_of_its_own_is_still_padded(host):
+    graph = """g (float[N, L] x) => (float[N, L] y) <int64[1] zero = {0}, float[1] one = {1},
+        int64[1] most = {12}> {table = Expand(one, most) length = Shape<start=1>(x)
+        places = Slice(table, zero, length) y = Add(x, places)}"""
+    host.add("m", graph, batching=PAD)
+    assert host.start().model("m").padding
+
+
+def test_strings_and_two_axes_of_one_input_are_padded(host):
+    graph = """g (string[N, L] s, bool[N, L, L] b) => (string[N, L] t, bool[N, L, L] c) {
+        t = StringConcat(s, s) c = Not(b)}"""
+    host.add("m", graph, batching=TOGETHER, profiles=[dims([1, 1, 2], [1, 4, 8])])
+    requests = [
+        {"s": np.full((1, n), b"a", object), "b": np.eye(n, dtype=bool)[None]} for n in (2, 3)
+    ]
+    for request, answer in zip(
+        requests, host.start().at_once([("m", x) for x in requests]), strict=True
+    ):
+        assert answer.batch_rows == 2
+        np.testing.assert_array_equal(answer.outputs["t"], request["s"] * 2, strict=True)
+        np.testing.assert_array_equal(answer.outputs["c"], ~request["b"], strict=True)
+
+
+def test_inputs_that_disagree_on_the_length_and_empty_ones_run_as_they_are(host):
+    host.add(
+        "m", "g (float[N, L] a, float[N, L] b) => (float[N, L] y) {y = Add(a, b)}", batching=PAD
+    )
+    shapes = [((1, 3), (1, 1)), ((1, 0), (1, 0)), ((0, 4), (0, 4)), ((1, 5), (1, 5))] * 4
+    requests = [{"a": values(*a), "b": values(*b)} for a, b in shapes]
+    for request, answer in zip(
+        requests, host.start().at_once([("m", x) for x in requests]), strict=True
+    ):
+        np.testing.assert_array_equal(answer.outputs["y"], request["a"] + request["b"], strict=True)
+
+
+def test_a_length_that_slips_past_the_check_is_caught_under_traffic(host):
+    graph = """g (float[N, L] x) => (float[N, M] y) <float limit = {1000000}, int64[1] zero = {0}> {
+        most = ReduceMax<keepdims=0>(x, zero) keep = Less(most, limit)
+        y = Compress<axis=1>(x, keep)}"""
+    host.add("m", graph, batching=TOGETHER, profiles=[dims([1, 1, 2], [1, 4, 8])])
+    sent = [np.float32([[1, 1e9]]), values(1, 3)]
+    answers = host.start().at_once([("m", {"x": x}) for x in sent])
+    assert [each.outputs["y"].tolist() for each in answers] == [[[1]], [[1, 2, 3]]]
+    assert not host.model("m").batching.enabled
+
+
+@pytest.mark.parametrize(
+    ("pad", "message"),
+    [
+        (
+            {"axis": "l"},
+            "batching.pad.axis: no input has a dynamic axis of that name. Did you mean",
+        ),
+        ({"axis": "N"}, "batching.pad.axis: it is axis 0 of input 'x'"),
+        ({}, "batching.pad.axis"),
+        ({"axis": "L", "values": {"z": 1}}, "batching.pad.values.z: no such input has the axis"),
+        (
+            {"axis": "L", "values": {"x": 0.5}},
+            "batching.pad.values.x: got 0.5, expected an integer",
+        ),
+        ({"axis": "L", "values": {"x": 256}}, "got 256, expected an integer from 0 to 255"),
+        ({"axis": "L", "values": {"x": [1]}}, "expected one value"),
+    ],
+)
+def test_a_wrong_declaration_is_refused_with_its_key(host, pad, message):
+    host.add("m", "g (uint8[N, L] x) => (uint8[N, L] y) {y = Identity(x)}", batching={"pad": pad})
+    with pytest.raises(ConfigError) as caught:
+        host.start()
+    assert message in str(caught.value)
+
+
+def test_a_changed_declaration_is_checked_again(host):
+    for fill, pads in [(1, True), (2, False), (1, True)]:
+        batching = {"pad": {"axis": "L", "values": {"x": fill}}}
+        host.add(
+            "m",
+            REDUCED + "{y = ReduceProd(x, axis)}",
+            batching=batching,
+            profiles=[dims([1, 1, 2], [1, 2, 4])],
+        )
+        assert bool(host.start().model("m").padding) is pads
+
+
+@pytest.mark.parametrize(
+    ("profiles", "shape", "runs"),
+    [
+        ([dims([1, 1, 4], [1, 4, 8])], (10, 3), [4, 4, 2]),
+        ([dims([2, 2, 4], [1, 4, 8])], (9, 3), [4, 4, 2]),  # one row runs twice
+        ([dims([1, 1, 4], 4), dims([1, 1, 2], 8)], (5, 6), [2, 2, 1]),  # padded too
+        ([dims([1, 1, 2], [1, 2, 4]), dims([1, 1, 8], 64)], (3, 4), [2, 1]),  # and not for rows
+    ],
+)
+@pytest.mark.parametrize("device", ON_ALL)
+def test_more_rows_than_any_profile_holds_are_split_and_joined(host, profiles, shape, runs):
+    host.add("m", DOUBLE, batching=PAD, profiles=profiles)
+    answer = host.start().infer("m", x=values(*shape))
+    np.testing.assert_array_equal(answer.outputs["y"], 2 * values(*shape), strict=True)
+    stats = host.model("m").stats
+    assert (sum(stats.runs.values()), stats.batch_rows.total) == (len(runs), sum(runs))
+    assert (answer.batch_rows, stats.request_times.count) == (runs[0], 1)
+
+
+@pytest.mark.parametrize(
+    ("graph", "config", "message"),
+    [
+        (DOUBLE, {"batching": {"enabled": False}}, "no optimization profile"),
+        (DOUBLE, {"max_batch_size": 4}, "batch-size must be <= 4"),
+        (
+            "g (float[N, L] x) => (float[N, L] y) <int64 axis = {0}> {y = CumSum(x, axis)}",
+            {},
+            "no optimization profile",
+        ),
+    ],
+)
+def test_no_split_without_proof_or_against_a_limit(host, graph, config, message):
+    host.add("m", graph, profiles=[dims([1, 1, 4], [1, 4, 8])], **config)
+    with pytest.raises(InvalidRequestError, match=message):
+        host.start().infer("m", x=values(5, 2))
+
+
+def test_a_piece_that_fails_fails_its_request_and_no_other(host):
+    graph = "g (int64[N] i) => (float[N] y) <float[3] table = {5, 6, 7}> {y = Gather(table, i)}"
+    host.add("m", graph, profiles=[{"dims": {"N": [1, 1, 2]}}])
+    sent = [[0, 1, 2, 99, 0], [2, 1, 0], [1]]
+    bad, split, small = host.start().at_once([("m", {"i": np.int64(each)}) for each in sent])
+    assert isinstance(bad, InvalidRequestError)
+    assert (split.outputs["y"].tolist(), small.outputs["y"].tolist()) == ([7, 6, 5], [6])
+    assert host.model("m").in_flight == 0
+
+
+def test_a_split_answer_keeps_to_the_response_limit_from_its_first_piece(host):
+    host.add("m", DOUBLE, profiles=[dims([1, 1, 4], 256)])
+    host.start(max_response_size="16KiB")
+    with pytest.raises(InvalidRequestError, match="response exceeds"):
+        host.infer("m", x=values(17, 256))
+    assert sum(host.model("m").stats.runs.values()) == 1
+
+
+def test_a_piece_without_its_rows_ends_splitting(host):
+    graph = """g (float[N] x) => (float[M] y) <float limit = {1000000}> {
+        keep = Less(x, limit) y = Compress(x, keep)}"""
+    host.add("m", graph, profiles=[{"dims": {"N": [1, 1, 3]}}])
+    x = np.float32([1, 2, 3, 1e9, 5])
+    with pytest.raises(TrtserveError, match="it had to be split"):
+        host.start().infer("m", x=x)
+    with pytest.raises(InvalidRequestError, match="no optimization profile"):
+        host.infer("m", x=x)
+
+
+def test_other_models_get_turns_between_pieces_and_leaving_ends_them(host):
+    for name in ("long", "short"):
+        host.add(name, DOUBLE, profiles=[dims([1, 1, 2], 1)])
+    host.start(lanes=1)
+    entry, rows = host.repository.find("long"), 10_000_000
+
+    async def send():
+        request = host.repository.infer(entry, {"x": np.ones((rows, 1), "f")})
+        await host.send("short", {"x": values(1, 1)})
+        entry.abandon(request)
+        await asyncio.to_thread(host.device.drain, request.model)
+        return request
+
+    request = asyncio.run(send())
+    assert 0 < request.pieces.done_rows < rows
+    assert not request.reply.done()
