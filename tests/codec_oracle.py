@@ -10,13 +10,14 @@ import sys
 import zlib
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest import mock
 
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from tritonclient.grpc import service_pb2
 
 from trtserve.errors import InvalidRequestError, UnsupportedRequestError
-from trtserve.protocol import compression, grpc_messages, grpc_wire, request
+from trtserve.protocol import compression, grpc_messages, grpc_wire, json_numbers, request
 from trtserve.protocol.steps import finish
 
 CODES = {"BOOL": "?", "FP16": "e", "BF16": "H", "FP32": "f", "FP64": "d", "BYTES": None}
@@ -110,7 +111,10 @@ def from_json(datatype, value):
 
 
 def check_http(body, header_length, step):
-    """Both decoders must give the body's meaning, or refuse it if it has none. Returns that."""
+    """Both decoders must give the body's meaning, or refuse it if it has none. Returns that.
+
+    Whether simdjson is installed must make no difference, even to a message.
+    """
     expected, may_refuse = None, False
     try:
         document, binary = _split(body, header_length)
@@ -121,7 +125,9 @@ def check_http(body, header_length, step):
         expected = None
     whole = _outcome(lambda: request.decode_request(body, header_length))
     with steps_of(step):
-        stepped = _outcome(lambda: finish(request.decode_in_steps(bytearray(body), header_length)))
+        stepped, message = _in_steps(body, header_length)
+        with mock.patch.object(json_numbers, "HAS_SIMDJSON", False):
+            assert _in_steps(body, header_length) == (stepped, message)
     for got in (whole, stepped):
         assert got == expected or (got is None and may_refuse), (whole, stepped, expected)
     return expected
@@ -236,6 +242,16 @@ def _outcome(decode):
         got.id,
         (got.all_binary, got.explain, got.timeout_us, got.priority),
     )
+
+
+def _in_steps(body, header_length):
+    """Its outcome, and the message if it is refused."""
+    try:
+        got = finish(request.decode_in_steps(bytearray(body), header_length))
+    except InvalidRequestError as error:
+        _check_refusal(error)
+        return None, str(error)
+    return _outcome(lambda: got), None
 
 
 def _check_refusal(error):

@@ -13,10 +13,12 @@ import numpy as np
 import orjson
 
 from trtserve.errors import InvalidRequestError
+from trtserve.protocol.json_numbers import Numbers
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, Steps, runs_of_strings
 from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array
 
 MAX_NESTING = 64
+_MOST_PIECES_IN_A_STEP = 4  # of those that come as Numbers
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 120
@@ -48,10 +50,10 @@ _JSON_TYPES: dict[str, set[type]] = {
 class Piece(NamedTuple):
     """Part of a list, made a list of its own by the brackets that it lacked."""
 
-    values: list[Any]
+    content: list[Any] | Numbers
     start_depth: int  # how many lists were open at its start
     end_depth: int
-    long_string: bytes | None  # its first element, of which `values` has only the beginning
+    long_string: bytes | None  # its first element, of which `content` has only the beginning
 
 
 def decode(data: object, datatype: str, count: int) -> Array:
@@ -64,15 +66,25 @@ def decode(data: object, datatype: str, count: int) -> Array:
 
 def fill(flat: Array, count: int, pieces: Iterator[Steps[Piece]], datatype: str) -> Steps[None]:
     """The same, from the pieces of a DataList. `flat` may be short only if they can't fill it."""
-    nesting, filled = _Nesting(), 0
+    nesting, filled, effort = _Nesting(), 0, 0
     for steps in pieces:
-        piece = yield from steps
-        values, types = nesting.flatten(piece.values, piece.start_depth, piece.end_depth)
-        if filled + len(values) <= len(flat):
-            flat[filled : filled + len(values)] = _checked(values, types, datatype, filled)
-            if piece.long_string is not None:
-                flat[filled] = piece.long_string
-        filled += len(values)
+        content, start_depth, end_depth, long_string = yield from steps
+        if isinstance(content, Numbers):
+            nesting.add(content.lengths, start_depth, end_depth)
+            if (end := filled + len(content.flat)) <= len(flat):
+                flat[filled:end] = content.flat
+            effort += max(sum(map(sum, content.lengths)), STEP_NUMBERS // _MOST_PIECES_IN_A_STEP)
+        else:
+            values, types = nesting.flatten(content, start_depth, end_depth)
+            if (end := filled + len(values)) <= len(flat):
+                flat[filled:end] = _checked(values, types, datatype, filled)
+                if long_string is not None:
+                    flat[filled] = long_string
+            effort = STEP_NUMBERS
+        filled = end
+        if effort >= STEP_NUMBERS:
+            effort = 0
+            yield
     if filled != count:
         raise _wrong_count(filled, count)
 
@@ -88,25 +100,29 @@ class _Nesting:
     def flatten(
         self, piece: list[Any], start_depth: int, end_depth: int
     ) -> tuple[list[Any], set[type]]:
-        lists = [piece]
-        for level in range(MAX_NESTING):
-            lengths = list(map(len, lists))
+        lists, lengths = [piece], []
+        for _ in range(MAX_NESTING):
+            lengths.append(list(map(len, lists)))
+            values = lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))
+            if list not in (types := set(map(type, values))):
+                self.add(lengths, start_depth, end_depth)
+                return values, types
+            if len(types) > 1:
+                raise _ragged()
+            lists = values
+        raise too_deep()
+
+    def add(self, lengths_by_level: list[list[int]], start_depth: int, end_depth: int) -> None:
+        if self._depth not in (None, len(lengths_by_level)):
+            raise _ragged()
+        self._depth = len(lengths_by_level)
+        for level, lengths in enumerate(map(list, lengths_by_level)):
             if level < start_depth:  # it goes on, and so may its first element
                 lengths[0] += self._open_lengths[level] - (level < start_depth - 1)
             if level < end_depth:
                 self._open_lengths[level] = lengths.pop()
             if lengths and set(lengths) != {self._widths.setdefault(level, lengths[0])}:
                 raise _ragged()
-            values = lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))
-            if list not in (types := set(map(type, values))):
-                if self._depth not in (None, level):
-                    raise _ragged()
-                self._depth = level
-                return values, types
-            if len(types) > 1:
-                raise _ragged()
-            lists = values
-        raise too_deep()
 
 
 def encode(array: Array, datatype: str) -> object:

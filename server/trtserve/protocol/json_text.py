@@ -16,8 +16,9 @@ import numpy as np
 import orjson
 
 from trtserve.errors import InvalidRequestError, TooLargeError
+from trtserve.protocol import json_numbers
 from trtserve.protocol.json_data import MAX_NESTING, Piece, show, too_deep
-from trtserve.protocol.steps import STEP_BYTES, Steps
+from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, Steps
 
 Text = bytes | bytearray
 
@@ -52,10 +53,11 @@ class DataList(NamedTuple):
     def size_bytes(self) -> int:
         return self.cuts[-1].position - self.start
 
-    def pieces(self) -> Iterator[Steps[Piece]]:
+    def pieces(self, datatype: str = "") -> Iterator[Steps[Piece]]:
+        """The caller ends a step after them. With a datatype, some may come as its Numbers."""
         start, depth = self.start, 0
         for end, end_depth in self.cuts:
-            yield _piece(self.text, start, end, depth, end_depth)
+            yield _piece(self.text, start, end, depth, end_depth, datatype)
             start, depth = end + 1, end_depth
 
 
@@ -104,12 +106,13 @@ def outline(text: Text, end: int) -> Steps[tuple[bytes, dict[str, DataList]]]:
 def _cuts(text: Text, start: int, end: int) -> Steps[list[Cut]]:
     """At each window's last comma, and at the list's end. A list with an object has none."""
     cuts: list[Cut] = []
-    depth = 0
+    depth = bracket_count = 0
     for number, (position, window) in enumerate(_windows(text, start, end)):
         comma, comma_depth, length = window.rfind(b","), depth, len(window)
-        if has_brackets := b"[" in window or b"]" in window:
+        if b"[" in window or b"]" in window:
             codes = np.frombuffer(window, np.uint8)
             places = np.flatnonzero((codes == ord("[")) | (codes == ord("]")))
+            bracket_count += len(places)
             depths = depth + np.cumsum(np.where(codes[places] == ord("["), 1, -1))
             if (closed := np.flatnonzero(depths == 0)).size:
                 depths, length = depths[: closed[0] + 1], int(places[closed[0]]) + 1
@@ -117,9 +120,10 @@ def _cuts(text: Text, start: int, end: int) -> Steps[list[Cut]]:
                 raise too_deep()
             depth = int(depths[-1])
             comma_depth = depth - window.count(b"[", comma + 1) + window.count(b"]", comma + 1)
-        if has_brackets or number % 8 == 0:
+        if bracket_count >= STEP_NUMBERS or number % 8 == 0:
+            bracket_count = 0
             yield
-        if b"{" in window[:length]:
+        if window.find(b"{", 0, length) >= 0:
             if position - start > MAX_OUTLINE_BYTES:  # or a list inside it could be scanned again
                 raise InvalidRequestError(f"data holds an object after byte {position}")
             return []
@@ -148,9 +152,10 @@ def _windows(text: Text, start: int, end: int) -> Iterator[tuple[int, Text]]:
         start, size_bytes = start + size_bytes + skipped_bytes, STEP_BYTES
 
 
-def _piece(text: Text, start: int, end: int, depth: int, end_depth: int) -> Steps[Piece]:
+def _piece(
+    text: Text, start: int, end: int, depth: int, end_depth: int, datatype: str
+) -> Steps[Piece]:
     """Only its first element can be longer than a window, since that would have had a cut."""
-    yield
     lead, long_string = b"", None
     if end - start > 2 * STEP_BYTES and (
         found := _UP_TO_STRING.match(text, start, min(start + MAX_PIECE_BYTES, end))
@@ -160,11 +165,12 @@ def _piece(text: Text, start: int, end: int, depth: int, end_depth: int) -> Step
         lead = found[0] + orjson.dumps(long_string[:40].decode(errors="ignore") + "...")[1:-1]
     if end - start > MAX_PIECE_BYTES:
         raise InvalidRequestError(f"data has no comma for too long, from byte {start}")
-    piece = (lead + text[start:end]).strip(b" \t\r\n")
+    piece = (lead + memoryview(text)[start:end]).strip(b" \t\r\n")
     if not piece or piece.startswith(b"]") or piece.endswith(b"["):  # brackets would hide it
         raise InvalidRequestError(f"data is not valid JSON: a stray comma near byte {end}")
-    values = parse(b"[" * depth + piece + b"]" * end_depth, "data")
-    return Piece(values, depth, end_depth, long_string)
+    piece = b"".join((b"[" * depth, piece, b"]" * end_depth))
+    content = json_numbers.read(piece, datatype) or parse(piece, "data")
+    return Piece(content, depth, end_depth, long_string)
 
 
 def _read_string(text: Text, start: int, end: int) -> Steps[tuple[bytes, int]]:

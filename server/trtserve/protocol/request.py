@@ -105,6 +105,7 @@ def decode_in_steps(body: Text, header_length: bytes | None) -> Steps[InferReque
     for unread in lists.values():  # they must be valid JSON all the same
         for piece in unread.pieces():
             yield from piece
+            yield
     return request
 
 
@@ -285,7 +286,7 @@ def _from_list(name: str, data: object, datatype: str, count: int, later: _Later
     if (found := later.lists.pop(data, None) if isinstance(data, str) else None) is None:
         return json_data.decode(data, datatype, count)
     flat = np.empty(count if count <= found.size_bytes // 2 else 0, DTYPES[datatype])
-    later.fills.append((name, json_data.fill(flat, count, found.pieces(), datatype)))
+    later.fills.append((name, json_data.fill(flat, count, found.pieces(datatype), datatype)))
     return flat
 
 
