@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
 def locked(path: Path, awaited: str) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # a start that builds nothing takes no lock
+
     lock = FileLock(path)
     try:
         lock.acquire(blocking=False)

@@ -5,15 +5,17 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
 
-from trtserve.config.document import Document, KeyPath
+from trtserve.config.document import KeyPath
 from trtserve.config.fields import Settings, suggest
 from trtserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from trtserve.config.yaml_document import Document
 
 S = TypeVar("S", bound=Settings)
 Override = Callable[[dict[str, Any]], dict[KeyPath, str]]
@@ -39,12 +41,12 @@ def read_settings(path: Path | None, schema: type[S], override: Override = lambd
         origins = override(data)
         return validate(data, schema, lambda keys: origins.get(keys) or dotted(keys))
 
-    document = Document(path)
+    document = _document(path)
     settings, faults = _read(path, document, schema, override)
     if settings is not None and not document.repeats:
         return settings
     if document.repeats and path.is_file():
-        faults += _read(path, Document(path, prefer_last=True), schema, override)[1]
+        faults += _read(path, _document(path, prefer_last=True), schema, override)[1]
     for keys, line, first_line in document.repeats:
         faults.append((line, f"{_place(path, line, keys)}: {_repeated(keys, first_line)}"))
     in_order = sorted(dict.fromkeys(faults), key=lambda fault: fault[0])
@@ -53,14 +55,14 @@ def read_settings(path: Path | None, schema: type[S], override: Override = lambd
 
 def read_document(path: Path) -> dict[Any, Any]:
     """Unchecked: a repeated key has its first value."""
-    return Document(path).data
+    return _document(path).data
 
 
 def locate(path: Path, keys: KeyPath) -> str | None:
     """`FILE:LINE: dotted.key`, for a fault found later. None if the file lacks the first key."""
     try:
         # A pipe can't be read a second time.
-        line = Document(path).line(keys) if path.is_file() else None
+        line = _document(path).line(keys) if path.is_file() else None
     except (ConfigError, OSError):
         return None
     return _place(path, line, keys) if line else None
@@ -95,6 +97,8 @@ def dotted(keys: KeyPath) -> str:
 
 def to_yaml(settings: object) -> str:
     """Innermost lists and maps go on one line, as people write them."""
+    from ruamel.yaml import YAML
+
     yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = None, 100
     yaml.dump(settings, text)
@@ -109,8 +113,15 @@ def validate(data: object, schema: type[S], place: Callable[[KeyPath], str]) -> 
         raise ConfigError("\n".join(dict.fromkeys(faults))) from None
 
 
+def _document(path: Path, *, prefer_last: bool = False) -> "Document":
+    """The import is late, since a model that has no config needs no YAML."""
+    from trtserve.config.yaml_document import Document
+
+    return Document(path, prefer_last=prefer_last)
+
+
 def _read(
-    path: Path, document: Document, schema: type[S], override: Override
+    path: Path, document: "Document", schema: type[S], override: Override
 ) -> tuple[S | None, list[tuple[int, str]]]:
     """The settings, or their faults by line. A flag's faults come first, as line 0."""
     data = dict(document.data)

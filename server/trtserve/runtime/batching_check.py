@@ -258,7 +258,8 @@ def _difference(expected: Tensors, got: Tensors, least_tolerance: float | None) 
             tolerance = 0 if least_tolerance is None else max(own, least_tolerance)
             one, other = one.astype(np.float64), other.astype(np.float64)
             sizes = np.abs(one[np.isfinite(one) & (one != 0)])
-            typical = float(np.median(sizes)) if sizes.size else 0
+            middle = [(sizes.size - 1) // 2, sizes.size // 2]  # np.median would import numpy.ma
+            typical = float(np.partition(sizes, middle)[middle].mean()) if sizes.size else 0
             if not np.allclose(other, one, tolerance, tolerance * typical, equal_nan=True):
                 return name
         elif not np.array_equal(one, other):

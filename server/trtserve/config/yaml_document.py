@@ -1,0 +1,159 @@
+"""A YAML (and so JSON) file as plain data, with the line of each key."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from trtserve.config.document import IGNORED_KEYS, KeyPath, read_text
+from trtserve.errors import ConfigError
+
+_MAX_CHARACTERS_FROM_ALIASES = 2_000_000
+_TAG = "tag:yaml.org,2002:"
+_TEXT_TAGS = {_TAG + name for name in ("str", "timestamp", "value", "merge")}
+
+
+class Repeat(NamedTuple):
+    keys: KeyPath
+    line: int
+    first_line: int
+
+
+class _Entry(NamedTuple):
+    line: int
+    value: Node
+
+
+class _Yaml(YAML):
+    def official_plug_ins(self) -> list[str]:
+        """It would search the disk for them, once for every file that is read."""
+        return []
+
+
+class Document:
+    """It works on the library's nodes, whose own loader would stop at the first repeated key."""
+
+    def __init__(self, path: Path, *, prefer_last: bool = False) -> None:
+        """`prefer_last` says which value of a repeated key is taken."""
+        self.repeats: list[Repeat] = []
+        self._path, self._prefer_last = path, prefer_last
+        self._yaml = _Yaml(typ="safe", pure=True)
+        self._maps: dict[Node, dict[str, _Entry]] = {}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._root = self._compose(_as_yaml(read_text(path), path))
+                data = self._plain(self._root, ())
+        except MarkedYAMLError as error:
+            raise ConfigError(f"{path}{_describe(error)}") from None
+        except (YAMLError, ValueError) as error:
+            raise ConfigError(f"{path}: is not valid YAML: {error}") from None
+        except RecursionError:
+            raise ConfigError(f"{path}: is nested too deeply") from None
+        self.data: dict[str, Any] = {
+            key: value for key, value in data.items() if not re.match(IGNORED_KEYS, key)
+        }
+
+    def line(self, keys: KeyPath) -> int | None:
+        """Of the last of these keys that the file gives. Through an alias, it is the anchor's."""
+        line, node = None, self._root
+        for key in keys:
+            if entry := self._maps.get(node, {}).get(str(key)):
+                line, node = entry
+            elif isinstance(node, SequenceNode) and key in range(len(node.value)):
+                node = node.value[key]
+                line = _line(node)
+            else:
+                break
+        return line
+
+    def _compose(self, text: str) -> Node:
+        roots: list[Node] = [
+            root for root in self._yaml.compose_all(text) if root.tag != _TAG + "null"
+        ]
+        if not roots:
+            return MappingNode(_TAG + "map", [])
+        if len(roots) > 1:
+            raise self._fault(roots[1], "is a second document. Remove the `---` above it")
+        if not isinstance(roots[0], MappingNode):
+            raise self._fault(roots[0], "expected lines of `key: value`")
+        self._measure(roots[0], {}, len(text) * 2 + _MAX_CHARACTERS_FROM_ALIASES)
+        return roots[0]
+
+    def _measure(self, node: Node, sizes: dict[Node, int | None], limit: int) -> int:
+        """About how long it is with its aliases written out, without writing them out."""
+        if isinstance(node, ScalarNode):
+            return len(node.value) + 1
+        if node not in sizes:
+            sizes[node] = None
+            pairs = node.value if isinstance(node, MappingNode) else [node.value]
+            sizes[node] = 1 + sum(self._measure(one, sizes, limit) for two in pairs for one in two)
+        if (size := sizes[node]) is None:
+            raise self._fault(node, f"&{node.anchor} holds an alias of itself. Remove that alias")
+        if size > limit:
+            raise self._fault(node, "its aliases expand to millions of characters. Use fewer")
+        return size
+
+    def _plain(self, node: Node, keys: KeyPath) -> Any:
+        if isinstance(node, MappingNode):
+            entries = self._entries(node, keys).items()
+            return {key: self._plain(entry.value, (*keys, key)) for key, entry in entries}
+        if isinstance(node, SequenceNode):
+            return [self._plain(item, (*keys, index)) for index, item in enumerate(node.value)]
+        if node.tag in _TEXT_TAGS:
+            return node.value
+        try:
+            return self._yaml.constructor.construct_object(node)
+        except (ValueError, LookupError):
+            raise self._fault(node, f"isn't a valid {str(node.tag).removeprefix(_TAG)}") from None
+
+    def _entries(self, node: Node, keys: KeyPath) -> dict[str, _Entry]:
+        """Its own keys beat merged ones, and an earlier merge beats a later."""
+        if node in self._maps:
+            return self._maps[node]
+        own: dict[str, _Entry] = {}
+        merged: dict[str, _Entry] = {}
+        first_lines: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, ScalarNode):
+                raise self._fault(key, "expected a name as the key. Quote it, if it is one")
+            if is_repeat := key.value in first_lines:
+                self.repeats.append(Repeat((*keys, key.value), _line(key), first_lines[key.value]))
+            first_lines.setdefault(key.value, _line(key))
+            if key.tag == _TAG + "merge":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    if not isinstance(source, MappingNode):
+                        raise self._fault(key, "`<<` takes aliases of keys and values: `<<: *name`")
+                    merged = self._entries(source, keys) | merged
+            elif self._prefer_last or not is_repeat:
+                own[key.value] = _Entry(_line(key), value)
+        self._maps[node] = merged | own
+        return self._maps[node]
+
+    def _fault(self, node: Node, problem: str) -> ConfigError:
+        return ConfigError(f"{self._path}:{_line(node)}: {problem}")
+
+
+def _line(node: Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def _describe(error: MarkedYAMLError) -> str:
+    line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+    problem = str(error.problem).replace("character '\\t'", "a tab (use spaces)")
+    # An unclosed quote or bracket is noticed only lines later.
+    if error.context_mark and error.context_mark.line != error.problem_mark.line:
+        problem += f", {error.context} from line {error.context_mark.line + 1}"
+    return f"{line}: is not valid YAML: {problem}"
+
+
+def _as_yaml(text: str, path: Path) -> str:
+    # Text pasted from a web page has no-break spaces, which YAML would take for letters.
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    if path.suffix.lower() == ".json":  # editors allow comment lines in their own settings
+        text = re.sub(r"(?m)^[ \t]*//", "#", text)
+    # YAML forbids a tab only as indentation. The library refuses it nearly everywhere.
+    return re.sub(r"(?m)(^[ \t]++(?=[^#\r\n]))|\t", lambda found: found[1] or " ", text)
