@@ -1,18 +1,23 @@
 """The bodies that describe the server, a model, and the backends."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 
 from trtserve import __version__
 from trtserve.api import schemas
+from trtserve.backends.contract import Recipe
 from trtserve.backends.support import Status
-from trtserve.profiles import Strategy
+from trtserve.profiles import AxisRange, Profile, Strategy
+from trtserve.repository.compiling import _inspect
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.repository import Repository
+from trtserve.repository.sources import ModelSource
 from trtserve.runtime import materializers
 from trtserve.runtime.batching_check import Batching
+from trtserve.runtime.settling import as_served
 from trtserve.scheduling.device import Device
 from trtserve.tensors import DTYPES
-from trtserve.views import TensorView
+from trtserve.views import TensorView, View
 
 _UNCHECKED = Batching(False, "it is checked when the model first loads")
 _EXTENSIONS = [
@@ -34,8 +39,12 @@ async def describe_model(
     repository: Repository, name: str, version: str | None
 ) -> schemas.ModelMetadata:
     entry, source = repository.find_available(name, version)
-    view, model = await repository.view(entry, source), entry.loaded(source.version)
-    prepared = entry.any_prepared(source.version)
+    recipe = None
+    if not entry.any_prepared(source.version):
+        recipe = await asyncio.to_thread(_read_recipe, repository, source)
+    view = recipe.view if recipe else await repository.view(entry, source)
+    model, prepared = entry.loaded(source.version), entry.any_prepared(source.version)
+    recipe = recipe or (prepared.compiled.recipe if prepared else None)
     batching = prepared.measured.batching if prepared and prepared.measured else _UNCHECKED
     requested = source.config.precision or repository.config.device.precision_mode
     if prepared:  # it may be the one for GPUs
@@ -49,6 +58,7 @@ async def describe_model(
         outputs=_tensors(view.outputs.values()),
         batching=schemas.BatchingMetadata(**vars(model.batching if model else batching)),
         precision=_precision(requested, prepared),
+        profiles=[_profile(each, view) for each in recipe.profiles] if recipe else None,
     )
 
 
@@ -75,6 +85,13 @@ def describe_backends(devices: Sequence[Device]) -> schemas.Capabilities:
     )
 
 
+def _read_recipe(repository: Repository, source: ModelSource) -> Recipe | None:
+    """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
+    file = _inspect(source, repository.backend_for(source))
+    with source.locating_faults():
+        return None if file.is_prebuilt else as_served(file, source.config, repository.config)
+
+
 def _precision(requested: str, prepared: Prepared | None) -> schemas.PrecisionMetadata:
     check = prepared.check if prepared else None
     return schemas.PrecisionMetadata(
@@ -83,6 +100,41 @@ def _precision(requested: str, prepared: Prepared | None) -> schemas.PrecisionMe
         error=check.deviation.error if check and check.deviation else None,
         checked_on=check.inputs if check and check.deviation else None,
     )
+
+
+def _profile(profile: Profile, view: View) -> schemas.ProfileMetadata:
+    inputs = {name: _ranges(tensor, profile.ranges[name]) for name, tensor in view.inputs.items()}
+    return schemas.ProfileMetadata(name=profile.name, strategy=profile.strategy, inputs=inputs)
+
+
+def _ranges(tensor: TensorView, own: Sequence[AxisRange | None] | None) -> schemas.InputRanges:
+    spec = tensor.spec
+    if spec.axes is not None and not spec.is_shape:
+        own = _as_sent(tensor, own)
+    points = {
+        point: [getattr(bounds, point) if bounds else -1 for bounds in own]
+        for point in AxisRange._fields
+        if own is not None
+    }
+    names = None if spec.axes is None else [axis.name or "" for axis in spec.axes]
+    return schemas.InputRanges(axes=names, holds_shape=spec.is_shape, **points)
+
+
+def _as_sent(tensor: TensorView, own: Sequence[AxisRange | None] | None) -> list[AxisRange | None]:
+    """A config may reshape an input, or fix an axis that the model leaves dynamic."""
+    sent = tensor.spec.wire_shape
+    if tensor.model_shape is None:
+        pairs = zip(sent, own or [None] * len(sent), strict=True)
+        return [_narrowed(bounds, size) for size, bounds in pairs]
+    pairs = zip(tensor.model_shape, own or (), strict=False)
+    dynamic = (bounds for size, bounds in pairs if size == -1)
+    return [next(dynamic, None) if size == -1 else AxisRange(size, size, size) for size in sent]
+
+
+def _narrowed(bounds: AxisRange | None, size: int) -> AxisRange | None:
+    if size == -1 or (bounds and not bounds.min <= size <= bounds.max):
+        return bounds
+    return AxisRange(size, size, size)
 
 
 def _tensors(tensors: Iterable[TensorView]) -> list[schemas.TensorMetadata]:

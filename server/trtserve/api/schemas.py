@@ -53,6 +53,22 @@ class PrecisionMetadata(BaseModel):
     checked_on: str | None = None
 
 
+class InputRanges(BaseModel):
+    """As clients send it. -1 is an open-ended axis, and an input of any rank has no ranges."""
+
+    axes: list[str] | None = Field(None, description="Their names, each empty if it has none.")
+    min: list[int] | None = None
+    opt: list[int] | None = None
+    max: list[int] | None = None
+    holds_shape: bool = Field(description="The ranges bound its values, which are a shape.")
+
+
+class ProfileMetadata(BaseModel):
+    name: str
+    strategy: Strategy
+    inputs: dict[str, InputRanges]
+
+
 class ModelMetadata(BaseModel):
     name: str
     versions: list[str]
@@ -62,6 +78,7 @@ class ModelMetadata(BaseModel):
     outputs: list[TensorMetadata]
     batching: BatchingMetadata
     precision: PrecisionMetadata
+    profiles: list[ProfileMetadata] | None = None
 
 
 class OptionSupport(BaseModel):

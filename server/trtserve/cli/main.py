@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from trtserve import __version__
 from trtserve.cli import triton
+from trtserve.cli.client import flags as client_flags
 from trtserve.cli.logs import configure_logging
+from trtserve.cli.settings import BESIDE_TRITON, SETTINGS, add_settings
 from trtserve.errors import ConfigError, TrtserveError
 
 if TYPE_CHECKING:
@@ -49,83 +51,14 @@ It takes the settings of `serve`, and loads each model in turn on the device to 
 example:
   trtserve plan engines --memory-budget 512MiB --streams 2
 """
-# Each flag's placeholder and help. Values stay text here: config/server.py checks them.
-_SETTINGS = {
-    "host": ("ADDRESS", "where to listen (default: 127.0.0.1)"),
-    "port": ("N", "the HTTP port; 0 picks a free one (default: 8000)"),
-    "grpc_port": ("N", "serve gRPC too, on this port"),
-    "metrics_port": ("N", "serve /metrics on this port too"),
-    "device": ("DEVICE", "cpu, cuda:N, or auto: a GPU if one is usable (default: auto)"),
-    "backend": (
-        "NAME",
-        "onnxruntime, tensorrt, tensorrt-rtx or tensorrt-lean (default: by device)",
-    ),
-    "preset": (
-        "NAME",
-        "default, high_performance, memory_optimized or debug: defaults for the other settings",
-    ),
-    "strategy": (
-        "NAME",
-        "static, on_profile_change or user_managed: how contexts get their memory, for profiles "
-        "and models that name none (default: user_managed)",
-    ),
-    "memory_budget": (
-        "SIZE",
-        "the most to hold on the device, such as 2GiB, 2GB or 80%% (default: 90%% of what is free)",
-    ),
-    "streams": (
-        "N",
-        "lanes: how many batches run at once (default: 4; on a CPU at most its cores)",
-    ),
-    "load": (
-        "MODE",
-        "all: at start-up; on-demand: at the first request, evicting as needed; explicit: at the "
-        "load call (default: all)",
-    ),
-    "exit_on_error": ("BOOL", "false: if a model fails at start-up, the rest serve"),
-    "idle_timeout": ("TIME", "with on-demand, unload a model unused for this long, such as 10min"),
-    "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
-    "api_keys": ("FILE", "lines of `infer KEY` or `admin KEY`; all but health then needs one"),
-    "allow_remote_admin": ("", "with no keys, take load and unload on any address"),
-    "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
-    "tls_key": ("FILE", "its private key"),
-    "read_timeout": ("TIME", "the time that a caller has to send a request (default: 60s)"),
-    "watchdog": ("TIME", "a longer run ends the server, as a failed device (default: 5min)"),
-    "grace_period": ("TIME", "for accepted requests to finish, after SIGTERM (default: 30s)"),
-    "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
-    "triton_metrics": ("", "export Triton's nv_* metrics too"),
-    "log_format": ("FORMAT", "plain or json (default: plain)"),
-    "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
-}
-_SWITCHES = ("triton_metrics", "allow_remote_admin")
-# Those that `trtserve triton` takes too: Triton has no flag for them.
-_BESIDE_TRITON = [
-    "device",
-    "backend",
-    "preset",
-    "strategy",
-    "memory_budget",
-    "streams",
-    "load",
-    "idle_timeout",
-    "max_request_size",
-    "cache_dir",
-    "log_level",
-    "api_keys",
-    "allow_remote_admin",
-    "tls_cert",
-    "tls_key",
-    "read_timeout",
-    "watchdog",
-]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     # Until a command handles Ctrl-C itself, it just ends the process: KeyboardInterrupt would come
     # out of an import as a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    arguments = _parser().parse_args(argv)
-    flags = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
+    arguments = _parse(argv)
+    flags = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
     configure_logging("plain", "warning")
     try:
         status: int = arguments.run(arguments, flags)
@@ -160,7 +93,7 @@ def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.serve import serve
 
     arguments.sources, settings, defaults, closed_ports, ignored = triton.translate(arguments)
-    given = dict.fromkeys(_SETTINGS) | flags | {k: v for k, v in settings.items() if v is not None}
+    given = dict.fromkeys(SETTINGS) | flags | {k: v for k, v in settings.items() if v is not None}
     with _settings("triton", arguments, given, defaults) as (catalog, config):
         if ignored:
             logger.info("these flags have no effect here: %s", ", ".join(ignored))
@@ -218,6 +151,19 @@ def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     return 0
 
 
+def _infer(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.client.infer import infer
+
+    infer(arguments, os.environ.get("TRTSERVE_API_KEY"))
+    return 0
+
+
+def _bench(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.client.bench import bench
+
+    return 0 if bench(arguments, os.environ.get("TRTSERVE_API_KEY")) else _INTERRUPTED_STATUS
+
+
 def _doctor(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.doctor import doctor
     from trtserve.config.flags import load_server_config
@@ -229,6 +175,17 @@ def _check(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.check import check
 
     return 0 if check(arguments.path, flags, os.environ, arguments.json) else 1
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Older versions of argparse leave over an INPUT=@FILE that follows a flag."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if "files" in arguments and not any(each.startswith("-") for each in rest):
+        arguments.files += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -262,7 +219,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         command.add_argument("sources", nargs="*", metavar="SOURCE", help="the models; see below")
         command.add_argument("--config", metavar="FILE", help="a server config, in YAML")
-        _add_settings(command, list(_SETTINGS))
+        add_settings(command, list(SETTINGS))
 
     stand_in = add_command(
         "triton", "Serve, with tritonserver's flags and defaults.", triton.EPILOG
@@ -270,7 +227,7 @@ def _parser() -> argparse.ArgumentParser:
     stand_in.set_defaults(run=_triton)
     triton.add_flags(stand_in)
     stand_in.add_argument("--config", metavar="FILE", help="a server config, in YAML")
-    _add_settings(stand_in, _BESIDE_TRITON)
+    add_settings(stand_in, BESIDE_TRITON)
 
     check = add_command(
         "check", "Validate models or a config, and print them as understood.", _SOURCES
@@ -280,13 +237,13 @@ def _parser() -> argparse.ArgumentParser:
         "path", metavar="PATH", help="a SOURCE, a server config, a model config or a config.pbtxt"
     )
     check.add_argument("--json", action="store_true", help="print only JSON")
-    _add_settings(check, ["device", "backend", "preset", "cache_dir"])
+    add_settings(check, ["device", "backend", "preset", "cache_dir"])
 
     doctor = add_command(
         "doctor", "Say what is installed, and test each strategy on this machine's device.", ""
     )
     doctor.set_defaults(run=_doctor)
-    _add_settings(doctor, ["device", "backend"])
+    add_settings(doctor, ["device", "backend"])
 
     status = add_command(
         "status",
@@ -294,15 +251,15 @@ def _parser() -> argparse.ArgumentParser:
         "If it needs a key, put that in TRTSERVE_API_KEY.",
     )
     status.set_defaults(run=_status)
-    status.add_argument("--url", default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    client_flags.add_url(status)
+
+    infer = add_command("infer", "Send one request to a running server.", client_flags.INFER_EPILOG)
+    infer.set_defaults(run=_infer)
+    client_flags.add_infer_flags(infer)
+
+    bench = add_command(
+        "bench", "Measure a running server's throughput and latency.", client_flags.BENCH_EPILOG
+    )
+    bench.set_defaults(run=_bench)
+    client_flags.add_bench_flags(bench)
     return parser
-
-
-def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
-    for name in names:
-        placeholder, text = _SETTINGS[name]
-        flag = f"--{name.replace('_', '-')}"
-        if name in _SWITCHES:
-            parser.add_argument(flag, action="store_const", const="true", help=text)
-        else:
-            parser.add_argument(flag, metavar=placeholder, help=text)

@@ -1,59 +1,22 @@
 """`trtserve status`: who holds a running server's memory."""
 
-import http.client
-import json
 import time
-import urllib.request
-from typing import Any
-from urllib.parse import urlsplit
 
+from trtserve.cli.endpoint import Endpoint, Json
 from trtserve.cli.tables import bar, table
-from trtserve.errors import ConfigError, TrtserveError
+from trtserve.errors import TrtserveError
 from trtserve.units import format_size
 
-_TIMEOUT_S = 10
 _KINDS = ("weights", "context", "activation", "io")
-
-Json = dict[str, Any]
 
 
 def status(url: str, key: str | None) -> None:
-    report = _fetch(url, key)
+    report = Endpoint(url, key).read("/v2/memory")
     try:
         blocks = [_describe(device, report["models"]) for device in report["devices"]]
     except (KeyError, TypeError):
         raise TrtserveError(f"{url} doesn't answer as a trtserve server does") from None
     print("\n\n".join(blocks))
-
-
-def _fetch(url: str, key: str | None) -> Json:
-    full = (url if "://" in url else f"http://{url}").rstrip("/")
-    try:
-        parts = urlsplit(full)
-    except ValueError:
-        parts = urlsplit("")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ConfigError(f"--url: got {url!r}, expected one such as http://127.0.0.1:8000")
-    is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
-    if key and not (key.strip().isascii() and key.strip().isprintable()):
-        raise ConfigError("TRTSERVE_API_KEY: expected a key in ASCII, on one line")
-    try:
-        request = urllib.request.Request(f"{full}/v2/memory")
-        if key:
-            request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
-        with opener.open(request, timeout=_TIMEOUT_S) as response:
-            report: Json = json.load(response)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        if getattr(error, "code", None) == 401:
-            raise TrtserveError(
-                f"{full} needs a key. Put one of its own in TRTSERVE_API_KEY"
-            ) from None
-        raise TrtserveError(
-            f"can't read {full}/v2/memory: {getattr(error, 'reason', error)}. Is trtserve running "
-            "there? Name another address with --url"
-        ) from None
-    return report
 
 
 def _describe(device: Json, all_models: list[Json]) -> str:

@@ -1,0 +1,180 @@
+"""The tensors to send: from a samples file, from .npy files, or made up."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trtserve.backends.contract import ModelFile, Recipe
+from trtserve.cli.client.remote import RemoteModel
+from trtserve.cli.client.shapes import complete
+from trtserve.config.model import ModelConfig
+from trtserve.errors import ConfigError
+from trtserve.profiles import AxisRange, Profile, Strategy
+from trtserve.runtime import made_up
+from trtserve.runtime.batching_check import missing_batch_axis
+from trtserve.runtime.samples import read_samples
+from trtserve.tensors import (
+    DTYPES,
+    FLOAT_DATATYPES,
+    MAX_ELEMENTS,
+    MAX_RANK,
+    Array,
+    Shape,
+    TensorSpec,
+)
+from trtserve.views import TensorView, View
+
+_MAX_MADE_UP_ELEMENTS = 1 << 28
+_INDEX_WORDS = {"id", "ids", "idx", "index", "indexes", "indices", "label", "labels", "type"}
+
+
+class Inputs(NamedTuple):
+    requests: list[dict[str, Array]]
+    made_up: list[str]  # the names of those that no file gave
+
+    @property
+    def advice(self) -> str:
+        """To follow a refusal."""
+        if not self.made_up:
+            return ""
+        return (
+            f"\nMade up: {self.describe_made_up()}. If the model can't take that, give --shape "
+            "INPUT=1x128, INPUT=@FILE.npy or --samples FILE"
+        )
+
+    def describe_made_up(self) -> str:
+        return ", ".join(f"{name} {list(self.requests[0][name].shape)}" for name in self.made_up)
+
+
+class Sources(NamedTuple):
+    """What the command line says of the inputs."""
+
+    samples: Path | None
+    files: Mapping[str, Path]
+    shapes: Mapping[str, Shape]
+
+    def read(self, model: RemoteModel) -> Inputs:
+        if self.samples:
+            return Inputs(_from_samples(model, self.samples), [])
+        arrays = {name: _from_npy(model.input(name), path) for name, path in self.files.items()}
+        given = {name: model.input(name).sizes_of(array) for name, array in arrays.items()}
+        given |= {name: _checked(model.input(name), x) for name, x in self.shapes.items()}
+        shapes = complete(model.signature, model.profiles, given)
+        missing = [name for name in shapes if name not in arrays]
+        arrays |= {name: _make_up(model.input(name), shapes[name]) for name in missing}
+        return Inputs([arrays], missing)
+
+
+def parse_sources(
+    samples: Path | None, files: Sequence[str], shapes: Sequence[tuple[str, Shape]]
+) -> Sources:
+    if samples and (files or shapes):
+        raise ConfigError("--samples gives every input, so it can't go with --shape or INPUT=@FILE")
+    paths = []
+    for text in files:
+        name, _, path = text.partition("=@")
+        if not (name and path):
+            raise ConfigError(f"got {text!r}, expected an input as INPUT=@FILE.npy")
+        paths.append((name, Path(path).expanduser() if path.startswith("~/") else Path(path)))
+    names = [name for name, _ in (*paths, *shapes)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"input '{repeated[0]}' is given twice")
+    for each in filter(None, (samples, *(path for _, path in paths))):
+        if not each.exists() or each.is_dir():
+            raise ConfigError(f"{each}: there is no such file")
+    return Sources(samples, dict(paths), dict(shapes))
+
+
+def _from_samples(model: RemoteModel, path: Path) -> list[dict[str, Array]]:
+    """Whether a profile takes a sample is for the server to say."""
+    signature = model.signature
+    ranges: dict[str, tuple[AxisRange | None, ...] | None] = {
+        x.name: None for x in signature.inputs
+    }
+    if not missing_batch_axis(signature):  # an .npz is split into as few rows as the model takes
+        for spec in signature.required_inputs:
+            rows = min(each.row_range([spec.name], 1).start for each in model.profiles)
+            others = (None,) * (len(spec.wire_shape) - 1)
+            ranges[spec.name] = (AxisRange(rows, rows, MAX_ELEMENTS), *others)
+    tensors = {spec.name: TensorView(spec) for spec in signature.inputs}
+    recipe = Recipe(
+        ModelFile(path, signature, (), {}),
+        ModelConfig().model_copy(update={"samples": path}),
+        (Profile("any", Strategy.USER_MANAGED, ranges),),
+        View(tensors, {}, 0, limits_rows=False, changes_outputs=False),
+    )
+    return [sample.inputs for sample in read_samples(recipe, warns=True)]
+
+
+def _from_npy(spec: TensorSpec, path: Path) -> Array:
+    try:
+        with path.open("rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise ConfigError(f"{path} can't be read: {error.strerror or error}") from None
+    except (ValueError, EOFError, MemoryError) as error:
+        raise ConfigError(
+            f"{path}: is not an .npy of numbers or text: {str(error).partition(' when ')[0]}. Save "
+            "it with numpy.save(FILE, array)"
+        ) from None
+    if not spec.admits(array.shape):
+        raise ConfigError(
+            f"{path}: has the shape {list(array.shape)}, and input '{spec.name}' takes "
+            f"{spec.wire_shape}"
+        )
+    if (cast := _cast(array, spec.datatype)) is None:
+        raise ConfigError(
+            f"{path}: holds {array.dtype} values that input '{spec.name}', of {spec.datatype}, "
+            "can't take without loss. Convert them, and save it again"
+        )
+    return cast
+
+
+def _cast(array: Array, datatype: str) -> Array | None:
+    """Floats may be rounded to other floats. No other value may change."""
+    kind, dtype = array.dtype.kind, DTYPES[datatype]
+    if datatype == "BYTES":
+        if kind == "U":
+            array = np.asarray(np.char.encode(array, "utf-8", "surrogatepass"))
+        return array.astype(object) if kind in "SU" else None
+    if datatype == "BF16" and array.dtype == np.dtype("V2"):  # as NumPy saves bfloat16
+        return array.view(dtype)
+    if kind not in "biuf":
+        return None
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if kind == "f" and datatype in FLOAT_DATATYPES:
+            return cast if np.array_equal(np.isfinite(cast), np.isfinite(array)) else None
+        is_same = np.array_equal(cast.astype(array.dtype), array)
+        return cast if is_same and np.array_equal(cast < 0, array < 0) else None
+
+
+def _checked(spec: TensorSpec, sizes: Shape) -> Shape:
+    lead = f"--shape: got {list(sizes)}, and input '{spec.name}'"
+    if not spec.is_shape:
+        if not spec.admits(sizes) or len(sizes) > MAX_RANK:
+            raise ConfigError(f"{lead} takes {spec.wire_shape}")
+    elif len(sizes) != (count := math.prod(spec.wire_shape)):
+        raise ConfigError(f"{lead} holds a shape of {count} values")
+    elif max(sizes, default=0) > np.iinfo(DTYPES[spec.datatype]).max:
+        raise ConfigError(f"{lead} holds only {spec.datatype}")
+    return sizes
+
+
+def _make_up(spec: TensorSpec, sizes: Shape) -> Array:
+    """0 is the one index that every table has. Ones suit masks, lengths and divisors."""
+    if not spec.is_shape and math.prod(size or 1 for size in sizes) > _MAX_MADE_UP_ELEMENTS:
+        raise ConfigError(
+            f"input '{spec.name}' would have the shape {list(sizes)}, which is too large to make "
+            "up. Give a smaller one with --shape"
+        )
+    words = {word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", spec.name)}
+    is_mask = any("mask" in word for word in words)
+    is_index = bool(words & _INDEX_WORDS) and not is_mask
+    if spec.datatype in FLOAT_DATATYPES and not (is_mask or is_index):
+        return np.asarray(made_up.distinct(spec, sizes or (1,), (0, 1), 1)[0]).reshape(sizes)
+    return np.array(made_up.filled(spec, sizes, 0 if is_index else 1), order="C")

@@ -1,0 +1,129 @@
+"""A model on a running server, as far as its metadata and its other routes tell."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from trtserve.cli.endpoint import Endpoint, Json
+from trtserve.config.fields import suggest
+from trtserve.errors import ConfigError, TrtserveError
+from trtserve.profiles import AxisRange, Profile, Strategy
+from trtserve.tensors import DTYPES, Axis, Signature, TensorSpec
+
+# The first call for a model that loads on demand may wait for a download and a build.
+LOAD_TIMEOUT_S = 3600
+_ODD_DOCUMENT = (KeyError, TypeError, ValueError, AttributeError)
+
+
+@dataclass(frozen=True)
+class RemoteModel:
+    endpoint: Endpoint
+    name: str
+    version: str | None
+    path: str
+    signature: Signature  # its inputs, as clients send them
+    profiles: tuple[Profile, ...]  # at least one
+    takes_binary: bool
+
+    def input(self, name: str) -> TensorSpec:
+        specs = {spec.name: spec for spec in self.signature.inputs}
+        if name not in specs:
+            raise ConfigError(f"the model has no input '{name}'. {suggest(name, [*specs])}")
+        return specs[name]
+
+    def rows_and_runs(self) -> tuple[int, int] | None:
+        """Since the server started, from Triton's statistics extension."""
+        with suppress(*_ODD_DOCUMENT):
+            versions = self.endpoint.read_if_there(f"{self.path}/stats")["model_stats"]
+            return (
+                sum(int(each["inference_count"]) for each in versions),
+                sum(int(each["execution_count"]) for each in versions),
+            )
+        return None
+
+    def peak_memory(self) -> list[Json]:
+        """For each device that holds it. Only trtserve tells."""
+        with suppress(*_ODD_DOCUMENT):
+            report = self.endpoint.read_if_there("/v2/memory")
+            peaks = {each["device"]: each["peak_committed_bytes"] for each in report["devices"]}
+            copies = [each for each in report["models"] if each["model"] == self.name]
+            version = self.version or max((each["version"] for each in copies), key=int)
+            return [
+                {
+                    "device": each["device"],
+                    "model_peak_bytes": each["peak_committed_bytes"],
+                    "device_peak_bytes": peaks[each["device"]],
+                }
+                for each in copies
+                if each["version"] == version
+            ]
+        return []
+
+
+def find_model(endpoint: Endpoint, name: str, version: str | None) -> RemoteModel:
+    parts = ["models", name, "versions", version] if version else ["models", name]
+    path = "/v2/" + "/".join(quote(each, safe="", errors="surrogateescape") for each in parts)
+    extensions = endpoint.read("/v2").get("extensions")
+    extensions = extensions if isinstance(extensions, list) else []
+    metadata = endpoint.read(path, LOAD_TIMEOUT_S)
+    try:
+        specs = [_spec(each) for each in metadata.get("inputs") or []]
+        if profiles := metadata.get("profiles"):
+            specs = _with_ranges(specs, metadata["optional_inputs"], profiles[0]["inputs"])
+        elif "model_configuration" in extensions:
+            specs = _with_config(specs, endpoint.read_if_there(f"{path}/config"))
+        known = tuple(map(_profile, profiles or [])) or (_open_profile(specs),)
+    except _ODD_DOCUMENT:
+        raise TrtserveError(
+            f"{endpoint.url}{path} doesn't answer with the Open Inference Protocol's metadata"
+        ) from None
+    signature = Signature(tuple(specs), ())
+    takes_binary = "binary_tensor_data" in extensions
+    return RemoteModel(endpoint, name, version, path, signature, known, takes_binary)
+
+
+def _spec(tensor: Json) -> TensorSpec:
+    name, datatype = str(tensor["name"]), tensor["datatype"]
+    if datatype not in DTYPES:
+        raise TrtserveError(f"input '{name}' has the datatype {datatype!r}, which can't be sent")
+    sizes = map(int, tensor["shape"])
+    return TensorSpec(name, datatype, tuple(Axis(size if size >= 0 else None) for size in sizes))
+
+
+def _with_ranges(listed: list[TensorSpec], optional: list[Json], ranges: Json) -> list[TensorSpec]:
+    """Adds what only trtserve's metadata says."""
+    specs = {spec.name: spec for spec in listed}
+    specs |= {each["name"]: replace(_spec(each), optional=True) for each in optional}
+    for name, spec in specs.items():
+        if ranges[name]["holds_shape"]:
+            specs[name] = replace(spec, is_shape=True)
+        elif (names := ranges[name].get("axes")) is None:
+            specs[name] = replace(spec, axes=None)
+        else:
+            pairs = zip(spec.axes or (), names, strict=True)
+            specs[name] = replace(spec, axes=tuple(Axis(x.size, y or None) for x, y in pairs))
+    return list(specs.values())
+
+
+def _with_config(specs: list[TensorSpec], config: Json) -> list[TensorSpec]:
+    """Triton's metadata doesn't say which inputs are optional."""
+    optional = {each["name"] for each in config.get("input", []) if each.get("optional")}
+    return [replace(spec, optional=spec.name in optional) for spec in specs]
+
+
+def _profile(profile: Json) -> Profile:
+    ranges = {
+        name: tuple(
+            AxisRange(*bounds) if bounds != (-1, -1, -1) else None
+            for bounds in zip(each["min"], each["opt"], each["max"], strict=True)
+        )
+        if "min" in each
+        else None
+        for name, each in profile["inputs"].items()
+    }
+    return Profile(profile["name"], Strategy(profile["strategy"]), ranges)
+
+
+def _open_profile(specs: list[TensorSpec]) -> Profile:
+    ranges = {spec.name: (None,) * len(spec.axes or ()) for spec in specs}
+    return Profile("", Strategy.USER_MANAGED, ranges)

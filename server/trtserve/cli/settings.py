@@ -1,0 +1,83 @@
+"""The flags that stand for server settings."""
+
+import argparse
+
+# Each flag's placeholder and help. Values stay text here: config/server.py checks them.
+SETTINGS = {
+    "host": ("ADDRESS", "where to listen (default: 127.0.0.1)"),
+    "port": ("N", "the HTTP port; 0 picks a free one (default: 8000)"),
+    "grpc_port": ("N", "serve gRPC too, on this port"),
+    "metrics_port": ("N", "serve /metrics on this port too"),
+    "device": ("DEVICE", "cpu, cuda:N, or auto: a GPU if one is usable (default: auto)"),
+    "backend": (
+        "NAME",
+        "onnxruntime, tensorrt, tensorrt-rtx or tensorrt-lean (default: by device)",
+    ),
+    "preset": (
+        "NAME",
+        "default, high_performance, memory_optimized or debug: defaults for the other settings",
+    ),
+    "strategy": (
+        "NAME",
+        "static, on_profile_change or user_managed: how contexts get their memory, for profiles "
+        "and models that name none (default: user_managed)",
+    ),
+    "memory_budget": (
+        "SIZE",
+        "the most to hold on the device, such as 2GiB, 2GB or 80%% (default: 90%% of what is free)",
+    ),
+    "streams": (
+        "N",
+        "lanes: how many batches run at once (default: 4; on a CPU at most its cores)",
+    ),
+    "load": (
+        "MODE",
+        "all: at start-up; on-demand: at the first request, evicting as needed; explicit: at the "
+        "load call (default: all)",
+    ),
+    "exit_on_error": ("BOOL", "false: if a model fails at start-up, the rest serve"),
+    "idle_timeout": ("TIME", "with on-demand, unload a model unused for this long, such as 10min"),
+    "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
+    "api_keys": ("FILE", "lines of `infer KEY` or `admin KEY`; all but health then needs one"),
+    "allow_remote_admin": ("", "with no keys, take load and unload on any address"),
+    "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
+    "tls_key": ("FILE", "its private key"),
+    "read_timeout": ("TIME", "the time that a caller has to send a request (default: 60s)"),
+    "watchdog": ("TIME", "a longer run ends the server, as a failed device (default: 5min)"),
+    "grace_period": ("TIME", "for accepted requests to finish, after SIGTERM (default: 30s)"),
+    "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
+    "triton_metrics": ("", "export Triton's nv_* metrics too"),
+    "log_format": ("FORMAT", "plain or json (default: plain)"),
+    "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
+}
+_SWITCHES = ("triton_metrics", "allow_remote_admin")
+# Those that `trtserve triton` takes too: Triton has no flag for them.
+BESIDE_TRITON = [
+    "device",
+    "backend",
+    "preset",
+    "strategy",
+    "memory_budget",
+    "streams",
+    "load",
+    "idle_timeout",
+    "max_request_size",
+    "cache_dir",
+    "log_level",
+    "api_keys",
+    "allow_remote_admin",
+    "tls_cert",
+    "tls_key",
+    "read_timeout",
+    "watchdog",
+]
+
+
+def add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
+    for name in names:
+        placeholder, text = SETTINGS[name]
+        flag = f"--{name.replace('_', '-')}"
+        if name in _SWITCHES:
+            parser.add_argument(flag, action="store_const", const="true", help=text)
+        else:
+            parser.add_argument(flag, metavar=placeholder, help=text)
