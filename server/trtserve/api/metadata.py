@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 from trtserve import __version__
 from trtserve.api import schemas
@@ -124,7 +125,7 @@ def _as_sent(tensor: TensorView, own: Sequence[AxisRange | None] | None) -> list
     """A config may reshape an input, or fix an axis that the model leaves dynamic."""
     sent = tensor.spec.wire_shape
     if tensor.model_shape is None:
-        pairs = zip(sent, own or [None] * len(sent), strict=True)
+        pairs = zip(sent, chain(own or (), repeat(None)), strict=False)
         return [_narrowed(bounds, size) for size, bounds in pairs]
     pairs = zip(tensor.model_shape, own or (), strict=False)
     dynamic = (bounds for size, bounds in pairs if size == -1)

@@ -72,17 +72,19 @@ class _Chooser:
         self, spec: TensorSpec, index: int, axis: Axis
     ) -> Iterator[tuple[int, AxisRange | None]]:
         """Dynamic axes of the same name; then those in the same place in an input given."""
-        found = []
+        found, own_names = [], {each.name for each in spec.axes or () if each.name}
         for name, shape in self.shapes.items():
             other, ranges = self._specs[name], self._profile.ranges[name]
             if other.is_shape or other.axes is None or ranges is None:
                 continue
             for place, (other_axis, size) in enumerate(zip(other.axes, shape, strict=True)):
-                is_namesake = axis.name not in (None, "?") and axis.name == other_axis.name
-                is_alike = (
-                    not index or other.wire_shape[: index + 1] == spec.wire_shape[: index + 1]
+                is_namesake = axis.name is not None and axis.name == other_axis.name
+                is_beside = (
+                    name in self._given
+                    and place == index
+                    and other.wire_shape[:index] == spec.wire_shape[:index]
+                    and other_axis.name not in own_names
                 )
-                is_beside = name in self._given and place == index and is_alike
                 if other_axis.size is None and (is_namesake or is_beside):
                     found.append(((not is_namesake, place != index), size, ranges[place]))
         return ((size, bounds) for _, size, bounds in sorted(found, key=lambda each: each[0]))

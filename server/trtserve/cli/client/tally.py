@@ -43,8 +43,8 @@ class Tally:
         return status in self._first_errors
 
     def add_sending(self, due_s: float, now_s: float) -> None:
-        """At a fixed rate."""
-        if due_s >= self.start_s:
+        """At a fixed rate. What the warm-up has left waiting counts too."""
+        if now_s >= self.start_s:
             self._lags_s.append(now_s - due_s)
 
     def figures(self) -> Json:
