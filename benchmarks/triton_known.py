@@ -65,7 +65,10 @@ KNOWN = {
     "server-name": each("* server *", 'body.name: "triton" -> "trtserve"'),
     "metadata-keys": each(
         "http metadata *",
-        *(f"body.{key}: absent -> *" for key in ("batching", "optional_inputs", "precision")),
+        *(
+            f"body.{key}: absent -> *"
+            for key in ("batching", "optional_inputs", "precision", "profiles")
+        ),
     ),
     "instances": each(
         "* config *",

@@ -1,21 +1,17 @@
 """The bodies that describe the server, a model, and the backends."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 
 from trtserve import __version__
 from trtserve.api import schemas
-from trtserve.backends.contract import Recipe
 from trtserve.backends.support import Status
 from trtserve.profiles import AxisRange, Profile, Strategy
-from trtserve.repository.compiling import _inspect
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import ModelSource
 from trtserve.runtime import materializers
 from trtserve.runtime.batching_check import Batching
-from trtserve.runtime.settling import as_served
+from trtserve.runtime.padding_check import PaddingVerdict
 from trtserve.scheduling.device import Device
 from trtserve.tensors import DTYPES
 from trtserve.views import TensorView, View
@@ -40,13 +36,12 @@ async def describe_model(
     repository: Repository, name: str, version: str | None
 ) -> schemas.ModelMetadata:
     entry, source = repository.find_available(name, version)
-    recipe = None
-    if not entry.any_prepared(source.version):
-        recipe = await asyncio.to_thread(_read_recipe, repository, source)
-    view = recipe.view if recipe else await repository.view(entry, source)
-    model, prepared = entry.loaded(source.version), entry.any_prepared(source.version)
-    recipe = recipe or (prepared.compiled.recipe if prepared else None)
-    batching = prepared.measured.batching if prepared and prepared.measured else _UNCHECKED
+    recipe = await repository.recipe(entry, source)
+    view, model = recipe.view, entry.loaded(source.version)
+    prepared = entry.any_prepared(source.version)
+    measured = prepared.measured if prepared else None
+    batching = model.batching if model else measured.batching if measured else _UNCHECKED
+    padding = (measured and measured.padding) or _UNCHECKED
     requested = source.config.precision or repository.config.device.precision_mode
     if prepared:  # it may be the one for GPUs
         requested = prepared.compiled.recipe.config.precision or requested
@@ -57,9 +52,10 @@ async def describe_model(
         inputs=_tensors(view.listed_inputs),
         optional_inputs=_tensors(each for each in view.inputs.values() if each.spec.optional),
         outputs=_tensors(view.outputs.values()),
-        batching=schemas.BatchingMetadata(**vars(model.batching if model else batching)),
+        batching=_finding(batching),
+        padding=_finding(padding) if recipe.padding else None,
         precision=_precision(requested, prepared),
-        profiles=[_profile(each, view) for each in recipe.profiles] if recipe else None,
+        profiles=[_profile(each, view) for each in recipe.profiles],
     )
 
 
@@ -86,11 +82,8 @@ def describe_backends(devices: Sequence[Device]) -> schemas.Capabilities:
     )
 
 
-def _read_recipe(repository: Repository, source: ModelSource) -> Recipe | None:
-    """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
-    file = _inspect(source, repository.backend_for(source))
-    with source.locating_faults():
-        return None if file.is_prebuilt else as_served(file, source.config, repository.config)
+def _finding(found: Batching | PaddingVerdict) -> schemas.BatchingMetadata:
+    return schemas.BatchingMetadata(enabled=found.enabled, reason=found.reason)
 
 
 def _precision(requested: str, prepared: Prepared | None) -> schemas.PrecisionMetadata:

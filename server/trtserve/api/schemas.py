@@ -77,8 +77,9 @@ class ModelMetadata(BaseModel):
     optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
     outputs: list[TensorMetadata]
     batching: BatchingMetadata
+    padding: BatchingMetadata | None = Field(None, description="If `batching.pad` is declared.")
     precision: PrecisionMetadata
-    profiles: list[ProfileMetadata] | None = None
+    profiles: list[ProfileMetadata]
 
 
 class OptionSupport(BaseModel):

@@ -1,6 +1,7 @@
 """The `trtserve` command."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -79,9 +80,22 @@ def _stop_quietly_until_serving() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
+@contextmanager
+def _importing_the_server() -> Iterator[None]:
+    # The server gives NumPy no linear algebra, and its threads would spin for a while at first.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # nearly all that an import makes stays, so collecting would only take time
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     _stop_quietly_until_serving()
-    from trtserve.cli.serve import serve
+    with _importing_the_server():
+        from trtserve.cli.serve import serve
 
     with _settings("serve", arguments, flags) as (catalog, config):
         serve(catalog, config)
@@ -90,7 +104,8 @@ def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     _stop_quietly_until_serving()
-    from trtserve.cli.serve import serve
+    with _importing_the_server():
+        from trtserve.cli.serve import serve
 
     arguments.sources, settings, defaults, closed_ports, ignored = triton.translate(arguments)
     given = dict.fromkeys(SETTINGS) | flags | {k: v for k, v in settings.items() if v is not None}

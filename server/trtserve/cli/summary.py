@@ -91,9 +91,10 @@ def _describe_model(model: Model, memory: ModelMemory) -> str:
         )
         for profile, each in zip(model.profiles, memory.profiles, strict=True)
     ]
+    padding = f"; pads along {model.padding.axis}" if model.padding else ""
     return (
         f"model '{model.name}' version {memory.version} on {memory.device}: "
         f"{format_size(memory.weights_bytes)} of weights; "
         f"batching is {'on' if model.batching.enabled else 'off'}: "
-        f"{model.batching.reason}\n{table(rows)}"
+        f"{model.batching.reason}{padding}\n{table(rows)}"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from trtserve.backends.contract import Compiler, ModelFile
+from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.config.files import to_yaml
 from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError
@@ -11,7 +11,6 @@ from trtserve.repository.sources import ModelSource
 from trtserve.runtime.bounds import suggest_profiles
 from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
 from trtserve.runtime.settling import as_served, open_max_rows
-from trtserve.views import View
 
 
 def compile_source(
@@ -28,11 +27,11 @@ def compile_source(
         raise _with_advice(error, source, file, runtime.server) from None
 
 
-def read_view(source: ModelSource, compiler: Compiler, config: ServerConfig) -> View | None:
+def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
     file = _inspect(source, compiler)
     with source.locating_faults():
-        return None if file.is_prebuilt else as_served(file, source.config, config).view
+        return None if file.is_prebuilt else as_served(file, source.config, config)
 
 
 def _with_advice(

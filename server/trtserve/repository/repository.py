@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from trtserve.backends.contract import Backend
+from trtserve.backends.contract import Backend, Recipe
 from trtserve.config.server import ServerConfig
 from trtserve.errors import (
     ConfigError,
@@ -18,7 +18,7 @@ from trtserve.errors import (
 )
 from trtserve.protocol.json_data import show
 from trtserve.repository.catalog import Catalog, Found
-from trtserve.repository.compiling import read_view
+from trtserve.repository.compiling import read_recipe
 from trtserve.repository.entry import Entry
 from trtserve.repository.lifecycle import Lifecycle
 from trtserve.repository.paths import PathHider
@@ -178,14 +178,16 @@ class Repository:
         """Of a model that needn't be loaded."""
         if model := entry.loaded(source.version):
             return model.view
+        return (await self.recipe(entry, source)).view
+
+    async def recipe(self, entry: Entry, source: ModelSource) -> Recipe:
         if prepared := entry.any_prepared(source.version):
-            return prepared.compiled.recipe.view
-        if view := await asyncio.to_thread(
-            read_view, source, self.backend_for(source), self.config
-        ):
-            return view
+            return prepared.compiled.recipe
+        backend = self.backend_for(source)
+        if recipe := await asyncio.to_thread(read_recipe, source, backend, self.config):
+            return recipe
         task = self._worker.submit(partial(self._lifecycle.prepare, entry, source))
-        return (await asyncio.wrap_future(task)).compiled.recipe.view
+        return (await asyncio.wrap_future(task)).compiled.recipe
 
     def start(self) -> Future[None]:
         """Each model that loads at start-up serves as soon as it has."""
