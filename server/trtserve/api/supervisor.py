@@ -20,6 +20,8 @@ _TICK_S = 0.05
 _SWEEP_S = 0.25
 _LAST_ANSWERS_S = 1.0  # for the answers to go out, and for a probe to see a failure
 _PULSE_S = 1.0
+# Before a collection. At the default of 700, a few dozen requests in flight cause one each round.
+_YOUNG_OBJECTS = 10_000
 _FROZEN_S = 30.0  # past the watchdog's limit
 
 
@@ -53,6 +55,7 @@ class Supervisor:
         repository, intake, config = self._repository, self._intake, self._repository.config
         await self._listeners.open()
         gc.freeze()  # a full collection would go through every library's objects, and hold the loop
+        gc.set_threshold(_YOUNG_OBJECTS)
         on_open(self._listeners.addresses)
         await self._watch(lambda: repository.is_stopping)
         await self._watch(lambda: False, config.shutdown_delay_ns / 1e9)

@@ -58,6 +58,9 @@ class Piece(NamedTuple):
 
 def decode(data: object, datatype: str, count: int) -> Array:
     """A flat array of `count` elements, from a flat or nested list."""
+    is_flat = type(data) is list and set(map(type, data)) <= _JSON_TYPES[datatype]
+    if is_flat and len(data) == count and (array := _convert(data, datatype)) is not None:  # type: ignore[arg-type]
+        return array
     values, types = _flatten(data if isinstance(data, list) else [data])
     if len(values) != count:
         raise _wrong_count(len(values), count)

@@ -1,5 +1,6 @@
 """Decodes an inference request. It knows no model: the scheduler checks the signature."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from trtserve.views import View
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MAX_TENSORS = 1024
 MAX_STRINGS = 1 << 20  # each takes many times the 4 bytes that it can be sent in
+_MAX_CACHED_FORMS = 1024
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -196,7 +198,8 @@ def _field(parent: dict[str, Any], key: str, expected: type, default: object = N
 def _tensor_name(entry: object, role: str, earlier: dict[str, Any]) -> str:
     if type(entry) is not dict or type(name := entry.get("name")) is not str:
         raise InvalidRequestError(f"an {role} is {show(entry)}, expected an object with a 'name'")
-    require_new(name, role, earlier)
+    if earlier:
+        require_new(name, role, earlier)
     return name
 
 
@@ -221,18 +224,19 @@ def _add_inputs(
     for entry in entries:
         name = _tensor_name(entry, "input", request.inputs)
         try:
-            datatype = checked_datatype(_field(entry, "datatype", str))
-            shape = checked_shape(_field(entry, "shape", list))
-            count, content = math.prod(shape), _binary_content(entry, binary, offset)
+            datatype, shape, count = _form(entry)
+            data, content = entry.get("data"), None
+            if data is None or "parameters" in entry:
+                content = _binary_content(entry, binary, offset)
             if datatype == "BYTES":
                 request.add_strings(count)
             if content is not None:
                 offset += len(content)
                 flat = _from_binary(name, content, datatype, count, later)
             elif later:
-                flat = _from_list(name, entry["data"], datatype, count, later)
+                flat = _from_list(name, data, datatype, count, later)
             else:
-                flat = json_data.decode(entry["data"], datatype, count)
+                flat = json_data.decode(data, datatype, count)
         except TrtserveError as error:
             raise error.within(f"input {show(name)}") from None
         # One that is too short fails when it is filled.
@@ -243,6 +247,23 @@ def _add_inputs(
             f"{len(binary)} bytes follow the JSON, but the inputs' binary_data_size add up to "
             f"{offset}"
         )
+
+
+def _form(entry: dict[str, Any]) -> tuple[str, Shape, int]:
+    """An input's datatype, shape and count of values."""
+    datatype, sizes = entry.get("datatype"), entry.get("shape")
+    if type(datatype) is str and type(sizes) is list:
+        try:
+            return _checked_form(datatype, *sizes)
+        except TypeError:  # a size can't be hashed
+            pass
+    datatype = checked_datatype(_field(entry, "datatype", str))
+    return _checked_form(datatype, *checked_shape(_field(entry, "shape", list)))
+
+
+@functools.lru_cache(_MAX_CACHED_FORMS, typed=True)  # or `true` and 1.0 would pass for 1
+def _checked_form(datatype: str, *sizes: Any) -> tuple[str, Shape, int]:
+    return checked_datatype(datatype), checked_shape(sizes), math.prod(sizes)
 
 
 def _binary_content(
