@@ -272,6 +272,12 @@ def outgrow(rig, context):
     rig.run(context)
 
 
+def shrink_without_an_update(rig, context):
+    context.set_device_memory(int(rig.block), context.update_device_memory_size_for_shapes())
+    context.set_input_shape("x", (1, 2))
+    rig.run(context)
+
+
 def select(rig, context, stream):
     context.set_optimization_profile_async(0, stream.handle)
 
@@ -283,6 +289,9 @@ def upload(rig, host):
 MISUSES = [
     ("too small", lambda r, c: c.set_device_memory(int(r.block), 100)),
     ("too small", outgrow),
+    ("divided for other shapes", shrink_without_an_update),
+    ("not given again", lambda r, c: (c.update_device_memory_size_for_shapes(), r.run(c))),
+    ("no address", lambda r, c: (select(r, c, r.stream), c.set_input_shape("x", (1, 2)), r.run(c))),
     ("misaligned", lambda r, c: c.set_device_memory(int(r.block) + 256, 2048)),
     ("misaligned", lambda r, c: c.set_tensor_address("x", int(r.x) + 128)),
     ("device memory was freed while", lambda r, c: (r.run(c), r.block.free())),

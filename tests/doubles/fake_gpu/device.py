@@ -127,6 +127,8 @@ class Gpu:
         self.specializations = Counter()  # Of all RTX contexts that were ever made, by name.
         self.live_graphs = self.live_contexts = 0
         self.contexts_by_strategy = Counter()  # All that were ever made, by the strategy's name.
+        self.calls = Counter()  # Into any of the libraries, by the name that Python calls.
+        self.timeline = None
         self._threads = threading.local()
         self._cards = {}
         vars(self).update(KNOBS)
@@ -144,6 +146,10 @@ class Gpu:
         with self.lock:
             for name, change in changes.items():
                 vars(self)[name] += change
+
+    def count_call(self, name):
+        with self.lock:
+            self.calls[name] += 1
 
     @property
     def cards(self):

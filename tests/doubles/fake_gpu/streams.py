@@ -55,6 +55,8 @@ class Queue:
                 if work.disturbs(other) or other.disturbs(work):
                     raise gpu.misuse(f"{work.name} shares memory with an overlapping {other.name}")
             self.pending.append(work)
+            if gpu.timeline:
+                gpu.timeline.queue(work, self.handle)
 
     def drain(self, last=None):
         """Runs what is queued, or only as far as `last`."""
@@ -63,12 +65,16 @@ class Queue:
             raise gpu.misuse("a wait on a stream that is being captured", 900)
         with self._running:
             while self.pending and (last is None or last in self.pending):
-                work = self.pending[0]
+                work, timeline = self.pending[0], gpu.timeline
                 try:
+                    if timeline:
+                        timeline.begin(work)
                     if not gpu.error and not any(span.block.freed for span in work.spans):
                         work.run()
                 finally:
                     del self.pending[0]
+                    if timeline:
+                        timeline.end(work)
         gpu.need_health()
 
 

@@ -43,6 +43,7 @@ def api(failure=None):
     def decorate(method):
         @functools.wraps(method)
         def call(self, *arguments, **keywords):
+            gpu.count_call(method.__name__)
             try:
                 with self._entered(method.__name__):
                     return method(self, *arguments, **keywords)

@@ -36,6 +36,8 @@ class IExecutionContext(Reporter):
         self._warm = None  # The epoch and the shape values of the last plain enqueue.
         self._selection = self._resized = self._activation = None
         self._given = (0, 0)
+        self._sized_for = None  # The shapes and values of the last update, on this profile.
+        self._is_given_since_update = True
         self._persistent = []
         self._persistent.append(engine._hold(PERSISTENT_BYTES))
         if strategy is Strategy.STATIC:
@@ -93,7 +95,9 @@ class IExecutionContext(Reporter):
             self._fit_activation(profile_index)
         queue.submit(copies)
         self._profile, self._selection = profile_index, copies
-        self._shapes, self._resized = {}, None
+        # The headers don't say that addresses outlast a switch, so here they don't.
+        self._shapes, self._addresses = {}, {}
+        self._resized = self._sized_for = None
         self._epoch += 1
         return True
 
@@ -186,7 +190,8 @@ class IExecutionContext(Reporter):
         self._need_user_managed("update_device_memory_size_for_shapes")
         self._resized = None
         self._output_shapes()
-        self._resized = self._engine._activation_bytes(*self._specified())
+        self._sized_for, self._is_given_since_update = self._specified(), False
+        self._resized = self._engine._activation_bytes(*self._sized_for)
         return self._resized
 
     def _check_size(self, size, need=0):
@@ -203,12 +208,20 @@ class IExecutionContext(Reporter):
         if not int(memory) or int(memory) % 512:
             raise gpu.misuse("the activation block is null or misaligned")
         self._check_size(size)
-        self._given = (int(memory), size)
+        self._given, self._is_given_since_update = (int(memory), size), True
+
+    def _check_partition(self):
+        """An update divides the block anew. Nothing says that less than NVIDIA's order works."""
+        if self._sized_for not in (None, self._specified()):
+            raise gpu.misuse("the activation block is divided for other shapes")
+        if not self._is_given_since_update:
+            raise gpu.misuse("the activation block was not given again after an update")
 
     def _activation_span(self, need):
         if self._strategy is Strategy.USER_MANAGED:
             address, size = self._given
             required = self._check_size(size, need)
+            self._check_partition()
             span = memory.find(address, size, "the activation block")
             return span._replace(stop=span.start + required)
         if self._strategy is Strategy.ON_PROFILE_CHANGE and gpu.switch == "at_enqueue":

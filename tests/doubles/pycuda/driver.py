@@ -44,6 +44,7 @@ def _call(name, context=True):
     def decorate(function):
         @functools.wraps(function)
         def call(*arguments, **keywords):
+            _gpu.count_call(function.__qualname__)
             try:
                 if context:
                     _gpu.need_context(name)
@@ -224,7 +225,8 @@ def _copy(address, buffer, stream, to_device):
         host = _memory.find(flat.ctypes.data, flat.size, "a copy's host side", pinned=True)
         device = _memory.find(operator.index(address), flat.size, "a copy's device side")
         source, target = (host, device) if to_device else (device, host)
-        queue.submit(_streams.Work("copy", lambda: target.write(source.read()), [source], [target]))
+        name = "upload" if to_device else "download"
+        queue.submit(_streams.Work(name, lambda: target.write(source.read()), [source], [target]))
 
 
 @_call("cuMemcpyHtoDAsync")

@@ -89,6 +89,7 @@ def _call(results=0, context=False):
         @functools.wraps(function)
         def call(*arguments, **keywords):
             name = function.__name__
+            _gpu.count_call(name)
             if not _gpu.has_driver:
                 raise RuntimeError("the NVIDIA driver library libcuda.so.1 was not found")
             try:
