@@ -102,10 +102,10 @@ def test_calls_go_to_the_gpu_of_the_innermost_stream():
 def test_staging_only_grows_and_goes_with_its_stream(layer):
     with layer.cuda.open_stream():
         sizes = []
-        for size_bytes in (10, 5 * MIB, 10):
+        for size_bytes in (10, 6 * MIB, 10, 6 * MIB + 1):
             layer.cuda.stream.grow_staging(size_bytes)
             sizes.append(layer.cuda.pinned_bytes)
-    assert sizes == [MIB, 5 * MIB, 5 * MIB]
+    assert sizes == [MIB, 6 * MIB, 6 * MIB, 9 * MIB]
     assert layer.cuda.pinned_bytes == 0
 
 

@@ -6,8 +6,6 @@ is under way, or return 0.
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES
@@ -21,7 +19,7 @@ logger = logging.getLogger(__name__)
 Held = dict[int, Block]  # an engine's or a context's, by address
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Draw:
     """What one call into TensorRT may allocate, and what it did."""
 
@@ -54,19 +52,15 @@ class LedgerAllocator(trt.IGpuAllocator):
         # Reentrant, since a failed allocation collects garbage, which may free something.
         self._lock = threading.RLock()
 
-    @contextmanager
-    def drawing(self, draw: Draw) -> Iterator[None]:
-        """What the call allocates and doesn't free is kept, as the holder's."""
-        thread = threading.get_ident()
+    def begin_draw(self, draw: Draw) -> None:
         with self._lock:
-            self._draws[thread] = draw
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._draws[thread]
-                for block in draw.new.values():
-                    block.keep()
+            self._draws[threading.get_ident()] = draw
+
+    def end_draw(self) -> None:
+        """What this thread's call has allocated and not freed is kept, as the holder's."""
+        with self._lock:
+            for block in self._draws.pop(threading.get_ident()).new.values():
+                block.keep()
 
     def allocate(self, size: int, alignment: int, flags: int) -> int:
         """The driver's own alignment is the most that TensorRT asks for."""

@@ -1,16 +1,14 @@
 """Checks calls into TensorRT, which fail by returning False or None, or only by a report."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NoReturn, Self
 
 from trtserve.backends.contract import ShortOfMemoryError
 from trtserve.backends.tensorrt import driver
 from trtserve.backends.tensorrt.allocator import Draw, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.reports import Report, collecting
+from trtserve.backends.tensorrt.reports import Report, collect_into
 from trtserve.errors import InvalidRequestError, TrtserveError
 
 logger = logging.getLogger(__name__)
@@ -24,10 +22,32 @@ _REFUSALS = (
 )
 
 
-@dataclass(eq=False)
 class Calls:
-    draw: Draw
-    reports: list[Report]
+    """Inside its `with`, this thread's allocations go to the draw and its errors to `reports`."""
+
+    def __init__(
+        self,
+        allocator: LedgerAllocator,
+        draw: Draw,
+        on_success: Callable[[Draw], None] | None = None,
+    ) -> None:
+        self.draw = draw
+        self.reports: list[Report] = []
+        self._allocator = allocator
+        self._on_success = on_success
+
+    def __enter__(self) -> Self:
+        self._allocator.begin_draw(self.draw)
+        self._outer_reports = collect_into(self.reports)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        collect_into(self._outer_reports)
+        self._allocator.end_draw()
+        if failure is None:
+            self.pass_on()
+            if self._on_success:
+                self._on_success(self.draw)
 
     def check(self, succeeded: bool, action: str) -> None:
         if not succeeded or self.reports:
@@ -55,11 +75,3 @@ class Calls:
     def fail_run(self, action: str, *, is_refusal: bool) -> NoReturn:
         is_refusal |= any(report.code in _REFUSALS for report in self.reports)
         self.fail(action, InvalidRequestError if is_refusal else TrtserveError)
-
-
-@contextmanager
-def calling(allocator: LedgerAllocator, draw: Draw) -> Iterator[Calls]:
-    with allocator.drawing(draw), collecting() as reports:
-        calls = Calls(draw, reports)
-        yield calls
-        calls.pass_on()

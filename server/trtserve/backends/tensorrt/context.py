@@ -1,25 +1,24 @@
 """An execution context: its memory, its profile, and its runs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError, Use
 from trtserve.backends.tensorrt.allocator import Draw, Held
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.calls import Calls, calling
+from trtserve.backends.tensorrt.calls import Calls
 from trtserve.backends.tensorrt.cuda import Stream
 from trtserve.backends.tensorrt.layout import LateOutputs, Layout, Place, host_tensor, lay_out
 from trtserve.backends.tensorrt.plans import shape_of
 from trtserve.backends.tensorrt.replay import Replay
 from trtserve.backends.tensorrt.shared import Shared
-from trtserve.backends.tensorrt.transfer import Transfer, still_marked
+from trtserve.backends.tensorrt.transfer import Transfer, copy_out, still_marked
 from trtserve.errors import InvalidRequestError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
-from trtserve.tensors import Array, InputShapes, Shape, TensorSpec, describe
+from trtserve.tensors import Array, InputShapes, Shape, describe
 
 
 class TensorRtContext:
@@ -36,7 +35,10 @@ class TensorRtContext:
         self._late = LateOutputs()
         self._late_names: set[str] = set()
         self._profile = 0
-        self._shapes: tuple[InputShapes, Layout] | None = None
+        self._shapes: tuple[InputShapes, Layout, Need] | None = None
+        # What TensorRT has been told of each tensor since the profile was selected.
+        self._input_shapes: dict[str, Shape] = {}
+        self._addresses: dict[str, int] = {}
         # By identity, since a block that replaces another may well get its address.
         self._binding: tuple[Stream, Block, Block | None] | None = None
         self._replay = Replay(shared, is_wanted=use is Use.REPLAYING)
@@ -65,6 +67,7 @@ class TensorRtContext:
             return
         self._unbind()
         self._shapes, self._profile = None, profile
+        self._input_shapes, self._addresses = {}, {}
         if self._strategy is Strategy.ON_PROFILE_CHANGE:
             self._await_block()
         stream, action = self._shared.cuda.stream, f"selecting profile {profile}"
@@ -91,14 +94,13 @@ class TensorRtContext:
             if name in parts:
                 self._set_values(name, parts[name][0])
         with self._calling(reservation) as calls:
-            layout = self._set_shapes(shapes, calls)
-            need = Need(layout.activation_bytes, layout.io_bytes)
+            layout, need = self._set_shapes(shapes, calls)
             if need.io_bytes > io.size_bytes or (lease and need.block_bytes > lease.size_bytes):
                 raise ShortOfMemoryError(need.block_bytes, need.io_bytes)
             self._bind(layout, (stream, io, lease), calls)
             places = self._execute(layout, parts, stream, io, calls)
         outputs = {
-            spec.name: places[spec.name].copy_from(stream.staging)
+            spec.name: copy_out(stream.staging, places[spec.name])
             if spec.name in places
             else self._host[spec.name].copy()
             for spec in self._shared.outputs
@@ -113,8 +115,8 @@ class TensorRtContext:
             if name in self._host and self._shared.inputs[name].is_shape:
                 self._set_values(name, np.array(sizes))
         with self._calling(reservation) as calls:
-            layout = self._set_shapes(shapes, calls)
-        return Need(layout.activation_bytes, layout.io_bytes, calls.draw.passing_bytes)
+            _, need = self._set_shapes(shapes, calls)
+        return Need(need.block_bytes, need.io_bytes, calls.draw.passing_bytes)
 
     def interrupt(self) -> None:
         """Nothing stops a kernel that has started."""
@@ -126,11 +128,11 @@ class TensorRtContext:
             with self._shared.lifecycle_lock:
                 del self._context
 
-    @contextmanager
-    def _calling(self, reservation: Reservation) -> Iterator[Calls]:
+    def _calling(self, reservation: Reservation) -> Calls:
         draw = Draw(reservation, self._held, Kind.CONTEXT, self._awaited_block_bytes)
-        with calling(self._shared.allocator, draw) as calls:
-            yield calls
+        return Calls(self._shared.allocator, draw, self._note_draw)
+
+    def _note_draw(self, draw: Draw) -> None:
         self._awaited_block_bytes = draw.awaited_block_bytes
         if draw.new:
             state_bytes = sum(each.size_bytes for each in self.blocks if each.kind is Kind.CONTEXT)
@@ -149,33 +151,45 @@ class TensorRtContext:
         if not np.array_equal(tensor, values):  # TensorRT and a graph both remember them
             tensor[...], self._shapes = values, None
 
-    def _set_shapes(self, shapes: InputShapes, calls: Calls) -> Layout:
+    def _set_shapes(self, shapes: InputShapes, calls: Calls) -> tuple[Layout, Need]:
         if self._shapes and self._shapes[0] == shapes:
-            return self._shapes[1]
+            return self._shapes[1:]
         self._unbind()
         self._shapes = None
-        inputs = self._shared.device_inputs(shapes)
-        try:
-            is_taken = (
-                all(
-                    self._context.set_input_shape(spec.name, shape)
-                    for spec, shape in inputs
-                    if -1 in spec.wire_shape
-                )
-                and all(
-                    self._context.set_tensor_address(name, tensor.ctypes.data)
-                    for name, tensor in self._host.items()
-                )
-                and not self._context.infer_shapes()  # it lists the inputs that are still unset
-            )
-        except RuntimeError:
-            is_taken = False
-        if not is_taken or calls.reports:
+        layout = self._shared.layouts.get((self._profile, shapes))
+        if not self._tell_shapes(shapes, are_new=layout is None) or calls.reports:
+            self._input_shapes = {}  # there is no telling which it has kept
             calls.fail(f"on {describe(shapes)}", InvalidRequestError)
-        self._shapes = shapes, self._lay_out(inputs, calls)
-        return self._shapes[1]
+        if layout is None:
+            layout = self._lay_out(shapes, calls)
+            self._shared.remember(self._profile, shapes, layout)
+        for spec, _ in layout.late_outputs:
+            self._make_late(spec.name, calls)
+        # Only a user-managed context can be asked. For the others, the profile's size stands in.
+        activation_bytes = self._shared.profile_bytes[self._profile]
+        if self._strategy is Strategy.USER_MANAGED:
+            # The answer can't be remembered: the call also divides the block for these shapes.
+            activation_bytes = self._context.update_device_memory_size_for_shapes()
+            calls.check(True, "sizing the run")  # 0 is its answer on an error, and a real size
+        self._shapes = shapes, layout, Need(activation_bytes, layout.io_bytes)
+        return self._shapes[1:]
 
-    def _lay_out(self, inputs: list[tuple[TensorSpec, Shape]], calls: Calls) -> Layout:
+    def _tell_shapes(self, shapes: InputShapes, *, are_new: bool) -> bool:
+        """Whether TensorRT takes them. Those that it has taken before needn't be checked."""
+        try:
+            for name, shape in shapes:
+                if name in self._shared.dynamic_inputs and shape != self._input_shapes.get(name):
+                    if not self._context.set_input_shape(name, shape):
+                        return False
+                    self._input_shapes[name] = shape
+            for name, tensor in self._host.items():
+                if not self._context.set_tensor_address(name, tensor.ctypes.data):
+                    return False
+            return not (are_new and self._context.infer_shapes())  # it lists inputs still unset
+        except RuntimeError:
+            return False
+
+    def _lay_out(self, shapes: InputShapes, calls: Calls) -> Layout:
         outputs = [
             (spec, shape_of(self._context.get_tensor_shape(spec.name)))
             for spec in self._shared.outputs
@@ -185,15 +199,10 @@ class TensorRtContext:
         for spec, shape in outputs:
             if -1 in shape or self._shared.allocates_outputs:
                 late.append((spec, shape, self._context.get_max_output_size(spec.name)))
-                self._make_late(spec.name, calls)
             else:
                 early.append((spec, shape))
-        # Only a user-managed context can be asked. For the others, the profile's size stands in.
-        activation_bytes = self._shared.profile_bytes[self._profile]
-        if self._strategy is Strategy.USER_MANAGED:
-            activation_bytes = self._context.update_device_memory_size_for_shapes()
-        calls.check(True, "sizing the run")  # 0 bytes is its answer on an error, and a real size
-        return lay_out(inputs, early, late, activation_bytes)
+        calls.check(True, "sizing the run")
+        return lay_out(self._shared.device_inputs(shapes), early, late)
 
     def _make_late(self, name: str, calls: Calls) -> None:
         if name not in self._late_names:  # once: the binding keeps a reference each time
@@ -210,14 +219,16 @@ class TensorRtContext:
         self._unbind()
         _, io, lease = binding
         assert io.address is not None
-        if lease:
+        if lease:  # even the same one: NVIDIA's samples always give it after sizing it
             assert lease.address is not None
             self._context.set_device_memory(lease.address, lease.size_bytes)
-        is_set = all(
-            self._context.set_tensor_address(place.spec.name, io.address + place.start)
-            for place in (*layout.inputs, *layout.outputs)
-        )
-        calls.check(is_set, "taking the run's memory")
+        old, self._addresses = self._addresses, {}
+        for place in (*layout.inputs, *layout.outputs):
+            name, address = place.spec.name, io.address + place.start
+            if address != old.get(name) and not self._context.set_tensor_address(name, address):
+                calls.fail("taking the run's memory")
+            self._addresses[name] = address
+        calls.check(True, "taking the run's memory")
         self._binding = binding
 
     def _unbind(self) -> None:

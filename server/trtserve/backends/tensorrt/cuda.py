@@ -23,18 +23,23 @@ _ATTACH_GLOBAL = 1  # any stream may use the managed memory
 _STAGING_STEP_BYTES = 1 << 20
 
 
-@contextmanager
-def _translated(action: str) -> Iterator[None]:
-    try:
-        yield
-    except pycuda.MemoryError:
-        raise OutOfMemoryError(
+def _failure(action: str, error: pycuda.Error) -> TrtserveError:
+    if isinstance(error, pycuda.MemoryError):
+        return OutOfMemoryError(
             f"CUDA ran out of memory {action}, though the budget had room. Another process may "
             "have taken it: lower --memory-budget"
-        ) from None
+        )
+    driver.raise_if_lost(f"{action}: {error}")
+    return TrtserveError(f"CUDA failed {action}: {error}")
+
+
+@contextmanager
+def _translated(action: str) -> Iterator[None]:
+    """The calls of every run use a plain `try`, which costs nothing."""
+    try:
+        yield
     except pycuda.Error as error:
-        driver.raise_if_lost(f"{action}: {error}")
-        raise TrtserveError(f"CUDA failed {action}: {error}") from None
+        raise _failure(action, error) from None
 
 
 class Stream:
@@ -54,6 +59,8 @@ class Stream:
     def grow_staging(self, size_bytes: int) -> None:
         """If it has to grow, its content is lost."""
         if size_bytes > self.staging.size:
+            # Each growth stalls every lane, so batches that creep up mustn't cause many.
+            size_bytes = max(size_bytes, self.staging.size * 3 // 2)
             self.wait()
             self._free_staging()
             size_bytes = -(-size_bytes // _STAGING_STEP_BYTES) * _STAGING_STEP_BYTES
@@ -65,22 +72,28 @@ class Stream:
     def upload(self, block_address: int, start: int, end: int) -> None:
         """Queues a copy of these bytes of the staging buffer to the same offsets in a block."""
         if end > start:
-            with _translated("copying to the GPU"):
+            try:
                 pycuda.memcpy_htod_async(
                     block_address + start, self.staging[start:end], self._stream
                 )
+            except pycuda.Error as error:
+                raise _failure("copying to the GPU", error) from None
 
     def download(self, block_address: int, start: int, end: int) -> None:
         if end > start:
-            with _translated("copying from the GPU"):
+            try:
                 pycuda.memcpy_dtoh_async(
                     self.staging[start:end], block_address + start, self._stream
                 )
+            except pycuda.Error as error:
+                raise _failure("copying from the GPU", error) from None
 
     def wait(self, action: str = "waiting for a run") -> None:
-        with _translated(action):
+        try:
             self._done.record(self._stream)
             self._done.synchronize()
+        except pycuda.Error as error:
+            raise _failure(action, error) from None
 
     def close(self) -> None:
         """With nothing queued. pycuda destroys a stream or an event with its last reference."""

@@ -9,7 +9,7 @@ from trtserve.backends.description import Description
 from trtserve.backends.tensorrt import plans
 from trtserve.backends.tensorrt.allocator import Draw, Held, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import Library, trt
-from trtserve.backends.tensorrt.calls import Calls, calling
+from trtserve.backends.tensorrt.calls import Calls
 from trtserve.backends.tensorrt.context import TensorRtContext
 from trtserve.backends.tensorrt.cuda import Cuda
 from trtserve.backends.tensorrt.driver import Gpu
@@ -53,7 +53,7 @@ class TensorRtEngine:
         self._engine: trt.ICudaEngine | None = None
         self._runtime: trt.Runtime | None = None
         try:
-            with calling(self._allocator, Draw(reservation, self._weights, Kind.WEIGHTS)) as calls:
+            with Calls(self._allocator, Draw(reservation, self._weights, Kind.WEIGHTS)) as calls:
                 self._runtime = plans.create_runtime(config)
                 self._runtime.gpu_allocator = self._allocator
                 self._engine = self._runtime.deserialize_cuda_engine(plan)
@@ -191,6 +191,11 @@ def _share(
         inputs={spec.name: spec for spec in recipe.signature.inputs},
         outputs=recipe.signature.outputs,
         on_host=on_host,
+        dynamic_inputs=frozenset(
+            spec.name
+            for spec in recipe.signature.inputs
+            if -1 in spec.wire_shape and spec.name not in on_host
+        ),
         profile_bytes=[size_bytes or 0 for size_bytes in description.activation_bytes],
         static_bytes=engine.device_memory_size_v2,
         captures=recipe.config.options.cuda_graphs,

@@ -1,7 +1,7 @@
 """Where a run's tensors lie: at the same offsets in the I/O block and in the staging buffer."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,32 +31,24 @@ def host_tensor(spec: TensorSpec) -> Array:
     return memory[start : start + size_bytes].view(DTYPES[spec.datatype]).reshape(spec.wire_shape)
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     spec: TensorSpec
     shape: Shape
     start: int
-
-    @property
-    def end(self) -> int:
-        return self.start + tensor_bytes(self.spec, self.shape)
-
-    def copy_from(self, staging: Array) -> Array:
-        content = staging[self.start : self.end].copy()
-        return content.view(DTYPES[self.spec.datatype]).reshape(self.shape)
+    end: int
 
 
 def side_by_side(tensors: list[tuple[TensorSpec, Shape]], start: int) -> tuple[list[Place], int]:
     """Their places, and the offset after the last."""
     places = []
     for spec, shape in tensors:
-        places.append(Place(spec, shape, start))
-        start += padded_bytes(tensor_bytes(spec, shape))
+        size_bytes = tensor_bytes(spec, shape)
+        places.append(Place(spec, shape, start, start + size_bytes))
+        start += padded_bytes(size_bytes)
     return places, start
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """The inputs, then the outputs, so that each takes one copy; then the late outputs."""
 
     inputs: list[Place]
@@ -65,14 +57,12 @@ class Layout:
     outputs_start: int
     late_start: int
     io_bytes: int
-    activation_bytes: int
 
 
 def lay_out(
     inputs: list[tuple[TensorSpec, Shape]],
     early: list[tuple[TensorSpec, Shape]],
     late: list[tuple[TensorSpec, Shape, int]],
-    activation_bytes: int,
 ) -> Layout:
     """Each late output comes with TensorRT's bound on its bytes."""
     input_places, outputs_start = side_by_side(inputs, 0)
@@ -90,7 +80,6 @@ def lay_out(
         outputs_start,
         late_start,
         late_start + late_bytes,
-        activation_bytes,
     )
 
 
@@ -113,7 +102,8 @@ class LateOutputs(trt.IOutputAllocator):
         shape = self._shapes.get(spec.name, foreseen)
         if -1 in shape or not (spec.name in self._starts or 0 in shape):
             return None
-        return Place(spec, shape, self._starts.get(spec.name, 0))
+        start = self._starts.get(spec.name, 0)
+        return Place(spec, shape, start, start + tensor_bytes(spec, shape))
 
     def reallocate_output_async(
         self, tensor_name: str, memory: int, size: int, alignment: int, stream: int

@@ -26,15 +26,21 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def collect_into(reports: list[Report] | None) -> list[Report] | None:
+    """Sends this thread's errors there, or with None to the log. Returns where they went before."""
+    outer, _thread.reports = _thread.reports, reports
+    return outer
+
+
 @contextmanager
 def collecting() -> Iterator[list[Report]]:
     """This thread's errors. The first is the cause; the rest often only follow from it."""
     reports: list[Report] = []
-    outer, _thread.reports = _thread.reports, reports
+    outer = collect_into(reports)
     try:
         yield reports
     finally:
-        _thread.reports = outer
+        collect_into(outer)
 
 
 def _report(code: trt.ErrorCodeTRT, text: str) -> None:

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from trtserve.backends.tensorrt.allocator import LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.cuda import Cuda
+from trtserve.backends.tensorrt.layout import Layout
 from trtserve.tensors import InputShapes, Shape, TensorSpec
 
 logger = logging.getLogger(__name__)
+
+_MAX_LAYOUTS = 1024
 
 
 @dataclass(eq=False)
@@ -23,6 +26,7 @@ class Shared:
     inputs: Mapping[str, TensorSpec]
     outputs: Sequence[TensorSpec]
     on_host: Mapping[str, TensorSpec]  # shape tensors, mostly
+    dynamic_inputs: frozenset[str]  # those whose shapes a context must be told
     profile_bytes: Sequence[int]
     static_bytes: int
     captures: bool
@@ -31,6 +35,7 @@ class Shared:
     can_capture: Callable[[trt.IExecutionContext, int], bool] = lambda context, stream: True
     failed_captures: int = 0
     state_bytes: int = 0  # the most that a context has held besides its block
+    layouts: dict[tuple[int, InputShapes], Layout] = field(default_factory=dict)  # by profile too
     # Held to make, switch or destroy a context. Making one releases the GIL and then calls back
     # for it, while the other two keep it: on a lock inside the engine, they would deadlock.
     lifecycle_lock: threading.Lock = field(default_factory=threading.Lock)
@@ -38,6 +43,13 @@ class Shared:
     def device_inputs(self, shapes: InputShapes) -> list[tuple[TensorSpec, Shape]]:
         specs = ((self.inputs[name], sizes) for name, sizes in shapes if name not in self.on_host)
         return [(spec, spec.shape_of(sizes)) for spec, sizes in specs]
+
+    def remember(self, profile: int, shapes: InputShapes, layout: Layout) -> None:
+        if self.on_host:
+            return  # the values there may decide shapes, and inferring those writes outputs there
+        if len(self.layouts) >= _MAX_LAYOUTS:
+            self.layouts.clear()  # in one step, so lanes need no lock
+        self.layouts[profile, shapes] = layout
 
     def stop_capturing(self, reason: str) -> None:
         if self.captures:

@@ -7,11 +7,14 @@ import numpy as np
 
 from trtserve.backends.tensorrt.cuda import Stream
 from trtserve.backends.tensorrt.layout import Layout, Place
-from trtserve.tensors import Array
+from trtserve.tensors import DTYPES, Array
 
 # Its bytes all differ, so no constant of a narrow type looks like it. A shorter output than one
 # whole mark might match by chance.
 _MARK = np.frombuffer(bytes.fromhex("a73cd95e81f26bc4"), np.uint8)
+# NumPy lets go of the GIL for a copy of over 500 elements, and getting it back from a busy thread
+# takes far longer than a small copy does. So a tensor up to this size is copied as plain bytes.
+_MAX_BYTES_UNDER_GIL = 128 << 10
 
 
 class Transfer:
@@ -40,10 +43,7 @@ class Transfer:
         self._stream.grow_staging(max(layout.io_bytes, marks_end))
         staging = self._stream.staging
         for place in layout.inputs:
-            start = place.start
-            for part in parts[place.spec.name]:
-                staging[start : start + part.nbytes] = part.reshape(-1).view(np.uint8)
-                start += part.nbytes
+            gather(staging, place, parts[place.spec.name])
         if marks_end > layout.outputs_start:
             staging[layout.outputs_start : marks_end] = _marks(layout.outputs_start, marks_end)
         self._stream.upload(self._block_address, 0, max(layout.outputs_start, marks_end))
@@ -55,6 +55,23 @@ class Transfer:
         self._stream.download(self._block_address, layout.outputs_start, layout.late_start)
         for place in late:
             self._stream.download(self._block_address, place.start, place.end)
+
+
+def gather(staging: Array, place: Place, parts: Sequence[Array]) -> None:
+    start = place.start
+    if place.end - start <= _MAX_BYTES_UNDER_GIL:
+        staging.data[start : place.end] = b"".join(map(np.ndarray.tobytes, parts))
+        return
+    for part in parts:
+        staging[start : start + part.nbytes] = part.reshape(-1).view(np.uint8)
+        start += part.nbytes
+
+
+def copy_out(staging: Array, place: Place) -> Array:
+    spec, shape, start, end = place
+    if end - start <= _MAX_BYTES_UNDER_GIL:
+        return np.ndarray(shape, DTYPES[spec.datatype], bytearray(staging.data[start:end]))
+    return staging[start:end].copy().view(DTYPES[spec.datatype]).reshape(shape)
 
 
 def still_marked(staging: Array, places: Iterable[Place]) -> tuple[str, ...]:
