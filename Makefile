@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxruntime/block_allocator.c
 
-.PHONY: serve example test test-gpu lint docs bench bench-gpu soak clean
+.PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -33,8 +33,12 @@ docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.bench
-	@status=0; for name in throughput memory strategies eviction thousand precision overload; do \
+	@status=0; for name in against_peers memory strategies eviction thousand precision overload; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+# One row, quickly: make bench-peers ARGS="--rows tiny-json --servers triton --trials 0 --seconds 1"
+bench-peers: $(VENV)/.bench
+	$(BIN)/python benchmarks/against_peers.py $(ARGS)
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)
@@ -44,7 +48,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) .peers dist
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "trtserve needs Python 3.11 or later. Name one: make PYTHON=python3.11")'

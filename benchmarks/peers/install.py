@@ -1,0 +1,58 @@
+"""Installs each peer from PyPI, once, into a virtual environment of its own."""
+
+import shutil
+import subprocess
+import sys
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+PACKAGES = {
+    "triton": ["nvidia-pytriton==0.7.0"],  # holds Triton 2.51, with only its Python backend
+    "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0", "httptools==0.9.0"],
+    "mosec": ["mosec==0.9.8", "orjson==3.13.0"],
+}
+SITE_PACKAGES = "lib/python3.11/site-packages"
+TRITON_HOME = f"{SITE_PACKAGES}/pytriton/tritonserver"
+
+
+def install(peer, root):
+    venv = root / peer
+    packages = [*PACKAGES[peer], f"onnxruntime=={version('onnxruntime')}"]
+    stamp = venv / "installed.txt"
+    if stamp.exists() and stamp.read_text().split() == packages:
+        return
+    print(f"installing {' '.join(packages)} into {venv}", flush=True)
+    stamp.unlink(missing_ok=True)
+    pip = [venv / "bin/python", "-I", "-m", "pip", "install", "--quiet", *packages]
+    for command in ([_python(), "-m", "venv", venv], pip):
+        if subprocess.run(command).returncode:
+            sys.exit(f"{peer} can't be installed. To go without it, name the others in --servers")
+    if peer == "triton":
+        home = venv / TRITON_HOME
+        stub = home / "python_backend_stubs/3.11/triton_python_backend_stub"
+        for program in (shutil.copy(stub, home / "backends/python"), home / "bin/tritonserver"):
+            Path(program).chmod(0o755)
+    stamp.write_text("\n".join(packages))
+
+
+@cache
+def triton_libraries(venv):
+    """Its LD_LIBRARY_PATH: the Python backend embeds the interpreter."""
+    query = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
+    folder = subprocess.check_output([venv / "bin/python", "-c", query], text=True).strip()
+    if not any(Path(folder).glob("**/libpython3.11.so.1.0")):
+        sys.exit(
+            f"Triton's Python backend needs libpython3.11.so.1.0, which isn't in {folder} "
+            "(apt-get install libpython3.11)"
+        )
+    return f"{folder}:{venv / SITE_PACKAGES / 'nvidia_pytriton.libs'}"
+
+
+def _python():
+    if sys.version_info[:2] == (3, 11):
+        return sys.executable
+    found = shutil.which("python3.11")
+    if not found or subprocess.run([found, "--version"], capture_output=True).returncode:
+        sys.exit("the peers are pinned for Python 3.11: put a python3.11 on the PATH")
+    return found
