@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from peers import measure, report
-from peers.install import PACKAGES, install
+from peers.install import DEFAULT_ROOT, PACKAGES, install
 from peers.launch import OUR_PATH
 from peers.processes import exit_on_signals
 from peers.rows import CONTENDERS, OURS, ROWS
@@ -33,18 +33,18 @@ def parse_options():
         text = f"of {', '.join(names)} (default: all{note})"
         add(flag, nargs="+", choices=names, default=[*names], metavar="NAME", help=text)
     add("--rounds", type=int, default=5, help="(default: 5)")
-    add("--seconds", type=int, help="of each run (default: 2 to 5, by row)")
+    add("--seconds", type=int, help="of each run (default: 1 to 5, by row)")
     add(
         "--trials",
         type=int,
         default=2,
-        help="runs of 1 s for each setting that a peer might do best with; 0 takes the first in "
+        help="short runs for each setting that a peer might do best with; 0 takes the first in "
         "peers/rows.py (default: 2)",
     )
     add(
         "--peers-dir",
         type=Path,
-        default=os.environ.get("PEERS_DIR") or Path(__file__).parents[1] / ".peers",
+        default=DEFAULT_ROOT,
         metavar="DIR",
         help="for the peers' environments (default: $PEERS_DIR, or .peers)",
     )

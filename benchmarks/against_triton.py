@@ -18,6 +18,7 @@ from pathlib import Path
 
 import triton_grpc_requests as over_grpc
 import triton_http_requests as over_http
+from peers.install import DEFAULT_ROOT, install, triton_command
 from servers import START_LIMIT_S, require
 from triton_answers import Client, differences, free_ports
 from triton_known import KNOWN
@@ -116,13 +117,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--tritonserver",
-        required=True,
         type=shlex.split,
         metavar="COMMAND",
-        help="with any flags that it needs, such as --backend-directory",
+        help="with any flags that it needs, such as --backend-directory (default: Triton 2.51 "
+        "with its Python backend, installed from PyPI as against_peers.py does)",
     )
     parser.add_argument("--show", metavar="GLOB", help="print both answers to these requests")
     options = parser.parse_args()
+    if not options.tritonserver:
+        install("triton", DEFAULT_ROOT)
+        options.tritonserver = triton_command(DEFAULT_ROOT)
 
     counts, used = Counter(), set()
     with tempfile.TemporaryDirectory() as folder:

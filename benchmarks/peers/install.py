@@ -1,5 +1,6 @@
 """Installs each peer from PyPI, once, into a virtual environment of its own."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ PACKAGES = {
     "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0", "httptools==0.9.0"],
     "mosec": ["mosec==0.9.8", "orjson==3.13.0"],
 }
+DEFAULT_ROOT = Path(os.environ.get("PEERS_DIR") or Path(__file__).parents[2] / ".peers").resolve()
 SITE_PACKAGES = "lib/python3.11/site-packages"
 TRITON_HOME = f"{SITE_PACKAGES}/pytriton/tritonserver"
 
@@ -27,7 +29,7 @@ def install(peer, root):
     pip = [venv / "bin/python", "-I", "-m", "pip", "install", "--quiet", *packages]
     for command in ([_python(), "-m", "venv", venv], pip):
         if subprocess.run(command).returncode:
-            sys.exit(f"{peer} can't be installed. To go without it, name the others in --servers")
+            sys.exit(f"can't install {' '.join(packages)} into {venv}")
     if peer == "triton":
         home = venv / TRITON_HOME
         stub = home / "python_backend_stubs/3.11/triton_python_backend_stub"
@@ -37,8 +39,9 @@ def install(peer, root):
 
 
 @cache
-def triton_libraries(venv):
-    """Its LD_LIBRARY_PATH: the Python backend embeds the interpreter."""
+def triton_command(root):
+    """Its Python backend embeds the interpreter, and finds the packages through PATH."""
+    venv = root / "triton"
     query = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
     folder = subprocess.check_output([venv / "bin/python", "-c", query], text=True).strip()
     if not any(Path(folder).glob("**/libpython3.11.so.1.0")):
@@ -46,7 +49,13 @@ def triton_libraries(venv):
             f"Triton's Python backend needs libpython3.11.so.1.0, which isn't in {folder} "
             "(apt-get install libpython3.11)"
         )
-    return f"{folder}:{venv / SITE_PACKAGES / 'nvidia_pytriton.libs'}"
+    return (
+        "env",
+        f"PATH={venv}/bin:{os.environ['PATH']}",
+        f"LD_LIBRARY_PATH={folder}:{venv}/{SITE_PACKAGES}/nvidia_pytriton.libs",
+        f"{venv}/{TRITON_HOME}/bin/tritonserver",
+        f"--backend-directory={venv}/{TRITON_HOME}/backends",
+    )
 
 
 def _python():

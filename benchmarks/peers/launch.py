@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import trtserve as package
-from peers.install import TRITON_HOME, triton_libraries
+from peers.install import triton_command
 from peers.wire import DATATYPES
 from peers.workloads import Workload
 
@@ -50,8 +50,8 @@ def trtserve(site, has_cache=True, **config):
     return Launch(command, os.environ | OUR_PATH, site.encoding)
 
 
-def triton(site, batch=0, delay_us=0, instances=1, http_threads=1):
-    workload, venv = site.workload, site.venvs / "triton"
+def triton(site, batch=0, delay_us=0, instances=1):
+    workload = site.workload
     (version := site.folder / "models" / workload.model.stem / "1").mkdir(parents=True)
     shutil.copy(HOSTED / "triton_model.py", version / "model.py")
     shutil.copy(HOSTED / "runner.py", version)
@@ -65,17 +65,10 @@ def triton(site, batch=0, delay_us=0, instances=1, http_threads=1):
             lines += [f'{kind} {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} }}']
     (version.parent / "config.pbtxt").write_text("\n".join(lines))
 
-    home = venv / TRITON_HOME
-    command = [home / "bin/tritonserver", f"--model-repository={site.folder / 'models'}"]
-    command += [f"--backend-directory={home / 'backends'}", "--disable-auto-complete-config"]
+    command = [*triton_command(site.venvs), f"--model-repository={site.folder / 'models'}"]
     command += ["--http-address=127.0.0.1", f"--http-port={site.ports[0]}"]
-    command += [
-        f"--http-thread-count={http_threads}",
-        "--allow-grpc=false",
-        "--allow-metrics=false",
-    ]
-    libraries = {"LD_LIBRARY_PATH": triton_libraries(venv)}
-    return Launch(command, _environment_of(venv, site) | libraries, site.encoding)
+    command += ["--allow-grpc=false", "--allow-metrics=false", "--disable-auto-complete-config"]
+    return Launch(command, _peer_environment(site), site.encoding)
 
 
 def mlserver(site, batch=0, delay_ms=0):
@@ -88,17 +81,18 @@ def mlserver(site, batch=0, delay_ms=0):
     (site.folder / "settings.json").write_text(json.dumps(server))
     (site.folder / "model-settings.json").write_text(json.dumps(model))
     command = [venv / "bin/mlserver", "start", site.folder]
-    return Launch(command, _environment_of(venv, site), site.encoding)
+    return Launch(command, _peer_environment(site), site.encoding)
 
 
 def mosec(site, batch=1, delay_ms=1):
     """It has no protocol of its own, so binary is the bare tensor."""
     venv, encoding = site.venvs / "mosec", "json" if site.encoding == "json" else "raw"
     command = [venv / "bin/python", HOSTED / "mosec_server.py", "--address", "127.0.0.1"]
-    command += ["--port", site.ports[0], "--timeout", 30000, "--log-level", "warning"]
+    command += ["--port", site.ports[0], "--path", site.folder / "ipc", "--log-level", "warning"]
+    command += ["--timeout", 4000]  # in ms; also how long it takes to stop after wrk hangs up
     settings = {"route": site.workload.route, "encoding": encoding}
     settings |= {"batch": batch, "delay_ms": delay_ms}
-    environment = _environment_of(venv, site) | {"BENCHMARK_SETTINGS": json.dumps(settings)}
+    environment = _peer_environment(site) | {"BENCHMARK_SETTINGS": json.dumps(settings)}
     return Launch(command, environment, encoding)
 
 
@@ -121,10 +115,5 @@ def _uvicorn(app, folder, site):
     return command
 
 
-def _environment_of(venv, site):
-    """Triton's Python backend finds its packages through PATH."""
-    return os.environ | {
-        "PATH": f"{venv / 'bin'}:{os.environ['PATH']}",
-        "PYTHONPATH": str(HOSTED),
-        "BENCHMARK_MODEL": str(site.workload.model),
-    }
+def _peer_environment(site):
+    return os.environ | {"PYTHONPATH": str(HOSTED), "BENCHMARK_MODEL": str(site.workload.model)}

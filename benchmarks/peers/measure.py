@@ -1,7 +1,7 @@
 """Measures a row. The machine's speed drifts, so contenders take turns, in an order that rotates.
 
 A result has `runs` (by contender, the figures of each round), the `settings` used, the `trials`
-that chose them, and `idle_cores`: the CPU that servers used while it was another's turn.
+that chose them, and any `faults` that make its figures unsound.
 """
 
 import compileall
@@ -18,13 +18,15 @@ from pathlib import Path
 from peers import wire
 from peers.launch import OUR_PATH, TRTSERVE
 from peers.processes import pinned
-from peers.rows import OURS
+from peers.rows import LABELS, OURS
 from peers.served import started
 
 TRIAL_S = 1
 SETTLE_STEP_S, SETTLE_LIMIT_S = 0.05, 3
 PEAK_CONNECTIONS = [16, 4, 64]
-TIMEOUT = "500ms"
+PEAK_TRIAL_S = 2  # answers come a batch at a time, which makes a short count coarse
+TIMEOUT, OVERLOAD_STATUSES = "500ms", {"503", "504"}
+IDLE_LIMIT_CORES = 0.03
 
 
 def rotated(items, turn):
@@ -64,7 +66,11 @@ def under_load(arena, names, options):
                 total_s += time.monotonic() - started_s
                 for each, used_s in before_s.items():
                     idle_s[each] += contenders[each].cpu_s() - used_s
-    return result | {"idle_cores": {name: used_s / total_s for name, used_s in idle_s.items()}}
+    idle = result["idle_cores"] = {name: used_s / total_s for name, used_s in idle_s.items()}
+    if sum(idle.values()) > IDLE_LIMIT_CORES:
+        used = ", ".join(f"{LABELS[name]} {cores:.1%}" for name, cores in idle.items())
+        result["faults"] = [f"idle servers used part of a core: {used}"]
+    return result
 
 
 def overload(arena, names, options):
@@ -93,18 +99,20 @@ def overload(arena, names, options):
         server.check()
         candidates = [{"connections": each} for each in PEAK_CONNECTIONS]
         loads = [partial(closed_loop, **each) for each in candidates]
-        best, trials = _best_of(candidates, loads, "requests_per_s", options.trials)
+        best, trials = _best_of(candidates, loads, "requests_per_s", options.trials, PEAK_TRIAL_S)
+        faults = []
         for _ in range(options.rounds):
             server.check()
             runs["peak"].append(peak := loads[best](seconds))
             rate = round(2 * peak["requests_per_s"])
             run = bench(seconds, "--rate", rate, "--timeout", TIMEOUT)
-            if run["offered_per_s"] < 0.95 * rate:
-                sys.exit(f"the client offered {run['offered_per_s']:.0f} requests/s, not {rate}")
-            if run["failures"].keys() - {"503", "504"}:
-                sys.exit(f"requests failed for other reasons than overload: {run['failures']}")
+            if run["sent_per_s"] < 0.95 * rate:
+                faults.append(f"the client sent {run['sent_per_s']:.0f} requests/s, not {rate}")
+            if run["failures"].keys() - OVERLOAD_STATUSES:
+                faults.append(f"requests failed, and not only from overload: {run['failures']}")
             runs[OURS].append(run | {"requests_per_s": run["in_time_per_s"]})
-    return {"runs": runs, "settings": {"peak": candidates[best]}, "trials": {"peak": trials}}
+    settings = {"peak": candidates[best]}
+    return {"runs": runs, "settings": settings, "trials": {"peak": trials}, "faults": faults}
 
 
 def start(arena, names, options):
@@ -121,14 +129,14 @@ def start(arena, names, options):
     return {"runs": runs, "settings": {name: settings[name][0] for name in names}, "trials": {}}
 
 
-def _best_of(candidates, loads, figure, rounds):
+def _best_of(candidates, loads, figure, rounds, seconds=TRIAL_S):
     """Returns the index of the best, and every candidate's figures."""
     if len(candidates) == 1 or not rounds:
         return 0, []
     indexes, figures = range(len(candidates)), [[] for _ in candidates]
     for turn in range(rounds):
         for index in rotated(indexes, turn):
-            figures[index].append(loads[index](TRIAL_S)[figure])
+            figures[index].append(loads[index](seconds)[figure])
     choose = max if figure == "requests_per_s" else min
     best = choose(indexes, key=lambda index: statistics.median(figures[index]))
     return best, [{"settings": candidates[index], figure: figures[index]} for index in indexes]

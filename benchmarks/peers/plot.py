@@ -12,6 +12,7 @@ MET, MISSED, NO_TARGET = "#2f6fb7", "#c8402f", "#8793a1"
 MUST = {"marker": "|", "markersize": 13, "markeredgewidth": 2, "color": "black", "linestyle": ""}
 AIM = {"marker": "D", "markersize": 6, "fillstyle": "none", "color": "black", "linestyle": ""}
 LINE_INCHES = 0.23
+LEAST_RATIO = 0.2  # any less is drawn here, since the axis is logarithmic
 
 
 def draw(results, path):
@@ -41,7 +42,7 @@ def draw(results, path):
 def _draw_ratios(axes, lines):
     axes.set_xscale("log")
     axes.axvline(1, color="#c3cad2", zorder=0)
-    _draw_lines(axes, lines, digits=2, is_upper_limit=False)
+    _draw_lines(axes, lines, digits=2, is_upper_limit=False, floor=LEAST_RATIO)
     low, high = axes.get_xlim()
     ticks = [
         each for each in (0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20) if low < each < high
@@ -59,22 +60,23 @@ def _draw_start(panels, result):
             for x in result["runs"]
         ]
         _draw_lines(axes, lines, DIGITS[figure], is_upper_limit=True)
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, 1.04 * axes.get_xlim()[1])
         axes.set_title(f"{titles[figure]}, {UNITS[figure]}", size=11)
 
 
-def _draw_lines(axes, lines, digits, is_upper_limit):
+def _draw_lines(axes, lines, digits, is_upper_limit, floor=0):
     for place, (_, values, target) in enumerate(lines):
         if not values:
             continue
         color, median = NO_TARGET, statistics.median(values)
         if target.must:
             color = MET if meets(values, target.must, is_upper_limit) else MISSED
-        axes.plot([min(values), max(values)], [place, place], color=color, linewidth=2)
-        axes.plot(median, place, "o", color=color)
+        ends = [max(each, floor) for each in (min(values), max(values))]
+        axes.plot(ends, [place, place], color=color, linewidth=2)
+        axes.plot(max(median, floor), place, "o" if median >= floor else "<", color=color)
         for bound, style in ((target.must, MUST), (target.aim, AIM)):
             if bound:
-                axes.plot(bound, place, **style)
+                axes.plot(bound, place, zorder=1.5, **style)
         text, margin = f"{median:.{digits}f}", axes.get_yaxis_transform()
         axes.text(1.01, place, text, transform=margin, va="center", color=color)
         axes.axhline(place, color="#eef1f4", linewidth=0.8, zorder=-1)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-STOP_LIMIT_S = 10
+STOP_LIMIT_S, CHILDREN_S = 10, 0.1
 # No telemetry, and no GPU for `--device auto` to find.
 ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -85,6 +85,8 @@ def spawned(command, environment, cores, folder):
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(STOP_LIMIT_S)
+            # Its children may still be removing their shared memory.
+            time.sleep(CHILDREN_S)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

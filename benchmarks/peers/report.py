@@ -7,8 +7,7 @@ from peers.rows import LABELS, OURS, ROWS, START_TARGETS, Target
 from throughput import spread
 
 UNITS = {"requests_per_s": "requests/s", "p50_ms": "ms", "start_s": "s", "resident_mb": "MB"}
-DIGITS = {"requests_per_s": 0, "p50_ms": 3, "start_s": 2, "resident_mb": 0}
-IDLE_LIMIT_CORES = 0.02
+DIGITS = {"requests_per_s": 0, "p50_ms": 3, "start_s": 2, "resident_mb": 1}
 
 
 def figures(result, name, figure):
@@ -46,7 +45,7 @@ def print_row(key, result):
 
 
 def findings(key, result):
-    """Yields the text of each must-reach target that was measured, and whether it is met."""
+    """Yields the text of each must-reach target and each fault, and whether all is well."""
     row = ROWS[key]
     for name, values in ratios(row, result).items():
         if target := row.targets.get(name):
@@ -59,10 +58,8 @@ def findings(key, result):
                 text = f"{spread(values, DIGITS[figure])} {UNITS[figure]}"
                 text = f"{row.title}: {text} for {LABELS[name]}"
                 yield _judged(text, values, target, is_upper_limit=True)
-    idle = result.get("idle_cores", {})
-    if sum(idle.values()) > IDLE_LIMIT_CORES:
-        used = ", ".join(f"{LABELS[name]} {cores:.1%}" for name, cores in idle.items())
-        yield f"{row.title}: unfair, as idle servers used part of a core: {used}", False
+    for fault in result.get("faults", ()):
+        yield f"{row.title}: {fault}", False
 
 
 def meets(values, bound, is_upper_limit=False):

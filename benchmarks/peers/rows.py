@@ -47,13 +47,13 @@ class Row:
     connections: int = 1
     figure: str = "requests_per_s"
     has_both_cores: bool = False
-    seconds: int = 3
+    seconds: int = 2
 
 
 DEFAULTS = [{}]
 TRITON_TINY = [{"batch": 32, "delay_us": 2000}, {"batch": 32}, {"batch": 0}]
 MOSEC_TINY = [{"batch": 32, "delay_ms": 1}]
-TRITON_IMAGE = [{"batch": 0}, {"batch": 8}]
+TRITON_IMAGE = [{"batch": 8}, {"batch": 0}]
 MOSEC_IMAGE = [{"batch": 1}, {"batch": 8, "delay_ms": 1}]
 ALONE = {OURS: DEFAULTS, "triton": [{"batch": 0}], "mlserver": [{"batch": 0}]}
 ALONE |= {"mosec": [{"batch": 1}]}
@@ -88,7 +88,7 @@ ROWS = {
         ALONE | {"triton": [{"batch": 0}, {"batch": 32}]},
         {"triton": Target(1, 2)},
         figure="p50_ms",
-        seconds=2,
+        seconds=1,
     ),
     "image-json": Row(
         "image, JSON, 8 connections",
@@ -96,6 +96,7 @@ ROWS = {
         ALONE | {"triton": TRITON_IMAGE},
         {"triton": Target(2, 3)},
         connections=8,
+        seconds=3,
     ),
     "image-binary": Row(
         "image, binary, 8 connections",
@@ -119,7 +120,7 @@ ROWS = {
         has_both_cores=True,
     ),
     "overload": Row(
-        "in time at twice the peak",
+        "overload, answered in time",
         workloads.one_length,
         {OURS: DEFAULTS},
         {"peak": Target(0.9, 0.98)},
