@@ -161,7 +161,7 @@ def test_requests_of_a_split_batch_still_count_as_queued_and_can_expire(bench):
     job = bench.next()
     assert job.model.queue.retry_count == 1
     assert bench.dispatcher.withdraw(job.model, huge)
-    assert (job.model.queue.retry_count, bench.dispatcher.has_work) == (0, False)
+    assert (job.model.queue.retry_count, bool(bench.dispatcher.turns)) == (0, False)
     bench.finish(job)
 
 

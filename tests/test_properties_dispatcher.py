@@ -205,7 +205,7 @@ class Lanes(RuleBasedStateMachine):
             for lane in self.lanes if self.open else ():
                 self.step(lane)
         assert not self.open
-        assert not self.dispatcher.has_work
+        assert not self.dispatcher.turns
 
     def let_go(self):
         """After a failure too, so that the next example starts clean."""

@@ -17,16 +17,22 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
+Headers = tuple[tuple[bytes, bytes], ...]
+
 MAX_HEAD_BYTES = 1 << 16
 # Above the idle limit of common proxies and clients, so that it is they who close a connection.
 KEEP_ALIVE_S = 75
 _MAX_PIPELINED = 256
+_ONE_WRITE_BYTES = 1 << 17
 _FREE_REFUSALS = 3
 _STALL_S = 20.0  # with no byte of a request coming in, or of a response going out
 _LINGER_S = 2.0  # with no byte coming in, after the last answer
 
 _TOO_LARGE = 431, f"the headers exceed the maximum allowed, {MAX_HEAD_BYTES} bytes"
 _TOO_MANY = 429, f"more than {_MAX_PIPELINED} requests are pipelined on one connection"
+
+
+_Base = HttpToolsProtocol  # for what every request calls, where `super()` takes too long
 
 
 class _RefusedError(Exception):
@@ -66,6 +72,7 @@ class Connection(HttpToolsProtocol):
         self._last_words: bytes | None = None  # once there are any, nothing more is parsed
         self._closed_s: float | None = None  # when they were said
         self._earlier: list[RequestResponseCycle] = []  # pipelined, and not yet answered
+        self._head: tuple[object, Headers, bytes] = None, (), b""  # the last one, and its makings
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
@@ -103,7 +110,7 @@ class Connection(HttpToolsProtocol):
         return None
 
     def on_message_begin(self) -> None:
-        super().on_message_begin()
+        _Base.on_message_begin(self)
         self._began_s, self._has_begun, self._overhead_bytes = self._active_s, True, 0
 
     def on_headers_complete(self) -> None:
@@ -116,12 +123,12 @@ class Connection(HttpToolsProtocol):
                 raise _RefusedError
         if self.parser.should_upgrade():
             return
-        if self._is_answering():
+        if self.cycle is not None and not self.cycle.response_complete:
             self._earlier.append(self.cycle)
             if len(self._earlier) > _MAX_PIPELINED:
                 self._refusal = _TOO_MANY
                 raise _RefusedError
-        super().on_headers_complete()
+        _Base.on_headers_complete(self)
         self._is_in_head, self._overhead_bytes, self.cycle.transport = False, 0, self._outlet
         self.headers = []  # or trailers would pass for headers
         if self.expect_100_continue:
@@ -130,7 +137,7 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._overhead_bytes = 0
-        super().on_body(body)
+        _Base.on_body(self, body)
 
     def on_message_complete(self) -> None:
         if self._is_in_head:  # it is the head of an upgrade
@@ -140,7 +147,7 @@ class Connection(HttpToolsProtocol):
             self.headers.clear()
         if self._keeps_alive_with_body:
             self._keeps_alive_with_body, self.cycle.keep_alive = False, True
-        super().on_message_complete()
+        _Base.on_message_complete(self)
         if self.flow.read_paused and not self.pipeline:  # or a hang-up would go unseen
             self.flow.resume_reading()
 
@@ -158,17 +165,29 @@ class Connection(HttpToolsProtocol):
             self.cycle.body.clear()  # of a request that was refused unread
             if self._is_in_head:
                 self._began_s = self._began_s and self._active_s
-            self.flow.resume_reading()
+            if self.flow.read_paused:
+                self.flow.resume_reading()
 
-    def respond(self, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+    def take_whole_body(self, max_bytes: int) -> bytearray | None:
+        """In place of ASGI's `receive`, before any of that. None unless it has all come."""
+        cycle = self.cycle
+        if cycle is None or cycle.more_body or self.pipeline or len(cycle.body) > max_bytes:
+            return None
+        body, cycle.body, cycle.waiting_for_100_continue = cycle.body, bytearray(), False
+        return None if cycle.disconnected else body
+
+    def respond(self, headers: Headers, body: bytes | memoryview) -> bool:
         """A 200 in one write, where uvicorn makes two. False: it must go through uvicorn."""
         cycle = self.cycle
-        if self.is_lost or self.pipeline or self.flow.write_paused:
+        if self.is_lost or self.pipeline or self.flow.write_paused or len(body) > _ONE_WRITE_BYTES:
             return False
         if cycle.disconnected or not cycle.keep_alive or self.transport.is_closing():
             return False
-        lines = [b"%s: %s\r\n" % each for each in cycle.default_headers + headers]
-        self.transport.write(b"".join([STATUS_LINE[200], *lines, b"\r\n", body]))
+        # uvicorn replaces its own each second, for the date.
+        if cycle.default_headers is not self._head[0] or headers != self._head[1]:
+            lines = [b"%s: %s\r\n" % each for each in (*cycle.default_headers, *headers)]
+            self._head = cycle.default_headers, headers, b"".join([STATUS_LINE[200], *lines])
+        self.transport.write(b"%scontent-length: %d\r\n\r\n%s" % (self._head[2], len(body), body))
         cycle.response_started = cycle.response_complete = True
         self.on_response_complete()
         return True

@@ -14,6 +14,7 @@ from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
 from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.response import Parts
+from trtserve.protocol.steps import finish
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.requests import Answer
@@ -35,10 +36,13 @@ class _Exchange:
         self._received = received
         self._context = context
 
+    def read_at_once(self) -> InferRequest | None:
+        is_small = self._received.size_bytes <= SMALL_BYTES
+        return finish(decode_in_steps(*self._received)) if is_small else None
+
     async def read(self, entry: Entry, version: str | None) -> InferRequest:
         reading, size_bytes = self._intake.reading, self._received.size_bytes
-        if size_bytes > SMALL_BYTES:
-            reading.require(size_bytes)
+        reading.require(size_bytes)
         reading.held_bytes += size_bytes
         try:
             return await self._intake.pace(decode_in_steps(*self._received))
@@ -47,6 +51,9 @@ class _Exchange:
 
     def watch(self, reply: asyncio.Future[Answer]) -> None:
         """gRPC cancels the call's task, at the deadline too."""
+
+    def write_at_once(self, result: Result, size_bytes: int) -> Parts | None:
+        return finish(encode_in_steps(*result)) if size_bytes <= SMALL_BYTES else None
 
     async def write(self, result: Result, size_bytes: int) -> Parts:
         return await self._intake.pace(encode_in_steps(*result))

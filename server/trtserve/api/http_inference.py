@@ -13,13 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trtserve.api.access import Gate
 from trtserve.api.bodies import SMALL_BYTES, Body, declared_length
-from trtserve.api.connection import Connection
+from trtserve.api.connection import Connection, Headers
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
 from trtserve.errors import (
-    CallerLeftError,
     InvalidRequestError,
+    TooLargeError,
     TrtserveError,
     UnauthorizedError,
     UnavailableError,
@@ -38,14 +38,13 @@ from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.requests import Answer
 
-Headers = list[tuple[bytes, bytes]]
-
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the last two, which say nothing of this server's models.
 _OPEN_PATHS = frozenset({"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
+_ONLY_JSON = (_JSON,)
 _WRITE_BYTES = 1 << 20
 
 
@@ -59,43 +58,39 @@ class InferenceRoute:
         self._other_routes = other_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, given = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"])
+        route, given, intake = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"]), self._intake
+        connection: Connection = scope["state"]["connection"]
         try:
             if route is None or self._gate.has_keys:
                 self._admit(scope["path"], given)
             if route is None:
                 return await self._other_routes(scope, receive, send)
             if scope["method"] == "POST":
-                exchange = _Exchange(self._repository, self._intake, given, scope, receive)
-                status, (headers, parts) = (
-                    200,
-                    await infer(self._repository, self._intake, route[1], route[2], exchange),
-                )
+                exchange = _Exchange(self._repository, intake, given, connection, receive)
+                name, version = route.groups()
+                headers, parts = await infer(self._repository, intake, name, version, exchange)
+                if len(parts) == 1 and not intake.refusal and connection.respond(headers, parts[0]):
+                    return None
+                status = 200
             else:
-                status, headers = 405, [_JSON, (b"allow", b"POST")]
+                status, headers = 405, (_JSON, (b"allow", b"POST"))
                 parts = [orjson.dumps({"error": f"the method is {scope['method']}, expected POST"})]
         except TrtserveError as error:
             status, (headers, body) = error.http_status, error_response(error, self._repository)
             parts = [body]
         except asyncio.CancelledError:
             return None  # the caller has left, or the server is being stopped by force
-        size_bytes = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
-        headers.append((b"content-length", b"%d" % size_bytes))
-        if self._intake.refusal:
-            headers.append((b"connection", b"close"))
-        elif (
-            status == 200
-            and size_bytes <= SMALL_BYTES
-            and scope["state"]["connection"].respond(headers, b"".join(parts))
-        ):
-            return None
+        size_bytes = sum(map(len, parts))
+        headers += ((b"content-length", b"%d" % size_bytes),)
+        if intake.refusal:
+            headers += ((b"connection", b"close"),)
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if size_bytes <= _WRITE_BYTES:
             await send({"type": "http.response.body", "body": b"".join(parts)})
         else:
             await self._send_large(parts, size_bytes, send)
         if status == 503:
-            await scope["state"]["connection"].rest(self._intake.await_retry_turn)
+            await connection.rest(intake.await_retry_turn)
         return None
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
@@ -130,70 +125,88 @@ class _Exchange:
         repository: Repository,
         intake: Intake,
         headers: dict[bytes, bytes],
-        scope: Scope,
+        connection: Connection,
         receive: Receive,
     ) -> None:
         self._repository = repository
         self._intake = intake
         self._headers = headers
-        self._connection: Connection = scope["state"]["connection"]
+        self._connection = connection
         self._receive = receive
+
+    def read_at_once(self) -> InferRequest | None:
+        header_length = self._headers.get(_HEADER_LENGTH)
+        if header_length == b"0" or b"content-encoding" in self._headers:
+            return None
+        body = self._connection.take_whole_body(SMALL_BYTES)
+        if body is None:
+            return None
+        if len(body) > (max_bytes := self._repository.config.max_request_bytes):
+            raise TooLargeError.of_body(f"{len(body)} bytes", max_bytes)
+        if header_length is None:
+            return decode_request(body, None)
+        return self._intake.heads.decode(body, header_length) or self._decode(body, header_length)
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest:
         headers, max_bytes = self._headers, self._repository.config.max_request_bytes
-        header_length, declared_bytes = headers.get(_HEADER_LENGTH), declared_length(headers)
+        header_length, heads = headers.get(_HEADER_LENGTH), self._intake.heads
         if (
-            0 <= declared_bytes <= min(SMALL_BYTES, max_bytes)
-            and header_length != b"0"
-            and b"content-encoding" not in headers
-        ):
-            return decode_request(await self._read_small(), header_length)
-        if declared_bytes <= max_bytes:
+            declared_bytes := declared_length(headers)
+        ) < 0 or SMALL_BYTES < declared_bytes <= max_bytes:
             entry.require_room(version)
         with Body(self._intake, max_bytes) as reader:
             body = await reader.read(headers, self._receive)
             if header_length == b"0":
                 return decode_raw(body, await self._repository.view(entry, entry.source(version)))
+            if header_length and (request := heads.decode(body, header_length)):
+                return request
             if len(body) <= SMALL_BYTES:
-                return decode_request(body, header_length)
-            return await self._intake.pace(decode_in_steps(body, header_length))
+                return self._decode(body, header_length)
+            request = await self._intake.pace(decode_in_steps(body, header_length))
+            heads.remember(body, header_length, request)
+            return request
 
-    async def _read_small(self) -> bytes:
-        body: bytes = b""
-        while (message := await self._receive())["type"] != "http.disconnect":
-            body += bytes(message["body"])
-            if not message["more_body"]:
-                return body
-        raise CallerLeftError("the caller left before the body's end")
+    def _decode(self, body: bytearray, header_length: bytes | None) -> InferRequest:
+        request = decode_request(body, header_length)
+        self._intake.heads.remember(body, header_length, request)
+        return request
 
     def watch(self, reply: asyncio.Future[Answer]) -> None:
         self._connection.awaited = reply
         if self._connection.is_lost:
             reply.cancel()
 
-    async def write(self, result: Result, size_bytes: int) -> tuple[Headers, Parts]:
-        self._connection.awaited, max_bytes = None, self._repository.config.max_response_bytes
-        if size_bytes <= SMALL_BYTES:
-            body, json_bytes = response.encode_response(*result)
-            if len(body) > max_bytes:
-                raise InvalidRequestError.of_outputs(max_bytes)
-            parts: Parts = [body]
-        else:
-            parts, json_bytes = await self._intake.pace(
-                response.encode_in_steps(*result, max_bytes)
+    def write_at_once(self, result: Result, size_bytes: int) -> tuple[Headers, Parts] | None:
+        self._connection.awaited, accepted = None, self._headers.get(b"accept-encoding")
+        if size_bytes > SMALL_BYTES:
+            return None
+        body, json_bytes = response.encode_response(*result)
+        if len(body) > (max_bytes := self._repository.config.max_response_bytes):
+            raise InvalidRequestError.of_outputs(max_bytes)
+        headers = _ONLY_JSON if json_bytes is None else _binary_headers(json_bytes)
+        if accepted and (encoding := compression.response_encoding(accepted)):
+            return (*headers, (b"content-encoding", encoding)), compression.compress(
+                [body], encoding
             )
-        headers = [_JSON] if json_bytes is None else [_BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)]
+        return headers, [body]
+
+    async def write(self, result: Result, size_bytes: int) -> tuple[Headers, Parts]:
+        steps = response.encode_in_steps(*result, self._repository.config.max_response_bytes)
+        parts, json_bytes = await self._intake.pace(steps)
+        headers = _ONLY_JSON if json_bytes is None else _binary_headers(json_bytes)
         accepted = self._headers.get(b"accept-encoding")
         if accepted and (encoding := compression.response_encoding(accepted)):
-            headers.append((b"content-encoding", encoding))
-            if sum(map(len, parts)) <= SMALL_BYTES:
-                return headers, compression.compress(parts, encoding)
             # zlib works without the GIL.
-            return headers, await asyncio.to_thread(compression.compress, parts, encoding)
+            parts = await asyncio.to_thread(compression.compress, parts, encoding)
+            return (*headers, (b"content-encoding", encoding)), parts
         return headers, parts
 
     def has_expired(self) -> bool:
         return False
+
+
+def _binary_headers(json_bytes: int) -> Headers:
+    return _BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)
 
 
 def error_response(error: TrtserveError, repository: Repository) -> tuple[Headers, bytes]:
@@ -204,7 +217,7 @@ def error_response(error: TrtserveError, repository: Repository) -> tuple[Header
         headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(error, UnsupportedEncodingError):
         headers.append((b"accept-encoding", b"gzip, deflate"))
-    return headers, orjson.dumps({"error": repository.public_text(error)})
+    return tuple(headers), orjson.dumps({"error": repository.public_text(error)})
 
 
 def _pieces(parts: Parts) -> Iterator[memoryview]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from trtserve.api.intake import Intake
 from trtserve.errors import InvalidRequestError, TrtserveError
@@ -22,25 +22,28 @@ logger = logging.getLogger(__name__)
 T_co = TypeVar("T_co", covariant=True)
 
 _CLASSIFIED_ON_THE_LOOP = 1 << 12  # values
+_LARGE_BYTES = 1 << 17
 
 
-class Result(NamedTuple):
-    """The arguments of a transport's encoder."""
-
-    model: str
-    version: str
-    request: InferRequest
-    outputs: Mapping[str, Array]  # only those that are wanted, in their order
-    parameters: Mapping[str, object] | None
+# The arguments of a transport's encoder: the model's name and version, the request, the outputs
+# that it wants in their order, and the response's parameters.
+Result = tuple[str, str, InferRequest, Mapping[str, Array], Mapping[str, object] | None]
 
 
 class Exchange(Protocol[T_co]):
-    """One request and its response, as a transport has them."""
+    """One request and its response, as a transport has them.
+
+    The calls that end in `at_once` spare a small one a coroutine. They give None for any other.
+    """
+
+    def read_at_once(self) -> InferRequest | None: ...
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
 
     def watch(self, reply: asyncio.Future[Answer]) -> None:
         """Sees to it that this is cancelled if the caller leaves."""
+
+    def write_at_once(self, result: Result, size_bytes: int) -> T_co | None: ...
 
     async def write(self, result: Result, size_bytes: int) -> T_co: ...
 
@@ -53,7 +56,7 @@ async def infer(
 ) -> T_co:
     """It raises only TrtserveError, or on being cancelled. Each call counts as one outcome."""
     started_ns, queued, held_bytes = time.monotonic_ns(), None, 0
-    stats, is_its_own = repository.unknown_stats, False
+    stats, is_its_own, pending = repository.unknown_stats, False, intake.pending
     intake.call_count += 1
     try:
         entry = repository.find(name)
@@ -62,13 +65,15 @@ async def infer(
             raise intake.refusal.again()
         entry.require_available(version)
         is_its_own = True
-        request = await exchange.read(entry, version)
+        request = exchange.read_at_once() or await exchange.read(entry, version)
         if intake.is_given_up and intake.refusal:
             raise intake.refusal.again()
 
-        intake.pending.require(request.size_bytes)
+        pending.require(request.size_bytes)
         timeout_ns, held_bytes = request.timeout_us * 1000, request.size_bytes
-        intake.pending.held_bytes += held_bytes
+        pending.held_bytes += held_bytes
+        if held_bytes > _LARGE_BYTES:
+            intake.large_count += 1
         queued = repository.infer(
             entry,
             request.inputs,
@@ -95,12 +100,12 @@ async def infer(
                 size_bytes += await intake.pace(_content_bytes(array))
         if size_bytes > repository.config.max_response_bytes:
             raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
-        held_bytes += size_bytes
-        intake.pending.held_bytes += size_bytes
         explanation = _explain(answer) if request.explain else None
-        response = await exchange.write(
-            Result(model.name, model.version, request, outputs, explanation), size_bytes
-        )
+        result = model.name, model.version, request, outputs, explanation
+        if (response := exchange.write_at_once(result, size_bytes)) is None:
+            held_bytes += size_bytes
+            pending.held_bytes += size_bytes
+            response = await exchange.write(result, size_bytes)
     except asyncio.CancelledError:
         if queued:
             entry.abandon(queued)
@@ -120,7 +125,7 @@ async def infer(
         return response
     finally:
         intake.call_count -= 1
-        intake.pending.held_bytes -= held_bytes
+        pending.held_bytes -= held_bytes
         if queued:
             intake.replies.discard(queued.reply)
     stats.record_failure(failure.outcome, time.monotonic_ns() - started_ns, was_queued=bool(queued))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from trtserve.config.server import ServerConfig
 from trtserve.errors import UnavailableError
+from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
 
 T = TypeVar("T")
@@ -38,6 +39,8 @@ class Intake:
         self.replies: set[asyncio.Future[Any]] = set()  # that those wait for
         self.refusal: UnavailableError | None = None  # for every new request
         self.is_given_up = False  # and for those that are still being read
+        self.large_count = 0  # of requests, since the supervisor last looked
+        self.heads = KnownHeads()
         self.closed = asyncio.Event()
         self._turn = asyncio.Lock()
         self._retry_turn = asyncio.Lock()

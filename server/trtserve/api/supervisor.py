@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from uvicorn.loops.auto import auto_loop_factory
 
+from trtserve import heap
 from trtserve.api.intake import Intake
 from trtserve.api.keys import KeyFile
 from trtserve.api.listeners import Listeners
@@ -15,6 +16,7 @@ from trtserve.api.tls import Tls
 from trtserve.errors import UnavailableError
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.device import MAX_WAIT_NS
+from trtserve.scheduling.replies import yielding_reply
 
 _TICK_S = 0.05
 _SWEEP_S = 0.25
@@ -22,6 +24,7 @@ _LAST_ANSWERS_S = 1.0  # for the answers to go out, and for a probe to see a fai
 _PULSE_S = 1.0
 # Before a collection. At the default of 700, a few dozen requests in flight cause one each round.
 _YOUNG_OBJECTS = 10_000
+_KEEP_HEAP_S = 5.0
 _FROZEN_S = 30.0  # past the watchdog's limit
 
 
@@ -34,6 +37,7 @@ class Supervisor:
         self._intake = Intake(repository.config)
         self._listeners = Listeners(repository, self._intake, keys, tls)
         self._swept_s = 0.0
+        self._keeps_heap_until_s: float | None = None
 
     def run(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
         """Until it is stopped or a device fails. `on_open` is given the addresses."""
@@ -53,6 +57,9 @@ class Supervisor:
 
     async def _serve(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
         repository, intake, config = self._repository, self._intake, self._repository.config
+        reply_when_idle = yielding_reply(asyncio.get_running_loop())
+        for device in repository.devices:
+            device.reply_when_idle = reply_when_idle
         await self._listeners.open()
         gc.freeze()  # a full collection would go through every library's objects, and hold the loop
         gc.set_threshold(_YOUNG_OBJECTS)
@@ -99,7 +106,19 @@ class Supervisor:
             if now_s - self._swept_s > _SWEEP_S:
                 self._swept_s = now_s
                 self._listeners.sweep()
+                self._tend_heap(now_s)
             await asyncio.sleep(_TICK_S)
+
+    def _tend_heap(self, now_s: float) -> None:
+        """Freed memory is kept for reuse only while large requests keep coming."""
+        large_count, self._intake.large_count = self._intake.large_count, 0
+        if large_count > 1:
+            heap.keep_freed_heap()
+            self._keeps_heap_until_s = now_s + _KEEP_HEAP_S
+        elif self._keeps_heap_until_s and now_s > self._keeps_heap_until_s:
+            self._keeps_heap_until_s = None
+            heap.bound_freed_heap()
+            heap.release_freed_heap()
 
     async def _close(self, grace_s: float) -> None:
         closing = asyncio.create_task(self._listeners.close(grace_s))

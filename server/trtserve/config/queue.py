@@ -91,6 +91,12 @@ class QueueConfig(QueuePolicy):
         own = self.by_priority.get(level)
         return self if own is None else QueuePolicy.under(self, own)
 
+    def terms(self, priority: int) -> tuple[int, int, int]:
+        """A request's level, and the waits after which it is rejected and delayed. 0: never."""
+        policy = self.policy(level := self.level_of(priority))
+        delays = policy.on_timeout == "delay"
+        return (level, 0, policy.timeout_ns) if delays else (level, policy.timeout_ns, 0)
+
     @field_validator("default_priority")
     @classmethod
     def _is_a_level(cls, level: int, info: ValidationInfo) -> int:

@@ -91,14 +91,37 @@ class Ledger:
             _hold(account, kind, -size_bytes, kept=False)
             _hold(account, kind, size_bytes, kept=True)
 
-    def lend(self, pool: Account, borrower: Account, kind: Kind, delta_bytes: int) -> None:
-        """Enters a lease, or its end if negative. The device's own totals don't change."""
+    def lend(
+        self,
+        borrower: Account,
+        pools: tuple[Account, Account],
+        io_bytes: int,
+        lease_bytes: int,
+        live_bytes: int,
+    ) -> None:
+        """Enters what a run borrows from the pools, and needs of that; or its end if negative.
+
+        The pools are those of I/O and of activations. The device's committed total stays as
+        it is. The sums are written out, since every run comes here twice.
+        """
+        (buffers, pool), io, activation = pools, Kind.IO, Kind.ACTIVATION
         with self._lock:
-            pool.committed.add(-delta_bytes)
-            pool.by_kind[kind] -= delta_bytes
-            for account in borrower.lineage[:-1]:
-                account.committed.add(delta_bytes)
-                account.by_kind[kind] += delta_bytes
+            buffers.committed.now -= io_bytes
+            buffers.by_kind[io] -= io_bytes
+            pool.committed.now -= lease_bytes
+            pool.by_kind[activation] -= lease_bytes
+            for each in borrower.lineage:
+                level = each.requested
+                level.now += io_bytes + live_bytes
+                if level.now > level.mark:
+                    level.mark = level.now
+                if each is not self.device:
+                    each.by_kind[io] += io_bytes
+                    each.by_kind[activation] += lease_bytes
+                    level = each.committed
+                    level.now += io_bytes + lease_bytes
+                    if level.now > level.mark:
+                        level.mark = level.now
 
     def request(self, account: Account, delta_bytes: int) -> None:
         """Enters what a run needs of the memory that is already committed to it."""

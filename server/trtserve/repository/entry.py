@@ -55,6 +55,7 @@ class Entry:
         self.is_swapping = False
         self.is_unloading = False
         self.failed_at_s: float | None = None  # its last load, on the monotonic clock
+        self._highest: ModelSource | None = None
         self._waiting: dict[Request, None] = {}
         self._has_told_loader = False
         self._lock = threading.Lock()
@@ -93,6 +94,7 @@ class Entry:
     def set_sources(self, sources: Sequence[ModelSource]) -> None:
         self.add_stats(sources)
         self.sources = {each.version: each for each in sources}
+        self._highest = sources[-1] if sources else None
 
     def add_stats(self, sources: Sequence[ModelSource]) -> None:
         stats = {each.version: ModelStats() for each in sources} | self.stats
@@ -100,11 +102,11 @@ class Entry:
 
     def source(self, version: str | None) -> ModelSource:
         """The statuses and words here and below are Triton's, which clients match on."""
+        if version is None and self._highest:
+            return self._highest
         sources = self.sources
-        if not sources:
+        if not sources or version is None:
             raise self._not_ready(None, self.reason)
-        if version is None:
-            return next(reversed(sources.values()))
         if version not in sources:
             raise NotFoundError(
                 f"Request for unknown model: '{self.name}' version {show(version)} is not found, "
@@ -116,7 +118,8 @@ class Entry:
         """That it takes a new request."""
         if self.is_unloading:
             raise self._not_ready(version, "it is being unloaded")
-        self.require_loadable(version)
+        if not self.copies:
+            self.require_loadable(version)
 
     def require_loadable(self, version: str | None) -> None:
         """That it is loaded, or that a request may wait until it is."""
@@ -134,7 +137,8 @@ class Entry:
 
     def submit(self, request: Request) -> bool:
         """Queues it, or lets it wait for a load. True: the loader must now be told."""
-        if not self.is_unloading and self._try_submit(request):
+        model = None if self.is_unloading else self.loaded(request.version)
+        if model and model.device.submit(model, request):
             return False
         with self._lock:
             self.require_available(request.version)

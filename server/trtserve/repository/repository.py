@@ -146,11 +146,12 @@ class Repository:
 
         `timeout_ns` and the model's own both bound its wait, for a load too; 0 is none.
         """
-        loop, queue = asyncio.get_running_loop(), entry.source(version).config.queue
-        policy = queue.policy(level := queue.level_of(priority))
-        delay_ns = policy.timeout_ns if policy.on_timeout == "delay" else 0
-        if policy.timeout_ns and not delay_ns:
-            timeout_ns = min(timeout_ns or policy.timeout_ns, policy.timeout_ns)
+        loop, source = asyncio.get_running_loop(), entry.source(version)
+        level, reject_ns, delay_ns = (
+            source.config.queue.terms(priority) if priority else source.usual_terms
+        )
+        if reject_ns:
+            timeout_ns = min(timeout_ns or reject_ns, reject_ns)
         request = Request(
             inputs,
             time.monotonic_ns(),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -49,6 +50,11 @@ class ModelSource:
     def config_path(self) -> Path | None:
         """Where `profiles` would count. None: in the server config."""
         return None if self.overlay and self.overlay.config.profiles else self.own_config_path
+
+    @cached_property
+    def usual_terms(self) -> tuple[int, int, int]:
+        """The queue's, for a request with no priority."""
+        return self.config.queue.terms(0)
 
     def locating_faults(self) -> AbstractContextManager[None]:
         return locating(self._places_of, self._unwritten_place)

@@ -163,7 +163,7 @@ class Fitter:
             max_rows = min(max_rows, cost.paying_rows)
         if cost and fit.length and leeway.padding:
             family = with_rows(leeway.padding.at_length(fit.shapes, 0), 0)
-        key = ("rows", *(shape[1:] for _, shape in fit.shapes))
+        key = str([shape[1:] for _, shape in fit.shapes])  # unlike a tuple, it keeps its hash
         return fit._replace(key=key, max_rows=max_rows, family=family, cost=cost)
 
     def _for_model(self, name: str, datatype: str, sizes: Shape) -> Shape:

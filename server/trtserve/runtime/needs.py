@@ -44,6 +44,10 @@ class RunNeeds:
         sizes = self._sizes[profile]
         self._sizes[profile] = replace(sizes, at_max_bytes=sizes.block_bytes)
 
+    def seen(self, profile: int, shapes: InputShapes) -> tuple[int, int, int] | None:
+        """The block, I/O and live bytes of the last such run, where those are all that it needs."""
+        return None if self._sizes[profile].spare_bytes else self._seen.get((profile, shapes))
+
     def expect(self, profile: int, shapes: InputShapes, least: Need) -> tuple[Need, int]:
         """What to try, and the live bytes of the last such run. `least` is from earlier tries.
 
@@ -62,9 +66,9 @@ class RunNeeds:
     def record(self, profile: int, shapes: InputShapes, result: RunResult) -> None:
         block_bytes = whole_pages(result.need.block_bytes)
         self._raise_marks(profile, result.need.io_bytes, result.need.spare_bytes)
-        if (profile, shapes) not in self._seen and len(self._seen) >= _MAX_REMEMBERED_SHAPES:
-            del self._seen[next(iter(self._seen))]
         self._seen[profile, shapes] = block_bytes, result.need.io_bytes, result.live_bytes
+        if len(self._seen) > _MAX_REMEMBERED_SHAPES:
+            del self._seen[next(iter(self._seen))]
         if block_bytes > (sizes := self._sizes[profile]).largest_bytes:
             elements = _elements(shapes)
             self._sizes[profile] = replace(

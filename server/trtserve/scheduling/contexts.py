@@ -1,9 +1,12 @@
 """Groups of execution contexts, and who may take which."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from trtserve.backends.contract import Context, Use
 from trtserve.profiles import Strategy
+
+_SIZE_BYTES = attrgetter("size_bytes")
 
 
 @dataclass(eq=False)
@@ -23,7 +26,7 @@ class Slot:
 
     @property
     def held_bytes(self) -> int:
-        return sum(block.size_bytes for block in self.context.blocks) if self.context else 0
+        return sum(map(_SIZE_BYTES, self.context.blocks)) if self.context else 0
 
     def close(self) -> None:
         if self.context:

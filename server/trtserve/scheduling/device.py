@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from queue import Empty, SimpleQueue
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
@@ -22,11 +23,13 @@ from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.pieces import Pieces
-from trtserve.scheduling.replies import reply
+from trtserve.scheduling.replies import Outcomes, Reply, reply
 from trtserve.scheduling.requests import Answer, Request
 from trtserve.units import format_duration
 
 logger = logging.getLogger(__name__)
+
+Alarm = SimpleQueue[None]  # a lane sleeps until something is put in its own
 
 _UNSPLITTABLE = "under traffic, an output's rows or length weren't the batch's"
 _INTERRUPTED = "its run took longer than the server's run_timeout, and was stopped"
@@ -62,11 +65,12 @@ class Device:
         self.failure: DeviceLostError | None = None  # whoever sees one ends the server
         # Offered a request that doesn't fit, on a lane's thread. If it takes it, it answers it.
         self.take_refused: Callable[[Request], bool] = lambda _: False
+        self.reply_when_idle: Reply = reply  # for a lane that is about to sleep
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)  # only the loader waits on it
         # The lane that ran last is woken first, so light traffic grows only one pool block.
-        self._sleepers: list[threading.Condition] = []
-        self._waking: threading.Condition | None = None
+        self._sleepers: list[Alarm] = []
+        self._waking: Alarm | None = None
         self._is_load_waiting = False
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
@@ -201,7 +205,7 @@ class Device:
         with self._lock:
             self._is_closing = True
             for sleeper in self._sleepers:
-                sleeper.notify()
+                sleeper.put(None)
         for thread in self._lanes:
             thread.join()
         self.trim()
@@ -227,37 +231,49 @@ class Device:
 
     def _wake_a_lane(self) -> None:
         """One at a time: a lane that finds work wakes the next if there is more."""
-        if self._waking is None and self._sleepers and self.dispatcher.has_work:
+        if self._waking is None and self._sleepers and self.dispatcher.turns:
             self._waking = self._sleepers[-1]
-            self._waking.notify()
+            self._waking.put(None)
 
     def _run_lane(self, lane: int) -> None:
-        sleeper = threading.Condition(self._lock)
+        """It has its next work, or is asleep, before it answers: a caller may be straight back."""
+        alarm: Alarm = SimpleQueue()
+        answered: tuple[Sequence[Request], Outcomes] | None = None
         with self.backend.stream():
-            while work := self._wait_for_work(lane, sleeper):
-                if isinstance(work, Refusal):
+            while True:
+                work, sleep_s = self._find_work(lane, alarm)
+                if answered and answered[1]:
+                    (reply if work else self.reply_when_idle)(*answered)
+                answered = None  # or a sleeping lane would keep the last request's tensors
+                if isinstance(work, Job):
+                    answered = work.batch.requests, self._run_job(work)
+                elif work:
                     self._refuse(work)
+                elif self._is_closing:
+                    return
                 else:
-                    self._run_job(work)
-                del work  # or a sleeping lane would keep the last request's tensors
+                    try:
+                        alarm.get(timeout=sleep_s)
+                    except Empty:
+                        continue
 
-    def _wait_for_work(self, lane: int, sleeper: threading.Condition) -> Job | Refusal | None:
+    def _find_work(self, lane: int, alarm: Alarm) -> tuple[Job | Refusal | None, float | None]:
+        """With none, it counts as asleep from here on, for at most that many seconds."""
         with self._lock:
-            while not self._is_closing:
-                now_ns, sleep_s = time.monotonic_ns(), None
-                if not self._is_load_waiting:
-                    if work := self.dispatcher.next_job(lane, now_ns):
-                        self._refusals_in_hand += isinstance(work, Refusal)
-                        self._wake_a_lane()
-                        return work
-                    if self.dispatcher.due_ns is not None:
-                        sleep_s = min(self.dispatcher.due_ns - now_ns, MAX_WAIT_NS) / 1e9
-                self._sleepers.append(sleeper)
-                sleeper.wait(sleep_s)
-                self._sleepers.remove(sleeper)
-                if self._waking is sleeper:
-                    self._waking = None
-        return None
+            if alarm in self._sleepers:
+                self._sleepers.remove(alarm)
+            if self._waking is alarm:
+                self._waking = None
+            sleep_s, dispatcher = None, self.dispatcher
+            if dispatcher.turns and not (self._is_load_waiting or self._is_closing):
+                if work := dispatcher.next_job(lane, now_ns := time.monotonic_ns()):
+                    self._refusals_in_hand += isinstance(work, Refusal)
+                    self._wake_a_lane()
+                    return work, None
+                if dispatcher.due_ns is not None:
+                    sleep_s = min(dispatcher.due_ns - now_ns, MAX_WAIT_NS) / 1e9
+            self._sleepers.append(alarm)
+            return None, sleep_s
 
     def _refuse(self, refusal: Refusal) -> None:
         is_too_large = isinstance(refusal.error, OutOfMemoryError)
@@ -269,7 +285,8 @@ class Device:
         if not is_taken:
             reply([refusal.request], [refusal.error])
 
-    def _run_job(self, job: Job) -> None:
+    def _run_job(self, job: Job) -> Outcomes:
+        """One for each of its requests, or none if they are back in their queue."""
         dispatcher, model, batch = self.dispatcher, job.model, job.batch
         started_ns = time.monotonic_ns()
         outcome = self._try(job)
@@ -308,26 +325,27 @@ class Device:
             if self._is_load_waiting or model.is_draining:
                 self._progress.notify()
             if isinstance(outcome, ShortOfMemoryError):
-                return dispatcher.retry(job, outcome)
+                dispatcher.retry(job, outcome)
+                return ()
             if not shares and len(batch.requests) > 1 and not isinstance(outcome, DeviceLostError):
-                return dispatcher.retry_apart(model, batch)
+                dispatcher.retry_apart(model, batch)
+                return ()
             if pieces and goes_on:
                 pieces.cut_next(batch.requests[0])
-                return dispatcher.continue_with(model, batch.requests[0])
+                dispatcher.continue_with(model, batch.requests[0])
+                return ()
 
         if isinstance(outcome, TrtserveError):
-            return reply(batch.requests, [outcome] * len(batch.requests))
+            return [outcome] * len(batch.requests)
         assert shares is not None
         profile = model.profiles[batch.profile]
         if pieces:
             queue_ns = pieces.started_ns - batch.requests[0].arrived_ns
-            answer = Answer(pieces.outputs, profile, pieces.piece_rows, queue_ns, pieces.compute_ns)
-            return reply(batch.requests, [answer])
-        answers = [
+            return [Answer(pieces.outputs, profile, pieces.piece_rows, queue_ns, pieces.compute_ns)]
+        return [
             Answer(share, profile, batch.rows, started_ns - request.arrived_ns, compute_ns)
             for request, share in zip(batch.requests, shares, strict=True)
         ]
-        return reply(batch.requests, answers)
 
     def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:
         """A lane outlives any failure of its job."""

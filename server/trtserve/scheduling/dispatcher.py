@@ -48,23 +48,21 @@ class Dispatcher:
         self.due_ns: int | None = None  # after `next_job` found none: when to ask again
         self.jobs: dict[int, Job] = {}  # those running, by lane
         self.supply = Supply(budget, self.holdings, self.jobs, lane_count)
-        self._turns: dict[Model, None] = {}  # models with work, in the order of their turns
+        self.turns: dict[Model, None] = {}  # models with work, in the order of their turns
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
         self._graphs = GraphSlots(graph_count)
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._turns)
-
     def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> None:
         model.queue.add(request, is_accepted=is_accepted)
-        request.model, model.used_ns = model, max(model.used_ns, request.arrived_ns)
-        self._turns[model] = None
+        request.model = model
+        if request.arrived_ns > model.used_ns:
+            model.used_ns = request.arrived_ns
+        self.turns[model] = None
 
     def withdraw(self, model: Model, request: Request) -> bool:
         withdrawn = model.queue.withdraw(request)
         if not model.queue:
-            self._turns.pop(model, None)
+            self.turns.pop(model, None)
         return withdrawn
 
     def next_job(self, lane: int, now_ns: int) -> Job | Refusal | None:
@@ -97,7 +95,7 @@ class Dispatcher:
             if refusal is None:
                 self.memory_waits += self._waiting_for_memory is not batch.requests[0]
                 self._waiting_for_memory = batch.requests[0]
-                self._turns = {model: None} | self._turns
+                self.turns = {model: None} | self.turns
                 return None
             self._take(model, batch)
             if len(batch.requests) == 1:
@@ -168,13 +166,13 @@ class Dispatcher:
         self.holdings.forget(model)
 
     def _resume(self, model: Model, batch: Batch) -> None:
-        self._turns[model] = None
+        self.turns[model] = None
         for request in [each for each in batch.requests if each.is_abandoned]:
             self.withdraw(model, request)
 
     def _next_ready(self, lane: int, now_ns: int) -> tuple[Model, Batch, Slot] | None:
-        for model in self._turns:
-            if not any(group.idle for group in model.groups):
+        for model in self.turns:
+            if model.running_requests and not any(group.idle for group in model.groups):
                 continue  # without forming its batches, which takes long when many shapes wait
             for batch in model.queue.candidates(merge=model.batching.enabled):
                 if batch.due_ns > now_ns and not model.is_draining:
@@ -195,17 +193,17 @@ class Dispatcher:
         ):
             graph_key = model, lane, batch.shapes
             graph_slot = self._graphs.find(graph_key, batch.profile, self.supply.may_close)
-        # A graph is worth memory that is free, but not a wait or a refusal.
-        if not (
-            graph_slot and (sizes := self.supply.sizes_if_free(lane, model, batch, graph_slot))
-        ):
-            graph_slot, sizes = None, self.supply.sizes_with_room(lane, model, batch, place)
-        if sizes.likely_spare_bytes:
-            left_bytes = self.budget.free_bytes - self.holdings.growth_bytes(lane, sizes)
-            sizes.spare_bytes += max(min(sizes.likely_spare_bytes, left_bytes), 0)
-        slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
-        if not self.supply.fits_pool(lane, sizes.lease_bytes):
-            return None
+        slot, growth_bytes = graph_slot or place, 0
+        if (sizes := self.supply.sizes_if_held(lane, model, batch, slot)) is None:
+            # A graph is worth memory that is free, but not a wait or a refusal.
+            if not (graph_slot and (sizes := self.supply.sizes_if_free(lane, model, batch, slot))):
+                graph_slot, sizes = None, self.supply.sizes_with_room(lane, model, batch, place)
+            if sizes.likely_spare_bytes:
+                left_bytes = self.budget.free_bytes - self.holdings.growth_bytes(lane, sizes)
+                sizes.spare_bytes += max(min(sizes.likely_spare_bytes, left_bytes), 0)
+            slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(lane, sizes)
+            if not self.supply.fits_pool(lane, sizes.lease_bytes):
+                return None
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
             return None
@@ -227,7 +225,7 @@ class Dispatcher:
             reservation,
             makes_context=slot.context is None,
             switches_profile=slot.profile != batch.profile,
-            grows_pool=self.pool.growth_bytes(lane, sizes.lease_bytes) > 0,
+            grows_pool=growth_bytes > 0 and self.pool.growth_bytes(lane, sizes.lease_bytes) > 0,
         )
         return self.jobs[lane]
 
@@ -241,6 +239,6 @@ class Dispatcher:
 
     def _take(self, model: Model, batch: Batch) -> None:
         model.queue.take(batch)
-        del self._turns[model]
+        del self.turns[model]
         if model.queue:
-            self._turns[model] = None
+            self.turns[model] = None

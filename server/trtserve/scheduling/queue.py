@@ -74,9 +74,10 @@ class RequestQueue:
         """
         yield from self._retries
         grouped: set[Hashable] = set()  # have been offered with other lengths, and can't run so
-        for line in sorted(self._lines.values(), key=_urgency):
+        lines = self._lines.values()
+        for line in sorted(lines, key=_urgency) if len(lines) > 1 else list(lines):
             fit = line[0].fit
-            if not (merge and fit.max_rows):
+            if not (merge and fit.max_rows and (self.depth > 1 or self._max_delay_ns)):
                 yield self._batch_of([line[0]])
                 continue
             if fit.family and fit.key not in grouped and len(group := self._group(line)) > 1:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import Budget, whole_pages
+from trtserve.profiles import Strategy
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job
@@ -83,6 +84,24 @@ class Supply:
             if each != lane
         )
         return lease_bytes + sum(others) <= self._pool.limit_bytes
+
+    def sizes_if_held(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
+        """For a run like an earlier one, if the lane and the context have all that it needs.
+
+        Steady traffic ends here, and only the rest has its sizes worked out.
+        """
+        seen = model.needs.seen(batch.profile, batch.shapes)
+        if seen is None or slot.lane is None or slot.profile != batch.profile or any(batch.least):
+            return None
+        block_bytes, io_bytes, live_bytes = seen
+        if max(io_bytes, 1) > self._buffers.size_bytes(lane) or model.frees_leases:
+            return None
+        if model.groups[batch.profile].strategy is Strategy.USER_MANAGED:
+            is_held = block_bytes <= self._pool.size_bytes(lane)
+            return Sizes(io_bytes, block_bytes, 0, 0, 0, 0, live_bytes) if is_held else None
+        if (own_bytes := slot.block_bytes) < max(model.own_block_bytes[batch.profile], 1):
+            return None
+        return Sizes(io_bytes, 0, own_bytes, 0, 0, 0, min(live_bytes, own_bytes))
 
     def sizes_if_free(self, lane: int, model: Model, batch: Batch, slot: Slot) -> Sizes | None:
         try:

@@ -5,6 +5,7 @@ import platform
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from trtserve import heap
 from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
@@ -57,7 +58,7 @@ class OnnxRuntimeBackend:
             options=SUPPORT,
             compiles_quickly=True,
         )
-        host.bound_freed_heap()
+        heap.bound_freed_heap()
         self._resident_at_start_bytes = host.resident_bytes()
 
     def gauges(self) -> DeviceGauges:
@@ -96,7 +97,7 @@ class OnnxRuntimeBackend:
                 f"again with operators and an opset that it supports. It says: {error}"
             ) from None
         finally:
-            host.release_freed_heap()
+            heap.release_freed_heap()
 
     def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> OnnxRuntimeEngine:
         # The optimised graph is what a session holds. The source's size can be far from it
@@ -112,7 +113,7 @@ class OnnxRuntimeBackend:
             weights.free()
             raise TrtserveError(f"ONNX Runtime can't load the compiled model: {error}") from None
         finally:
-            host.release_freed_heap()
+            heap.release_freed_heap()
         if (folder / _WEIGHTS_NAME).exists():
             host.make_resident((folder / _WEIGHTS_NAME).resolve())
         return OnnxRuntimeEngine(self._env, self.allocator, session, recipe, weights)

@@ -1,7 +1,7 @@
 """One session as an engine. A context is little more than the block in which the session runs."""
 
+import functools
 import logging
-import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,22 +13,32 @@ from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryErr
 from trtserve.backends.onnxruntime import blocks, values
 from trtserve.backends.onnxruntime.c_api import Api, OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
-from trtserve.backends.onnxruntime.host import HostAllocator, release_freed_heap
+from trtserve.backends.onnxruntime.host import HostAllocator
 from trtserve.backends.onnxruntime.outputs import OutputArrays
 from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.heap import release_freed_heap
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
-from trtserve.tensors import DTYPES, Array, InputShapes, Shape, describe
+from trtserve.tensors import Array, InputShapes, TensorSpec, describe
 
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 64
+_MAX_CACHED_SHAPES = 256
 
 
 class _RunOptions(NamedTuple):
     handle: int
     max_output_bytes: int | None  # for each request, of each output: its copy is outside the budget
+
+
+class _Layout(NamedTuple):
+    """Of a run's inputs in its I/O block."""
+
+    names: "CArray[c_char_p]"
+    inputs: list[tuple[str, int, values.Form]]  # with their offsets
+    io_bytes: int
 
 
 class OnnxRuntimeEngine:
@@ -53,7 +63,8 @@ class OnnxRuntimeEngine:
         self._allocator = allocator
         self._session = session
         self._weights = weights
-        self._inputs = {spec.name: spec for spec in signature.inputs}
+        specs = {spec.name: spec for spec in signature.inputs}
+        self._layout = functools.lru_cache(_MAX_CACHED_SHAPES)(functools.partial(_lay_out, specs))
         self._outputs = signature.outputs
         self._output_names = _c_strings([spec.name for spec in signature.outputs])
 
@@ -65,7 +76,7 @@ class OnnxRuntimeEngine:
 
     def io_bytes(self, shapes: InputShapes) -> int:
         """Inputs only: outputs are made inside the activation block."""
-        return sum(self._slot_bytes(name, shape) for name, shape in shapes)
+        return self._layout(shapes).io_bytes
 
     def create_context(
         self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation, use: Use
@@ -114,16 +125,13 @@ class OnnxRuntimeEngine:
         run_options: _RunOptions,
         arrays: Mapping[str, Array],
     ) -> RunResult:
-        inputs = (c_void_p * len(shapes))()
+        layout, inputs = self._layout(shapes), (c_void_p * len(shapes))()
         failure = None
         blocks.begin(block.address, block.size_bytes)
         try:
-            io_bytes = self._gather(shapes, parts, io, inputs)
-            names, request_count = (
-                [name for name, _ in shapes],
-                max(map(len, parts.values()), default=1),
-            )
-            outputs = self._run_session(names, inputs, run_options, arrays, request_count)
+            self._gather(layout, parts, io, inputs)
+            request_count = max(map(len, parts.values()), default=1)
+            outputs = self._run_session(layout.names, inputs, run_options, arrays, request_count)
         except OrtError as error:
             failure = str(error)
         finally:
@@ -140,34 +148,28 @@ class OnnxRuntimeEngine:
             raise InvalidRequestError(f"the run failed on {describe(shapes)}: {failure}")
         if usage.live_bytes:
             raise TrtserveError("an operator kept activation memory after its run")
-        return RunResult(outputs, Need(usage.needed_bytes, io_bytes), usage.peak_live_bytes)
+        return RunResult(outputs, Need(usage.needed_bytes, layout.io_bytes), usage.peak_live_bytes)
 
     def _gather(
         self,
-        shapes: InputShapes,
+        layout: _Layout,
         parts: Mapping[str, Sequence[Array]],
         io: Block,
         inputs: "CArray[c_void_p]",
-    ) -> int:
-        """Returns how much of the block it has used."""
+    ) -> None:
         assert io.address is not None
-        mapping, offset = self._allocator.mapping(io.address), 0
-        for index, (name, sizes) in enumerate(shapes):
-            datatype, shape = self._inputs[name].datatype, self._inputs[name].shape_of(sizes)
-            if datatype == "BYTES":
-                inputs[index] = values.string_tensor(self._env, shape, parts[name])
-                continue
-            mapping.seek(offset)
-            size_bytes = sum(values.write(mapping, io.address, part) for part in parts[name])
-            inputs[index] = values.tensor_at(
-                self._env, io.address + offset, size_bytes, datatype, shape
-            )
-            offset += self._slot_bytes(name, sizes)
-        return offset
+        mapping = self._allocator.mapping(io.address)
+        for index, (name, offset, form) in enumerate(layout.inputs):
+            if form.is_text:
+                inputs[index] = values.string_tensor(self._env, form, parts[name])
+            else:
+                mapping.seek(offset)
+                values.write(mapping, io.address, parts[name], form.size_bytes)
+                inputs[index] = values.tensor_at(self._env, io.address + offset, form)
 
     def _run_session(
         self,
-        names: list[str],
+        names: "CArray[c_char_p]",
         inputs: "CArray[c_void_p]",
         run_options: _RunOptions,
         arrays: Mapping[str, Array],
@@ -178,40 +180,29 @@ class OnnxRuntimeEngine:
             for index, spec in enumerate(self._outputs if arrays else ()):
                 if (array := arrays.get(spec.name)) is not None:
                     results[index] = values.tensor_at(
-                        self._env, array.ctypes.data, array.nbytes, spec.datatype, array.shape
+                        self._env, array.ctypes.data, values.form_of(spec.datatype, array.shape)
                     )
             api.run(
                 self._session,
                 run_options.handle,
-                _c_strings(names),
+                names,
                 inputs,
                 len(inputs),
                 self._output_names,
                 len(results),
                 results,
             )
-            return {
-                spec.name: array
-                for spec, value in zip(self._outputs, results, strict=True)
-                if (array := arrays.get(spec.name)) is not None
-                or (
-                    array := values.copy_out(
-                        api, value, spec, run_options.max_output_bytes, request_count
-                    )
-                )
-                is not None
-            }
+            outputs, max_bytes = {}, run_options.max_output_bytes
+            for spec, value in zip(self._outputs, results, strict=True):
+                if (array := arrays.get(spec.name)) is None:
+                    array = values.copy_out(api, value, spec, max_bytes, request_count)
+                if array is not None:
+                    outputs[spec.name] = array
+            return outputs
         finally:
             # They lie in the block, so they must go before it ends.
             for value in results:
                 api.release_value(value)
-
-    def _slot_bytes(self, name: str, sizes: Shape) -> int:
-        spec = self._inputs[name]
-        if spec.datatype == "BYTES":  # ONNX Runtime keeps strings on the heap
-            return 0
-        size_bytes = math.prod(spec.shape_of(sizes)) * DTYPES[spec.datatype].itemsize
-        return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
 class OnnxRuntimeContext:
@@ -260,6 +251,15 @@ class OnnxRuntimeContext:
         held, self.blocks = self.blocks, []
         for block in held:
             block.free()
+
+
+def _lay_out(specs: Mapping[str, TensorSpec], shapes: InputShapes) -> _Layout:
+    inputs, offset = [], 0
+    for name, sizes in shapes:
+        form = values.form_of(specs[name].datatype, specs[name].shape_of(sizes))
+        inputs.append((name, offset, form))
+        offset += -(-form.size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    return _Layout(_c_strings([name for name, _ in shapes]), inputs, offset)
 
 
 def _c_strings(names: list[str]) -> "CArray[c_char_p]":

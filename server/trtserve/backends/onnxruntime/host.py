@@ -16,8 +16,6 @@ import psutil
 from trtserve.errors import OutOfMemoryError
 
 _MADV_POPULATE_READ = 22
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 class HostAllocator:
@@ -74,22 +72,6 @@ def as_compute_thread() -> Iterator[None]:
     finally:
         if sys.platform == "linux" and changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def release_freed_heap() -> None:
-    """glibc keeps what a load frees, which would stay resident outside the books."""
-    _call_glibc("malloc_trim", 0)
-
-
-def bound_freed_heap() -> None:
-    """Left alone, glibc learns from one large body to keep tens of MiB for each thread."""
-    _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
-    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 << 20)
-
-
-def _call_glibc(name: str, *arguments: int) -> None:
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
-        function(*arguments)
 
 
 def make_resident(path: Path) -> None:

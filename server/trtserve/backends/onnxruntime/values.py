@@ -3,9 +3,10 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,36 +20,50 @@ from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
 _copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(
     ctypes.cast(ctypes.memmove, c_void_p).value or 0
 )
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _LONG_COPY_BYTES = 1 << 20  # from here on, holding the GIL would hold up the event loop
 
 
-def tensor_at(env: Environment, address: int, size_bytes: int, datatype: str, shape: Shape) -> int:
+class Form(NamedTuple):
+    """A tensor's shape and type, as the C API takes them."""
+
+    dims: "ctypes.Array[c_int64]"
+    rank: int
+    element_type: int
+    size_bytes: int  # 0 for strings, which ONNX Runtime keeps on the heap
+    is_text: bool
+
+
+def form_of(datatype: str, shape: Shape) -> Form:
+    is_text, dims = datatype == "BYTES", (c_int64 * len(shape))(*shape)
+    size_bytes = 0 if is_text else math.prod(shape) * DTYPES[datatype].itemsize
+    return Form(dims, len(shape), ELEMENT_TYPES[datatype], size_bytes, is_text)
+
+
+def tensor_at(env: Environment, address: int, form: Form) -> int | None:
     """A tensor over memory that the caller keeps."""
-    return pointer_from(
-        env.api.create_tensor_with_data,
-        env.memory_info,
-        address,
-        size_bytes,
-        (c_int64 * len(shape))(*shape),
-        len(shape),
-        ELEMENT_TYPES[datatype],
+    (dims, rank, element_type, size_bytes, _), value = form, c_void_p()
+    env.api.create_tensor_with_data(
+        env.memory_info, address, size_bytes, dims, rank, element_type, byref(value)
     )
+    return value.value
 
 
-def write(mapping: mmap.mmap, address: int, part: Array) -> int:
+def write(mapping: mmap.mmap, address: int, parts: Sequence[Array], size_bytes: int) -> None:
     """At its position, as `mapping.write` does. `address` is the mapping's."""
-    if (size_bytes := part.nbytes) < _LONG_COPY_BYTES:
-        return mapping.write(part)  # type: ignore[arg-type]
-    start = mapping.tell()
-    mapping.seek(start + size_bytes)  # which checks the bound
-    ctypes.memmove(address + start, part.ctypes.data, size_bytes)
-    return size_bytes
+    for part in parts:
+        if size_bytes < _LONG_COPY_BYTES or part.nbytes < _LONG_COPY_BYTES:
+            mapping.write(part)  # type: ignore[arg-type]
+        else:
+            start = mapping.tell()
+            mapping.seek(start + part.nbytes)  # which checks the bound
+            ctypes.memmove(address + start, part.ctypes.data, part.nbytes)
 
 
-def string_tensor(env: Environment, shape: Shape, parts: Sequence[Array]) -> int:
-    api, dims = env.api, (c_int64 * len(shape))(*shape)
+def string_tensor(env: Environment, form: Form, parts: Sequence[Array]) -> int:
+    api = env.api
     value = pointer_from(
-        api.create_tensor, env.default_allocator, dims, len(shape), ELEMENT_TYPES["BYTES"]
+        api.create_tensor, env.default_allocator, form.dims, form.rank, form.element_type
     )
     # Filled by length, since the calls that take C strings would stop at a zero byte.
     for index, element in enumerate(chain.from_iterable(part.flat for part in parts)):
@@ -67,7 +82,8 @@ def copy_out(
         if not present.value:
             return None
     shape, dtype = _shape(api, value), DTYPES[spec.datatype]
-    if max_bytes and math.prod(shape) * dtype.itemsize > max_bytes * request_count:
+    size_bytes = math.prod(shape) * dtype.itemsize
+    if max_bytes and size_bytes > max_bytes * request_count:
         raise InvalidRequestError.of_outputs(max_bytes)
     try:
         array = np.empty(shape, dtype)
@@ -75,22 +91,25 @@ def copy_out(
         raise InvalidRequestError(
             f"output '{spec.name}' has a shape that can't be sent: {error}"
         ) from None
-    if array.size and spec.datatype == "BYTES":
+    if size_bytes and spec.datatype == "BYTES":
         array.reshape(-1)[:] = _strings(api, value, array.size)
-    elif array.size:
-        copy = _copy if array.nbytes < _LONG_COPY_BYTES else ctypes.memmove
-        copy(array.ctypes.data, pointer_from(api.get_tensor_data, value), array.nbytes)
+    elif size_bytes:
+        api.get_tensor_data(value, byref(source := c_void_p()))
+        copy = _copy if size_bytes < _LONG_COPY_BYTES else ctypes.memmove
+        # `array.ctypes` is several times slower, but the only way to a type that NumPy lacks.
+        target = array.ctypes.data if spec.datatype == "BF16" else byref(_first_byte(array))
+        copy(target, source, size_bytes)
     return array
 
 
 def _shape(api: Api, value: int | None) -> Shape:
-    info = pointer_from(api.get_type_and_shape, value)
-    rank = c_size_t()
+    info, rank = c_void_p(), c_size_t()
+    api.get_type_and_shape(value, byref(info))
     api.get_dimensions_count(info, byref(rank))
     dims = (c_int64 * rank.value)()
     api.get_dimensions(info, dims, rank)
-    api.release_type_and_shape(info)
-    return tuple(dims)
+    api.release_type_and_shape(info.value)
+    return tuple(dims[:])
 
 
 def _strings(api: Api, value: int | None, count: int) -> list[bytes]:
