@@ -118,6 +118,7 @@ ROWS = {
         {"triton": Target(1.1), "bare": Target(0.9, 0.97)},
         connections=16,
         has_both_cores=True,
+        seconds=5,  # a run's last requests leave a core idle, which a short one would magnify
     ),
     "overload": Row(
         "overload, answered in time",

@@ -176,18 +176,24 @@ class Connection(HttpToolsProtocol):
         body, cycle.body, cycle.waiting_for_100_continue = cycle.body, bytearray(), False
         return None if cycle.disconnected else body
 
-    def respond(self, headers: Headers, body: bytes | memoryview) -> bool:
-        """A 200 in one write, where uvicorn makes two. False: it must go through uvicorn."""
+    def respond(self, status: int, headers: Headers, body: bytes | memoryview) -> bool:
+        """In one write, where uvicorn makes two. False: it must go through uvicorn."""
         cycle = self.cycle
         if self.is_lost or self.pipeline or self.flow.write_paused or len(body) > _ONE_WRITE_BYTES:
             return False
-        if cycle.disconnected or not cycle.keep_alive or self.transport.is_closing():
+        if (
+            cycle.disconnected
+            or cycle.more_body
+            or not cycle.keep_alive
+            or self.transport.is_closing()
+        ):
             return False
         # uvicorn replaces its own each second, for the date.
         if cycle.default_headers is not self._head[0] or headers != self._head[1]:
             lines = [b"%s: %s\r\n" % each for each in (*cycle.default_headers, *headers)]
-            self._head = cycle.default_headers, headers, b"".join([STATUS_LINE[200], *lines])
-        self.transport.write(b"%scontent-length: %d\r\n\r\n%s" % (self._head[2], len(body), body))
+            self._head = cycle.default_headers, headers, b"".join(lines)
+        parts = STATUS_LINE[status], self._head[2], len(body), body
+        self.transport.write(b"%s%scontent-length: %d\r\n\r\n%s" % parts)
         cycle.response_started = cycle.response_complete = True
         self.on_response_complete()
         return True

@@ -69,8 +69,6 @@ class InferenceRoute:
                 exchange = _Exchange(self._repository, intake, given, connection, receive)
                 name, version = route.groups()
                 headers, parts = await infer(self._repository, intake, name, version, exchange)
-                if len(parts) == 1 and not intake.refusal and connection.respond(headers, parts[0]):
-                    return None
                 status = 200
             else:
                 status, headers = 405, (_JSON, (b"allow", b"POST"))
@@ -80,15 +78,9 @@ class InferenceRoute:
             parts = [body]
         except asyncio.CancelledError:
             return None  # the caller has left, or the server is being stopped by force
-        size_bytes = sum(map(len, parts))
-        headers += ((b"content-length", b"%d" % size_bytes),)
-        if intake.refusal:
-            headers += ((b"connection", b"close"),)
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        if size_bytes <= _WRITE_BYTES:
-            await send({"type": "http.response.body", "body": b"".join(parts)})
-        else:
-            await self._send_large(parts, size_bytes, send)
+        is_plain = len(parts) == 1 and scope["method"] == "POST" and not intake.refusal
+        if not (is_plain and connection.respond(status, headers, parts[0])):
+            await self._send(status, headers, parts, send)
         if status == 503:
             await connection.rest(intake.await_retry_turn)
         return None
@@ -104,6 +96,17 @@ class InferenceRoute:
         )
         if role is Role.ADMIN:
             self._gate.require_own_page(headers.get(b"origin"), headers.get(b"host"))
+
+    async def _send(self, status: int, headers: Headers, parts: Parts, send: Send) -> None:
+        size_bytes = sum(map(len, parts))
+        headers += ((b"content-length", b"%d" % size_bytes),)
+        if self._intake.refusal:
+            headers += ((b"connection", b"close"),)
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        if size_bytes <= _WRITE_BYTES:
+            await send({"type": "http.response.body", "body": b"".join(parts)})
+        else:
+            await self._send_large(parts, size_bytes, send)
 
     async def _send_large(self, parts: Parts, size_bytes: int, send: Send) -> None:
         """As fast as the caller takes it. Until then it counts against the allowance."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -28,7 +29,6 @@ from trtserve.repository.sources import ModelSource
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
-from trtserve.scheduling.replies import reply
 from trtserve.scheduling.requests import Request, timed_out
 from trtserve.scheduling.stats import ModelStats
 from trtserve.tensors import Array
@@ -37,6 +37,8 @@ from trtserve.views import View
 logger = logging.getLogger(__name__)
 
 _EXPIRY_RECHECK_S = 0.05
+_TIMER_STEP_SHARE = 0.1  # of a timeout
+_MAX_TIMER_STEP_S = 0.05
 _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
 
@@ -303,7 +305,10 @@ class Repository:
 
 
 def _set_timer(request: Request, timeout_ns: int, action: Callable[[], None]) -> None:
-    timer = request.reply.get_loop().call_later(min(timeout_ns, MAX_WAIT_NS) / 1e9, action)
+    """It is rounded up, so that under overload the loop wakes once for several."""
+    loop, timeout_s = request.reply.get_loop(), min(timeout_ns, MAX_WAIT_NS) / 1e9
+    step_s = min(timeout_s * _TIMER_STEP_SHARE, _MAX_TIMER_STEP_S)
+    timer = loop.call_at(math.ceil((loop.time() + timeout_s) / step_s) * step_s, action)
     request.reply.add_done_callback(lambda _: timer.cancel())
 
 
@@ -314,7 +319,8 @@ def _expire(entry: Entry, request: Request) -> None:
     if entry.withdraw(request):
         if request.model:
             request.model.queue.expired_ns = time.monotonic_ns()
-        reply([request], [timed_out(request)])
+        if not request.reply.done():
+            request.reply.set_exception(timed_out(request))
     elif not request.reply.done():
         request.reply.get_loop().call_later(_EXPIRY_RECHECK_S, _expire, entry, request)
 

@@ -34,6 +34,7 @@ class RunNeeds:
         self._are_told = are_told  # a context says exactly what is missing, before it runs
         # The block, the I/O bytes, and the live bytes in that block.
         self._seen: dict[tuple[int, InputShapes], tuple[int, int, int]] = {}
+        self._last: object = None  # that was recorded
 
     @property
     def sizes(self) -> tuple[ProfileSizes, ...]:
@@ -64,7 +65,9 @@ class RunNeeds:
         return Need(block_bytes, max(io_bytes, least.io_bytes), spare_bytes), live_bytes
 
     def record(self, profile: int, shapes: InputShapes, result: RunResult) -> None:
-        block_bytes = whole_pages(result.need.block_bytes)
+        if self._last == (last := (profile, shapes, result.need, result.live_bytes)):
+            return
+        self._last, block_bytes = last, whole_pages(result.need.block_bytes)
         self._raise_marks(profile, result.need.io_bytes, result.need.spare_bytes)
         self._seen[profile, shapes] = block_bytes, result.need.io_bytes, result.live_bytes
         if len(self._seen) > _MAX_REMEMBERED_SHAPES:

@@ -49,6 +49,7 @@ class Api:
             raise TrtserveError(f"onnxruntime {self.version} is too old: upgrade it")
 
         call, release, ptr, size = self._checked, self._release, c_void_p, c_size_t
+        sure = self._unfailing
         self._error_message = ctypes.PYFUNCTYPE(c_char_p, ptr)(self._table[2])
         self.create_env = call(3, c_int, c_char_p, ptr)
         self.disable_telemetry_events = call(6, ptr)
@@ -68,8 +69,8 @@ class Api:
         self.get_tensor_data = call(51, ptr, ptr)
         self.get_string_data_length = call(53, ptr, ptr)
         self.get_string_content = call(54, ptr, ptr, size, ptr, size)
-        self.get_dimensions_count = call(61, ptr, ptr)
-        self.get_dimensions = call(62, ptr, ptr, size)
+        self.get_dimensions_count = sure(61, ptr, ptr)
+        self.get_dimensions = sure(62, ptr, ptr, size)
         self.get_type_and_shape = call(65, ptr, ptr)
         self.create_cpu_memory_info = call(69, c_int, c_int, ptr)
         self.get_default_allocator = call(78, ptr)
@@ -94,6 +95,11 @@ class Api:
                 raise OrtError(" ".join(_SOURCE_LOCATION.sub("", message).split()))
 
         return call
+
+    def _unfailing(self, position: int, *argtypes: Any) -> Callable[..., None]:
+        return cast(
+            "Callable[..., None]", _prototype(False)(None, *argtypes)(self._table[position])
+        )
 
     def _release(self, position: int, *, slow: bool = False) -> Callable[[int | None], None]:
         function = _prototype(slow)(None, c_void_p)(self._table[position])
