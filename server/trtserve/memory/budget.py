@@ -41,10 +41,11 @@ class Budget:
         return self._free_bytes
 
     def reserve(self, size_bytes: int, owner: Account) -> "Reservation | None":
-        with self._lock:
-            if size_bytes > self._free_bytes:
-                return None
-            self._free_bytes -= size_bytes
+        if size_bytes:
+            with self._lock:
+                if size_bytes > self._free_bytes:
+                    return None
+                self._free_bytes -= size_bytes
         return Reservation(self, size_bytes, owner)
 
     def refusal(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
@@ -102,7 +103,7 @@ class Block:
         self.free()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Reservation:
     """Room in the budget. Leaving its `with` gives back what wasn't turned into blocks.
 
@@ -131,8 +132,9 @@ class Reservation:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._budget._give_back(self.left_bytes)
-        self.left_bytes = 0
+        if self.left_bytes:
+            self._budget._give_back(self.left_bytes)
+            self.left_bytes = 0
 
     def _require(self, size_bytes: int) -> None:
         if size_bytes > self.left_bytes:

@@ -106,6 +106,8 @@ class Model:
         """By what it really holds too: a library may keep a larger block than it was asked for."""
         if slot.load_block_bytes is None or slot.block_bytes != slot.load_block_bytes:
             return False
+        if not (slot.context and slot.context.blocks):
+            return True
         most_bytes = (
             slot.load_block_bytes + self.engine.context_state_bytes + MAX_BLOCK_PADDING_BYTES
         )
@@ -135,7 +137,7 @@ class Model:
             slot.context = self.engine.create_context(
                 strategy, profile, block_bytes, reservation, slot.use
             )
-        elif slot.profile != profile or slot.block_bytes != block_bytes:
+        elif slot.profile != profile or slot.context.block_bytes != block_bytes:
             try:
                 slot.context.select_profile(profile, block_bytes, reservation)
             except BaseException:

@@ -67,17 +67,22 @@ class RequestQueue:
                 return True
         return False
 
-    def candidates(self, merge: bool) -> Iterator[Batch]:
+    def candidates(self, merge: bool) -> Iterable[Batch]:
         """What could run next: retries, then a batch for each shape, the most urgent first.
 
         A batch starts with its shape's first request, so none waits for better company.
         """
+        if self.depth == 1 and not (self._retries or self._max_delay_ns):
+            (line,) = self._lines.values()
+            return [self._batch_of([line[0]])]
+        return self._each_candidate(merge)
+
+    def _each_candidate(self, merge: bool) -> Iterator[Batch]:
         yield from self._retries
         grouped: set[Hashable] = set()  # have been offered with other lengths, and can't run so
-        lines = self._lines.values()
-        for line in sorted(lines, key=_urgency) if len(lines) > 1 else list(lines):
+        for line in sorted(self._lines.values(), key=_urgency):
             fit = line[0].fit
-            if not (merge and fit.max_rows and (self.depth > 1 or self._max_delay_ns)):
+            if not (merge and fit.max_rows):
                 yield self._batch_of([line[0]])
                 continue
             if fit.family and fit.key not in grouped and len(group := self._group(line)) > 1:

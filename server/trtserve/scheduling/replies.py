@@ -52,7 +52,7 @@ def _settle(requests: Sequence[Request], outcomes: Outcomes) -> None:
     for request, outcome in zip(requests, outcomes, strict=True):
         if request.reply.done():  # cancelled, or failed with the server
             continue
-        if type(outcome) is Answer:
+        if isinstance(outcome, Answer):
             request.reply.set_result(outcome)
-        elif isinstance(outcome, TrtserveError):
+        else:
             request.reply.set_exception(outcome)

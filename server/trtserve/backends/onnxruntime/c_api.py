@@ -97,6 +97,7 @@ class Api:
         return call
 
     def _unfailing(self, position: int, *argtypes: Any) -> Callable[..., None]:
+        """For one that only reads what a checked call has given."""
         return cast(
             "Callable[..., None]", _prototype(False)(None, *argtypes)(self._table[position])
         )

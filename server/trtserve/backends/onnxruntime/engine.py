@@ -11,34 +11,29 @@ from typing import NamedTuple
 
 from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryError, Use
 from trtserve.backends.onnxruntime import blocks, values
-from trtserve.backends.onnxruntime.c_api import Api, OrtError, pointer_from
+from trtserve.backends.onnxruntime.c_api import OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
 from trtserve.backends.onnxruntime.host import HostAllocator
+from trtserve.backends.onnxruntime.inputs import Inputs, c_strings, lay_out
 from trtserve.backends.onnxruntime.outputs import OutputArrays
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.heap import release_freed_heap
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
-from trtserve.tensors import Array, InputShapes, TensorSpec, describe
+from trtserve.tensors import Array, InputShapes, describe
 
 logger = logging.getLogger(__name__)
 
-_ALIGNMENT_BYTES = 64
 _MAX_CACHED_SHAPES = 256
 
 
 class _RunOptions(NamedTuple):
+    """What a context brings to each of its runs."""
+
     handle: int
+    inputs: Inputs
     max_output_bytes: int | None  # for each request, of each output: its copy is outside the budget
-
-
-class _Layout(NamedTuple):
-    """Of a run's inputs in its I/O block."""
-
-    names: "CArray[c_char_p]"
-    inputs: list[tuple[str, int, values.Form]]  # with their offsets
-    io_bytes: int
 
 
 class OnnxRuntimeEngine:
@@ -64,9 +59,9 @@ class OnnxRuntimeEngine:
         self._session = session
         self._weights = weights
         specs = {spec.name: spec for spec in signature.inputs}
-        self._layout = functools.lru_cache(_MAX_CACHED_SHAPES)(functools.partial(_lay_out, specs))
+        self._layout = functools.lru_cache(_MAX_CACHED_SHAPES)(functools.partial(lay_out, specs))
         self._outputs = signature.outputs
-        self._output_names = _c_strings([spec.name for spec in signature.outputs])
+        self._output_names = c_strings([spec.name for spec in signature.outputs])
 
     def creation_bytes(self, strategy: Strategy, profile: int) -> int:
         return 0
@@ -84,7 +79,7 @@ class OnnxRuntimeEngine:
         held = [reservation.allocate(block_bytes, Kind.ACTIVATION)] if block_bytes else []
         is_trial = use in (Use.TRIAL, Use.CHECKING)  # which must reach a profile's largest shapes
         return OnnxRuntimeContext(
-            self, self._env.api, held, None if is_trial else self._max_output_bytes
+            self, self._env, held, None if is_trial else self._max_output_bytes
         )
 
     def close(self) -> None:
@@ -125,22 +120,22 @@ class OnnxRuntimeEngine:
         run_options: _RunOptions,
         arrays: Mapping[str, Array],
     ) -> RunResult:
-        layout, inputs = self._layout(shapes), (c_void_p * len(shapes))()
-        failure = None
+        layout, inputs, failure = self._layout(shapes), run_options.inputs, None
+        assert io.address is not None
         blocks.begin(block.address, block.size_bytes)
         try:
-            self._gather(layout, parts, io, inputs)
-            request_count = max(map(len, parts.values()), default=1)
-            outputs = self._run_session(layout.names, inputs, run_options, arrays, request_count)
+            inputs.gather(layout, parts, self._allocator.mapping(io.address), io.address)
+            request_count = len(parts[shapes[0][0]]) if shapes else 1
+            outputs = self._run_session(layout.names, run_options, arrays, request_count)
         except OrtError as error:
             failure = str(error)
         finally:
-            for value in inputs:
-                self._env.api.release_value(value)
+            if layout.has_text:
+                inputs.release()
             usage = blocks.end()
 
-        if usage.needed_bytes > block.size_bytes:
-            raise ShortOfMemoryError(usage.needed_bytes)
+        if (needed_bytes := usage.needed_bytes) > block.size_bytes:
+            raise ShortOfMemoryError(needed_bytes)
         if usage.bad_divisions:
             failure = "an integer division overflowed, or was by zero"
         if failure is not None:
@@ -148,36 +143,18 @@ class OnnxRuntimeEngine:
             raise InvalidRequestError(f"the run failed on {describe(shapes)}: {failure}")
         if usage.live_bytes:
             raise TrtserveError("an operator kept activation memory after its run")
-        return RunResult(outputs, Need(usage.needed_bytes, layout.io_bytes), usage.peak_live_bytes)
-
-    def _gather(
-        self,
-        layout: _Layout,
-        parts: Mapping[str, Sequence[Array]],
-        io: Block,
-        inputs: "CArray[c_void_p]",
-    ) -> None:
-        assert io.address is not None
-        mapping = self._allocator.mapping(io.address)
-        for index, (name, offset, form) in enumerate(layout.inputs):
-            if form.is_text:
-                inputs[index] = values.string_tensor(self._env, form, parts[name])
-            else:
-                mapping.seek(offset)
-                values.write(mapping, io.address, parts[name], form.size_bytes)
-                inputs[index] = values.tensor_at(self._env, io.address + offset, form)
+        return RunResult(outputs, Need(needed_bytes, layout.io_bytes), usage.peak_live_bytes)
 
     def _run_session(
         self,
         names: "CArray[c_char_p]",
-        inputs: "CArray[c_void_p]",
         run_options: _RunOptions,
         arrays: Mapping[str, Array],
         request_count: int,
     ) -> dict[str, Array]:
         api, results = self._env.api, (c_void_p * len(self._outputs))()
         try:
-            for index, spec in enumerate(self._outputs if arrays else ()):
+            for index, spec in enumerate(self._outputs) if arrays else ():
                 if (array := arrays.get(spec.name)) is not None:
                     results[index] = values.tensor_at(
                         self._env, array.ctypes.data, values.form_of(spec.datatype, array.shape)
@@ -186,34 +163,40 @@ class OnnxRuntimeEngine:
                 self._session,
                 run_options.handle,
                 names,
-                inputs,
-                len(inputs),
+                run_options.inputs.values,
+                len(names),
                 self._output_names,
                 len(results),
                 results,
             )
             outputs, max_bytes = {}, run_options.max_output_bytes
-            for spec, value in zip(self._outputs, results, strict=True):
+            for index, spec in enumerate(self._outputs):
                 if (array := arrays.get(spec.name)) is None:
-                    array = values.copy_out(api, value, spec, max_bytes, request_count)
+                    array = values.copy_out(api, results[index], spec, max_bytes, request_count)
                 if array is not None:
                     outputs[spec.name] = array
             return outputs
         finally:
             # They lie in the block, so they must go before it ends.
-            for value in results:
+            for value in results[:]:
                 api.release_value(value)
 
 
 class OnnxRuntimeContext:
     def __init__(
-        self, engine: OnnxRuntimeEngine, api: Api, held: list[Block], max_output_bytes: int | None
+        self,
+        engine: OnnxRuntimeEngine,
+        env: Environment,
+        held: list[Block],
+        max_output_bytes: int | None,
     ) -> None:
         self.blocks = held
         self.block_bytes = sum(block.size_bytes for block in held)
         self._engine = engine
-        self._api = api
-        self._run_options = _RunOptions(pointer_from(api.create_run_options), max_output_bytes)
+        self._api = api = env.api
+        self._run_options = _RunOptions(
+            pointer_from(api.create_run_options), Inputs(env), max_output_bytes
+        )
         self._closing = threading.Lock()  # another thread may interrupt it meanwhile
         self._is_closed = False
 
@@ -245,22 +228,10 @@ class OnnxRuntimeContext:
         with self._closing:
             self._is_closed = True
             self._api.release_run_options(self._run_options.handle)
+        self._run_options.inputs.release()
         self._free_blocks()
 
     def _free_blocks(self) -> None:
         held, self.blocks = self.blocks, []
         for block in held:
             block.free()
-
-
-def _lay_out(specs: Mapping[str, TensorSpec], shapes: InputShapes) -> _Layout:
-    inputs, offset = [], 0
-    for name, sizes in shapes:
-        form = values.form_of(specs[name].datatype, specs[name].shape_of(sizes))
-        inputs.append((name, offset, form))
-        offset += -(-form.size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-    return _Layout(_c_strings([name for name, _ in shapes]), inputs, offset)
-
-
-def _c_strings(names: list[str]) -> "CArray[c_char_p]":
-    return (c_char_p * len(names))(*map(str.encode, names))
