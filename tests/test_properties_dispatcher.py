@@ -33,8 +33,9 @@ from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.budget import whole_pages
 from trtserve.scheduling.dispatcher import Dispatcher
-from trtserve.scheduling.execution import execute, split_outputs
+from trtserve.scheduling.execution import execute
 from trtserve.scheduling.jobs import Job, Refusal
+from trtserve.scheduling.outcomes import split_outputs
 from trtserve.scheduling.requests import Request
 
 ANY = st.integers(0, 11)  # which one, of however many there are

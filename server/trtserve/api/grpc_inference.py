@@ -30,6 +30,7 @@ _WRITE_TIMEOUT_S = 60
 
 class _Exchange:
     __slots__ = ("_context", "_intake", "_received")
+    is_alone = False  # gRPC doesn't say what else has come
 
     def __init__(self, intake: Intake, received: Received, context: Context) -> None:
         self._intake = intake

@@ -121,7 +121,7 @@ class InferenceRoute:
 
 
 class _Exchange:
-    __slots__ = ("_connection", "_headers", "_intake", "_receive", "_repository")
+    __slots__ = ("_connection", "_headers", "_intake", "_receive", "_repository", "is_alone")
 
     def __init__(
         self,
@@ -136,6 +136,7 @@ class _Exchange:
         self._headers = headers
         self._connection = connection
         self._receive = receive
+        self.is_alone = len(connection.tasks) == 1 and not intake.call_count
 
     def read_at_once(self) -> InferRequest | None:
         header_length = self._headers.get(_HEADER_LENGTH)

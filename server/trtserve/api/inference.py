@@ -36,6 +36,8 @@ class Exchange(Protocol[T_co]):
     The calls that end in `at_once` spare a small one a coroutine. They give None for any other.
     """
 
+    is_alone: bool  # the server has no other request in hand
+
     def read_at_once(self) -> InferRequest | None: ...
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
@@ -82,6 +84,7 @@ async def infer(
             timeout_ns,
             request.priority,
             held_bytes,
+            exchange.is_alone,
         )
         intake.replies.add(queued.reply)
         exchange.watch(queued.reply)

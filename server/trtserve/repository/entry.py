@@ -135,10 +135,10 @@ class Entry:
     def load_failure(self) -> UnavailableError:
         return UnavailableError(f"'{self.name}' failed to load: {self.reason}")
 
-    def submit(self, request: Request) -> bool:
+    def submit(self, request: Request, is_alone: bool = False) -> bool:
         """Queues it, or lets it wait for a load. True: the loader must now be told."""
         model = None if self.is_unloading else self.loaded(request.version)
-        if model and model.device.submit(model, request):
+        if model and model.device.submit(model, request, is_alone=is_alone):
             return False
         with self._lock:
             self.require_available(request.version)

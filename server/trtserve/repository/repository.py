@@ -143,10 +143,12 @@ class Repository:
         timeout_ns: int = 0,
         priority: int = 0,
         size_bytes: int = 0,
+        is_alone: bool = False,
     ) -> Request:
         """Queues a request from the event loop, or refuses it at once.
 
         `timeout_ns` and the model's own both bound its wait, for a load too; 0 is none.
+        `is_alone` is as for `Device.submit`.
         """
         loop, source = asyncio.get_running_loop(), entry.source(version)
         level, reject_ns, delay_ns = (
@@ -165,7 +167,7 @@ class Repository:
             size_bytes,
             timeout_ns,
         )
-        if entry.submit(request):
+        if entry.submit(request, is_alone):
             self._serve_waiting(entry)
         if timeout_ns:
             _set_timer(request, timeout_ns, partial(_expire, entry, request))

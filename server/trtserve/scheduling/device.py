@@ -13,26 +13,26 @@ from queue import Empty, SimpleQueue
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, InvalidRequestError, OutOfMemoryError, TrtserveError
+from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
+from trtserve.scheduling import shortcut
 from trtserve.scheduling.dispatcher import Dispatcher
-from trtserve.scheduling.execution import execute, split_outputs
+from trtserve.scheduling.execution import execute
 from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
+from trtserve.scheduling.outcomes import UNSPLITTABLE, Ending
 from trtserve.scheduling.pieces import Pieces
-from trtserve.scheduling.replies import Outcomes, Reply, reply
-from trtserve.scheduling.requests import Answer, Request
+from trtserve.scheduling.replies import Outcomes, Reply, reply, settle
+from trtserve.scheduling.requests import Request
 from trtserve.units import format_duration
 
 logger = logging.getLogger(__name__)
 
 Alarm = SimpleQueue[None]  # a lane sleeps until something is put in its own
 
-_UNSPLITTABLE = "under traffic, an output's rows or length weren't the batch's"
-_INTERRUPTED = "its run took longer than the server's run_timeout, and was stopped"
 MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
@@ -69,6 +69,7 @@ class Device:
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)  # only the loader waits on it
         # The lane that ran last is woken first, so light traffic grows only one pool block.
+        self._alarms: list[Alarm] = [SimpleQueue() for _ in range(self.info.lane_count)]
         self._sleepers: list[Alarm] = []
         self._waking: Alarm | None = None
         self._is_load_waiting = False
@@ -82,8 +83,14 @@ class Device:
         for thread in self._lanes:
             thread.start()
 
-    def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> bool:
-        """False if the model is being retired. Raises if the request doesn't suit it."""
+    def submit(
+        self, model: Model, request: Request, *, is_accepted: bool = False, is_alone: bool = False
+    ) -> bool:
+        """False if the model is being retired. Raises if the request doesn't suit it.
+
+        `is_alone`: the caller is the event loop, with nothing else to do. A short run is then made
+        at once, in a sleeping lane's name.
+        """
         if request.outputs:
             model.fitter.check_outputs(request.outputs)
         if request.pieces is None:
@@ -95,10 +102,19 @@ class Device:
             request.pieces = Pieces(model, request.inputs, request.fit)
             request.pieces.cut_next(request)
         with self._lock:
-            if model.takes_requests:
-                self.dispatcher.submit(model, request, is_accepted=is_accepted)
+            if not model.takes_requests:
+                return False
+            dispatcher, work = self.dispatcher, None
+            is_alone = is_alone and request.fit.shapes == model.short_shapes and not request.pieces
+            is_idle = is_alone and not (dispatcher.turns or dispatcher.jobs or self._waking)
+            dispatcher.submit(model, request, is_accepted=is_accepted)
+            if is_idle and self._sleepers:
+                work = self._take_work(self._alarms.index(self._sleepers[-1]))
+            if work is None:
                 self._wake_a_lane()
-            return model.takes_requests
+                return True
+        self._work_on_the_loop(work)
+        return True
 
     def withdraw(self, model: Model, request: Request) -> bool:
         with self._lock:
@@ -237,7 +253,7 @@ class Device:
 
     def _run_lane(self, lane: int) -> None:
         """It has its next work, or is asleep, before it answers: a caller may be straight back."""
-        alarm: Alarm = SimpleQueue()
+        alarm = self._alarms[lane]
         answered: tuple[Sequence[Request], Outcomes] | None = None
         with self.backend.stream():
             while True:
@@ -264,16 +280,38 @@ class Device:
                 self._sleepers.remove(alarm)
             if self._waking is alarm:
                 self._waking = None
-            sleep_s, dispatcher = None, self.dispatcher
-            if dispatcher.turns and not (self._is_load_waiting or self._is_closing):
-                if work := dispatcher.next_job(lane, now_ns := time.monotonic_ns()):
-                    self._refusals_in_hand += isinstance(work, Refusal)
-                    self._wake_a_lane()
-                    return work, None
-                if dispatcher.due_ns is not None:
-                    sleep_s = min(dispatcher.due_ns - now_ns, MAX_WAIT_NS) / 1e9
+            if work := self._take_work(lane):
+                self._wake_a_lane()
+                return work, None
             self._sleepers.append(alarm)
-            return None, sleep_s
+            if (due_ns := self.dispatcher.due_ns) is None:
+                return None, None
+            return None, max(min(due_ns - time.monotonic_ns(), MAX_WAIT_NS), 0) / 1e9
+
+    def _take_work(self, lane: int) -> Job | Refusal | None:
+        dispatcher = self.dispatcher
+        dispatcher.due_ns = None
+        if (
+            not dispatcher.turns
+            or lane in dispatcher.jobs
+            or self._is_load_waiting
+            or self._is_closing
+        ):
+            return None
+        work = dispatcher.next_job(lane, time.monotonic_ns())
+        self._refusals_in_hand += isinstance(work, Refusal)
+        return work
+
+    def _work_on_the_loop(self, work: Job | Refusal) -> None:
+        if isinstance(work, Refusal):
+            self._refuse(work)
+        else:
+            work.is_confined = True
+            if outcomes := self._run_job(work):
+                settle(work.batch.requests, outcomes)
+        if self.dispatcher.turns:  # a retry, or what the loader has queued meanwhile
+            with self._lock:
+                self._wake_a_lane()
 
     def _refuse(self, refusal: Refusal) -> None:
         is_too_large = isinstance(refusal.error, OutOfMemoryError)
@@ -289,63 +327,35 @@ class Device:
         """One for each of its requests, or none if they are back in their queue."""
         dispatcher, model, batch = self.dispatcher, job.model, job.batch
         started_ns = time.monotonic_ns()
-        outcome = self._try(job)
-        compute_ns = time.monotonic_ns() - started_ns
-        if isinstance(outcome, DeviceLostError):
-            self.fail(outcome)
-        result = outcome if isinstance(outcome, RunResult) else None
-        if result and model.first_run.is_due:
-            model.first_run.look_at(result)
-        shares = split_outputs(batch, result.outputs, model.padding) if result else None
-        if unsplittable := result and not shares:
-            logger.warning("model '%s': batching is now off: %s", model.name, _UNSPLITTABLE)
-            outcome = TrtserveError(f"it had to be split or padded, but {_UNSPLITTABLE}")
-        ready_ns, ended_ns = job.ready_ns, started_ns + compute_ns
-        if (pieces := batch.requests[0].pieces) and shares:
-            try:
-                pieces.add(batch.requests[0], shares[0], range(started_ns, ended_ns))
-            except TrtserveError as error:
-                outcome, shares = error.with_traceback(None), None
-        goes_on = bool(pieces and shares and not pieces.is_done)
-        steps_ns = ready_ns - started_ns, ended_ns - ready_ns, time.monotonic_ns() - ended_ns
-
+        ending = Ending(job, self._try(job), started_ns)
+        result, error, shares = ending.result, ending.error, ending.shares
+        if isinstance(error, DeviceLostError):
+            self.fail(error)
         with self._lock:
             if job.is_interrupted:
                 job.slot.close()
-                if isinstance(outcome, InvalidRequestError):
-                    outcome = InvalidRequestError(_INTERRUPTED)
             dispatcher.release(job, result, time.time())
-            if shares:
-                model.stats.record_batch(
-                    batch.rows, len(shares) - goes_on, steps_ns, model.last_used_s
-                )
-            self._used_ns = ended_ns
-            if unsplittable:
-                model.stop_batching(_UNSPLITTABLE)
+            self._used_ns = started_ns + ending.compute_ns
+            if model.may_take_shortcut:
+                is_short = result and shortcut.is_short(result, ending.compute_ns)
+                model.short_shapes = batch.shapes if is_short else None
             if self._is_load_waiting or model.is_draining:
                 self._progress.notify()
-            if isinstance(outcome, ShortOfMemoryError):
-                dispatcher.retry(job, outcome)
+            if shares:
+                count = len(shares) - ending.goes_on
+                model.stats.record_batch(batch.rows, count, ending.steps_ns, model.last_used_s)
+            elif ending.is_unsplittable:
+                model.stop_batching(UNSPLITTABLE)
+            if isinstance(error, ShortOfMemoryError):
+                dispatcher.retry(job, error)
                 return ()
-            if not shares and len(batch.requests) > 1 and not isinstance(outcome, DeviceLostError):
+            if error and len(batch.requests) > 1 and not isinstance(error, DeviceLostError):
                 dispatcher.retry_apart(model, batch)
                 return ()
-            if pieces and goes_on:
-                pieces.cut_next(batch.requests[0])
+            if ending.goes_on:
                 dispatcher.continue_with(model, batch.requests[0])
                 return ()
-
-        if isinstance(outcome, TrtserveError):
-            return [outcome] * len(batch.requests)
-        assert shares is not None
-        profile = model.profiles[batch.profile]
-        if pieces:
-            queue_ns = pieces.started_ns - batch.requests[0].arrived_ns
-            return [Answer(pieces.outputs, profile, pieces.piece_rows, queue_ns, pieces.compute_ns)]
-        return [
-            Answer(share, profile, batch.rows, started_ns - request.arrived_ns, compute_ns)
-            for request, share in zip(batch.requests, shares, strict=True)
-        ]
+        return ending.outcomes()
 
     def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:
         """A lane outlives any failure of its job."""

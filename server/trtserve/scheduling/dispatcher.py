@@ -138,7 +138,8 @@ class Dispatcher:
 
     def continue_with(self, model: Model, request: Request) -> None:
         """A split request's next piece."""
-        if not request.is_abandoned:
+        if request.pieces and not request.is_abandoned:
+            request.pieces.cut_next(request)
             request.needed_bytes = 0
             self.submit(model, request, is_accepted=True)
 

@@ -1,7 +1,6 @@
 """Carries out a job on its lane's thread, with no lock held."""
 
 import time
-from collections.abc import Mapping
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
@@ -26,6 +25,8 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
             ) as own:
                 return _run(job, io, own, ledger, (buffers.account, pool.account))
         lease = pool.block(job.lane, sizes.lease_bytes, reservation) if sizes.lease_bytes else None
+        if lease and job.is_confined and lease.size_bytes > sizes.lease_bytes:
+            lease = lease.first(sizes.lease_bytes)
         return _run(job, io, lease, ledger, (buffers.account, pool.account))
 
 
@@ -84,26 +85,3 @@ def _gather(batch: Batch, padding: Padding | None) -> dict[str, list[Array]]:
                     name, parts[name][index], shape, request.fit.length
                 )
     return parts
-
-
-def split_outputs(
-    batch: Batch, outputs: Mapping[str, Array], padding: Padding | None
-) -> list[Mapping[str, Array]] | None:
-    """Each request's rows, at its own length. None if an output doesn't have the batch's."""
-    requests, shares = batch.requests, [outputs]
-    if len(requests) > 1 or requests[0].pieces:
-        if any(array.shape[:1] != (batch.rows,) for array in outputs.values()):
-            return None
-        shares, start = [], 0
-        for request in requests:
-            end = start + request.fit.rows
-            shares.append(share := {})
-            for name, array in outputs.items():
-                share[name] = array[start:end]
-            start = end
-    if padding and any(0 < each.fit.length < batch.length for each in requests):
-        if not padding.can_trim(outputs, batch.length):
-            return None
-        pairs = zip(shares, requests, strict=True)
-        return [padding.trim(each, request.fit.length) for each, request in pairs]
-    return shares

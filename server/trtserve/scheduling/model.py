@@ -14,10 +14,12 @@ from trtserve.runtime.fitting import Fitter, Leeway
 from trtserve.runtime.load import LoadedEngine
 from trtserve.runtime.measured import Measured
 from trtserve.runtime.room import with_room
+from trtserve.scheduling import shortcut
 from trtserve.scheduling.contexts import ContextGroup, Slot
 from trtserve.scheduling.footprint import Footprint, group_profiles
 from trtserve.scheduling.queue import RequestQueue
 from trtserve.scheduling.stats import ModelStats
+from trtserve.tensors import InputShapes
 
 if TYPE_CHECKING:
     from trtserve.scheduling.device import Device
@@ -63,6 +65,8 @@ class Model:
         self.takes_requests = True
         self.is_draining = False  # its batches no longer wait for company
         self.running_requests = 0
+        self.may_take_shortcut = shortcut.may_ever_take(loaded)
+        self.short_shapes: InputShapes | None = None  # of its last run, if that could have taken it
         self.used_ns = time.monotonic_ns()  # its load, or the last request that it took
         self.last_used_s: float | None = None  # its last run, in Unix time
         self._slack_bytes = loaded.slack_bytes

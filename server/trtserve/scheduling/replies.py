@@ -18,7 +18,7 @@ def reply(requests: Sequence[Request], outcomes: Outcomes) -> None:
     """Wakes the event loop once for the whole batch."""
     loop = requests[0].reply.get_loop()
     try:
-        loop.call_soon_threadsafe(_settle, requests, outcomes)
+        loop.call_soon_threadsafe(settle, requests, outcomes)
     except RuntimeError:  # the loop has closed: the server was stopped by force
         return
 
@@ -41,14 +41,15 @@ def yielding_reply(loop: asyncio.AbstractEventLoop) -> Reply:
     def attend() -> None:
         os.eventfd_read(bell)
         while waiting:
-            _settle(*waiting.popleft())
+            settle(*waiting.popleft())
 
     loop.add_reader(bell, attend)
     weakref.finalize(ring, os.close, bell)  # not before: a lane may outlive the loop
     return ring
 
 
-def _settle(requests: Sequence[Request], outcomes: Outcomes) -> None:
+def settle(requests: Sequence[Request], outcomes: Outcomes) -> None:
+    """On the event loop."""
     for request, outcome in zip(requests, outcomes, strict=True):
         if request.reply.done():  # cancelled, or failed with the server
             continue
