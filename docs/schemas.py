@@ -123,6 +123,7 @@ _FORMS = {
 _SYNONYMS = {
     "native": ["fp32", "identity"],
     "uint8": ["float16", "float32"],
+    "mean": ["cls"],
     "static": ["kstatic", "kon_profile_change", "kuser_managed"],
 }
 

@@ -159,7 +159,7 @@ def test_a_lost_device_answers_all_who_wait_and_ends_the_server(host, gpu, cause
     is_fault = cause.startswith("CUDA")
     flags = ["--device", "cuda:0", "--watchdog", "0" if is_fault else "2s"]
     with failing(host.folder, *flags) as server, calling(server) as callers:
-        assert server.post("m", tensor("x", "FP32", [99], [1] * 99)).status_code == 400
+        assert server.post("m", tensor("x", "FP32", [0], [])).status_code == 400
         assert health(server) == [200, 200]
         waiting = [callers.queue(each, "held", 1) for each in ON_BOTH]
         with callers.stream(message("held", 1)) as stream:

@@ -312,7 +312,7 @@ def test_a_fatal_error_answers_its_caller_and_ends_the_server(host, gpu):
             server = Server(process)
             server.wait_for_log("ready")
             with server.http:
-                assert server.post("m", tensor("x", "FP32", [99], [1] * 99)).status_code == 400
+                assert server.post("m", tensor("x", "FP32", [0], [])).status_code == 400
                 assert server.post("m", tensor("x", "FP32", [1], [1])).status_code == 200
                 response = server.post("m", tensor("x", "FP32", [1], [666]))
             assert response.status_code == 503

@@ -87,7 +87,10 @@ def _main() -> None:
     parent = _Parent()
     logging.getLogger().addHandler(QueueHandler(parent))  # type: ignore[arg-type]
     logging.captureWarnings(True)
-    function, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        function, arguments = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # the parent has been killed
+        os._exit(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         parent.put_nowait(pkgutil.resolve_name(function)(*arguments))

@@ -72,7 +72,8 @@ class Endpoint:
     def read(self, path: str, timeout_s: float = _TIMEOUT_S) -> Json:
         answer = self.call(path, timeout_s=timeout_s)
         document = _json_object(answer.body)
-        if answer.status != 200 and document and "error" in document:
+        is_astray = answer.status == 404 and not path.startswith("/v2/models/")
+        if answer.status != 200 and document and "error" in document and not is_astray:
             raise TrtserveError(
                 f"can't read {self.url}{path}: {answer.status}: {error_text(answer.body)}"
             )

@@ -32,6 +32,7 @@ from trtserve.config.fields import (
 from trtserve.config.options import EngineOptions
 from trtserve.config.queue import BatchingConfig, QueueConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
+from trtserve.config.text import TextConfig
 from trtserve.units import parse_share_bytes
 
 
@@ -232,6 +233,9 @@ class ModelConfig(Settings):
     )
     batching: BatchingConfig = Field(
         default=BatchingConfig(), description="Merging requests into one run."
+    )
+    text: TextConfig | None = Field(
+        default=None, description="Makes it take text, for embeddings or reranking."
     )
     queue: QueueConfig = Field(default=QueueConfig(), description="Limits on waiting.")
     options: EngineOptions = Field(
