@@ -1,7 +1,10 @@
 """Batches by cost, and the order under overload: queues stepped by hand, with given timings."""
 
 import json
+from contextlib import closing, contextmanager
 from itertools import pairwise, product
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,11 +13,13 @@ from hypothesis import strategies as st
 
 from devices import Host
 from trtserve.config.model import ModelConfig
+from trtserve.errors import OutOfMemoryError
 from trtserve.padding import Padding
 from trtserve.profiles import AxisRange, Profile, Strategy
 from trtserve.runtime.costs import RunCost, Timing, estimate
 from trtserve.runtime.fitting import Fitter, Leeway
-from trtserve.scheduling.grouping import Waiting, cheapest_group
+from trtserve.runtime.trials import TrialRunner
+from trtserve.scheduling.grouping import Waiting, cheapest_groups
 from trtserve.scheduling.queue import RequestQueue
 from trtserve.scheduling.requests import Request
 from trtserve.tensors import Axis, Signature, TensorSpec
@@ -104,6 +109,24 @@ def test_a_length_runs_by_itself_while_its_groups_profile_is_busy():
     assert Line(1000, profiles=[(8, 1, 16), (8, 17, 64)]).add(20, 8).take(profile=0) == [8]
 
 
+def test_a_look_through_hundreds_of_lengths_weighs_each_once():
+    """A lane makes one, with the lock held, whenever every batch has to wait."""
+    line = Line(1, max_delay="60s").add(*range(1, 501))
+    with patch("trtserve.scheduling.queue.cheapest_groups", wraps=cheapest_groups) as weigh:
+        batches = list(line.queue.candidates(True))
+    assert sum(len(call.args[0]) for call in weigh.call_args_list) == 500
+    assert {x.fit.length for batch in batches for x in batch.requests} == set(range(1, 501))
+
+
+@pytest.mark.parametrize("why", ["is_delayed", "is_late"])
+@pytest.mark.parametrize(("done_rows", "batches"), [(0, [[2], [1]]), (4, [[1], [2]])])
+def test_a_split_request_that_has_begun_no_longer_gives_way(why, done_rows, batches):
+    line = Line(0).add(1, pieces=SimpleNamespace(done_rows=done_rows), **{why: True}).add(2)
+    assert [
+        [x.fit.length for x in each.requests] for each in line.queue.candidates(False)
+    ] == batches
+
+
 @settings(derandomize=True, deadline=None)
 @given(
     st.integers(0, 300),
@@ -125,7 +148,7 @@ def test_no_other_division_into_groups_is_cheaper(fixed_ns, rows_by_length, max_
             ends = [0, *(index + 1 for index, cut in enumerate(cuts) if cut), len(waiting)]
             yield [range(*each) for each in pairwise(ends)]
 
-    chosen = {cheapest_group(waiting, index) for index in range(len(waiting))}
+    chosen = cheapest_groups(waiting)
     assert sorted(index for group in chosen for index in group) == list(range(len(waiting)))
     assert total_ns(chosen) == min(map(total_ns, divisions()))
 
@@ -173,3 +196,21 @@ def test_a_cache_without_timings_gets_them_and_keeps_the_rest(tmp_path):
     host.close()
     assert fit.cost is not None
     assert json.loads(path.read_text()).items() > stored.items()
+
+
+def test_a_load_with_no_room_for_its_timings_serves_and_leaves_them_to_the_next(tmp_path):
+    host = Host(tmp_path / "models", "cpu", tmp_path / "cache")
+    host.add("m", "g (float[N, L] x) => (float[N, L] y) {y = Neg(x)}")
+    stopwatch, inputs = TrialRunner.stopwatch, {"x": np.ones((1, 4), "f")}
+
+    @contextmanager
+    def with_the_memory_taken(trials, profile):
+        error = OutOfMemoryError("taken")
+        taken = patch.object(host.device.budget.allocator, "allocate", side_effect=error)
+        with taken, stopwatch(trials, profile) as watch:
+            yield watch
+
+    with closing(host):
+        with patch.object(TrialRunner, "stopwatch", with_the_memory_taken):
+            assert host.start().model("m").fitter.fit(inputs).cost is None
+        assert host.start().model("m").fitter.fit(inputs).cost is not None

@@ -36,6 +36,7 @@ from trtserve.scheduling.dispatcher import Dispatcher
 from trtserve.scheduling.execution import execute
 from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.outcomes import split_outputs
+from trtserve.scheduling.pieces import Pieces
 from trtserve.scheduling.requests import Request
 
 ANY = st.integers(0, 11)  # which one, of however many there are
@@ -105,9 +106,14 @@ class Lanes(RuleBasedStateMachine):
             self.restart_waits(model)
         for rows in sizes:
             self.clock_ns += 1
-            inputs = inputs_for(self.clock_ns, rows * (1 + far * self.is_open(model)))
-            self.open.append(Request(inputs, self.clock_ns, None, fit=model.fitter.fit(inputs)))
-            self.dispatcher.submit(model, self.open[-1])
+            more = far if self.is_open(model) else far % 3 * model.batching.enabled  # may be split
+            inputs = inputs_for(self.clock_ns, rows * (1 + more))
+            request = Request(inputs, self.clock_ns, None, fit=model.fitter.fit(inputs))
+            if request.fit.piece_rows:
+                request.pieces = Pieces(model, inputs, request.fit)
+                request.pieces.cut_next(request)
+            self.open.append(request)
+            self.dispatcher.submit(model, request)
 
     @rule(index=ANY)
     def withdraw(self, index):
@@ -263,11 +269,21 @@ class Lanes(RuleBasedStateMachine):
             shares = split_outputs(job.batch, result.outputs, None)
             for request, share in zip(job.batch.requests, shares, strict=True):
                 assert gain_of(request.inputs, share) == self.specs[job.model.name].gain
-                self.end(request)
+                self.end_or_continue(request, share)
         elif len(job.batch.requests) > 1:
             self.dispatcher.retry_apart(job.model, job.batch)
         else:
             self.end(*job.batch.requests)
+
+    def end_or_continue(self, request, share):
+        if pieces := request.pieces:
+            pieces.add(request, share, range(0))
+            if not pieces.is_done:
+                self.restart_waits(request.model)  # its next piece goes before them
+                self.dispatcher.continue_with(request.model, request)
+                return
+            assert gain_of(pieces.inputs, pieces.outputs) == self.specs[request.model.name].gain
+        self.end(request)
 
     def end(self, request):
         self.open.remove(request)

@@ -78,6 +78,7 @@ class TrialRunner:
         least_bytes = io_bytes + sizes.block_bytes + sizes.spare_bytes
         with ExitStack() as held:
             held.callback(self.close)  # it may have been interrupted
+            was_cut_short, self.was_cut_short = self.was_cut_short, True  # unless it gets its room
             context = self._context(profile)
             room = held.enter_context(
                 self._reserve(
@@ -88,6 +89,7 @@ class TrialRunner:
             lease = held.enter_context(
                 room.allocate(sizes.block_bytes, Kind.ACTIVATION, kept=False)
             )
+            self.was_cut_short = was_cut_short
             held.enter_context(_time_limit(context))
             with suppress(ShortOfMemoryError):
                 yield Stopwatch(self._loaded, context, io, lease, room)

@@ -14,8 +14,8 @@ class Waiting(NamedTuple):
     cost: RunCost
 
 
-def cheapest_group(lengths: Sequence[Waiting], member: int) -> range:
-    """Divides them, shortest first, into the groups that take least time in all. Gives one's own.
+def cheapest_groups(lengths: Sequence[Waiting]) -> list[range]:
+    """Divides them, shortest first, into the groups that take least time in all.
 
     Judging each pair alone wouldn't do: thirty short requests may each be cheaper beside a long one
     than alone, and are far cheaper together.
@@ -33,10 +33,11 @@ def cheapest_group(lengths: Sequence[Waiting], member: int) -> range:
                 best_ns, best_start = total_ns, start
         totals_ns.append(best_ns)
         starts.append(best_start)
-    end = len(lengths)
-    while starts[end - 1] > member:
+    groups, end = [], len(lengths)
+    while end:
+        groups.append(range(starts[end - 1], end))
         end = starts[end - 1]
-    return range(starts[end - 1], end)
+    return groups
 
 
 def _runs(rows: int, length: Waiting) -> int:

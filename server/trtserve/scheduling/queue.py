@@ -2,17 +2,19 @@
 
 from bisect import bisect_left, insort, insort_left
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 
 from trtserve.backends.contract import Need
 from trtserve.config.queue import BatchingConfig, QueueConfig
 from trtserve.runtime.fitting import with_rows
-from trtserve.scheduling.grouping import Waiting, cheapest_group
+from trtserve.scheduling.grouping import Waiting, cheapest_groups
 from trtserve.scheduling.requests import Batch, Request, queue_full
 from trtserve.tensors import InputShapes
 
 _NEAR_LENGTHS = 32  # that are weighed for one batch, which bounds the time that takes
+# By a line's key: the lines that it pays to pad together, itself among them; the longest last.
+_Groups = dict[Hashable, list[deque[Request]]]
 
 
 class RequestQueue:
@@ -79,14 +81,16 @@ class RequestQueue:
 
     def _each_candidate(self, merge: bool) -> Iterator[Batch]:
         yield from self._retries
-        grouped: set[Hashable] = set()  # have been offered with other lengths, and can't run so
+        groups: _Groups = {}  # empty once it has been offered, since it can't run so
         for line in sorted(self._lines.values(), key=_urgency):
             fit = line[0].fit
             if not (merge and fit.max_rows):
                 yield self._batch_of([line[0]])
                 continue
-            if fit.family and fit.key not in grouped and len(group := self._group(line)) > 1:
-                grouped.update(each[0].fit.key for each in group)
+            if fit.family and fit.key not in groups:
+                groups |= self._groups_near(line, groups)
+            if fit.family and len(group := groups[fit.key]) > 1:
+                groups |= {each[0].fit.key: [] for each in group}
                 others = sorted(chain(*(x for x in group if x is not line)), key=Request.place)
                 yield from self._offers([*line, *others], group[-1][0].fit.max_rows)
             yield from self._offers(line, fit.max_rows)
@@ -175,10 +179,10 @@ class RequestQueue:
         if not line:
             del self._lines[request.fit.key]
 
-    def _group(self, line: deque[Request]) -> list[deque[Request]]:
-        """The lines that it pays to pad together with this one, and itself; the longest last."""
-        family = line[0].fit.family
-        lines = sorted((x for x in self._lines.values() if x[0].fit.family == family), key=_length)
+    def _groups_near(self, line: deque[Request], placed: Container[Hashable]) -> _Groups:
+        """For this line and those of the nearest lengths that aren't yet in a group."""
+        family, free = line[0].fit.family, (x for k, x in self._lines.items() if k not in placed)
+        lines = sorted((x for x in free if x[0].fit.family == family), key=_length)
         place = bisect_left(lines, _length(line), key=_length)
         start = max(min(place - _NEAR_LENGTHS // 2, len(lines) - _NEAR_LENGTHS), 0)
         lines = lines[start : start + _NEAR_LENGTHS]
@@ -187,7 +191,8 @@ class RequestQueue:
             for own in lines
             if (fit := own[0].fit).cost
         ]
-        return [lines[index] for index in cheapest_group(waiting, place - start)]
+        groups = (lines[each.start : each.stop] for each in cheapest_groups(waiting))
+        return {each[0].fit.key: group for group in groups for each in group}
 
     def _offers(self, waiting: Sequence[Request], max_rows: int) -> Iterator[Batch]:
         """As many from the start as one run takes. If those must wait, fewer that needn't."""

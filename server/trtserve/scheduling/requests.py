@@ -57,7 +57,8 @@ class Request:
 
     def place(self) -> tuple[int, bool, int]:
         """The lower goes first."""
-        return self.level, self.is_delayed or self.is_late, self.arrived_ns
+        gives_way = (self.is_delayed or self.is_late) and not self.has_begun
+        return self.level, gives_way, self.arrived_ns
 
 
 @dataclass(slots=True, eq=False)
