@@ -29,6 +29,8 @@ UNPADDABLE = {
     "softmax": "g (float[N, L] x) => (float[N, L] y) {y = Softmax(x)}",
     "last": "g (float[N, L] x) => (float[N, 1] y) <int64[1] i = {-1}> {y = Gather<axis=1>(x, i)}",
     "twice": "g (float[N, L] x) => (float[N, M] y) {y = Concat<axis=1>(x, x)}",
+    "first_four": """g (float[N, L] x) => (float[N, M] y) <int64[1] start = {0}, int64[1] end = {4},
+        int64[1] axis = {1}> {y = Slice(x, start, end, axis)}""",
     "ignores_its_mask": f"""g (float[N, L] x, float[N, L] mask) => (float[N, 1] y) {AXIS_1} {{
         kept = Mul(x, mask) y = ReduceMax(kept, axis)}}""",
     "index_out_of_range": """g (int64[N, L] x) => (float[N, L] y)
@@ -124,6 +126,49 @@ def test_with_one_length_there_is_no_proof_and_only_true_vouches(host, enabled):
     else:
         with pytest.raises(InvalidRequestError, match="no optimization profile"):
             host.infer("m", x=values(1, 3))
+
+
+@pytest.mark.parametrize("axes", [{}, {"y": ["N", "L"]}])
+def test_true_does_not_vouch_for_an_output_that_it_cannot_cut(host, caplog, axes):
+    graph = "g (float[N, L] x) => (float[A, B] y) {y = Add(x, x)}"
+    host.add("m", graph, batching=PAD | {"enabled": True}, profiles=[dims(1, 8)], axes=axes)
+    host.start()
+    if axes:
+        assert host.infer("m", x=values(1, 3)).outputs["y"].tolist() == [[2, 4, 6]]
+    else:
+        assert host.model("m").padding is None
+        assert "where to cut output 'y', so name its axes under `axes`" in caplog.text
+
+
+def test_a_model_that_is_told_each_rows_length_is_padded(host):
+    graph = """g (float[N, L] x, int64[N, 1] x_lengths) => (float[N, 1] y)
+        <int64[1] axis = {1}, int64 zero = {0}, int64 one = {1}> {
+        shape = Shape(x) length = Gather(shape, one) places = Range(zero, length, one)
+        is_kept = Less(places, x_lengths) mask = Cast<to=1>(is_kept) kept = Mul(x, mask)
+        sum = ReduceSum(kept, axis) count = ReduceSum(mask, axis) y = Div(sum, count)}"""
+    host.add("m", graph, batching=TOGETHER, profiles=[dims([1, 1, 2], [1, 8, 16])])
+    assert host.start().model("m").padding
+    answers = host.at_once(
+        [("m", {"x": values(1, n), "x_lengths": np.int64([[n]])}) for n in (5, 7)]
+    )
+    assert [(each.batch_rows, each.outputs["y"].item()) for each in answers] == [(2, 3), (2, 4)]
+
+
+@pytest.mark.parametrize("device", ON_ALL)
+def test_an_input_that_holds_a_shape_is_left_as_it_is(host):
+    graph = """g (float[1, L] x, int64[1] n) => (float[1, L] y, float[K] ones)
+        <float[1] one = {1}> {y = Neg(x) ones = Expand(one, n)}"""
+    sizes = {"n": {"min": [2], "opt": [3], "max": [4]}}
+    profiles = [{"dims": {"L": length}, "values": sizes} for length in (4, 8)]
+    host.add("m", graph, batching=PAD, profiles=profiles)
+    outputs = host.start().infer("m", x=values(1, 3), n=np.int64([2])).outputs
+    assert (outputs["y"].tolist(), outputs["ones"].tolist()) == ([[-1, -2, -3]], [1, 1])
+
+
+def test_a_model_of_fixed_sizes_is_not_told_to_name_its_axes(host):
+    host.add("m", DOUBLE, batching=PAD, profiles=[dims(1, 8)], options={"const_shape": True})
+    with pytest.raises(ConfigError, match="Every size is fixed, by the model or by `const_shape`"):
+        host.start()
 
 
 def test_a_model_with_a_longest_length_of_its_own_is_still_padded(host):

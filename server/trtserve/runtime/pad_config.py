@@ -20,6 +20,8 @@ def resolve_padding(signature: Signature, config: PadConfig, faults: list[Fault]
         names = {x.name for spec in specs.values() for x in (spec.axes or ())[1:] if x.size is None}
         known = sorted(filter(None, names))
         remedy = suggest(config.axis, known) if known else "Name the axes under `axes`"
+        if all(spec.axes is not None and -1 not in spec.wire_shape for spec in specs.values()):
+            remedy = "Every size is fixed, by the model or by `const_shape`, so remove `pad`"
         faults.append(((*_KEY, "axis"), f"no input has a dynamic axis of that name. {remedy}"))
     elif first := [name for name, axes in input_axes.items() if 0 in axes]:
         text = f"it is axis 0 of input '{first[0]}', where requests are joined. Name another"

@@ -4,6 +4,7 @@ It also finds which axes of the outputs have the length, since exporters often m
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,7 @@ from trtserve.runtime.fitting import Fitter, length_range, with_rows
 from trtserve.tensors import InputShapes, Sample
 
 _SHORT_LENGTH = 9  # odd, since strides and windows show their edges there
+_LENGTH_NAME = re.compile(r"(?<![a-z])(seq)?len(gth)?s?(?![a-z])", re.IGNORECASE)
 _OPEN_FACTOR = 4  # times a request's length: how far it is padded where no profile ends
 
 
@@ -50,6 +52,9 @@ def check_padding(
         "answers are the same with and without it",
         is_vouched=model.config.batching.enabled is True,
     )
+    if is_safe and (name := trial.unknown_output()):
+        reason = f"no trial showed where to cut output '{name}', so name its axes under `axes`"
+        return PaddingVerdict(False, reason)
     return PaddingVerdict(is_safe, reason, dict(trial.padding.output_axes) if is_safe else {})
 
 
@@ -62,10 +67,24 @@ class _Trial:
         self._choose = Fitter.of(model).choose_profile
         self._has_found_axes = False
 
+    def unknown_output(self) -> str | None:
+        """One that may have the length, though neither a trial nor a name says where."""
+        for spec in () if self._has_found_axes else self._model.signature.outputs:
+            is_named = spec.name in self.padding.output_axes or spec.name in self._model.config.axes
+            if not is_named and (spec.axes is None or -1 in spec.wire_shape[1:]):
+                return spec.name
+        return None
+
     def check_made_up(self, checks_values: bool) -> None:
-        specs, shapes = self._model.signature.required_inputs, self._short_shapes()
-        requests = evidence.varied_requests(specs, dict(shapes), self._run, checks_values)
-        requests = list(map(self._without_padding, requests))
+        specs, shapes = self._model.signature.required_inputs, dict(self._short_shapes())
+        held = {x.name: made_up.filled(x, shapes[x.name], 0) for x in specs if x.is_shape}
+        requests = evidence.varied_requests(
+            [x for x in specs if not x.is_shape],
+            shapes,
+            lambda request: self._run(request | held),
+            checks_values,
+        )
+        requests = [self._without_padding(each) | held for each in requests]
         # A maximum or a minimum over the axis sees the padding only beside values of one sign.
         for sign in (1, -1):
             signed = {
@@ -75,7 +94,7 @@ class _Trial:
             }
             if signed and evidence.takes(self._run, requests[0] | signed, math.inf):
                 requests.append(requests[0] | signed)
-        self._check(requests, "made-up")
+        self._check(requests, "made-up", list(self._shortest(requests[0])))
 
     def check_samples(self, samples: Sequence[Sample]) -> None:
         names = [spec.name for spec in self._model.signature.required_inputs]
@@ -84,16 +103,16 @@ class _Trial:
         paddable = (each for each in requests if self._longer(self._shapes(each)))
         self._check(list(islice(paddable, evidence.REQUEST_COUNT)), "sample")
 
-    def _check(self, requests: list[Tensors], origin: str) -> None:
+    def _check(self, requests: list[Tensors], origin: str, short: Sequence[Tensors] = ()) -> None:
         """Each is padded a little, and the first also as far as the profiles go."""
         if not requests:
             raise InconclusiveError(f"no profile takes a longer form of any {origin} input")
         try:
-            answers = list(map(self._run, requests))
+            answers = list(map(self._run, [*requests, *short]))
         except InvalidRequestError as error:
             raise InconclusiveError(f"on {origin} input, {error}") from None
         compared_count = 0
-        for request, answer in zip(requests, answers, strict=True):
+        for request, answer in zip([*requests, *short], answers, strict=True):
             lengths = self._longer(self._shapes(request))
             for length in lengths if request is requests[0] else lengths[:2]:
                 try:
@@ -104,8 +123,8 @@ class _Trial:
                     if not compared_count:
                         kind = InconclusiveError if origin == "sample" else ChangesAnswersError
                         raise kind(f"a request fails when it is padded: {error}") from None
-        if len(answers) > 1:
-            evidence.require_distinct(answers, origin)
+        if len(requests) > 1:
+            evidence.require_distinct(answers[: len(requests)], origin)
 
     def _compare(self, request: Tensors, answer: Tensors, length: int) -> None:
         shapes = self._shapes(request)
@@ -151,6 +170,18 @@ class _Trial:
             length = min(_SHORT_LENGTH, most - 1) if most else _SHORT_LENGTH
             yield self.padding.at_length(shapes, max(length, least))
 
+    def _shortest(self, request: Tensors) -> Iterator[Tensors]:
+        """It, cut shorter: a window over the first few positions sees padding only then."""
+        own_length = self.padding.length_of(self._shapes(request))
+        # Not 1, where a made-up index of 1 is out of range, and TensorRT wouldn't say so.
+        least = max(min(length_range(self.padding, x)[0] for x in self._model.profiles), 2)
+        cutter = replace(self.padding, output_axes=self.padding.input_axes)
+        for length in range(least, min(least + 2, own_length)):
+            short = self._without_padding(cutter.trim(request, length))
+            is_admitted = self._choose(self._shapes(short)) is not None
+            if is_admitted and evidence.takes(self._run, short, math.inf):
+                yield short
+
     def _longer(self, shapes: InputShapes) -> list[int]:
         """Lengths to which these could be padded: the nearest, about double, and the longest."""
         if not (length := self.padding.length_of(shapes)):
@@ -167,8 +198,12 @@ class _Trial:
         return taken if len(taken) <= 3 else [*taken[:2], taken[-1]]
 
     def _without_padding(self, request: Tensors) -> Tensors:
-        """A made-up mask could hide every position, which no real request does."""
-        real = dict(request)
+        """No real request has a mask that hides every position, or a length beyond its end."""
+        real, length = dict(request), self.padding.length_of(self._shapes(request))
+        for name, array in request.items():
+            is_count = array.dtype.kind in "iu" and name not in self.padding.input_axes
+            if is_count and _LENGTH_NAME.search(name):
+                real[name] = np.full_like(array, min(length, np.iinfo(array.dtype).max))
         for name, axes in self.padding.input_axes.items():
             array, present = request[name], int(self.padding.values[name] == 0)
             if array.dtype.hasobject:
