@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
+from trtserve.embedding import Embedding
 from trtserve.memory.budget import Allocator, Block, Reservation
 from trtserve.padding import Padding
 from trtserve.profiles import Profile, Strategy
@@ -109,6 +110,7 @@ class Recipe:
     view: View = _NO_VIEW  # backends never look at it
     max_output_bytes: int | None = None  # of one request, where no profile bounds them
     padding: Padding | None = None  # as declared, and not yet checked
+    embedding: Embedding | None = None  # if its text task is `embed`
 
     @property
     def signature(self) -> Signature:
