@@ -83,9 +83,9 @@ class Lanes(RuleBasedStateMachine):
     def watch(self, context_type, allocator):
         real_run, real_free = context_type.run, allocator.free
 
-        def run(context, shapes, parts, io, lease, reservation):
+        def run(context, shapes, parts, io, lease, reservation, wanted):
             self.the_books_balance()  # with the leases entered
-            result = real_run(context, shapes, parts, io, lease, reservation)
+            result = real_run(context, shapes, parts, io, lease, reservation, wanted)
             # A lease that isn't kept ends with its run, before the job is released.
             blocks = [io, *context.blocks, *([lease] if lease and lease.kept else [])]
             self.in_use[self.executing] = [(each.address, each.size_bytes) for each in blocks]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from trtserve.errors import TrtserveError
+from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.tensors import Array, Shape, TensorSpec
 
 
@@ -41,6 +41,7 @@ class View:
     limits_rows: bool  # False: the config gives no size, and one request may have more
     changes_outputs: bool  # some are reshaped, or left out
     metadata: str | None = None  # Ultralytics', as a Python literal
+    text_output: str | None = None  # which the text routes may ask for, even if it is left out
 
     @cached_property
     def listed_inputs(self) -> list[TensorView]:
@@ -49,6 +50,9 @@ class View:
     def outputs_for_client(
         self, outputs: Mapping[str, Array], wanted: Collection[str]
     ) -> dict[str, Array]:
+        if (name := self.text_output) in wanted and name not in self.outputs:
+            listed = ", ".join(f"'{each}'" for each in self.outputs)
+            raise InvalidRequestError(f"unexpected inference output '{name}', expected {listed}")
         names = (name for name in wanted or self.outputs if name in outputs)
         return {name: self.outputs[name].for_client(outputs[name]) for name in names}
 

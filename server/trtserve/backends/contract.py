@@ -183,9 +183,11 @@ class Context(Protocol):
         io: Block,
         lease: Block | None,
         reservation: Reservation,
+        wanted: Collection[str] = (),
     ) -> RunResult:
         """Joins the elements of each input's contiguous parts in `io`, runs, and waits.
 
+        If any outputs are `wanted`, it may leave the others out. Its needs are the same either way.
         Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
         InvalidRequestError if the model refuses the values. Either way the blocks are free again.
         """

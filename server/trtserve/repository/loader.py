@@ -240,6 +240,9 @@ def _log_findings(prepared: Prepared, measured: Measured) -> None:
     name = prepared.source.name
     for warning in measured.warnings:
         logger.warning("model '%s': %s", name, warning)
+    padding, is_declared = measured.padding, prepared.compiled.recipe.config.batching.pad
+    if padding and not (padding.enabled or is_declared):
+        logger.info("model '%s': only texts of one length share a run: %s", name, padding.reason)
     if (check := prepared.check) and check.deviation:
         logger.log(
             logging.INFO if check.sample_count else logging.WARNING,

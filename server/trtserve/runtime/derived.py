@@ -21,6 +21,7 @@ from trtserve.runtime import made_up
 from trtserve.runtime.accuracy import Deviation
 from trtserve.runtime.cache import BuildCache, content_key
 from trtserve.runtime.materializers import Materializer
+from trtserve.runtime.pooling import plan_embedding
 from trtserve.tensors import Sample
 
 logger = logging.getLogger(__name__)
@@ -57,20 +58,24 @@ class Derivation:
 
     @cached_property
     def exact(self) -> ModelFile:
-        """In its own precision: the source itself, unless an option edits it."""
+        """In its own precision: the source itself, unless its config edits it."""
         options, inputs = self._served.config.options, self._served.signature.inputs
         steps = options.fuse_preprocess
         changed = [spec for spec in inputs if spec.name in steps]
         if options.const_shape:
             changed = [spec for spec in inputs if not spec.optional]
-        if not changed:
+        _, pooling = plan_embedding(self._source.signature, self._served.config, is_plan=False)
+        if not (changed or pooling):
             return self._served.file
 
         def build(folder: Path) -> None:
-            self._call("edit", self._source, steps, changed, folder / _MODEL_NAME)
+            self._call("edit", self._source, steps, changed, pooling, folder / _MODEL_NAME)
 
         edits = [(name, step.model_dump()) for name, step in steps.items()]
-        key = content_key(self._source.paths, f"edit {_METHOD_VERSION} {edits} {changed}")
+        method = f"edit {_METHOD_VERSION} {edits} {changed}"
+        if pooling:  # only then, so that stored keys stay valid
+            method += f" {pooling}"
+        key = content_key(self._source.paths, method)
         return self._file_in(self._cache.folder(key, build))
 
     @cached_property

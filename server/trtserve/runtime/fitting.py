@@ -63,6 +63,7 @@ class Fitter:
         self._sent = view.inputs if view else {x.name: TensorView(x) for x in signature.inputs}
         self._shape_inputs = [each.spec for each in self._sent.values() if each.spec.is_shape]
         self._outputs = view.outputs if view else {}
+        self._text_output = view.text_output if view else None
         self._limit_rows = view.max_batch_size if view and view.limits_rows else None
         self._has_batch_axis = missing_batch_axis(signature) is None and self._limit_rows != 0
         self._profiles = profiles
@@ -104,7 +105,7 @@ class Fitter:
 
     def check_outputs(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self._outputs:
+            if name not in self._outputs and name != self._text_output:
                 raise _unexpected("output", name, list(self._outputs))
 
     def _nearest_profile(self, shapes: InputShapes) -> int | None:

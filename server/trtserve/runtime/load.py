@@ -96,7 +96,7 @@ def measure(
     padding = check_padding(
         recipe, samples, trials.run, least_tolerance=tolerance, checks_values=checks_values
     )
-    if padding and not padding.enabled:
+    if padding and not padding.enabled and recipe.config.batching.pad:
         warnings += (f"batching.pad has no effect: {padding.reason}",)
     state_bytes, sizes = loaded.engine.context_state_bytes, loaded.needs.sizes
     measured = Measured(weights_bytes, state_bytes, sizes, batching, warnings, deviation, padding)

@@ -63,9 +63,8 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
         conditions.append(recipe.config.max_batch_size)
     if recipe.config.batching.pad:
         conditions.append(recipe.config.batching.pad.model_dump())
-        conditions.append(
-            recipe.padding and [recipe.padding.input_axes, recipe.padding.output_axes]
-        )
+    if recipe.padding:
+        conditions.append([recipe.padding.input_axes, recipe.padding.output_axes])
     samples = [recipe.config.samples] if recipe.config.samples else []
     digest = content_key(samples, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"

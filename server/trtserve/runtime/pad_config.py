@@ -1,4 +1,4 @@
-"""Lays `batching.pad` over a model's signature."""
+"""Lays `batching.pad` over a model's signature, or the default of a model that takes text."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,7 @@ from trtserve.protocol import json_data
 from trtserve.tensors import Array, Signature, TensorSpec
 
 _KEY = ("batching", "pad")
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def resolve_padding(signature: Signature, config: PadConfig, faults: list[Fault]) -> Padding:
@@ -35,6 +36,21 @@ def resolve_padding(signature: Signature, config: PadConfig, faults: list[Fault]
         except InvalidRequestError as error:
             faults.append(((*_KEY, "values", name), str(error).replace("value 0 is", "got", 1)))
     return Padding(config.axis, input_axes, values, _axes_named(config.axis, signature.outputs))
+
+
+def token_padding(signature: Signature) -> Padding | None:
+    """Zeros along axis 1 of the token inputs. None if there are none, or their length is fixed."""
+    specs = [spec for spec in signature.required_inputs if spec.name in _TOKEN_INPUTS]
+    if not specs or any(spec.wire_shape[1:2] != [-1] for spec in specs):
+        return None
+    name = next((x.name for spec in specs for x in (spec.axes or ())[1:2] if x.name), "axis 1")
+    by_token = (x for x in signature.outputs if len(x.wire_shape) == 3 and x.wire_shape[1] == -1)
+    return Padding(
+        name,
+        {spec.name: (1,) for spec in specs},
+        {spec.name: _scalar(spec.datatype, None) for spec in specs},
+        {**{spec.name: (1,) for spec in by_token}, **_axes_named(name, signature.outputs)},
+    )
 
 
 def _axes_named(name: str, specs: Iterable[TensorSpec]) -> Axes:

@@ -23,6 +23,7 @@ from trtserve.errors import InvalidRequestError, OutOfMemoryError, UnsupportedMo
 from trtserve.runtime import accuracy
 from trtserve.runtime.accuracy import Deviation, Tensors
 from trtserve.runtime.cache import require_space
+from trtserve.runtime.pooling import Pooling, append_nodes
 from trtserve.runtime.preprocess import add_nodes
 from trtserve.tensors import TensorSpec
 
@@ -33,14 +34,20 @@ onnxruntime.set_default_logger_severity(_LOG_FATAL_ONLY)
 
 
 def edit(
-    file: ModelFile, steps: Mapping[str, Preprocess], served: Sequence[TensorSpec], target: Path
+    file: ModelFile,
+    steps: Mapping[str, Preprocess],
+    served: Sequence[TensorSpec],
+    pooling: Pooling | None,
+    target: Path,
 ) -> None:
-    """Adds the preprocessing, and declares those inputs as they are served."""
+    """Adds the preprocessing and the pooling, and declares those inputs as they are served."""
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         model = _load(file, Path(scratch))
     for spec in file.signature.inputs:
         if spec.name in steps:
             add_nodes(model, spec, steps[spec.name])
+    if pooling:
+        append_nodes(model, pooling)
     values = {value.name: value for value in model.graph.input}
     for spec in served:
         sizes = [axis.name if axis.size is None else axis.size for axis in spec.axes or ()]

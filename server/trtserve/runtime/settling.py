@@ -11,7 +11,8 @@ from trtserve.config.options import BUILD_OPTIONS, EngineOptions
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.profiles import Strategy
-from trtserve.runtime.pad_config import resolve_padding
+from trtserve.runtime.pad_config import resolve_padding, token_padding
+from trtserve.runtime.pooling import plan_embedding, text_output
 from trtserve.runtime.preprocess import with_preprocessing
 from trtserve.runtime.ranges import (
     adopt_profiles,
@@ -77,6 +78,12 @@ def as_served(
     options = config.options
     strategy = Strategy.USER_MANAGED if options.force_dynamic_alloc else server.strategy
     signature = plan.signature if plan else file.signature
+    embedding, read_as_text = None, None
+    with noting(faults):
+        embedding, pooling = plan_embedding(signature, config, is_plan=bool(plan))
+        read_as_text = pooling.target if pooling else text_output(signature, config)
+        if pooling:
+            signature = replace(signature, outputs=(*signature.outputs, pooling.target))
     declared = Declarations(signature, config, faults, is_plan=bool(plan))
     signature = with_preprocessing(signature, options.fuse_preprocess, faults)
     signature = name_axes(signature, config, faults)
@@ -94,12 +101,15 @@ def as_served(
         raise ConfigError.at(*faults)
     file = replace(file, signature=signature)
     view = declared.view(file, profiles, server.device.batch_size)
-    pad = config.batching.pad
-    padding = resolve_padding(signature, pad, faults) if pad else None
+    if read_as_text:
+        view = replace(view, text_output=read_as_text.name)
+    padding = token_padding(signature) if config.text else None
+    if pad := config.batching.pad:
+        padding = resolve_padding(signature, pad, faults)
     if faults:
         raise ConfigError.at(*faults)
     config = config.model_copy(update={"max_batch_size": declared.max_batch_size})
-    return Recipe(file, config, profiles, view, padding=padding)
+    return Recipe(file, config, profiles, view, padding=padding, embedding=embedding)
 
 
 def open_max_rows(config: ModelConfig, server: ServerConfig) -> int:

@@ -1,6 +1,7 @@
 """Carries out a job on its lane's thread, with no lock held."""
 
 import time
+from collections.abc import Collection
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import OutOfMemoryError
@@ -45,10 +46,13 @@ def _run(
     )
     io_bytes, lease_bytes = sizes.io_bytes, sizes.lease_bytes
     live_bytes, is_spoilt = min(sizes.live_bytes, block_bytes), False
+    wanted: Collection[str] = ()
+    if (batch.requests[0].outputs or model.view.changes_outputs) and not model.first_run.is_due:
+        wanted = {name for each in batch.requests for name in each.outputs or model.view.outputs}
     ledger.lend(account, pools, io_bytes, lease_bytes, live_bytes)
     try:
         job.ready_ns = time.monotonic_ns()
-        result = slot.context.run(batch.shapes, parts, io, lease, job.reservation)
+        result = slot.context.run(batch.shapes, parts, io, lease, job.reservation, wanted)
         # New shapes have no figures until they have run, so the marks get them now.
         need = result.need
         if (

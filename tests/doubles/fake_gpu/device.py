@@ -123,7 +123,7 @@ class Gpu:
         self.primary_refs = 0
         self.allocations = self.frees = self.used_bytes = self.peak_bytes = self.pinned_bytes = 0
         self.enqueues = self.captures = self.graph_launches = self.undefined_runs = 0
-        self.managed_bytes = self.waits = self.output_allocations = 0
+        self.managed_bytes = self.waits = self.output_allocations = self.downloaded_bytes = 0
         self.specializations = Counter()  # Of all RTX contexts that were ever made, by name.
         self.live_graphs = self.live_contexts = 0
         self.contexts_by_strategy = Counter()  # All that were ever made, by the strategy's name.

@@ -226,6 +226,7 @@ def _copy(address, buffer, stream, to_device):
         device = _memory.find(operator.index(address), flat.size, "a copy's device side")
         source, target = (host, device) if to_device else (device, host)
         name = "upload" if to_device else "download"
+        _gpu.downloaded_bytes += 0 if to_device else flat.size
         queue.submit(_streams.Work(name, lambda: target.write(source.read()), [source], [target]))
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from ctypes import Array as CArray
 from ctypes import c_char_p, c_void_p
@@ -94,9 +94,11 @@ class OnnxRuntimeEngine:
         io: Block,
         block: Block,
         run_options: _RunOptions,
+        wanted: Collection[str],
     ) -> RunResult:
+        """The session makes every output, so that a run's block depends only on its shapes."""
         if not self._arrays.is_on:
-            return self._run(shapes, parts, io, block, run_options, {})
+            return self._run(shapes, parts, io, block, run_options, {}, wanted)
         if arrays := self._arrays.make(shapes):
             # It refuses an array of the wrong shape. If a plain run fails too, it was the input.
             with suppress(InvalidRequestError):
@@ -119,6 +121,7 @@ class OnnxRuntimeEngine:
         block: Block,
         run_options: _RunOptions,
         arrays: Mapping[str, Array],
+        wanted: Collection[str] = (),
     ) -> RunResult:
         layout, inputs, failure = self._layout(shapes), run_options.inputs, None
         assert io.address is not None
@@ -126,7 +129,7 @@ class OnnxRuntimeEngine:
         try:
             inputs.gather(layout, parts, self._allocator.mapping(io.address), io.address)
             request_count = len(parts[shapes[0][0]]) if shapes else 1
-            outputs = self._run_session(layout.names, run_options, arrays, request_count)
+            outputs = self._run_session(layout.names, run_options, arrays, request_count, wanted)
         except OrtError as error:
             failure = str(error)
         finally:
@@ -151,6 +154,7 @@ class OnnxRuntimeEngine:
         run_options: _RunOptions,
         arrays: Mapping[str, Array],
         request_count: int,
+        wanted: Collection[str],
     ) -> dict[str, Array]:
         api, results = self._env.api, (c_void_p * len(self._outputs))()
         try:
@@ -171,6 +175,8 @@ class OnnxRuntimeEngine:
             )
             outputs, max_bytes = {}, run_options.max_output_bytes
             for index, spec in enumerate(self._outputs):
+                if wanted and spec.name not in wanted:
+                    continue
                 if (array := arrays.get(spec.name)) is None:
                     array = values.copy_out(api, results[index], spec, max_bytes, request_count)
                 if array is not None:
@@ -213,8 +219,10 @@ class OnnxRuntimeContext:
         io: Block,
         lease: Block | None,
         reservation: Reservation,
+        wanted: Collection[str] = (),
     ) -> RunResult:
-        return self._engine.run(shapes, parts, io, lease or self.blocks[0], self._run_options)
+        block = lease or self.blocks[0]
+        return self._engine.run(shapes, parts, io, block, self._run_options, wanted)
 
     def foresee(self, shapes: InputShapes, reservation: Reservation) -> None:
         return None

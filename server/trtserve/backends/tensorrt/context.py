@@ -1,6 +1,6 @@
 """An execution context: its memory, its profile, and its runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -88,6 +88,7 @@ class TensorRtContext:
         io: Block,
         lease: Block | None,
         reservation: Reservation,
+        wanted: Collection[str] = (),
     ) -> RunResult:
         stream = self._shared.cuda.stream
         for name in self._host:
@@ -98,12 +99,13 @@ class TensorRtContext:
             if need.io_bytes > io.size_bytes or (lease and need.block_bytes > lease.size_bytes):
                 raise ShortOfMemoryError(need.block_bytes, need.io_bytes)
             self._bind(layout, (stream, io, lease), calls)
-            places = self._execute(layout, parts, stream, io, calls)
+            places = self._execute(layout, parts, stream, io, calls, wanted)
         outputs = {
             spec.name: copy_out(stream.staging, places[spec.name])
             if spec.name in places
             else self._host[spec.name].copy()
             for spec in self._shared.outputs
+            if not wanted or spec.name in wanted
         }
         need = Need(need.block_bytes, max(need.io_bytes, self._late.end), calls.draw.passing_bytes)
         is_checking = self._use is Use.CHECKING
@@ -242,8 +244,9 @@ class TensorRtContext:
         stream: Stream,
         io: Block,
         calls: Calls,
+        wanted: Collection[str],
     ) -> dict[str, Place]:
-        """Leaves the outputs in the staging buffer, at these places."""
+        """Leaves the wanted outputs in the staging buffer, at these places."""
         assert io.address is not None
         marks_end = 0
         if self._use is Use.CHECKING:
@@ -258,7 +261,7 @@ class TensorRtContext:
                 if (place := self._late.place(spec, shape)) is None:
                     calls.fail(f"to write the output '{spec.name}'")
                 late.append(place)
-            transfer.fetch(layout, late, self._late.end)
+            transfer.fetch(layout, late, self._late.end, wanted)
         return {place.spec.name: place for place in (*layout.outputs, *late)}
 
     def _enqueue(self, stream: Stream, io: Block, calls: Calls) -> None:

@@ -1,6 +1,7 @@
 """The steps of a run on its stream: one copy in, the work, one copy out, and the waiting."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -48,13 +49,22 @@ class Transfer:
             staging[layout.outputs_start : marks_end] = _marks(layout.outputs_start, marks_end)
         self._stream.upload(self._block_address, 0, max(layout.outputs_start, marks_end))
 
-    def fetch(self, layout: Layout, late: Sequence[Place], late_end: int) -> None:
-        """The outputs come to the same places in the staging buffer."""
+    def fetch(
+        self, layout: Layout, late: Sequence[Place], late_end: int, wanted: Collection[str]
+    ) -> None:
+        """Those outputs, or else all, come to the same places in the staging buffer."""
         self.begin_step("copying the outputs from the GPU")
         self._stream.grow_staging(late_end)
-        self._stream.download(self._block_address, layout.outputs_start, layout.late_start)
+        if wanted:
+            for is_wanted, group in groupby(layout.outputs, lambda x: x.spec.name in wanted):
+                if is_wanted:  # neighbours share a copy
+                    places = list(group)
+                    self._stream.download(self._block_address, places[0].start, places[-1].end)
+        else:
+            self._stream.download(self._block_address, layout.outputs_start, layout.late_start)
         for place in late:
-            self._stream.download(self._block_address, place.start, place.end)
+            if not wanted or place.spec.name in wanted:
+                self._stream.download(self._block_address, place.start, place.end)
 
 
 def gather(staging: Array, place: Place, parts: Sequence[Array]) -> None:

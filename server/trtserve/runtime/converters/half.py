@@ -19,6 +19,7 @@ from trtserve.runtime.converters.graphs import (
     tidied,
 )
 from trtserve.runtime.converters.spreads import measure_spreads
+from trtserve.runtime.pooling import NODE_PREFIX
 from trtserve.tensors import Array
 
 _FP16 = np.finfo(np.float16)
@@ -101,6 +102,7 @@ def _convert(model: onnx.ModelProto, kept: set[str]) -> onnx.ModelProto:
     floats = float_names(graph)
     own_nodes = {node.name for node in graph.node}
     kept = kept | _fp32_only_nodes(model, floats)
+    kept |= {name for name in own_nodes if name.startswith(NODE_PREFIX)}
     if not any(
         node.name not in kept and node.op_type != "Cast" and floats & {*node.input, *node.output}
         for node in graph.node
