@@ -126,7 +126,7 @@ def test_sums_beyond_fp16_do_not_overflow(pooled, tmp_path, convert):
     # A CPU may compute FP16 nodes in FP32, so the types are what tells.
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {each.name: each.type.tensor_type.elem_type for each in graph.value_info}
-    sums = [node for node in graph.node if node.op_type in ("Mul", "ReduceSum", "ReduceL2")]
+    sums = [node for node in graph.node if node.op_type in ("MatMul", "ReduceSum", "ReduceL2")]
     assert types["rows"] == onnx.TensorProto.FLOAT16
     assert [types[node.output[0]] for node in sums] == [onnx.TensorProto.FLOAT] * 4
     ones = np.ones((1, 64), np.int64)

@@ -111,9 +111,10 @@ def append_nodes(model: onnx.ModelProto, pooling: Pooling) -> None:
         vectors = add("Gather", vectors, constant(np.array(0, np.int64)), axis=1)
     vectors = add("Cast", vectors, to=onnx.TensorProto.FLOAT)
     if pooling.mask:
-        weights = along("Unsqueeze", add("Cast", pooling.mask, to=onnx.TensorProto.FLOAT), 2)
-        sums = along("ReduceSum", add("Mul", vectors, weights), 1, keepdims=0)
-        counts = along("ReduceSum", weights, 1, keepdims=0)
+        weights = along("Unsqueeze", add("Cast", pooling.mask, to=onnx.TensorProto.FLOAT), 1)
+        # A product, since masking first would hold a second copy of the tokens.
+        sums = along("ReduceSum", add("MatMul", weights, vectors), 1, keepdims=0)
+        counts = along("ReduceSum", weights, 2, keepdims=0)
         vectors = add("Div", sums, at_least(counts, _LEAST_TOKEN_COUNT))
     elif pooling.method == "mean":
         vectors = along("ReduceMean", vectors, 1, keepdims=0)
