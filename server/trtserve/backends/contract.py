@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
+from trtserve.embedding import Embedding
 from trtserve.memory.budget import Allocator, Block, Reservation
 from trtserve.padding import Padding
 from trtserve.profiles import Profile, Strategy
@@ -109,6 +110,7 @@ class Recipe:
     view: View = _NO_VIEW  # backends never look at it
     max_output_bytes: int | None = None  # of one request, where no profile bounds them
     padding: Padding | None = None  # as declared, and not yet checked
+    embedding: Embedding | None = None  # if its text task is `embed`
 
     @property
     def signature(self) -> Signature:
@@ -181,9 +183,11 @@ class Context(Protocol):
         io: Block,
         lease: Block | None,
         reservation: Reservation,
+        wanted: Collection[str] = (),
     ) -> RunResult:
         """Joins the elements of each input's contiguous parts in `io`, runs, and waits.
 
+        If any outputs are `wanted`, it may leave the others out. Its needs are the same either way.
         Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
         InvalidRequestError if the model refuses the values. Either way the blocks are free again.
         """
