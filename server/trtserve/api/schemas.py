@@ -77,7 +77,7 @@ class ModelMetadata(BaseModel):
     optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
     outputs: list[TensorMetadata]
     batching: BatchingMetadata
-    padding: BatchingMetadata | None = Field(None, description="If `batching.pad` is declared.")
+    padding: BatchingMetadata | None = Field(None, description="With `batching.pad`, or `text`.")
     precision: PrecisionMetadata
     profiles: list[ProfileMetadata]
 

@@ -96,6 +96,7 @@ class Device:
         if request.pieces is None:
             request.fit = model.fitter.fit(request.inputs)
         elif request.model is not model:  # a reload has come between, so it starts again
+            request.timeout_ns *= not request.has_begun
             request.inputs, request.pieces = request.pieces.inputs, None
             request.fit = model.fitter.fit(request.inputs)
         if request.fit.piece_rows:
