@@ -118,12 +118,21 @@ _FORMS = {
     "Preprocess.scale": Form("a number or a fraction", _NUMBER),
     "Preprocess.mean": _NUMBERS,
     "Preprocess.std": _NUMBERS,
+    "ImageConfig.size": Form("a number or a pair", _list_or_one(_NATURAL, minItems=2, maxItems=2)),
+    "ImageConfig.crop_share": Form("a number or a fraction", _NUMBER),
+    "ImageConfig.scale": Form("a number or a fraction", _NUMBER),
+    "ImageConfig.mean": _NUMBERS,
+    "ImageConfig.std": _NUMBERS,
+    "ImageConfig.fill": Form("a level or three", _RANGE["anyOf"]),
+    "ImageConfig.background": Form("a level or three", _RANGE["anyOf"]),
 }
 # Further spellings of an enum's values, by its first.
 _SYNONYMS = {
     "native": ["fp32", "identity"],
     "uint8": ["float16", "float32"],
     "mean": ["cls"],
+    "stretch": ["center_crop", "centre_crop"],
+    "rgb": ["gray"],
     "static": ["kstatic", "kon_profile_change", "kuser_managed"],
 }
 

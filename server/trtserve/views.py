@@ -1,7 +1,7 @@
 """A model as its clients see it, which its config may make differ from the model's own."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from trtserve.errors import TrtserveError
@@ -34,6 +34,28 @@ class TensorView:
 
 
 @dataclass(frozen=True)
+class ImageInput:
+    """How a JPEG or PNG file becomes a row of an input: its `images` entry, with all settled."""
+
+    datatype: str
+    row_shape: Shape
+    has_rows: bool  # False: the input's shape is that of one row
+    fixed_rows: int  # 0: any number
+    height: int
+    width: int
+    channels: str
+    layout: str
+    resize: str
+    crop_share: float
+    interpolation: str
+    fill: tuple[int, int, int]
+    background: tuple[int, int, int]
+    gains: tuple[float, ...]  # by channel: a level becomes `level * gain + bias`
+    biases: tuple[float, ...]
+    max_pixels: int
+
+
+@dataclass(frozen=True)
 class View:
     inputs: Mapping[str, TensorView]
     outputs: Mapping[str, TensorView]
@@ -41,6 +63,7 @@ class View:
     limits_rows: bool  # False: the config gives no size, and one request may have more
     changes_outputs: bool  # some are reshaped, or left out
     metadata: str | None = None  # Ultralytics', as a Python literal
+    images: Mapping[str, ImageInput] = field(default_factory=dict)
 
     @cached_property
     def listed_inputs(self) -> list[TensorView]:

@@ -17,7 +17,6 @@ from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import finish
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.requests import Answer
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -50,7 +49,10 @@ class _Exchange:
         finally:
             reading.held_bytes -= size_bytes
 
-    def watch(self, reply: asyncio.Future[Answer]) -> None:
+    async def read_image(self, entry: Entry, version: str | None) -> None:
+        """A message is never a bare file."""
+
+    def watch(self, reply: asyncio.Future[Any]) -> None:
         """gRPC cancels the call's task, at the deadline too."""
 
     def write_at_once(self, result: Result, size_bytes: int) -> Parts | None:

@@ -7,6 +7,7 @@ pydantic model or middleware. api/openapi.py describes it.
 import asyncio
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -36,7 +37,6 @@ from trtserve.protocol.request import (
 from trtserve.protocol.response import Parts
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.requests import Answer
 
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the last two, which say nothing of this server's models.
@@ -170,12 +170,20 @@ class _Exchange:
             heads.remember(body, header_length, request)
             return request
 
+    async def read_image(self, entry: Entry, version: str | None) -> bytes | None:
+        is_declared = self._headers.get(b"content-type", b"").lower().startswith(b"image/")
+        if not is_declared or self._headers.get(_HEADER_LENGTH, b"0") != b"0":
+            return None
+        entry.require_room(version)
+        with Body(self._intake, self._repository.config.max_request_bytes) as reader:
+            return bytes(await reader.read(self._headers, self._receive))
+
     def _decode(self, body: bytearray, header_length: bytes | None) -> InferRequest:
         request = decode_request(body, header_length)
         self._intake.heads.remember(body, header_length, request)
         return request
 
-    def watch(self, reply: asyncio.Future[Answer]) -> None:
+    def watch(self, reply: asyncio.Future[Any]) -> None:
         self._connection.awaited = reply
         if self._connection.is_lost:
             reply.cancel()

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from trtserve.api.image_inference import read_with_images
 from trtserve.api.intake import Intake
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.classification import classify
@@ -42,7 +43,10 @@ class Exchange(Protocol[T_co]):
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
 
-    def watch(self, reply: asyncio.Future[Answer]) -> None:
+    async def read_image(self, entry: Entry, version: str | None) -> bytes | None:
+        """The body, if it is declared to be an image. Otherwise nothing is read."""
+
+    def watch(self, reply: asyncio.Future[Any]) -> None:
         """Sees to it that this is cancelled if the caller leaves."""
 
     def write_at_once(self, result: Result, size_bytes: int) -> T_co | None: ...
@@ -62,16 +66,19 @@ async def infer(
     intake.call_count += 1
     try:
         entry = repository.find(name)
-        stats = entry.stats[entry.source(version).version]
+        stats = entry.stats[(source := entry.source(version)).version]
         if intake.refusal:
             raise intake.refusal.again()
         entry.require_available(version)
         is_its_own = True
-        request = exchange.read_at_once() or await exchange.read(entry, version)
+        if source.config.images:
+            request, placed = await read_with_images(repository, intake, entry, version, exchange)
+        else:
+            request, placed = exchange.read_at_once() or await exchange.read(entry, version), None
+            pending.require(request.size_bytes)
         if intake.is_given_up and intake.refusal:
             raise intake.refusal.again()
 
-        pending.require(request.size_bytes)
         timeout_ns, held_bytes = request.timeout_us * 1000, request.size_bytes
         pending.held_bytes += held_bytes
         if held_bytes > _LARGE_BYTES:
@@ -103,8 +110,8 @@ async def infer(
                 size_bytes += await intake.pace(_content_bytes(array))
         if size_bytes > repository.config.max_response_bytes:
             raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
-        explanation = _explain(answer) if request.explain else None
-        result = model.name, model.version, request, outputs, explanation
+        parameters = _explain(answer) | (placed or {}) if request.explain else placed
+        result = model.name, model.version, request, outputs, parameters
         if (response := exchange.write_at_once(result, size_bytes)) is None:
             held_bytes += size_bytes
             pending.held_bytes += size_bytes

@@ -29,6 +29,7 @@ from trtserve.config.fields import (
     auto_or_boolean,
     validate_beside,
 )
+from trtserve.config.images import ImageConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.queue import BatchingConfig, QueueConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
@@ -236,6 +237,9 @@ class ModelConfig(Settings):
     )
     text: TextConfig | None = Field(
         default=None, description="Makes it take text, for embeddings or reranking."
+    )
+    images: Annotated[dict[str, ImageConfig], EmptySections] = Field(
+        default_factory=dict, description="By input: makes it take JPEG and PNG files too."
     )
     queue: QueueConfig = Field(default=QueueConfig(), description="Limits on waiting.")
     options: EngineOptions = Field(

@@ -95,6 +95,8 @@ def encode_in_steps(
     for key, value in (parameters or {}).items():
         if isinstance(value, int):
             message.parameters[key].int64_param = value
+        elif isinstance(value, float):
+            message.parameters[key].double_param = value
         else:
             message.parameters[key].string_param = str(value)
     return [message.SerializeToString(), *raw]

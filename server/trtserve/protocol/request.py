@@ -15,6 +15,7 @@ from trtserve.errors import (
     UnsupportedRequestError,
 )
 from trtserve.protocol import binary_data, json_data, json_text
+from trtserve.protocol.image_files import media_type
 from trtserve.protocol.json_data import show
 from trtserve.protocol.json_text import DataList, Text
 from trtserve.protocol.steps import Steps
@@ -91,6 +92,7 @@ def decode_request(body: Text, header_length: bytes | None) -> InferRequest:
 def decode_in_steps(body: Text, header_length: bytes | None) -> Steps[InferRequest]:
     """The same for a body of any size, in little more memory than the arrays take."""
     json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
+    _refuse_image(body)
     try:
         text, lists = yield from json_text.outline(body, json_bytes)
     except TooLargeError as error:
@@ -117,6 +119,7 @@ def _decode_document(
     try:
         document = json_text.parse(text)
     except InvalidRequestError as error:
+        _refuse_image(text)
         raise InvalidRequestError(f"{error}{_framing_hint(text, len(text))}") from None
     if type(document) is not dict:
         raise InvalidRequestError(f"the body is {show(document)}, expected a JSON object")
@@ -131,6 +134,14 @@ def _decode_document(
         if parameters := _field(document, "parameters", dict, {}):
             request.set_parameters(parameters)
     return request
+
+
+def _refuse_image(body: Text) -> None:
+    if kind := media_type(body):
+        raise InvalidRequestError(
+            "the body is an image, expected JSON. A model takes one if its config lists the input "
+            f"under `images`, and the request has the header Content-Type: {kind}"
+        )
 
 
 def _framing_hint(text: Text, json_bytes: int) -> str:

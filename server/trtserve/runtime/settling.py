@@ -11,6 +11,7 @@ from trtserve.config.options import BUILD_OPTIONS, EngineOptions
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.profiles import Strategy
+from trtserve.runtime.image_config import with_images
 from trtserve.runtime.pad_config import resolve_padding
 from trtserve.runtime.preprocess import with_preprocessing
 from trtserve.runtime.ranges import (
@@ -94,6 +95,7 @@ def as_served(
         raise ConfigError.at(*faults)
     file = replace(file, signature=signature)
     view = declared.view(file, profiles, server.device.batch_size)
+    view = with_images(view, config, profiles, faults)
     pad = config.batching.pad
     padding = resolve_padding(signature, pad, faults) if pad else None
     if faults:

@@ -1,0 +1,157 @@
+"""One JPEG or PNG file to one row of a tensor. The only module that imports Pillow."""
+
+import io
+import struct
+import warnings
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
+
+from trtserve.errors import InvalidRequestError
+from trtserve.protocol.image_files import media_type, unwrapped
+from trtserve.tasks.image_placement import Placement, place
+from trtserve.tensors import Array
+from trtserve.views import ImageInput
+
+# Of a caller's broken metadata. Python would print and remember each new text.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+
+_MAX_SIDE = 1_000_000  # libpng's. Each line costs memory, however short it is.
+# A side that shrinks over twice this much is first averaged in blocks, which bounds the filter's
+# tables and the picture between its two passes.
+_REDUCING_GAP = 16
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_BANDS = {"rgb": "RGB", "bgr": "BGR", "grey": "L"}
+
+
+def decode_into(row: Array, element: bytes, target: ImageInput) -> Placement:
+    """On any thread. `row` is contiguous, and has the target's `row_shape`."""
+    picture = _read(unwrapped(element), target.max_pixels)
+    turn = _turn(picture)
+    # Each step replaces the last, so that a large picture's copies don't pile up.
+    picture = _opaque(picture, target.background)
+    if picture.mode != (mode := "L" if target.channels == "grey" else "RGB"):
+        picture = picture.convert(mode)
+    if turn is not None:
+        picture = picture.transpose(turn)
+    placement = place(*picture.size, target)
+    _write(row, _visible_part(picture, placement, target), placement, target)
+    return placement
+
+
+def _read(content: bytes, max_pixels: int) -> Image.Image:
+    """Not by `Image.open`, which has a limit of its own. An MPO file begins with a whole JPEG."""
+    is_png = media_type(content) == "image/png"
+    try:
+        if is_png:
+            _check_png_size(content, max_pixels)
+        reader = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
+        picture = reader(io.BytesIO(content))
+        _check_size(*picture.size, max_pixels)
+        picture.load()
+    except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
+        kind = "PNG" if is_png else "JPEG"
+        raise InvalidRequestError(f"is a truncated or damaged {kind} file: {error}") from None
+    return picture
+
+
+def _check_png_size(content: bytes, max_pixels: int) -> None:
+    """Before Pillow sees it: for an animated one, opening is enough to allocate a frame."""
+    offset = 8
+    while True:
+        length, kind = struct.unpack_from(">I4s", content, offset)
+        if kind == b"IHDR":
+            width, height = struct.unpack_from(">II", content, offset + 8)
+            _check_size(width, height, max_pixels)
+        elif kind in (b"IDAT", b"fdAT"):
+            return
+        offset += length + 12
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise InvalidRequestError(
+            f"has {width} x {height} pixels, which is over max_pixels, {max_pixels}"
+        )
+    if max(width, height) > _MAX_SIDE:
+        raise InvalidRequestError(f"has {width} x {height} pixels, and a side may have {_MAX_SIDE}")
+
+
+def _turn(picture: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # broken EXIF fails in many ways, and the picture is still good
+        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _opaque(picture: Image.Image, background: tuple[int, int, int]) -> Image.Image:
+    """With 8 bits a level."""
+    if picture.mode == "I;16":  # which `convert` would clip
+        levels, clear = np.asarray(picture), picture.info.get("transparency")
+        picture = Image.fromarray((levels >> 8).astype(np.uint8))
+        if clear is not None:
+            picture.putalpha(Image.fromarray(levels != clear))
+    if not picture.has_transparency_data:
+        return picture
+    if picture.mode != "RGBA":
+        picture = picture.convert("RGBA")
+    opaque = Image.new("RGB", picture.size, background)
+    opaque.paste(picture, mask=picture)
+    return opaque
+
+
+def _visible_part(picture: Image.Image, placed: Placement, target: ImageInput) -> Image.Image:
+    """Scaled. What a crop drops is never scaled, since a thin picture would become huge."""
+    size = min(placed.scaled_width, target.width), min(placed.scaled_height, target.height)
+    left, top = max(-placed.left, 0), max(-placed.top, 0)
+    box = (
+        left * placed.width / placed.scaled_width,
+        top * placed.height / placed.scaled_height,
+        (left + size[0]) * placed.width / placed.scaled_width,
+        (top + size[1]) * placed.height / placed.scaled_height,
+    )
+    if size == picture.size and box == (0, 0, *size):
+        return picture
+    return picture.resize(size, Image.Resampling[target.interpolation.upper()], box, _REDUCING_GAP)
+
+
+def _write(row: Array, part: Image.Image, placed: Placement, target: ImageInput) -> None:
+    bands = _BANDS[target.channels]
+    if target.layout == "nhwc":
+        planes = row.reshape(target.height, target.width, -1).transpose(2, 0, 1)
+    else:
+        planes = row.reshape(-1, target.height, target.width)
+    left, top = max(placed.left, 0), max(placed.top, 0)
+    right, bottom = left + part.width, top + part.height
+    gains, biases = np.array(target.gains), np.array(target.biases)
+    if part.size != (target.width, target.height):
+        colour = Image.new("RGB", (1, 1), target.fill).convert(part.mode).tobytes("raw", bands)
+        fill = (np.frombuffer(colour, np.uint8) * gains + biases).astype(row.dtype)[:, None, None]
+        planes[:, :top] = planes[:, bottom:] = planes[:, :, :left] = planes[:, :, right:] = fill
+    inside = planes[:, top:bottom, left:right]
+    if target.datatype == "UINT8" and target.layout == "nhwc":
+        inside.transpose(1, 2, 0)[:] = _levels(part, bands)
+        return
+    for plane, band, gain, bias in zip(inside, bands, gains, biases, strict=True):
+        levels = _levels(part, band)[:, :, 0]
+        if target.datatype == "UINT8":
+            plane[:] = levels
+        elif target.datatype == "FP32":
+            np.multiply(levels, np.float32(gain), out=plane)
+            if bias:
+                plane += np.float32(bias)
+        else:  # a table rounds once, and is quicker than arithmetic in 16 bits
+            plane[:] = (np.arange(256) * gain + bias).astype(row.dtype).take(levels)
+
+
+def _levels(picture: Image.Image, bands: str) -> Array:
+    content = picture.tobytes("raw", bands)
+    return np.frombuffer(content, np.uint8).reshape(picture.height, picture.width, -1)
