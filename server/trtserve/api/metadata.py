@@ -14,7 +14,7 @@ from trtserve.runtime.batching_check import Batching
 from trtserve.runtime.padding_check import PaddingVerdict
 from trtserve.scheduling.device import Device
 from trtserve.tensors import DTYPES
-from trtserve.views import TensorView, View
+from trtserve.views import ImageInput, TensorView, View
 
 _UNCHECKED = Batching(False, "it is checked when the model first loads")
 _EXTENSIONS = [
@@ -54,6 +54,7 @@ async def describe_model(
         outputs=_tensors(view.outputs.values()),
         batching=_finding(batching),
         padding=_finding(padding) if recipe.padding else None,
+        images={name: _image(each) for name, each in view.images.items()} or None,
         precision=_precision(requested, prepared),
         profiles=[_profile(each, view) for each in recipe.profiles],
     )
@@ -84,6 +85,11 @@ def describe_backends(devices: Sequence[Device]) -> schemas.Capabilities:
 
 def _finding(found: Batching | PaddingVerdict) -> schemas.BatchingMetadata:
     return schemas.BatchingMetadata(enabled=found.enabled, reason=found.reason)
+
+
+def _image(image: ImageInput) -> schemas.ImageMetadata:
+    size = [image.height, image.width]
+    return schemas.ImageMetadata(size=size, resize=image.resize, max_pixels=image.max_pixels)
 
 
 def _precision(requested: str, prepared: Prepared | None) -> schemas.PrecisionMetadata:

@@ -17,7 +17,9 @@ from trtserve.api.schemas import (
 from trtserve.protocol.request import HEADER_LENGTH
 
 _REFERENCE = "#/components/schemas/{model}"
-_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_BINARY = {"application/octet-stream": _FILE}
+_IMAGES = {"image/jpeg": _FILE, "image/png": _FILE}
 _JSON_LENGTH = {
     "description": "With binary tensors: the length of the JSON. Their bytes follow it, in order. "
     "0: the body is the one input's bytes.",
@@ -28,7 +30,7 @@ _ERRORS = {
     "400": "The request is malformed, or the model refused it.",
     "401": "The server has keys, and the request has none of them.",
     "404": "No such model or version is ready.",
-    "413": "The body is larger than --max-request-size.",
+    "413": "The body, or its images' tensors, are larger than --max-request-size.",
     "500": "The server failed.",
     "501": "The request uses an extension that the server lacks.",
     "503": "The queue is full, the timeout passed, or the memory budget is too small.",
@@ -70,7 +72,7 @@ def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
     errors = {
         code: {"description": text, "content": _json(Error)} for code, text in _ERRORS.items()
     }
-    request = _json(InferenceRequest, example=_EXAMPLE) | _BINARY
+    request = _json(InferenceRequest, example=_EXAMPLE) | _BINARY | _IMAGES
     return {
         "post": {
             "summary": "Infer",

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from trtserve.backends.support import Status
 from trtserve.profiles import Strategy
@@ -69,6 +69,12 @@ class ProfileMetadata(BaseModel):
     inputs: dict[str, InputRanges]
 
 
+class ImageMetadata(BaseModel):
+    size: list[int] = Field(description="The tensor's height and width.")
+    resize: str
+    max_pixels: int
+
+
 class ModelMetadata(BaseModel):
     name: str
     versions: list[str]
@@ -78,6 +84,9 @@ class ModelMetadata(BaseModel):
     outputs: list[TensorMetadata]
     batching: BatchingMetadata
     padding: BatchingMetadata | None = Field(None, description="If `batching.pad` is declared.")
+    images: dict[str, ImageMetadata] | None = Field(
+        None, description="The inputs that also take JPEG and PNG files, if there are any."
+    )
     precision: PrecisionMetadata
     profiles: list[ProfileMetadata]
 
@@ -163,11 +172,16 @@ class InferenceRequest(BaseModel):
 
 
 class Explanation(BaseModel):
-    profile: str
-    strategy: Strategy
-    batch_rows: int
-    queue_us: int
-    compute_us: int
+    """These come with `explain`. Each image adds `INPUT.INDEX.` and one of `width`, `height`,
+    `scale_x`, `scale_y`, `offset_x` and `offset_y`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    profile: str | None = None
+    strategy: Strategy | None = None
+    batch_rows: int | None = None
+    queue_us: int | None = None
+    compute_us: int | None = None
 
 
 class InferenceResponse(BaseModel):

@@ -28,8 +28,8 @@ def _size(value: object) -> object:
 
 
 def _colour(value: object) -> object:
-    levels = list(value) if isinstance(value, list | tuple) else [value] * 3
-    if len(levels) != 3 or not all(str(x).strip().isdecimal() and int(x) < 256 for x in levels):
+    levels = [str(x).strip() for x in (value if isinstance(value, list | tuple) else [value] * 3)]
+    if len(levels) != 3 or not all(x.isdecimal() and int(x) < 256 for x in levels):
         raise ValueError(f"got {value!r}, expected 0 to 255, or [red, green, blue] of those")
     return levels
 

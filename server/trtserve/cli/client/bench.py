@@ -63,7 +63,7 @@ def _loads(
     endpoint = model.endpoint
     bodies = (
         encode_request(each, is_binary=is_binary, timeout_ns=arguments.timeout_ns)
-        for each in inputs.requests
+        for each in inputs.as_sent(is_binary=is_binary)
     )
     requests = [http_request(endpoint, f"{model.path}/infer", body) for body in bodies]
     tls = ssl.create_default_context() if endpoint.is_tls else None
@@ -96,7 +96,8 @@ def _allow_connections(count: int) -> int:
 
 def _send_first(model: RemoteModel, inputs: Inputs, *, is_binary: bool) -> None:
     """It waits for a model that loads on demand, and saves a run on inputs made up wrongly."""
-    body = encode_request(inputs.requests[0], is_binary=is_binary, timeout_ns=None)
+    first = inputs.as_sent(is_binary=is_binary)[0]
+    body = encode_request(first, is_binary=is_binary, timeout_ns=None)
     answer = model.endpoint.call(f"{model.path}/infer", *body, timeout_s=LOAD_TIMEOUT_S)
     if inputs.made_up and answer.status in (400, 413, 422):
         raise TrtserveError(

@@ -6,13 +6,15 @@ import shlex
 import sys
 import tempfile
 import urllib.request
+from pathlib import Path
 
 from trtserve.cli.client.bodies import Body, decode_response, encode_request
-from trtserve.cli.client.inputs import parse_sources
+from trtserve.cli.client.inputs import Inputs, parse_sources
 from trtserve.cli.client.remote import LOAD_TIMEOUT_S, RemoteModel, find_model
 from trtserve.cli.endpoint import KEY_VARIABLE, Endpoint, Json, error_text, printable
 from trtserve.cli.tables import table
 from trtserve.errors import TrtserveError
+from trtserve.protocol.image_files import media_type
 
 # A terminal cuts a line that is pasted into a plain sh at 4,095 bytes.
 _MAX_LINE_BYTES = 4000
@@ -27,13 +29,17 @@ def infer(arguments: argparse.Namespace, key: str | None) -> None:
     usual = "binary" if model.takes_binary and not arguments.curl else "json"
     is_binary = (arguments.encoding or usual) == "binary"
     body = encode_request(
-        inputs.requests[0],
+        inputs.as_sent(is_binary=is_binary)[0],
         is_binary=is_binary,
         timeout_ns=arguments.timeout_ns,
         explain=not arguments.curl,
     )
     if arguments.curl:
-        print(_curl_line(model, body, is_binary))
+        is_plain = not (arguments.encoding or arguments.timeout_ns)
+        if is_plain and len(inputs.requests[0]) == len(inputs.images) == 1:
+            print(_image_curl_line(model, inputs, sources.files[inputs.images[0]]))
+        else:
+            print(_curl_line(model, body, is_binary))
         return
     answer = model.endpoint.call(f"{model.path}/infer", *body, timeout_s=LOAD_TIMEOUT_S)
     if answer.status != 200:
@@ -49,16 +55,27 @@ def infer(arguments: argparse.Namespace, key: str | None) -> None:
     print(_describe(response))
 
 
-def _curl_line(model: RemoteModel, body: Body, is_binary: bool) -> str:
+def _curl_start(model: RemoteModel, headers: dict[str, str]) -> str:
     endpoint = model.endpoint
     words = ["curl", "-sS", f"{endpoint.url}{model.path}/infer"]
     if endpoint.is_direct and urllib.request.getproxies().keys() - {"no"}:
         words += ["--noproxy", endpoint.host]
-    for name, value in body.headers.items():
+    for name, value in headers.items():
         words += ["-H", f"{name}: {value}"]
     line = shlex.join(words)
     if endpoint.key:
         line += f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
+    return line
+
+
+def _image_curl_line(model: RemoteModel, inputs: Inputs, path: Path) -> str:
+    kind = media_type(inputs.requests[0][inputs.images[0]][0])
+    line = _curl_start(model, {"Content-Type": str(kind)})
+    return f"{line} --data-binary {shlex.quote(f'@{path.absolute()}')}"
+
+
+def _curl_line(model: RemoteModel, body: Body, is_binary: bool) -> str:
+    line = _curl_start(model, body.headers)
     if not is_binary and len(body.content) < _MAX_LINE_BYTES:
         inline = f"{line} -d {shlex.quote(body.content.decode())}"
         if inline.isprintable() and len(inline.encode()) < _MAX_LINE_BYTES:

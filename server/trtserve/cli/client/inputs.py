@@ -1,7 +1,9 @@
 """The tensors to send: from a samples file, from .npy files, or made up."""
 
+import io
 import math
 import re
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from trtserve.cli.client.shapes import complete
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError
 from trtserve.profiles import AxisRange, Profile, Strategy
+from trtserve.protocol.image_files import media_type
 from trtserve.runtime import made_up
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.runtime.samples import read_samples
@@ -35,6 +38,7 @@ _INDEX_WORDS = {"id", "ids", "idx", "index", "indexes", "indices", "label", "lab
 class Inputs(NamedTuple):
     requests: list[dict[str, Array]]
     made_up: list[str]  # the names of those that no file gave
+    images: Sequence[str] = ()  # and of those that are a JPEG or PNG file
 
     @property
     def advice(self) -> str:
@@ -45,6 +49,13 @@ class Inputs(NamedTuple):
             f"\nMade up: {self.describe_made_up()}. If the model can't take that, give --shape "
             "INPUT=1x128, INPUT=@FILE.npy or --samples FILE"
         )
+
+    def as_sent(self, *, is_binary: bool) -> list[dict[str, Array]]:
+        """The requests. JSON carries an image as base64."""
+        if is_binary or not self.images:
+            return self.requests
+        (request,) = self.requests
+        return [request | {x: np.array([b64encode(request[x][0])], object) for x in self.images}]
 
     def describe_made_up(self) -> str:
         return ", ".join(f"{name} {list(self.requests[0][name].shape)}" for name in self.made_up)
@@ -60,13 +71,17 @@ class Sources(NamedTuple):
     def read(self, model: RemoteModel) -> Inputs:
         if self.samples:
             return Inputs(_from_samples(model, self.samples), [])
-        arrays = {name: _from_npy(model.input(name), path) for name, path in self.files.items()}
-        given = {name: model.input(name).sizes_of(array) for name, array in arrays.items()}
+        arrays = {name: _from_file(model, name, path) for name, path in self.files.items()}
+        given = {
+            name: model.input(name).sizes_of(array)
+            for name, array in arrays.items()
+            if not (name in model.image_inputs and array.dtype.hasobject)
+        }
         given |= {name: _checked(model.input(name), x) for name, x in self.shapes.items()}
         shapes = complete(model.signature, model.profiles, given)
         missing = [name for name in shapes if name not in arrays]
         arrays |= {name: _make_up(model.input(name), shapes[name]) for name in missing}
-        return Inputs([arrays], missing)
+        return Inputs([arrays], missing, [name for name in self.files if name not in given])
 
 
 def parse_sources(
@@ -110,12 +125,27 @@ def _from_samples(model: RemoteModel, path: Path) -> list[dict[str, Array]]:
     return [sample.inputs for sample in read_samples(recipe, warns=True)]
 
 
-def _from_npy(spec: TensorSpec, path: Path) -> Array:
+def _from_file(model: RemoteModel, name: str, path: Path) -> Array:
+    spec = model.input(name)
     try:
-        with path.open("rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+        content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror or error}") from None
+    if not media_type(content):
+        if name in model.image_inputs and not content.startswith(np.lib.format.MAGIC_PREFIX):
+            raise ConfigError(f"{path}: is not a JPEG, a PNG or an .npy")
+        return _from_npy(spec, path, content)
+    if name not in model.image_inputs:
+        raise ConfigError(
+            f"{path}: is an image, and input '{name}' takes only tensors. List it under `images` "
+            "in the model's config"
+        )
+    return np.array([content], object)
+
+
+def _from_npy(spec: TensorSpec, path: Path, content: bytes) -> Array:
+    try:
+        array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     except (ValueError, EOFError, MemoryError) as error:
         raise ConfigError(
             f"{path}: is not an .npy of numbers or text: {str(error).partition(' when ')[0]}. Save "

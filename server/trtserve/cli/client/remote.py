@@ -24,6 +24,7 @@ class RemoteModel:
     signature: Signature  # its inputs, as clients send them
     profiles: tuple[Profile, ...]  # at least one
     takes_binary: bool
+    image_inputs: frozenset[str] = frozenset()  # those that also take JPEG and PNG files
 
     def input(self, name: str) -> TensorSpec:
         specs = {spec.name: spec for spec in self.signature.inputs}
@@ -73,13 +74,14 @@ def find_model(endpoint: Endpoint, name: str, version: str | None) -> RemoteMode
         elif "model_configuration" in extensions:
             specs = _with_config(specs, endpoint.read_if_there(f"{path}/config"))
         known = tuple(map(_profile, profiles or [])) or (_open_profile(specs),)
+        image_inputs = frozenset(metadata.get("images") or ())
     except _ODD_DOCUMENT:
         raise TrtserveError(
             f"{endpoint.url}{path} doesn't answer with the Open Inference Protocol's metadata"
         ) from None
     signature = Signature(tuple(specs), ())
     takes_binary = "binary_tensor_data" in extensions
-    return RemoteModel(endpoint, name, version, path, signature, known, takes_binary)
+    return RemoteModel(endpoint, name, version, path, signature, known, takes_binary, image_inputs)
 
 
 def _spec(tensor: Json) -> TensorSpec:
