@@ -21,6 +21,7 @@ _MAX_SIDE = 1_000_000  # libpng's. Each line costs memory, however short it is.
 # A side that shrinks over twice this much is first averaged in blocks, which bounds the filter's
 # tables and the picture between its two passes.
 _REDUCING_GAP = 16
+_MAX_CROP_FACTOR = 8  # in area
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -109,18 +110,24 @@ def _opaque(picture: Image.Image, background: tuple[int, int, int]) -> Image.Ima
 
 
 def _visible_part(picture: Image.Image, placed: Placement, target: ImageInput) -> Image.Image:
-    """Scaled. What a crop drops is never scaled, since a thin picture would become huge."""
+    """Scaled whole and then cropped, as in training, unless that would make a thin picture huge."""
+    scaled = placed.scaled_width, placed.scaled_height
+    resampling = Image.Resampling[target.interpolation.upper()]
     size = min(placed.scaled_width, target.width), min(placed.scaled_height, target.height)
     left, top = max(-placed.left, 0), max(-placed.top, 0)
+    if scaled[0] * scaled[1] <= _MAX_CROP_FACTOR * size[0] * size[1]:
+        if scaled != picture.size:
+            picture = picture.resize(scaled, resampling, reducing_gap=_REDUCING_GAP)
+        if scaled != size:
+            picture = picture.crop((left, top, left + size[0], top + size[1]))
+        return picture
     box = (
         left * placed.width / placed.scaled_width,
         top * placed.height / placed.scaled_height,
         (left + size[0]) * placed.width / placed.scaled_width,
         (top + size[1]) * placed.height / placed.scaled_height,
     )
-    if size == picture.size and box == (0, 0, *size):
-        return picture
-    return picture.resize(size, Image.Resampling[target.interpolation.upper()], box, _REDUCING_GAP)
+    return picture.resize(size, resampling, box, _REDUCING_GAP)
 
 
 def _write(row: Array, part: Image.Image, placed: Placement, target: ImageInput) -> None:
