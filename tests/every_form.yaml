@@ -43,6 +43,9 @@ models:
         dims:
     batching: {enabled: Yes, max_delay: 500us, pad: {axis: M, values: {x: "1", y: -0.5, z: true}}}
     queue: {<<: *queue}
+    images:
+      x: {size: "224", resize: Centre-Crop, crop_share: 7/8, channels: Gray, mean: 0.5, fill: [1, "2", 3]}
+      y:
     options:
       comp_node_seq_record_level: 1
       fuse_preprocess:
