@@ -1,6 +1,9 @@
 # Sentence embeddings, from sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0) in Xenova's export.
 source: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 
+# It takes text at /v1/embeddings, with the repository's own tokenizer. It was tuned for 256 tokens.
+text: {task: embed, max_length: 256, pooling: mean, normalize: true}
+
 # Real requests, for the warm-up, the batching check and any lower precision: try `precision: fp16`.
 samples: samples.jsonl
 

@@ -19,6 +19,8 @@ from trtserve.api.metadata import describe_backends, describe_model, describe_se
 from trtserve.api.openapi import add_inference
 from trtserve.api.repository_routes import add_lacking_routes, add_repository_routes
 from trtserve.api.statistics import Statistics, all_statistics, model_statistics
+from trtserve.api.text_routes import add_model_list
+from trtserve.api.text_schemas import error_field
 from trtserve.errors import InvalidRequestError, TrtserveError, UnavailableError
 from trtserve.metrics.collector import ServerCollector
 from trtserve.metrics.triton import TritonMetrics
@@ -41,7 +43,7 @@ class _DescribedApp(FastAPI):
 
 def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
     async def our_error(request: Request, error: TrtserveError) -> Response:
-        headers, body = error_response(error, repository)
+        headers, body = error_response(error, repository, request.scope["path"])
         return Response(body, error.http_status, {key.decode(): x.decode() for key, x in headers})
 
     app = _DescribedApp(
@@ -63,6 +65,7 @@ def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
     _add_model_routes(app, repository)
     add_repository_routes(app, repository, intake)
     add_lacking_routes(app)
+    add_model_list(app, repository)
     _add_memory_routes(app, repository)
     _add_metrics_route(app, repository, intake)
     return InferenceRoute(repository, intake, gate, other_routes=app)
@@ -189,7 +192,8 @@ def _add_metrics_route(app: FastAPI, repository: Repository, intake: Intake) -> 
 
 async def _bug(request: Request, error: Exception) -> Response:
     """Starlette raises it again afterwards, for the log."""
-    return JSONResponse({"error": "the call failed; the server's log has the cause"}, 500)
+    message = "the call failed; the server's log has the cause"
+    return JSONResponse({"error": error_field(request.scope["path"], 500, message)}, 500)
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:
@@ -197,4 +201,5 @@ async def _routing_error(request: Request, error: HTTPException) -> Response:
     message = (
         f"{error.detail}: {request.method} {show(request.scope['path'])}. /docs lists the routes"
     )
-    return JSONResponse({"error": message}, error.status_code, error.headers)
+    field = error_field(request.scope["path"], error.status_code, message)
+    return JSONResponse({"error": field}, error.status_code, error.headers)

@@ -17,6 +17,8 @@ from trtserve.api.connection import Connection, Headers
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
+from trtserve.api.text_routes import TEXT_CALLS, TextCall
+from trtserve.api.text_schemas import error_field
 from trtserve.errors import (
     InvalidRequestError,
     TooLargeError,
@@ -63,19 +65,23 @@ class InferenceRoute:
         try:
             if route is None or self._gate.has_keys:
                 self._admit(scope["path"], given)
-            if route is None:
+            if route is None and scope["path"] not in TEXT_CALLS:
                 return await self._other_routes(scope, receive, send)
-            if scope["method"] == "POST":
+            if scope["method"] == "POST" and route:
                 exchange = _Exchange(self._repository, intake, given, connection, receive)
                 name, version = route.groups()
                 headers, parts = await infer(self._repository, intake, name, version, exchange)
                 status = 200
+            elif scope["method"] == "POST":
+                call = TextCall(self._repository, intake, scope["path"], connection)
+                status, headers, parts = 200, _ONLY_JSON, await call.answer(given, receive)
             else:
                 status, headers = 405, (_JSON, (b"allow", b"POST"))
-                parts = [orjson.dumps({"error": f"the method is {scope['method']}, expected POST"})]
+                message = f"the method is {scope['method']}, expected POST"
+                parts = [orjson.dumps({"error": error_field(scope["path"], status, message)})]
         except TrtserveError as error:
-            status, (headers, body) = error.http_status, error_response(error, self._repository)
-            parts = [body]
+            headers, body = error_response(error, self._repository, scope["path"])
+            status, parts = error.http_status, [body]
         except asyncio.CancelledError:
             return None  # the caller has left, or the server is being stopped by force
         is_plain = len(parts) == 1 and scope["method"] == "POST" and not intake.refusal
@@ -213,7 +219,9 @@ def _binary_headers(json_bytes: int) -> Headers:
     return _BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)
 
 
-def error_response(error: TrtserveError, repository: Repository) -> tuple[Headers, bytes]:
+def error_response(
+    error: TrtserveError, repository: Repository, path: str = ""
+) -> tuple[Headers, bytes]:
     headers = [_JSON]
     if isinstance(error, UnavailableError):
         headers.append((b"retry-after", b"1"))
@@ -221,7 +229,8 @@ def error_response(error: TrtserveError, repository: Repository) -> tuple[Header
         headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(error, UnsupportedEncodingError):
         headers.append((b"accept-encoding", b"gzip, deflate"))
-    return tuple(headers), orjson.dumps({"error": repository.public_text(error)})
+    field = error_field(path, error.http_status, repository.public_text(error), error)
+    return tuple(headers), orjson.dumps({"error": field})
 
 
 def _pieces(parts: Parts) -> Iterator[memoryview]:

@@ -14,7 +14,7 @@ from trtserve.protocol.steps import STEP_STRINGS, Steps
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.requests import Answer
+from trtserve.scheduling.requests import Answer, Request
 from trtserve.tensors import Array
 
 logger = logging.getLogger(__name__)
@@ -53,17 +53,31 @@ class Exchange(Protocol[T_co]):
         """Whether it is the caller's deadline that has cancelled it."""
 
 
+class Job(Protocol):
+    """A call that the server has already let in, and that makes its own requests of the model."""
+
+    started_ns: int
+
+    def start(self, entry: Entry) -> Request:
+        """What stands for them all. They are withdrawn when its reply is done."""
+
+
 async def infer(
-    repository: Repository, intake: Intake, name: str, version: str | None, exchange: Exchange[T_co]
+    repository: Repository,
+    intake: Intake,
+    name: str,
+    version: str | None,
+    exchange: Exchange[T_co],
+    job: Job | None = None,
 ) -> T_co:
     """It raises only TrtserveError, or on being cancelled. Each call counts as one outcome."""
-    started_ns, queued, held_bytes = time.monotonic_ns(), None, 0
+    started_ns, queued, held_bytes = job.started_ns if job else time.monotonic_ns(), None, 0
     stats, is_its_own, pending = repository.unknown_stats, False, intake.pending
     intake.call_count += 1
     try:
         entry = repository.find(name)
         stats = entry.stats[entry.source(version).version]
-        if intake.refusal:
+        if intake.refusal and not job:
             raise intake.refusal.again()
         entry.require_available(version)
         is_its_own = True
@@ -76,15 +90,19 @@ async def infer(
         pending.held_bytes += held_bytes
         if held_bytes > _LARGE_BYTES:
             intake.large_count += 1
-        queued = repository.infer(
-            entry,
-            request.inputs,
-            version,
-            request.outputs,
-            timeout_ns,
-            request.priority,
-            held_bytes,
-            exchange.is_alone,
+        queued = (
+            job.start(entry)
+            if job
+            else repository.infer(
+                entry,
+                request.inputs,
+                version,
+                request.outputs,
+                timeout_ns,
+                request.priority,
+                held_bytes,
+                exchange.is_alone,
+            )
         )
         intake.replies.add(queued.reply)
         exchange.watch(queued.reply)

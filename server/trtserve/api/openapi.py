@@ -14,6 +14,13 @@ from trtserve.api.schemas import (
     InferenceRequest,
     InferenceResponse,
 )
+from trtserve.api.text_schemas import (
+    EmbeddingRequest,
+    EmbeddingResponse,
+    OpenAIError,
+    RerankRequest,
+    RerankResponse,
+)
 from trtserve.protocol.request import HEADER_LENGTH
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -38,10 +45,24 @@ _OPTIONAL_BODIES = {
     "/v2/repository/models/{name}/load": ControlRequest,
     "/v2/repository/models/{name}/unload": ControlRequest,
 }
+_TEXT_EXAMPLES: dict[type, object] = {
+    EmbeddingRequest: {"model": "all-MiniLM-L6-v2", "input": "A cat is sleeping on the sofa."},
+    RerankRequest: {"query": "Where is the cat?", "documents": ["It rains.", "On the sofa."]},
+}
 
 
 def add_inference(document: dict[str, Any]) -> None:
-    models = (InferenceRequest, InferenceResponse, Error, IndexRequest, ControlRequest)
+    models = (
+        InferenceRequest,
+        InferenceResponse,
+        Error,
+        IndexRequest,
+        ControlRequest,
+        EmbeddingRequest,
+        EmbeddingResponse,
+        RerankRequest,
+        RerankResponse,
+    )
     _, definitions = models_json_schema(
         [(model, "validation") for model in models],
         ref_template=_REFERENCE,
@@ -55,6 +76,32 @@ def add_inference(document: dict[str, Any]) -> None:
     document["paths"]["/v2/models/{name}/versions/{version}/infer"] = _operation(
         "infer_version", ["name", "version"]
     )
+    document["paths"] |= {
+        "/v1/embeddings": _text_operation(
+            "embed", EmbeddingRequest, EmbeddingResponse, OpenAIError
+        ),
+        "/v1/rerank": _text_operation("rerank", RerankRequest, RerankResponse, OpenAIError),
+        "/v2/rerank": _text_operation("rerank_v2", RerankRequest, RerankResponse, Error),
+    }
+
+
+def _text_operation(
+    operation_id: str, request: type, response: type, error: type
+) -> dict[str, Any]:
+    content = _json(request, example=_TEXT_EXAMPLES[request])
+    success = {"description": "The answer.", "content": _json(response)}
+    return {
+        "post": {
+            "summary": operation_id.partition("_")[0].title(),
+            "operationId": operation_id,
+            "requestBody": {"required": True, "content": content},
+            "responses": {"200": success, **_failures(error)},
+        }
+    }
+
+
+def _failures(body: type) -> dict[str, Any]:
+    return {code: {"description": text, "content": _json(body)} for code, text in _ERRORS.items()}
 
 
 def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
@@ -67,9 +114,6 @@ def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
         "headers": {HEADER_LENGTH: _JSON_LENGTH},
         "content": _json(InferenceResponse) | _BINARY,
     }
-    errors = {
-        code: {"description": text, "content": _json(Error)} for code, text in _ERRORS.items()
-    }
     request = _json(InferenceRequest, example=_EXAMPLE) | _BINARY
     return {
         "post": {
@@ -77,7 +121,7 @@ def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
             "operationId": operation_id,
             "parameters": [*parameters, {"name": HEADER_LENGTH, "in": "header", **_JSON_LENGTH}],
             "requestBody": {"required": True, "content": request},
-            "responses": {"200": success, **errors},
+            "responses": {"200": success, **_failures(Error)},
         }
     }
 

@@ -28,6 +28,7 @@ from trtserve.repository.folders import (
 )
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.text_model import open_text
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import CompiledModel
 from trtserve.tensors import TensorSpec
@@ -137,6 +138,7 @@ def _check_model(
     try:
         compiler = compilers_for(source, compilers)[0]
         compiled = compile_source(source, runtime_of(compiler, cache, config))
+        text_model = open_text(source, compiled.recipe)
     except TrtserveError as error:
         return _failure(report, title, error)
 
@@ -164,6 +166,11 @@ def _check_model(
         ("profile", each.name, each.strategy, describe_ranges(signature, each))
         for each in compiled.recipe.profiles
     ]
+    if text_model:
+        task, length = text_model.config.task, text_model.max_length
+        tokenizer = str(text_model.tokenizer_location)
+        report["text"] = {"task": task, "max_length": length, "tokenizer": tokenizer}
+        rows.append(("text", task, f"{length} tokens", tokenizer))
     text = f"{title}: serves, from {source.location}\n{describe_precision(compiled)}{table(rows)}"
     return report, text + _describe_ignored(ignored, "    ")
 

@@ -293,6 +293,7 @@ class ModelConfig(Settings):
             "plugins": tuple(map(found, self.plugins)),
             "outputs": {name: moved(each, "labels") for name, each in self.outputs.items()},
             "warmup": tuple(map(with_files, self.warmup)),
+            "text": self.text and self.text.with_path(found),
         }
         given = {key: value for key, value in update.items() if value}
         return self.model_copy(update=given) if given else self

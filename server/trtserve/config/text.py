@@ -1,6 +1,8 @@
 """`text:` in a model's config."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -34,3 +36,8 @@ class TextConfig(Settings):
         description="For `embed`, if that output has a vector a token. `cls` means `first`.",
     )
     normalize: bool = Field(default=True, description="For `embed`: give each vector length 1.")
+
+    def with_path(self, found: Callable[[Path], Path]) -> Self:
+        if not self.tokenizer or self.tokenizer.startswith("hf://"):
+            return self
+        return self.model_copy(update={"tokenizer": str(found(Path(self.tokenizer)))})

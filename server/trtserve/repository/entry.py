@@ -10,6 +10,7 @@ from trtserve.errors import NotFoundError, TrtserveError, UnavailableError
 from trtserve.protocol.json_data import show
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.text_model import TextModel
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.replies import reply
@@ -47,6 +48,7 @@ class Entry:
         # By the device's name too: GPUs of one model share what is compiled and measured.
         self.prepared: dict[tuple[str, str], Prepared] = {}
         self.copies: Copies = {}
+        self.text: TextModel | None = None  # of its highest version, while that is loaded
         self.stats: dict[str, ModelStats] = {}  # of former versions too
         self.state: State | None = None  # None: it has never been loaded
         self.reason = ""
@@ -73,6 +75,11 @@ class Entry:
             if best is None or (model and model.in_flight < best.in_flight):
                 best = model
         return best
+
+    def has_replaced(self, text: TextModel) -> bool:
+        """Whether what serves is no longer the model that this belongs to."""
+        with self._lock:
+            return bool(self.copies) and self.text is not text
 
     def any_prepared(self, version: str) -> Prepared | None:
         """The one that serves, if it is loaded."""
@@ -192,10 +199,13 @@ class Entry:
             else:
                 request.model.device.delay(request.model, request)
 
-    def publish(self, copies: Copies, sources: Sequence[ModelSource]) -> None:
+    def publish(
+        self, copies: Copies, sources: Sequence[ModelSource], text: TextModel | None
+    ) -> None:
         """The waiting requests go straight to the queues, so no eviction can come between."""
         with self._lock:
             self.copies, self.state, self.failed_at_s = copies, State.READY, None
+            self.text = text
             self.set_sources(sources)
             waiting, self._waiting = self._waiting, {}
             for request in sorted(waiting, key=Request.place):  # a lane may start each at once
@@ -208,7 +218,7 @@ class Entry:
 
     def unpublish(self) -> list[Model]:
         with self._lock:
-            models, self.copies = self.models, {}
+            models, self.copies, self.text = self.models, {}, None
         return models
 
     def fail_waiting(self, error: TrtserveError) -> None:

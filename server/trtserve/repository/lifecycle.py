@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from weakref import ref
 
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
@@ -14,6 +15,7 @@ from trtserve.repository.placer import Placer
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.room import Room, is_evictable, retire
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.text_model import TextModel, open_text
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.replies import reply
@@ -72,7 +74,7 @@ class Lifecycle:
             return
         sources = list(entry.sources.values())
         if entry.copies:
-            self._publish(entry, entry.copies, sources)
+            self._publish(entry, entry.copies, sources, entry.text)
             return
         try:
             entry.require_loadable(None)
@@ -82,10 +84,19 @@ class Lifecycle:
         try:
             self._load(entry, sources, is_demanded=True)
         except TrtserveError as error:
-            logger.error("model '%s' failed to load: %s", entry.name, error)
-            self.record_failure(entry, error)
-            entry.failed_at_s = time.monotonic()
-            entry.fail_waiting(entry.load_failure())
+            self._fail_demand(entry, error)
+
+    def text_model(self, entry: Entry) -> TextModel | None:
+        """For a call that has to tokenise before it can wait for the load, which then shares it."""
+        if entry.copies:
+            return entry.text
+        entry.require_loadable(None)
+        source = entry.source(None)
+        try:
+            return _text_of([self.prepare(entry, source)], source)
+        except TrtserveError as error:
+            self._fail_demand(entry, error)
+            raise entry.load_failure() from None
 
     def unload(self, entry: Entry) -> None:
         entry.is_unloading = True
@@ -127,6 +138,12 @@ class Lifecycle:
         (prepared,) = placer.prepared.values()
         return prepared
 
+    def _fail_demand(self, entry: Entry, error: TrtserveError) -> None:
+        logger.error("model '%s' failed to load: %s", entry.name, error)
+        self.record_failure(entry, error)
+        entry.failed_at_s = time.monotonic()
+        entry.fail_waiting(entry.load_failure())
+
     def _load(self, entry: Entry, sources: Sequence[ModelSource], *, is_demanded: bool) -> None:
         started_s = time.monotonic()
         if not entry.copies:
@@ -165,19 +182,22 @@ class Lifecycle:
         placer.prepare(sources, is_demanded=is_demanded)
         if is_demanded:  # even if it doesn't fit now, its sizes will be known
             entry.prepared = placer.prepared
+        text = _text_of(placer.prepared.values(), sources[-1])
         copies = placer.load(count, warms_up=not is_demanded)
         old_models, entry.prepared, entry.reason = entry.models, placer.prepared, ""
         entry.loads_on_demand = self._config.load == "on-demand"
         for each in sources:
             entry.stats[each.version].loads += 1
         if old_models:
-            entry.publish(copies, sources)
+            entry.publish(copies, sources, text)
             for model in old_models:
                 model.device.retire(model)
         else:
-            self._publish(entry, copies, sources)
+            self._publish(entry, copies, sources, text)
 
-    def _publish(self, entry: Entry, copies: Copies, sources: Sequence[ModelSource]) -> None:
+    def _publish(
+        self, entry: Entry, copies: Copies, sources: Sequence[ModelSource], text: TextModel | None
+    ) -> None:
         """First it makes room for the waiting requests that have been too large."""
         for request in entry.waiting:
             if not request.needed_bytes:
@@ -192,4 +212,13 @@ class Lifecycle:
             else:
                 for model in (each for versions in copies.values() for each in versions.values()):
                     model.wanted_run_bytes = max(model.wanted_run_bytes, request.needed_bytes)
-        entry.publish(copies, sources)
+        entry.publish(copies, sources, text)
+
+
+def _text_of(prepared: Iterable[Prepared], source: ModelSource) -> TextModel | None:
+    own = [each for each in prepared if each.source.version == source.version]
+    known = next(filter(None, (each.text and each.text() for each in own)), None)
+    if text := known or open_text(source, own[0].compiled.recipe):
+        for each in own:
+            each.text = ref(text)
+    return text

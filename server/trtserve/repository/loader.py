@@ -14,6 +14,7 @@ from trtserve.repository.compiling import compile_source
 from trtserve.repository.prepared import Prepared, stamps
 from trtserve.repository.room import Room
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.tokenizer_files import tokenizer_paths
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import Runtime
 from trtserve.runtime.first_run import FirstRunCheck
@@ -120,6 +121,7 @@ class Loader:
     def _compile(self, source: ModelSource, rejected: Collection[str]) -> Prepared:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
         early = stamps([source.location] if isinstance(source.location, Path) else [])
+        early |= stamps(tokenizer_paths(source))
         runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)
         compiled = compile_source(source, runtime, rejected)
         is_checked = compiled.recipe.config.options.var_sanity_check_first_run

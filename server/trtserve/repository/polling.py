@@ -10,6 +10,7 @@ from trtserve.repository.catalog import Catalog
 from trtserve.repository.entry import Entry
 from trtserve.repository.prepared import Stamps, stamps
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.tokenizer_files import tokenizer_paths
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Poller:
 def _stamps_of(sources: list[ModelSource]) -> Stamps:
     paths: list[Path] = []
     for source in sources:
-        paths += source.config.data_paths
+        paths += source.config.data_paths + tokenizer_paths(source)
         if isinstance(path := source.location, Path):
             paths.append(path)
             with suppress(OSError):

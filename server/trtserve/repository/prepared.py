@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from weakref import ref
 
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.text_model import TextModel
 from trtserve.runtime.accuracy import Check
 from trtserve.runtime.compile import CompiledModel
 from trtserve.runtime.first_run import FirstRunCheck
@@ -24,6 +26,7 @@ class Prepared:
     measured_path: Path
     measured: Measured | None
     has_been_loaded: bool = False
+    text: ref[TextModel] | None = None  # it lives while it is loaded, or a call holds it
 
     @property
     def check(self) -> Check | None:

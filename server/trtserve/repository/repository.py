@@ -15,6 +15,7 @@ from trtserve.errors import (
     DeviceLostError,
     InvalidRequestError,
     NotFoundError,
+    QueueTimeoutError,
     TrtserveError,
 )
 from trtserve.protocol.json_data import show
@@ -26,6 +27,7 @@ from trtserve.repository.paths import PathHider
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.text_model import TextModel
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
@@ -193,6 +195,20 @@ class Repository:
             return recipe
         task = self._worker.submit(partial(self._lifecycle.prepare, entry, source))
         return (await asyncio.wrap_future(task)).compiled.recipe
+
+    async def text_model(self, entry: Entry) -> TextModel | None:
+        """Of a model that needn't be loaded. The wait for it is bounded like one in its queue."""
+        if text := entry.text:
+            return text
+        _, timeout_ns, _ = entry.source(None).usual_terms
+        task = self._worker.submit(partial(self._lifecycle.text_model, entry))
+        try:
+            async with asyncio.timeout(min(timeout_ns, MAX_WAIT_NS) / 1e9 or None):
+                return await asyncio.wrap_future(task)
+        except TimeoutError:
+            raise QueueTimeoutError(
+                f"Request timeout expired after {timeout_ns / 1e6:g} ms, waiting for the load"
+            ) from None
 
     def start(self) -> Future[None]:
         """Each model that loads at start-up serves as soon as it has."""

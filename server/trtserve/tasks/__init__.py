@@ -1,0 +1,1 @@
+"""Text and images to tensors, and answers back."""

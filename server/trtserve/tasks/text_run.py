@@ -1,0 +1,97 @@
+"""One call for embeddings or reranking, from its texts to its numbers. On the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trtserve.errors import TrtserveError
+from trtserve.repository.entry import Entry
+from trtserve.repository.repository import Repository
+from trtserve.repository.text_model import TextModel
+from trtserve.scheduling.model import Model
+from trtserve.scheduling.requests import Answer
+from trtserve.tasks import text_outputs
+from trtserve.tasks.text_feed import Done, Feed
+from trtserve.tasks.text_parts import Parts
+from trtserve.tasks.text_requests import Embed, FieldError, Rerank
+from trtserve.tasks.text_tokens import tokenize
+from trtserve.tensors import Array
+
+_ON_THE_LOOP_VALUES = 1 << 15
+_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+
+# It is told of the host memory that the call is about to keep, and may refuse.
+Hold = Callable[[int], None]
+
+
+class Finished(NamedTuple):
+    values: Array  # a row for each text: its vector, or its logit
+    token_count: int
+    model: Model
+    answer: Answer  # with no outputs, and the times of the whole call
+
+
+async def run(repository: Repository, entry: Entry, call: Embed | Rerank, hold: Hold) -> Finished:
+    """If a reload comes between its parts, it starts again: no answer mixes two models."""
+    task = "embed" if isinstance(call, Embed) else "rerank"
+    while True:
+        _require_task(entry, task)
+        if (text := await repository.text_model(entry)) is None or text.config.task != task:
+            continue
+        try:
+            finished = await _attempt(repository, entry, text, call, hold)
+        except TrtserveError:
+            if not entry.has_replaced(text):
+                raise
+        else:
+            if finished:
+                return finished
+
+
+async def _attempt(
+    repository: Repository, entry: Entry, text: TextModel, call: Embed | Rerank, hold: Hold
+) -> Finished | None:
+    rows = await tokenize(text, call)
+    hold(sum(row.ids.nbytes for row in rows))
+    values, started_ns, queue_ns, done_count = None, time.monotonic_ns(), 0, 0
+    with closing(Feed(repository, entry, Parts(text, rows), text.output)) as feed:
+        while feed:
+            done = await feed.next()
+            if entry.has_replaced(text):
+                return None
+            if sum(each.output.size for each in done) <= _ON_THE_LOOP_VALUES:
+                results = _results(text, call, done)
+            else:
+                results = await asyncio.to_thread(_results, text, call, done)
+            if values is None:
+                hold(len(rows) * results[0][0].nbytes)
+                values = np.empty((len(rows), results[0].shape[1]), "<f4")
+                queue_ns = done[0].answer.queue_ns
+            for each, result in zip(done, results, strict=True):
+                values[each.part.indexes] = result
+            done_count += len(done)
+    assert values is not None
+    answer = replace(done[-1].answer, outputs={}, queue_ns=queue_ns)
+    if done_count > 1:
+        answer.compute_ns = time.monotonic_ns() - started_ns - queue_ns
+    return Finished(values, sum(len(row.ids) for row in rows), done[-1].model, answer)
+
+
+def _results(text: TextModel, call: Embed | Rerank, done: Sequence[Done]) -> list[Array]:
+    if isinstance(call, Embed):
+        return [text_outputs.vectors(text, x.part, x.output, call.dimensions) for x in done]
+    return [text_outputs.logits(text, each.part, each.output) for each in done]
+
+
+def _require_task(entry: Entry, task: str) -> None:
+    if (config := entry.source(None).config.text) is None:
+        raise FieldError(
+            f"it takes only tensors. Its config needs `text: {{task: {task}}}`", "model"
+        )
+    if config.task != task:
+        raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
