@@ -7,6 +7,7 @@ pydantic model or middleware. api/openapi.py describes it.
 import asyncio
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,6 +18,8 @@ from trtserve.api.connection import Connection, Headers
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
+from trtserve.api.text_routes import TEXT_CALLS, TextCall
+from trtserve.api.text_schemas import error_field
 from trtserve.errors import (
     InvalidRequestError,
     TooLargeError,
@@ -36,7 +39,6 @@ from trtserve.protocol.request import (
 from trtserve.protocol.response import Parts
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.requests import Answer
 
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the last two, which say nothing of this server's models.
@@ -63,19 +65,23 @@ class InferenceRoute:
         try:
             if route is None or self._gate.has_keys:
                 self._admit(scope["path"], given)
-            if route is None:
+            if route is None and scope["path"] not in TEXT_CALLS:
                 return await self._other_routes(scope, receive, send)
-            if scope["method"] == "POST":
+            if scope["method"] == "POST" and route:
                 exchange = _Exchange(self._repository, intake, given, connection, receive)
                 name, version = route.groups()
                 headers, parts = await infer(self._repository, intake, name, version, exchange)
                 status = 200
+            elif scope["method"] == "POST":
+                call = TextCall(self._repository, intake, scope["path"], connection)
+                status, headers, parts = 200, _ONLY_JSON, await call.answer(given, receive)
             else:
                 status, headers = 405, (_JSON, (b"allow", b"POST"))
-                parts = [orjson.dumps({"error": f"the method is {scope['method']}, expected POST"})]
+                message = f"the method is {scope['method']}, expected POST"
+                parts = [orjson.dumps({"error": error_field(scope["path"], status, message)})]
         except TrtserveError as error:
-            status, (headers, body) = error.http_status, error_response(error, self._repository)
-            parts = [body]
+            headers, body = error_response(error, self._repository, scope["path"])
+            status, parts = error.http_status, [body]
         except asyncio.CancelledError:
             return None  # the caller has left, or the server is being stopped by force
         is_plain = len(parts) == 1 and scope["method"] == "POST" and not intake.refusal
@@ -170,12 +176,20 @@ class _Exchange:
             heads.remember(body, header_length, request)
             return request
 
+    async def read_image(self, entry: Entry, version: str | None) -> bytes | None:
+        is_declared = self._headers.get(b"content-type", b"").lower().startswith(b"image/")
+        if not is_declared or self._headers.get(_HEADER_LENGTH, b"0") != b"0":
+            return None
+        entry.require_room(version)
+        with Body(self._intake, self._repository.config.max_request_bytes) as reader:
+            return bytes(await reader.read(self._headers, self._receive))
+
     def _decode(self, body: bytearray, header_length: bytes | None) -> InferRequest:
         request = decode_request(body, header_length)
         self._intake.heads.remember(body, header_length, request)
         return request
 
-    def watch(self, reply: asyncio.Future[Answer]) -> None:
+    def watch(self, reply: asyncio.Future[Any]) -> None:
         self._connection.awaited = reply
         if self._connection.is_lost:
             reply.cancel()
@@ -213,7 +227,9 @@ def _binary_headers(json_bytes: int) -> Headers:
     return _BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)
 
 
-def error_response(error: TrtserveError, repository: Repository) -> tuple[Headers, bytes]:
+def error_response(
+    error: TrtserveError, repository: Repository, path: str = ""
+) -> tuple[Headers, bytes]:
     headers = [_JSON]
     if isinstance(error, UnavailableError):
         headers.append((b"retry-after", b"1"))
@@ -221,7 +237,8 @@ def error_response(error: TrtserveError, repository: Repository) -> tuple[Header
         headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(error, UnsupportedEncodingError):
         headers.append((b"accept-encoding", b"gzip, deflate"))
-    return tuple(headers), orjson.dumps({"error": repository.public_text(error)})
+    field = error_field(path, error.http_status, repository.public_text(error), error)
+    return tuple(headers), orjson.dumps({"error": field})
 
 
 def _pieces(parts: Parts) -> Iterator[memoryview]:

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from trtserve.api.image_inference import read_with_images
 from trtserve.api.intake import Intake
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.classification import classify
@@ -14,7 +15,7 @@ from trtserve.protocol.steps import STEP_STRINGS, Steps
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.requests import Answer
+from trtserve.scheduling.requests import Answer, Request
 from trtserve.tensors import Array
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,10 @@ class Exchange(Protocol[T_co]):
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
 
-    def watch(self, reply: asyncio.Future[Answer]) -> None:
+    async def read_image(self, entry: Entry, version: str | None) -> bytes | None:
+        """The body, if it is declared to be an image. Otherwise nothing is read."""
+
+    def watch(self, reply: asyncio.Future[Any]) -> None:
         """Sees to it that this is cancelled if the caller leaves."""
 
     def write_at_once(self, result: Result, size_bytes: int) -> T_co | None: ...
@@ -53,38 +57,59 @@ class Exchange(Protocol[T_co]):
         """Whether it is the caller's deadline that has cancelled it."""
 
 
+class Job(Protocol):
+    """A call that the server has already let in, and that makes its own requests of the model."""
+
+    started_ns: int
+
+    def start(self, entry: Entry) -> Request:
+        """What stands for them all. They are withdrawn when its reply is done."""
+
+
 async def infer(
-    repository: Repository, intake: Intake, name: str, version: str | None, exchange: Exchange[T_co]
+    repository: Repository,
+    intake: Intake,
+    name: str,
+    version: str | None,
+    exchange: Exchange[T_co],
+    job: Job | None = None,
 ) -> T_co:
     """It raises only TrtserveError, or on being cancelled. Each call counts as one outcome."""
-    started_ns, queued, held_bytes = time.monotonic_ns(), None, 0
+    started_ns, queued, held_bytes = job.started_ns if job else time.monotonic_ns(), None, 0
     stats, is_its_own, pending = repository.unknown_stats, False, intake.pending
     intake.call_count += 1
     try:
         entry = repository.find(name)
-        stats = entry.stats[entry.source(version).version]
-        if intake.refusal:
+        stats = entry.stats[(source := entry.source(version)).version]
+        if intake.refusal and not job:
             raise intake.refusal.again()
         entry.require_available(version)
         is_its_own = True
-        request = exchange.read_at_once() or await exchange.read(entry, version)
+        if source.config.images:
+            request, placed = await read_with_images(repository, intake, entry, version, exchange)
+        else:
+            request, placed = exchange.read_at_once() or await exchange.read(entry, version), None
+            pending.require(request.size_bytes)
         if intake.is_given_up and intake.refusal:
             raise intake.refusal.again()
 
-        pending.require(request.size_bytes)
         timeout_ns, held_bytes = request.timeout_us * 1000, request.size_bytes
         pending.held_bytes += held_bytes
         if held_bytes > _LARGE_BYTES:
             intake.large_count += 1
-        queued = repository.infer(
-            entry,
-            request.inputs,
-            version,
-            request.outputs,
-            timeout_ns,
-            request.priority,
-            held_bytes,
-            exchange.is_alone,
+        queued = (
+            job.start(entry)
+            if job
+            else repository.infer(
+                entry,
+                request.inputs,
+                version,
+                request.outputs,
+                timeout_ns,
+                request.priority,
+                held_bytes,
+                exchange.is_alone,
+            )
         )
         intake.replies.add(queued.reply)
         exchange.watch(queued.reply)
@@ -103,8 +128,8 @@ async def infer(
                 size_bytes += await intake.pace(_content_bytes(array))
         if size_bytes > repository.config.max_response_bytes:
             raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
-        explanation = _explain(answer) if request.explain else None
-        result = model.name, model.version, request, outputs, explanation
+        parameters = _explain(answer) | (placed or {}) if request.explain else placed
+        result = model.name, model.version, request, outputs, parameters
         if (response := exchange.write_at_once(result, size_bytes)) is None:
             held_bytes += size_bytes
             pending.held_bytes += size_bytes

@@ -29,6 +29,7 @@ from trtserve.config.fields import (
     auto_or_boolean,
     validate_beside,
 )
+from trtserve.config.images import ImageConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.queue import BatchingConfig, QueueConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
@@ -237,6 +238,9 @@ class ModelConfig(Settings):
     text: TextConfig | None = Field(
         default=None, description="Makes it take text, for embeddings or reranking."
     )
+    images: Annotated[dict[str, ImageConfig], EmptySections] = Field(
+        default_factory=dict, description="By input: makes it take JPEG and PNG files too."
+    )
     queue: QueueConfig = Field(default=QueueConfig(), description="Limits on waiting.")
     options: EngineOptions = Field(
         default=EngineOptions(), description="Each one that is given beats the server's."
@@ -293,6 +297,7 @@ class ModelConfig(Settings):
             "plugins": tuple(map(found, self.plugins)),
             "outputs": {name: moved(each, "labels") for name, each in self.outputs.items()},
             "warmup": tuple(map(with_files, self.warmup)),
+            "text": self.text and self.text.with_path(found),
         }
         given = {key: value for key, value in update.items() if value}
         return self.model_copy(update=given) if given else self

@@ -11,6 +11,7 @@ from trtserve.config.options import BUILD_OPTIONS, EngineOptions
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.profiles import Strategy
+from trtserve.runtime.image_config import with_images
 from trtserve.runtime.pad_config import resolve_padding, token_padding
 from trtserve.runtime.pooling import plan_embedding, text_output
 from trtserve.runtime.preprocess import with_preprocessing
@@ -101,6 +102,7 @@ def as_served(
         raise ConfigError.at(*faults)
     file = replace(file, signature=signature)
     view = declared.view(file, profiles, server.device.batch_size)
+    view = with_images(view, config, profiles, faults)
     if read_as_text:
         view = replace(view, text_output=read_as_text.name)
     padding = token_padding(signature) if config.text else None

@@ -57,6 +57,9 @@ class RequestQueue:
         self.depth += 1
         self._waiting_bytes += request.size_bytes
 
+    def has_room_for(self, size_bytes: int) -> bool:
+        return not self.depth or self._waiting_bytes + size_bytes <= self._max_bytes
+
     def withdraw(self, request: Request) -> bool:
         """False if it isn't here."""
         if request in self._lines.get(request.fit.key, ()):
@@ -152,7 +155,7 @@ class RequestQueue:
             depth = sum(each.level == request.level for each in chain(*self._lines.values()))
         if depth >= max_size:
             raise queue_full(max_size)
-        if self.depth and self._waiting_bytes + request.size_bytes > self._max_bytes:
+        if not self.has_room_for(request.size_bytes):
             raise queue_full(self._max_bytes, "bytes")
 
     def _put_back(self, requests: Iterable[Request]) -> None:
