@@ -7,6 +7,8 @@ import threading
 import numpy as np
 import pytest
 
+from harness import write_model
+from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.errors import InvalidRequestError
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.request import decode_request
@@ -16,6 +18,7 @@ from trtserve.scheduling import shortcut
 NEGATE = "g (float[N, L] x) => (float[N, L] y) {y = Neg(x)}"
 FILL = """g (int64[1] n) => (float y) {
     ones = ConstantOfShape<value=float[1] {1}>(n) y = ReduceSum<keepdims=0>(ones)}"""
+PICK = "g (int64[1] n) => (int64[1] y) <int64[2] known = {7, 8}> {y = Gather(known, n)}"
 COUNT = """g (int64 n) => (int64 y) <bool on = {1}, int64 one = {1}> {
     y = Loop(n, on, one) <body = b (int64 i, bool go, int64 a) => (bool more, int64 sum) {
         more = Identity(go) sum = Add(a, one)}>}"""
@@ -65,6 +68,7 @@ def test_a_lone_request_like_the_last_short_one_runs_on_the_loop(host, send):
         (NEGATE, {"strategy": "static"}, {"x": np.ones((1, 1), "f")}),
         (NEGATE, {"batching": {"max_delay": "1ms"}}, {"x": np.ones((1, 1), "f")}),
         (COUNT, {}, {"n": np.array(1)}),
+        (FILL, {}, {"n": np.int64([2])}),
         (
             "g (string[1] x) => (string[1] y) {y = Identity(x)}",
             {},
@@ -87,15 +91,41 @@ def test_a_slow_run_is_not_repeated_on_the_loop(host, send, monkeypatch):
     assert [send("m", x=np.ones((1, 1), "f"))[1] for _ in range(2)] == [[False]] * 2
 
 
-def test_values_that_need_more_memory_move_the_run_to_a_lane_though_its_block_has_room(host, send):
-    host.add("m", FILL)
+def test_a_run_that_fails_on_the_loop_is_answered_and_the_next_goes_to_a_lane(host, send):
+    host.add("m", PICK)
     host.start(lanes=1)
-    send("m", n=np.int64([1 << 20]))
-    assert [send("m", n=np.int64([2])) for _ in range(2)] == [(2, [False]), (2, [True])]
-    assert send("m", n=np.int64([1 << 20])) == (1 << 20, [True, False])
-    send("m", n=np.int64([2]))
+    assert [send("m", n=np.int64([1])) for _ in range(2)] == [([8], [False]), ([8], [True])]
     with pytest.raises(InvalidRequestError, match="the run failed"):
-        send("m", n=np.int64([-1]))
+        send("m", n=np.int64([2]))
+    assert send("m", n=np.int64([0])) == ([7], [False])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_timed"),
+    [
+        ("s = Shape(x) t = Mul(s, two) y = Expand(x, t)", True),
+        ("y = Reshape(x, two)", True),
+        ("y = Gather(x, n)", True),
+        ("y = Reshape(x, n)", False),
+        ("y = Tile(x, default)", False),
+        ("s = Shape(x) t = Mul(s, n) y = ConstantOfShape(t)", False),
+        ("y = Expand(x, t) t = Abs(n)", False),
+        ("i = NonZero(x) y = Gather(x, i)", False),
+        ("y = RoiAlign(x, x, two)", False),
+        ("y = other.Neg(x)", False),
+        ("y = Relu(x)", False),
+        (
+            "y = If(n) <then_branch = a () => (float[N] z) {z = Neg(x)},"
+            " else_branch = b () => (float[N] z) {z = Abs(x)}>",
+            False,
+        ),
+    ],
+)
+def test_a_models_time_follows_from_shapes_only_if_no_value_can_steer_it(tmp_path, nodes, is_timed):
+    graph = f"""g (float[N] x, int64[1] n, int64[1] default) => (float[M] y)
+        <int64[1] two = {{2}}, int64[1] default = {{2}}> {{{nodes}}}
+        <domain: ""> Relu (a) => (b) {{b = NonZero(a)}}"""
+    assert read_onnx_file(write_model(tmp_path, "m", graph)).is_timed_by_shapes == is_timed
 
 
 def binary(*tensors, **fields):

@@ -89,6 +89,7 @@ class ModelFile:
     operators: Mapping[str, str]  # the ONNX operators in it, each with its first node
     is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
     metadata: str | None = None  # as in View
+    is_timed_by_shapes: bool = False  # no values can make a run much longer than another
 
     @property
     def paths(self) -> list[Path]:

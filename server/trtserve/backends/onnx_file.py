@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.onnx_skim import read_without_weights
+from trtserve.backends.onnx_timing import is_timed_by_shapes
 from trtserve.backends.ultralytics import as_literal
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.tensors import DATATYPES, Axis, Signature, TensorSpec
@@ -45,7 +46,10 @@ def read_onnx_file(path: Path) -> ModelFile:
             operators[node.op_type] = _label(node)
     metadata = as_literal({each.key: each.value for each in model.metadata_props})
     external_files = _external_files(path, graph, nodes)
-    return ModelFile(path, signature, external_files, operators, metadata=metadata)
+    is_timed = is_timed_by_shapes(model, weights - {spec.name for spec in inputs})
+    return ModelFile(
+        path, signature, external_files, operators, metadata=metadata, is_timed_by_shapes=is_timed
+    )
 
 
 def require_operators(compiler: Compiler, recipe: Recipe) -> None:

@@ -78,10 +78,6 @@ class Block:
     kept: bool  # outlives a run
     _budget: Budget
 
-    def first(self, size_bytes: int) -> "Block":
-        """A part of it to run in, which is never freed itself."""
-        return Block(self.address, size_bytes, self.kind, self.owner, self.kept, self._budget)
-
     def move_to(self, owner: Account) -> None:
         self._budget.ledger.move(self.owner, owner, self.kind, self.size_bytes, kept=self.kept)
         self.owner = owner

@@ -305,10 +305,8 @@ class Device:
     def _work_on_the_loop(self, work: Job | Refusal) -> None:
         if isinstance(work, Refusal):
             self._refuse(work)
-        else:
-            work.is_confined = True
-            if outcomes := self._run_job(work):
-                settle(work.batch.requests, outcomes)
+        elif outcomes := self._run_job(work):
+            settle(work.batch.requests, outcomes)
         if self.dispatcher.turns:  # a retry, or what the loader has queued meanwhile
             with self._lock:
                 self._wake_a_lane()

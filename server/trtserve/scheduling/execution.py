@@ -25,8 +25,6 @@ def execute(job: Job, ledger: Ledger, pool: Pool, buffers: Pool) -> RunResult:
             ) as own:
                 return _run(job, io, own, ledger, (buffers.account, pool.account))
         lease = pool.block(job.lane, sizes.lease_bytes, reservation) if sizes.lease_bytes else None
-        if lease and job.is_confined and lease.size_bytes > sizes.lease_bytes:
-            lease = lease.first(sizes.lease_bytes)
         return _run(job, io, lease, ledger, (buffers.account, pool.account))
 
 

@@ -25,7 +25,6 @@ class Job:
     switches_profile: bool
     grows_pool: bool
     started_ns: int = 0
-    is_confined: bool = False  # to its lease, where it could otherwise use the lane's whole block
     is_interrupted: bool = False  # then its context is closed afterwards
     ready_ns: int = 0  # when its context and its blocks were, on the monotonic clock
 

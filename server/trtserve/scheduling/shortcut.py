@@ -1,8 +1,8 @@
 """Which runs the event loop may make itself, since handing them to a lane takes as long.
 
 Nothing can interrupt such a run, and nothing else is served meanwhile. So its time must be bounded
-whatever values a caller sends: the model has no loop and no strings, and the run is held to a small
-block. One that outgrows it is run again on a lane.
+whatever values a caller sends: the model's time follows from its inputs' shapes, it takes and gives
+no strings, and its last run had these shapes and was short.
 """
 
 from trtserve.backends.contract import RunResult
@@ -11,7 +11,6 @@ from trtserve.runtime.load import LoadedEngine
 
 _MAX_RUN_NS = 250_000
 _MAX_BYTES = 1 << 16
-_LOOPS = frozenset({"Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling"})
 
 
 def may_ever_take(loaded: LoadedEngine) -> bool:
@@ -20,7 +19,7 @@ def may_ever_take(loaded: LoadedEngine) -> bool:
         loaded.runs_on_thread
         and all(each.strategy is Strategy.USER_MANAGED for each in recipe.profiles)
         and not recipe.config.options.force_dynamic_alloc
-        and not any(each in _LOOPS or "String" in each for each in recipe.file.operators)
+        and recipe.file.is_timed_by_shapes
         and all(spec.datatype != "BYTES" for spec in (*signature.inputs, *signature.outputs))
     )
 
