@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -392,6 +393,21 @@ def test_https_with_a_certificate_that_is_trusted(run, folders, monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", "cert")
         (figures,) = run("bench", "negate", "--rate", 20, *BRIEF, "--json", url=secure.url)["runs"]
     assert (figures["successes"], figures["failures"]) == (4, {})
+
+
+def test_a_server_that_lists_no_inputs_is_sent_files_as_they_are(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(Plain, "do_GET", lambda handler: handler.answer(200, {"inputs": []}))
+    inputs = [tensor("x", "INT16", [1, 2], [3, 4]), tensor("s", "BYTES", [1], ["a"])]
+    (samples := tmp_path / "bodies.jsonl").write_text(json.dumps({"inputs": inputs}))
+    files = npy("x", np.int16([[3, 4]])), npy("s", np.array(["a"]))
+    with plain() as other:
+        for words in (files, ("--samples", samples)):
+            line = run("infer", "m", *words, "--curl", url=other.url)
+            assert json.loads(shlex.split(line)[-1])["inputs"] == inputs
+        with pytest.raises(ConfigError, match="doesn't list this model's inputs"):
+            run("infer", "m", url=other.url)
+        with pytest.raises(ConfigError, match="complex64, for which the protocol has no datatype"):
+            run("infer", "m", npy("x", np.complex64([1])), url=other.url)
 
 
 def test_a_server_with_no_extensions(run):

@@ -12,12 +12,14 @@ from trtserve.backends.contract import ModelFile, Recipe
 from trtserve.cli.client.remote import RemoteModel
 from trtserve.cli.client.shapes import complete
 from trtserve.config.model import ModelConfig
-from trtserve.errors import ConfigError
+from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.profiles import AxisRange, Profile, Strategy
+from trtserve.protocol.request import decode_request
 from trtserve.runtime import made_up
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.runtime.samples import read_samples
 from trtserve.tensors import (
+    DATATYPES,
     DTYPES,
     FLOAT_DATATYPES,
     MAX_ELEMENTS,
@@ -58,6 +60,8 @@ class Sources(NamedTuple):
     shapes: Mapping[str, Shape]
 
     def read(self, model: RemoteModel) -> Inputs:
+        if model.is_undescribed:
+            return Inputs(self._as_they_are(), [])
         if self.samples:
             return Inputs(_from_samples(model, self.samples), [])
         arrays = {name: _from_npy(model.input(name), path) for name, path in self.files.items()}
@@ -67,6 +71,16 @@ class Sources(NamedTuple):
         missing = [name for name in shapes if name not in arrays]
         arrays |= {name: _make_up(model.input(name), shapes[name]) for name in missing}
         return Inputs([arrays], missing)
+
+    def _as_they_are(self) -> list[dict[str, Array]]:
+        if self.samples and self.samples.suffix.lower() != ".npz":
+            return _from_bodies(self.samples)
+        if self.shapes or not self.files:
+            raise ConfigError(
+                "the server doesn't list this model's inputs. Give each as INPUT=@FILE.npy, or "
+                "request bodies as JSON Lines with --samples FILE"
+            )
+        return [{name: _of_own_datatype(path) for name, path in self.files.items()}]
 
 
 def parse_sources(
@@ -110,10 +124,28 @@ def _from_samples(model: RemoteModel, path: Path) -> list[dict[str, Array]]:
     return [sample.inputs for sample in read_samples(recipe, warns=True)]
 
 
-def _from_npy(spec: TensorSpec, path: Path) -> Array:
+def _from_bodies(path: Path) -> list[dict[str, Array]]:
+    try:
+        lines = path.read_bytes().splitlines()
+        requests = [decode_request(line, None).inputs for line in lines if line.strip()]
+    except (OSError, InvalidRequestError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not requests:
+        raise ConfigError(f"{path}: holds no samples")
+    return requests
+
+
+def _of_own_datatype(path: Path) -> Array:
+    array = _read_npy(path)
+    if (cast := _cast(array, DATATYPES.get(array.dtype, "BYTES"))) is None:
+        raise ConfigError(f"{path}: holds {array.dtype}, for which the protocol has no datatype")
+    return cast
+
+
+def _read_npy(path: Path) -> Array:
     try:
         with path.open("rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            array: Array = np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror or error}") from None
     except (ValueError, EOFError, MemoryError) as error:
@@ -121,6 +153,11 @@ def _from_npy(spec: TensorSpec, path: Path) -> Array:
             f"{path}: is not an .npy of numbers or text: {str(error).partition(' when ')[0]}. Save "
             "it with numpy.save(FILE, array)"
         ) from None
+    return array
+
+
+def _from_npy(spec: TensorSpec, path: Path) -> Array:
+    array = _read_npy(path)
     if not spec.admits(array.shape):
         raise ConfigError(
             f"{path}: has the shape {list(array.shape)}, and input '{spec.name}' takes "

@@ -25,6 +25,11 @@ class RemoteModel:
     profiles: tuple[Profile, ...]  # at least one
     takes_binary: bool
 
+    @property
+    def is_undescribed(self) -> bool:
+        """MLServer lists only what its settings declare. trtserve's profiles all have names."""
+        return not (self.signature.inputs or self.profiles[0].name)
+
     def input(self, name: str) -> TensorSpec:
         specs = {spec.name: spec for spec in self.signature.inputs}
         if name not in specs:
