@@ -149,6 +149,7 @@ async def leave(tally, connection):
 def _bad_requests(question):
     """By name: the status, the model that it is counted under, and how to make it."""
     path, name, good = _path(question), question.model.name, _dumps(_document(question))
+    too_large = [LONG, 1] if question.model.limits_rows else [1, LARGE + 1]
 
     def tensor(**changes):
         return 400, name, lambda: post(path, _dumps(_document(question, **changes)))
@@ -169,7 +170,7 @@ def _bad_requests(question):
         "too few values": tensor(data=[1]),
         "fractions": tensor(data=[1.9] * 4),
         "ragged": tensor(shape=[2, 2], data=[[1], [2, 3, 4]]),
-        "too many rows": tensor(shape=[LONG, 1], data=[1] * LONG),
+        "too large": tensor(shape=too_large, data=[1] * max(too_large)),
         "fails its run": tensor(data=[1, 2, ROWS, 3]),  # in a batch with sound ones
         "unknown output": body(400, good[:-1] + b',"outputs":[{"name":"z"}]}'),
         "header length": body(400, good, b"%s: 99999\r\n" % HEADER_LENGTH),

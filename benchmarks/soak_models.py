@@ -40,6 +40,16 @@ class Model:
     # It counts up as an unload is sent, is answered, and as the load is sent and answered.
     phase: int = 0
 
+    @property
+    def limits_rows(self):
+        """A config.pbtxt does, by its max_batch_size."""
+        return isinstance(self.config, str)
+
+    @property
+    def splits(self):
+        """Whether it takes more rows than its profiles hold."""
+        return not self.limits_rows and self.config.get("batching", {}).get("enabled", True)
+
     def tag(self, version, revision):
         return (2 * self.number + int(version) - 1) * REVISIONS + revision % REVISIONS
 

@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from soak_models import HELD, LONG, ROWS, SHORT
+from soak_models import HELD, LONG, MAX_ROWS, ROWS, SHORT
 
 ANSWER_LIMIT_S = 30  # after which an answer counts as lost
 _SHAPES = [(1, 4), (1, 4), (1, 4), (2, 4), (3, SHORT), (1, SHORT + 1), (2, LONG)]
+_SPLIT = [(2 * MAX_ROWS + 1, 4)]
 _POOL = np.random.default_rng(0).integers(0, ROWS, 1 << 20, dtype=np.int32)
 _serials = itertools.count()
 
@@ -24,7 +25,7 @@ class Question:
         self.id = str(next(_serials))
         self.model, self.loaded, self.phase = model, model.loaded, model.phase
         self.version = random.choice(("", *model.versions))
-        self.shape = rows, length = shape or random.choice(_SHAPES)
+        self.shape = rows, length = shape or random.choice(_SHAPES + _SPLIT * model.splits)
         start = random.randrange(len(_POOL) - rows * length)
         self.values = _POOL[start : start + rows * length]
         self.timeout_us = timeout_us
