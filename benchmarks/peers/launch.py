@@ -50,7 +50,7 @@ def trtserve(site, has_cache=True, **config):
     return Launch(command, os.environ | OUR_PATH, site.encoding)
 
 
-def triton(site, batch=0, delay_us=0, instances=1):
+def triton(site, batch=0, delay_us=0, instances=1, http_threads=8):
     workload = site.workload
     (version := site.folder / "models" / workload.model.stem / "1").mkdir(parents=True)
     shutil.copy(HOSTED / "triton_model.py", version / "model.py")
@@ -67,6 +67,7 @@ def triton(site, batch=0, delay_us=0, instances=1):
 
     command = [*triton_command(site.venvs), f"--model-repository={site.folder / 'models'}"]
     command += ["--http-address=127.0.0.1", f"--http-port={site.ports[0]}"]
+    command += [f"--http-thread-count={http_threads}"]
     command += ["--allow-grpc=false", "--allow-metrics=false", "--disable-auto-complete-config"]
     return Launch(command, _peer_environment(site), site.encoding)
 

@@ -53,7 +53,8 @@ class Row:
 DEFAULTS = [{}]
 TRITON_TINY = [{"batch": 32, "delay_us": 2000}, {"batch": 32}, {"batch": 0}]
 MOSEC_TINY = [{"batch": 32, "delay_ms": 1}]
-TRITON_IMAGE = [{"batch": 8}, {"batch": 0}]
+# Triton's 8 HTTP threads would take turns on the one core, each with a large body.
+TRITON_IMAGE = [{"batch": rows, "http_threads": count} for count in (1, 8) for rows in (8, 0)]
 MOSEC_IMAGE = [{"batch": 1}, {"batch": 8, "delay_ms": 1}]
 ALONE = {OURS: DEFAULTS, "triton": [{"batch": 0}], "mlserver": [{"batch": 0}]}
 ALONE |= {"mosec": [{"batch": 1}]}
@@ -112,7 +113,7 @@ ROWS = {
         {
             OURS: [{"batching": {"pad": {"axis": "sequence_length"}}}],
             "unbatched": [{"batching": {"enabled": False}}],
-            "triton": [{"batch": 8, "instances": 2}],
+            "triton": [{"batch": rows, "instances": 2} for rows in (8, 0)],
             "bare": [{"group_tokens": each} for each in (256, 0, 128, 512, 1024)],
         },
         {"triton": Target(1.1), "bare": Target(0.9, 0.97)},
