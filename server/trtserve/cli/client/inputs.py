@@ -14,13 +14,15 @@ from trtserve.backends.contract import ModelFile, Recipe
 from trtserve.cli.client.remote import RemoteModel
 from trtserve.cli.client.shapes import complete
 from trtserve.config.model import ModelConfig
-from trtserve.errors import ConfigError
+from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.profiles import AxisRange, Profile, Strategy
 from trtserve.protocol.image_files import media_type
+from trtserve.protocol.request import decode_request
 from trtserve.runtime import made_up
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.runtime.samples import read_samples
 from trtserve.tensors import (
+    DATATYPES,
     DTYPES,
     FLOAT_DATATYPES,
     MAX_ELEMENTS,
@@ -69,6 +71,8 @@ class Sources(NamedTuple):
     shapes: Mapping[str, Shape]
 
     def read(self, model: RemoteModel) -> Inputs:
+        if model.is_undescribed:
+            return Inputs(self._as_they_are(), [])
         if self.samples:
             return Inputs(_from_samples(model, self.samples), [])
         arrays = {name: _from_file(model, name, path) for name, path in self.files.items()}
@@ -82,6 +86,16 @@ class Sources(NamedTuple):
         missing = [name for name in shapes if name not in arrays]
         arrays |= {name: _make_up(model.input(name), shapes[name]) for name in missing}
         return Inputs([arrays], missing, [name for name in self.files if name not in given])
+
+    def _as_they_are(self) -> list[dict[str, Array]]:
+        if self.samples and self.samples.suffix.lower() != ".npz":
+            return _from_bodies(self.samples)
+        if self.shapes or not self.files:
+            raise ConfigError(
+                "the server doesn't list this model's inputs. Give each as INPUT=@FILE.npy, or "
+                "request bodies as JSON Lines with --samples FILE"
+            )
+        return [{name: _of_own_datatype(path) for name, path in self.files.items()}]
 
 
 def parse_sources(
@@ -125,12 +139,33 @@ def _from_samples(model: RemoteModel, path: Path) -> list[dict[str, Array]]:
     return [sample.inputs for sample in read_samples(recipe, warns=True)]
 
 
-def _from_file(model: RemoteModel, name: str, path: Path) -> Array:
-    spec = model.input(name)
+def _from_bodies(path: Path) -> list[dict[str, Array]]:
     try:
-        content = path.read_bytes()
+        lines = _read(path).splitlines()
+        requests = [decode_request(line, None).inputs for line in lines if line.strip()]
+    except InvalidRequestError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not requests:
+        raise ConfigError(f"{path}: holds no samples")
+    return requests
+
+
+def _of_own_datatype(path: Path) -> Array:
+    array = _read_npy(path, _read(path))
+    if (cast := _cast(array, DATATYPES.get(array.dtype, "BYTES"))) is None:
+        raise ConfigError(f"{path}: holds {array.dtype}, for which the protocol has no datatype")
+    return cast
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror or error}") from None
+
+
+def _from_file(model: RemoteModel, name: str, path: Path) -> Array:
+    spec, content = model.input(name), _read(path)
     if not media_type(content):
         if name in model.image_inputs and not content.startswith(np.lib.format.MAGIC_PREFIX):
             raise ConfigError(f"{path}: is not a JPEG, a PNG or an .npy")
@@ -143,14 +178,19 @@ def _from_file(model: RemoteModel, name: str, path: Path) -> Array:
     return np.array([content], object)
 
 
-def _from_npy(spec: TensorSpec, path: Path, content: bytes) -> Array:
+def _read_npy(path: Path, content: bytes) -> Array:
     try:
-        array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        array: Array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     except (ValueError, EOFError, MemoryError) as error:
         raise ConfigError(
             f"{path}: is not an .npy of numbers or text: {str(error).partition(' when ')[0]}. Save "
             "it with numpy.save(FILE, array)"
         ) from None
+    return array
+
+
+def _from_npy(spec: TensorSpec, path: Path, content: bytes) -> Array:
+    array = _read_npy(path, content)
     if not spec.admits(array.shape):
         raise ConfigError(
             f"{path}: has the shape {list(array.shape)}, and input '{spec.name}' takes "
