@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import openai
 import pytest
+from tokenizers import Tokenizer, Truncation
 
 from devices import ON_CUDA, available
 from harness import at_once, serving
@@ -74,6 +76,27 @@ def test_batching_is_off_where_activations_are_quantised_over_the_batch(server):
     batching = server.metadata("quantised")["batching"]
     assert not batching["enabled"]
     assert "whole batch" in batching["reason"]
+
+
+def test_texts_get_the_normalised_mean_of_their_tokens_vectors(server):
+    texts = [
+        "A cat.",
+        "",
+        "猫がソファで寝ている",
+        "many words " * 30,
+        "long " * 200,
+        "longer " * 9000,
+    ]
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+        answer = client.embeddings.create(model=MODEL, input=texts, extra_body={"truncate": True})
+        with pytest.raises(openai.BadRequestError, match="9002 tokens, and the limit is 256"):
+            client.embeddings.create(model=MODEL, input=texts)
+    tokenizer = Tokenizer.from_file(HubFile.parse(f"hf://Xenova/{MODEL}/tokenizer.json").fetch())
+    encodings = tokenizer.compile().encode_batch(texts, padding=None, truncation=Truncation(256))
+    for encoding, item in zip(encodings, answer.data, strict=True):
+        inputs = tokens(len(encoding)) | {"input_ids": np.array([encoding.ids])}
+        mean = server.infer(MODEL, inputs)[0]["last_hidden_state"][0].mean(axis=0)
+        np.testing.assert_allclose(item.embedding, mean / np.linalg.norm(mean), atol=1e-5)
 
 
 def test_the_readme_curl_line(server):

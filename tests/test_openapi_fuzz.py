@@ -15,6 +15,7 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 
 from harness import serving, tensor, write_model
 from properties import seeded
+from text_models import text_model, write_text_model
 from triton_tools import NEGATE
 
 INPUTS = {
@@ -34,6 +35,8 @@ def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     write_model(repository, "negate", NEGATE)
     write_model(repository, "text", "g (string[N] x) => (string[N] y) {y = Identity(x)}")
+    write_text_model(repository, "embed")
+    write_text_model(repository, "rerank", text_model(1), task="rerank")
     with serving(repository) as server:
         yield server
 
@@ -41,6 +44,8 @@ def server(tmp_path_factory):
 def aim(case, draw):
     """Made-up names alone would get no further than a 404."""
     name = draw(st.sampled_from(list(INPUTS)))
+    if case.path.startswith("/v1/") or case.path.endswith("/rerank"):
+        name = "rerank" if case.path.endswith("/rerank") else "embed"
     for key, real in {"name": name, "version": "1"}.items():
         if key in (case.path_parameters or {}) and draw(st.integers(0, 3)) < 3:
             case.path_parameters[key] = real
@@ -51,6 +56,8 @@ def aim(case, draw):
                 case.body["outputs"] = [{"name": "y"}]
         elif case.path.endswith("/load"):
             case.body = {"parameters": {"config": draw(CONFIGS)}}
+        elif name not in INPUTS:
+            case.body = case.body | {"model": name}
 
 
 def fuzz(operation, server, session):

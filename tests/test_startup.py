@@ -7,7 +7,7 @@ from harness import serving, tensor, write_model
 NEVER = {
     *("cuda", "pycuda", "pynvml", "tensorrt", "tensorrt_lean", "tensorrt_rtx"),
     *("grpc", "tritonclient", "huggingface_hub", "httpx", "tqdm", "ruamel.yaml"),
-    *("onnxruntime", "onnx.reference", "numpy.ma"),
+    *("onnxruntime", "onnx.reference", "numpy.ma", "tokenizers"),
     "trtserve.runtime.converters",
 }
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import Recipe
 from trtserve.config.document import read_text
-from trtserve.config.fields import suggest
 from trtserve.config.text import TextConfig
 from trtserve.embedding import Embedding
 from trtserve.errors import ConfigError
@@ -43,7 +42,7 @@ def open_text(source: ModelSource, recipe: Recipe) -> TextModel | None:
         with _at("text"):
             inputs = TextInputs.of(recipe)
         with _at("text", *["output"] * bool(config.output)):
-            output = recipe.embedding.output if recipe.embedding else _score_output(config, recipe)
+            output = recipe.embedding.output if recipe.embedding else _score_output(recipe)
         with _at("text", *["tokenizer"] * bool(config.tokenizer)):
             location, path = find_tokenizer(source)
             tokenizer, pad_id = _read_tokenizer(path, location)
@@ -96,15 +95,11 @@ def _read_tokenizer(path: Path, location: Location) -> tuple["CompiledTokenizer"
     return tokenizer, padding.pad_id if padding else usual_id
 
 
-def _score_output(config: TextConfig, recipe: Recipe) -> str:
-    outputs = recipe.view.outputs
-    name = config.output or next(iter(outputs))
-    if name not in outputs:
-        raise ConfigError(f"the model has no output '{name}'. {suggest(name, list(outputs))}")
-    spec = outputs[name].spec
+def _score_output(recipe: Recipe) -> str:
+    (spec,) = (each for each in recipe.signature.outputs if each.name == recipe.view.text_output)
     if spec.datatype not in FLOAT_DATATYPES or spec.wire_shape[1:] not in ([], [-1], [1], [2]):
         raise ConfigError(
-            f"output '{name}' is {spec.datatype} {spec.wire_shape}, and `rerank` needs one or two "
-            "logits for each pair. Export the model with its classifier, or name another output"
+            f"output '{spec.name}' is {spec.datatype} {spec.wire_shape}, and `rerank` needs one or "
+            "two logits a pair. Export the model with its classifier, or name another output"
         )
-    return name
+    return spec.name

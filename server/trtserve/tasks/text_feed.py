@@ -61,8 +61,7 @@ class Feed:
         self._runs -= share
         answer, model = request.reply.result(), request.model
         assert model is not None
-        (output,) = model.view.outputs_for_client(answer.outputs, self._outputs).values()
-        return Done(part, output, model, answer)
+        return Done(part, answer.outputs[self._outputs[0]], model, answer)
 
     def _fill(self) -> None:
         entry, model = self._entry, self._entry.loaded(None)

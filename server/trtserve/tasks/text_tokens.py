@@ -20,6 +20,7 @@ _CHUNK_SIZE = 1 << 17
 _FIRST_CHARACTERS_PER_TOKEN = 8
 # A word that is cut gives other tokens, so a text's start must reach this far past the limit.
 _SPARE_TOKENS = 128
+_MAX_QUERY_CHARACTERS = 1 << 26  # counted for each document, since it is tokenised with each
 
 
 class Row(NamedTuple):
@@ -52,6 +53,7 @@ class _Encoder:
     def __init__(self, model: TextModel, call: Embed | Rerank) -> None:
         self._tokenizer = model.tokenizer
         self._query = call.query if isinstance(call, Rerank) else None
+        self._pair_count = len(call.documents) if isinstance(call, Rerank) else 0
         self._query_start: str | None = None
         self._key = "input" if self._query is None else "documents"
         self._cuts = model.config.truncate if call.truncate.is_on is None else call.truncate.is_on
@@ -70,8 +72,7 @@ class _Encoder:
         if isinstance(items[0], list):
             return [self._given(ids, index) for index, ids in enumerate(items, first)]
         if self._query is not None and self._query_start is None:
-            _check_unicode(self._query, "query", "query")
-            self._query_start = self._start(self._query)
+            self._query_start = self._checked_start(self._query)
         for index, text in enumerate(items, first):
             _check_unicode(text, f"{self._key}[{index}]", self._key)
         starts = map(self._start, items)
@@ -81,6 +82,15 @@ class _Encoder:
         )
         pairs = enumerate(zip(items, encodings, strict=True), first)
         return [self._row(text, encoding, index) for index, (text, encoding) in pairs]
+
+    def _checked_start(self, query: str) -> str:
+        _check_unicode(query, "query", "query")
+        if len(start := self._start(query)) * self._pair_count > _MAX_QUERY_CHARACTERS:
+            raise FieldError(
+                f"query: {len(query)} characters are too many for {self._pair_count} documents",
+                "query",
+            )
+        return start
 
     def _start(self, text: str) -> str:
         """All of it, or enough that the rest changes nothing within the limit."""
