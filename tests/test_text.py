@@ -217,8 +217,9 @@ def test_the_routes_are_described(server):
 def test_documents_come_back_best_first(server, path):
     documents = list(dict.fromkeys(sentences(40, most_words=6)))
     expected = sigmoid(np.array([logits("a b", each)[0] for each in documents]))
-    results = rerank(server, "a b", documents, path=path).json()["results"]
-    assert [each["index"] for each in results] == np.argsort(-expected).tolist()
+    response = rerank(server, "a b", documents, path=path)
+    results = response.json()["results"]
+    assert_close(scores(response), expected)
     assert_close([each["relevance_score"] for each in results], sorted(expected, reverse=True))
     assert "document" not in results[0]
 

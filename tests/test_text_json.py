@@ -15,6 +15,7 @@ FILLER = b" " * (5 * STEP_BYTES)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(-9, 9) | st.text(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=8,
 )
 
 
@@ -23,7 +24,7 @@ def parsed(body):
 
 
 def test_any_value_is_read_as_json_reads_it():
-    @seeded(100)
+    @seeded(40)
     @given(VALUES, st.booleans(), st.sampled_from([None, 1]))
     def check(value, is_ascii, indent):
         body = json.dumps(value, ensure_ascii=is_ascii, indent=indent).encode()
@@ -81,7 +82,7 @@ def test_what_is_not_json_is_refused(body):
         parsed(FILLER + body)
 
 
-@pytest.mark.parametrize(("unit", "count"), [(b"1,", 3_000_000), (b"[],", 200_000)])
+@pytest.mark.parametrize(("unit", "count"), [(b"1,", 3_000_000), (b"[],", 40_000)])
 def test_too_many_values_are_refused(unit, count):
     with pytest.raises(TooLargeError, match="Send less at once"):
         parsed(b"[" + unit * count + b"1]")

@@ -19,11 +19,9 @@ def write_tokenizer(path, words=WORDS):
     tokenizer = Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, "[UNK]"))
     tokenizer.add_special_tokens(words[:4])
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
-        special_tokens=[("[CLS]", CLS), ("[SEP]", SEP)],
-    )
+    single = [{"ids": [CLS]}, {"seq": "A"}, {"ids": [SEP]}]
+    pair = [*single, {"seq": "B", "type_id": 1}, {"ids": [SEP], "type_id": 1}]
+    tokenizer.post_processor = processors.TemplateProcessing(single, pair)
     tokenizer.padding, tokenizer.truncation = Padding(length=5), Truncation(5)
     tokenizer.save(path)
     return path

@@ -66,6 +66,7 @@ class Feed:
     def _fill(self) -> None:
         entry, model = self._entry, self._entry.loaded(None)
         lane_count = sum(each.info.lane_count for each in entry.copies or self._repository.devices)
+        may_share = model is not None and model.batching.enabled
         queue = entry.source(None).config.queue
         max_count = max(queue.policy(queue.level_of(0)).max_size // 2, 1)
         while (
@@ -73,23 +74,22 @@ class Feed:
             and len(self._sent) < max_count
             and self._runs < _RUNS_PER_LANE * lane_count
         ):
-            may_share = model is not None and model.batching.enabled
             part, self._refused = self._refused or self._parts.take(may_share=may_share), None
             try:
-                self._send(part)
+                self._send(part, may_share=may_share)
             except UnavailableError:
                 if not self._sent:
                     raise
                 self._refused = part  # until one of its own has made room
                 return
 
-    def _send(self, part: Part) -> None:
+    def _send(self, part: Part, *, may_share: bool) -> None:
         size_bytes = sum(array.nbytes for array in part.inputs.values())
         request = self._repository.infer(
             self._entry, part.inputs, outputs=self._outputs, size_bytes=size_bytes
         )
         rows, max_rows = request.fit.rows, request.fit.max_rows
-        share = rows / max_rows if rows < max_rows else 1.0
+        share = rows / max_rows if may_share and rows < max_rows else 1.0
         self._sent[request] = part, share
         self._runs += share
         request.reply.add_done_callback(lambda _: self._note(request))

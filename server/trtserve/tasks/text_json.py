@@ -13,10 +13,10 @@ from trtserve.protocol.steps import STEP_BYTES, Steps
 MAX_CHARACTERS = 1 << 20
 
 _AT_ONCE_BYTES = 4 * STEP_BYTES
-_MAX_VALUES = 1 << 17  # apart from the whole numbers in lists
+_MAX_VALUES = 1 << 15  # apart from the whole numbers in lists
 _MAX_NUMBERS = 1 << 21
 _MAX_DEPTH = 32
-_VALUE_COST_BYTES = 64  # the time for a value, as so many bytes of a string
+_VALUE_COST_BYTES = 256  # the time for a value, as so many bytes of a string
 
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SCALAR = re.compile(rb"[\w.+-]{1,400}+")
