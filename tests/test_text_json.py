@@ -85,4 +85,4 @@ def test_what_is_not_json_is_refused(body):
 @pytest.mark.parametrize(("unit", "count"), [(b"1,", 3_000_000), (b"[],", 40_000)])
 def test_too_many_values_are_refused(unit, count):
     with pytest.raises(TooLargeError, match="Send less at once"):
-        parsed(b"[" + unit * count + b"1]")
+        parsed(FILLER + b"[" + unit * count + b"1]")

@@ -4,6 +4,9 @@ source: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 # It takes text at /v1/embeddings, with the repository's own tokenizer. It was tuned for 256 tokens.
 text: {task: embed, max_length: 256, pooling: mean, normalize: true}
 
+# What a request with tensors gets. List `embedding` too, for the pooled vector.
+outputs: {last_hidden_state: {}}
+
 # Real requests, for the warm-up, the batching check and any lower precision: try `precision: fp16`.
 samples: samples.jsonl
 

@@ -45,7 +45,7 @@ def own_max_length(tokenizer: Location) -> int:
         except (KeyError, TypeError):
             continue
         except (TrtserveError, ValueError) as error:
-            logger.warning("%s is ignored: %s", _beside(tokenizer, name), error)
+            logger.warning("%s is passed over for `text.max_length`: %s", name, error)
             continue
         if type(length) is int and 2 < length <= _MOST_SANE_LENGTH:
             return length
