@@ -1,4 +1,4 @@
-"""Embeds sentences through OpenAI's client, and prints how alike they are.
+"""Embeds sentences through NVIDIA's tritonclient, and prints how alike they are.
 
 Start the server first, with `make serve`.
 """
@@ -7,8 +7,10 @@ import argparse
 import sys
 
 import numpy as np
-import openai
+import tritonclient.http as triton
+from tokenizers import Tokenizer
 
+MODEL = "all-MiniLM-L6-v2"
 SENTENCES = [
     "A cat is sleeping on the sofa.",
     "A kitten naps on the couch.",
@@ -16,18 +18,34 @@ SENTENCES = [
     "There is no room left on the graphics card.",
 ]
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("sentences", nargs="*", default=SENTENCES)
-parser.add_argument("--url", default="127.0.0.1:8000")
-options = parser.parse_args()
 
-url = options.url if "://" in options.url else f"http://{options.url}"
-client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
-try:
-    answer = client.embeddings.create(model="all-MiniLM-L6-v2", input=options.sentences)
-except openai.APIError as error:
-    sys.exit(f"no answer from {url}: {error}\nIs `make serve` running, and ready?")
+def embed(client, tokenizer, sentence):
+    # Without padding=None, the tokenizer's file would pad every sentence to 128 tokens.
+    ids = np.array([tokenizer.encode(sentence, padding=None).ids], np.int64)
+    arrays = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    inputs = [
+        triton.InferInput(name, list(array.shape), "INT64").set_data_from_numpy(array)
+        for name, array in arrays.items()
+    ]
+    vector = client.infer(MODEL, inputs).as_numpy("last_hidden_state")[0].mean(axis=0)
+    return vector / np.linalg.norm(vector)
 
-vectors = np.array([each.embedding for each in answer.data])
-for sentence, similarities in zip(options.sentences, vectors @ vectors.T, strict=True):
-    print(*(f"{value:5.2f}" for value in similarities), sentence, sep="  ")
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument("--url", default="127.0.0.1:8000")
+    options = parser.parse_args()
+
+    tokenizer = Tokenizer.from_pretrained(f"Xenova/{MODEL}").compile()
+    try:
+        with triton.InferenceServerClient(options.url.removeprefix("http://")) as client:
+            vectors = np.array([embed(client, tokenizer, each) for each in options.sentences])
+    except (OSError, triton.InferenceServerException) as error:
+        sys.exit(f"no answer from {options.url}: {error}\nIs `make serve` running, and ready?")
+    for sentence, similarities in zip(options.sentences, vectors @ vectors.T, strict=True):
+        print(*(f"{value:5.2f}" for value in similarities), sentence, sep="  ")
+
+
+if __name__ == "__main__":
+    main()

@@ -23,7 +23,9 @@ HUB = f"hf://Xenova/{MODEL}/onnx"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(ROOT / "engines", f"quantised={HUB}/model_quantized.onnx") as server:
+    with serving(
+        ROOT / "engines", f"quantised={HUB}/model_quantized.onnx", "--streams", 2
+    ) as server:
         yield server
 
 
@@ -44,7 +46,10 @@ def test_memory_moves_as_traffic_moves_between_profiles(server):
         assert (explanation["profile"], explanation["strategy"]) == (profile, strategy)
         assert server.metric("profile_memory_peak_requested_bytes", profile=profile) > 0
         held[profile] = server.metric("model_memory_committed_bytes", model=MODEL)
-    assert held["paragraph"] > held["sentence"] == held["document"]
+    assert held["query"] < held["paragraph"] == held["sentence"] == held["document"]
+    assert (
+        server.metric("profile_switches_total", model=MODEL) == 1
+    )  # the other stayed where it was
     assert server.metric("device_memory_pool_bytes") > 0
 
 
@@ -100,10 +105,19 @@ def test_texts_get_the_normalised_mean_of_their_tokens_vectors(server):
 
 
 def test_the_readme_curl_line(server):
-    command = re.search(r"^curl .*?infer.*?\}'$", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+    command = re.search(
+        r"^curl .*?embeddings.*?\}'$", (ROOT / "README.md").read_text(), re.M | re.S
+    )[0]
     command = command.replace("127.0.0.1:8000", server.url.removeprefix("http://"))
-    (output,) = json.loads(subprocess.check_output(command, shell=True))["outputs"]
-    assert output["shape"] == [1, 4, 384]
+    (item,) = json.loads(subprocess.check_output(command, shell=True))["data"]
+    assert len(item["embedding"]) == 384
+
+
+def test_a_request_with_tensors_gets_only_the_models_own_output(server):
+    outputs, _ = server.infer(MODEL, tokens(4))
+    assert {name: each.shape for name, each in outputs.items()} == {
+        "last_hidden_state": (1, 4, 384)
+    }
 
 
 def test_the_example_finds_the_sentences_that_are_alike(server):

@@ -10,14 +10,6 @@ outputs: {last_hidden_state: {}}
 # Real requests, for the warm-up, the batching check and any lower precision: try `precision: fp16`.
 samples: samples.jsonl
 
-# One context in each group, so that traffic moving between `sentence` and `paragraph` makes it
-# switch, which shows in /metrics. For throughput, leave this out: the default is one a lane.
-contexts: 1
-
-# Sentences of similar lengths share a run. The mask is filled with 0, so the model ignores the rest.
-batching:
-  pad: {axis: sequence_length}
-
 # Ranges are [min, opt, max].
 profiles:
   - name: query
