@@ -2,8 +2,15 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxruntime/block_allocator.c
+TORCH_VENV := .venv-torch
+TORCH_PYTHON := $(TORCH_VENV)/bin/python
+EXPORTS := exports
+# What runs the server beside PyTorch. Nothing is installed into one that you name.
+SERVER_PYTHON := $(BIN)/python
+SERVER_READY := $(if $(filter $(BIN)/python,$(SERVER_PYTHON)),$(VENV)/.dev)
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
+.PHONY: test-reference bench-embeddings
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -21,6 +28,10 @@ test: $(VENV)/.dev
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# Against sentence-transformers and timm. Its first run installs PyTorch, which is several GB.
+test-reference: $(SERVER_READY) $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18)
+	$(TORCH_PYTHON) -m pytest tests_reference --server-python=$(SERVER_PYTHON) --exports=$(EXPORTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -40,6 +51,10 @@ bench: $(VENV)/.bench
 bench-peers: $(VENV)/.bench
 	$(BIN)/python benchmarks/against_peers.py $(ARGS)
 
+# Quickly: make bench-embeddings ARGS="--sentences 64 --rounds 1"
+bench-embeddings: $(SERVER_READY) $(TORCH_VENV)/.installed
+	$(SERVER_PYTHON) benchmarks/embeddings.py --torch-python $(TORCH_PYTHON) $(ARGS)
+
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)
 
@@ -48,7 +63,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) .peers dist
+	rm -rf $(VENV) $(TORCH_VENV) .peers dist
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "trtserve needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
@@ -58,3 +73,14 @@ $(BIN)/pip:
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
+
+$(TORCH_VENV)/.installed: tests_reference/requirements.txt examples/export-requirements.txt
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_PYTHON) -m pip install --quiet --requirement $<
+	@touch $@
+
+$(EXPORTS)/embedder/config.yaml: MODEL := embed sentence-transformers/all-MiniLM-L6-v2
+$(EXPORTS)/reranker/config.yaml: MODEL := rerank cross-encoder/ms-marco-MiniLM-L6-v2
+$(EXPORTS)/resnet18/config.yaml: MODEL := classify timm/resnet18.a1_in1k
+$(EXPORTS)/%/config.yaml: examples/export_model.py $(TORCH_VENV)/.installed
+	$(TORCH_PYTHON) $< $(MODEL) $(@D)

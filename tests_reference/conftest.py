@@ -1,0 +1,54 @@
+"""One real server, on the exports that `make test-reference` makes, and the worst figures seen.
+
+The tests run under the Python that has PyTorch, and the server under the project's own.
+"""
+
+from pathlib import Path
+
+import pytest
+
+import harness
+
+ROOT = Path(__file__).parents[1]
+FIGURES = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server-python", default=ROOT / ".venv/bin/python")
+    parser.addoption("--exports", default=ROOT / "exports")
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig, tmp_path_factory):
+    exports = Path(pytestconfig.getoption("--exports"))
+    sources = [ROOT / "engines", *(exports / name for name in ("embedder", "reranker", "resnet18"))]
+    settings = [
+        "--device",
+        "cpu",
+        "--grpc-port",
+        0,
+        "--cache-dir",
+        tmp_path_factory.mktemp("cache"),
+    ]
+    command = [str(pytestconfig.getoption("--server-python")), "-m", "trtserve"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(harness, "TRTSERVE", command)
+        with harness.serving(*sources, *settings) as server:
+            yield server
+
+
+@pytest.fixture
+def note_worst(pytestconfig):
+    """Keeps the largest value under each name, for the summary."""
+    figures = pytestconfig.stash.setdefault(FIGURES, {})
+
+    def note(name, value):
+        figures[name] = max(value, figures.get(name, value))
+
+    return note
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.section("worst figures")
+    for name, value in sorted(config.stash.get(FIGURES, {}).items()):
+        terminalreporter.write_line(f"{value:9.2e}  {name}")
