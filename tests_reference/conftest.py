@@ -6,11 +6,15 @@ The tests run under the Python that has PyTorch, and the server under the projec
 from pathlib import Path
 
 import pytest
+import torch
 
 import harness
 
 ROOT = Path(__file__).parents[1]
 FIGURES = pytest.StashKey[dict]()
+
+# Its other threads would spin on the cores that the server needs.
+torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
