@@ -85,8 +85,10 @@ def top_five(logits):
 def test_a_jpeg_gets_timms_top_five(server, timm_logits, note_worst, name, form, send):
     jpeg = make_jpeg(name, form)
     (got,), expected = send(server, jpeg), timm_logits(jpeg)
-    note_worst(f"resnet18: difference in a logit, {form}", np.abs(got - expected).max())
+    error = np.abs(got - expected).max()
+    note_worst("resnet18: difference in a logit", error)
     assert top_five(got) == top_five(expected)
+    assert error < 1e-3  # the top five often outlast a wrong filter, or a crop that is a pixel out
 
 
 def test_so_does_each_of_several_sizes_in_one_request(server, timm_logits):
