@@ -25,7 +25,7 @@ MODEL = "all-MiniLM-L6-v2"
 EXAMPLE = Path(__file__).parents[1] / "engines" / MODEL
 CORES = len(os.sched_getaffinity(0))
 LEAST_COSINE = 0.9999
-BATCH_SIZES = (8, 16, 32, 64)
+BATCH_SIZES = (4, 8, 16, 32, 64)
 SUBJECTS = ("the ferry", "our neighbour", "a retired surveyor", "the night shift", "nobody", "she")
 VERBS = ("repainted", "forgot about", "paid for", "photographed", "argued over", "misplaced")
 OBJECTS = ("the lighthouse", "two crates of quinces", "an overdue invoice", "it", "the timetable")
@@ -95,13 +95,15 @@ def baseline(python):
 
 def fastest_settings(encode, sentences, list_size):
     """The best batch size on all cores, and then whether half as many threads beat that."""
-    sizes = [size for size in BATCH_SIZES if size <= list_size] or [list_size]
+    sizes = [size for size in BATCH_SIZES if size <= list_size][-4:] or [list_size]
+    sentences = sentences[: 8 * list_size]  # whole lists, since their size decides the padding
+    print(f"  choosing sentence-transformers' settings on {len(sentences)} sentences")
     seconds = {(size, CORES): encode(sentences, list_size, size, CORES)[0] for size in sizes}
     if CORES > 1:
         fewer = min(seconds, key=seconds.get)[0], CORES // 2
         seconds[fewer] = encode(sentences, list_size, *fewer)[0]
     for (size, threads), each in seconds.items():
-        print(f"  sentence-transformers, batch size {size}, {threads} thread(s): {each:.2f} s")
+        print(f"    batch size {size}, {threads} thread(s): {each:.2f} s")
     return min(seconds, key=seconds.get)
 
 
@@ -144,7 +146,7 @@ def main():
     parser.add_argument("--torch-python", default=".venv-torch/bin/python")
     parser.add_argument("--source", default=EXAMPLE, help=f"a folder that serves {MODEL}")
     parser.add_argument("--sentences", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:

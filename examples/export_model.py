@@ -131,7 +131,7 @@ def main():
     arguments.folder.mkdir(parents=True, exist_ok=True)
     try:
         config = EXPORTERS[arguments.task](arguments.model, arguments.folder)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"can't export {arguments.model}: {error}")
     text = yaml.safe_dump(config, default_flow_style=None, sort_keys=False, width=100)
     (arguments.folder / "config.yaml").write_text(text)
