@@ -11,6 +11,7 @@ import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ from trtserve.tasks import image_decoding, images
 from trtserve.tensors import DTYPES, Axis, TensorSpec
 from trtserve.views import TensorView, View
 
-pytestmark = pytest.mark.filterwarnings("ignore:Corrupt EXIF", "ignore:Invalid APNG")
+pytestmark = pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 
 RED, WHITE = (200, 40, 10), (255, 255, 255)
 NORMALISED = {"scale": "1/255", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -65,6 +66,28 @@ def png_header(width, height):
     """With no pixels, so only a refusal from the header can name its size."""
     header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
     return plain()[:8] + header + png_chunk(b"IDAT", b"")
+
+
+def png_of(depth, colour_type, line, *chunks):
+    """8 x 8, in forms that Pillow doesn't write. Each chunk is a name and its data."""
+    header = b"IHDR", struct.pack(">IIBBBBB", 8, 8, depth, colour_type, 0, 0, 0)
+    pixels = b"IDAT", zlib.compress((b"\0" + line) * 8)
+    return plain()[:8] + b"".join(png_chunk(*x) for x in (header, *chunks, pixels, (b"IEND", b"")))
+
+
+def grey_png(*chunks):
+    return png_of(8, 0, bytes([90] * 8), *chunks)
+
+
+def jpeg_with(segments):
+    content = plain(kind="JPEG")
+    return content[:2] + segments + content[2:]
+
+
+def jpeg_of_scans(count):
+    content = encoded(Image.new("L", (8, 8), 90), "JPEG", progressive=True)
+    last = content[content.rindex(b"\xff\xda") : -2]
+    return content[:-2] + last * (count - content.count(b"\xff\xda")) + content[-2:]
 
 
 def settled(shape, datatype="UINT8", **image):
@@ -145,7 +168,8 @@ def server(tmp_path_factory):
 
 @pytest.mark.parametrize("resize", ["stretch", "centre-crop", "letterbox"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_drawn_box_is_found_again(resize, orientation):
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_a_drawn_box_is_found_again(resize, orientation, kind):
     upright, box = Image.new("RGB", (300, 200)), (110, 70, 150, 120)
     ImageDraw.Draw(upright).rectangle((*box[:2], box[2] - 1, box[3] - 1), WHITE)
     pixels = np.asarray(upright)
@@ -153,7 +177,7 @@ def test_a_drawn_box_is_found_again(resize, orientation):
         pixels = pixels.swapaxes(0, 1)
     flips = {2: 1, 3: (0, 1), 4: 0, 6: 0, 7: (0, 1), 8: 1}.get(orientation, ())
     (exif := Image.Exif())[0x0112] = orientation
-    content = encoded(Image.fromarray(np.flip(pixels, flips)), "JPEG", exif=exif, quality=95)
+    content = encoded(Image.fromarray(np.flip(pixels, flips)), kind, exif=exif, quality=95)
 
     row, placed = decoded(content, (-1, 3, 320, 256), resize=resize)
     found = placed.parameters("x")
@@ -212,7 +236,18 @@ def kinds_of_file():
     # Marked as YCCK, these levels are a luma with neutral chroma, and no black.
     ycck = bytearray(encoded(new("CMYK", (100, 127, 127, 0)), "JPEG"))
     ycck[ycck.index(b"Adobe") + 11] = 2
+    deep_clear = b"tRNS", b"\x10\x20" * 3
     return {
+        "2 bits, clear": (png_of(2, 0, b"\x55" * 2, (b"tRNS", b"\0\1")), WHITE),
+        "4 bits, clear": (png_of(4, 0, b"\x55" * 4, (b"tRNS", b"\0\5")), WHITE),
+        "48 bits, clear": (png_of(16, 2, b"\x10\x20" * 24, deep_clear), WHITE),
+        "48 bits, not clear": (png_of(16, 2, b"\x20" * 48, deep_clear), (32,) * 3),
+        "text": (grey_png((b"tEXt", b"transparency\0no"), (b"tEXt", b"bbox\0a")), (90,) * 3),
+        "large profile": (grey_png((b"iCCP", b"a\0\0" + zlib.compress(bytes(2 << 20)))), (90,) * 3),
+        "100 scans": (jpeg_of_scans(100), (90,) * 3),
+        "scans in a comment": (jpeg_with(b"\xff\xfe\4\2" + b"\xff\xda\0\2" * 256), RED),
+        "scans after the end": (plain(kind="JPEG") + b"\xff\xda\0\2" * 256, RED),
+        "broken profile": (jpeg_with(b"\xff\xe2\0\x0eICC_PROFILE\0"), RED),
         "grey": (encoded(new("L", 90), "JPEG"), (90,) * 3),
         "one bit": (encoded(new("1", 1)), WHITE),
         "16 bits": (encoded(deep), (100,) * 3),
@@ -236,6 +271,13 @@ def kinds_of_file():
 def test_each_kind_of_file_gives_its_colour(kind):
     content, colour = kinds_of_file()[kind]
     assert np.abs(decoded(content)[0] - np.array(colour)).max() <= 2
+
+
+@pytest.mark.parametrize(("padding_bytes", "width"), [(60_000, 4), (70_000, 8)])
+def test_a_pngs_exif_is_read_only_up_to_a_jpegs_size(padding_bytes, width):
+    (exif := Image.Exif())[0x0112] = 6
+    content = encoded(noise(8, 4), exif=exif.tobytes() + bytes(padding_bytes))
+    assert decoded(content)[1].width == width
 
 
 def test_the_background_shows_through():
@@ -263,6 +305,34 @@ def test_a_damaged_file_is_decoded_or_refused():
             except InvalidRequestError:
                 refused += 1
     assert refused > 100
+
+
+def test_no_flipped_bit_changes_a_png_unnoticed():
+    content = encoded(picture := noise(8, 8))
+    for index in range(len(content)):
+        flipped = content[:index] + bytes([content[index] ^ 1]) + content[index + 1 :]
+        with suppress(InvalidRequestError):
+            assert np.array_equal(decoded(flipped)[0], picture)
+    with pytest.raises(InvalidRequestError, match="the checksum of IDAT is wrong"):
+        decoded(content[:-16] + bytes(4) + content[-12:])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (png_of(8, 3, bytes(8)), "it has no palette"),
+        (png_of(8, 3, bytes(8), (b"PLTE", bytes(3)), (b"tRNS", b"\x80" * 300)), "tRNS is too long"),
+        (grey_png(*[(b"tEXt", b"")] * 100_000), "has too many chunks"),
+        (jpeg_with(b"\xff\xc8\0\x0b\xff\xc0\0\7\x08\xff\xff\xff\xff"), "65535 x 65535 pixels"),
+        (jpeg_of_scans(101), "has 101 scans, and a JPEG may have 100"),
+        (jpeg_with(b"\xff\xfe\0\2" * 100_000), "has too many segments"),
+        (jpeg_with((b"\xff\xdb\xfd\xea" + bytes(65_000)) * 9), "its tables are too long"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_is_costly_or_incomplete_is_refused(content, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        decoded(content)
 
 
 @pytest.mark.parametrize(
@@ -480,8 +550,10 @@ def decoder(server, monkeypatch):
         ("one", as_text(plain(), plain()), 400, "takes exactly 1 image at once, and got 2"),
         ("triton", as_text(*[plain()] * 3), 400, "batch-size must be <= 2"),
         ("beside", as_text(plain()), 400, "input 'k' is missing"),
+        ("m", as_text(plain(), png_header(9000, 9000)), 400, "image 1 has 9000 x 9000 pixels"),
+        ("m", as_text(plain(), plain(kind="GIF")), 400, "image 1 is not a JPEG or PNG"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_what_cannot_run_is_not_decoded(server, decoder, model, files, status, cause):
     decoder.gate.set()

@@ -8,16 +8,14 @@ from contextlib import suppress
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
-from trtserve.errors import InvalidRequestError
-from trtserve.protocol.image_files import media_type, unwrapped
 from trtserve.tasks.image_placement import Placement, place
+from trtserve.tasks.image_structure import Essentials, damaged, essentials
 from trtserve.tensors import Array
 from trtserve.views import ImageInput
 
 # Of a caller's broken metadata. Python would print and remember each new text.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
-_MAX_SIDE = 1_000_000  # libpng's. Each line costs memory, however short it is.
 # A side that shrinks over twice this much is first averaged in blocks, which bounds the filter's
 # tables and the picture between its two passes.
 _REDUCING_GAP = 16
@@ -36,7 +34,7 @@ _BANDS = {"rgb": "RGB", "bgr": "BGR", "grey": "L"}
 
 def decode_into(row: Array, element: bytes, target: ImageInput) -> Placement:
     """On any thread. `row` is contiguous, and has the target's `row_shape`."""
-    picture = _read(unwrapped(element), target.max_pixels)
+    picture = _read(essentials(element, target.max_pixels))
     turn = _turn(picture)
     # Each step replaces the last, so that a large picture's copies don't pile up.
     picture = _opaque(picture, target.background)
@@ -49,42 +47,20 @@ def decode_into(row: Array, element: bytes, target: ImageInput) -> Placement:
     return placement
 
 
-def _read(content: bytes, max_pixels: int) -> Image.Image:
+def _read(file: Essentials) -> Image.Image:
     """Not by `Image.open`, which has a limit of its own. An MPO file begins with a whole JPEG."""
-    is_png = media_type(content) == "image/png"
+    reader = PngImagePlugin.PngImageFile if file.kind == "PNG" else JpegImagePlugin.JpegImageFile
+    content = b"".join(file.parts)
     try:
-        if is_png:
-            _check_png_size(content, max_pixels)
-        reader = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
         picture = reader(io.BytesIO(content))
-        _check_size(*picture.size, max_pixels)
+        # Fed in pieces, libjpeg goes over a run of padding again for each one.
+        picture.decodermaxblock = len(content)
         picture.load()
     except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
-        kind = "PNG" if is_png else "JPEG"
-        raise InvalidRequestError(f"is a truncated or damaged {kind} file: {error}") from None
+        raise damaged(file.kind, error) from None
+    if file.clear is not None:
+        picture.info["transparency"] = file.clear
     return picture
-
-
-def _check_png_size(content: bytes, max_pixels: int) -> None:
-    """Before Pillow sees it: for an animated one, opening is enough to allocate a frame."""
-    offset = 8
-    while True:
-        length, kind = struct.unpack_from(">I4s", content, offset)
-        if kind == b"IHDR":
-            width, height = struct.unpack_from(">II", content, offset + 8)
-            _check_size(width, height, max_pixels)
-        elif kind in (b"IDAT", b"fdAT"):
-            return
-        offset += length + 12
-
-
-def _check_size(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise InvalidRequestError(
-            f"has {width} x {height} pixels, which is over max_pixels, {max_pixels}"
-        )
-    if max(width, height) > _MAX_SIDE:
-        raise InvalidRequestError(f"has {width} x {height} pixels, and a side may have {_MAX_SIDE}")
 
 
 def _turn(picture: Image.Image) -> Image.Transpose | None:

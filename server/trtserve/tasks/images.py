@@ -12,6 +12,7 @@ import numpy as np
 from trtserve.backends.onnxruntime.host import HostLimits
 from trtserve.errors import InvalidRequestError, TooLargeError
 from trtserve.protocol.request import InferRequest
+from trtserve.tasks.image_structure import essentials
 from trtserve.tensors import DTYPES, Array
 from trtserve.views import ImageInput, View
 
@@ -19,6 +20,8 @@ MAX_IMAGES = 4096  # in a request. Each adds six parameters to the response.
 _MAX_THREADS = 4
 
 Parameters = dict[str, int | float]
+# A refusal is returned: the first in order is reported, and no traceback keeps pixels.
+_Job = Callable[[], Parameters | InvalidRequestError]
 
 
 def has_files(request: InferRequest, image_inputs: Collection[str]) -> bool:
@@ -54,7 +57,7 @@ class Files:
             name: _outline(len(files), view.images[name]) for name, files in self._files.items()
         }
         self.tensor_bytes = sum(each.nbytes for each in self.outlines.values())
-        count = sum(map(len, self._files.values()))
+        self._count = count = sum(map(len, self._files.values()))
         if self.tensor_bytes > max_bytes:
             raise TooLargeError(
                 f"its {count} image{'s' * (count > 1)} would make {self.tensor_bytes} bytes of "
@@ -71,31 +74,49 @@ class Files:
 
         `watch` gets each future that is awaited. A thread calls `require_room` before each file.
         """
-        loop, (threads, thread_count) = asyncio.get_running_loop(), _threads()
+        if self._count > 1:  # a lone file is checked as it is decoded
+            await _run([self._check], watch)
         tensors = {name: np.empty(x.shape, x.dtype) for name, x in self.outlines.items()}
         jobs, parameters = self._jobs(tensors, require_room), {}
-        while turn := [loop.run_in_executor(threads, job) for job in islice(jobs, thread_count)]:
-            watch(results := asyncio.gather(*turn))
-            try:
-                found = await results
-            finally:
-                for each in turn:
-                    each.cancel()
-            for result in found:
-                if isinstance(result, InvalidRequestError):
-                    raise result.again()
-                parameters.update(result)
+        while turn := list(islice(jobs, _threads()[1])):
+            parameters.update(await _run(turn, watch))
         return tensors, parameters
+
+    def _check(self) -> Parameters | InvalidRequestError:
+        """On a thread. What a file's structure shows is known before any is decoded."""
+        for name, files in self._files.items():
+            for index, element in enumerate(files):
+                try:
+                    essentials(element, self._targets[name].max_pixels)
+                except InvalidRequestError as error:
+                    return _refusal(name, index, error)
+        return {}
 
     def _jobs(
         self, tensors: Mapping[str, Array], require_room: Callable[[], None]
-    ) -> Iterator[Callable[[], Parameters | InvalidRequestError]]:
+    ) -> Iterator[_Job]:
         for name, files in self._files.items():
             target = self._targets[name]
             for index, row in enumerate(tensors[name].reshape(-1, *target.row_shape)):
                 yield functools.partial(
                     _decode, name, index, files[index], row, target, require_room
                 )
+
+
+async def _run(jobs: list[_Job], watch: Callable[[asyncio.Future[Any]], None]) -> Parameters:
+    loop, parameters = asyncio.get_running_loop(), {}
+    turn = [loop.run_in_executor(_threads()[0], job) for job in jobs]
+    watch(results := asyncio.gather(*turn))
+    try:
+        found = await results
+    finally:
+        for each in turn:
+            each.cancel()
+    for result in found:
+        if isinstance(result, InvalidRequestError):
+            raise result.again()
+        parameters.update(result)
+    return parameters
 
 
 def _checked(name: str, files: Array, target: ImageInput) -> Array:
@@ -125,14 +146,17 @@ def _decode(
     target: ImageInput,
     require_room: Callable[[], None],
 ) -> Parameters | InvalidRequestError:
-    """A refusal is returned: the first in order is reported, and no traceback keeps pixels."""
     from trtserve.tasks.image_decoding import decode_into
 
     require_room()
     try:
         return decode_into(row, element, target).parameters(f"{name}.{index}")
     except InvalidRequestError as error:
-        return InvalidRequestError(f"input '{name}': image {index} {error}")
+        return _refusal(name, index, error)
+
+
+def _refusal(name: str, index: int, error: InvalidRequestError) -> InvalidRequestError:
+    return InvalidRequestError(f"input '{name}': image {index} {error}")
 
 
 @functools.cache
