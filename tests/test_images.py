@@ -510,6 +510,14 @@ def test_an_unexpected_image_gets_the_remedy(server, model, kind, side):
     assert "under `images`, and the request has the header Content-Type: image/png" in error
 
 
+def test_a_form_and_bytes_for_a_plain_input_get_the_remedy(server):
+    status, error = refusal(send_file(server, "m", b"--x\r\n" + plain(), "multipart/form-data"))
+    assert (status, "is a form" in error, "--data-binary" in error) == (400, True, True)
+    body = json.dumps({"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1], "data": ["a"]}]})
+    status, error = refusal(send_file(server, "tensors", body.encode(), "application/json"))
+    assert (status, "list it under `images`" in error) == (400, True)
+
+
 class Decoder:
     """One thread, which a test can hold. It counts the files that it starts."""
 

@@ -14,6 +14,7 @@ import pytest
 from devices import ON_ALL, Host
 from harness import parse_model, write_model
 from test_build import RTX, build, cache, real_rtx  # noqa: F401
+from text_models import write_tokenizer
 from trtserve.backends.description import Description
 from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.config.model import ModelConfig
@@ -41,6 +42,13 @@ X = np.arange(-64, 64, dtype="f").reshape(2, 64)
 @pytest.fixture
 def device():
     return "cpu"
+
+
+@pytest.fixture
+def host(host):
+    (host.folder / "m").mkdir()
+    write_tokenizer(host.folder / "m" / "tokenizer.json")
+    return host
 
 
 def encoder(table=TABLE, opset=21, *, has_mask=True):
@@ -234,8 +242,8 @@ def test_in_int8(host):
 
 
 def test_default_padding_that_changes_answers_is_no_fault(host, caplog):
-    graph = """g (float[N, L] input_ids) => (float[N, 1] y) {
-        axes = Constant<value_ints = [1]>() y = ReduceMean(input_ids, axes)}"""
+    graph = """g (int64[N, L] input_ids) => (float[N, 1] y) {x = Cast<to = 1>(input_ids)
+        axes = Constant<value_ints = [1]>() y = ReduceMean(x, axes)}"""
     host.add("m", graph)
     host.start()  # what this load measures says nothing of padding
     host.add("m", graph, text={"task": "rerank"})

@@ -176,13 +176,13 @@ class _Exchange:
             heads.remember(body, header_length, request)
             return request
 
-    async def read_image(self, entry: Entry, version: str | None) -> bytes | None:
+    async def read_image(self, entry: Entry, version: str | None) -> bytearray | None:
         is_declared = self._headers.get(b"content-type", b"").lower().startswith(b"image/")
         if not is_declared or self._headers.get(_HEADER_LENGTH, b"0") != b"0":
             return None
         entry.require_room(version)
         with Body(self._intake, self._repository.config.max_request_bytes) as reader:
-            return bytes(await reader.read(self._headers, self._receive))
+            return await reader.read(self._headers, self._receive)
 
     def _decode(self, body: bytearray, header_length: bytes | None) -> InferRequest:
         request = decode_request(body, header_length)

@@ -43,7 +43,7 @@ class Exchange(Protocol[T_co]):
 
     async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
 
-    async def read_image(self, entry: Entry, version: str | None) -> bytes | None:
+    async def read_image(self, entry: Entry, version: str | None) -> bytearray | None:
         """The body, if it is declared to be an image. Otherwise nothing is read."""
 
     def watch(self, reply: asyncio.Future[Any]) -> None:

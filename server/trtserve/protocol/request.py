@@ -142,6 +142,11 @@ def _refuse_image(body: Text) -> None:
             "the body is an image, expected JSON. A model takes one if its config lists the input "
             f"under `images`, and the request has the header Content-Type: {kind}"
         )
+    if body.startswith(b"--"):
+        raise InvalidRequestError(
+            "the body is a form, expected JSON. Send an image as the whole body, as with "
+            "`curl --data-binary @FILE -H 'Content-Type: image/jpeg'`"
+        )
 
 
 def _framing_hint(text: Text, json_bytes: int) -> str:

@@ -207,8 +207,10 @@ def length_range(padding: Padding, profile: Profile) -> tuple[int, int | None]:
 
 def _check_tensor(spec: TensorSpec, datatype: str, shape: Shape) -> None:
     if datatype != spec.datatype:
+        may_be_image = datatype == "BYTES" and len(spec.wire_shape) >= 3
         raise InvalidRequestError(
             f"unexpected datatype for input '{spec.name}': got {datatype}, expected {spec.datatype}"
+            + ". To send it image files, list it under `images` in the config" * may_be_image
         )
     if not spec.admits(shape):
         raise InvalidRequestError(

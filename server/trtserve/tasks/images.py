@@ -29,7 +29,7 @@ def has_files(request: InferRequest, image_inputs: Collection[str]) -> bool:
     return any(name in inputs and inputs[name].dtype.hasobject for name in image_inputs)
 
 
-def request_of_file(content: bytes, view: View) -> InferRequest:
+def request_of_file(content: bytearray, view: View) -> InferRequest:
     """For a body that is one image."""
     required = [name for name, each in view.inputs.items() if not each.spec.optional]
     names = list(dict.fromkeys([*view.images, *required]))
@@ -38,7 +38,9 @@ def request_of_file(content: bytes, view: View) -> InferRequest:
             "an image can be the whole body only where it is the one input, and the model takes "
             f"{', '.join(map(repr, names))}. Send it as BYTES, beside the others"
         )
-    return InferRequest({names[0]: np.array([content], object)}, {}, size_bytes=len(content))
+    files = np.empty(1, object)
+    files[0] = content  # uncopied
+    return InferRequest({names[0]: files}, {}, size_bytes=len(content))
 
 
 class Files:
