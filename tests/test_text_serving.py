@@ -9,14 +9,17 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from callers import listening
 from devices import Host
-from harness import parse_model
+from harness import parse_model, write_model
 from text_models import (
+    TABLE,
     WORDS,
     embedding,
     sentences,
@@ -27,7 +30,11 @@ from text_models import (
 from triton_tools import until
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.cli.check import check
-from trtserve.errors import InvalidRequestError
+from trtserve.errors import ConfigError, InvalidRequestError, OutOfMemoryError
+from trtserve.repository.hub import HubFile
+from trtserve.repository.placer import Placer
+from trtserve.repository.room import retire
+from trtserve.tasks import text_tokens
 
 SWAPPED = [*WORDS[:4], *reversed(WORDS[4:])]  # "l" gets the id of "a"
 ALONE = {"batching": {"enabled": False}}
@@ -184,6 +191,107 @@ def test_the_tokenizer_comes_on_demand_and_goes_with_its_model(host):
         until(lambda: text() is None)
         assert post(server, "a").json()["error"]["code"] == "model_not_found"
         assert server.http.get("/v1/models").json()["data"] == []
+
+
+def write_swapped(folder):
+    """A new model and a new tokenizer, which only together give the old answers."""
+    model = text_model()
+    table = TABLE[[WORDS.index(word) for word in SWAPPED]]
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(table, "table"))
+    write_model(folder, "m", model)
+    write_tokenizer(folder / "m/tokenizer.json", SWAPPED)
+
+
+def test_an_evicted_model_does_not_come_back_with_its_successors_tokenizer(host):
+    write_text_model(host.folder, "m")
+    with listening(host, load="on-demand", idle_timeout="50ms") as server:
+        entry = host.repository.entries["m"]
+        assert_embeds(post(server, "a b"), ["a b"])
+        until(lambda: not entry.copies and not any(x.text() for x in entry.prepared.values()))
+        write_swapped(host.folder)
+        assert_embeds(post(server, "a b"), ["a b"])
+
+
+def test_a_swap_that_fails_brings_back_the_old_tokenizer_too(host, monkeypatch):
+    def fail_once_the_old_has_gone(*_, **__):
+        monkeypatch.undo()
+        retire(host.repository.entries["m"], "swapped")
+        raise OutOfMemoryError("it doesn't fit")
+
+    write_text_model(host.folder, "m")
+    with listening(host) as server:
+        write_tokenizer(host.folder / "m/tokenizer.json", SWAPPED)
+        monkeypatch.setattr(Placer, "load", fail_once_the_old_has_gone)
+        with pytest.raises(OutOfMemoryError):
+            host.repository.load("m").result()
+        assert_embeds(post(server, "a b"), ["a b"])
+
+
+def test_what_a_call_makes_counts_against_the_allowance(host, monkeypatch, threads):
+    write_text_model(host.folder, "m", text_model(1), task="rerank")
+    small = {"query": "a", "documents": ["b"]}
+    swelling = {"query": "a " * 200, "documents": ["b"] * 200}  # 1 kB gives 200 kB of tokens
+    with listening(host, lanes=1, max_pending_size="64KiB") as server:
+        runs = HeldRuns(monkeypatch)
+        first = threads.submit(server.http.post, "/v1/rerank", json=small)
+        until(lambda: runs.seen)
+        try:
+            refused = server.http.post("/v1/rerank", json=swelling, timeout=10)
+        finally:
+            runs.released.set()
+        assert (first.result().status_code, refused.status_code) == (200, 503)
+        assert "the server is full" in refused.text
+        assert server.http.post("/v1/rerank", json=swelling).status_code == 200  # alone
+
+
+def test_long_texts_leave_threads_for_short_ones(host, monkeypatch):
+    def encode(encoder, items, first):
+        assert items == ["b"] or released.wait(60)
+        return real_encode(encoder, items, first)
+
+    def chunks(items, query_size):
+        begun.append(items)
+        return real_chunks(items, query_size)
+
+    real_encode, real_chunks = text_tokens._Encoder.encode, text_tokens._chunks
+    released, begun, count = threading.Event(), [], 32  # the most threads that asyncio has
+    monkeypatch.setattr(text_tokens._Encoder, "encode", encode)
+    monkeypatch.setattr(text_tokens, "_chunks", chunks)
+    write_text_model(host.folder, "m")
+    with listening(host) as server, ThreadPoolExecutor(count) as threads:
+        calls = [threads.submit(post, server, "a" + " " * 10_000) for _ in range(count)]
+        try:
+            until(lambda: len(begun) == count)
+            assert_embeds(post(server, "b"), ["b"])
+        finally:
+            released.set()
+        for call in calls:
+            assert_embeds(call.result(), ["a"])
+
+
+def test_what_the_hub_lacks_is_known_without_a_network(tmp_path, monkeypatch):
+    class EmptyHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(404)
+            self.send_header("x-repo-commit", "0" * 40)
+            self.send_header("x-error-code", "EntryNotFound")
+            self.end_headers()
+
+    file = HubFile.parse("hf://owner/name/sentence_bert_config.json")
+    for name in [each for each in os.environ if each.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_port}"
+        for name, value in {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "no_proxy": "*"}.items():
+            monkeypatch.setenv(name, str(value))
+        try:
+            for is_offline in "01":
+                monkeypatch.setenv("HF_HUB_OFFLINE", is_offline)
+                with pytest.raises(ConfigError, match="the hub has no such file"):
+                    file.fetch(is_optional=True)
+        finally:
+            hub.shutdown()
 
 
 def test_a_load_on_demand_that_fails_shows_no_path(host):

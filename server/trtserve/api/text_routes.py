@@ -151,9 +151,13 @@ class TextCall:
 
     async def _run(self, entry: Entry, whole: Request) -> None:
         def hold(size_bytes: int) -> None:
-            if not whole.reply.done():  # or no one is left to give them back
-                self._held_bytes += size_bytes
-                self._intake.pending.held_bytes += size_bytes
+            if whole.reply.done():  # no one is left to give them back
+                return
+            pending = self._intake.pending
+            if pending.held_bytes > self._body_bytes + self._held_bytes:  # alone, any size will do
+                pending.require(size_bytes)
+            self._held_bytes += size_bytes
+            pending.held_bytes += size_bytes
 
         try:
             self._finished = await run(self._repository, entry, self._call, hold)

@@ -5,9 +5,12 @@ from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from trtserve.errors import ConfigError, TrtserveError
 
 
-def download(repo_id: str, path: str, revision: str | None) -> str:
+def download(repo_id: str, path: str, revision: str | None, is_optional: bool) -> str:
+    """The cache also notes what the hub lacks. Only for an optional file is that believed."""
     try:
         cached = try_to_load_from_cache(repo_id, path, revision=revision)
+        if is_optional and cached is not None and not isinstance(cached, str):
+            raise ConfigError("the hub has no such file")
         return (
             cached if isinstance(cached, str) else hf_hub_download(repo_id, path, revision=revision)
         )
@@ -21,6 +24,8 @@ def download(repo_id: str, path: str, revision: str | None) -> str:
             "the hub has no such file. Check its spelling, and for a private or gated model run "
             f"`hf auth login`. The hub says: {_first_line(error)}"
         ) from None
+    except ConfigError:
+        raise
     except Exception as error:  # its HTTP library's errors come through unwrapped
         raise TrtserveError(f"can't be downloaded: {_first_line(error)}") from None
 

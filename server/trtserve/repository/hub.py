@@ -36,7 +36,7 @@ class HubFile:
     def beside(self, name: str) -> Self:
         return replace(self, path=posixpath.join(posixpath.dirname(self.path), name))
 
-    def fetch(self) -> Path:
+    def fetch(self, *, is_optional: bool = False) -> Path:
         """Downloads it once, with a progress bar on a terminal. The hub is not asked again.
 
         In a child process, or the hub's client would stay in the server's memory for good.
@@ -50,6 +50,7 @@ class HubFile:
                 f"{self.owner}/{self.repo}",
                 self.path,
                 revision,
+                is_optional,
                 activity="the download",
             )
         except TrtserveError as error:

@@ -48,6 +48,7 @@ class Lifecycle:
         if not entry.sources:
             entry.set_sources(sources)
         entry.is_swapping = bool(old_devices)
+        _old_text = entry.text  # kept alive, in case the old copy has to come back
         try:
             self._load(entry, sources, is_demanded=False)
         except TrtserveError:

@@ -110,7 +110,7 @@ class Placer:
     def _prepared(self, source: ModelSource, loader: Loader, *, is_demanded: bool) -> Prepared:
         """An evicted model comes back as it was: only a load call looks for changes."""
         known = self._entry.prepared.get((loader.device.info.name, source.version))
-        is_usable = Prepared.is_loadable if is_demanded else Prepared.is_current
+        is_usable = Prepared.can_come_back if is_demanded else Prepared.is_current
         if known and known.source == source and is_usable(known):
             return known
         return loader.prepare(source)

@@ -8,6 +8,7 @@ from weakref import ref
 
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_model import TextModel
+from trtserve.repository.tokenizer_files import tokenizer_paths
 from trtserve.runtime.accuracy import Check
 from trtserve.runtime.compile import CompiledModel
 from trtserve.runtime.first_run import FirstRunCheck
@@ -38,6 +39,13 @@ class Prepared:
 
     def is_loadable(self) -> bool:
         return stamps(self.compiled_stamps) == self.compiled_stamps
+
+    def can_come_back(self) -> bool:
+        """As it was. Its tokenizer may have to be read again, and a new one wouldn't suit it."""
+        return self.is_loadable() and (
+            bool(self.text and self.text())
+            or stamps(tokenizer_paths(self.source)).items() <= self.source_stamps.items()
+        )
 
     def is_current(self) -> bool:
         return self.is_loadable() and stamps(self.source_stamps) == self.source_stamps

@@ -38,6 +38,11 @@ def find_tokenizer(source: ModelSource) -> tuple[Location, Path]:
 
 
 def own_max_length(tokenizer: Location) -> int:
+    """A hub that can't be reached mustn't delay each load after an eviction, or move the limit."""
+    return (_remembered_max_length if isinstance(tokenizer, HubFile) else _max_length)(tokenizer)
+
+
+def _max_length(tokenizer: Location) -> int:
     for name, key in _LIMIT_KEYS.items():
         try:
             path = _present(_beside(tokenizer, name))
@@ -50,6 +55,9 @@ def own_max_length(tokenizer: Location) -> int:
         if type(length) is int and 2 < length <= _MOST_SANE_LENGTH:
             return length
     return _USUAL_MAX_LENGTH
+
+
+_remembered_max_length = functools.cache(_max_length)
 
 
 def tokenizer_paths(source: ModelSource) -> list[Path]:
@@ -94,7 +102,7 @@ def _present(place: Location) -> Path | None:
 def _is_on_hub(file: HubFile) -> bool:
     """Remembered, or each load after an eviction would ask again for what isn't there."""
     try:
-        file.fetch()
+        file.fetch(is_optional=True)
     except ConfigError:
         return False
     return True

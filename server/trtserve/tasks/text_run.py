@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,14 +19,12 @@ from trtserve.tasks import text_outputs
 from trtserve.tasks.text_feed import Done, Feed
 from trtserve.tasks.text_parts import Parts
 from trtserve.tasks.text_requests import Embed, FieldError, Rerank
-from trtserve.tasks.text_tokens import tokenize
+from trtserve.tasks.text_tokens import Hold, tokenize
 from trtserve.tensors import Array
 
 _ON_THE_LOOP_VALUES = 1 << 15
+_HELD_BYTES_PER_VALUE = 4 + 13  # as FP32, and as digits in the answer
 _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
-
-# It is told of the host memory that the call is about to keep, and may refuse.
-Hold = Callable[[int], None]
 
 
 class Finished(NamedTuple):
@@ -56,8 +54,7 @@ async def run(repository: Repository, entry: Entry, call: Embed | Rerank, hold: 
 async def _attempt(
     repository: Repository, entry: Entry, text: TextModel, call: Embed | Rerank, hold: Hold
 ) -> Finished | None:
-    rows = await tokenize(text, call)
-    hold(sum(row.ids.nbytes for row in rows))
+    rows = await tokenize(text, call, hold)
     values, started_ns, queue_ns, done_count = None, time.monotonic_ns(), 0, 0
     with closing(Feed(repository, entry, Parts(text, rows), text.output)) as feed:
         while feed:
@@ -69,7 +66,7 @@ async def _attempt(
             else:
                 results = await asyncio.to_thread(_results, text, call, done)
             if values is None:
-                hold(len(rows) * results[0][0].nbytes)
+                hold(len(rows) * results[0].shape[1] * _HELD_BYTES_PER_VALUE)
                 values = np.empty((len(rows), results[0].shape[1]), "<f4")
                 queue_ns = done[0].answer.queue_ns
             for each, result in zip(done, results, strict=True):

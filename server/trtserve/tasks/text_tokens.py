@@ -1,7 +1,8 @@
 """Turns a call's texts into token ids that the model takes, in a thread."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,33 +18,47 @@ if TYPE_CHECKING:
 
 # Characters or ids for one turn in a thread. A call that is cancelled stops between two.
 _CHUNK_SIZE = 1 << 17
+_SMALL_SIZE = 1 << 13
 _FIRST_CHARACTERS_PER_TOKEN = 8
 # A word that is cut gives other tokens, so a text's start must reach this far past the limit.
 _SPARE_TOKENS = 128
 _MAX_QUERY_CHARACTERS = 1 << 26  # counted for each document, since it is tokenised with each
+
+# Large chunks take turns here, and leave the loop's own threads to short texts and to /metrics.
+_BULK_THREADS = ThreadPoolExecutor(2, "tokenizer")
+
+# It is told of the host memory that the call is about to keep, and may refuse.
+Hold = Callable[[int], None]
 
 
 class Row(NamedTuple):
     ids: Array
     type_ids: Array | None = None  # None: all are 0
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(each.nbytes for each in self if each is not None)
 
-async def tokenize(model: TextModel, call: Embed | Rerank) -> list[Row]:
+
+async def tokenize(model: TextModel, call: Embed | Rerank, hold: Hold) -> list[Row]:
     """With no documents, the query is paired with an empty one, so that it is checked as ever."""
     encoder, rows = _Encoder(model, call), list[Row]()
     items: Sequence[Any] = call.inputs if isinstance(call, Embed) else call.documents or [""]
     query_size = 0 if isinstance(call, Embed) else len(call.query)
-    for chunk in _chunks(items, query_size):
-        rows += await asyncio.to_thread(encoder.encode, items[chunk], chunk.start)
+    for chunk, size in _chunks(items, query_size):
+        rows += await asyncio.get_running_loop().run_in_executor(
+            _BULK_THREADS if size > _SMALL_SIZE else None, encoder.encode, items[chunk], chunk.start
+        )
+        hold(sum(row.size_bytes for row in rows[chunk]))
     return rows
 
 
-def _chunks(items: Sequence[Any], query_size: int) -> Iterator[slice]:
+def _chunks(items: Sequence[Any], query_size: int) -> Iterator[tuple[slice, int]]:
     start = size = 0
     for end, item in enumerate(items, 1):
         size += len(item) + query_size
         if size >= _CHUNK_SIZE or end == len(items):
-            yield slice(start, end)
+            yield slice(start, end), size
             start, size = end, 0
 
 
