@@ -103,6 +103,26 @@ def test_another_caller_gets_in_ahead_of_most_of_a_long_list(host, monkeypatch, 
         assert runs.seen.index("b") < 50
 
 
+def test_after_an_eviction_a_list_fills_half_the_queue_for_the_next_load(
+    host, monkeypatch, threads
+):
+    def evict():
+        retire(entry, "evicted")
+        until(lambda: len(entry.waiting) == 20)
+
+    write_text_model(host.folder, "m", config=ALONE | {"queue": {"max_size": 40}})
+    with listening(host, lanes=1, load="on-demand") as server:
+        assert_embeds(post(server, "a"), ["a"])
+        runs, entry = HeldRuns(monkeypatch), host.repository.entries["m"]
+        call = threads.submit(post, server, texts := sentences(100))
+        until(lambda: runs.seen)
+        eviction = host.repository._worker.submit(evict)
+        until(lambda: not entry.copies)
+        runs.released.set()
+        eviction.result()
+        assert_embeds(call.result(), texts)
+
+
 def test_a_hang_up_withdraws_the_rest(host, monkeypatch):
     write_text_model(host.folder, "m", config=ALONE)
     with listening(host, lanes=1) as server:

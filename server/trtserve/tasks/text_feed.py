@@ -32,6 +32,7 @@ class Feed:
         self._refused: Part | None = None
         self._sent: dict[Request, tuple[Part, float]] = {}  # each with its share of a run
         self._runs = 0.0
+        self._last_may_share: bool | None = None  # None: it has yet to see the model loaded
         self._ended: list[Request] = []
         self._has_news = asyncio.Event()
 
@@ -66,13 +67,17 @@ class Feed:
     def _fill(self) -> None:
         entry, model = self._entry, self._entry.loaded(None)
         lane_count = sum(each.info.lane_count for each in entry.copies or self._repository.devices)
-        may_share = model is not None and model.batching.enabled
+        if model:
+            self._last_may_share = model.batching.enabled
+        may_share = bool(self._last_may_share)
+        # Or two lists whose models take each other's place would pay for a load every few texts.
+        is_evicted = model is None and self._last_may_share is not None
         queue = entry.source(None).config.queue
         max_count = max(queue.policy(queue.level_of(0)).max_size // 2, 1)
         while (
             (self._parts or self._refused)
             and len(self._sent) < max_count
-            and self._runs < _RUNS_PER_LANE * lane_count
+            and (is_evicted or self._runs < _RUNS_PER_LANE * lane_count)
         ):
             part, self._refused = self._refused or self._parts.take(may_share=may_share), None
             try:
