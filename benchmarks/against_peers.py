@@ -32,7 +32,7 @@ def parse_options():
     for flag, names, note in (("--rows", ROWS, ""), ("--servers", CONTENDERS, f"; {OURS} always")):
         text = f"of {', '.join(names)} (default: all{note})"
         add(flag, nargs="+", choices=names, default=[*names], metavar="NAME", help=text)
-    add("--rounds", type=int, default=5, help="(default: 5)")
+    add("--rounds", type=int, default=5, help="3 times that on the shortest rows (default: 5)")
     add("--seconds", type=int, help="of each run (default: 1 to 5, by row)")
     add(
         "--trials",
@@ -89,9 +89,7 @@ def measured(options):
         install(peer, venvs)
     setup = {"python": platform.python_version(), "onnxruntime": version("onnxruntime")}
     setup |= {"packages": peers}
-    print(
-        f"trtserve from {OUR_PATH['PYTHONPATH']}; medians and ranges of {options.rounds} rounds\n"
-    )
+    print(f"trtserve from {OUR_PATH['PYTHONPATH']}; medians and ranges over the rounds\n")
     results = {}
     with tempfile.TemporaryDirectory() as name:
         for key, names in chosen.items():

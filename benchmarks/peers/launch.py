@@ -47,6 +47,7 @@ def trtserve(site, has_cache=True, **config):
         (source / "config.yaml").write_text(json.dumps(config))
     command = [*TRTSERVE, "serve", source, "--host", "127.0.0.1", "--port", site.ports[0]]
     command += ["--cache-dir", site.cache if has_cache else site.folder / "cache"]
+    command += ["--device", "cpu"]  # as the peers have it
     return Launch(command, os.environ | OUR_PATH, site.encoding)
 
 

@@ -57,7 +57,7 @@ def under_load(arena, names, options):
                 _settled_load(contenders[name], TRIAL_S)  # the warm-up that trials give the others
 
         idle_s, total_s = dict.fromkeys(names, 0), 0
-        for turn in range(options.rounds):
+        for turn in range(options.rounds * arena.row.repeats):
             for name in rotated(names, turn):
                 contenders[name].check(2 * row.connections)
                 before_s = {each: contenders[each].cpu_s() for each in names if each != name}

@@ -47,7 +47,8 @@ class Row:
     connections: int = 1
     figure: str = "requests_per_s"
     has_both_cores: bool = False
-    seconds: int = 2
+    seconds: int = 1  # short, so that the contenders of a round see the same machine
+    repeats: int = 3  # times --rounds
 
 
 DEFAULTS = [{}]
@@ -89,7 +90,6 @@ ROWS = {
         ALONE | {"triton": [{"batch": 0}, {"batch": 32}]},
         {"triton": Target(1, 2)},
         figure="p50_ms",
-        seconds=1,
     ),
     "image-json": Row(
         "image, JSON, 8 connections",
@@ -97,7 +97,8 @@ ROWS = {
         ALONE | {"triton": TRITON_IMAGE},
         {"triton": Target(2, 3)},
         connections=8,
-        seconds=3,
+        seconds=2,
+        repeats=2,
     ),
     "image-binary": Row(
         "image, binary, 8 connections",
@@ -120,6 +121,7 @@ ROWS = {
         connections=16,
         has_both_cores=True,
         seconds=5,  # a run's last requests leave a core idle, which a short one would magnify
+        repeats=1,
     ),
     "overload": Row(
         "overload, answered in time",
@@ -128,12 +130,14 @@ ROWS = {
         {"peak": Target(0.9, 0.98)},
         connections=16,
         seconds=5,
+        repeats=1,
     ),
     "start": Row(
         "start to first answer",
         workloads.tiny,
         {OURS: DEFAULTS, "cold": [{"has_cache": False}]} | ALONE,
         figure="start_s",
+        repeats=1,
     ),
 }
 # Upper limits, for trtserve with a warm build cache and with an empty one.

@@ -11,6 +11,7 @@ from trtserve.protocol import compression
 from trtserve.protocol.steps import Steps
 
 SMALL_BYTES = 1 << 14  # of a body or of outputs: it is dealt with in one go
+_MAX_JOINED_BYTES = 8 << 20
 
 
 def declared_length(headers: Mapping[bytes, bytes]) -> int:
@@ -41,27 +42,39 @@ class Body:
             raise TooLargeError.of_body(f"{declared_bytes} bytes", self._max_bytes)
         if declared_bytes > SMALL_BYTES:
             self._intake.reading.require(declared_bytes)
-        body, has_more = bytearray(), True
+        # Growing a buffer of a few MiB copies it again and again. A larger one is only remapped.
+        is_joined = 0 <= declared_bytes <= _MAX_JOINED_BYTES
+        chunks: list[bytes | bytearray] = []
+        body, size_bytes, has_more = bytearray(), 0, True
         while has_more:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise CallerLeftError("the caller left before the body's end")
-            has_more = message["more_body"]
-            self._add(body, message["body"])
+            has_more, chunk = message["more_body"], message["body"]
+            self._charge(size_bytes, len(chunk))
+            size_bytes += len(chunk)
+            if is_joined and len(chunk) > SMALL_BYTES:
+                chunks += body, chunk
+                body = bytearray()
+            else:  # a trickle mustn't cost an object for each byte
+                body += chunk
+        if chunks:
+            body = bytearray().join([*chunks, body])
+            chunks.clear()
         return await self._intake.pace(self._unpack(body, encoding)) if encoding else body
 
-    def _add(self, body: bytearray, chunk: bytes) -> None:
-        if len(body) + len(chunk) > self._max_bytes:
-            raise TooLargeError.of_body(f"{len(body) + len(chunk)} bytes or more", self._max_bytes)
-        if len(body) + len(chunk) > SMALL_BYTES:  # small ones get in however full it is
-            self._intake.reading.require(len(chunk))
-        self._intake.reading.held_bytes += len(chunk)
-        self._held_bytes += len(chunk)
-        body += chunk
+    def _charge(self, earlier_bytes: int, chunk_bytes: int) -> None:
+        if (size_bytes := earlier_bytes + chunk_bytes) > self._max_bytes:
+            raise TooLargeError.of_body(f"{size_bytes} bytes or more", self._max_bytes)
+        if size_bytes > SMALL_BYTES:  # small ones get in however full it is
+            self._intake.reading.require(chunk_bytes)
+        self._intake.reading.held_bytes += chunk_bytes
+        self._held_bytes += chunk_bytes
 
     def _unpack(self, packed: bytearray, encoding: bytes) -> Steps[bytearray]:
         body = bytearray()
         for chunk in compression.decompress(packed, encoding):
-            self._add(body, chunk)
+            self._charge(len(body), len(chunk))
+            body += chunk
             yield
         return body

@@ -1,10 +1,11 @@
 """A tensor's `data` in JSON. Nothing is converted silently: NumPy would wrap, round and parse."""
 
 import codecs
+import functools
 import json
 import reprlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ class Piece(NamedTuple):
 
 def decode(data: object, datatype: str, count: int) -> Array:
     """A flat array of `count` elements, from a flat or nested list."""
-    is_flat = type(data) is list and set(map(type, data)) <= _JSON_TYPES[datatype]
+    is_flat = type(data) is list and _JSON_TYPES[datatype].issuperset(map(type, data))
     if is_flat and len(data) == count and (array := _convert(data, datatype)) is not None:  # type: ignore[arg-type]
         return array
     values, types = _flatten(data if isinstance(data, list) else [data])
@@ -220,12 +221,17 @@ def _checked(values: list[Any], types: set[type], datatype: str, first_index: in
     )
 
 
+@functools.lru_cache(256)
+def _packer(count: int, datatype: str) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}").pack
+
+
 def _convert(values: list[Any], datatype: str) -> Array | None:
     """None if a value is out of the datatype's range."""
     try:
         if datatype == "BYTES":
             return np.array([text.encode() for text in values], dtype=object)
-        packed = struct.pack(f"<{len(values)}{_STRUCT_CODES[datatype]}", *values)
+        packed = _packer(len(values), datatype)(*values)
     except (struct.error, OverflowError, UnicodeEncodeError):
         return None
     if datatype != "BF16":

@@ -24,10 +24,12 @@ _BUFFER_TYPES: dict[str, tuple[Literal["d", "i", "u"], type]] = {
     **{name: ("u", np.uint64) for name in DTYPES if name.startswith("UINT")},
     **dict.fromkeys(FLOAT_DATATYPES, ("d", np.float64)),
 }
+_FEW_EXPONENTS = 16
+_MAX_FP32 = float(np.finfo(np.float32).max)
 
 
 class Numbers(NamedTuple):
-    flat: Array
+    flat: Array  # in the datatype, or one that casts to it as `json_data` rounds
     lengths: list[list[int]]  # of its lists, by level. They may be ragged.
 
 
@@ -48,8 +50,13 @@ def read(text: bytes, datatype: str) -> Numbers | None:
 
 def _may_be_slow(text: bytes) -> bool:
     """Over 19 significant digits and a large exponent take simdjson 500 times as long as usual."""
-    if b"e" not in text and b"E" not in text:
-        return False
+    if b"E" not in text:  # most texts have few exponents, or none, which are looked at one by one
+        end = -1
+        for _ in range(_FEW_EXPONENTS):
+            if (end := text.find(b"e", end + 1)) < 0:
+                return False
+            if len(text[text.rfind(b",", 0, end) + 1 : end].translate(None, b"[-. \n")) > 19:
+                break
     codes = np.frombuffer(text, np.uint8)
     starts_run = codes - ord(".") <= ord("9") - ord(".")  # lower codes wrap around
     for shift in (1, 2, 4, 8, 4):  # to runs of 20 digits and points
@@ -62,6 +69,8 @@ def _narrowed(wide: Array, datatype: str) -> Array | None:
     if datatype not in FLOAT_DATATYPES:
         narrow = wide.astype(DTYPES[datatype], copy=False)
         return narrow if (narrow == wide).all() else None
+    if datatype == "FP32" and wide.size and max(wide.max(), -wide.min()) <= _MAX_FP32:
+        return wide
     with np.errstate(all="ignore"):
         if datatype == "BF16":  # rounded twice, as in `json_data`
             wide = wide.astype(np.float32)

@@ -125,8 +125,12 @@ def _decode_document(
         raise InvalidRequestError(f"the body is {show(document)}, expected a JSON object")
 
     request = InferRequest({}, {})
-    _add_inputs(request, require_few(_field(document, "inputs", list), "inputs"), binary, later)
-    request.size_bytes += body_bytes if request.string_count else 0
+    entries: Any = document.get("inputs")
+    if type(entries) is not list or len(entries) > MAX_TENSORS:
+        require_few(_field(document, "inputs", list), "inputs")
+    _add_inputs(request, entries, binary, later)
+    if request.string_count:
+        request.size_bytes += body_bytes
     if len(document) > 1:
         request.id = _field(document, "id", str, "")
         for entry in require_few(_field(document, "outputs", list, ()), "outputs"):
@@ -214,8 +218,7 @@ def _field(parent: dict[str, Any], key: str, expected: type, default: object = N
 def _tensor_name(entry: object, role: str, earlier: dict[str, Any]) -> str:
     if type(entry) is not dict or type(name := entry.get("name")) is not str:
         raise InvalidRequestError(f"an {role} is {show(entry)}, expected an object with a 'name'")
-    if earlier:
-        require_new(name, role, earlier)
+    require_new(name, role, earlier)
     return name
 
 
@@ -238,7 +241,9 @@ def _add_inputs(
 ) -> None:
     offset = 0
     for entry in entries:
-        name = _tensor_name(entry, "input", request.inputs)
+        name: Any = entry.get("name") if type(entry) is dict else None
+        if type(name) is not str or name in request.inputs:
+            _tensor_name(entry, "input", request.inputs)  # which says what is wrong
         try:
             datatype, shape, count = _form(entry)
             data, content = entry.get("data"), None
