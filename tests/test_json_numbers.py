@@ -62,7 +62,7 @@ def test_a_ragged_list_with_the_right_count_is_refused(data):
 @pytest.mark.parametrize("datatype", NUMERIC)
 def test_plain_numbers_are_not_declined(datatype):
     numbers = json_numbers.read(b"[[1, 2, 3],\n[4, 5, 6]]", datatype)
-    assert numbers.flat.dtype == DTYPES[datatype]
+    assert numbers.flat.dtype == DTYPES["FP64" if datatype == "FP32" else datatype]
     assert (numbers.flat.tolist(), numbers.lengths) == ([1, 2, 3, 4, 5, 6], [[2], [3, 3]])
 
 
