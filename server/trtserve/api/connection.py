@@ -168,6 +168,11 @@ class Connection(HttpToolsProtocol):
             if self.flow.read_paused:
                 self.flow.resume_reading()
 
+    def watch(self, reply: asyncio.Future[Any]) -> None:
+        self.awaited = reply
+        if self.is_lost:
+            reply.cancel()
+
     def take_whole_body(self, max_bytes: int) -> bytearray | None:
         """In place of ASGI's `receive`, before any of that. None unless it has all come."""
         cycle = self.cycle

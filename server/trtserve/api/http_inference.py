@@ -7,7 +7,6 @@ pydantic model or middleware. api/openapi.py describes it.
 import asyncio
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -127,7 +126,15 @@ class InferenceRoute:
 
 
 class _Exchange:
-    __slots__ = ("_connection", "_headers", "_intake", "_receive", "_repository", "is_alone")
+    __slots__ = (
+        "_connection",
+        "_headers",
+        "_intake",
+        "_receive",
+        "_repository",
+        "is_alone",
+        "watch",
+    )
 
     def __init__(
         self,
@@ -142,6 +149,7 @@ class _Exchange:
         self._headers = headers
         self._connection = connection
         self._receive = receive
+        self.watch = connection.watch
         self.is_alone = len(connection.tasks) == 1 and not intake.call_count
 
     def read_at_once(self) -> InferRequest | None:
@@ -160,9 +168,8 @@ class _Exchange:
     async def read(self, entry: Entry, version: str | None) -> InferRequest:
         headers, max_bytes = self._headers, self._repository.config.max_request_bytes
         header_length, heads = headers.get(_HEADER_LENGTH), self._intake.heads
-        if (
-            declared_bytes := declared_length(headers)
-        ) < 0 or SMALL_BYTES < declared_bytes <= max_bytes:
+        declared_bytes = declared_length(headers)
+        if declared_bytes < 0 or SMALL_BYTES < declared_bytes <= max_bytes:
             entry.require_room(version)
         with Body(self._intake, max_bytes) as reader:
             body = await reader.read(headers, self._receive)
@@ -188,11 +195,6 @@ class _Exchange:
         request = decode_request(body, header_length)
         self._intake.heads.remember(body, header_length, request)
         return request
-
-    def watch(self, reply: asyncio.Future[Any]) -> None:
-        self._connection.awaited = reply
-        if self._connection.is_lost:
-            reply.cancel()
 
     def write_at_once(self, result: Result, size_bytes: int) -> tuple[Headers, Parts] | None:
         self._connection.awaited, accepted = None, self._headers.get(b"accept-encoding")

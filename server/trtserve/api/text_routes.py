@@ -83,6 +83,7 @@ class TextCall:
         self._intake = intake
         self._kind = TEXT_CALLS[path]
         self._connection = connection
+        self.watch = connection.watch
         self._body: dict[str, Any] = {}
         self._body_bytes = self._held_bytes = 0
 
@@ -118,11 +119,6 @@ class TextCall:
         task = asyncio.create_task(self._run(entry, whole))
         whole.reply.add_done_callback(lambda _: task.cancel())
         return whole
-
-    def watch(self, reply: asyncio.Future[Any]) -> None:
-        self._connection.awaited = reply
-        if self._connection.is_lost:
-            reply.cancel()
 
     def write_at_once(self, result: Result, size_bytes: int) -> None:
         self._connection.awaited = None

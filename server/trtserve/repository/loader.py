@@ -217,7 +217,8 @@ class Loader:
         capabilities, config = self.device.backend.capabilities, self._config
         with loaded.trials(self._ledger, self._room.reserve) as trials:
             if prepared.measured:  # its file lacks the timings
-                prepared.measured = with_timings(prepared.measured, loaded.recipe, config, trials)
+                recipe, samples = loaded.recipe, read_samples(loaded.recipe)
+                prepared.measured = with_timings(prepared.measured, recipe, samples, config, trials)
             else:
                 prepared.measured = measure(loaded, prepared.compiled, capabilities, config, trials)
         if not trials.was_cut_short:

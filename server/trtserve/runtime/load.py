@@ -1,6 +1,6 @@
 """Loads a compiled model: reserve, load, measure each profile, check its answers, and time it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
@@ -22,6 +22,7 @@ from trtserve.runtime.settling import open_max_rows
 from trtserve.runtime.timing import time_profiles
 from trtserve.runtime.trials import TrialRunner
 from trtserve.runtime.warm_up import warm_up
+from trtserve.tensors import Sample
 
 
 @dataclass(frozen=True)
@@ -100,13 +101,17 @@ def measure(
         warnings += (f"batching.pad has no effect: {padding.reason}",)
     state_bytes, sizes = loaded.engine.context_state_bytes, loaded.needs.sizes
     measured = Measured(weights_bytes, state_bytes, sizes, batching, warnings, deviation, padding)
-    return with_timings(measured, recipe, server, trials)
+    return with_timings(measured, recipe, samples, server, trials)
 
 
 def with_timings(
-    measured: Measured, recipe: Recipe, server: ServerConfig, trials: TrialRunner
+    measured: Measured,
+    recipe: Recipe,
+    samples: Sequence[Sample],
+    server: ServerConfig,
+    trials: TrialRunner,
 ) -> Measured:
     if not measured.batching.enabled:
         return replace(measured, timings=())
     most_rows = open_max_rows(recipe.config, server)
-    return replace(measured, timings=time_profiles(recipe, read_samples(recipe), most_rows, trials))
+    return replace(measured, timings=time_profiles(recipe, samples, most_rows, trials))

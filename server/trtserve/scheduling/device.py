@@ -31,8 +31,6 @@ from trtserve.units import format_duration
 
 logger = logging.getLogger(__name__)
 
-Alarm = SimpleQueue[None]  # a lane sleeps until something is put in its own
-
 MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 
@@ -68,10 +66,11 @@ class Device:
         self.reply_when_idle: Reply = reply  # for a lane that is about to sleep
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)  # only the loader waits on it
+        # A lane sleeps until something is put in its own.
+        self._alarms = [SimpleQueue[None]() for _ in range(self.info.lane_count)]
         # The lane that ran last is woken first, so light traffic grows only one pool block.
-        self._alarms: list[Alarm] = [SimpleQueue() for _ in range(self.info.lane_count)]
-        self._sleepers: list[Alarm] = []
-        self._waking: Alarm | None = None
+        self._sleepers: list[int] = []
+        self._waking: int | None = None
         self._is_load_waiting = False
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
@@ -107,10 +106,12 @@ class Device:
                 return False
             dispatcher, work = self.dispatcher, None
             is_alone = is_alone and request.fit.shapes == model.short_shapes and not request.pieces
-            is_idle = is_alone and not (dispatcher.turns or dispatcher.jobs or self._waking)
+            is_idle = (
+                is_alone and not (dispatcher.turns or dispatcher.jobs) and self._waking is None
+            )
             dispatcher.submit(model, request, is_accepted=is_accepted)
             if is_idle and self._sleepers:
-                work = self._take_work(self._alarms.index(self._sleepers[-1]))
+                work = self._take_work(self._sleepers[-1])
             if work is None:
                 self._wake_a_lane()
                 return True
@@ -221,8 +222,8 @@ class Device:
         """Lets running jobs end, and frees the pools. Queued requests get no answer."""
         with self._lock:
             self._is_closing = True
-            for sleeper in self._sleepers:
-                sleeper.put(None)
+            for lane in self._sleepers:
+                self._alarms[lane].put(None)
         for thread in self._lanes:
             thread.join()
         self.trim()
@@ -250,7 +251,7 @@ class Device:
         """One at a time: a lane that finds work wakes the next if there is more."""
         if self._waking is None and self._sleepers and self.dispatcher.turns:
             self._waking = self._sleepers[-1]
-            self._waking.put(None)
+            self._alarms[self._waking].put(None)
 
     def _run_lane(self, lane: int) -> None:
         """It has its next work, or is asleep, before it answers: a caller may be straight back."""
@@ -258,7 +259,7 @@ class Device:
         answered: tuple[Sequence[Request], Outcomes] | None = None
         with self.backend.stream():
             while True:
-                work, sleep_s = self._find_work(lane, alarm)
+                work, sleep_s = self._find_work(lane)
                 if answered and answered[1]:
                     (reply if work else self.reply_when_idle)(*answered)
                 answered = None  # or a sleeping lane would keep the last request's tensors
@@ -274,17 +275,17 @@ class Device:
                     except Empty:
                         continue
 
-    def _find_work(self, lane: int, alarm: Alarm) -> tuple[Job | Refusal | None, float | None]:
+    def _find_work(self, lane: int) -> tuple[Job | Refusal | None, float | None]:
         """With none, it counts as asleep from here on, for at most that many seconds."""
         with self._lock:
-            if alarm in self._sleepers:
-                self._sleepers.remove(alarm)
-            if self._waking is alarm:
+            if lane in self._sleepers:
+                self._sleepers.remove(lane)
+            if self._waking == lane:
                 self._waking = None
             if work := self._take_work(lane):
                 self._wake_a_lane()
                 return work, None
-            self._sleepers.append(alarm)
+            self._sleepers.append(lane)
             if (due_ns := self.dispatcher.due_ns) is None:
                 return None, None
             return None, max(min(due_ns - time.monotonic_ns(), MAX_WAIT_NS), 0) / 1e9

@@ -80,8 +80,10 @@ def _gather(batch: Batch, padding: Padding | None) -> dict[str, list[Array]]:
     parts = {}
     for name, _ in batch.shapes:
         parts[name] = [each.inputs[name] for each in batch.requests]
-    for index, request in enumerate(batch.requests if padding else ()):
-        if padding and 0 < request.fit.length < batch.length:
+    if padding is None:
+        return parts
+    for index, request in enumerate(batch.requests):
+        if 0 < request.fit.length < batch.length:
             for name, shape in batch.shapes:
                 parts[name][index] = padding.pad(
                     name, parts[name][index], shape, request.fit.length
