@@ -16,6 +16,7 @@ from trtserve.errors import ConfigError, DeviceLostError, OutOfMemoryError, Trts
 # After one of these, every CUDA call of the process fails.
 _FATAL_CODES = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 _MAX_NAME_BYTES = 256
+_EXCLUSIVE_PROCESS = 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Gpu:
     uuid: str
     compute_capability: tuple[int, int]
     cuda_version: str  # the newest that the driver supports
+    compute_mode: int = 0  # as `nvidia-smi --compute-mode` numbers them
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether only one process at a time can have a context on it."""
+        return self.compute_mode == _EXCLUSIVE_PROCESS
 
     def __str__(self) -> str:
         return "{} (compute capability {}.{})".format(self.name, *self.compute_capability)
@@ -50,14 +57,9 @@ def find_gpu(ordinal: int) -> Gpu:
     _check(status)
     status, identity = driver.cuDeviceGetUuid(device)
     _check(status)
-    status, major = driver.cuDeviceGetAttribute(
-        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-    )
-    _check(status)
-    status, minor = driver.cuDeviceGetAttribute(
-        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-    )
-    _check(status)
+    names = driver.CUdevice_attribute
+    major = _attribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = _attribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     status, version = driver.cuDriverGetVersion()
     _check(status)
     return Gpu(
@@ -66,6 +68,7 @@ def find_gpu(ordinal: int) -> Gpu:
         f"GPU-{uuid.UUID(bytes=identity.bytes)}",
         (major, minor),
         f"{version // 1000}.{version % 1000 // 10}",
+        _attribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device),
     )
 
 
@@ -77,11 +80,8 @@ def gpu_count() -> int:
 
 
 def has_managed_memory(gpu: Gpu) -> bool:
-    status, answer = driver.cuDeviceGetAttribute(
-        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, _device(gpu.ordinal)
-    )
-    _check(status)
-    return bool(answer)
+    name = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY
+    return bool(_attribute(name, _device(gpu.ordinal)))
 
 
 def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:
@@ -146,6 +146,12 @@ def _device(ordinal: int) -> driver.CUdevice:
     status, device = driver.cuDeviceGet(ordinal)
     _check(status)
     return device
+
+
+def _attribute(name: driver.CUdevice_attribute, device: driver.CUdevice) -> int:
+    status, value = driver.cuDeviceGetAttribute(name, device)
+    _check(status)
+    return int(value)
 
 
 def _check(status: driver.CUresult, action: str = "a call to the CUDA driver") -> None:

@@ -42,6 +42,7 @@ CUresult = IntEnum(
 
 
 class CUdevice_attribute(IntEnum):
+    CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
     CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY = 83
@@ -148,7 +149,8 @@ def cuDeviceGetUuid(dev):
 @_call(1)
 def cuDeviceGetAttribute(attrib, dev):
     major, minor = _card(dev).compute_capability
-    return {75: major, 76: minor, 83: int(_gpu.has_managed_memory)}[attrib.value]
+    mode = getattr(_gpu, "compute_mode", 0)
+    return {20: mode, 75: major, 76: minor, 83: int(_gpu.has_managed_memory)}[attrib.value]
 
 
 @_call(1)
