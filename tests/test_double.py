@@ -216,12 +216,13 @@ def test_ordinary_failures_are_reported_and_are_no_misuse(rig):
     engine = rig.load()
     assert not rig.context(engine=engine).set_input_shape("x", (5, 2))
     assert "does not satisfy" in rig.errors.pop()
-    rig.gpu.total_bytes = rig.gpu.used_bytes + 3000
+    rig.gpu.neighbour_bytes += rig.gpu.card.free_bytes
     assert engine.create_execution_context() is None
-    assert "OutOfMemory" in rig.errors.pop()
+    assert "Cuda Runtime (out of memory)" in rig.errors.pop()
+    rig.gpu.neighbour_bytes -= 3 << 20
     with pytest.raises(rig.cuda.MemoryError):
-        rig.cuda.mem_alloc(3001)
-    rig.cuda.mem_alloc(3000).free()
+        rig.cuda.mem_alloc((2 << 20) + 1)  # It would take two granules.
+    rig.cuda.mem_alloc(2 << 20).free()
     assert rig.load(b"junk") is None
     config = rig.trt.Builder(rig.logger).create_builder_config()
     config.set_memory_pool_limit(rig.trt.MemoryPoolType.TACTIC_DRAM, 3000)
@@ -246,6 +247,44 @@ def test_foreign_plans_are_refused(rig, knob, value, phrase):
     setattr(rig.gpu, knob, usual)
     assert rig.load(plan) is None
     assert phrase in rig.errors[0]
+
+
+def test_engines_contexts_and_graphs_take_memory_that_no_allocator_sees(rig):
+    card, before = rig.gpu.card, rig.gpu.card.outside_bytes
+    context = rig.context()
+    made = card.outside_bytes
+    rig.run(context)
+    ran = card.outside_bytes
+    graph = rig.capture(context)
+    assert before < made < ran < card.outside_bytes
+    rig.stream.synchronize()
+    rig.driver.cuGraphExecDestroy(graph)
+    del context
+    assert card.outside_bytes == before
+
+
+def test_a_free_waits_for_the_device_and_breaks_another_threads_capture(rig):
+    def free_something():
+        rig.cuda.Device(0).retain_primary_context().push()
+        rig.cuda.mem_alloc(16).free()
+        rig.cuda.Context.pop()
+
+    rig.run(context := rig.context())
+    assert rig.driver.cuStreamQuery(rig.stream.handle) == (600,)
+    in_a_thread(free_something)
+    assert (rig.driver.cuStreamQuery(rig.stream.handle), rig.gpu.stalls) == ((0,), 1)
+    assert rig.capture(context)
+    mode = rig.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    rig.driver.cuStreamBeginCapture(rig.stream.handle, mode)
+    in_a_thread(free_something)
+    assert rig.driver.cuStreamEndCapture(rig.stream.handle)[0] == 901
+
+
+def test_enqueues_fail_now_and_then(rig):
+    rig.gpu.fail_every, context = 3, rig.context()
+    assert [rig.run(context) for _ in range(4)] == [True, True, False, True]
+    assert "Myelin" in rig.errors.pop()
+    rig.stream.synchronize()
 
 
 def test_a_fault_is_sticky(rig):

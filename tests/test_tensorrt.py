@@ -165,7 +165,8 @@ def test_contexts_get_their_real_strategy_and_the_ledger_equals_the_device(host,
     made = gpu.contexts_by_strategy
     assert (made["STATIC"], made["ON_PROFILE_CHANGE"], gpu.live_contexts) == (2, 2, 5)
     device = host.memory()
-    assert device.committed_bytes == device.observed_bytes == gpu.used_bytes
+    assert device.committed_bytes == gpu.used_bytes
+    assert device.observed_bytes == gpu.cards[0].process_bytes
     assert device.peak_committed_bytes == gpu.peak_bytes
     assert device.pinned_host_bytes == gpu.pinned_bytes
     assert WEIGHTS.nbytes <= device.by_kind[Kind.WEIGHTS] < 2 * WEIGHTS.nbytes
@@ -205,11 +206,11 @@ def test_an_allocation_that_nothing_was_reserved_for_is_refused_and_retried(host
 def test_memory_taken_by_another_process_fails_one_request(host, gpu):
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
     host.start()
-    total_bytes, gpu.total_bytes = gpu.total_bytes, gpu.used_bytes + (1 << 20)
+    gpu.neighbour_bytes = gpu.cards[0].free_bytes - (1 << 20)
     with pytest.raises(OutOfMemoryError, match="Another process may have taken it"):
         host.infer("m", x=rows(2048))
     repeat(host, "m", 1, times=1)
-    gpu.total_bytes = total_bytes
+    gpu.neighbour_bytes = 0
     repeat(host, "m", 2048, times=1)
 
 
@@ -218,7 +219,7 @@ def test_without_nvml_the_driver_gives_the_gauges(host, gpu):
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
     device = host.start().memory()
     assert (device.total_bytes, device.observed_bytes) == (gpu.total_bytes, None)
-    assert device.free_bytes == gpu.total_bytes - gpu.used_bytes
+    assert device.free_bytes == gpu.cards[0].free_bytes
 
 
 @pytest.mark.parametrize("device", ON_CUDA)

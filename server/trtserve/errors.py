@@ -112,9 +112,17 @@ class QueueTimeoutError(UnavailableError):
 
 
 class OutOfMemoryError(UnavailableError):
-    """The budget, or the device itself, has no room."""
+    """The budget has no room."""
 
     needed_bytes = 0  # where the budget has refused
+
+
+class DeviceFullError(UnavailableError):
+    """The device ran out of memory, though the budget had room. Making room may mend it."""
+
+
+class DeviceError(TrtserveError):
+    """The device or its library failed a call. That says nothing about the model or the input."""
 
 
 class CallerLeftError(TrtserveError):

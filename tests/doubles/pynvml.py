@@ -47,7 +47,7 @@ def nvmlDeviceGetHandleByUUID(uuid):
 
 def nvmlDeviceGetMemoryInfo(handle, version=None):
     _need_init()
-    total, used = handle.total_bytes, handle.used_bytes
+    total, used = handle.total_bytes, handle.total_bytes - handle.free_bytes
     return SimpleNamespace(total=total, used=used, free=total - used)
 
 
@@ -73,5 +73,5 @@ def nvmlDeviceGetTotalEnergyConsumption(handle):
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
     _need_init()
-    process = SimpleNamespace(pid=os.getpid(), usedGpuMemory=handle.used_bytes)
+    process = SimpleNamespace(pid=os.getpid(), usedGpuMemory=handle.process_bytes)
     return [process] if handle.primary_refs else []

@@ -47,6 +47,9 @@ class Capabilities:
     knows_needs: bool = False  # a context tells what a run needs before it does any work
     switch_holds_both: bool = False  # the new block may be made before the old one is freed
     load_slack_bytes: int = 0  # to reserve besides, at load, for what it allocates unannounced
+    # Making a context and its first run are slow, and a free stalls every run on the device. So
+    # contexts are made and run at load, and what a load allocates is reused.
+    has_slow_setup: bool = False
 
 
 @dataclass(frozen=True)

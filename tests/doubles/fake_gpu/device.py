@@ -11,8 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
+GRANULE_BYTES = 2 << 20
+EXCLUSIVE_PROCESS = 3
+
 KNOBS = {
     "has_driver": True,
+    "driver_version": 13000,
+    "compute_mode": 0,
+    "owner_pid": 0,  # In exclusive-process mode, the process that holds a context.
+    "mig": False,
     "has_nvml": True,
     "has_managed_memory": True,
     "device_count": 1,
@@ -22,6 +29,21 @@ KNOBS = {
     "compute_capability": (8, 9),
     "version": "11.4.0.106",
     "rtx_version": "1.7.1.116",
+    "noise": True,  # Of rounding, which differs by profile and shape.
+    # Taken from the device directly, where no allocator sees it.
+    "cuda_context_bytes": 32 << 20,
+    "engine_overhead_bytes": 1 << 20,
+    "context_overhead_bytes": 128 << 10,  # Half of it comes with the first enqueue.
+    "graph_overhead_bytes": 64 << 10,
+    "neighbour_bytes": 0,  # What another process holds on each device.
+    "neighbour_step_bytes": 0,  # It takes this much more while each of the first 8 engines loads.
+    "enqueue_error": None,  # Every enqueue fails in this way: a key of ENQUEUE_ERRORS.
+    "fail_every": 0,  # One enqueue in this many fails, for no reason that lasts.
+    "first_enqueue_s": 0.005,  # Of a context, and again for kernels that RTX has to compile.
+    "allocates_on_own_thread": False,  # What a first enqueue keeps.
+    "resizes_activations": True,  # Otherwise any shape needs its profile's whole block.
+    "refuse_on_value": None,  # Like the next, but the enqueue fails on a shape that the data gave.
+    "build_error": None,  # Builds fail with this text.
     "fail_captures": False,
     # An input whose first element has this value faults the device when its run executes.
     "fault_on_value": None,
@@ -58,6 +80,10 @@ class Sealed:
         super().__setattr__(name, value)
 
 
+def _whole_granules(size):
+    return -(-size // GRANULE_BYTES) * GRANULE_BYTES
+
+
 class Card:
     """One device. Its ordinal is the machine's, whatever CUDA_VISIBLE_DEVICES says."""
 
@@ -66,6 +92,8 @@ class Card:
         self.uuid = bytes([ordinal, *range(1, 16)])
         self.uuid_text = f"GPU-{UUID(bytes=self.uuid)}"
         self.primary_refs = self.used_bytes = self.enqueues = 0
+        self.outside_bytes = 0
+        self._large_bytes = self._small_bytes = 0
 
     def _knob(self, name):
         own = gpu.devices[self.ordinal] if self.ordinal < len(gpu.devices) else {}
@@ -75,12 +103,51 @@ class Card:
     total_bytes = property(lambda self: self._knob("total_bytes"))
     compute_capability = property(lambda self: self._knob("compute_capability"))
 
+    @property
+    def process_bytes(self):
+        """All that this process takes. `used_bytes` is only what it has asked for."""
+        rounded = self._large_bytes + _whole_granules(self._small_bytes)
+        return rounded + self.outside_bytes + gpu.cuda_context_bytes * bool(self.primary_refs)
+
+    @property
+    def free_bytes(self):
+        neighbour = gpu.neighbour_bytes + gpu.neighbour_step_bytes * min(gpu.engine_loads, 8)
+        return max(self.total_bytes - neighbour - self.process_bytes, 0)
+
+    def occupy(self, size, sign=1):
+        """Small blocks share granules, and a large one has whole granules of its own."""
+        with gpu.lock:
+            self.count(used_bytes=sign * size)
+            if size > GRANULE_BYTES // 2:
+                self._large_bytes += sign * _whole_granules(size)
+            else:
+                self._small_bytes += sign * size
+
+    def need_room(self, size):
+        if size <= GRANULE_BYTES // 2:
+            size = _whole_granules(self._small_bytes + size) - _whole_granules(self._small_bytes)
+        self._need_free(_whole_granules(size))
+
+    def take_outside(self, size):
+        """Or gives it back, if negative."""
+        with gpu.lock:
+            self._need_free(size)
+            self.outside_bytes += size
+
+    def _need_free(self, size):
+        if size > self.free_bytes:
+            gpu.count(out_of_memories=1)
+            raise CudaError(2, "out of memory")
+
     def count(self, **changes):
         """Here and in the totals."""
         with gpu.lock:
             gpu.count(**changes)
             for name, change in changes.items():
                 vars(self)[name] += change
+            is_exclusive = gpu.compute_mode == EXCLUSIVE_PROCESS
+            if "primary_refs" in changes and is_exclusive and not gpu.is_shut_out:
+                gpu.owner_pid = os.getpid() if gpu.primary_refs else 0
 
     def release_primary(self):
         if not self.primary_refs:
@@ -124,6 +191,9 @@ class Gpu:
         self.allocations = self.frees = self.used_bytes = self.peak_bytes = self.pinned_bytes = 0
         self.enqueues = self.captures = self.graph_launches = self.undefined_runs = 0
         self.managed_bytes = self.waits = self.output_allocations = self.downloaded_bytes = 0
+        self.engine_loads = self.out_of_memories = self.stalls = self.broken_captures = 0
+        self.tried_enqueues = self.failed_enqueues = self.first_enqueues = self.shape_changes = 0
+        self.kernel_compiles = 0
         self.specializations = Counter()  # Of all RTX contexts that were ever made, by name.
         self.live_graphs = self.live_contexts = 0
         self.contexts_by_strategy = Counter()  # All that were ever made, by the strategy's name.
@@ -176,6 +246,11 @@ class Gpu:
     def card(self):
         """This thread's. With no context pushed, the CUDA runtime takes the first that it sees."""
         return self.stack[-1].card if self.stack else self.visible_card(0)
+
+    @property
+    def is_shut_out(self):
+        """Another process holds the device, in exclusive-process mode."""
+        return self.compute_mode == EXCLUSIVE_PROCESS and self.owner_pid not in (0, os.getpid())
 
     def used_bytes_on(self, ordinal):
         return self.cards[ordinal].used_bytes

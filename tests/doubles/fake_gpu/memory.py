@@ -29,6 +29,8 @@ class Block:
         self.card.check_current("freeing memory")
         streams.forbid_in_capture("freeing memory")
         streams.check_idle(Span(self, 0, self.size), "pinned" if self.pinned else "device")
+        streams.break_captures()
+        streams.wait_for_device(self.card)
         self.freed = True
         del _live[self.address]
         if self.pinned:
@@ -37,7 +39,7 @@ class Block:
         else:
             self.data = None
             gpu.count(frees=1, managed_bytes=-self.size * self.managed)
-            self.card.count(used_bytes=-self.size * self.resident)
+            self.card.occupy(self.size * self.resident, -1)
 
     def touch(self):
         """Managed memory takes room on the device only from its first use."""
@@ -68,7 +70,7 @@ class Span(NamedTuple):
 
 
 def _occupy(card, size):
-    card.count(used_bytes=size)
+    card.occupy(size)
     gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)
 
 
@@ -79,8 +81,8 @@ def allocate(size, managed=False):
     if size <= 0:
         raise CudaError(1, "invalid argument")
     with gpu.lock:
-        if not managed and gpu.card.used_bytes + size > gpu.card.total_bytes:
-            raise CudaError(2, "out of memory")
+        if not managed:
+            gpu.card.need_room(size)
         address = _next_address
         _next_address += (size // 1024 + 2) * 1024  # Aligned to 512 bytes and no better.
         gpu.count(allocations=1, managed_bytes=size * managed)

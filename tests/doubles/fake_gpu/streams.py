@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fake_gpu.device import CudaError, gpu
@@ -109,6 +110,23 @@ def check_idle(span, kind):
         if any(span.overlaps(used) for used in work.spans):
             gpu.misuse(f"{kind} memory was freed while a queued {work.name} uses it")
             return
+
+
+def wait_for_device(card):
+    """As a free does: for all that any stream has queued."""
+    for queue in list(_streams.values()):
+        if queue.card is card and (last := queue.pending[-1:]):
+            gpu.count(stalls=1)
+            with suppress(CudaError):
+                queue.drain(last[0])
+
+
+def break_captures():
+    """For a call that is allowed beside another thread's capture, which fails for it."""
+    for queue in list(_streams.values()):
+        if (capture := queue.capture) and capture.valid:
+            capture.valid = False
+            gpu.count(broken_captures=1)
 
 
 def forbid_in_capture(action):

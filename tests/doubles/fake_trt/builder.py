@@ -6,8 +6,15 @@ import time
 from fake_gpu import plans
 from fake_gpu.device import Sealed, gpu
 
-from fake_trt.calls import CallError, Reporter, api, call_back
-from fake_trt.interfaces import BuilderFlag, ILogger, MemoryPoolType, PreviewFeature, typed
+from fake_trt.calls import BUSY, CallError, Reporter, api, call_back
+from fake_trt.interfaces import (
+    BuilderFlag,
+    ErrorCodeTRT,
+    ILogger,
+    MemoryPoolType,
+    PreviewFeature,
+    typed,
+)
 from fake_trt.model import Model
 from fake_trt.parser import INetworkDefinition
 
@@ -135,6 +142,9 @@ class Builder(Reporter):
         if self._needs_driver and not gpu.has_driver:
             call_back(logger, "log", ILogger.ERROR, "CUDA initialization failure with error: 35")
             raise TypeError("pybind11::init(): factory function returned nullptr")
+        if gpu.is_shut_out:
+            call_back(logger, "log", ILogger.ERROR, f"Cuda Runtime ({BUSY})")
+            raise TypeError("pybind11::init(): factory function returned nullptr")
 
     def create_network(self, flags=0):
         return INetworkDefinition(int(flags))
@@ -163,6 +173,8 @@ class Builder(Reporter):
                     value.type.tensor_type.shape.dim.add()
                 serialized = network._proto.SerializeToString()
         _take_time(config.progress_monitor)
+        if gpu.build_error:
+            raise CallError(gpu.build_error, ErrorCodeTRT.UNSPECIFIED_ERROR)
         header = config._target() | {
             "profiles": profiles,
             "network_flags": network._flags,

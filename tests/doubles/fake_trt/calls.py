@@ -18,6 +18,16 @@ class CallError(Exception):
         self.code = code
 
 
+# Worded as in users' reports of real failures.
+ENQUEUE_ERRORS = {
+    "memory": ("Myelin (CUDA error 2 loading a module.)", ErrorCodeTRT.UNSPECIFIED_ERROR),
+    "launch": ("Myelin (CUDA error 400 launching a kernel.)", ErrorCodeTRT.UNSPECIFIED_ERROR),
+    "usage": ("API Usage Error (Parameter check failed.)", ErrorCodeTRT.INVALID_ARGUMENT),
+    "execution": ("Cask (Cask convolution execution)", ErrorCodeTRT.FAILED_EXECUTION),
+}
+BUSY = "CUDA-capable device(s) is/are busy or unavailable"
+
+
 class Reporter(Sealed):
     error_recorder = None
 
@@ -27,7 +37,7 @@ class Reporter(Sealed):
     def _report(self, where, error):
         code, text = error.code, str(error)
         if isinstance(error, CudaError):
-            fatal = code == gpu.error
+            fatal = code in (gpu.error, 2, 46)
             code = ErrorCodeTRT.UNSPECIFIED_ERROR if fatal else ErrorCodeTRT.INVALID_ARGUMENT
             text = f"Cuda Runtime ({text})" if fatal else f"API Usage Error ({text})"
         text = f"{type(self).__name__}::{where}: Error Code {code.value}: {text}"

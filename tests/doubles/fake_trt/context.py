@@ -3,14 +3,17 @@
 import ctypes
 import math
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from fake_gpu import memory, streams
 from fake_gpu.device import CudaError, gpu
 
-from fake_trt.calls import CallError, Reporter, api
+from fake_trt.calls import ENQUEUE_ERRORS, CallError, Reporter, api
 from fake_trt.interfaces import Dims, IOutputAllocator, Strategy, typed
 from fake_trt.run import Run
 
@@ -21,6 +24,29 @@ def _within(numbers, bounds):
     low, _, high = bounds
     same_rank = len(numbers) == len(low)
     return same_rank and all(a <= n <= b for a, n, b in zip(low, numbers, high, strict=True))
+
+
+def _fail_if_due():
+    with gpu.lock:
+        gpu.count(tried_enqueues=1)
+        is_due = gpu.fail_every and gpu.tried_enqueues % gpu.fail_every == 0
+    if kind := gpu.enqueue_error or (is_due and "launch"):
+        gpu.count(failed_enqueues=1)
+        raise CallError(*ENQUEUE_ERRORS[kind])
+
+
+def _on_own_thread(work):
+    pushed = list(gpu.stack)
+
+    def in_same_context():
+        gpu.stack.extend(pushed)
+        try:
+            return work()
+        finally:
+            gpu.stack.clear()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(in_same_context).result()
 
 
 class IExecutionContext(Reporter):
@@ -38,7 +64,9 @@ class IExecutionContext(Reporter):
         self._given = (0, 0)
         self._sized_for = None  # The shapes and values of the last update, on this profile.
         self._is_given_since_update = True
-        self._persistent = []
+        self._persistent, self._outside_bytes, self._has_run = [], 0, False
+        streams.break_captures()
+        self._take_outside()
         self._persistent.append(engine._hold(PERSISTENT_BYTES))
         if strategy is Strategy.STATIC:
             self._activation = engine._hold(engine.device_memory_size_v2)
@@ -58,8 +86,14 @@ class IExecutionContext(Reporter):
             self._engine._card.check_current("freeing an execution context")
             self._engine._runtime._check_release("an execution context")
             self._check_borrowed()
+        streams.break_captures()
+        self._engine._card.take_outside(-self._outside_bytes)
         for held in filter(None, [self._activation, *self._persistent]):
             held.release()
+
+    def _take_outside(self):
+        self._engine._card.take_outside(half := gpu.context_overhead_bytes // 2)
+        self._outside_bytes += half
 
     def _check_borrowed(self):
         if any(reference() is None for reference in self._borrowed):
@@ -192,6 +226,8 @@ class IExecutionContext(Reporter):
         self._output_shapes()
         self._sized_for, self._is_given_since_update = self._specified(), False
         self._resized = self._engine._activation_bytes(*self._sized_for)
+        if not gpu.resizes_activations:
+            self._resized = self._engine._profile_bytes(self._profile)
         return self._resized
 
     def _check_size(self, size, need=0):
@@ -267,6 +303,19 @@ class IExecutionContext(Reporter):
             raise
         return True
 
+    def _set_up(self):
+        """What an enqueue does only the first time, or after a change."""
+        if gpu.first_enqueue_bytes and len(self._persistent) == 1:
+            hold = partial(self._engine._hold, gpu.first_enqueue_bytes)
+            self._persistent.append(_on_own_thread(hold) if gpu.allocates_on_own_thread else hold())
+        if not self._has_run:
+            self._take_outside()
+            self._has_run = True
+            gpu.count(first_enqueues=1)
+            time.sleep(gpu.first_enqueue_s)
+        elif self._warm and self._warm[0] != self._epoch:
+            gpu.count(shape_changes=1)
+
     def _enqueue(self, queue):
         shapes, values = self._specified()
         if self._selection in streams.unfinished(but=queue):
@@ -276,9 +325,12 @@ class IExecutionContext(Reporter):
                 raise gpu.misuse("a capture with no plain enqueue since the last change")
             if gpu.fail_captures or not self._capturable():
                 raise CallError("operation not permitted when stream is capturing")
-        elif gpu.first_enqueue_bytes and len(self._persistent) == 1:
-            self._persistent.append(self._engine._hold(gpu.first_enqueue_bytes))
-        run = Run(self._model, shapes, values, self._addresses, self._output_allocators)
+        else:
+            _fail_if_due()
+            self._set_up()
+        run = Run(
+            self._model, self._profile, shapes, values, self._addresses, self._output_allocators
+        )
         activation = self._activation_span(self._engine._activation_bytes(shapes, values))
         if self._model.data_dependent:
             allocator = self.temporary_allocator

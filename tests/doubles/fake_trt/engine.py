@@ -3,10 +3,10 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from fake_gpu import plans
-from fake_gpu.device import Sealed, gpu
+from fake_gpu import plans, streams
+from fake_gpu.device import CudaError, Sealed, gpu
 
-from fake_trt.calls import CallError, Held, Reporter, api
+from fake_trt.calls import BUSY, CallError, Held, Reporter, api
 from fake_trt.context import IExecutionContext
 from fake_trt.interfaces import (
     Dims,
@@ -64,7 +64,7 @@ class IRuntimeConfig(Sealed):
 
 class ICudaEngine(Reporter):
     _config_class, _context_class = IRuntimeConfig, IExecutionContext
-    _weights = None
+    _weights, _outside_bytes = None, 0
 
     def __init__(self, runtime, header, model):
         self._runtime, self._header, self._model = runtime, header, model
@@ -72,6 +72,10 @@ class ICudaEngine(Reporter):
         self._contexts, self._card = set(), gpu.card
         self._streamable = model.weights_bytes if "WEIGHT_STREAMING" in header["flags"] else 0
         self._budget = self._streamable
+        gpu.count(engine_loads=1)
+        streams.break_captures()
+        self._card.take_outside(gpu.engine_overhead_bytes)
+        self._outside_bytes = gpu.engine_overhead_bytes
         if not self._streamable:
             self._place_weights(model.weights_bytes)
 
@@ -79,6 +83,8 @@ class ICudaEngine(Reporter):
         if not gpu.watching:
             return
         self._card.check_current("freeing an engine")
+        streams.break_captures()
+        self._card.take_outside(-self._outside_bytes)
         if self._weights:
             self._runtime._check_release("an engine")
             self._weights.release()
@@ -121,6 +127,7 @@ class ICudaEngine(Reporter):
 
     num_io_tensors = property(lambda self: len(self._model.tensors))
     num_optimization_profiles = property(lambda self: len(self._header["profiles"]))
+    num_aux_streams = property(lambda self: max(self._header["max_aux_streams"], 0))
     streamable_weights_size = property(lambda self: self._streamable)
 
     @property
@@ -240,6 +247,8 @@ class Runtime(Reporter):
     @api()
     def deserialize_cuda_engine(self, serialized_engine):
         gpu.need_health()
+        if gpu.is_shut_out:
+            raise CudaError(46, BUSY)
         try:
             header, model = plans.unpack(bytes(memoryview(serialized_engine)))
         except ValueError as error:
@@ -247,7 +256,7 @@ class Runtime(Reporter):
             raise CallError(text, ErrorCodeTRT.UNSPECIFIED_ERROR) from None
         if problem := self._find_problem(header):
             raise CallError(problem, ErrorCodeTRT.FAILED_INITIALIZATION)
-        return self._engine_class(self, header, Model(model, header["output_factor"]))
+        return self._engine_class(self, header, Model(model, header))
 
     def _find_problem(self, header):
         version, plugin = getattr(gpu, self._version_knob), header["needs_plugin"]

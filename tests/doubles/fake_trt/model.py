@@ -95,7 +95,7 @@ def _compute_in_float(graph):
 
 
 class Model:
-    def __init__(self, serialized, output_factor=1):
+    def __init__(self, serialized, header=None):
         import onnxruntime
 
         proto = onnx.load_from_string(serialized)
@@ -107,7 +107,7 @@ class Model:
         constants = [each.t for node in graph.node for each in node.attribute]
         kinds = {each.data_type for each in (*graph.initializer, *constants)}
         self.has_half_weights = TensorProto.FLOAT16 in kinds
-        self._output_factor = output_factor
+        self._output_factor = header["output_factor"] if header else 1
         operators = {node.op_type for node in graph.node}
         self.data_dependent = bool(operators & DATA_DEPENDENT)
         self.capturable = not operators & {"If", "Loop", "Scan", *DATA_DEPENDENT}
@@ -132,7 +132,7 @@ class Model:
         except Exception as error:
             raise CallError(f"Could not find any implementation for the network: {error}") from None
 
-    def run(self, arrays):
+    def run(self, arrays, profile=None):
         feed = {
             name: array.astype(np.float32) if self.inputs[name].kind is DataType.BF16 else array
             for name, array in arrays.items()

@@ -1,5 +1,7 @@
 """Where TensorRT-RTX differs from full TensorRT."""
 
+import json
+import time
 import weakref
 
 from fake_gpu import streams
@@ -45,11 +47,20 @@ class Builder(builder.Builder):
 
 
 class IRuntimeCache(Sealed):
+    """It holds the checksums of the models whose kernels have been compiled."""
+
+    def __init__(self):
+        self._compiled = set()
+
     def serialize(self):
-        return memoryview(b"kernels")
+        return memoryview(json.dumps([gpu.card.name, *sorted(self._compiled)]).encode())
 
     def deserialize(self, blob):
-        return bytes(blob) == b"kernels"
+        gpu.need_context("deserializing a runtime cache")
+        name, *compiled = json.loads(bytes(blob))
+        if name == gpu.card.name:
+            self._compiled.update(compiled)
+        return name == gpu.card.name
 
 
 class IRuntimeConfig(engine.IRuntimeConfig):
@@ -68,6 +79,14 @@ class IRuntimeConfig(engine.IRuntimeConfig):
 
 
 class IExecutionContext(context.IExecutionContext):
+    def __init__(self, engine, strategy, borrowed):
+        super().__init__(engine, strategy, borrowed)
+        compiled = borrowed[1]()._compiled if len(borrowed) > 1 else set()
+        if engine._header["checksum"] not in compiled:
+            compiled.add(engine._header["checksum"])
+            gpu.count(kernel_compiles=1)
+            time.sleep(gpu.first_enqueue_s)
+
     @api(False)
     def is_stream_capturable(self, stream):
         streams.find(int(stream))

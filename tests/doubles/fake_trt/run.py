@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 from fake_gpu import memory, streams
@@ -11,16 +12,18 @@ from fake_trt.calls import CallError, Held, call_back
 from fake_trt.interfaces import Dims, ErrorCodeTRT
 
 SCRIBBLE = np.uint8(0xA5)
+SHAPE_ERROR = "Internal Error (IShuffleLayer: reshape would change volume 6 to 8.)"
+TEMPORARY_BYTES_PER_VALUE = 64
 
 
 class Run:
     """Holds no reference to its context, so that queued work does not keep one alive."""
 
-    def __init__(self, model, shapes, values, addresses, allocators):
-        self.model, self.shapes, self.values = model, shapes, values
+    def __init__(self, model, profile, shapes, values, addresses, allocators):
+        self.model, self.profile, self.shapes, self.values = model, profile, shapes, values
         self.output_shapes = model.output_shapes(shapes, values)
         self.addresses, self.allocators = addresses, dict(allocators)
-        self.results = None
+        self.results, self.temporaries = None, []
         for name in model.tensors:
             if not addresses.get(name) and allocators.get(name) is None:
                 raise gpu.misuse(f"an enqueue with no address for {name}")
@@ -43,13 +46,15 @@ class Run:
                 flat = np.array(self.values.get(name, []), tensor.dtype)
             if gpu.fault_on_value is not None and flat[:1].tolist() == [gpu.fault_on_value]:
                 gpu.fault(700)
+            if self.model.data_dependent and flat[:1].tolist() == [gpu.refuse_on_value]:
+                raise CallError(SHAPE_ERROR, ErrorCodeTRT.FAILED_EXECUTION)
             if flat[:1].tolist() == [gpu.hang_on_value]:
                 threading.Event().wait()
             while flat[:1].tolist() == [gpu.freeze_on_value]:
                 ctypes.PyDLL(None).pause()  # it keeps the GIL
             arrays[name] = flat.reshape(self.shapes[name])
         try:
-            return self.model.run(arrays)
+            return self.model.run(arrays, self.profile)
         except CallError:  # Bad data, such as an index out of range. A device would not notice.
             gpu.count(undefined_runs=1)
             return {
@@ -61,11 +66,20 @@ class Run:
         """Sizes that depend on the data make the enqueue wait for the stream."""
         queue.drain()
         size = sum(span.stop - span.start for span in self.inputs.values() if span)
-        temporary = Held(allocator, size + 256)
-        try:
+        with ExitStack() as held:
+            temporaries = [Held(allocator, size + 256)]
+            held.callback(temporaries[0].release)
             self.results = self.compute()
-        finally:
-            temporary.release()
+            found = sum(result.size for result in self.results.values())
+            temporaries.append(Held(allocator, found * TEMPORARY_BYTES_PER_VALUE + 256))
+            held.callback(temporaries[1].release)
+            spans = [each.span for each in temporaries]
+            others = filter(None, [spans[0], *self.inputs.values()])
+            if any(spans[1].overlaps(other) for other in others):
+                raise gpu.misuse("a temporary overlaps other memory of its run")
+            for span in spans:
+                span.write(SCRIBBLE)
+            self.temporaries = spans
         gpu.need_health()
         self.output_shapes = {name: result.shape for name, result in self.results.items()}
 
@@ -95,6 +109,8 @@ class Run:
         writes = [*filter(None, self.outputs.values()), *persistent]
         if any(span.block.freed for span in [*reads, *writes, activation]):
             raise gpu.misuse("memory was freed while TensorRT held it")
+        # The kernels that are still to come read the temporaries, though TensorRT has freed them.
+        reads += [span for span in self.temporaries if not span.block.freed]
         for index, span in enumerate(spans := [activation, *writes]):
             if any(span.overlaps(other) for other in [*reads, *spans[:index]]):
                 raise gpu.misuse("a run's activation block, inputs and outputs overlap")

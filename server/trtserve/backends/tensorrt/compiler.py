@@ -60,6 +60,7 @@ class TensorRtCompiler:
             knows_needs=True,
             switch_holds_both=True,
             load_slack_bytes=_LOAD_SLACK_BYTES,
+            has_slow_setup=True,
         )
 
     def gauges(self) -> DeviceGauges | None:

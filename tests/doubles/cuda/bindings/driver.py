@@ -62,6 +62,8 @@ class CUcontext(Sealed):
 class _Graph(Sealed):
     def __init__(self, work):
         self._work, self._card = work, _gpu.card
+        self._outside_bytes = _gpu.graph_overhead_bytes if isinstance(self, CUgraphExec) else 0
+        self._card.take_outside(self._outside_bytes)
         _gpu.count(live_graphs=1)
 
 
@@ -81,6 +83,7 @@ def _work_of(graph, kind):
 def _destroy(graph, kind):
     _work_of(graph, kind)
     graph._work = None
+    graph._card.take_outside(-graph._outside_bytes)
     _gpu.count(live_graphs=-1)
     _gpu.need_health()
 
@@ -121,7 +124,7 @@ def cuInit(Flags):
 
 @_call(1)
 def cuDriverGetVersion():
-    return 13000
+    return _gpu.driver_version
 
 
 @_call(1)
@@ -179,7 +182,7 @@ def cuCtxPopCurrent():
 @_call(2, context=True)
 def cuMemGetInfo():
     _gpu.need_health()
-    return _gpu.card.total_bytes - _gpu.card.used_bytes, _gpu.card.total_bytes
+    return _gpu.card.free_bytes, _gpu.card.total_bytes
 
 
 @_call(context=True)
