@@ -226,6 +226,11 @@ class ModelConfig(Settings):
     profiles: tuple[ProfileConfig, ...] = Field(
         default=(), description="Ranges of shapes. With none, the model gets one named `default`."
     )
+    gpu_profiles: tuple[dict[str, ValueRange], ...] = Field(
+        default=(),
+        description="Profiles for an ONNX model on a GPU only, each by input: its shapes, or its "
+        "values if it holds a shape. `profiles` beats it.",
+    )
     preferred_profiles: tuple[Natural, ...] = Field(
         default=(), description="Indexes of profiles. The others run only what these can't."
     )

@@ -10,7 +10,7 @@ from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
 from trtserve.runtime.bounds import suggest_profiles
 from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
-from trtserve.runtime.settling import as_served, open_max_rows
+from trtserve.runtime.settling import as_served, for_device, open_max_rows
 
 
 def compile_source(
@@ -24,25 +24,24 @@ def compile_source(
         with source.locating_faults():
             return runtime.compile_model(file, source.config, rejected)
     except NeedsRangesError as error:
-        raise _with_advice(error, source, file, runtime.server) from None
+        raise _with_advice(error, source, file, runtime) from None
 
 
 def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
     file = _inspect(source, compiler)
     with source.locating_faults():
-        return None if file.is_prebuilt else as_served(file, source.config, config)
+        if file.is_prebuilt:
+            return None
+        return as_served(file, for_device(compiler.capabilities, file, source.config), config)
 
 
 def _with_advice(
-    error: NeedsRangesError, source: ModelSource, file: ModelFile, config: ServerConfig
+    error: NeedsRangesError, source: ModelSource, file: ModelFile, runtime: Runtime
 ) -> NeedsRangesError:
-    served, rows = as_served(file, source.config, config), open_max_rows(source.config, config)
-    settings: dict[str, object] = {
-        "profiles": suggest_profiles(
-            served.signature, source.config, served.profiles, rows, error.shape_tensors
-        )
-    }
+    own = for_device(runtime.compiler.capabilities, file, source.config)
+    served, rows = as_served(file, own, runtime.server), open_max_rows(own, runtime.server)
+    settings: dict[str, object] = {"profiles": suggest_profiles(served, rows, error.shape_tensors)}
     where = source.config_path
     if where is None:
         settings = {"models": {source.name: settings}}

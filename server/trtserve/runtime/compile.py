@@ -29,7 +29,13 @@ from trtserve.runtime.cache import BuildCache, content_key
 from trtserve.runtime.derived import Derivation
 from trtserve.runtime.materializers import MATERIALIZERS
 from trtserve.runtime.samples import read_samples
-from trtserve.runtime.settling import as_served, open_max_rows, require_options, with_defaults
+from trtserve.runtime.settling import (
+    as_served,
+    for_device,
+    open_max_rows,
+    require_options,
+    with_defaults,
+)
 from trtserve.runtime.warmup_requests import check_warmup
 
 logger = logging.getLogger(__name__)
@@ -91,9 +97,7 @@ class Runtime:
     ) -> CompiledModel:
         """`rejected` has the precisions that `adaptive` has seen fail on the device."""
         require_options(self.compiler.capabilities, file, config, self.server)
-        is_built_for_gpu = self.compiler.capabilities.device_kind == "cuda" and not file.is_prebuilt
-        if is_built_for_gpu and config.gpu_precision and not config.precision:
-            config = config.model_copy(update={"precision": config.gpu_precision})
+        config = for_device(self.compiler.capabilities, file, config)
         build_count = self.cache.build_count
         try:
             if file.is_prebuilt:
@@ -129,9 +133,7 @@ class Runtime:
         _require_datatypes(capabilities, recipe)
         if capabilities.needs_ranges:
             rows = open_max_rows(config, self.server)
-            recipe = replace(
-                recipe, profiles=bound_profiles(recipe.signature, recipe.profiles, rows)
-            )
+            recipe = replace(recipe, profiles=bound_profiles(recipe, rows))
         config, samples = recipe.config, read_samples(recipe, warns=True)
         check_warmup(recipe)
         materializer = MATERIALIZERS.get(config.precision or "")

@@ -12,7 +12,7 @@ import numpy as np
 
 from trtserve.config.document import KeyPath
 from trtserve.config.fields import suggest
-from trtserve.config.model import ModelConfig, ProfileConfig, ValueRange
+from trtserve.config.model import ModelConfig, ProfileConfig, ShapeRange, ValueRange
 from trtserve.errors import ConfigError, Fault
 from trtserve.profiles import AxisRange, Profile, Strategy
 from trtserve.tensors import DTYPES, MAX_ELEMENTS, Axis, Signature, TensorSpec
@@ -76,6 +76,54 @@ def resolve_profiles(
         strategy = entry.strategy or config.strategy or default_strategy
         profiles.append(Profile(names[index], strategy, ranges))
     return tuple(profiles)
+
+
+def gpu_profiles(signature: Signature, config: ModelConfig) -> tuple[ProfileConfig, ...]:
+    """Reads `gpu_profiles` as ONNX Runtime's TensorRT provider reads its own. Raises its faults.
+
+    That provider also takes ranges for inner tensors, where it splits a graph. So a name that is
+    no input's is a fault only while a dynamic input has no range.
+    """
+    specs = {spec.name: spec for spec in signature.inputs}
+    dynamic = {name for name, spec in specs.items() if -1 in spec.wire_shape}
+    # A fused input is no longer the one that the ranges were written for.
+    fused = config.options.fuse_preprocess
+    entries: list[ProfileConfig] = []
+    for index, given in enumerate(config.gpu_profiles):
+        shapes, values = {}, {}
+        for name, bounds in given.items():
+            key = ("gpu_profiles", index, name)
+            if (spec := specs.get(name)) is None:
+                if dynamic - given.keys():
+                    text = f"the model has no such input. {suggest(name, list(specs))}"
+                    raise ConfigError.at((key, text))
+            elif name in dynamic and name not in fused:
+                shapes[name] = _shape_range(spec, bounds, key)
+            elif any(_holds_values(spec, each.get(name)) for each in config.gpu_profiles):
+                _value_ranges(spec, bounds, key)
+                values[name] = bounds
+        entries.append(ProfileConfig(shapes=shapes, values=values))
+    return tuple(entries)
+
+
+def _shape_range(spec: TensorSpec, given: ValueRange, key: KeyPath) -> ShapeRange:
+    """A fixed axis keeps the model's size, whatever is written for it."""
+    axes = _axes_of_rank(spec, len(given.min), key)
+    least, usual, most = (
+        tuple(size if x.size is None else x.size for x, size in zip(axes, sizes, strict=True))
+        for sizes in (given.min, given.opt, given.max)
+    )
+    if min(least) < 0:
+        raise ConfigError.at((key, f"got the shape {list(given.min)}, with a negative size"))
+    return ShapeRange(min=least, opt=usual, max=most)
+
+
+def _holds_values(spec: TensorSpec, given: ValueRange | None) -> bool:
+    """Whether these are the values of an input that could hold a shape, and not its own shape."""
+    shape = tuple(spec.wire_shape)
+    if given is None or spec.datatype not in ("INT32", "INT64") or len(shape) > 1:
+        return False
+    return len(given.min) == math.prod(shape) and {given.min, given.max} != {shape or (1,)}
 
 
 def adopt_profiles(

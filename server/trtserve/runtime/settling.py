@@ -18,6 +18,7 @@ from trtserve.runtime.preprocess import with_preprocessing
 from trtserve.runtime.ranges import (
     adopt_profiles,
     fix_shapes,
+    gpu_profiles,
     name_axes,
     noting,
     prefer_profiles,
@@ -59,6 +60,17 @@ def require_options(
             keys.append("device.precision_mode")
         if keys:
             logger.info("%s: the server's %s can't change a plan", file.path, ", ".join(keys))
+
+
+def for_device(capabilities: Capabilities, file: ModelFile, config: ModelConfig) -> ModelConfig:
+    """Puts `gpu_precision` and `gpu_profiles` into effect, if the model is built for a GPU."""
+    if capabilities.device_kind != "cuda" or file.is_prebuilt:
+        return config
+    if config.gpu_precision and not config.precision:
+        config = config.model_copy(update={"precision": config.gpu_precision})
+    if config.gpu_profiles and not config.profiles:
+        config = config.model_copy(update={"profiles": gpu_profiles(file.signature, config)})
+    return config
 
 
 def with_defaults(file: ModelFile, config: ModelConfig, server: ServerConfig) -> ModelConfig:

@@ -5,6 +5,8 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
+from trtserve.config.triton import profiles
+
 # By `backend`, its `platform`.
 PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 STRATEGY_PARAMETER = "execution_context_allocation_strategy"
@@ -28,6 +30,7 @@ _LACKING_WITH_BATCHES = dict.fromkeys(
     "shape tensors are served only with a max_batch_size of 0",
 )
 _ACCELERATORS = "optimization.execution_accelerators"
+_TRANSLATED = ("precision_mode", *profiles.PARAMETERS.values())  # of the TensorRT accelerator
 _BY_LEVEL = ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy")
 _WITHOUT_EFFECT = (
     "cc_model_filenames",
@@ -81,7 +84,7 @@ def without_effect(config: Any) -> list[str]:
     for each in config.optimization.execution_accelerators.gpu_execution_accelerator:
         lead = f"{_ACCELERATORS}.gpu_execution_accelerator.{each.name}"
         if each.name == "tensorrt":
-            paths += (f"{lead}.{key}" for key in each.parameters if key != "precision_mode")
+            paths += (f"{lead}.{key}" for key in each.parameters if key not in _TRANSLATED)
         else:
             paths.append(lead)
     # Clients read `metadata` from the config, which is all that it is for.

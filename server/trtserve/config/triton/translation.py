@@ -12,6 +12,7 @@ from trtserve.config.document import KeyPath
 from trtserve.config.files import dotted, validate
 from trtserve.config.model import ModelConfig
 from trtserve.config.queue import QueuePolicy
+from trtserve.config.triton.profiles import read_profiles
 from trtserve.config.triton.review import PLATFORMS, STRATEGY_PARAMETER, lacking, without_effect
 from trtserve.errors import ConfigError, UnsupportedModelError
 
@@ -34,6 +35,7 @@ _FIELDS = {
     "gpus": "instance_group.gpus",
     "preferred_profiles": "instance_group.profile",
     "gpu_precision": "precision_mode",
+    "gpu_profiles": "trt_profile_*_shapes",
 }
 _TENSOR_FIELDS = {"datatype": "data_type", "labels": "label_filename"}
 _INNER_FIELDS = {
@@ -79,6 +81,8 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
     if config.backend and config.platform not in ("", PLATFORMS[config.backend]):
         raise ValueError(f"platform {config.platform!r} isn't that of backend {config.backend!r}")
     strategy = config.parameters.get(STRATEGY_PARAMETER)
+    accelerator = _tensorrt_parameters(config.optimization.execution_accelerators)
+    mode = accelerator.get("precision_mode")
     keys = {
         "platform": config.platform or PLATFORMS.get(config.backend),
         "filename": file(config.default_model_filename) or None,
@@ -90,7 +94,8 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
             "output", config.output, lambda x: {"labels": file(x.label_filename) or None}
         ),
         "strategy": strategy.string_value if strategy else None,
-        "gpu_precision": _precision(config.optimization.execution_accelerators),
+        "gpu_precision": _PRECISIONS.get(mode.upper(), mode) if mode else None,
+        "gpu_profiles": read_profiles(accelerator) or None,
         "warmup": [_warmup(each, file) for each in config.model_warmup if each.batch_size],
         "options": {"cuda_graphs": 1} if config.optimization.cuda.graphs else None,
     }
@@ -139,11 +144,9 @@ def _tensors(role: str, tensors: Any, own_keys: Callable[[Any], Keys]) -> Keys:
     return found
 
 
-def _precision(accelerators: Any) -> str | None:
-    for each in accelerators.gpu_execution_accelerator:
-        if each.name == "tensorrt" and (mode := each.parameters.get("precision_mode")):
-            return _PRECISIONS.get(mode.upper(), str(mode))
-    return None
+def _tensorrt_parameters(accelerators: Any) -> dict[str, str]:
+    own = (each for each in accelerators.gpu_execution_accelerator if each.name == "tensorrt")
+    return {key: value for each in own for key, value in each.parameters.items()}
 
 
 def _warmup(sample: Any, file: Callable[[str], str]) -> Keys:
