@@ -20,13 +20,14 @@ from trtserve.scheduling.device import open_devices
 # "double" is the TensorRT adapter on tests/doubles. Only "gpu" is the real thing.
 ON_CUDA = ["double", pytest.param("gpu", marks=pytest.mark.gpu)]
 ON_ALL = ["cpu", *ON_CUDA]
+WITHOUT_PYCUDA = "double without pycuda"  # as the extras install it, so on cuda-bindings
 
 
 @contextmanager
 def available(device, *, with_builder=True):
     """Yields the value for --device, or skips with the reason."""
-    if device == "double":
-        with doubled():
+    if device in ("double", WITHOUT_PYCUDA):
+        with doubled(absent=["pycuda"] if device == WITHOUT_PYCUDA else []):
             yield "cuda:0"
         return
     if device == "gpu":
@@ -35,9 +36,8 @@ def available(device, *, with_builder=True):
         try:
             bindings.require("cuda.bindings.driver", "Install cuda-bindings")
             importlib.import_module("trtserve.backends.tensorrt.driver").find_gpu(0)
-            bindings.require("pycuda.driver", bindings.PYCUDA_REMEDY)
         except ConfigError as error:
-            pytest.skip(f"needs a GPU and pycuda: {error}")
+            pytest.skip(f"needs a GPU: {error}")
         if with_builder and not any(map(bindings.is_installed, ("tensorrt", "tensorrt_rtx"))):
             pytest.skip("needs TensorRT or TensorRT-RTX")
     yield "cpu" if device == "cpu" else "cuda:0"

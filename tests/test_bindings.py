@@ -203,7 +203,7 @@ def test_the_doubles_invent_no_name(on_host_driver, module):
     assert not sorted(doubled - real)
 
 
-def test_the_cuda_layer_on_real_pycuda_over_a_double_of_the_driver(on_host_driver, tmp_path):
+def test_the_cuda_layer_on_the_real_bindings_over_a_double_of_the_driver(on_host_driver, tmp_path):
     report = tmp_path / "report.xml"
     # Uncaptured, so that what pycuda says as it frees things at exit reaches us.
     command = [TESTS / "test_cuda.py", "-m", "gpu", "-s", f"--junitxml={report}"]
@@ -213,3 +213,26 @@ def test_the_cuda_layer_on_real_pycuda_over_a_double_of_the_driver(on_host_drive
     assert counts["skipped"] == "0", said
     assert "PyCUDA WARNING" not in said
     assert "could not be cleaned up" not in said
+
+
+FAILING_CALLS = """
+import sys
+from trtserve.backends.tensorrt import cuda, driver
+from trtserve.errors import TrtserveError
+
+opened = cuda.Cuda(driver.find_gpu(0), layer=sys.argv[1])
+for status in sys.argv[2:]:
+    try:
+        opened.allocate((1 << 50) + int(status))
+    except TrtserveError as error:
+        print(type(error).__name__)
+opened.close()
+"""
+
+
+@pytest.mark.parametrize("layer", ["pycuda", "cuda-bindings"])
+def test_a_status_is_told_from_the_real_bindings_error_alone(on_host_driver, layer):
+    """This driver's failures don't last, so a later call can't reveal them."""
+    statuses = ["1", "2", "214", "700", "999"]
+    said = run(sys.executable, "-c", FAILING_CALLS, layer, *statuses, env=on_host_driver)
+    assert said.split() == ["DeviceError", "DeviceFullError", *["DeviceLostError"] * 3]

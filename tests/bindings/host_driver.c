@@ -12,6 +12,7 @@
 #include <string.h>
 
 #define TOTAL ((size_t)1 << 30)
+#define FAILING ((size_t)1 << 50) /* Allocating this much, and n more, fails with status n. */
 #define DEPTH 64
 #define OK CUDA_SUCCESS
 #define NEED(condition, error) if (!(condition)) return CUDA_ERROR_##error
@@ -60,6 +61,7 @@ static CUresult allocate(void **start, size_t size, int pinned) {
     IN_CONTEXT;
     NOT_CAPTURING(capturing);
     NEED(size || pinned, INVALID_VALUE);
+    if (size > FAILING && size < FAILING + 1000) return size - FAILING;
     NEED(size <= TOTAL - (pinned ? 0 : used) && !posix_memalign(start, 512, size), OUT_OF_MEMORY);
     struct block *b = malloc(sizeof *b);
     *b = (struct block){*start, size, pinned, blocks};
@@ -106,7 +108,11 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice d) 
     return OK;
 }
 CUresult cuGetErrorString(CUresult error, const char **text) {
-    *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused by the double";
+    static char texts[1000][32];
+    LOCKED;
+    NEED(error < 1000, INVALID_VALUE);
+    snprintf(texts[error], sizeof *texts, "the double's error %d", error);
+    *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : texts[error];
     return OK;
 }
 

@@ -127,7 +127,7 @@ class Stub:
     def _type(self, text: str | None, given: bool = False) -> str:
         """`given` is for an argument, to which the bindings' implicit conversions apply."""
         unstated = "_b.object" if given else "_Result" if self.nvml else "_t.Any"
-        if text is None:
+        if text in (None, "Any"):
             return unstated
         if generic := re.fullmatch(r"(?:\w+\.)*(\w+)\[(.*)\]", text):
             outer, inner = generic[1].lower(), signatures.split(generic[2])

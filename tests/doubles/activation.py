@@ -14,6 +14,7 @@ import pytest
 FOLDER = Path(__file__).parent
 ADAPTER = "trtserve.backends.tensorrt"
 SHADOWED = {"cuda", "pycuda", "pynvml", "tensorrt", "tensorrt_lean", "tensorrt_rtx"}
+VERSION_KNOBS = {"tensorrt": "version", "tensorrt_lean": "version", "tensorrt_rtx": "rtx_version"}
 
 
 def _take_modules():
@@ -24,21 +25,41 @@ def _take_modules():
     return {name: sys.modules.pop(name) for name in names}
 
 
+def _install(site, absent, cuda_major, knobs):
+    """Lays the libraries out as pip would, each beside the record of its wheel."""
+    if absent:
+        hiding = f"import sys\nsys.modules.update(dict.fromkeys({sorted(absent)}))\n"
+        (site / "sitecustomize.py").write_text(hiding)
+    for module, knob in VERSION_KNOBS.items():
+        (site / f"{module}.py").symlink_to(FOLDER / f"{module}.py")
+        if cuda_major:
+            (site / f"{module}_cu{cuda_major}_libs-{getattr(knobs, knob)}.dist-info").mkdir()
+
+
 @contextmanager
-def doubled(**knobs):
+def doubled(*, absent=(), cuda_major=13, **knobs):
     """Yields a fresh `gpu`. Fails if it, or the one in any child process, was misused.
 
-    A test that misuses the device on purpose clears `gpu.misuses` afterwards.
+    A test that misuses the device on purpose clears `gpu.misuses` afterwards. The modules in
+    `absent` aren't installed. The libraries come from wheels for `cuda_major`, or with None from
+    no wheel.
     """
-    with pytest.MonkeyPatch.context() as patch, tempfile.NamedTemporaryFile("r") as children:
-        patch.setattr(sys, "path", [str(FOLDER), *sys.path])
-        patch.setenv("PYTHONPATH", str(FOLDER), prepend=os.pathsep)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        tempfile.NamedTemporaryFile("r") as children,
+        tempfile.TemporaryDirectory() as site,
+    ):
+        patch.setattr(sys, "path", [site, str(FOLDER), *sys.path])
+        patch.setenv("PYTHONPATH", f"{site}{os.pathsep}{FOLDER}", prepend=os.pathsep)
         patch.setenv("FAKE_GPU", json.dumps(knobs))
         patch.setenv("FAKE_GPU_MISUSES", children.name)
         saved = _take_modules()
         try:
             gpu = importlib.import_module("fake_gpu").gpu
             gpu.misuse_file = None
+            _install(Path(site), absent, cuda_major, gpu)
+            importlib.invalidate_caches()
+            sys.modules.update(dict.fromkeys(absent))
             try:
                 yield gpu
                 gc.collect()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from fake_gpu import gpu as _gpu
 
+NVML_DEVICE_MIG_ENABLE = 1
 _users = 0
 _energy_mj = count(9_000_000, 1000)
 
@@ -34,7 +35,7 @@ def nvmlShutdown():
 
 def nvmlSystemGetDriverVersion():
     _need_init()
-    return "580.0.0"
+    return "580.0.0" if _gpu.driver_version >= 13000 else "570.0.0"
 
 
 def nvmlDeviceGetHandleByUUID(uuid):
@@ -45,9 +46,17 @@ def nvmlDeviceGetHandleByUUID(uuid):
     raise NVMLError("Not Found")
 
 
+def nvmlDeviceGetMigMode(device):
+    _need_init()
+    if not _gpu.mig:
+        raise NVMLError("Not Supported")
+    return [1, 1]
+
+
 def nvmlDeviceGetMemoryInfo(handle, version=None):
     _need_init()
     total, used = handle.total_bytes, handle.total_bytes - handle.free_bytes
+    total *= 7 if _gpu.mig else 1  # the card of which CUDA sees one slice
     return SimpleNamespace(total=total, used=used, free=total - used)
 
 

@@ -36,7 +36,7 @@ def open_backends(
 def open_compilers(
     config: ServerConfig, models: Sequence[ModelConfig]
 ) -> AbstractContextManager[list[Compiler]]:
-    """Those of the backends which would serve. They need no pycuda, and TensorRT-RTX no GPU."""
+    """Those of the backends which would serve. TensorRT-RTX needs no GPU for it."""
     choice = _choose(config, models, will_run=False)
     gpus = choice.open_compilers(config.device) if choice else ()
     return _kept_open(chain(gpus, _cpu(config, models, choice)), config)
@@ -90,7 +90,7 @@ def _choose(
 
     if kind == "cuda" or name:
         try:
-            return choose_gpus(config, needs_gpu=will_run or kind == "cuda", needs_pycuda=will_run)
+            return choose_gpus(config, needs_gpu=will_run or kind == "cuda")
         except ConfigError as error:
             raise ConfigError(
                 f"device {device} can't be used: {error}. Use --device cpu for "
@@ -100,7 +100,7 @@ def _choose(
         logger.info("device auto: chose the CPU, because every model asks for it")
         return None
     try:
-        choice = choose_gpus(config, needs_gpu=True, needs_pycuda=True)
+        choice = choose_gpus(config, needs_gpu=True)
     except ConfigError as error:
         logger.info("device auto: chose the CPU, because %s", error)
         return None

@@ -40,6 +40,11 @@ class DeviceSettings(Settings):
         default="auto", description="`auto` takes a GPU if one is usable, and otherwise the CPU."
     )
     device_id: Natural = Field(default=0, description="The GPU, as CUDA numbers them.")
+    cuda_layer: Annotated[Literal["auto", "pycuda", "cuda-bindings"], AnyCase] = Field(
+        default="auto",
+        description="The package that calls CUDA. `auto` takes pycuda if it is installed and "
+        "imports, and otherwise cuda-bindings.",
+    )
     enable_multi_gpu: bool = Field(
         default=False, description="Serve on several GPUs, each with its lanes, pool and budget."
     )

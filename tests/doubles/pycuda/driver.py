@@ -8,6 +8,7 @@ import threading
 from enum import IntEnum
 
 import numpy as np
+from cuda.bindings import driver as _bindings
 from fake_gpu import memory as _memory
 from fake_gpu import streams as _streams
 from fake_gpu.device import CudaError, Sealed
@@ -53,7 +54,9 @@ def _call(name, context=True):
                 return function(*arguments, **keywords)
             except CudaError as error:
                 kinds = {2: MemoryError, 100: RuntimeError, 702: LaunchError, 719: LaunchError}
-                raise kinds.get(error.code, LogicError)(f"{name} failed: {error}") from None
+                kind = Error if error.code == 999 else kinds.get(error.code, LogicError)
+                text = _bindings._error_text(error.code) if error.code in (214, 999) else error
+                raise kind(f"{name} failed: {text}") from None
 
         return call
 
@@ -74,7 +77,9 @@ class Device(Sealed):
             raise _gpu.misuse("a device was asked for before init", 3)
         self._card = _gpu.visible_card(ordinal)
 
+    @_call("cuDevicePrimaryCtxRetain", context=False)
     def retain_primary_context(self):
+        _bindings._need_access()
         self._card.count(primary_refs=1)
         _creators.add(threading.get_ident())
         return Context(self._card)
@@ -222,12 +227,7 @@ def _copy(address, buffer, stream, to_device):
     if not to_device and not flat.flags.writeable:
         raise ValueError("buffer source array is read-only")
     if flat.size:
-        host = _memory.find(flat.ctypes.data, flat.size, "a copy's host side", pinned=True)
-        device = _memory.find(operator.index(address), flat.size, "a copy's device side")
-        source, target = (host, device) if to_device else (device, host)
-        name = "upload" if to_device else "download"
-        _gpu.downloaded_bytes += 0 if to_device else flat.size
-        queue.submit(_streams.Work(name, lambda: target.write(source.read()), [source], [target]))
+        _bindings._copy(operator.index(address), flat, flat.size, queue, to_device)
 
 
 @_call("cuMemcpyHtoDAsync")

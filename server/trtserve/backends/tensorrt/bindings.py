@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 __all__ = ["LIBRARIES", "Library", "bind", "is_installed", "require", "trt"]
 
-PYCUDA_REMEDY = "With the CUDA toolkit's nvcc on PATH and a C++ compiler, run `pip install pycuda`"
-
 
 @dataclass(frozen=True)
 class Library:

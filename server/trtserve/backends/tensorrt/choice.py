@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import Backend, Compiler
 from trtserve.backends.tensorrt import bindings
-from trtserve.backends.tensorrt.bindings import LIBRARIES, PYCUDA_REMEDY, Library
+from trtserve.backends.tensorrt.bindings import LIBRARIES, Library
 from trtserve.config.device import DeviceSettings
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
@@ -35,7 +35,7 @@ class Choice:
         return (TensorRtCompiler(self.library, gpu, settings) for gpu in gpus or [None])
 
 
-def choose_gpus(config: ServerConfig, *, needs_gpu: bool, needs_pycuda: bool) -> Choice:
+def choose_gpus(config: ServerConfig, *, needs_gpu: bool) -> Choice:
     """Raises ConfigError. Only TensorRT-RTX can do without a GPU, and only to build."""
     installed = (each for each in LIBRARIES.values() if bindings.is_installed(each.module))
     library = LIBRARIES[config.backend] if config.backend else next(installed, None)
@@ -50,8 +50,6 @@ def choose_gpus(config: ServerConfig, *, needs_gpu: bool, needs_pycuda: bool) ->
         if needs_gpu or not library.is_rtx:
             raise
         gpus = []
-    if needs_pycuda:
-        bindings.require("pycuda.driver", PYCUDA_REMEDY)
     bindings.bind(library)
     return Choice(library, gpus)
 

@@ -1,7 +1,7 @@
-"""The CUDA layer, on pycuda: the primary context, device memory, and each thread's stream.
+"""A GPU's primary context, its memory, and each thread's stream, on either CUDA layer.
 
-pycuda holds the GIL while it allocates or frees, and a free waits for the whole device. So every
-block and buffer here is reused, and only grows.
+A free waits for the whole device, and under pycuda holds the GIL meanwhile. So streams and their
+buffers are reused, and a buffer only grows.
 """
 
 import threading
@@ -9,52 +9,47 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import pycuda.driver as pycuda
 
 from trtserve.backends.tensorrt import driver
+from trtserve.backends.tensorrt.capture_gate import GATE
+from trtserve.backends.tensorrt.layer import Layer, create_layer
 from trtserve.backends.tensorrt.managed import ManagedRoom
-from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
+from trtserve.errors import ConfigError, DeviceError, DeviceFullError, TrtserveError
 from trtserve.tensors import Array
 from trtserve.units import format_size
 
-# Work on a blocking stream would wait for the default stream, and break other lanes' captures.
-_STREAM_NON_BLOCKING = 1
-_ATTACH_GLOBAL = 1  # any stream may use the managed memory
 _STAGING_STEP_BYTES = 1 << 20
+_MAX_SPARE_STAGING_BYTES = 64 << 20  # in all the streams that no thread has open
 
 
-def _failure(action: str, error: pycuda.Error) -> TrtserveError:
-    if isinstance(error, pycuda.MemoryError):
-        return OutOfMemoryError(
+def _failure(layer: Layer, action: str, error: Exception) -> TrtserveError:
+    if (status := layer.status_of(error)) == driver.OUT_OF_MEMORY:
+        return DeviceFullError(
             f"CUDA ran out of memory {action}, though the budget had room. Another process may "
             "have taken it: lower --memory-budget"
         )
-    driver.raise_if_lost(f"{action}: {error}")
-    return TrtserveError(f"CUDA failed {action}: {error}")
+    driver.raise_if_lost(f"{action}: {error}", status)
+    return DeviceError(f"CUDA failed {action}: {error}")
 
 
 @contextmanager
-def _translated(action: str) -> Iterator[None]:
+def _translated(layer: Layer, action: str) -> Iterator[None]:
     """The calls of every run use a plain `try`, which costs nothing."""
     try:
         yield
-    except pycuda.Error as error:
-        raise _failure(action, error) from None
+    except layer.error_type as error:
+        raise _failure(layer, action, error) from None
 
 
 class Stream:
-    """A stream and its pinned staging buffer. Only the thread that opened it may use it."""
+    """A stream and its pinned staging buffer. Only the thread that has it open may use it."""
 
-    def __init__(self) -> None:
-        with _translated("creating a stream"):
-            self._stream = pycuda.Stream(_STREAM_NON_BLOCKING)
-            # Waiting on the stream itself would spin, and cost a core for each lane.
-            self._done = pycuda.Event(
-                pycuda.event_flags.BLOCKING_SYNC | pycuda.event_flags.DISABLE_TIMING
-            )
-        self.handle: int = self._stream.handle
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        with _translated(layer, "creating a stream"), GATE.disturbing():
+            self._stream = layer.create_stream()
+        self.handle = self._stream.handle
         self.staging: Array = np.empty(0, np.uint8)  # a view of it is good until it grows
-        self._pinned: pycuda.PagelockedHostAllocation | None = None
 
     def grow_staging(self, size_bytes: int) -> None:
         """If it has to grow, its content is lost."""
@@ -62,60 +57,45 @@ class Stream:
             # Each growth stalls every lane, so batches that creep up mustn't cause many.
             size_bytes = max(size_bytes, self.staging.size * 3 // 2)
             self.wait()
-            self._free_staging()
+            self.free_staging()
             size_bytes = -(-size_bytes // _STAGING_STEP_BYTES) * _STAGING_STEP_BYTES
-            with _translated(f"pinning {format_size(size_bytes)} of host memory"):
-                staging: Array = pycuda.pagelocked_empty(size_bytes, np.uint8)
-            assert isinstance(staging.base, pycuda.PagelockedHostAllocation)
-            self.staging, self._pinned = staging, staging.base
+            action = f"pinning {format_size(size_bytes)} of host memory"
+            with _translated(self._layer, action), GATE.disturbing():
+                self.staging = self._layer.allocate_pinned(size_bytes)
+
+    def free_staging(self) -> None:
+        """With nothing queued."""
+        pinned, self.staging = self.staging, np.empty(0, np.uint8)
+        if pinned.size:
+            with GATE.disturbing():
+                self._layer.free_pinned(pinned)
 
     def upload(self, block_address: int, start: int, end: int) -> None:
         """Queues a copy of these bytes of the staging buffer to the same offsets in a block."""
         if end > start:
             try:
-                pycuda.memcpy_htod_async(
-                    block_address + start, self.staging[start:end], self._stream
-                )
-            except pycuda.Error as error:
-                raise _failure("copying to the GPU", error) from None
+                self._stream.upload(block_address + start, self.staging[start:end])
+            except self._layer.error_type as error:
+                raise _failure(self._layer, "copying to the GPU", error) from None
 
     def download(self, block_address: int, start: int, end: int) -> None:
         if end > start:
             try:
-                pycuda.memcpy_dtoh_async(
-                    self.staging[start:end], block_address + start, self._stream
-                )
-            except pycuda.Error as error:
-                raise _failure("copying from the GPU", error) from None
+                self._stream.download(self.staging[start:end], block_address + start)
+            except self._layer.error_type as error:
+                raise _failure(self._layer, "copying from the GPU", error) from None
 
     def wait(self, action: str = "waiting for a run") -> None:
         try:
-            self._done.record(self._stream)
-            self._done.synchronize()
-        except pycuda.Error as error:
-            raise _failure(action, error) from None
+            self._stream.wait()
+        except self._layer.error_type as error:
+            raise _failure(self._layer, action, error) from None
 
     def close(self) -> None:
-        """With nothing queued. pycuda destroys a stream or an event with its last reference."""
-        self._free_staging()
-        del self._done, self._stream
-
-    def _free_staging(self) -> None:
-        pinned, self._pinned, self.staging = self._pinned, None, np.empty(0, np.uint8)
-        if pinned is not None:
-            pinned.free()
-
-
-def _allocate_managed(room: ManagedRoom, size_bytes: int) -> pycuda.DeviceAllocation:
-    """The host never touches it: on some GPUs that is fatal while any kernel runs."""
-    room.claim(size_bytes)
-    try:
-        array: Array = pycuda.managed_empty(size_bytes, np.uint8, "C", _ATTACH_GLOBAL)
-    except BaseException:
-        room.release(size_bytes)
-        raise
-    assert isinstance(array.base, pycuda.DeviceAllocation)
-    return array.base
+        """With nothing queued."""
+        self.free_staging()
+        with GATE.disturbing():
+            self._stream.close()
 
 
 class _Thread(threading.local):
@@ -128,17 +108,26 @@ _thread = _Thread()
 class Cuda:
     """One GPU's primary context, which TensorRT uses too. It is also the budget's allocator."""
 
-    def __init__(self, gpu: driver.Gpu, *, is_managed: bool = False) -> None:
+    def __init__(self, gpu: driver.Gpu, *, is_managed: bool = False, layer: str = "auto") -> None:
         if is_managed and not driver.has_managed_memory(gpu):
             raise ConfigError(
                 f"device.enable_unified_memory: {gpu.name} has no managed memory. Turn it off"
             )
-        with _translated(f"opening {gpu.name}"):
-            pycuda.init()
-            self._context = pycuda.Device(gpu.ordinal).retain_primary_context()
+        self._layer = create_layer(layer)
+        self.layer_name = self._layer.name
+        try:
+            self._layer.open(gpu.ordinal)
+        except self._layer.error_type as error:  # with no context, there is none to ask after
+            is_full = self._layer.status_of(error) == driver.OUT_OF_MEMORY
+            raise (DeviceFullError if is_full else DeviceError)(
+                f"CUDA failed opening {gpu.name}: {error}. See who holds it with `nvidia-smi`"
+            ) from None
         self._managed = ManagedRoom(gpu) if is_managed else None
-        self._allocations: dict[int, tuple[pycuda.DeviceAllocation, int]] = {}  # with its bytes
+        self._managed_bytes: dict[int, int] = {}  # by address
         self._streams: dict[int, Stream] = {}  # by thread
+        self._spares: list[Stream] = []
+        # For those two. It is never held in a call to CUDA. Collecting garbage may reenter it.
+        self._lock = threading.RLock()
 
     @property
     def stream(self) -> Stream:
@@ -147,7 +136,8 @@ class Cuda:
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(stream.staging.size for stream in list(self._streams.values()))
+        with self._lock:
+            return _staging_bytes([*self._streams.values(), *self._spares])
 
     @contextmanager
     def open_stream(self) -> Iterator[None]:
@@ -157,32 +147,63 @@ class Cuda:
             if thread in self._streams:
                 yield
                 return
-            self._streams[thread] = Stream()
+            self._take_stream(thread)
             try:
                 yield
             finally:
-                self._streams.pop(thread).close()
+                self._put_stream_back(thread)
 
     def allocate(self, size_bytes: int) -> int:
         """From any thread, since TensorRT may call back on one of its own."""
-        with self._current(), _translated(f"allocating {format_size(size_bytes)}"):
-            if self._managed:
-                allocation = _allocate_managed(self._managed, size_bytes)
-            else:
-                allocation = pycuda.mem_alloc(size_bytes)
-        self._allocations[int(allocation)] = allocation, size_bytes
-        return int(allocation)
+        action = f"allocating {format_size(size_bytes)}"
+        with self._current(), _translated(self._layer, action), GATE.disturbing():
+            if self._managed is None:
+                return self._layer.allocate(size_bytes)
+            self._managed.claim(size_bytes)
+            try:
+                address = self._layer.allocate_managed(size_bytes)
+            except BaseException:
+                self._managed.release(size_bytes)
+                raise
+        self._managed_bytes[address] = size_bytes
+        return address
 
     def free(self, address: int) -> None:
-        allocation, size_bytes = self._allocations.pop(address)
-        with self._current():
-            allocation.free()
+        # First, since another thread may be given this address before the free has returned.
+        managed_bytes = self._managed_bytes.pop(address, 0)
+        with self._current(), GATE.disturbing():
+            self._layer.free(address)
         if self._managed:
-            self._managed.release(size_bytes)
+            self._managed.release(managed_bytes)
 
     def close(self) -> None:
         """Last, on the thread that made it."""
-        self._context.detach()
+        try:
+            if self._spares:
+                with self._current():
+                    while self._spares:
+                        self._spares.pop().close()
+        finally:
+            self._layer.close()
+
+    def _take_stream(self, thread: int) -> None:
+        with self._lock:
+            if self._spares:
+                self._spares.sort(key=lambda stream: stream.staging.size)
+                self._streams[thread] = self._spares.pop()
+                return
+        stream = Stream(self._layer)
+        with self._lock:
+            self._streams[thread] = stream
+
+    def _put_stream_back(self, thread: int) -> None:
+        stream = self._streams[thread]
+        while True:
+            with self._lock:
+                if _staging_bytes([stream, *self._spares]) <= _MAX_SPARE_STAGING_BYTES:
+                    self._spares.append(self._streams.pop(thread))
+                    return
+            stream.free_staging()
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -190,12 +211,16 @@ class Cuda:
         if (outer := _thread.current) is self:
             yield
             return
-        with _translated("making its context current"):
-            self._context.push()
+        with _translated(self._layer, "making its context current"):
+            self._layer.push()
         _thread.current = self
         try:
             yield
         finally:
             _thread.current = outer
-            with _translated("leaving its context"):
-                pycuda.Context.pop()
+            with _translated(self._layer, "leaving its context"):
+                self._layer.pop()
+
+
+def _staging_bytes(streams: list[Stream]) -> int:
+    return sum(stream.staging.size for stream in streams)

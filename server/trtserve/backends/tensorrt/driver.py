@@ -1,7 +1,4 @@
-"""The CUDA driver through cuda-bindings, for what pycuda lacks.
-
-That is graphs, error codes and UUIDs, and finding the GPU where pycuda isn't installed.
-"""
+"""The CUDA driver through cuda-bindings, under either layer: finding GPUs, graphs, error codes."""
 
 from __future__ import annotations
 
@@ -11,10 +8,12 @@ from dataclasses import dataclass
 
 from cuda.bindings import driver
 
-from trtserve.errors import ConfigError, DeviceLostError, OutOfMemoryError, TrtserveError
+from trtserve.errors import ConfigError, DeviceError, DeviceFullError, DeviceLostError
 
-# After one of these, every CUDA call of the process fails.
-_FATAL_CODES = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+OUT_OF_MEMORY = 2
+# After most of these, every CUDA call of the process fails. After an uncorrectable ECC error (214)
+# or an unknown one (999), calls may succeed, but what the device holds can't be trusted.
+_FATAL_CODES = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911, 999})
 _MAX_NAME_BYTES = 256
 _EXCLUSIVE_PROCESS = 3
 
@@ -99,9 +98,22 @@ def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:
     return total_bytes, free_bytes
 
 
-def raise_if_lost(failure: str) -> None:
-    """After any failure, asks whether the device has survived. It doesn't wait for the device."""
-    (status,) = driver.cuStreamQuery(0)
+def fatal_status_in(message: str) -> int | None:
+    """The fatal code whose description, in the driver's words, ends the message."""
+    for status in driver.CUresult.__members__.values():
+        if status in _FATAL_CODES:
+            words: bytes | None = driver.cuGetErrorString(status)[1]
+            if words and message.endswith(f": {words.decode()}"):
+                return int(status)
+    return None
+
+
+def raise_if_lost(failure: str, code: int | None = None) -> None:
+    """After any failure, asks whether the device has survived. It doesn't wait for the device.
+
+    `code` is the failed call's own, where that is known.
+    """
+    status = driver.CUresult(code) if code and code in _FATAL_CODES else driver.cuStreamQuery(0)[0]
     if status in _FATAL_CODES:
         raise DeviceLostError(
             f"the GPU failed with {status.name}, from which no process recovers: {failure}"
@@ -156,7 +168,7 @@ def _attribute(name: driver.CUdevice_attribute, device: driver.CUdevice) -> int:
 
 def _check(status: driver.CUresult, action: str = "a call to the CUDA driver") -> None:
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise OutOfMemoryError("the GPU has no memory left. See who holds it with `nvidia-smi`")
+        raise DeviceFullError("the GPU has no memory left. See who holds it with `nvidia-smi`")
     if status != driver.CUresult.CUDA_SUCCESS:
-        kind = DeviceLostError if status in _FATAL_CODES else TrtserveError
+        kind = DeviceLostError if status in _FATAL_CODES else DeviceError
         raise kind(f"{action} failed with {status.name}")

@@ -10,6 +10,14 @@ from trtserve.backends.contract import DeviceActivity, DeviceGauges
 from trtserve.backends.tensorrt import driver
 
 
+def _is_sliced(handle: object) -> bool:
+    try:
+        current_mode, _ = pynvml.nvmlDeviceGetMigMode(handle)
+    except pynvml.NVMLError:  # most GPUs have no MIG
+        return False
+    return bool(current_mode == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
 class Gauges:
     """Any thread may read."""
 
@@ -22,8 +30,10 @@ class Gauges:
             pynvml.nvmlInit()
             self._has_nvml = True
             self.driver_version = pynvml.nvmlSystemGetDriverVersion()
-            # NVML numbers GPUs in its own order. A MIG slice isn't found, and so uses the driver.
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+            # NVML numbers GPUs in its own order. A MIG slice uses the driver's figures: its own
+            # UUID isn't found, and the one that cuda-bindings 12 gives is the whole card's.
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+            self._handle = None if _is_sliced(handle) else handle
         self._energy_at_start_j = self._energy_j()
 
     def read(self) -> DeviceGauges:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from trtserve.backends.tensorrt.bindings import LIBRARIES, PYCUDA_REMEDY, is_installed
+from trtserve.backends.tensorrt.bindings import LIBRARIES, is_installed
+from trtserve.backends.tensorrt.layer import PYCUDA_REMEDY
 from trtserve.child import call_in_child
 from trtserve.errors import ConfigError, TrtserveError
 

@@ -6,7 +6,7 @@ The driver would hand out more and page it in and out, which can hang the device
 import threading
 
 from trtserve.backends.tensorrt import driver
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import DeviceFullError
 from trtserve.units import format_size
 
 
@@ -25,7 +25,7 @@ class ManagedRoom:
             if size_bytes <= (free_bytes := min(free_bytes, self._unclaimed_bytes)):
                 self._unclaimed_bytes -= size_bytes
                 return
-        raise OutOfMemoryError(
+        raise DeviceFullError(
             f"{format_size(size_bytes)} of unified memory is needed, and {self._gpu.name} has "
             f"{format_size(free_bytes)} free, though the budget had room. Lower --memory-budget"
         )

@@ -6,6 +6,8 @@ import threading
 from enum import IntEnum
 from types import SimpleNamespace
 
+import numpy as np
+from fake_gpu import memory as _memory
 from fake_gpu import streams as _streams
 from fake_gpu.device import CudaError, Sealed
 from fake_gpu.device import gpu as _gpu
@@ -14,9 +16,11 @@ _ERRORS = {
     "INVALID_VALUE": 1,
     "OUT_OF_MEMORY": 2,
     "NOT_INITIALIZED": 3,
+    "DEVICE_UNAVAILABLE": 46,
     "NO_DEVICE": 100,
     "INVALID_DEVICE": 101,
     "INVALID_CONTEXT": 201,
+    "ECC_UNCORRECTABLE": 214,
     "CONTAINED": 226,
     "INVALID_HANDLE": 400,
     "ILLEGAL_STATE": 401,
@@ -30,15 +34,22 @@ _ERRORS = {
     "INVALID_PC": 718,
     "LAUNCH_FAILED": 719,
     "TENSOR_MEMORY_LEAK": 721,
+    "NOT_SUPPORTED": 801,
     "MPS_CLIENT_TERMINATED": 810,
     "STREAM_CAPTURE_UNSUPPORTED": 900,
     "STREAM_CAPTURE_INVALIDATED": 901,
     "STREAM_CAPTURE_WRONG_THREAD": 908,
     "EXTERNAL_DEVICE": 911,
+    "UNKNOWN": 999,
 }
 CUresult = IntEnum(
     "CUresult", {"CUDA_SUCCESS": 0} | {f"CUDA_ERROR_{name}": n for name, n in _ERRORS.items()}
 )
+
+
+def _error_text(code):
+    known = {214: "uncorrectable ECC error encountered", 999: "unknown error"}
+    return known.get(code, f"error {int(code)}")
 
 
 class CUdevice_attribute(IntEnum):
@@ -52,6 +63,39 @@ class CUstreamCaptureMode(IntEnum):
     CU_STREAM_CAPTURE_MODE_GLOBAL = 0
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1
     CU_STREAM_CAPTURE_MODE_RELAXED = 2
+
+
+class CUstream_flags(IntEnum):
+    CU_STREAM_DEFAULT = 0
+    CU_STREAM_NON_BLOCKING = 1
+
+
+class CUevent_flags(IntEnum):
+    CU_EVENT_BLOCKING_SYNC = 1
+    CU_EVENT_DISABLE_TIMING = 2
+
+
+class CUmemAttach_flags(IntEnum):
+    CU_MEM_ATTACH_GLOBAL = 1
+    CU_MEM_ATTACH_HOST = 2
+
+
+class CUstream(Sealed):
+    def __init__(self, handle):
+        self._handle = handle
+
+    def __int__(self):
+        return self._handle
+
+
+class CUevent(Sealed):
+    def __init__(self):
+        self._card, self._queue, self._mark = _gpu.card, None, None
+
+    def _need_live(self):
+        if self._card is None:
+            raise _gpu.misuse("an event that was destroyed", 400)
+        self._card.need_current("an event")
 
 
 class CUcontext(Sealed):
@@ -111,6 +155,11 @@ def _call(results=0, context=False):
     return decorate
 
 
+def _need_access():
+    if _gpu.is_shut_out or _gpu.compute_mode == 2:
+        raise CudaError(46, "CUDA-capable device(s) is/are busy or unavailable")
+
+
 def _card(dev):
     return _gpu.visible_card(int(dev))
 
@@ -125,6 +174,11 @@ def cuInit(Flags):
 @_call(1)
 def cuDriverGetVersion():
     return _gpu.driver_version
+
+
+@_call(1)
+def cuGetErrorString(error):
+    return _error_text(error).encode()
 
 
 @_call(1)
@@ -146,18 +200,19 @@ def cuDeviceGetName(length, dev):
 
 @_call(1)
 def cuDeviceGetUuid(dev):
-    return SimpleNamespace(bytes=_card(dev).uuid)
+    return SimpleNamespace(bytes=_card(dev).uuid)  # as in version 12, a MIG slice has its card's
 
 
 @_call(1)
 def cuDeviceGetAttribute(attrib, dev):
     major, minor = _card(dev).compute_capability
-    mode = getattr(_gpu, "compute_mode", 0)
+    mode = _gpu.compute_mode
     return {20: mode, 75: major, 76: minor, 83: int(_gpu.has_managed_memory)}[attrib.value]
 
 
 @_call(1)
 def cuDevicePrimaryCtxRetain(dev):
+    _need_access()
     _card(dev).count(primary_refs=1)
     return CUcontext(_card(dev))
 
@@ -183,6 +238,104 @@ def cuCtxPopCurrent():
 def cuMemGetInfo():
     _gpu.need_health()
     return _gpu.card.free_bytes, _gpu.card.total_bytes
+
+
+def _free(address, pinned):
+    span = _memory.find(int(address), 0, "what is freed", pinned)
+    if span.start:
+        raise _gpu.misuse("a free of an address inside an allocation")
+    span.block.free()
+    _gpu.need_health()
+
+
+def _copy(address, buffer, size, queue, to_device):
+    start = np.frombuffer(buffer, np.uint8).ctypes.data
+    host = _memory.find(start, size, "a copy's host side", pinned=True)
+    device = _memory.find(address, size, "a copy's device side")
+    source, target = (host, device) if to_device else (device, host)
+    name = "upload" if to_device else "download"
+    _gpu.downloaded_bytes += 0 if to_device else size
+    queue.submit(_streams.Work(name, lambda: target.write(source.read()), [source], [target]))
+
+
+@_call(1, context=True)
+def cuMemAlloc(bytesize):
+    return _memory.allocate(bytesize).address
+
+
+@_call(1, context=True)
+def cuMemAllocManaged(bytesize, flags):
+    if not _gpu.has_managed_memory:
+        raise CudaError(801, "operation not supported")
+    if flags != 1:
+        raise _gpu.misuse("managed memory that is not attached to every stream")
+    return _memory.allocate(bytesize, managed=True).address
+
+
+@_call(context=True)
+def cuMemFree(dptr):
+    _free(dptr, pinned=False)
+
+
+@_call(1, context=True)
+def cuMemHostAlloc(bytesize, Flags):
+    return _memory.allocate_pinned(bytesize).address
+
+
+@_call(context=True)
+def cuMemFreeHost(p):
+    _free(p, pinned=True)
+
+
+@_call(context=True)
+def cuMemcpyHtoDAsync(dstDevice, srcHost, ByteCount, hStream):
+    _copy(int(dstDevice), srcHost, ByteCount, _streams.find(int(hStream)), to_device=True)
+
+
+@_call(context=True)
+def cuMemcpyDtoHAsync(dstHost, srcDevice, ByteCount, hStream):
+    _copy(int(srcDevice), dstHost, ByteCount, _streams.find(int(hStream)), to_device=False)
+
+
+@_call(1, context=True)
+def cuStreamCreate(Flags):
+    _gpu.need_health()
+    if Flags != 1:
+        _gpu.misuse("a blocking stream, which waits on the default stream")
+    return CUstream(_streams.Queue().handle)
+
+
+@_call(context=True)
+def cuStreamDestroy(hStream):
+    _streams.destroy(_streams.find(int(hStream)))
+
+
+@_call(1, context=True)
+def cuEventCreate(Flags):
+    _gpu.need_health()
+    return CUevent()
+
+
+@_call(context=True)
+def cuEventDestroy(hEvent):
+    hEvent._need_live()
+    hEvent._card = None
+
+
+@_call(context=True)
+def cuEventRecord(hEvent, hStream):
+    hEvent._need_live()
+    hEvent._queue, hEvent._mark = _streams.find(int(hStream)), _streams.Work("event")
+    hEvent._queue.submit(hEvent._mark)
+
+
+@_call(context=True)
+def cuEventSynchronize(hEvent):
+    hEvent._need_live()
+    _gpu.count(waits=1)
+    if hEvent._queue:
+        hEvent._queue.drain(hEvent._mark)
+    _gpu.need_health()
 
 
 @_call(context=True)
