@@ -236,3 +236,11 @@ def test_a_status_is_told_from_the_real_bindings_error_alone(on_host_driver, lay
     statuses = ["1", "2", "214", "700", "999"]
     said = run(sys.executable, "-c", FAILING_CALLS, layer, *statuses, env=on_host_driver)
     assert said.split() == ["DeviceError", "DeviceFullError", *["DeviceLostError"] * 3]
+
+
+def test_a_driver_from_before_cuda_12_is_not_taken_for_none(tmp_path):
+    source, library = "int cuInit(int flags) { return 0; }", tmp_path / "libcuda.so.1"
+    run("gcc", "-shared", "-o", library, "-xc", "-", input=source)
+    code = "from trtserve.backends.tensorrt.driver import find_gpu; find_gpu(0)"
+    with pytest.raises(AssertionError, match="the NVIDIA driver is older than CUDA 12"):
+        run(sys.executable, "-c", code, env=libraries.environment(tmp_path))

@@ -238,6 +238,13 @@ def test_pycuda_is_the_first_choice_where_it_imports():
                 open_first("pycuda")
 
 
+def test_a_figure_that_nvml_is_too_old_for_is_left_out():
+    with doubled(driver_version=11080), open_first("auto"):
+        driver, _, gauges = modules()
+        with closing(gauges.Gauges(driver.find_gpu(0))) as readings:
+            assert readings.read().observed_bytes is None
+
+
 def test_a_mig_slice_has_its_own_figures_and_not_its_cards():
     with doubled(mig=True) as gpu:
         driver, _, gauges = modules()

@@ -15,6 +15,9 @@ _energy_mj = count(9_000_000, 1000)
 class NVMLError(Exception): ...
 
 
+class NVMLLibraryMismatchError(Exception): ...
+
+
 def _need_init():
     if not _users:
         raise NVMLError("Uninitialized")
@@ -82,5 +85,7 @@ def nvmlDeviceGetTotalEnergyConsumption(handle):
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
     _need_init()
+    if _gpu.driver_version < 12000:
+        raise NVMLLibraryMismatchError("Unversioned function called and the pyNVML version differs")
     process = SimpleNamespace(pid=os.getpid(), usedGpuMemory=handle.process_bytes)
     return [process] if handle.primary_refs else []

@@ -25,21 +25,34 @@ C = TypeVar("C", bound=Compiler)
 
 
 def open_backends(
-    config: ServerConfig, models: Sequence[ModelConfig] = ()
+    config: ServerConfig, models: Sequence[ModelConfig] = (), *, needs_builder: bool = False
 ) -> AbstractContextManager[list[Backend]]:
-    """The GPUs in the order of preference, and then the CPU if there is none, or a model asks."""
-    choice = _choose(config, models, will_run=True)
+    """The GPUs in the order of preference, and then the CPU if there is none, or a model asks.
+
+    `needs_builder` says that no model is a plan, so that `auto` passes over the lean runtime.
+    """
+    choice = _choose(config, models, will_run=True, needs_builder=needs_builder)
     gpus = choice.open_backends(config.device) if choice else ()
     return _kept_open(chain(gpus, _cpu(config, models, choice)), config)
 
 
 def open_compilers(
-    config: ServerConfig, models: Sequence[ModelConfig]
+    config: ServerConfig, models: Sequence[ModelConfig], *, needs_builder: bool = False
 ) -> AbstractContextManager[list[Compiler]]:
     """Those of the backends which would serve. TensorRT-RTX needs no GPU for it."""
-    choice = _choose(config, models, will_run=False)
+    choice = _choose(config, models, will_run=False, needs_builder=needs_builder)
     gpus = choice.open_compilers(config.device) if choice else ()
     return _kept_open(chain(gpus, _cpu(config, models, choice)), config)
+
+
+def builder_for_absent_gpus(config: ServerConfig) -> ServerConfig | None:
+    """The config that builds for GPUs elsewhere, if `auto` finds TensorRT-RTX here and no GPU."""
+    from trtserve.backends.tensorrt.bindings import is_installed
+    from trtserve.backends.tensorrt.choice import has_gpu
+
+    if config.device.kind != "auto" or config.backend or not is_installed("tensorrt_rtx"):
+        return None
+    return None if has_gpu() else config.model_copy(update={"backend": "tensorrt-rtx"})
 
 
 def _cpu(
@@ -75,7 +88,7 @@ def _require_settings(capabilities: Capabilities, config: ServerConfig) -> None:
 
 
 def _choose(
-    config: ServerConfig, models: Sequence[ModelConfig], *, will_run: bool
+    config: ServerConfig, models: Sequence[ModelConfig], *, will_run: bool, needs_builder: bool
 ) -> "Choice | None":
     """None: ONNX Runtime. Only `auto` with no backend named ever falls back to it."""
     kind, name, device = config.device.kind, config.backend, f"cuda:{config.device.device_id}"
@@ -86,26 +99,49 @@ def _choose(
         )
     if kind == "cpu" or name == "onnxruntime":
         return None
-    from trtserve.backends.tensorrt.choice import choose_gpus
+    from trtserve.backends.tensorrt.choice import UnfitGpuError, choose_gpus
 
     if kind == "cuda" or name:
         try:
-            return choose_gpus(config, needs_gpu=will_run or kind == "cuda")
+            choice = choose_gpus(config, needs_gpu=will_run or kind == "cuda", will_run=will_run)
         except ConfigError as error:
             raise ConfigError(
                 f"device {device} can't be used: {error}. Use --device cpu for "
                 "ONNX Runtime on the CPU"
             ) from None
-    if {each.device for each in models} == {"cpu"} and not config.open_cpu:
+    elif {each.device for each in models} == {"cpu"} and not config.open_cpu:
         logger.info("device auto: chose the CPU, because every model asks for it")
         return None
-    try:
-        choice = choose_gpus(config, needs_gpu=True)
-    except ConfigError as error:
-        logger.info("device auto: chose the CPU, because %s", error)
-        return None
-    for gpu in choice.gpus:
-        logger.info(
-            "device auto: chose cuda:%d, %s, with %s", gpu.ordinal, gpu, choice.library.name
-        )
+    else:
+        try:
+            choice = choose_gpus(config, needs_gpu=True, will_run=will_run)
+        except ConfigError as error:
+            level = logging.WARNING if isinstance(error, UnfitGpuError) else logging.INFO
+            logger.log(level, "device auto: chose the CPU, because %s", error)
+            return None
+        if needs_builder and not choice.library.has_builder:
+            why = f"the models are ONNX files, which {choice.title} can't build"
+            reasons = "; ".join([why, *choice.caveats])
+            logger.warning("device auto: chose the CPU, because %s. %s", reasons, choice.advice)
+            return None
+    _explain(choice, config, will_run=will_run)
     return choice
+
+
+def _explain(choice: "Choice", config: ServerConfig, *, will_run: bool) -> None:
+    from trtserve.backends.tensorrt.layer import choose_layer
+
+    for caveat in choice.caveats:
+        logger.warning("device %s: %s", config.device.kind, caveat)
+    through = ""
+    if will_run:
+        layer, failure = choose_layer(config.device.cuda_layer)
+        through = f" through {layer},"
+        if failure:
+            logger.warning("%s takes the place of pycuda, because %s", layer, failure)
+    why = "as --backend asks" if config.backend else "the first installed library that fits"
+    if not choice.library.has_builder:
+        why += ". It loads plans, and can't build ONNX models"
+    for gpu in choice.gpus:
+        text = "device %s: chose cuda:%d, %s,%s with %s, %s"
+        logger.info(text, config.device.kind, gpu.ordinal, gpu, through, choice.title, why)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from trtserve import __version__
 from trtserve.backends.selection import open_backends
-from trtserve.backends.tensorrt.inventory import take_inventory
+from trtserve.backends.tensorrt.inventory import take_inventory, what_is_missing
 from trtserve.cli.self_test import run_self_test
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
@@ -26,6 +26,9 @@ def doctor(config: ServerConfig) -> bool:
         _print_row(name, version(name))
     for finding in take_inventory():
         _print_row(*finding)
+
+    print("\nTo serve on a GPU", flush=True)
+    print(f"    {what_is_missing(config)}.")
 
     print("\nSelf-test", flush=True)
     try:
@@ -47,7 +50,7 @@ def _test(config: ServerConfig) -> tuple[bool, str]:
 
     device = config.device.model_copy(update={"stream_count": _LANE_COUNT})
     config = config.model_copy(update={"device": device})
-    with open_backends(config) as (backend,):
+    with open_backends(config, needs_builder=True) as (backend,):
         library, info, gauges = backend.capabilities, backend.device, backend.gauges()
         _print_row("backend", f"{library.name} {library.version}")
         _print_row(

@@ -42,8 +42,10 @@ examples:
 """
 _BUILD_EPILOG = f"""{_SOURCES}
 It takes the settings of `serve`, so that one command line or config does for both.
+With TensorRT-RTX installed and no GPU, it builds both for the CPU and for GPUs elsewhere.
 
-example, which needs no GPU:
+examples, which need no GPU:
+  trtserve build engines
   trtserve build engines --backend tensorrt-rtx
 """
 _PLAN_EPILOG = f"""{_SOURCES}
@@ -120,12 +122,12 @@ def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 
 def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
-    from trtserve.cli.build import build
+    from trtserve.cli.build_targets import build_for_each_target
 
     try:
         with _settings("build", arguments, flags) as (catalog, config):
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            return build(catalog.read_each(), config, is_forced=arguments.force)
+            return build_for_each_target(catalog.read_each(), config, is_forced=arguments.force)
     except KeyboardInterrupt:
         logger.error("interrupted. The models that were finished stay in the cache")
         return _INTERRUPTED_STATUS

@@ -1,4 +1,4 @@
-"""Serves a small model under each strategy, and checks its answers and the ledger."""
+"""Serves a small model under each strategy and batched, and checks its answers and the ledger."""
 
 import asyncio
 import tempfile
@@ -28,6 +28,7 @@ _PROFILE_ROWS = ([1, 4, 16], [17, 128, 512])
 _REQUEST_ROWS = (1, 512, 7, 16, 100, 17, 3, 300) + (4,) * 40
 # A driver rounds each allocation up, and keeps a little for each stream and thread.
 _LEDGER_TOLERANCE, _LEDGER_SLACK_BYTES = 0.1, 32 << 20
+_BATCHED = "with batching"
 
 Case = tuple[Array, Array]  # an input, and NumPy's answer
 
@@ -83,7 +84,9 @@ def _sources(path: Path, *, with_graphs: bool) -> list[ModelSource]:
     settings: dict[str, dict[str, object]] = {each: {"strategy": each} for each in Strategy}
     if with_graphs:
         settings["with CUDA graphs"] = {"options": {"cuda_graphs": True}}
-    # Unbatched, so that the requests spread over the lanes.
+    # Its batches wait to fill, so that requests share runs however fast the device is.
+    settings[_BATCHED] = {"batching": {"max_delay": "200ms"}}
+    # The others are unbatched, so that the requests spread over the lanes.
     common = {
         "profiles": [{"dims": {"rows": rows}} for rows in _PROFILE_ROWS],
         "batching": {"enabled": False},
@@ -111,21 +114,27 @@ def _serving(
 def _check_answers(repository: Repository, entry: Entry, cases: list[Case]) -> Check:
     name = entry.name
 
-    async def count_wrong() -> int:
+    async def count_wrong_and_merged() -> tuple[int, int]:
         replies = [repository.infer(entry, {"x": x}).reply for x, _ in cases]
         answers = await asyncio.gather(*replies, return_exceptions=True)
-        wrong = 0
+        wrong = merged = 0
         for answer, (_, y) in zip(answers, cases, strict=True):
             if isinstance(answer, BaseException):
                 raise answer
             wrong += not np.array_equal(answer.outputs["y"], y)
-        return wrong
+            merged += answer.batch_rows > len(y)
+        return wrong, merged
 
     try:
-        wrong = asyncio.run(count_wrong())
+        wrong, merged = asyncio.run(count_wrong_and_merged())
     except TrtserveError as error:
         return Check(name, False, str(error))
-    return Check(name, not wrong, f"{len(cases) - wrong} of {len(cases)} answers equal NumPy's")
+    detail = f"{len(cases) - wrong} of {len(cases)} answers equal NumPy's"
+    if name != _BATCHED:
+        return Check(name, not wrong, detail)
+    if not merged and (model := entry.loaded(None)):
+        return Check(name, False, f"{detail}, but none shared a run: {model.batching.reason}")
+    return Check(name, not wrong and merged > 0, f"{detail}, and {merged} shared a run")
 
 
 def _check_ledger(ledger_bytes: int, before: DeviceGauges, after: DeviceGauges) -> Check:

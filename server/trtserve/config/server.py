@@ -97,7 +97,7 @@ class ServerConfig(Settings):
     )
     metrics_host: Host | None = Field(default=None, description="By default, `host`.")
     backend: Annotated[BackendName, BeforeValidator(_hyphenated)] | None = Field(
-        default=None, description="By default, the first that is installed for the device."
+        default=None, description="By default, the first that is installed and fits the device."
     )
     strategy: StrategyName = Field(
         default=Strategy.USER_MANAGED, description="For profiles and models that name none."

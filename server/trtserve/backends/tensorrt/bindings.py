@@ -13,14 +13,27 @@ from trtserve.errors import ConfigError
 if TYPE_CHECKING:
     import tensorrt as trt
 
-__all__ = ["LIBRARIES", "Library", "bind", "is_installed", "require", "trt"]
+__all__ = [
+    "LIBRARIES",
+    "Library",
+    "NoDriverError",
+    "bind",
+    "is_installed",
+    "major_and_minor",
+    "require",
+    "trt",
+]
+
+
+class NoDriverError(ConfigError):
+    """The machine has no NVIDIA driver at all."""
 
 
 @dataclass(frozen=True)
 class Library:
     name: str  # of the backend, and of the package
+    extra: str  # which installs it for CUDA 13, and with "-cu12" for CUDA 12
     oldest_version: tuple[int, int]
-    next_major: int  # the first that isn't known to work
     has_builder: bool = True
 
     @property
@@ -33,20 +46,27 @@ class Library:
 
     @property
     def remedy(self) -> str:
-        oldest = ".".join(map(str, self.oldest_version))
-        wanted = f"{self.name}>={oldest},<{self.next_major}"
-        return f"Run `pip install '{wanted}' cuda-bindings nvidia-ml-py`"
+        """Where the driver isn't known."""
+        return (
+            f"In a clone of trtserve, run `pip install '.[{self.extra}]'`, or for a driver older "
+            f"than 580 `pip install '.[{self.extra}-cu12]'`"
+        )
 
 
 # In the order in which `--device auto` tries them.
 LIBRARIES = {
     each.name: each
     for each in (
-        Library("tensorrt", (10, 3), 12),
-        Library("tensorrt-rtx", (1, 7), 2),
-        Library("tensorrt-lean", (10, 3), 12, has_builder=False),
+        Library("tensorrt", "tensorrt", (10, 3)),
+        Library("tensorrt-rtx", "rtx", (1, 7)),
+        Library("tensorrt-lean", "lean", (10, 3), has_builder=False),
     )
 }
+
+
+def major_and_minor(version: str) -> tuple[int, int]:
+    major, minor = version.split(".")[:2]
+    return int(major), int(minor)
 
 
 def is_installed(module: str) -> bool:
@@ -71,7 +91,7 @@ def bind(library: Library) -> None:
         require(name, library.remedy)
     module = importlib.import_module(library.module)
     version: str = module.__version__
-    if tuple(map(int, version.split(".")[:2])) < library.oldest_version:
+    if major_and_minor(version) < library.oldest_version:
         raise ConfigError(f"{library.name} {version} is too old. {library.remedy}")
     bound = globals().setdefault("trt", module)
     assert bound is module, "a process uses one library"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from cuda.bindings import driver
 
+from trtserve.backends.tensorrt.bindings import NoDriverError
 from trtserve.errors import ConfigError, DeviceError, DeviceFullError, DeviceLostError
 
 OUT_OF_MEMORY = 2
@@ -15,7 +16,7 @@ OUT_OF_MEMORY = 2
 # or an unknown one (999), calls may succeed, but what the device holds can't be trusted.
 _FATAL_CODES = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911, 999})
 _MAX_NAME_BYTES = 256
-_EXCLUSIVE_PROCESS = 3
+_PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,24 @@ class Gpu:
         """Whether only one process at a time can have a context on it."""
         return self.compute_mode == _EXCLUSIVE_PROCESS
 
+    @property
+    def is_prohibited(self) -> bool:
+        return self.compute_mode == _PROHIBITED
+
     def __str__(self) -> str:
         return "{} (compute capability {}.{})".format(self.name, *self.compute_capability)
 
 
-def find_gpu(ordinal: int) -> Gpu:
+def require_gpu(ordinal: int) -> None:
     """Proves that CUDA works, without making a context. Raises ConfigError if it doesn't."""
     try:
         (status,) = driver.cuInit(0)
-    except RuntimeError:
-        raise ConfigError(
+    except RuntimeError as error:
+        if "cuGetProcAddress" in str(error):  # cuda-bindings 13 finds all else through its v2
+            raise ConfigError(
+                "the NVIDIA driver is older than CUDA 12. Upgrade it, to 580 or later"
+            ) from None
+        raise NoDriverError(
             "there is no NVIDIA driver. Install one, and start a container with `--gpus all`"
         ) from None
     if status != driver.CUresult.CUDA_SUCCESS:
@@ -51,6 +60,10 @@ def find_gpu(ordinal: int) -> Gpu:
         )
     if ordinal >= (count := gpu_count()):
         raise ConfigError(f"there is no GPU {ordinal}: CUDA sees {count}, numbered from 0")
+
+
+def find_gpu(ordinal: int) -> Gpu:
+    require_gpu(ordinal)
     device = _device(ordinal)
     status, name = driver.cuDeviceGetName(_MAX_NAME_BYTES, device)
     _check(status)
@@ -72,7 +85,7 @@ def find_gpu(ordinal: int) -> Gpu:
 
 
 def gpu_count() -> int:
-    """How many CUDA sees. It needs the driver started, as `find_gpu` leaves it."""
+    """How many CUDA sees. It needs the driver started, as `require_gpu` leaves it."""
     status, count = driver.cuDeviceGetCount()
     _check(status)
     return int(count)

@@ -9,11 +9,14 @@ import pynvml
 from trtserve.backends.contract import DeviceActivity, DeviceGauges
 from trtserve.backends.tensorrt import driver
 
+# The second, which is no kind of the first, comes from a driver too old for the call's version.
+_REFUSALS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+
 
 def _is_sliced(handle: object) -> bool:
     try:
         current_mode, _ = pynvml.nvmlDeviceGetMigMode(handle)
-    except pynvml.NVMLError:  # most GPUs have no MIG
+    except _REFUSALS:  # most GPUs have no MIG
         return False
     return bool(current_mode == pynvml.NVML_DEVICE_MIG_ENABLE)
 
@@ -26,7 +29,7 @@ class Gauges:
         self._has_nvml = False
         self._handle: object | None = None
         self.driver_version: str | None = None
-        with suppress(pynvml.NVMLError):
+        with suppress(*_REFUSALS):
             pynvml.nvmlInit()
             self._has_nvml = True
             self.driver_version = pynvml.nvmlSystemGetDriverVersion()
@@ -58,13 +61,13 @@ class Gauges:
 
     def _ask(self, call: Callable[[object], float]) -> float | None:
         if self._handle is not None:
-            with suppress(pynvml.NVMLError):  # each figure is missing on some kind of GPU
+            with suppress(*_REFUSALS):  # each figure is missing on some kind of GPU
                 return call(self._handle)
         return None
 
     def _total_and_free_bytes(self) -> tuple[int, int]:
         if self._handle is not None:
-            with suppress(pynvml.NVMLError):  # Jetson has no such figures
+            with suppress(*_REFUSALS):  # Jetson has no such figures
                 memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
                 return memory.total, memory.free
         return driver.total_and_free_bytes(self._gpu)
@@ -72,7 +75,7 @@ class Gauges:
     def _observed_bytes(self) -> int | None:
         """None in most containers, where NVML lists processes by the host's ids."""
         if self._handle is not None:
-            with suppress(pynvml.NVMLError):
+            with suppress(*_REFUSALS):
                 for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle):
                     if process.pid == os.getpid():
                         used_bytes: int | None = process.usedGpuMemory

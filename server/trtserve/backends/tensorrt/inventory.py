@@ -1,4 +1,4 @@
-"""What this machine has of all that the TensorRT backends need."""
+"""What this machine has of all that the TensorRT backends need, and what it lacks."""
 
 import importlib
 import importlib.metadata
@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from trtserve.backends.tensorrt.bindings import LIBRARIES, is_installed
-from trtserve.backends.tensorrt.layer import PYCUDA_REMEDY
+from trtserve.backends.tensorrt.bindings import LIBRARIES, NoDriverError, bind, is_installed
+from trtserve.backends.tensorrt.choice import choose_gpus, installed_libraries
+from trtserve.backends.tensorrt.compatibility import find_installation
 from trtserve.child import call_in_child
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, TrtserveError
 
 
@@ -19,31 +21,36 @@ class Finding(NamedTuple):
 
 def take_inventory() -> Iterator[Finding]:
     """Each in a process of its own: one that is broken may crash, or spoil the next."""
-    packages = [(each.name, each.module, each.remedy) for each in LIBRARIES.values()]
+    one_will_do = " (one of the three libraries is enough)"
+    has_library = any(is_installed(each.module) for each in LIBRARIES.values())
+    packages = [(x.name, x.module, one_will_do if has_library else "") for x in LIBRARIES.values()]
     packages += [
-        ("pycuda", "pycuda", f"Serving on a GPU needs it; building doesn't. {PYCUDA_REMEDY}"),
-        ("cuda-bindings", "cuda.bindings", "Run `pip install cuda-bindings`"),
-        ("nvidia-ml-py", "pynvml", "Run `pip install nvidia-ml-py`"),
+        ("cuda-bindings", "cuda.bindings", ""),
+        ("nvidia-ml-py", "pynvml", ""),
+        ("pycuda", "pycuda", " (optional: cuda-bindings does its work)"),
     ]
-    for name, module, remedy in packages:
-        if not is_installed(module):
-            yield Finding(name, f"missing. {remedy}")
-            continue
-        try:
-            yield Finding(name, _ask("version_of", name, module))
-        except TrtserveError as error:
-            yield Finding(name, f"broken: {error}. {remedy}")
-    if not (is_installed("cuda.bindings") and is_installed("pynvml")):
+    for name, module, note in packages:
+        if is_installed(module):
+            yield Finding(name, _ask("version_of", name, module, if_failed="broken: "))
+        else:
+            yield Finding(name, f"not installed{note}")
+    if is_installed("cuda.bindings") and is_installed("pynvml"):
+        for line in _ask("describe_gpus", if_failed="none: ").splitlines():
+            yield Finding("GPU", line)
+    else:
         yield Finding("GPU", "not looked for: that needs cuda-bindings and nvidia-ml-py")
-        return
+
+
+def what_is_missing(config: ServerConfig) -> str:
+    """For serving on a GPU, with the config's backend and GPU if it names them."""
+    return _ask("judge", config, if_failed="")
+
+
+def _ask(function: str, *arguments: object, if_failed: str) -> str:
     try:
-        yield Finding("GPU", _ask("describe_first_gpu"))
+        return str(call_in_child(f"{__name__}:{function}", *arguments, activity="importing it"))
     except TrtserveError as error:
-        yield Finding("GPU", f"none: {error}")
-
-
-def _ask(function: str, *arguments: str) -> str:
-    return str(call_in_child(f"{__name__}:{function}", *arguments, activity="importing it"))
+        return f"{if_failed}{error}"
 
 
 def version_of(name: str, module: str) -> str:
@@ -51,16 +58,38 @@ def version_of(name: str, module: str) -> str:
         version = getattr(importlib.import_module(module), "__version__", None)
     except Exception as error:
         raise ConfigError(str(error)) from None
+    if name in LIBRARIES:
+        return str(find_installation(LIBRARIES[name])).removeprefix(f"{name} ")
     try:
         return str(version or importlib.metadata.version(name))
     except importlib.metadata.PackageNotFoundError:
         return "installed"
 
 
-def describe_first_gpu() -> str:
-    from trtserve.backends.tensorrt.driver import find_gpu
+def describe_gpus() -> str:
+    from trtserve.backends.tensorrt.driver import find_gpu, gpu_count
     from trtserve.backends.tensorrt.gauges import Gauges
 
-    gpu = find_gpu(0)
-    with closing(Gauges(gpu)) as gauges:
-        return f"{gpu}, driver {gauges.driver_version or 'unknown'}, CUDA {gpu.cuda_version}"
+    first = find_gpu(0)
+    with closing(Gauges(first)) as gauges:
+        driver = f"driver {gauges.driver_version or 'unknown'}, CUDA {first.cuda_version}"
+    return "\n".join(f"cuda:{each}, {find_gpu(each)}, {driver}" for each in range(gpu_count()))
+
+
+def judge(config: ServerConfig) -> str:
+    if config.backend == "onnxruntime":
+        config = config.model_copy(update={"backend": None})
+    try:
+        choice = choose_gpus(config, needs_gpu=True, will_run=True)
+    except NoDriverError:
+        library = installed_libraries(config)[0]
+        bind(library)
+        installed = find_installation(library)
+        return (
+            f"The NVIDIA driver is all that is missing. {installed} needs "
+            f"{installed.describe_driver()}, and a GPU of {installed.describe_gpus()}"
+        )
+    fit = f"{choice.title} fits cuda:{choice.gpus[0].ordinal}"
+    if choice.library.has_builder:
+        return f"Nothing is missing: {fit}"
+    return f"Nothing is missing for plans: {fit}. ONNX models need a builder. {choice.advice}"
