@@ -99,7 +99,7 @@ reports the same data, and the [config reference](reference.md) gives values and
 | `not_applicable` | It means nothing there, as a GPU's setting on a CPU. It gets one log line, so that one file serves both. |
 
 A preset's values are never refused or logged. `device.kind` and `device.pool_idle_timeout` work
-the same on every backend, so they aren't listed.
+the same on every backend, and `device.cuda_layer` on every GPU, so they aren't listed.
 
 ## Device settings
 

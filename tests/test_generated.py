@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 EVERY_FORM = ROOT / "tests/every_form.yaml"
 NAMES = {*DeviceSettings.model_fields, *EngineOptions.model_fields} - {
     "kind",
+    "cuda_layer",
     "pool_idle_timeout_ns",
 }
 

@@ -42,6 +42,20 @@ def device():
     return "double"
 
 
+@pytest.fixture(autouse=True)
+def _no_passing_failures(gpu):
+    """Each one costs calls, which these tests count."""
+    gpu.fail_every = 0
+
+
+def start_with_grown_blocks(host, lanes):
+    """Growing one takes a free, which would wait for the run that a test holds on another lane."""
+    device = host.start(lanes=lanes).device
+    with device.loading(), device.still() as holdings:
+        for lane in range(lanes):
+            holdings.provide(lane, 1 << 20, 1 << 20)
+
+
 @pytest.fixture
 def encode(host, gpu):
     """Runs one batch of that shape, checks its answer, and returns the calls that it took."""
@@ -123,7 +137,7 @@ def test_a_context_that_switches_profile_is_told_everything_again(host, encode, 
 def test_a_context_that_moves_to_another_lane_gets_only_new_addresses(host, gpu, strategy):
     host.add("m", ENCODER, strategy=strategy, profiles=SHORT_AND_LONG, contexts=1)
     host.add("other", ENCODER, profiles=SHORT_AND_LONG)
-    host.start(lanes=2)
+    start_with_grown_blocks(host, lanes=2)
     inputs = dict.fromkeys("abc", np.ones((3, 101), np.float32))
 
     async def hop_between_lanes(timeline):
@@ -189,7 +203,7 @@ def serve_full_batches(host, lanes, **config):
     profiles = [{"dims": {"N": [1, 4, 8]}}]
     host.add("m", two_layers(), profiles=profiles, batching=FULL_BATCHES, **config)
     host.add("other", two_layers(), profiles=profiles)
-    host.start(lanes=lanes)
+    start_with_grown_blocks(host, lanes)
 
 
 async def send_two_batches(host, gpu, lanes):

@@ -15,6 +15,7 @@ from devices import ON_CUDA
 from doubles.activation import doubled
 from harness import parse_model, run_command, write_model
 from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
+from test_tensorrt import allocated_bytes
 from trtserve.backends.contract import BuildSite, ModelFile, Recipe, Use
 from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.backends.selection import open_backends
@@ -22,7 +23,12 @@ from trtserve.backends.tensorrt.bindings import LIBRARIES, is_installed
 from trtserve.child import call_in_child
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.errors import ConfigError, DeviceLostError, InvalidRequestError, OutOfMemoryError
+from trtserve.errors import (
+    ConfigError,
+    DeviceFullError,
+    DeviceLostError,
+    InvalidRequestError,
+)
 from trtserve.memory.budget import Budget
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
@@ -155,7 +161,7 @@ def test_unified_memory_holds_every_block(host, device):
     host.start(device={"kind": "cuda", "enable_unified_memory": True})
     send_mixed_traffic(host, ["m"], count=6)
     if device == "double":
-        assert sys.modules["fake_gpu"].gpu.managed_bytes == host.memory().committed_bytes
+        assert sys.modules["fake_gpu"].gpu.managed_bytes == allocated_bytes(host)
 
 
 def test_unified_memory_gives_way_to_another_process_and_needs_a_gpu_that_has_it():
@@ -165,8 +171,8 @@ def test_unified_memory_gives_way_to_another_process_and_needs_a_gpu_that_has_it
             pass
         gpu.has_managed_memory = True
         with backend_with(enable_unified_memory=True) as backend:
-            gpu.total_bytes = MIB
-            with pytest.raises(OutOfMemoryError, match=r"has 1\.0 MiB free"):
+            gpu.neighbour_bytes = gpu.cards[0].free_bytes - MIB
+            with pytest.raises(DeviceFullError, match=r"has 1\.0 MiB free"):
                 backend.allocator.allocate(2 * MIB)
         assert gpu.primary_refs == 0
 

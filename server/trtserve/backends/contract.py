@@ -46,7 +46,7 @@ class Capabilities:
     checks_values: bool = True  # an index out of range fails the run
     knows_needs: bool = False  # a context tells what a run needs before it does any work
     switch_holds_both: bool = False  # the new block may be made before the old one is freed
-    load_slack_bytes: int = 0  # to reserve besides, at load, for what it allocates unannounced
+    load_slack_bytes: int = 0  # to reserve besides at a first load, since it may need more
     # Making a context and its first run are slow, and a free stalls every run on the device. So
     # contexts are made and run at load, and what a load allocates is reused.
     has_slow_setup: bool = False
@@ -67,7 +67,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class DeviceGauges:
-    """What the device itself reports. Never an input to the ledger."""
+    """What the device itself reports."""
 
     total_bytes: int
     free_bytes: int
@@ -139,7 +139,7 @@ class Use(Enum):
     PLAIN = auto()
     REPLAYING = auto()  # it may record a run that repeats, as a CUDA graph
     TRIAL = auto()  # at load: equal runs must give equal answers
-    CHECKING = auto()  # a trial, which also finds the outputs that its runs leave unwritten
+    CHECKING = auto()  # a trial, which also finds the outputs that its first run leaves unwritten
 
 
 class Need(NamedTuple):
@@ -153,6 +153,7 @@ class RunResult(NamedTuple):
     need: Need
     live_bytes: int  # the most that it had in use in its block at once
     unwritten: tuple[str, ...] = ()  # outputs. Only a CHECKING context looks.
+    varying_bytes: int = 0  # of its I/O bytes, those that other values would change
 
 
 class ShortOfMemoryError(Exception):
@@ -193,7 +194,8 @@ class Context(Protocol):
 
         If any outputs are `wanted`, it may leave the others out. Its needs are the same either way.
         Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
-        InvalidRequestError if the model refuses the values. Either way the blocks are free again.
+        InvalidRequestError if the model refuses the values. After a DeviceError or a
+        DeviceFullError it must not be used again. In every case the blocks are free again.
         """
 
     def foresee(self, shapes: InputShapes, reservation: Reservation) -> Need | None:
@@ -232,6 +234,9 @@ class Engine(Protocol):
         self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation, use: Use
     ) -> Context:
         """A context on that profile. `block_bytes` is 0 for a user-managed one."""
+
+    def save_kernels(self) -> None:
+        """Keeps what it has compiled on the device for its next load. No context may be running."""
 
     def close(self) -> None:
         """Frees the weights. Its contexts must be closed first."""

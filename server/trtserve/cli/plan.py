@@ -10,6 +10,7 @@ from trtserve.cli.tables import bar, table
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.profiles import Strategy
+from trtserve.repository.catalog import are_all_onnx
 from trtserve.repository.planning import Plan, ProfilePlan, make_plans
 from trtserve.repository.sources import ModelSource
 from trtserve.units import format_size
@@ -21,7 +22,8 @@ _WORTHWHILE_SAVING = 0.1
 def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) -> bool:
     if not sources:
         raise ConfigError("there is nothing to plan: the sources hold no models")
-    with open_backends(config, [each.config for each in sources]) as backends:
+    configs = [each.config for each in sources]
+    with open_backends(config, configs, needs_builder=are_all_onnx(sources)) as backends:
         plans = make_plans(sources, config, backends)
     advice = [" ".join(_recommend(each)) for each in plans]
     if as_json:
@@ -48,11 +50,12 @@ def _together(plans: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _describe(plan: Plan) -> str:
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (
             "model",
             "weights",
             "contexts",
+            "overhead",
             "profile",
             "strategy",
             "activation",
@@ -63,14 +66,15 @@ def _describe(plan: Plan) -> str:
     for model in plan.models:
         name = model.model if model.version == "1" else f"{model.model} v{model.version}"
         name += f" ({model.precision})" * (model.precision != "native")
-        lead = name, format_size(model.weights_bytes), format_size(model.contexts_bytes)
+        kept = model.weights_bytes, model.contexts_bytes, model.overhead_bytes
+        lead = name, *map(format_size, kept)
         for each in model.profiles:
             activation, io = (
                 "open-ended" if size is None else format_size(size)
                 for size in (each.activation_bytes, each.io_bytes)
             )
             rows.append((*lead, each.profile, each.strategy, activation, io, _batch(each)))
-            lead = "", "", ""
+            lead = "", "", "", ""
 
     totals = [("as configured", plan.least_bytes, plan.unconstrained_bytes)]
     totals += [

@@ -17,7 +17,7 @@ from trtserve.cli.summary import log_listening, log_summary
 from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, DeviceLostError, UnsupportedModelError
-from trtserve.repository.catalog import Catalog, Found, sources_of
+from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.device import open_devices
 
@@ -27,12 +27,15 @@ logger = logging.getLogger(__name__)
 def serve(catalog: Catalog, config: ServerConfig) -> None:
     models = catalog.read_each()
     _require_startable(models, config)
-    configs = [each.config for each in sources_of(models)]
+    sources = sources_of(models)
     keys, tls = KeyFile(config.api_keys) if config.api_keys else None, read_tls(config)
     _allow_more_files()
     faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
-    with open_backends(config, configs) as backends, open_devices(backends, config) as devices:
+    opening = open_backends(
+        config, [x.config for x in sources], needs_builder=are_all_onnx(sources)
+    )
+    with opening as backends, open_devices(backends, config) as devices:
         repository = Repository(models, config, devices, catalog)
         _run(repository, Supervisor(repository, keys, tls))
     logger.info("stopped")

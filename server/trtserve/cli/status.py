@@ -7,7 +7,7 @@ from trtserve.cli.tables import bar, table
 from trtserve.errors import TrtserveError
 from trtserve.units import format_size
 
-_KINDS = ("weights", "context", "activation", "io")
+_KINDS = ("weights", "context", "activation", "io", "overhead")
 
 
 def status(url: str, key: str | None) -> None:

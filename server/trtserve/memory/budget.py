@@ -4,9 +4,12 @@ Any thread may reserve. A reservation or a block is used by one thread at a time
 """
 
 import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.ledger import Account, Kind, Ledger
@@ -14,6 +17,10 @@ from trtserve.units import format_size
 
 # Activation and I/O blocks are whole pages, so that the books match what the device hands out.
 PAGE_BYTES = 4096
+_MAX_READINGS = 50
+_READING_PAUSE_S = 0.001
+
+T = TypeVar("T")
 
 
 def whole_pages(size_bytes: int) -> int:
@@ -23,7 +30,7 @@ def whole_pages(size_bytes: int) -> int:
 
 class Allocator(Protocol):
     def allocate(self, size_bytes: int) -> int:
-        """Returns an address aligned for any tensor, or raises OutOfMemoryError."""
+        """Returns an address aligned for any tensor, or raises if the device has no room."""
 
     def free(self, address: int) -> None: ...
 
@@ -33,12 +40,37 @@ class Budget:
         self.limit_bytes = limit_bytes
         self.allocator = allocator
         self.ledger = Ledger()
-        self._free_bytes = limit_bytes  # neither reserved nor in a block
+        self.withheld_bytes = 0  # of the limit, because the device doesn't have them
+        self._free_bytes = limit_bytes  # neither reserved, withheld nor in a block
+        self._changes_begun = self._changes_ended = 0  # allocations and frees
         self._lock = threading.Lock()
 
     @property
     def free_bytes(self) -> int:
         return self._free_bytes
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.limit_bytes - self.withheld_bytes
+
+    def withhold(self, size_bytes: int) -> None:
+        """In place of what it withheld before. Reservations stand, so free bytes may be < 0."""
+        with self._lock:
+            self._free_bytes += self.withheld_bytes - size_bytes
+            self.withheld_bytes = size_bytes
+
+    def committed_beside(self, read: Callable[[], T]) -> tuple[int, T]:
+        """The committed bytes, and a reading of the device from a moment when they stood still.
+
+        Under traffic that never stops allocating, it settles for the last reading.
+        """
+        for _ in range(_MAX_READINGS):
+            ended = self._changes_ended
+            found = self.ledger.committed_bytes(), read()
+            if self._changes_begun == ended:
+                break
+            time.sleep(_READING_PAUSE_S)
+        return found
 
     def reserve(self, size_bytes: int, owner: Account) -> "Reservation | None":
         if size_bytes:
@@ -53,9 +85,15 @@ class Budget:
             f"{format_size(size)} ({size} bytes)"
             for size in (needed_bytes, max(free_bytes, 0), self.limit_bytes)
         )
+        remedy = "Raise --memory-budget"
+        if self.withheld_bytes:
+            remedy = (
+                f"The device lacks {format_size(self.withheld_bytes)} of that budget. Another "
+                "process may have taken it: see `nvidia-smi`. Free that"
+            )
         error = OutOfMemoryError(
             f"{purpose} needs at least {needed}, but only {free} of the memory budget of {limit} "
-            "can be freed for it. Raise --memory-budget, or need less: the user_managed strategy, "
+            f"can be freed for it. {remedy}, or need less: the user_managed strategy, "
             "fewer contexts, a smaller profile or request, or fewer models loaded at once. "
             "`trtserve plan` shows what each costs"
         )
@@ -65,6 +103,17 @@ class Budget:
     def _give_back(self, size_bytes: int) -> None:
         with self._lock:
             self._free_bytes += size_bytes
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """While the device and the ledger disagree."""
+        with self._lock:
+            self._changes_begun += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._changes_ended += 1
 
 
 @dataclass(eq=False)
@@ -88,9 +137,10 @@ class Block:
 
     def free(self, into: "Reservation | None" = None) -> None:
         """With `into`, the room goes to that reservation, and no one else can take it."""
-        if self.address is not None:
-            self._budget.allocator.free(self.address)
-        self._budget.ledger.hold(self.owner, self.kind, -self.size_bytes, kept=self.kept)
+        with self._budget._changing():
+            if self.address is not None:
+                self._budget.allocator.free(self.address)
+            self._budget.ledger.hold(self.owner, self.kind, -self.size_bytes, kept=self.kept)
         if into is None:
             self._budget._give_back(self.size_bytes)
         else:
@@ -118,10 +168,22 @@ class Reservation:
         self, size_bytes: int, kind: Kind, *, owner: Account | None = None, kept: bool = True
     ) -> Block:
         self._require(size_bytes)
-        address = self._budget.allocator.allocate(size_bytes)
-        return self._enter(
-            Block(address, size_bytes, kind, owner or self.owner, kept, self._budget)
-        )
+        with self._budget._changing():
+            address = self._budget.allocator.allocate(size_bytes)
+            return self._enter(
+                Block(address, size_bytes, kind, owner or self.owner, kept, self._budget)
+            )
+
+    def grow(self, size_bytes: int) -> bool:
+        """Takes that much more, if it is free."""
+        more = self._budget.reserve(size_bytes, self.owner)
+        if more:
+            self.left_bytes += size_bytes
+        return more is not None
+
+    def another(self) -> "Reservation":
+        """An empty one, for the same owner."""
+        return Reservation(self._budget, 0, self.owner)
 
     def adopt(self, size_bytes: int, kind: Kind) -> Block:
         """Enters memory that a library allocates by its own means."""

@@ -16,6 +16,7 @@ class Kind(StrEnum):
     CONTEXT = "context"
     ACTIVATION = "activation"
     IO = "io"
+    OVERHEAD = "overhead"  # what a load took outside our allocator: kernels, driver state, rounding
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,10 @@ class Ledger:
             for each in account.lineage:
                 each.requested.add(delta_bytes)
 
+    def committed_bytes(self) -> int:
+        with self._lock:
+            return self.device.committed.now
+
     def kept_bytes_outside(self, *accounts: Account) -> int:
         """What the device keeps between runs now, leaving out these accounts."""
         with self._lock:
@@ -153,8 +158,8 @@ class Ledger:
 
 
 def _hold(account: Account, kind: Kind, delta_bytes: int, kept: bool) -> None:
-    # Weights and context state are needed whole, for as long as they are held.
-    needed_bytes = delta_bytes if kind in (Kind.WEIGHTS, Kind.CONTEXT) else 0
+    # All but the blocks of runs is needed whole, for as long as it is held.
+    needed_bytes = 0 if kind in (Kind.ACTIVATION, Kind.IO) else delta_bytes
     for each in account.lineage:
         each.by_kind[kind] += delta_bytes
         each.committed.add(delta_bytes)

@@ -115,6 +115,10 @@ def sources_of(models: Found) -> list[ModelSource]:
     return [source for found in models.values() if isinstance(found, list) for source in found]
 
 
+def are_all_onnx(sources: Sequence[ModelSource]) -> bool:
+    return bool(sources) and all(str(each.location).lower().endswith(".onnx") for each in sources)
+
+
 def _from_caller(triton_json: str) -> "TritonConfig":
     from trtserve.config.triton.message import parse_json
     from trtserve.config.triton.translation import translate

@@ -39,7 +39,7 @@ def add_up(
     # A block serves any run, so each of those in use at once can grow to the largest.
     lease_count = min(lane_count, sum(each.lease_count for each in footprints))
     run_count = min(lane_count, sum(each.run_count for each in footprints))
-    most_bytes = sum(each.weights_bytes + each.most_contexts_bytes for each in footprints)
+    most_bytes = sum(x.weights_bytes + x.most_contexts_bytes + x.overhead_bytes for x in footprints)
     least_pool_bytes = max(each.least_pool_bytes for each in footprints)
     pool_bytes = lease_count * max(each.lease_bytes for each in footprints)
     most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))

@@ -82,8 +82,11 @@ class Lifecycle:
         except TrtserveError as error:
             entry.fail_waiting(error)
             return
+        self.load_as_it_was(entry)
+
+    def load_as_it_was(self, entry: Entry) -> None:
         try:
-            self._load(entry, sources, is_demanded=True)
+            self._load(entry, list(entry.sources.values()), is_demanded=True)
         except TrtserveError as error:
             self._fail_demand(entry, error)
 

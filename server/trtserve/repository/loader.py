@@ -1,16 +1,18 @@
 """Takes one model from its source to serving: compile, load, measure, admit, create contexts."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 from trtserve.backends.contract import Recipe
 from trtserve.config.server import ServerConfig
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import DeviceFullError, OutOfMemoryError
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
 from trtserve.repository.compiling import compile_source
+from trtserve.repository.overhead import OverheadGauge
 from trtserve.repository.prepared import Prepared, stamps
 from trtserve.repository.room import Room
 from trtserve.repository.sources import ModelSource
@@ -22,11 +24,13 @@ from trtserve.runtime.load import LoadedEngine, load_engine, measure, with_timin
 from trtserve.runtime.measured import Measured, measured_path, read_measured, write_measured
 from trtserve.runtime.samples import read_samples
 from trtserve.runtime.settling import open_max_rows
+from trtserve.runtime.trials import TrialRunner
 from trtserve.runtime.warm_up import warm_up
 from trtserve.runtime.warmup_requests import run_warmup
 from trtserve.scheduling.device import Device
 from trtserve.scheduling.footprint import Footprint, work_out_footprint
 from trtserve.scheduling.model import Model
+from trtserve.scheduling.pressure import MAX_TRIES
 from trtserve.scheduling.stats import ModelStats
 from trtserve.units import format_size
 
@@ -34,6 +38,28 @@ logger = logging.getLogger(__name__)
 
 # A build can take minutes, and the models that have loaded must have room to run meanwhile.
 _BUILD_SHARE_OF_FREE = 0.75
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _again_if_device_is_full(
+    step: Callable[Concatenate["Loader", P], T],
+) -> Callable[Concatenate["Loader", P], T]:
+    """Repeats a step in a budget that has shrunk to what the device has, so that it evicts."""
+
+    def repeated(loader: "Loader", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        for earlier_tries in range(MAX_TRIES):
+            try:
+                return step(loader, *arguments, **keywords)
+            except DeviceFullError as error:
+                cause = str(error)
+            logger.warning("%s. Making room, to try again", cause)
+            loader.device.note_full(earlier_tries)
+        loader.device.pressure.give_up()
+        raise OutOfMemoryError(cause)
+
+    return repeated
 
 
 class Loader:
@@ -46,6 +72,7 @@ class Loader:
         self._cache = cache
         self._room = room
 
+    @_again_if_device_is_full
     def prepare(self, source: ModelSource) -> Prepared:
         """What `adaptive` chooses on the CPU may fail on the device, so that is tried here."""
         logger.info("reading model '%s' from %s", source.name, source.location)
@@ -68,6 +95,7 @@ class Loader:
             )
             rejected.append(precision)
 
+    @_again_if_device_is_full
     def measure(self, prepared: Prepared) -> Measured:
         """If its sizes aren't known yet, it is loaded for that and let go."""
         measured = self._measured(prepared)
@@ -93,6 +121,7 @@ class Loader:
             lane_count,
             switch_holds_both=capabilities.switch_holds_both,
             frees_leases=recipe.config.options.force_dynamic_alloc,
+            has_slow_setup=capabilities.has_slow_setup,
         )
 
     def require_room(self, versions: Sequence[Prepared]) -> None:
@@ -102,6 +131,7 @@ class Loader:
         run_bytes = max(each.run_bytes for each in footprints)
         self._room.find_victims("holding it", size_bytes, Span.KEPT, run_bytes)
 
+    @_again_if_device_is_full
     def load_all(
         self, versions: Sequence[Prepared], stats: Mapping[str, ModelStats], *, warms_up: bool
     ) -> dict[str, Model]:
@@ -141,6 +171,7 @@ class Loader:
         if measured:  # so that nothing is evicted for a model that can't serve
             self._require_accuracy(prepared)
             self._make_room(self.footprint(measured, recipe), with_weights=True)
+        gauge = OverheadGauge(self.device)
         loaded = self.load_engine(prepared)
         with ExitStack() as undo:
             undo.callback(loaded.engine.close)
@@ -148,16 +179,13 @@ class Loader:
                 measured = self._measure(prepared, loaded)
                 self._require_accuracy(prepared)
             elif warms_up and not recipe.config.options.fake_next_exec:
-                with loaded.trials(self._ledger, self._room.reserve) as trials:
+                with self._trials(loaded) as trials:
                     warm_up(recipe, loaded.needs, read_samples(recipe), trials)
             if measured.timings is None:
                 measured = self._measure(prepared, loaded)
             if warms_up or not prepared.has_been_loaded:
                 if recipe.config.warmup:
-                    with (
-                        source.locating_faults(),
-                        loaded.trials(self._ledger, self._room.reserve) as trials,
-                    ):
+                    with source.locating_faults(), self._trials(loaded) as trials:
                         run_warmup(source.name, recipe, trials)
                 _log_findings(prepared, measured)
                 prepared.has_been_loaded = True
@@ -176,10 +204,35 @@ class Loader:
             undo.pop_all()
             undo.callback(model.close)
             model.create_contexts(self._room.reserve)
+            if loaded.has_slow_setup and not recipe.config.options.fake_next_exec:
+                with self._trials(loaded) as trials:
+                    model.run_contexts(trials, prepared.smallest_sample)
+            loaded.engine.save_kernels()
+            prepared.overhead_bytes = self._charge_overhead(model, gauge)
             undo.pop_all()
         # Otherwise the warm-up would top the marks out before the first request.
         self._ledger.restart_marks([model.account, *model.profile_accounts])
         return model
+
+    def _trials(self, loaded: LoadedEngine) -> AbstractContextManager[TrialRunner]:
+        dispatcher = self.device.dispatcher
+        return loaded.trials(
+            self._ledger, self._room.reserve, lambda: dispatcher.is_short_of_memory
+        )
+
+    def _charge_overhead(self, model: Model, gauge: OverheadGauge) -> int:
+        size_bytes, is_sure = gauge.growth()
+        if not size_bytes:
+            return 0
+        purpose = "what it takes outside the allocator"
+        try:
+            with self._room.reserve(model.account, purpose, size_bytes) as reservation:
+                model.charge_overhead(reservation, size_bytes)
+        except OutOfMemoryError:
+            if is_sure:
+                raise
+            return 0
+        return size_bytes
 
     def _admit(self, models: Collection[Model]) -> None:
         """The last word, on what they really hold."""
@@ -215,15 +268,18 @@ class Loader:
 
     def _measure(self, prepared: Prepared, loaded: LoadedEngine) -> Measured:
         capabilities, config = self.device.backend.capabilities, self._config
-        with loaded.trials(self._ledger, self._room.reserve) as trials:
+        with self._trials(loaded) as trials:
             if prepared.measured:  # its file lacks the timings
                 recipe, samples = loaded.recipe, read_samples(loaded.recipe)
-                prepared.measured = with_timings(prepared.measured, recipe, samples, config, trials)
+                measured = with_timings(prepared.measured, recipe, samples, config, trials)
             else:
-                prepared.measured = measure(loaded, prepared.compiled, capabilities, config, trials)
+                measured = measure(loaded, prepared.compiled, capabilities, config, trials)
         if not trials.was_cut_short:
-            write_measured(prepared.measured_path, prepared.measured)
-        return prepared.measured
+            write_measured(prepared.measured_path, measured)
+        elif self.device.budget.withheld_bytes:  # then its findings are about the neighbour
+            raise DeviceFullError("the device has too little memory left to check the model")
+        prepared.measured = measured
+        return measured
 
     @contextmanager
     def _room_to_build(self, least_bytes: int, takes_more: bool) -> Iterator[int]:

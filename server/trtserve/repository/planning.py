@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -27,6 +27,7 @@ from trtserve.runtime.warm_up import run_made_up
 from trtserve.scheduling.device import Device, open_devices
 from trtserve.scheduling.footprint import Footprint
 from trtserve.scheduling.limits import limits_of
+from trtserve.scheduling.stats import ModelStats
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class ModelPlan:
     pinned: bool
     weights_bytes: int
     contexts_bytes: int
+    overhead_bytes: int  # what its load takes outside the allocator
     profiles: list[ProfilePlan]
 
 
@@ -125,6 +127,7 @@ class _Planner:
                 prepared = [self.loader.prepare(source) for source in versions]
                 for each in prepared:
                     self.loader.measure(each)
+                    self._measure_overhead(each)
         except OutOfMemoryError:
             if even_if_full:
                 raise
@@ -173,6 +176,15 @@ class _Planner:
             models=models,
         )
 
+    def _measure_overhead(self, model: Prepared) -> None:
+        """Only a whole load shows it. One that doesn't fit the device is too large without it."""
+        if self.device.backend.capabilities.device_kind == "cuda":
+            with suppress(OutOfMemoryError):
+                stats = {model.source.version: ModelStats()}
+                for each in self.loader.load_all([model], stats, warms_up=False).values():
+                    each.close()
+            self.device.trim()
+
     def _fits(self) -> bool:
         totals = self._totals(None)
         return totals.least_bytes <= self.budget_bytes and totals.least_pool_bytes <= (
@@ -192,9 +204,10 @@ class _Planner:
         """As configured, or with that strategy for every profile."""
         recipe = model.compiled.recipe
         profiles = (replace(each, strategy=strategy or each.strategy) for each in recipe.profiles)
-        return self.loader.footprint(
+        footprint = self.loader.footprint(
             self.loader.measure(model), replace(recipe, profiles=tuple(profiles))
         )
+        return replace(footprint, overhead_bytes=model.overhead_bytes)
 
     def _totals(self, strategy: Strategy | None) -> Totals:
         footprints = [self._footprint(each, strategy) for each in self.models]
@@ -247,6 +260,7 @@ class _Planner:
             source.config.pinned,
             footprint.weights_bytes,
             footprint.contexts_bytes,
+            footprint.overhead_bytes,
             profiles,
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from weakref import ref
 
@@ -13,6 +14,8 @@ from trtserve.runtime.accuracy import Check
 from trtserve.runtime.compile import CompiledModel
 from trtserve.runtime.first_run import FirstRunCheck
 from trtserve.runtime.measured import Measured
+from trtserve.runtime.samples import read_samples
+from trtserve.tensors import Sample
 
 Stamps = dict[Path, tuple[int, ...] | None]  # they change when a file does
 
@@ -27,6 +30,7 @@ class Prepared:
     measured_path: Path
     measured: Measured | None
     has_been_loaded: bool = False
+    overhead_bytes: int = 0  # at its last load. It depends on the process, so it isn't stored.
     text: ref[TextModel] | None = None  # it lives while it is loaded, or a call holds it
 
     @property
@@ -36,6 +40,12 @@ class Prepared:
         return (
             replace(check, deviation=self.measured.deviation) if check and self.measured else check
         )
+
+    @cached_property
+    def smallest_sample(self) -> Sample | None:
+        """Kept, since an evicted model comes back without its files being read again."""
+        samples = read_samples(self.compiled.recipe)
+        return min(samples, key=lambda each: each.size_bytes, default=None)
 
     def is_loadable(self) -> bool:
         return stamps(self.compiled_stamps) == self.compiled_stamps

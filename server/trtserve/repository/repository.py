@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 from trtserve.backends.contract import Backend, Recipe
@@ -19,6 +20,7 @@ from trtserve.errors import (
     TrtserveError,
 )
 from trtserve.protocol.json_data import show
+from trtserve.repository import recovery
 from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.compiling import read_recipe
 from trtserve.repository.entry import Entry
@@ -31,6 +33,7 @@ from trtserve.repository.text_model import TextModel
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
+from trtserve.scheduling.model import Model
 from trtserve.scheduling.requests import Request, timed_out
 from trtserve.scheduling.stats import ModelStats
 from trtserve.tensors import Array
@@ -73,6 +76,7 @@ class Repository:
         self._lifecycle = Lifecycle(
             config, devices, self._cache, lambda: self.entries.values(), self.without_paths
         )
+        self._recovery = recovery.Recovery(self._lifecycle, lambda: self.entries.values())
         for name, found in models.items():
             entry = self.entries[name] = self._new_entry(name)
             if name in self._starting:
@@ -87,7 +91,7 @@ class Repository:
             self._poller = Poller(catalog, self._load_found, self._unload)
         self._worker = Worker(self._chores())
         for device in devices:
-            device.take_refused = self._take_refused
+            device.take_refused, device.report_suspect = self._take_refused, self._examine
 
     @property
     def why_not_ready(self) -> str | None:
@@ -255,7 +259,18 @@ class Repository:
             chores.append(Chore(self._give_back_idle, period_s))
         if self._poller:
             chores.append(Chore(self._poll, min(config.poll_interval_ns, MAX_WAIT_NS) / 1e9))
+        if any(each.backend.capabilities.device_kind == "cuda" for each in self.devices):
+            chores.append(Chore(self._recover, recovery.PERIOD_S))
         return chores
+
+    def _recover(self) -> None:
+        for device in self.devices:
+            with suppress(TrtserveError):  # a lost device is found out by its next run
+                device.pressure.refresh()
+        self._recovery.bring_back()
+
+    def _examine(self, model: Model) -> None:
+        self._worker.submit(partial(self._recovery.examine, self.entries[model.name], model))
 
     def _poll(self) -> None:
         if self._poller and self._has_started:
@@ -299,6 +314,7 @@ class Repository:
         self._failed_at_start -= {name}
 
     def _unload(self, entry: Entry) -> None:
+        self._recovery.forget(entry)
         self._lifecycle.unload(entry)
         self._failed_at_start -= {entry.name}
 

@@ -52,6 +52,7 @@ class Room:
 
         If evicting can't help, nothing is evicted.
         """
+        self._device.pressure.refresh()
         if span is Span.RUN and (more_bytes := self._device.room_bytes() - size_bytes) >= 0:
             return more_bytes
         ample_bytes = self._device.room_bytes() - self._claims_bytes - run_bytes
@@ -63,6 +64,7 @@ class Room:
                 return more_bytes
             for victim in victims:
                 self._evict(victim)
+            self._device.pressure.refresh()
 
     def find_victims(
         self, purpose: str, size_bytes: int, span: Span, run_bytes: int
@@ -102,7 +104,8 @@ class Room:
         """A model counts with all that it was admitted with, even what it doesn't hold just now."""
         here = {entry: entry.copies[self._device].values() for entry in loaded}
         with self._device.still() as holdings:
-            room_bytes, yielding = holdings.room_bytes(), holdings.yielding_bytes_by_model()
+            room_bytes = holdings.room_bytes() - self._device.pressure.owed_bytes
+            yielding = holdings.yielding_bytes_by_model()
             held = {
                 model: model.account.kept_committed.now - yielding[model]
                 for models in here.values()

@@ -1,6 +1,6 @@
 """Loads a compiled model: reserve, load, measure each profile, check its answers, and time it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
@@ -32,12 +32,14 @@ class LoadedEngine:
     recipe: Recipe
     needs: RunNeeds
     first_run: FirstRunCheck
-    slack_bytes: int  # to reserve besides, for what the library allocates unannounced
+    has_slow_setup: bool  # as in Capabilities
     runs_on_thread: bool  # the calling thread does the computing
 
     @contextmanager
-    def trials(self, ledger: Ledger, reserve: Reserve) -> Iterator[TrialRunner]:
-        with closing(TrialRunner(self, ledger, reserve)) as runner:
+    def trials(
+        self, ledger: Ledger, reserve: Reserve, others_wait: Callable[[], bool] = lambda: False
+    ) -> Iterator[TrialRunner]:
+        with closing(TrialRunner(self, ledger, reserve, others_wait)) as runner:
             yield runner
 
 
@@ -51,21 +53,24 @@ def load_engine(
 ) -> LoadedEngine:
     """Called inside the backend's stream. The caller closes the engine."""
     recipe, capabilities, account = compiled.recipe, backend.capabilities, Account(ledger.device)
-    slack_bytes = capabilities.load_slack_bytes
     # The estimate is no lower bound: a plan holds code too, and may stream its weights.
+    estimate_bytes = (
+        0 if measured else compiled.memory_plan.weights_bytes + capabilities.load_slack_bytes
+    )
     engine = with_room(
         lambda reservation: backend.load(compiled.folder, recipe, reservation),
         reserve,
         account,
         "loading its weights",
         least_bytes=measured.weights_bytes if measured else 0,
-        slack_bytes=slack_bytes + (0 if measured else compiled.memory_plan.weights_bytes),
+        slack_bytes=estimate_bytes,
     )
     told = (engine.activation_bytes(index) for index in range(len(recipe.profiles)))
     sizes = [ProfileSizes(None if each is None else whole_pages(each)) for each in told]
     needs = RunNeeds(measured.profiles if measured else sizes, are_told=capabilities.knows_needs)
+    runs_on_thread = capabilities.device_kind == "cpu"
     return LoadedEngine(
-        engine, account, recipe, needs, first_run, slack_bytes, capabilities.device_kind == "cpu"
+        engine, account, recipe, needs, first_run, capabilities.has_slow_setup, runs_on_thread
     )
 
 

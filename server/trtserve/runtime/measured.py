@@ -1,8 +1,6 @@
 """What loading a model has shown. It is kept beside the compiled model, for later loads."""
 
 import json
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +8,7 @@ from pydantic import TypeAdapter
 
 from trtserve import __version__
 from trtserve.backends.contract import DeviceInfo
+from trtserve.locks import replace_if_writable
 from trtserve.runtime.accuracy import Deviation
 from trtserve.runtime.batching_check import Batching
 from trtserve.runtime.cache import content_key
@@ -19,7 +18,7 @@ from trtserve.runtime.needs import ProfileSizes
 from trtserve.runtime.padding_check import PaddingVerdict
 
 # Raise it when the fields or the trials change. Older files are then passed over, not misread.
-_METHOD_VERSION = 2
+_METHOD_VERSION = 3
 # These change what a load finds, and not what is compiled.
 _MEASURED_OPTIONS = {
     "weight_preprocess",
@@ -79,10 +78,4 @@ def read_measured(path: Path) -> Measured | None:
 
 
 def write_measured(path: Path, measured: Measured) -> None:
-    partial = path.with_suffix(f".{os.getpid()}")
-    with suppress(OSError):  # the cache may be read-only
-        try:
-            partial.write_bytes(_ADAPTER.dump_json(measured, indent=1))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    replace_if_writable(path, _ADAPTER.dump_json(measured, indent=1))

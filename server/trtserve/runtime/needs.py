@@ -11,6 +11,10 @@ from trtserve.tensors import InputShapes
 _MAX_REMEMBERED_SHAPES = 4096
 # A run that outgrows its block says only how far it got, so the next try overshoots that.
 _GROWTH_FACTOR = 1.5
+# Where the data sizes part of the I/O block, runs get twice the most of that part that has been
+# seen, and this much at least. So a block is replaced once for each doubling, not for each record.
+_LEAST_HEADROOM_BYTES = 1 << 20
+_RUNS_UNTIL_HALVED = 256  # in a row, that would have been content with under half of that
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class RunNeeds:
         # The block, the I/O bytes, and the live bytes in that block.
         self._seen: dict[tuple[int, InputShapes], tuple[int, int, int]] = {}
         self._last: object = None  # that was recorded
+        # For each profile: the I/O bytes with that headroom, or 0; and how long it has been unused.
+        self._ample_bytes = [0] * len(sizes)
+        self._small_runs = [0] * len(sizes)
 
     @property
     def sizes(self) -> tuple[ProfileSizes, ...]:
@@ -47,7 +54,12 @@ class RunNeeds:
 
     def seen(self, profile: int, shapes: InputShapes) -> tuple[int, int, int] | None:
         """The block, I/O and live bytes of the last such run, where those are all that it needs."""
-        return None if self._sizes[profile].spare_bytes else self._seen.get((profile, shapes))
+        if self._sizes[profile].spare_bytes:
+            return None
+        seen = self._seen.get((profile, shapes))
+        if seen and seen[1] < self._ample_bytes[profile]:
+            return seen[0], self._ample_bytes[profile], seen[2]
+        return seen
 
     def expect(self, profile: int, shapes: InputShapes, least: Need) -> tuple[Need, int]:
         """What to try, and the live bytes of the last such run. `least` is from earlier tries.
@@ -62,9 +74,12 @@ class RunNeeds:
         if least.block_bytes:
             block_bytes = max(block_bytes, self._grown_bytes(profile, least.block_bytes))
         spare_bytes = max(self._sizes[profile].spare_bytes, int(least.spare_bytes * _GROWTH_FACTOR))
-        return Need(block_bytes, max(io_bytes, least.io_bytes), spare_bytes), live_bytes
+        io_bytes = max(io_bytes, least.io_bytes, self._ample_bytes[profile])
+        return Need(block_bytes, io_bytes, spare_bytes), live_bytes
 
     def record(self, profile: int, shapes: InputShapes, result: RunResult) -> None:
+        if result.varying_bytes:
+            self._keep_headroom(profile, result)
         if self._last == (last := (profile, shapes, result.need, result.live_bytes)):
             return
         self._last, block_bytes = last, whole_pages(result.need.block_bytes)
@@ -77,6 +92,17 @@ class RunNeeds:
             self._sizes[profile] = replace(
                 sizes, largest_bytes=block_bytes, largest_elements=elements
             )
+
+    def _keep_headroom(self, profile: int, result: RunResult) -> None:
+        io_bytes, ample_bytes = result.need.io_bytes, self._ample_bytes[profile]
+        own_bytes = io_bytes + max(result.varying_bytes, _LEAST_HEADROOM_BYTES)
+        self._small_runs[profile] = (
+            self._small_runs[profile] + 1 if 2 * own_bytes < ample_bytes else 0
+        )
+        if io_bytes > ample_bytes:
+            self._ample_bytes[profile] = own_bytes
+        elif self._small_runs[profile] >= _RUNS_UNTIL_HALVED:
+            self._ample_bytes[profile], self._small_runs[profile] = ample_bytes // 2, 0
 
     def _raise_marks(self, profile: int, io_bytes: int, spare_bytes: int) -> None:
         sizes = self._sizes[profile]

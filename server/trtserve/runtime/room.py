@@ -16,7 +16,7 @@ def with_room(
     owner: Account,
     purpose: str,
     least_bytes: int,
-    slack_bytes: int,
+    slack_bytes: int = 0,
 ) -> T:
     """Tries again with more, until it fits or the budget refuses. Slack is taken if it is there."""
     while True:

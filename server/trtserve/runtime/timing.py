@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from trtserve.backends.contract import Recipe
-from trtserve.errors import InvalidRequestError, OutOfMemoryError
+from trtserve.errors import DeviceError, InvalidRequestError, OutOfMemoryError
 from trtserve.profiles import Profile
 from trtserve.runtime import made_up
 from trtserve.runtime.costs import Timing, row_elements
@@ -31,15 +32,28 @@ def time_profiles(
     found = []
     for index, profile in enumerate(recipe.profiles):
         rows = profile.row_range([spec.name for spec in specs], open_max_rows)
-        timings: list[Timing] = []
-        if len(rows) > 1:
-            with suppress(OutOfMemoryError, InvalidRequestError), trials.stopwatch(index) as watch:
-                for shapes in _ladder(specs, profile):
-                    timings += filter(None, [_time(watch, makers, shapes, rows)])
-                    if timings and timings[-1].fixed_ns + timings[-1].row_ns > _LONG_RUN_NS:
-                        break
-        found.append(tuple(timings))
+        time_it = partial(_time_profile, trials, index, list(_ladder(specs, profile)), makers, rows)
+        try:
+            found.append(time_it() if len(rows) > 1 else ())
+        except DeviceError:  # as with any trial, once more on a new context
+            found.append(time_it())
     return tuple(found)
+
+
+def _time_profile(
+    trials: TrialRunner,
+    profile: int,
+    ladder: Sequence[InputShapes],
+    makers: Sequence[_Make],
+    rows: range,
+) -> tuple[Timing, ...]:
+    timings: list[Timing] = []
+    with suppress(OutOfMemoryError, InvalidRequestError), trials.stopwatch(profile) as watch:
+        for shapes in ladder:
+            timings += filter(None, [_time(watch, makers, shapes, rows)])
+            if timings and timings[-1].fixed_ns + timings[-1].row_ns > _LONG_RUN_NS:
+                break
+    return tuple(timings)
 
 
 def _ladder(specs: Sequence[TensorSpec], profile: Profile) -> Iterator[InputShapes]:
@@ -67,8 +81,13 @@ def _time(
 
 def _time_on(watch: Stopwatch, make: _Make, shapes: InputShapes, rows: range) -> Timing | None:
     def run_ns(count: int) -> int | None:
-        sizes = with_rows(shapes, count)
-        return watch.run_ns(make(dict(sizes))) if watch.has_room(sizes) else None
+        if not watch.has_room(sizes := with_rows(shapes, count)):
+            return None
+        inputs = make(dict(sizes))
+        # Otherwise that cost would fall on the larger run, and so be counted for each of its rows.
+        if watch.shapes_cost_time and watch.run_ns(inputs) is None:
+            return None
+        return watch.run_ns(inputs)
 
     few = rows.start
     # Twice, since the first run of a context or a shape is slow.

@@ -5,9 +5,10 @@ from contextlib import suppress
 
 from trtserve.backends.contract import Recipe
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
+from trtserve.profiles import Strategy
 from trtserve.runtime import made_up
 from trtserve.runtime.needs import RunNeeds
-from trtserve.runtime.trials import TrialRunner
+from trtserve.runtime.trials import Subject, TrialRunner
 from trtserve.tensors import Sample, Shape
 
 
@@ -16,6 +17,8 @@ def warm_up(
 ) -> tuple[str, ...]:
     """On its largest sample, and if it is bounded, at its largest shapes. Returns warnings."""
     warnings, specs = [], recipe.signature.required_inputs
+    if trials.has_slow_setup:  # all sizes first, so that the trials' blocks are allocated once
+        warnings += _foresee_all(recipe, trials)
     for index, profile in enumerate(recipe.profiles):
         is_bounded = profile.is_bounded(spec.name for spec in specs)
         shapes = made_up.shapes_at(specs, profile, "max")
@@ -46,16 +49,36 @@ def warm_up(
     return tuple(warnings)
 
 
+def _foresee_all(recipe: Recipe, trials: TrialRunner) -> list[str]:
+    """Returns a warning if a pooled profile needs as large a block for its smallest shapes."""
+    specs, rigid = recipe.signature.required_inputs, []
+    for index, profile in enumerate(recipe.profiles):
+        most = made_up.shapes_at(specs, profile, "max")
+        least = {x.name: tuple(y.min for y in profile.ranges[x.name] or () if y) for x in specs}
+        largest = trials.foresee(index, most)
+        if largest and profile.strategy is Strategy.USER_MANAGED and recipe.file.is_prebuilt:
+            smallest = trials.foresee(index, least)
+            is_rigid = smallest and smallest.block_bytes >= largest.block_bytes > 0
+            rigid += [f"'{profile.name}'"] if is_rigid and least != most else []
+    if not rigid:
+        return []
+    return [
+        f"every run on profile {', '.join(rigid)} leases the block of its largest shapes. To "
+        "lease less, build the plan with `trtexec --preview=+runtimeActivationResize`"
+    ]
+
+
 def run_made_up(
     recipe: Recipe,
     trials: TrialRunner,
     profile: int,
     shapes: Mapping[str, Shape],
     sample: Sample | None,
+    subject: Subject | None = None,
 ) -> None:
     *makers, last = made_up.makers(recipe.signature.required_inputs, sample)
     for make in makers:
         with suppress(InvalidRequestError):
-            trials.run(profile, make(shapes))
+            trials.run(profile, make(shapes), subject)
             return
-    trials.run(profile, last(shapes))
+    trials.run(profile, last(shapes), subject)

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from trtserve.backends.contract import Context, Use
 from trtserve.profiles import Strategy
+from trtserve.tensors import InputShapes
 
 _SIZE_BYTES = attrgetter("size_bytes")
 
@@ -19,6 +20,7 @@ class Slot:
     use: Use
     context: Context | None = None  # None until it is needed
     lane: int | None = None  # of its last run
+    shapes: InputShapes | None = None  # likewise, where a change of them is slow
 
     @property
     def block_bytes(self) -> int:
@@ -31,7 +33,7 @@ class Slot:
     def close(self) -> None:
         if self.context:
             self.context.close()
-            self.context, self.lane = None, None
+            self.context, self.lane, self.shapes = None, None, None
 
 
 @dataclass(eq=False)
@@ -40,16 +42,19 @@ class ContextGroup:
 
     strategy: Strategy
     slots: list[Slot]
+    keeps_shapes: bool = False  # a context is slow to change its shapes
     idle: list[Slot] = field(init=False)  # the most recently used last
 
     def __post_init__(self) -> None:
         self.idle = self.slots[::-1]
 
-    def best_idle(self, profile: int, lane: int) -> Slot | None:
+    def best_idle(self, profile: int, lane: int, shapes: InputShapes) -> Slot | None:
         """One already on the profile, since a switch is slow; else the one unused for longest.
 
         Of those on it, one that last ran on this lane still has its addresses, and its graph.
         """
+        if self.keeps_shapes and (slot := self._best_for_shapes(profile, lane, shapes)):
+            return slot
         best = None
         for slot in reversed(self.idle):
             if slot.profile == profile:
@@ -57,3 +62,15 @@ class ContextGroup:
                     return slot
                 best = best or slot
         return best or next(iter(self.idle), None)
+
+    def _best_for_shapes(self, profile: int, lane: int, shapes: InputShapes) -> Slot | None:
+        """One that has these shapes; else the one unused for longest, so the others keep theirs."""
+        same = oldest = None
+        for slot in reversed(self.idle):
+            if slot.profile == profile and slot.context:
+                if slot.shapes == shapes:
+                    if slot.lane == lane:
+                        return slot
+                    same = same or slot
+                oldest = slot
+        return same or oldest

@@ -13,7 +13,13 @@ from queue import Empty, SimpleQueue
 
 from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
+from trtserve.errors import (
+    DeviceError,
+    DeviceFullError,
+    DeviceLostError,
+    OutOfMemoryError,
+    TrtserveError,
+)
 from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.scheduling import shortcut
@@ -25,6 +31,7 @@ from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
 from trtserve.scheduling.outcomes import UNSPLITTABLE, Ending
 from trtserve.scheduling.pieces import Pieces
+from trtserve.scheduling.pressure import MAX_TRIES, Pressure
 from trtserve.scheduling.replies import Outcomes, Reply, reply, settle
 from trtserve.scheduling.requests import Request
 from trtserve.units import format_duration
@@ -53,6 +60,7 @@ class Device:
         self.backend = backend
         self.info = backend.device
         self.budget = Budget(budget_bytes, backend.allocator)
+        self.pressure = Pressure(self.budget, backend.gauges)
         self.dispatcher = Dispatcher(
             self.budget,
             self.info.lane_count,
@@ -63,6 +71,8 @@ class Device:
         self.failure: DeviceLostError | None = None  # whoever sees one ends the server
         # Offered a request that doesn't fit, on a lane's thread. If it takes it, it answers it.
         self.take_refused: Callable[[Request], bool] = lambda _: False
+        # Told of a model on which the device keeps failing a request, on a lane's thread.
+        self.report_suspect: Callable[[Model], None] = lambda _: None
         self.reply_when_idle: Reply = reply  # for a lane that is about to sleep
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)  # only the loader waits on it
@@ -149,8 +159,15 @@ class Device:
             yield self.dispatcher.holdings
 
     def room_bytes(self) -> int:
+        """For a load: what the device's margin lacks counts against it."""
         with self._lock:
-            return self.dispatcher.holdings.room_bytes()
+            return self.dispatcher.holdings.room_bytes() - self.pressure.owed_bytes
+
+    def note_full(self, earlier_tries: int) -> None:
+        """The device has run out, though the budget had room. Called with no lock held."""
+        if earlier_tries:
+            self.trim()
+        self.pressure.note_full(earlier_tries)
 
     def refuse(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
         with self._lock:
@@ -192,7 +209,7 @@ class Device:
         self.trim()
 
     def provide(self, lease_bytes: int, io_bytes: int) -> None:
-        with self.backend.stream(), self._lock, suppress(OutOfMemoryError):
+        with self.backend.stream(), self._lock, suppress(OutOfMemoryError, DeviceFullError):
             self._used_ns = time.monotonic_ns()
             self.dispatcher.supply.provide(lease_bytes, io_bytes)
 
@@ -227,6 +244,7 @@ class Device:
         for thread in self._lanes:
             thread.join()
         self.trim()
+        self.budget.withhold(0)
 
     def reserve(
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
@@ -314,14 +332,27 @@ class Device:
                 self._wake_a_lane()
 
     def _refuse(self, refusal: Refusal) -> None:
-        is_too_large = isinstance(refusal.error, OutOfMemoryError)
-        is_taken = is_too_large and self.take_refused(refusal.request)
+        request, is_full = refusal.request, isinstance(refusal.error, DeviceFullError)
+        is_too_large = is_full or isinstance(refusal.error, OutOfMemoryError)
+        has_room = is_too_large and not is_full and self._has_regained_room(request)
+        is_taken = is_too_large and not has_room and self.take_refused(request)
+        tries_again = has_room or (is_full and not is_taken)
         with self._lock:
             self._refusals_in_hand -= 1
-            self.dispatcher.memory_refusals += is_too_large and not is_taken
+            if tries_again and request.model and not request.is_abandoned:
+                self.dispatcher.submit(request.model, request, is_accepted=True)
+            self.dispatcher.memory_refusals += is_too_large and not (is_taken or tries_again)
             self._progress.notify()
-        if not is_taken:
-            reply([refusal.request], [refusal.error])
+        if not (is_taken or tries_again):
+            reply([request], [refusal.error])
+
+    def _has_regained_room(self, request: Request) -> bool:
+        """Whoever took the device's memory may have given it back."""
+        if not (withheld_bytes := self.budget.withheld_bytes):
+            return False
+        self.pressure.refresh()
+        is_better = self.budget.withheld_bytes < withheld_bytes
+        return is_better and 0 < request.needed_bytes <= self.room_bytes()
 
     def _run_job(self, job: Job) -> Outcomes:
         """One for each of its requests, or none if they are back in their queue."""
@@ -331,6 +362,8 @@ class Device:
         result, error, shares = ending.result, ending.error, ending.shares
         if isinstance(error, DeviceLostError):
             self.fail(error)
+        elif isinstance(error, DeviceError | DeviceFullError):
+            return self._after_device_failure(job, ending, error)
         with self._lock:
             if job.is_interrupted:
                 job.slot.close()
@@ -355,6 +388,49 @@ class Device:
             if ending.goes_on:
                 dispatcher.continue_with(model, batch.requests[0])
                 return ()
+        return ending.outcomes()
+
+    def _after_device_failure(
+        self, job: Job, ending: Ending, error: DeviceError | DeviceFullError
+    ) -> Outcomes:
+        """The batch gets another try on a new context, and then each request one of its own.
+
+        On a full device a request gets several, each after more room has been made.
+        """
+        dispatcher, model, requests = self.dispatcher, job.model, job.batch.requests
+        earlier_tries, refusal = max(each.failure_count for each in requests), None
+        for request in requests:
+            request.failure_count = earlier_tries + 1
+        is_full = isinstance(error, DeviceFullError)
+        is_last = len(requests) == 1 and earlier_tries >= (MAX_TRIES - 1 if is_full else 1)
+        logger.log(
+            logging.ERROR if is_last else logging.WARNING, "model '%s': %s", model.name, error
+        )
+        if is_full and is_last:
+            self.pressure.give_up()
+        elif is_full:
+            self.note_full(earlier_tries)
+        with self._lock:
+            dispatcher.release(job, None, time.time())
+            self._progress.notify()
+            if is_last:
+                dispatcher.memory_refusals += is_full
+                is_new_suspect = not (is_full or model.is_suspect)
+                model.is_suspect |= is_new_suspect
+            elif not earlier_tries:
+                dispatcher.retry_as_it_was(model, job.batch)
+            elif len(requests) > 1:
+                dispatcher.retry_apart(model, job.batch)
+            elif isinstance(error, DeviceFullError):  # only an eviction can help now
+                requests[0].least, requests[0].needed_bytes = job.batch.least, job.sizes.whole_bytes
+                refusal = Refusal(requests[0], error)
+                self._refusals_in_hand += 1
+        if refusal:
+            self._refuse(refusal)
+        if not is_last:
+            return ()
+        if is_new_suspect:
+            self.report_suspect(model)
         return ending.outcomes()
 
     def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:

@@ -52,6 +52,11 @@ class Dispatcher:
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
         self._graphs = GraphSlots(graph_count)
 
+    @property
+    def is_short_of_memory(self) -> bool:
+        """A batch waits for it. Any thread may ask."""
+        return self._waiting_for_memory is not None
+
     def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> None:
         model.queue.add(request, is_accepted=is_accepted)
         request.model = model
@@ -110,7 +115,7 @@ class Dispatcher:
         model, batch = job.model, job.batch
         del self.jobs[job.lane]
         if result:
-            job.slot.lane = job.lane
+            job.slot.lane, job.slot.shapes = job.lane, batch.shapes
         model.groups[batch.profile].idle.append(job.place)
         if model.is_as_loaded(job.slot):
             self.holdings.unmark(job.slot)
@@ -132,6 +137,10 @@ class Dispatcher:
         model.queue.retry(batch, least_after(batch.least, spare_bytes, shortage))
         self._resume(model, batch)
 
+    def retry_as_it_was(self, model: Model, batch: Batch) -> None:
+        model.queue.retry(batch, batch.least)
+        self._resume(model, batch)
+
     def retry_apart(self, model: Model, batch: Batch) -> None:
         model.queue.retry_apart(batch)
         self._resume(model, batch)
@@ -140,7 +149,7 @@ class Dispatcher:
         """A split request's next piece."""
         if request.pieces and not request.is_abandoned:
             request.pieces.cut_next(request)
-            request.needed_bytes = 0
+            request.needed_bytes = request.failure_count = 0
             self.submit(model, request, is_accepted=True)
 
     def reserve_for_load(
@@ -178,7 +187,7 @@ class Dispatcher:
             for batch in model.queue.candidates(merge=model.batching.enabled):
                 if batch.due_ns > now_ns and not model.is_draining:
                     self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
-                elif slot := model.groups[batch.profile].best_idle(batch.profile, lane):
+                elif slot := model.idle_slot(batch, lane):
                     return model, batch, slot
         return None
 
@@ -233,7 +242,7 @@ class Dispatcher:
     def _claim_part(self, lane: int, model: Model, batch: Batch) -> Job | None:
         """The largest of its first half, quarter and so on that fits what is free now."""
         while self._shrinks_batches and (half := model.queue.first_half(batch)):
-            batch, place = half, model.groups[half.profile].best_idle(half.profile, lane)
+            batch, place = half, model.idle_slot(half, lane)
             if place and self.supply.sizes_if_free(lane, model, batch, place):
                 return self._claim(lane, model, batch, place)
         return None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import DeviceError, DeviceFullError, OutOfMemoryError
 from trtserve.memory.budget import Block, whole_pages
 from trtserve.memory.ledger import Account, Kind, Ledger
 from trtserve.memory.pool import Pool
@@ -64,11 +64,13 @@ def _run(
             ledger.lend(account, pools, more_io, more_lease, more_live)
             ledger.lend(account, pools, -more_io, -more_lease, -more_live)
         return result
-    except (ShortOfMemoryError, OutOfMemoryError) as error:
-        # There is no telling what a refused allocation has left of its context.
-        is_spoilt = (
-            isinstance(error, OutOfMemoryError) or bool(error.missing_bytes) or job.switches_profile
+    except ShortOfMemoryError as shortage:
+        is_spoilt = bool(shortage.missing_bytes) or (
+            job.switches_profile and not model.has_slow_setup
         )
+        raise
+    except (OutOfMemoryError, DeviceFullError, DeviceError):
+        is_spoilt = True  # there is no telling what a failed call has left of its context
         raise
     finally:
         ledger.lend(account, pools, -io_bytes, -lease_bytes, -live_bytes)

@@ -22,10 +22,11 @@ class Footprint:
     run_count: int  # and how many can run at once
     run_bytes: int  # the largest single run, beyond what is kept
     warm_up_bytes: int  # the largest at load, beyond the weights
+    overhead_bytes: int = 0  # what its load took outside the allocator, once it has been loaded
 
     @property
     def kept_bytes(self) -> int:
-        return self.weights_bytes + self.contexts_bytes
+        return self.weights_bytes + self.contexts_bytes + self.overhead_bytes
 
 
 def group_profiles(profiles: Sequence[Profile]) -> list[list[int]]:
@@ -48,6 +49,7 @@ def work_out_footprint(
     *,
     switch_holds_both: bool,
     frees_leases: bool,
+    has_slow_setup: bool,
 ) -> Footprint:
     """An open-ended profile counts with the largest run that it made at load."""
     sizes, state_bytes = measured.profiles, measured.state_bytes
@@ -60,7 +62,7 @@ def work_out_footprint(
         *smaller, largest = sorted(blocks[index] for index in group)
         new_blocks = dict.fromkeys(group, 0)  # what a run on each profile may have to allocate
         if strategy is Strategy.USER_MANAGED:
-            contexts_bytes += state_bytes
+            contexts_bytes += (busy_count if has_slow_setup else 1) * state_bytes
             most_bytes += busy_count * state_bytes
             lease_bytes = max(lease_bytes, first)
             new_blocks[group[0]] = first

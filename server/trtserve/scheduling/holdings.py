@@ -28,7 +28,7 @@ class Holdings:
     def room_bytes(self) -> int:
         """What would be free if nothing ran, and all of this were given back."""
         kept_bytes = self._budget.ledger.kept_bytes_outside(self.pool.account, self.buffers.account)
-        return self._budget.limit_bytes - kept_bytes + self._yielding_bytes
+        return self._budget.usable_bytes - kept_bytes + self._yielding_bytes
 
     def growth_bytes(self, lane: int, sizes: Sizes) -> int:
         """What must be reserved for such a run on that lane."""

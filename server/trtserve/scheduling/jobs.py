@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trtserve.errors import OutOfMemoryError, QueueTimeoutError
+from trtserve.errors import DeviceFullError, OutOfMemoryError, QueueTimeoutError
 from trtserve.memory.budget import Reservation
 from trtserve.scheduling.contexts import Slot
 from trtserve.scheduling.model import Model
@@ -35,7 +35,7 @@ class Job:
 
 @dataclass(slots=True)
 class Refusal:
-    """A request whose timeout has passed, or that couldn't fit even if nothing else ran."""
+    """A request whose timeout has passed, or that doesn't fit the budget or the device."""
 
     request: Request
-    error: OutOfMemoryError | QueueTimeoutError
+    error: OutOfMemoryError | QueueTimeoutError | DeviceFullError

@@ -1,25 +1,32 @@
 """A model on a device: its engine, contexts, accounts and queue."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES, Use
-from trtserve.memory.budget import Reservation, Reserve, Span
-from trtserve.memory.ledger import Account
+from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES, Context, Use
+from trtserve.errors import InvalidRequestError
+from trtserve.memory.budget import Block, Reservation, Reserve, Span
+from trtserve.memory.ledger import Account, Kind
 from trtserve.profiles import Strategy
+from trtserve.runtime import made_up
 from trtserve.runtime.batching_check import Batching
 from trtserve.runtime.fitting import Fitter, Leeway
 from trtserve.runtime.load import LoadedEngine
 from trtserve.runtime.measured import Measured
+from trtserve.runtime.needs import RunNeeds
 from trtserve.runtime.room import with_room
+from trtserve.runtime.trials import Subject, TrialRunner
+from trtserve.runtime.warm_up import run_made_up
 from trtserve.scheduling import shortcut
 from trtserve.scheduling.contexts import ContextGroup, Slot
 from trtserve.scheduling.footprint import Footprint, group_profiles
 from trtserve.scheduling.queue import RequestQueue
+from trtserve.scheduling.requests import Batch
 from trtserve.scheduling.stats import ModelStats
-from trtserve.tensors import InputShapes
+from trtserve.tensors import InputShapes, Sample
 
 if TYPE_CHECKING:
     from trtserve.scheduling.device import Device
@@ -69,7 +76,10 @@ class Model:
         self.short_shapes: InputShapes | None = None  # of its last run, if that could have taken it
         self.used_ns = time.monotonic_ns()  # its load, or the last request that it took
         self.last_used_s: float | None = None  # its last run, in Unix time
-        self._slack_bytes = loaded.slack_bytes
+        self.has_slow_setup = loaded.has_slow_setup
+        self.is_suspect = False  # a request has failed on it, and the loader is to find out why
+        self._loaded = loaded
+        self._overhead: Block | None = None
 
         profile_bytes = [sizes.block_bytes for sizes in self.needs.sizes]
         # For each profile, the block that a context on it owns. A static one is for the largest
@@ -117,19 +127,39 @@ class Model:
         )
         return slot.held_bytes <= most_bytes
 
+    def idle_slot(self, batch: Batch, lane: int) -> Slot | None:
+        return self.groups[batch.profile].best_idle(batch.profile, lane, batch.shapes)
+
     def create_contexts(self, reserve: Reserve) -> None:
-        for group in dict.fromkeys(self.groups):
-            for slot in group.slots:
-                if (block_bytes := slot.load_block_bytes) is not None:
-                    profile = slot.profile
-                    with_room(
-                        partial(self.prepare, slot, profile, block_bytes),
-                        partial(reserve, span=Span.RUN),
-                        self.profile_accounts[profile],
-                        f"a {group.strategy} context for profile '{self.profiles[profile].name}'",
-                        block_bytes + self.engine.creation_bytes(group.strategy, profile),
-                        self._slack_bytes,
-                    )
+        for slot in self._slots_made_at_load:
+            self._context_at_load(slot, reserve)
+
+    def run_contexts(self, trials: TrialRunner, sample: Sample | None) -> None:
+        """Runs each once before it serves, since a context's first run is slow and may fail."""
+        recipe, runs = self._loaded.recipe, []
+        for slot in self._slots_made_at_load:
+            profile = self.profiles[slot.profile]
+            shapes = made_up.shapes_at(self.signature.required_inputs, profile, "opt")
+            get = partial(self._context_at_load, slot, trials.reserve)
+            subject = Subject(get, slot.close, profile.strategy is Strategy.USER_MANAGED)
+            trials.foresee(slot.profile, shapes, subject)  # so that one pair of blocks serves all
+            runs.append((slot, shapes, subject))
+        for slot, shapes, subject in runs:
+            with suppress(InvalidRequestError):  # the model may take no made-up input
+                run_made_up(recipe, trials, slot.profile, shapes, sample, subject)
+            subject.get()
+
+    def try_running(self, reserve: Reserve) -> None:
+        """One run on a context of its own, beside the traffic. Raises if the device fails it."""
+        needs = RunNeeds(self.needs.sizes, are_told=True)  # its own are the dispatcher's by now
+        loaded, recipe = replace(self._loaded, needs=needs), self._loaded.recipe
+        shapes = made_up.shapes_at(self.signature.required_inputs, self.profiles[0], "opt")
+        with loaded.trials(self.device.budget.ledger, reserve) as trials:
+            run_made_up(recipe, trials, 0, shapes, None)
+
+    def charge_overhead(self, reservation: Reservation, size_bytes: int) -> None:
+        self._overhead = reservation.adopt(size_bytes, Kind.OVERHEAD)
+        self.footprint = replace(self.footprint, overhead_bytes=size_bytes)
 
     def prepare(self, slot: Slot, profile: int, block_bytes: int, reservation: Reservation) -> None:
         """Gives the slot a context that is on the profile, with a block of its own of that size.
@@ -157,13 +187,40 @@ class Model:
                 for slot in group.slots:
                     slot.close()
             self.engine.close()
+        overhead, self._overhead = self._overhead, None
+        if overhead:
+            overhead.free()
+
+    @property
+    def _slots_made_at_load(self) -> list[Slot]:
+        slots = (slot for group in dict.fromkeys(self.groups) for slot in group.slots)
+        return [slot for slot in slots if slot.load_block_bytes is not None]
+
+    def _context_at_load(self, slot: Slot, reserve: Reserve) -> Context:
+        if slot.context is None:
+            profile, block_bytes = self.profiles[slot.profile], slot.load_block_bytes or 0
+            with_room(
+                partial(self.prepare, slot, slot.profile, block_bytes),
+                partial(reserve, span=Span.RUN),
+                self.profile_accounts[slot.profile],
+                f"a {profile.strategy} context for profile '{profile.name}'",
+                block_bytes + self.engine.creation_bytes(profile.strategy, slot.profile),
+            )
+        assert slot.context is not None
+        return slot.context
 
     def _new_group(self, profile: int, count: int) -> ContextGroup:
-        """They start on that profile. Of user-managed ones, only the first is made at load."""
+        """They start on that profile.
+
+        Of user-managed ones only the first is made at load, or where that is slow, as many as can
+        run at once.
+        """
         strategy = self.profiles[profile].strategy
         if strategy is Strategy.USER_MANAGED:  # for graphs, it gets further contexts
-            sizes, use = [0, *[None] * (count - 1)], Use.PLAIN
+            made_count = min(count, self.device.info.lane_count) if self.has_slow_setup else 1
+            sizes, use = [0 if index < made_count else None for index in range(count)], Use.PLAIN
         else:
             sizes = [self.own_block_bytes[profile]] * count
             use = Use.REPLAYING if self.engine.replays else Use.PLAIN
-        return ContextGroup(strategy, [Slot(profile, size_bytes, use) for size_bytes in sizes])
+        slots = [Slot(profile, size_bytes, use) for size_bytes in sizes]
+        return ContextGroup(strategy, slots, keeps_shapes=self.has_slow_setup)

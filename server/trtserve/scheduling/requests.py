@@ -47,6 +47,7 @@ class Request:
     # And these if it has been too large for the room that there was.
     least: Need = _NOTHING
     needed_bytes: int = 0
+    failure_count: int = 0  # of its runs that the device has failed, since the last good one
     pieces: "Pieces | None" = None  # if it is split. `inputs` and `fit` are then one piece's.
     is_late: bool = False  # under overload, it has given way to those that can be in time
 

@@ -36,9 +36,13 @@ KNOBS = {
     "context_overhead_bytes": 128 << 10,  # Half of it comes with the first enqueue.
     "graph_overhead_bytes": 64 << 10,
     "neighbour_bytes": 0,  # What another process holds on each device.
-    "neighbour_step_bytes": 0,  # It takes this much more while each of the first 8 engines loads.
+    "neighbour_step_bytes": 4
+    << 20,  # It takes this much more while each of the first 8 engines loads.
     "enqueue_error": None,  # Every enqueue fails in this way: a key of ENQUEUE_ERRORS.
-    "fail_every": 0,  # One enqueue in this many fails, for no reason that lasts.
+    "fail_every": 199,  # One enqueue in this many fails, for no reason that lasts.
+    "fail_on_value": None,  # So does one whose first input starts with this value.
+    "enqueue_needs_bytes": 0,  # An enqueue fails unless the device has this much free.
+    "temporary_bytes_per_value": 64,  # Of the outputs of a model whose shapes depend on the data.
     "first_enqueue_s": 0.005,  # Of a context, and again for kernels that RTX has to compile.
     "allocates_on_own_thread": False,  # What a first enqueue keeps.
     "resizes_activations": True,  # Otherwise any shape needs its profile's whole block.
@@ -199,6 +203,7 @@ class Gpu:
         self.contexts_by_strategy = Counter()  # All that were ever made, by the strategy's name.
         self.calls = Counter()  # Into any of the libraries, by the name that Python calls.
         self.timeline = None
+        self.during_capture = None  # Called by an enqueue that is being captured.
         self._threads = threading.local()
         self._cards = {}
         vars(self).update(KNOBS)

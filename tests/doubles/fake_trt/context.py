@@ -30,7 +30,8 @@ def _fail_if_due():
     with gpu.lock:
         gpu.count(tried_enqueues=1)
         is_due = gpu.fail_every and gpu.tried_enqueues % gpu.fail_every == 0
-    if kind := gpu.enqueue_error or (is_due and "launch"):
+    is_short = gpu.enqueue_needs_bytes > gpu.card.free_bytes
+    if kind := gpu.enqueue_error or (is_due and "launch") or (is_short and "memory"):
         gpu.count(failed_enqueues=1)
         raise CallError(*ENQUEUE_ERRORS[kind])
 
@@ -325,12 +326,18 @@ class IExecutionContext(Reporter):
                 raise gpu.misuse("a capture with no plain enqueue since the last change")
             if gpu.fail_captures or not self._capturable():
                 raise CallError("operation not permitted when stream is capturing")
+            if gpu.during_capture:
+                gpu.during_capture()
         else:
             _fail_if_due()
             self._set_up()
         run = Run(
             self._model, self._profile, shapes, values, self._addresses, self._output_allocators
         )
+        if gpu.fail_on_value is not None and not queue.capture:
+            queue.drain()
+            if run.first_value() == gpu.fail_on_value:
+                raise CallError(*ENQUEUE_ERRORS["usage"])
         activation = self._activation_span(self._engine._activation_bytes(shapes, values))
         if self._model.data_dependent:
             allocator = self.temporary_allocator

@@ -13,7 +13,6 @@ from fake_trt.interfaces import Dims, ErrorCodeTRT
 
 SCRIBBLE = np.uint8(0xA5)
 SHAPE_ERROR = "Internal Error (IShuffleLayer: reshape would change volume 6 to 8.)"
-TEMPORARY_BYTES_PER_VALUE = 64
 
 
 class Run:
@@ -36,6 +35,10 @@ class Run:
     def locate(self, name, address, shape):
         size = self.model.tensors[name].nbytes(shape)
         return memory.find(address, size, f"the tensor {name}") if size else None
+
+    def first_value(self):
+        name, span = next(iter(self.inputs.items()), (None, None))
+        return span and span.read().view(self.model.inputs[name].dtype)[0]
 
     def compute(self):
         arrays = {}
@@ -71,7 +74,7 @@ class Run:
             held.callback(temporaries[0].release)
             self.results = self.compute()
             found = sum(result.size for result in self.results.values())
-            temporaries.append(Held(allocator, found * TEMPORARY_BYTES_PER_VALUE + 256))
+            temporaries.append(Held(allocator, found * gpu.temporary_bytes_per_value + 256))
             held.callback(temporaries[1].release)
             spans = [each.span for each in temporaries]
             others = filter(None, [spans[0], *self.inputs.values()])

@@ -7,6 +7,7 @@ const KINDS = {
   context: "contexts",
   activation: "activations",
   io: "I/O",
+  overhead: "overhead",
   moving: "loading or unloading",
 };
 const MAX_NAMED_MODELS = 10;

@@ -82,6 +82,9 @@ class OnnxRuntimeEngine:
             self, self._env, held, None if is_trial else self._max_output_bytes
         )
 
+    def save_kernels(self) -> None:
+        """It compiles none."""
+
     def close(self) -> None:
         self._env.api.release_session(self._session)
         release_freed_heap()

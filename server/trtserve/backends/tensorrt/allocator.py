@@ -1,20 +1,18 @@
 """One model's IGpuAllocator, which enters TensorRT's own allocations in the ledger.
 
 Its callbacks never wait for memory and never evict. They draw on the reservation of the call that
-is under way, or return 0.
+is under way, and beyond that on what is free in the budget, or else return 0.
 """
 
-import logging
 import threading
 from dataclasses import dataclass, field
 
 from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES
 from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.capture_gate import GATE
 from trtserve.errors import TrtserveError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
-
-logger = logging.getLogger(__name__)
 
 Held = dict[int, Block]  # an engine's or a context's, by address
 
@@ -28,7 +26,8 @@ class Draw:
     kind: Kind
     awaited_block_bytes: int = 0  # of an activation block that is due, until it has come
     peak_bytes: int = 0  # the most that it had allocated at once, besides that block
-    missing_bytes: int = 0  # by how much the reservation fell short
+    grown_bytes: int = 0  # taken beyond the reservation
+    missing_bytes: int = 0  # by how much the reservation fell short, if growing it failed
     failure: TrtserveError | None = None  # the device's own refusal
     new: Held = field(default_factory=dict)
 
@@ -45,8 +44,10 @@ class Draw:
 class LedgerAllocator(trt.IGpuAllocator):
     """Any thread may call. Whoever holds the lock never calls TensorRT."""
 
-    def __init__(self) -> None:
+    def __init__(self, reservation: Reservation, held: Held) -> None:
+        """An allocation that is no known call's goes to `held`, and that reservation's owner."""
         super().__init__()
+        self._reservation, self._held = reservation.another(), held
         self._holders: dict[int, Held] = {}  # by address
         self._draws: dict[int, Draw] = {}  # by thread
         # Reentrant, since a failed allocation collects garbage, which may free something.
@@ -66,35 +67,21 @@ class LedgerAllocator(trt.IGpuAllocator):
         """The driver's own alignment is the most that TensorRT asks for."""
         if size == 0:
             return 0
-        with self._lock:
-            if (draw := self._draw()) is None:
-                logger.warning("TensorRT was refused %d bytes, for which nothing is reserved", size)
-                return 0
-            left_bytes = draw.reservation.left_bytes if draw.reservation else 0
-            if draw.reservation is None or size > left_bytes:
-                draw.missing_bytes = max(draw.missing_bytes, size - left_bytes)
-                return 0
-            # TensorRT doesn't say what it is for, so the activation block is known by its size.
-            awaited_bytes = draw.awaited_block_bytes
-            is_block = awaited_bytes and 0 <= size - awaited_bytes <= MAX_BLOCK_PADDING_BYTES
-            try:
-                block = draw.reservation.allocate(
-                    size, Kind.ACTIVATION if is_block else draw.kind, kept=False
-                )
-            except TrtserveError as error:
-                draw.failure = error.with_traceback(None)
-                return 0
-            assert block.address is not None
-            draw.new[block.address] = draw.held[block.address] = block
-            self._holders[block.address] = draw.held
-            if is_block:
-                draw.awaited_block_bytes = 0
-            draw.peak_bytes = max(draw.peak_bytes, draw.new_bytes)
-            return block.address
+        with GATE.disturbing(), self._lock:
+            if draw := self._draw():
+                return self._allocate(size, draw)
+            with self._reservation as reservation:
+                address = self._allocate(size, draw := Draw(reservation, self._held, Kind.CONTEXT))
+            for block in draw.new.values():
+                block.keep()
+            for each in () if address else self._draws.values():  # one of them will fail for it
+                each.missing_bytes = max(each.missing_bytes, draw.missing_bytes)
+                each.failure = each.failure or draw.failure
+            return address
 
     def deallocate(self, memory: int) -> bool:
         """The driver's free waits for the device, so no queued work can still use the memory."""
-        with self._lock:
+        with GATE.disturbing(), self._lock:
             if (held := self._holders.pop(memory, None)) is None:
                 return memory == 0
             for each in self._draws.values():
@@ -106,6 +93,31 @@ class LedgerAllocator(trt.IGpuAllocator):
 
     def reallocate(self, address: int, alignment: int, new_size: int) -> int:
         return 0  # TensorRT takes this for "can't resize", and keeps the old block
+
+    def _allocate(self, size: int, draw: Draw) -> int:
+        reservation = draw.reservation
+        lacking_bytes = max(size - (reservation.left_bytes if reservation else 0), 0)
+        if reservation is None or not reservation.grow(lacking_bytes):
+            draw.missing_bytes = max(draw.missing_bytes, draw.grown_bytes + lacking_bytes)
+            return 0
+        draw.grown_bytes += lacking_bytes
+        # TensorRT doesn't say what it is for, so the activation block is known by its size.
+        awaited_bytes = draw.awaited_block_bytes
+        is_block = awaited_bytes and 0 <= size - awaited_bytes <= MAX_BLOCK_PADDING_BYTES
+        try:
+            block = reservation.allocate(
+                size, Kind.ACTIVATION if is_block else draw.kind, kept=False
+            )
+        except TrtserveError as error:
+            draw.failure = error.with_traceback(None)
+            return 0
+        assert block.address is not None
+        draw.new[block.address] = draw.held[block.address] = block
+        self._holders[block.address] = draw.held
+        if is_block:
+            draw.awaited_block_bytes = 0
+        draw.peak_bytes = max(draw.peak_bytes, draw.new_bytes)
+        return block.address
 
     def _draw(self) -> Draw | None:
         """On a thread of TensorRT's own, it can be told only if one call is under way."""

@@ -1,5 +1,6 @@
 """The backend: a compiler that also has a GPU to run on."""
 
+import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,9 @@ from trtserve.memory.budget import Reservation
 
 class TensorRtBackend(TensorRtCompiler):
     def __init__(self, library: Library, gpu: Gpu, settings: DeviceSettings) -> None:
-        self.allocator = Cuda(gpu, is_managed=settings.enable_unified_memory)
+        self.allocator = Cuda(
+            gpu, is_managed=settings.enable_unified_memory, layer=settings.cuda_layer
+        )
         super().__init__(library, gpu, settings)
         self.device = DeviceInfo(f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid, settings.stream_count)
 
@@ -36,6 +39,8 @@ class TensorRtBackend(TensorRtCompiler):
     def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> TensorRtEngine:
         assert self._gpu is not None
         path = recipe.file.path if recipe.file.is_prebuilt else folder / PLAN_NAME
+        # Beside the entry's files, whose manifest it mustn't change. It holds for one model of GPU.
+        gpu_digest = hashlib.sha256(str(self._gpu).encode()).hexdigest()[:16]
         return TensorRtEngine(
             self._library,
             self._gpu,
@@ -44,6 +49,7 @@ class TensorRtBackend(TensorRtCompiler):
             recipe,
             reservation,
             is_stepwise=not self._settings.enable_async_execution,
+            kernels_path=folder.parent / f"kernels-{gpu_digest}.bin",
         )
 
     def close(self) -> None:

@@ -1,6 +1,10 @@
-"""Checks calls into TensorRT, which fail by returning False or None, or only by a report."""
+"""Checks calls into TensorRT, which fail by returning False or None, or only by a report.
+
+A failure is the library's or the device's, unless its report shows that the shapes were at fault.
+"""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import NoReturn, Self
 
@@ -9,12 +13,21 @@ from trtserve.backends.tensorrt import driver
 from trtserve.backends.tensorrt.allocator import Draw, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.reports import Report, collect_into
-from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.errors import DeviceError, DeviceFullError, InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
-# On a device that still works, these mean that the model can't take the shapes or the values.
-_REFUSALS = (
+# TensorRT's codes don't tell these apart: both come as internal or unspecified errors too.
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|OUT_OF_MEMORY|CUDA error 2\b|cudaError 2\b|ALLOC_FAILED", re.IGNORECASE
+)
+_SHAPE_FAULT = re.compile(
+    r"Shape Error|shapeMachine|reshape would change volume|shape calculation overflow"
+    r"|Condition '[<=]+' violated|condition\[\d+\] is false"
+)
+_DEVICE_FAULT = re.compile(r"Error Code \d+: (Cuda|Myelin|Cask|Cudnn|Cublas|CuTensor)\b", re.I)
+# From a call that is given nothing but shapes, these codes blame the shapes.
+_ARGUMENT_CODES = (
     trt.ErrorCodeTRT.INVALID_ARGUMENT,
     trt.ErrorCodeTRT.INVALID_CONFIG,
     trt.ErrorCodeTRT.FAILED_EXECUTION,
@@ -53,18 +66,40 @@ class Calls:
         if not succeeded or self.reports:
             self.fail(action)
 
-    def fail(self, action: str, kind: type[TrtserveError] = TrtserveError) -> NoReturn:
-        cause = self.reports[0].text if self.reports else "it gave no reason"
-        self.raise_if_starved(cause)
-        raise kind(f"TensorRT failed {action}: {cause}")
+    def fail(self, action: str, *, is_refusal: bool = False) -> NoReturn:
+        self.raise_if_starved(action)
+        kind = InvalidRequestError if is_refusal else DeviceError
+        raise kind(f"TensorRT failed {action}: {self._cause}")
 
-    def raise_if_starved(self, cause: str) -> None:
-        """TensorRT's own words for a lost device or a refused allocation would mislead."""
-        driver.raise_if_lost(cause)
+    def fail_on_shapes(self, action: str) -> NoReturn:
+        """For the calls that set the input shapes and work out the rest."""
+        is_refusal = any(each.code in _ARGUMENT_CODES for each in self.reports[:1])
+        is_refusal = is_refusal and not _DEVICE_FAULT.search(self._cause)
+        self.fail(action, is_refusal=is_refusal or bool(_SHAPE_FAULT.search(self._cause)))
+
+    def fail_run(self, action: str) -> NoReturn:
+        """The input shapes have passed by now, so only one that the data decides can be wrong."""
+        self.fail(action, is_refusal=bool(_SHAPE_FAULT.search(self._cause)))
+
+    def raise_if_starved(self, action: str) -> None:
+        """Raises if the device is lost or memory ran out, which TensorRT's words would hide."""
+        driver.raise_if_lost(f"{action}: {self._cause}")
         if self.draw.failure:
             raise self.draw.failure
         if self.draw.missing_bytes:
             raise ShortOfMemoryError(missing_bytes=self.draw.missing_bytes)
+        for code, text in self.reports:
+            if code == trt.ErrorCodeTRT.FAILED_ALLOCATION or _OUT_OF_MEMORY.search(text):
+                raise DeviceFullError(
+                    f"TensorRT failed {action}, because the GPU ran out of memory though the "
+                    f"budget had room. Another process may have taken it. TensorRT says: {text}"
+                )
+
+    def raise_if_device_failed(self, action: str) -> None:
+        """For a call whose other failures are the fault of a file."""
+        self.raise_if_starved(action)
+        if _DEVICE_FAULT.search(self._cause):
+            self.fail(action)
 
     def pass_on(self) -> None:
         """Logs the reports of calls that succeeded all the same."""
@@ -72,6 +107,6 @@ class Calls:
             logger.warning("TensorRT: %s", report.text)
         self.reports.clear()
 
-    def fail_run(self, action: str, *, is_refusal: bool) -> NoReturn:
-        is_refusal |= any(report.code in _REFUSALS for report in self.reports)
-        self.fail(action, InvalidRequestError if is_refusal else TrtserveError)
+    @property
+    def _cause(self) -> str:
+        return self.reports[0].text if self.reports else "it gave no reason"

@@ -9,12 +9,12 @@ from trtserve.backends.tensorrt.allocator import Draw, Held
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.calls import Calls
 from trtserve.backends.tensorrt.cuda import Stream
-from trtserve.backends.tensorrt.layout import LateOutputs, Layout, Place, host_tensor, lay_out
+from trtserve.backends.tensorrt.layout import Layout, Place, host_tensor, lay_out
 from trtserve.backends.tensorrt.plans import shape_of
 from trtserve.backends.tensorrt.replay import Replay
 from trtserve.backends.tensorrt.shared import Shared
+from trtserve.backends.tensorrt.tail import LateOutputs, Tail, Temporaries
 from trtserve.backends.tensorrt.transfer import Transfer, copy_out, still_marked
-from trtserve.errors import InvalidRequestError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
@@ -28,11 +28,15 @@ class TensorRtContext:
         self.block_bytes = 0
         self._shared = shared
         self._strategy = strategy
-        self._use = use
+        self._is_checking = use is Use.CHECKING
         self._held: Held = {}
         self._awaited_block_bytes = 0
         self._host = {name: host_tensor(spec) for name, spec in shared.on_host.items()}
-        self._late = LateOutputs()
+        self._tail = Tail()
+        self._late = LateOutputs(self._tail)
+        self._temporaries = Temporaries(
+            self._tail, shared.allocator, has_one_stream=shared.has_one_stream
+        )
         self._late_names: set[str] = set()
         self._profile = 0
         self._shapes: tuple[InputShapes, Layout, Need] | None = None
@@ -52,12 +56,12 @@ class TensorRtContext:
         self, create: Callable[[], trt.IExecutionContext | None], reservation: Reservation
     ) -> None:
         self._await_block()
-        with self._shared.lifecycle_lock, self._calling(reservation) as calls:
+        with self._shared.changing_contexts(), self._calling(reservation) as calls:
             if (context := create()) is None:
                 calls.fail(f"creating a {self._strategy} context")
             self._context, self._is_open = context, True
             del context  # a traceback must not keep it alive
-            self._context.temporary_allocator = self._shared.allocator
+            self._context.temporary_allocator = self._temporaries
             calls.check(True, f"creating a {self._strategy} context")
 
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
@@ -73,7 +77,7 @@ class TensorRtContext:
         stream, action = self._shared.cuda.stream, f"selecting profile {profile}"
         with self._calling(reservation) as calls:
             try:
-                with self._shared.lifecycle_lock:
+                with self._shared.changing_contexts():
                     self._context.set_optimization_profile_async(profile, stream.handle)
             except RuntimeError:
                 calls.fail(action)
@@ -107,10 +111,15 @@ class TensorRtContext:
             for spec in self._shared.outputs
             if not wanted or spec.name in wanted
         }
-        need = Need(need.block_bytes, max(need.io_bytes, self._late.end), calls.draw.passing_bytes)
-        is_checking = self._use is Use.CHECKING
-        unwritten = still_marked(stream.staging, places.values()) if is_checking else ()
-        return RunResult(outputs, need, need.block_bytes, unwritten)
+        tail = self._tail
+        # Temporaries that overflowed will lie in the next run's block, which is larger.
+        spare_bytes = 0 if tail.has_overflowed else calls.draw.passing_bytes
+        need = Need(need.block_bytes, max(need.io_bytes, tail.needed_bytes), spare_bytes)
+        unwritten = still_marked(stream.staging, places.values()) if self._is_checking else ()
+        self._is_checking = False
+        varies = tail.temporary_bytes or any(-1 in shape for _, shape in layout.late_outputs)
+        varying_bytes = need.io_bytes - tail.start if varies else 0
+        return RunResult(outputs, need, need.block_bytes, unwritten, varying_bytes)
 
     def foresee(self, shapes: InputShapes, reservation: Reservation) -> Need:
         for name, sizes in shapes:
@@ -127,7 +136,7 @@ class TensorRtContext:
         self._unbind()
         if self._is_open:
             self._is_open = False
-            with self._shared.lifecycle_lock:
+            with self._shared.changing_contexts():
                 del self._context
 
     def _calling(self, reservation: Reservation) -> Calls:
@@ -161,7 +170,7 @@ class TensorRtContext:
         layout = self._shared.layouts.get((self._profile, shapes))
         if not self._tell_shapes(shapes, are_new=layout is None) or calls.reports:
             self._input_shapes = {}  # there is no telling which it has kept
-            calls.fail(f"on {describe(shapes)}", InvalidRequestError)
+            calls.fail_on_shapes(f"on {describe(shapes)}")
         if layout is None:
             layout = self._lay_out(shapes, calls)
             self._shared.remember(self._profile, shapes, layout)
@@ -249,22 +258,24 @@ class TensorRtContext:
         """Leaves the wanted outputs in the staging buffer, at these places."""
         assert io.address is not None
         marks_end = 0
-        if self._use is Use.CHECKING:
+        if self._is_checking:
             marks_end = io.size_bytes if layout.late_outputs else layout.late_start
-        self._late.begin(io.address, layout.late_start, io.size_bytes)
+        self._tail.begin(io.address, layout.late_start, io.size_bytes)
+        if layout.late_outputs:
+            self._late.clear()
         with Transfer(stream, io.address, is_stepwise=self._shared.is_stepwise) as transfer:
             transfer.send(layout, parts, marks_end)
             transfer.begin_step("running the model")
-            self._enqueue(stream, io, calls)
+            self._enqueue(stream, calls)
             late = []
             for spec, shape in layout.late_outputs:
                 if (place := self._late.place(spec, shape)) is None:
                     calls.fail(f"to write the output '{spec.name}'")
                 late.append(place)
-            transfer.fetch(layout, late, self._late.end, wanted)
+            transfer.fetch(layout, late, self._tail.outputs_end, wanted)
         return {place.spec.name: place for place in (*layout.outputs, *late)}
 
-    def _enqueue(self, stream: Stream, io: Block, calls: Calls) -> None:
+    def _enqueue(self, stream: Stream, calls: Calls) -> None:
         if self._replay.is_due:
             self._replay.capture(
                 stream.handle,
@@ -276,9 +287,11 @@ class TensorRtContext:
             self._replay.graph.launch(stream.handle)
             return
         is_enqueued = self._context.execute_async_v3(stream.handle)
-        if self._late.end > io.size_bytes:
-            raise ShortOfMemoryError(io_bytes=self._late.end)
+        tail = self._tail
+        if tail.lacks_output:
+            least_bytes = max(tail.needed_bytes, tail.block_bytes + 1)
+            raise ShortOfMemoryError(io_bytes=least_bytes)
         if not is_enqueued or calls.reports:
-            # At load the input is made up, and any failure may be the fault of that.
-            calls.fail_run("to run the model", is_refusal=self._use in (Use.TRIAL, Use.CHECKING))
-        self._replay.count_plain_run(has_allocated=calls.draw.peak_bytes > 0)
+            calls.fail_run("to run the model")
+        has_allocated = calls.draw.peak_bytes > 0 or tail.temporary_bytes > 0
+        self._replay.count_plain_run(has_allocated=has_allocated)

@@ -10,6 +10,7 @@ from trtserve.backends.tensorrt import plans
 from trtserve.backends.tensorrt.allocator import Draw, Held, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.calls import Calls
+from trtserve.backends.tensorrt.capture_gate import GATE
 from trtserve.backends.tensorrt.context import TensorRtContext
 from trtserve.backends.tensorrt.cuda import Cuda
 from trtserve.backends.tensorrt.driver import Gpu
@@ -45,20 +46,22 @@ class TensorRtEngine:
         reservation: Reservation,
         *,
         is_stepwise: bool,
+        kernels_path: Path,
     ) -> None:
         plan, config = plans.read_plan(path), recipe.config
-        self._allocator = LedgerAllocator()
         self._weights: Held = {}
+        self._allocator = LedgerAllocator(reservation, self._weights)
         self._rtx = None
         self._engine: trt.ICudaEngine | None = None
         self._runtime: trt.Runtime | None = None
         try:
-            with Calls(self._allocator, Draw(reservation, self._weights, Kind.WEIGHTS)) as calls:
+            draw = Draw(reservation, self._weights, Kind.WEIGHTS)
+            with GATE.disturbing(), Calls(self._allocator, draw) as calls:
                 self._runtime = plans.create_runtime(config)
                 self._runtime.gpu_allocator = self._allocator
                 self._engine = self._runtime.deserialize_cuda_engine(plan)
                 if self._engine is None:
-                    calls.raise_if_starved("loading a plan")
+                    calls.raise_if_device_failed("to load a plan")
                     raise plans.refusal(path, calls.reports, library, gpu)
                 is_streaming = _budget_weights(self._engine, config, calls)
                 # After that, since a streaming context needs scratch memory too.
@@ -72,7 +75,7 @@ class TensorRtEngine:
                 from trtserve.backends.tensorrt import rtx
 
                 specializes = not config.options.no_profiling_on_shape_change
-                self._rtx = rtx.ContextFactory(self._engine, specializes=specializes)
+                self._rtx = rtx.ContextFactory(self._engine, kernels_path, specializes=specializes)
                 self._shared.can_capture = rtx.can_capture
         except BaseException as error:
             cause: BaseException | None = error
@@ -121,12 +124,18 @@ class TensorRtEngine:
             raise
         return context
 
-    def close(self) -> None:
+    def save_kernels(self) -> None:
         if self._rtx:
-            self._rtx.close()
-        self._rtx = None
-        self._engine = None
-        self._runtime = None
+            self._rtx.save_kernels()
+
+    def close(self) -> None:
+        self.save_kernels()  # traffic may have brought more
+        with GATE.disturbing():
+            if self._rtx:
+                self._rtx.close()
+            self._rtx = None
+            self._engine = None
+            self._runtime = None
 
 
 def _budget_weights(engine: trt.ICudaEngine, config: ModelConfig, calls: Calls) -> bool:
@@ -198,6 +207,7 @@ def _share(
         ),
         profile_bytes=[size_bytes or 0 for size_bytes in description.activation_bytes],
         static_bytes=engine.device_memory_size_v2,
+        has_one_stream=engine.num_aux_streams == 0,
         captures=recipe.config.options.cuda_graphs,
         allocates_outputs=recipe.config.options.force_output_dynamic_alloc,
     )

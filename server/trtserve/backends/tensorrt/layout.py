@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.plans import shape_of
 from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
 
 _ALIGNMENT_BYTES = 256
@@ -81,39 +79,3 @@ def lay_out(
         late_start,
         late_start + late_bytes,
     )
-
-
-class LateOutputs(trt.IOutputAllocator):
-    """Cuts late outputs from the rest of the I/O block. TensorRT calls it in enqueue."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.begin(0, 0, 0)
-
-    def begin(self, block_address: int, start: int, block_bytes: int) -> None:
-        self._block_address = block_address
-        self._block_bytes = block_bytes
-        self._starts: dict[str, int] = {}
-        self._shapes: dict[str, Shape] = {}
-        self.end = start  # past the block, if it was too small
-
-    def place(self, spec: TensorSpec, foreseen: Shape) -> Place | None:
-        """None if TensorRT didn't write it."""
-        shape = self._shapes.get(spec.name, foreseen)
-        if -1 in shape or not (spec.name in self._starts or 0 in shape):
-            return None
-        start = self._starts.get(spec.name, 0)
-        return Place(spec, shape, start, start + tensor_bytes(spec, shape))
-
-    def reallocate_output_async(
-        self, tensor_name: str, memory: int, size: int, alignment: int, stream: int
-    ) -> int:
-        start = self.end + -(self._block_address + self.end) % max(alignment, 1)
-        self.end = start + padded_bytes(size)
-        if self.end > self._block_bytes:
-            return 0
-        self._starts[tensor_name] = start
-        return self._block_address + start
-
-    def notify_shape(self, tensor_name: str, shape: trt.Dims) -> None:
-        self._shapes[tensor_name] = shape_of(shape)

@@ -1,10 +1,17 @@
 """What only TensorRT-RTX has. It compiles its kernels on the GPU that runs them."""
 
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
 import tensorrt_rtx
 
 from trtserve.backends.contract import Use
+from trtserve.backends.tensorrt.reports import collecting
 from trtserve.errors import TrtserveError
+from trtserve.locks import replace_if_writable
 
+_DIGEST_BYTES = hashlib.sha256().digest_size
 _Specialization = tensorrt_rtx.DynamicShapesKernelSpecializationStrategy
 # By default, general kernels give way to ones for the shape whenever those are ready. A graph
 # would keep the general ones for good, and two equal trial runs might differ.
@@ -27,13 +34,17 @@ def can_capture(context: tensorrt_rtx.IExecutionContext, stream_handle: int) -> 
 
 
 class ContextFactory:
-    """Lets an engine's contexts share their compiled kernels. It must outlive them.
+    """Lets an engine's contexts share their compiled kernels, and keeps those in a file.
 
-    Called under the engine's lifecycle lock.
+    It must outlive the contexts, and is called by one thread at a time. The file is a SHA-256
+    digest and then TensorRT-RTX's runtime cache. It only saves time, so one that is damaged, or
+    that the library rejects after a change of driver, is passed over and replaced.
     """
 
-    def __init__(self, engine: tensorrt_rtx.ICudaEngine, *, specializes: bool) -> None:
+    def __init__(self, engine: tensorrt_rtx.ICudaEngine, path: Path, *, specializes: bool) -> None:
         self._engine = engine
+        self._path = path
+        self._stored_digest = b""
         self._specializes = specializes
         self._kernels: tensorrt_rtx.IRuntimeCache | None = None
         self._configs: dict[tuple[int, Use], tensorrt_rtx.IRuntimeConfig] = {}
@@ -49,13 +60,32 @@ class ContextFactory:
                 _SPECIALIZATIONS[use] if self._specializes else _Specialization.NONE
             )
             if self._kernels is None:
-                self._kernels = config.create_runtime_cache()
+                if (kernels := config.create_runtime_cache()) is None:
+                    return None
+                self._read_kernels(kernels)
+                self._kernels = kernels
             if not config.set_runtime_cache(self._kernels):
                 return None
             self._configs[int(strategy), use] = config
         return self._engine.create_execution_context(config)
 
+    def save_kernels(self) -> None:
+        with collecting():  # a failure costs only time
+            content = self._kernels.serialize() if self._kernels is not None else None
+        if content is not None:
+            blob = bytes(content)
+            if (digest := hashlib.sha256(blob).digest()) != self._stored_digest:
+                replace_if_writable(self._path, digest + blob)
+                self._stored_digest = digest
+
     def close(self) -> None:
         self._configs.clear()
         self._kernels = None
         del self._engine
+
+    def _read_kernels(self, kernels: tensorrt_rtx.IRuntimeCache) -> None:
+        with suppress(OSError), collecting():
+            stored = self._path.read_bytes()
+            digest, blob = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+            if hashlib.sha256(blob).digest() == digest and kernels.deserialize(blob):
+                self._stored_digest = digest

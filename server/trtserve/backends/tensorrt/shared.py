@@ -2,11 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from trtserve.backends.tensorrt.allocator import LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.capture_gate import GATE
 from trtserve.backends.tensorrt.cuda import Cuda
 from trtserve.backends.tensorrt.layout import Layout
 from trtserve.tensors import InputShapes, Shape, TensorSpec
@@ -33,12 +35,21 @@ class Shared:
     allocates_outputs: bool  # all that are on the device are late, whatever their shapes
     is_stepwise: bool = False  # a run waits after each step, so that a failure names its cause
     can_capture: Callable[[trt.IExecutionContext, int], bool] = lambda context, stream: True
-    failed_captures: int = 0
+    has_one_stream: bool = True
+    failed_captures: int = 0  # in a row
     state_bytes: int = 0  # the most that a context has held besides its block
     layouts: dict[tuple[int, InputShapes], Layout] = field(default_factory=dict)  # by profile too
-    # Held to make, switch or destroy a context. Making one releases the GIL and then calls back
-    # for it, while the other two keep it: on a lock inside the engine, they would deadlock.
-    lifecycle_lock: threading.Lock = field(default_factory=threading.Lock)
+    _lifecycle_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextmanager
+    def changing_contexts(self) -> Iterator[None]:
+        """Held to make, switch or destroy one.
+
+        Making one releases the GIL and then calls back for it, while the other two keep it: on a
+        lock inside the engine, they would deadlock.
+        """
+        with GATE.disturbing(), self._lifecycle_lock:
+            yield
 
     def device_inputs(self, shapes: InputShapes) -> list[tuple[TensorSpec, Shape]]:
         specs = ((self.inputs[name], sizes) for name, sizes in shapes if name not in self.on_host)
