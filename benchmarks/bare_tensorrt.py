@@ -1,20 +1,25 @@
-"""The server against a bare TensorRT loop, on the same plan. It needs a GPU and pycuda.
+"""The server against a bare TensorRT loop, on the same plan. It needs a GPU.
 
 The loop copies the inputs from pinned memory, enqueues, copies the outputs back and waits. The
 server does the same for binary requests over loopback. Runs are interleaved, and answers compared.
+If trtexec is on PATH, it runs the plan too: as the loop does, and at its fastest.
 """
 
 import argparse
+import ctypes
 import http.client
 import importlib
 import json
+import math
+import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -28,19 +33,31 @@ EXAMPLE = Path(__file__).parents[1] / "engines" / "all-MiniLM-L6-v2"
 CONNECTIONS = 8
 
 
+def call(function, *arguments):
+    status, *results = function(*arguments)
+    if status:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
 @contextmanager
 def bare_loop(module, plan):
     """Yields a function that runs once, and the inputs and outputs, at profile 0's opt shapes."""
-    import pycuda.driver as cuda
+    from cuda.bindings import driver as cuda
 
     trt = importlib.import_module(module)
-    cuda.init()
-    device = cuda.Device(0).retain_primary_context()
-    device.push()
-    try:
+    with ExitStack() as held:
+        call(cuda.cuInit, 0)
+        device = call(cuda.cuDeviceGet, 0)
+        call(cuda.cuCtxPushCurrent, call(cuda.cuDevicePrimaryCtxRetain, device))
+        held.callback(cuda.cuCtxPopCurrent)
+        stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        held.callback(cuda.cuStreamDestroy, stream)
+        done = call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        held.callback(cuda.cuEventDestroy, done)
         runtime = trt.Runtime(trt.Logger())
         engine = runtime.deserialize_cuda_engine(plan.read_bytes())
-        context, stream = engine.create_execution_context(), cuda.Stream(1)
+        context = engine.create_execution_context()
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         outputs = [name for name in names if name not in inputs]
@@ -48,32 +65,62 @@ def bare_loop(module, plan):
             assert context.set_input_shape(name, engine.get_tensor_profile_shape(name, 0)[1])
         host, memory = {}, {}
         for name in names:
-            dtype = trt.nptype(engine.get_tensor_dtype(name))
-            host[name] = cuda.pagelocked_empty(tuple(context.get_tensor_shape(name)), dtype)
+            shape = tuple(context.get_tensor_shape(name))
+            dtype = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
+            size_bytes = math.prod(shape) * dtype.itemsize
+            held.callback(cuda.cuMemFreeHost, pinned := call(cuda.cuMemHostAlloc, size_bytes, 0))
+            host[name] = np.ndarray(shape, dtype, (ctypes.c_char * size_bytes).from_address(pinned))
             host[name][...] = 1
-            memory[name] = cuda.mem_alloc(host[name].nbytes)
-            assert context.set_tensor_address(name, int(memory[name]))
+            memory[name] = int(call(cuda.cuMemAlloc, size_bytes))
+            held.callback(cuda.cuMemFree, memory[name])
+            assert context.set_tensor_address(name, memory[name])
 
         def run():
             for name in inputs:
-                cuda.memcpy_htod_async(int(memory[name]), host[name], stream)
-            assert context.execute_async_v3(stream.handle)
+                call(cuda.cuMemcpyHtoDAsync, memory[name], host[name], host[name].nbytes, stream)
+            assert context.execute_async_v3(int(stream))
             for name in outputs:
-                cuda.memcpy_dtoh_async(host[name], int(memory[name]), stream)
-            stream.synchronize()
+                call(cuda.cuMemcpyDtoHAsync, host[name], memory[name], host[name].nbytes, stream)
+            call(cuda.cuEventRecord, done, stream)
+            call(cuda.cuEventSynchronize, done)
 
         run()
         yield run, *({name: host[name].copy() for name in each} for each in (inputs, outputs))
-        for allocation in memory.values():
-            allocation.free()
-    finally:
-        cuda.Context.pop()
 
 
-def rate(call, seconds):
+def trtexec_rates(plan, shapes, seconds):
+    """By title, and why there are none if so."""
+    if not shutil.which("trtexec"):
+        return {}, "it is not on PATH"
+
+    def ask(*flags):
+        done = subprocess.run(["trtexec", *flags], capture_output=True, text=True, timeout=120)
+        return done.stdout + done.stderr
+
+    # From version 11 it leaves the copies out, spins and replays a graph, unless told otherwise.
+    if "--includeDataTransfers" in ask("--help"):
+        plain, fastest = ["--includeDataTransfers", "--noSpinWait", "--noCudaGraph"], []
+    else:
+        plain, fastest = [], ["--noDataTransfers", "--useSpinWait", "--useCudaGraph"]
+    listed = ",".join(f"'{name}':{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+    common = [f"--loadEngine={plan}", f"--shapes={listed}", f"--duration={seconds}"]
+    rates = {}
+    for title, flags in {
+        "trtexec, as the loop": [*plain, "--exposeDMA"],  # no run overlaps the next one's copies
+        "trtexec, a graph and no copies": fastest,
+    }.items():
+        printed = ask(*common, *flags)
+        if not (found := re.search(r"Throughput: (\S+) qps", printed)):
+            errors = [line for line in printed.splitlines() if "[E]" in line]
+            return {}, f"it failed: {errors[0] if errors else printed[-300:]}"
+        rates[title] = float(found[1])
+    return rates, None
+
+
+def rate(step, seconds):
     count, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds:
-        call()
+        step()
         count += 1
     return count / elapsed
 
@@ -117,14 +164,36 @@ def compare(arguments, plan):
             (rate(run, arguments.seconds), served(1), served(CONNECTIONS))
             for _ in range(arguments.rounds)
         ]
-    print("inputs:", json.dumps({name: array.shape for name, array in inputs.items()}))
+    shapes = {name: array.shape for name, array in inputs.items()}
     titles = ("bare loop", "server, 1 connection", f"server, {CONNECTIONS} connections, batching")
-    for column, title in enumerate(titles):
-        ratios = [each[column] / each[0] for each in rounds]
-        print(
-            f"{title:<34}{statistics.median(each[column] for each in rounds):>9.0f} /s  "
-            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+    rates = {
+        title: summarize([each[column] for each in rounds], [each[0] for each in rounds])
+        for column, title in enumerate(titles)
+    }
+    others, reason = {}, "it can't load a plan of TensorRT-RTX"
+    if arguments.backend == "tensorrt":
+        others, reason = trtexec_rates(plan, shapes, arguments.seconds)
+    rates |= {title: summarize([x], [rates["bare loop"]["per_s"]]) for title, x in others.items()}
+    return {"inputs": shapes, "rates": rates, "without_trtexec": reason}
+
+
+def summarize(rates, bare_rates):
+    ratios = [each / bare for each, bare in zip(rates, bare_rates, strict=True)]
+    return {
+        "per_s": statistics.median(rates),
+        "ratio": statistics.median(ratios),
+        "least_ratio": min(ratios),
+        "most_ratio": max(ratios),
+    }
+
+
+def show(result):
+    print("inputs:", json.dumps(result["inputs"]))
+    row = "{:<34}{per_s:>9.0f} /s  {ratio:.2f}x ({least_ratio:.2f} to {most_ratio:.2f})"
+    for title, figures in result["rates"].items():
+        print(row.format(title, **figures))
+    if result["without_trtexec"]:
+        print("trtexec wasn't compared:", result["without_trtexec"])
 
 
 def main():
@@ -134,6 +203,7 @@ def main():
     parser.add_argument("--strategy", default="user_managed")
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         command = [
@@ -149,7 +219,10 @@ def main():
         if status := subprocess.run(command).returncode:
             sys.exit(status)
         (plan,) = Path(cache).rglob("model.plan")
-        compare(arguments, plan)
+        result = compare(arguments, plan)
+    show(result)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
