@@ -6,12 +6,15 @@ BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxrunti
 TORCH_VENV := .venv-torch
 TORCH_PYTHON := $(TORCH_VENV)/bin/python
 EXPORTS := exports
+# The GPU kit runs on the version of Python that makes it.
+KIT_PYTHON ?= python3.12
+KIT_VENV := dist/gpu-kit-venv
 # What runs the server beside PyTorch. Nothing is installed into one that you name.
 SERVER_PYTHON := $(BIN)/python
 SERVER_READY := $(if $(filter $(BIN)/python,$(SERVER_PYTHON)),$(VENV)/.dev)
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
-.PHONY: test-reference bench-embeddings
+.PHONY: test-reference bench-embeddings gpu-kit
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -29,6 +32,11 @@ test: $(VENV)/.dev
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# One archive that tests a GPU host with no network. See docs/gpu-kit.md.
+gpu-kit:
+	$(KIT_PYTHON) -m venv --clear $(KIT_VENV)
+	$(KIT_VENV)/bin/python -P tools/gpu_kit/build.py $(ARGS)
 
 # Against sentence-transformers and timm. Its first run installs PyTorch, which is several GB.
 test-reference: $(SERVER_READY) $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18)
