@@ -8,6 +8,7 @@ import pytest
 from devices import available
 from harness import run_command, serving, write_model
 from test_backends import WEIGHTS, assert_right, rows, two_layers
+from test_tensorrt import allocated_bytes
 from trtserve.errors import ConfigError, OutOfMemoryError, UnavailableError, UnsupportedModelError
 
 BOTH = {"enable_multi_gpu": True}
@@ -28,6 +29,7 @@ def gpu(gpu):
 @pytest.fixture
 def one_each(host, gpu):
     """A budget in which a GPU holds one such model."""
+    gpu.engine_overhead_bytes = 8 << 20  # so that sharing a granule doesn't make room for two
     host.add("a", two_layers(), **SMALL)
     return {"memory_budget": host.plans()[0].least_bytes + (16 << 10)}
 
@@ -52,7 +54,7 @@ def test_a_model_goes_to_the_first_gpu(host, gpu, settings, expected):
     assert [each.info.id for each in host.start(device=settings).devices] == expected
     assert_right(host.infer("a", x=rows(2)), rows(2))
     first = int(expected[0][-1])
-    assert gpu.used_bytes_on(first) == host.memory().committed_bytes > 0
+    assert gpu.used_bytes_on(first) == allocated_bytes(host) > 0
     assert gpu.used_bytes_on(1 - first) == gpu.enqueues_on(1 - first) == 0
 
 

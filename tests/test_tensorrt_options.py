@@ -268,8 +268,8 @@ def test_a_need_is_foreseen_from_shapes_and_values_without_running(host, device)
 def test_a_checking_run_finds_the_outputs_that_stay_unwritten(host, gpu, is_forced):
     host.add("m", OUTPUTS, options={"force_output_dynamic_alloc": is_forced})
     host.start()
-    with context_of(host, Use.CHECKING) as context:
-        for name, found in [(None, ()), ("y", ("y",)), ("late", ("late",)), ("small", ())]:
+    for name, found in [(None, ()), ("y", ("y",)), ("late", ("late",)), ("small", ())]:
+        with context_of(host, Use.CHECKING) as context:
             gpu.unwritten_output = name
             assert context.run(x=X).unwritten == found
     gpu.unwritten_output = "y"

@@ -104,7 +104,7 @@ class Room:
         """A model counts with all that it was admitted with, even what it doesn't hold just now."""
         here = {entry: entry.copies[self._device].values() for entry in loaded}
         with self._device.still() as holdings:
-            room_bytes = holdings.room_bytes() - self._device.pressure.owed_bytes
+            room_bytes = holdings.room_bytes() - self._device.pressure.margin_bytes
             yielding = holdings.yielding_bytes_by_model()
             held = {
                 model: model.account.kept_committed.now - yielding[model]

@@ -159,9 +159,9 @@ class Device:
             yield self.dispatcher.holdings
 
     def room_bytes(self) -> int:
-        """For a load: what the device's margin lacks counts against it."""
+        """For a load, which leaves a margin on a device that has run out."""
         with self._lock:
-            return self.dispatcher.holdings.room_bytes() - self.pressure.owed_bytes
+            return self.dispatcher.holdings.room_bytes() - self.pressure.margin_bytes
 
     def note_full(self, earlier_tries: int) -> None:
         """The device has run out, though the budget had room. Called with no lock held."""
@@ -351,8 +351,9 @@ class Device:
         if not (withheld_bytes := self.budget.withheld_bytes):
             return False
         self.pressure.refresh()
-        is_better = self.budget.withheld_bytes < withheld_bytes
-        return is_better and 0 < request.needed_bytes <= self.room_bytes()
+        with self.still() as holdings:
+            fits = 0 < request.needed_bytes <= holdings.room_bytes()
+        return fits and self.budget.withheld_bytes < withheld_bytes
 
     def _run_job(self, job: Job) -> Outcomes:
         """One for each of its requests, or none if they are back in their queue."""

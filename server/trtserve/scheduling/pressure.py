@@ -1,8 +1,8 @@
 """Shrinks the budget while the device has less to give than the ledger believes.
 
 The device's own figure is heeded only after it has really run out, since on some devices "free"
-leaves out memory that an allocation would get. From then on the budget follows that figure, less
-a margin, until the device has room for all of it again.
+leaves out memory that an allocation would get. From then on the budget follows that figure, until
+the device has room for all of it again.
 """
 
 import threading
@@ -24,8 +24,9 @@ class Pressure:
     """Any thread may call, but not under the device's lock: reading the gauges can be slow."""
 
     def __init__(self, budget: Budget, read_gauges: Callable[[], DeviceGauges]) -> None:
-        # What the margin lacks even with no more allocated. Only an eviction can supply it.
-        self.owed_bytes = 0
+        # Of the usable budget, what loads and evictions keep free. A run may use it: better that
+        # it tries than that it is refused.
+        self.margin_bytes = 0
         self._budget = budget
         self._read_gauges = read_gauges
         self._doublings = 0
@@ -55,11 +56,10 @@ class Pressure:
                 self._doublings = 0
             budget = self._budget
             committed_bytes, gauges = budget.committed_beside(self._read_gauges)
-            margin_bytes = max(
-                int(gauges.total_bytes * _MARGIN_SHARE_OF_TOTAL), _LEAST_MARGIN_BYTES
-            )
-            spare_bytes = gauges.free_bytes - (margin_bytes << self._doublings)
-            self.owed_bytes = max(-spare_bytes, 0)
-            budget.withhold(max(budget.limit_bytes - committed_bytes - max(spare_bytes, 0), 0))
-            if not (budget.withheld_bytes or self.owed_bytes):
+            least_bytes = max(int(gauges.total_bytes * _MARGIN_SHARE_OF_TOTAL), _LEAST_MARGIN_BYTES)
+            lacking_bytes = budget.limit_bytes - committed_bytes - gauges.free_bytes
+            budget.withhold(max(lacking_bytes, 0))
+            with_margin_bytes = max(lacking_bytes + (least_bytes << self._doublings), 0)
+            self.margin_bytes = with_margin_bytes - budget.withheld_bytes
+            if not (budget.withheld_bytes or self.margin_bytes):
                 self._full_at_s, self._doublings = None, 0
