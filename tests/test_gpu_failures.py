@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from harness import parse_model, serving, tensor
-from test_backends import SMALL_AND_LARGE, assert_right, rows, two_layers
+from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
 from trtserve.errors import (
     DeviceError,
     InvalidRequestError,
@@ -102,6 +102,20 @@ def test_a_model_that_stops_running_is_not_ready_until_it_runs_again(
         host.repository.find_available("m", None)
     gpu.enqueue_error = None
     wait_until(lambda: entry.state is State.READY)
+    assert_right(host.infer("m", x=rows(1)), rows(1))
+
+
+def test_a_model_that_skips_its_warm_up_has_to_run_before_it_comes_back(host, gpu, monkeypatch):
+    monkeypatch.setattr("trtserve.repository.entry.RETRY_AFTER_FAILURE_S", 0)
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE, options={"fake_next_exec": True})
+    host.start(load="on-demand").infer("m", x=rows(1))
+    gpu.enqueue_error = "launch"
+    with pytest.raises(DeviceError):
+        host.infer("m", x=rows(1))
+    wait_until(lambda: not loaded(host))
+    with pytest.raises(UnavailableError, match="failed to load: TensorRT failed to run"):
+        host.infer("m", x=rows(1))
+    gpu.enqueue_error = None
     assert_right(host.infer("m", x=rows(1)), rows(1))
 
 
@@ -242,6 +256,19 @@ def test_with_nothing_to_evict_a_full_card_is_a_503_that_says_so(host, gpu):
     assert_right(host.infer("m", x=rows(1)), rows(1))
     gpu.neighbour_bytes = 0
     assert_right(host.infer("m", x=rows(2048)), rows(2048))
+
+
+def test_mixed_traffic_is_answered_rightly_while_a_neighbour_comes_and_goes(host, gpu):
+    gpu.fail_every, gpu.total_bytes = 101, 256 * MIB
+    add_heavy(host, *"abc")
+    for strategy in Strategy:
+        host.add(strategy, two_layers(), strategy=strategy, profiles=SMALL_AND_LARGE, contexts=2)
+    host.start(lanes=3, load="on-demand")
+    for neighbour_mib in (0, 130, 20, 135, 0):
+        ask(host, *"abc")
+        gpu.neighbour_bytes = min(neighbour_mib * MIB, gpu.cards[0].free_bytes)
+        send_mixed_traffic(host, list(Strategy), count=24)
+    assert gpu.out_of_memories > 0
 
 
 def test_tensorrt_may_allocate_on_its_own_thread_while_two_calls_are_under_way(host, gpu):

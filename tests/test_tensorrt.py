@@ -173,7 +173,7 @@ def test_contexts_get_their_real_strategy_and_the_ledger_equals_the_device(host,
     device = host.memory()
     assert allocated_bytes(host) == gpu.used_bytes
     assert device.observed_bytes == gpu.cards[0].process_bytes
-    assert device.peak_committed_bytes - gpu.peak_bytes in (0, device.by_kind[Kind.OVERHEAD])
+    assert 0 <= device.peak_committed_bytes - gpu.peak_bytes <= device.by_kind[Kind.OVERHEAD]
     assert device.pinned_host_bytes == gpu.pinned_bytes
     assert WEIGHTS.nbytes <= device.by_kind[Kind.WEIGHTS] < 2 * WEIGHTS.nbytes
     assert device.by_kind[Kind.CONTEXT] > 0
@@ -192,7 +192,7 @@ def test_the_books_hold_however_tensorrt_switches_profiles(host, gpu, switch):
     send_mixed_traffic(host.start(), ["m"])
     assert allocated_bytes(host) == gpu.used_bytes
     device = host.memory()
-    assert device.peak_committed_bytes - gpu.peak_bytes in (0, device.by_kind[Kind.OVERHEAD])
+    assert 0 <= device.peak_committed_bytes - gpu.peak_bytes <= device.by_kind[Kind.OVERHEAD]
     assert host.memory("m").by_kind[Kind.ACTIVATION] > 0
 
 

@@ -204,7 +204,8 @@ class Loader:
             undo.pop_all()
             undo.callback(model.close)
             model.create_contexts(self._room.reserve)
-            if loaded.has_slow_setup and not recipe.config.options.fake_next_exec:
+            skips_runs = recipe.config.options.fake_next_exec and not prepared.has_stopped_running
+            if loaded.has_slow_setup and not skips_runs:
                 with self._trials(loaded) as trials:
                     model.run_contexts(trials, prepared.smallest_sample)
             loaded.engine.save_kernels()

@@ -30,6 +30,7 @@ class Prepared:
     measured_path: Path
     measured: Measured | None
     has_been_loaded: bool = False
+    has_stopped_running: bool = False  # once, so no later load may skip its runs
     overhead_bytes: int = 0  # at its last load. It depends on the process, so it isn't stored.
     text: ref[TextModel] | None = None  # it lives while it is loaded, or a call holds it
 

@@ -45,6 +45,8 @@ class Recovery:
         except DeviceError as error:
             logger.error("model '%s' no longer runs, so it is unloaded: %s", entry.name, error)
             retire(entry, "it no longer runs")
+            for prepared in entry.prepared.values():
+                prepared.has_stopped_running = True
             self._lifecycle.record_failure(entry, error)
             entry.failed_at_s = time.monotonic()
             if not entry.loads_on_demand:  # or a request will bring it back

@@ -40,7 +40,7 @@ class Subject(NamedTuple):
 
 class _Memory(NamedTuple):
     io: Block
-    lease: Block
+    lease: Block | None  # None if only contexts with blocks of their own have asked
     room: Reservation  # for what the library allocates by itself
 
 
@@ -198,7 +198,7 @@ class TrialRunner:
         if self.has_slow_setup:
             old = self._largest
             self._largest = Need(
-                max(old.block_bytes, whole_pages(need.block_bytes)),
+                max(old.block_bytes, need.block_bytes and whole_pages(need.block_bytes)),
                 max(old.io_bytes, whole_pages(need.io_bytes)),
             )
 
@@ -209,7 +209,7 @@ class TrialRunner:
         held = self._memory
         if (
             held is None
-            or least.block_bytes > held.lease.size_bytes
+            or least.block_bytes > (held.lease.size_bytes if held.lease else 0)
             or least.io_bytes > held.io.size_bytes
             or least.spare_bytes > held.room.left_bytes
         ):
@@ -228,8 +228,9 @@ class TrialRunner:
             io_bytes = wanted.io_bytes if room.left_bytes >= sum(wanted) else least.io_bytes
             io = keep(room.allocate(io_bytes, Kind.IO, kept=False))
             most_bytes = (room.left_bytes - least.spare_bytes) // PAGE_BYTES * PAGE_BYTES
-            lease_bytes = min(wanted.block_bytes, most_bytes)
-            lease = keep(room.allocate(lease_bytes, Kind.ACTIVATION, kept=False))
+            lease = None
+            if lease_bytes := min(wanted.block_bytes, most_bytes):
+                lease = keep(room.allocate(lease_bytes, Kind.ACTIVATION, kept=False))
         except BaseException:
             self._free_memory()
             raise
@@ -247,12 +248,12 @@ class TrialRunner:
         """The result, or the least that the next try needs."""
         context = subject.get()
         need, _ = self._needs.expect(profile, shapes, least)
-        # A size that is only expected may be ample, and is no reason to refuse.
-        known_bytes = need.io_bytes if not self.has_slow_setup else least.io_bytes
+        # On a GPU what is expected includes headroom, which is no reason to refuse.
+        known_bytes = least.io_bytes if self.has_slow_setup else need.io_bytes
         io_bytes = whole_pages(max(self._engine.io_bytes(shapes), known_bytes))
         least_lease, lease_bytes = whole_pages(least.block_bytes), need.block_bytes
         if not subject.takes_lease:
-            least_lease = lease_bytes = PAGE_BYTES
+            least_lease = lease_bytes = 0
         with self._memory_for(
             Need(least_lease, io_bytes, least.spare_bytes),
             Need(lease_bytes, max(whole_pages(need.io_bytes), io_bytes), need.spare_bytes),
