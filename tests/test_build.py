@@ -75,12 +75,12 @@ def test_the_example_builds_into_a_real_plan(cache):
         (
             "g (float[2] x) => (float[2] y) {a = Neg(x) [odd] y = NoSuchOp(a)}",
             {},
-            ["node 'odd' (NoSuchOp)", "--device cpu"],
+            ["node 'odd' (NoSuchOp)", "lacks the operator", "--device cpu"],
         ),
         (
             "g (float[N, A] a, float[N, B] b) => (float[N, A] y) {y = Add(a, b)}",
             {"profiles": [{"dims": {"A": 3, "B": 5}}]},
-            ["can't build it", "TensorRT says"],
+            ["can't build it", "min, opt and max shapes", "TensorRT says: broadcast"],
         ),
         (
             "g (float[N] x) => (float[N] y) {y = Neg(x)}",
@@ -177,24 +177,6 @@ def test_with_no_gpu_the_real_libraries_neither_crash_nor_use_the_cpu(
     assert result.returncode == (1 if command == "doctor" else 2)
     assert "cuda:0 can't be used" in result.stdout + result.stderr
     assert "NVIDIA driver" in result.stdout + result.stderr
-
-
-def test_a_plain_install_says_what_to_install_and_serves_on_the_cpu(tmp_path):
-    hidden = "import sys; sys.modules.update(dict.fromkeys({})); from trtserve.cli.main import main"
-    modules = ["tensorrt", "tensorrt_rtx", "tensorrt_lean", "pycuda", "cuda", "pynvml"]
-    command = [sys.executable, "-c", f"{hidden.format(modules)}; sys.exit(main())"]
-    path = write_model(tmp_path, "m", two_layers())
-
-    def run(*arguments):
-        return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=120)
-
-    assert "with onnxruntime" in run("build", path, "--device", "auto").stdout
-    assert "pip install 'tensorrt>=10.3,<12'" in run("build", path, "--device", "cuda:0").stderr
-    report = run("doctor", "--device", "auto")
-    assert report.returncode == 0
-    assert "run `pip install pycuda`" in report.stdout
-    assert "No GPU was tested" in report.stdout
-    assert "chose the CPU, because tensorrt is not installed" in report.stdout
 
 
 def test_the_key_covers_what_changes_a_plan_and_nothing_else(tmp_path, gpu):

@@ -19,6 +19,7 @@ ELEMENT_TYPES = {
 }
 _DATATYPES = {element_type: name for name, element_type in ELEMENT_TYPES.items()}
 
+UNNAMED_NODE_PREFIX = "node_of_"
 # Before this IR version every weight had to be listed as an input, and none can be overridden.
 _FIRST_IR_WITH_DEFAULTS = 4
 
@@ -64,15 +65,17 @@ def require_operators(compiler: Compiler, recipe: Recipe) -> None:
         )
 
 
-def without_useless_axis_names(path: Path) -> bytes:
-    """The model, with its external weights left where they are."""
+def read_model(path: Path) -> onnx.ModelProto:
+    """Reads all but its external weights, and names the nodes that have no name."""
     model = _parse(path, Path.read_bytes)
-    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
-        for dim in value.type.tensor_type.shape.dim:
-            if _axis(dim) == Axis(None, None):
-                dim.Clear()
-    content: bytes = model.SerializeToString()
-    return content
+    name_nodes(model)
+    return model
+
+
+def name_nodes(model: onnx.ModelProto) -> None:
+    """Names them as TensorRT's parser would, so that its messages lead back to them."""
+    for node in _all_nodes(model.graph.node):
+        node.name = node.name or UNNAMED_NODE_PREFIX + next(filter(None, node.output), "")
 
 
 def _parse(path: Path, read: Callable[[Path], bytes]) -> onnx.ModelProto:
@@ -112,11 +115,11 @@ def _spec(
             f"{path}: {role} '{value.name}' holds {names.get(tensor.elem_type, tensor.elem_type)}, "
             "for which the protocol has no datatype. Cast it inside the model"
         )
-    axes = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+    axes = tuple(map(axis_of, tensor.shape.dim)) if tensor.HasField("shape") else None
     return TensorSpec(value.name, _DATATYPES[tensor.elem_type], axes, is_optional or has_default)
 
 
-def _axis(dim: onnx.TensorShapeProto.Dimension) -> Axis:
+def axis_of(dim: onnx.TensorShapeProto.Dimension) -> Axis:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return Axis(dim.dim_value)
     # Exporters write these for "no name"; two such axes have nothing in common.

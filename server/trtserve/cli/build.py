@@ -9,7 +9,7 @@ from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
-from trtserve.repository.catalog import Found, sources_of
+from trtserve.repository.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.sources import ModelSource
@@ -28,7 +28,9 @@ def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
             logger.error("model '%s': %s", name, found)
             status = found.exit_status
     cache = BuildCache(config.cache_dir, may_stand_in=False, is_fresh=is_forced)
-    with open_compilers(config, [each.config for each in sources]) as compilers, closing(cache):
+    configs = [each.config for each in sources]
+    opening = open_compilers(config, configs, needs_builder=are_all_onnx(sources))
+    with opening as compilers, closing(cache):
         for source in sources:
             try:
                 for compiler in compilers_for(source, compilers):

@@ -17,7 +17,7 @@ from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
-from trtserve.repository.catalog import Catalog, Found, sources_of
+from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.folders import (
     CONFIG_NAMES,
@@ -110,8 +110,10 @@ def _is_server_config(path: Path) -> bool:
 
 
 def _check_models(found: Found, config: ServerConfig) -> tuple[Report, str]:
+    readable = sources_of(found)
+    configs = [each.config for each in readable]
     with (
-        open_compilers(config, [each.config for each in sources_of(found)]) as compilers,
+        open_compilers(config, configs, needs_builder=are_all_onnx(readable)) as compilers,
         closing(BuildCache(config.cache_dir)) as cache,
     ):
         checked = []

@@ -8,7 +8,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError
 from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
-from trtserve.runtime.bounds import suggest_profiles
+from trtserve.runtime.bounds import suggest_profiles, with_ranks
 from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
 from trtserve.runtime.settling import as_served, for_device, open_max_rows
 
@@ -40,7 +40,8 @@ def _with_advice(
     error: NeedsRangesError, source: ModelSource, file: ModelFile, runtime: Runtime
 ) -> NeedsRangesError:
     own = for_device(runtime.compiler.capabilities, file, source.config)
-    served, rows = as_served(file, own, runtime.server), open_max_rows(own, runtime.server)
+    served = with_ranks(as_served(file, own, runtime.server))
+    rows = open_max_rows(own, runtime.server)
     settings: dict[str, object] = {"profiles": suggest_profiles(served, rows, error.shape_tensors)}
     where = source.config_path
     if where is None:

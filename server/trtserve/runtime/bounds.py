@@ -7,7 +7,7 @@ from typing import Any
 
 from trtserve.backends.contract import Recipe
 from trtserve.config.model import ProfileConfig
-from trtserve.errors import NeedsRangesError
+from trtserve.errors import NeedsRangesError, UnsupportedModelError
 from trtserve.profiles import AxisRange, Profile
 from trtserve.runtime.batching_check import missing_batch_axis
 from trtserve.tensors import Axis, TensorSpec
@@ -26,6 +26,24 @@ _INNER_WORD = re.compile(
     r"|point|voxel|pillar|node|edge|vertex|vertices|atom|keypoint|kpt|boxe?"
     r"|height|width|depth|channel)s?"
 )
+
+
+def with_ranks(recipe: Recipe) -> Recipe:
+    """Gives each input that has no shape in its file the rank that the config has for it."""
+    inputs = []
+    for spec in recipe.signature.inputs:
+        if spec.axes is None:
+            given = [each.ranges[spec.name] for each in recipe.profiles]
+            ranks = {None if each is None else len(each) for each in given}
+            if len(ranks) > 1 or (rank := ranks.pop()) is None:
+                raise UnsupportedModelError(
+                    f"{recipe.file.path}: input '{spec.name}' has no shape, and TensorRT needs at "
+                    "least its rank. Name its axes under `axes`, or export the model with a shape"
+                )
+            spec = replace(spec, axes=(Axis(None),) * rank)
+        inputs.append(spec)
+    signature = replace(recipe.signature, inputs=tuple(inputs))
+    return replace(recipe, file=replace(recipe.file, signature=signature))
 
 
 def bound_profiles(recipe: Recipe, batch_size: int) -> tuple[Profile, ...]:

@@ -24,7 +24,7 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.runtime.accuracy import Check, Deviation
-from trtserve.runtime.bounds import bound_profiles
+from trtserve.runtime.bounds import bound_profiles, with_ranks
 from trtserve.runtime.cache import BuildCache, content_key
 from trtserve.runtime.derived import Derivation
 from trtserve.runtime.materializers import MATERIALIZERS
@@ -132,7 +132,7 @@ class Runtime:
         capabilities, recipe = self.compiler.capabilities, as_served(file, config, self.server)
         _require_datatypes(capabilities, recipe)
         if capabilities.needs_ranges:
-            rows = open_max_rows(config, self.server)
+            recipe, rows = with_ranks(recipe), open_max_rows(config, self.server)
             recipe = replace(recipe, profiles=bound_profiles(recipe, rows))
         config, samples = recipe.config, read_samples(recipe, warns=True)
         check_warmup(recipe)

@@ -1,57 +1,103 @@
-"""Builds a plan from an ONNX file. It runs in the compiler's child process."""
+"""Builds a plan from an ONNX file. It mostly runs in the compiler's child process.
+
+The file is first given to TensorRT as it is. Only a graph that is refused is edited, step by step.
+"""
 
 import logging
 import math
-import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
+from trtserve.backends.axis_names import fixed_sizes, with_served_axes
 from trtserve.backends.contract import Recipe
 from trtserve.backends.description import Description
-from trtserve.backends.onnx_file import without_useless_axis_names
+from trtserve.backends.onnx_edits import Editor
+from trtserve.backends.onnx_file import all_graphs
+from trtserve.backends.tensorrt import diagnosis
 from trtserve.backends.tensorrt.bindings import trt
+from trtserve.backends.tensorrt.build_log import BuildLog
+from trtserve.backends.tensorrt.diagnosis import Fault, cause_in
 from trtserve.backends.tensorrt.plugins import load_plugins, plugin_names
+from trtserve.backends.tensorrt.refusal import located, refusal
 from trtserve.backends.tensorrt.task import PLAN_NAME, Task
-from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
+from trtserve.errors import (
+    ConfigError,
+    DeviceError,
+    DeviceFullError,
+    NeedsRangesError,
+    TrtserveError,
+    UnsupportedModelError,
+)
 from trtserve.profiles import AxisRange, Profile
 from trtserve.tensors import Signature
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
 
-_MAX_LISTED_NODES = 5
+T = TypeVar("T")
+
 # Some parsers deny these and take them all the same. The last names its plugin in an attribute.
 _UNANNOUNCED_OPERATORS = frozenset({"NonMaxSuppression", "NonZero", "RoiAlign", "TRT_PluginV2"})
+# TensorRT-RTX 1.7 crashes on it where a length is dynamic and it has no fused kernel.
+_CRASHING_OPERATORS = ("Attention",)
 
 
-class _Log(trt.ILogger):
-    """For all the builder's threads."""
+class _RefusedError(Exception):
+    """TensorRT refuses the graph as it stands."""
 
-    def __init__(self) -> None:
+    def __init__(self, faults: Sequence[Fault]) -> None:
         super().__init__()
-        self.errors: list[str] = []
-        self.notes: list[str] = []
+        self.faults = faults
 
-    def log(self, severity: trt.ILogger.Severity, msg: str) -> None:
-        if int(severity) <= int(trt.ILogger.Severity.ERROR):
-            self.errors.append(msg)
-        elif severity == trt.ILogger.Severity.INFO:
-            self.notes.append(msg)
-        # The parser warns of every INT64 tensor, which is served as it is.
-        elif severity == trt.ILogger.Severity.WARNING and "Int64 binding" not in msg:
-            logger.warning("TensorRT: %s", msg)
+
+class _Attempts:
+    """Gives one model to TensorRT, with more edits after each refusal."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._editor: Editor | None = None
+        self._replaced: dict[str, Fault] = {}  # by operator, why its nodes were replaced
 
     @property
-    def cause(self) -> str:
-        """The first error. With no driver, a line about that follows most of them."""
-        return self.errors[0] if self.errors else "nothing"
+    def editor(self) -> Editor:
+        if self._editor is None:
+            self._editor = Editor(with_served_axes(self._recipe), fixed_sizes(self._recipe))
+        return self._editor
 
-    def sizes_bytes(self, title: str) -> list[int]:
-        """With no GPU to load the plan on, the log is the only source of its sizes."""
-        found = (re.match(rf"Total {title} Memory: (\d+)", note) for note in self.notes)
-        return [int(match[1]) for match in found if match]
+    @property
+    def is_edited(self) -> bool:
+        return self._editor is not None
+
+    def until_taken(self, attempt: Callable[[bytes], T]) -> T:
+        """Raises the last _RefusedError, once no edit is left to try."""
+        while True:
+            try:
+                if self._editor is None:
+                    return attempt(with_served_axes(self._recipe).SerializeToString())
+                return attempt(self._editor.serialized())
+            except _RefusedError as error:
+                faults = error.faults  # and its frames, which hold the weights, are let go
+            if self.editor.simplify():
+                continue
+            faults = [located(each, self.editor.model) for each in faults]
+            if not self.editor.replace({each.operator for each in faults}):
+                raise _RefusedError(faults)
+            self._replaced = {each.operator: each for each in faults} | self._replaced
+
+    def error(self, lead: str, faults: Sequence[Fault]) -> TrtserveError:
+        if all(each.is_internal for each in faults):
+            cause = cause_in(faults[0].said)
+            return DeviceError(
+                f"{lead}: the library failed with an internal error, which is no verdict on the "
+                "model. Try another version of it, or use --device cpu"
+                + (f". TensorRT says: {cause}" if cause else "")
+            )
+        has_ranges = any(x.is_shape or -1 in x.wire_shape for x in self._recipe.signature.inputs)
+        model, origins = self.editor.model, self.editor.origins
+        return refusal(lead, faults, model, origins, self._replaced, has_ranges=has_ranges)
 
 
 class _Progress(trt.IProgressMonitor):
@@ -74,31 +120,19 @@ class _Progress(trt.IProgressMonitor):
             bar.close()
 
 
-_LOG = _Log()  # TensorRT keeps it for the life of the process
-
-
-def build(task: Task) -> Description:
-    recipe = task.recipe
-    builder, network = _start(recipe)
-    parser = trt.OnnxParser(network, _LOG)  # it holds the weights until the build has ended
-    if not _parse(parser, recipe.file.path):
-        raise _unparsable(task, parser)
-    _require_value_ranges(network, recipe.signature)
-
-    _LOG.errors.clear()
-    config = _configure(builder, task)
-    for profile in recipe.profiles:
-        _add_profile(builder, config, network, task, profile)
-    timings = _load_timings(config, task.timings_path) if task.timings_path else None
-    plan = builder.build_serialized_network(network, config)
-    if plan is None:
-        raise _unbuildable(task)
-    with (task.folder / PLAN_NAME).open("wb") as file:
-        file.write(plan)
-    if task.timings_path and timings is not None:
-        _save_timings(timings, task.timings_path)
-
-    activations, weights = _LOG.sizes_bytes("Activation"), _LOG.sizes_bytes("Weights")
+def build(task: Task, log: BuildLog) -> Description:
+    recipe, attempts = task.recipe, _Attempts(task.recipe)
+    _require_distinct_names(task)
+    if task.avoids_crashes:
+        attempts.editor.simplify()
+        attempts.editor.replace(_CRASHING_OPERATORS)
+    try:
+        attempts.until_taken(lambda model: _build_plan(task, model, log))
+    except _RefusedError as error:
+        raise attempts.error(_lead(task), error.faults) from None
+    if attempts.is_edited:
+        logger.info("%s: built after edits to its graph that keep its answers", recipe.file.path)
+    activations, weights = log.sizes_bytes("Activation"), log.sizes_bytes("Weights")
     is_known = len(activations) == len(recipe.profiles)
     return Description(
         recipe.signature,
@@ -108,63 +142,139 @@ def build(task: Task) -> Description:
     )
 
 
-def missing_operators(recipe: Recipe) -> list[str]:
-    _builder, network = _start(recipe)  # the builder must outlive its network
-    parser = trt.OnnxParser(network, _LOG)
+def missing_operators(recipe: Recipe, log: BuildLog) -> list[str]:
+    def parse(model: bytes) -> None:
+        _builder, network = _start(recipe, log)  # the builder must outlive its network
+        _parse(trt.OnnxParser(network, log.logger), model, recipe.file.path, log)
+
+    _builder, network = _start(recipe, log)
+    parser, attempts = trt.OnnxParser(network, log.logger), _Attempts(recipe)
     others = recipe.file.operators.keys() - _UNANNOUNCED_OPERATORS - plugin_names()
-    missing = sorted(name for name in others if not parser.supports_operator(name))
-    # The parser has the last word: it never sees a node in a function that nothing calls.
-    return missing if missing and not _parse(parser, recipe.file.path) else []
+    if missing := {name for name in others if not parser.supports_operator(name)}:
+        try:
+            attempts.until_taken(parse)
+        except _RefusedError:
+            # An edit may have removed some, and no parser sees a function that nothing calls.
+            graphs = all_graphs(attempts.editor.model.graph)
+            return sorted(missing & {node.op_type for each in graphs for node in each.node})
+    return []
 
 
-def _start(recipe: Recipe) -> tuple[trt.Builder, trt.INetworkDefinition]:
-    load_plugins(_LOG, recipe.config.plugins)
+def _build_plan(task: Task, model: bytes, log: BuildLog) -> None:
+    recipe = task.recipe
+    builder, network = _start(recipe, log)
+    parser = trt.OnnxParser(network, log.logger)  # it holds the weights until the build has ended
     try:
-        builder = trt.Builder(_LOG)
+        _parse(parser, model, recipe.file.path, log)
+    except _RefusedError:
+        _raise_if_device_failed(task, log)
+        raise
+    _require_known_inputs(network, task)
+    _require_value_ranges(network, recipe.signature)
+
+    warnings = log.warnings
+    log.begin("setting the builder up")
+    config = _configure(builder, task, log)
+    for profile in recipe.profiles:
+        _add_profile(builder, config, network, task, profile, log)
+    timings = _load_timings(config, task.timings_path) if task.timings_path else None
+    log.begin("building it")
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        errors = _raise_if_device_failed(task, log)
+        # A tactic that is skipped is reported as an error too, before the one that ends the build.
+        errors = [text for text in errors if "Skipping tactic" not in text] or errors
+        raise _RefusedError([Fault(errors[0] if errors else "")])
+    # Only now: beside a refusal they would hide its cause. Every INT64 tensor draws one.
+    for text in dict.fromkeys([*warnings, *log.warnings]):
+        if "Int64 binding" not in text:
+            logger.warning("TensorRT: %s", text)
+    with (task.folder / PLAN_NAME).open("wb") as file:
+        file.write(plan)
+    if task.timings_path and timings is not None:
+        _save_timings(timings, task.timings_path)
+
+
+def _start(recipe: Recipe, log: BuildLog) -> tuple[trt.Builder, trt.INetworkDefinition]:
+    log.begin("starting the builder")
+    load_plugins(log.logger, recipe.config.plugins)
+    try:
+        builder = trt.Builder(log.logger)
     except TypeError:  # the binding's way of saying that it got a null pointer
-        raise TrtserveError(f"TensorRT's builder doesn't start: {_LOG.cause}") from None
+        lead = "TensorRT's builder doesn't start"
+        failure = diagnosis.device_failure(lead, log.errors)
+        raise failure or DeviceError(f"{lead}: {log.cause}") from None
     # Precision comes from the file. That is the only mode from version 11 on.
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     return builder, builder.create_network(flags)
 
 
-def _parse(parser: trt.OnnxParser, path: Path) -> bool:
-    # The parser makes axes with the same name equal, even if that name is "?". Renaming them
-    # afterwards trips an assertion in the builder.
-    return bool(parser.parse(without_useless_axis_names(path), str(path)))
-
-
-def _unparsable(task: Task, parser: trt.OnnxParser) -> UnsupportedModelError:
-    faults: dict[int, str] = {}  # by node: the first says most
+def _parse(parser: trt.OnnxParser, model: bytes, path: Path, log: BuildLog) -> None:
+    log.begin("parsing it")
+    if parser.parse(model, str(path)):
+        return
+    faults: dict[tuple[int, str], Fault] = {}  # by node: the first says most
     for index in range(parser.num_errors):
         error = parser.get_error(index)
-        fault = error.desc().strip()
+        said, fault = error.desc().strip(), Fault(error.desc().strip(), node=log.last_node)
         if error.node() >= 0:
-            node = f"'{error.node_name()}'" if error.node_name() else f"number {error.node()}"
-            fault = f"node {node} ({error.node_operator()}): {fault}"
-        faults.setdefault(error.node(), fault)
-    listed = list(faults.values())[:_MAX_LISTED_NODES] or [_LOG.cause]
-    if len(faults) > len(listed):
-        listed.append(f"and {len(faults) - len(listed)} more nodes")
-    return UnsupportedModelError(
-        f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't parse it. If it is "
-        "whole, export it with operators that TensorRT has, list a library under `plugins:`, or "
-        "use --device cpu:" + "".join(f"\n    {fault}" for fault in listed)
-    )
+            # A rank of -1 only follows from an error that the library has logged.
+            if " -1" in said and log.errors and "Error Code" in log.errors[0]:
+                said = log.errors[0]
+            fault = Fault(said, error.node_operator(), error.node_name())
+        faults.setdefault((error.node(), fault.node), fault)
+    raise _RefusedError(list(faults.values()) or [Fault(log.errors[0] if log.errors else "")])
 
 
-def _unbuildable(task: Task) -> TrtserveError:
-    lead = f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't build it"
-    said = " ".join(_LOG.errors + _LOG.notes[-20:]).lower()
-    if task.workspace_bytes and ("insufficient workspace" in said or "outofmemory" in said):
-        return TrtserveError(
-            f"{lead} in a workspace of {format_size(task.workspace_bytes)}. Raise --memory-budget, "
-            f"lower the profiles' max, or run `trtserve build` first. TensorRT says: {_LOG.cause}"
+def _lead(task: Task) -> str:
+    return f"{task.recipe.file.path}: {task.library.name} {trt.__version__} can't build it"
+
+
+def _raise_if_device_failed(task: Task, log: BuildLog) -> list[str]:
+    """Otherwise returns the errors that are about the model."""
+    has_gpu = task.gpu is not None
+    errors = log.errors if has_gpu else diagnosis.without_driver_noise(log.errors)
+    if not has_gpu and diagnosis.plugin_lacks_gpu(errors):
+        operator = log.last_operator or "a node"
+        raise DeviceError(
+            f"{_lead(task)} without a GPU, which the plugin for {operator} needs. Build it where "
+            "there is one"
         )
-    return UnsupportedModelError(
-        f"{lead}. Check that the model takes the min, opt and max shapes of every profile. "
-        f"TensorRT says: {_LOG.cause}"
-    )
+    said, limit_bytes = [*errors, *log.warnings, *log.last_notes], task.workspace_bytes
+    is_refused = bool(errors) and diagnosis.blames_model(errors[0])
+    if limit_bytes and not is_refused and diagnosis.is_short_of_workspace(said, limit_bytes):
+        lead = f"{_lead(task)} in a workspace of {format_size(limit_bytes)}"
+        if task.is_gpu_fuller:
+            raise DeviceFullError(
+                f"{lead}, which is all that the GPU has free. See who holds the rest with "
+                "`nvidia-smi`, or lower the profiles' max"
+            )
+        raise TrtserveError(
+            f"{lead}. Raise --memory-budget, lower the profiles' max, or run `trtserve build` first"
+        )
+    if failure := diagnosis.device_failure(_lead(task), errors, log.warnings, has_gpu=has_gpu):
+        raise failure
+    return errors
+
+
+def _require_distinct_names(task: Task) -> None:
+    signature = task.recipe.signature
+    outputs = {spec.name for spec in signature.outputs}
+    if both := [spec.name for spec in signature.inputs if spec.name in outputs]:
+        raise UnsupportedModelError(
+            f"{_lead(task)}: '{both[0]}' is both an input and an output, and an engine's tensors "
+            "need names of their own. Export it with another name for that output"
+        )
+
+
+def _require_known_inputs(network: trt.INetworkDefinition, task: Task) -> None:
+    known = {spec.name for spec in task.recipe.signature.inputs}
+    for index in range(network.num_inputs):
+        if (name := network.get_input(index).name) not in known:
+            raise UnsupportedModelError(
+                f"{_lead(task)}: its parser takes '{name}' for an input of the model, which it "
+                "does to a variable of a Loop that it can't follow. Use --device cpu"
+            )
 
 
 def _require_value_ranges(network: trt.INetworkDefinition, signature: Signature) -> None:
@@ -181,7 +291,7 @@ def _require_value_ranges(network: trt.INetworkDefinition, signature: Signature)
         raise error
 
 
-def _configure(builder: trt.Builder, task: Task) -> trt.IBuilderConfig:
+def _configure(builder: trt.Builder, task: Task, log: BuildLog) -> trt.IBuilderConfig:
     config = builder.create_builder_config()
     config.progress_monitor = _Progress()
     config.builder_optimization_level = task.tuning.optimization_level
@@ -202,8 +312,9 @@ def _configure(builder: trt.Builder, task: Task) -> trt.IBuilderConfig:
         from trtserve.backends.tensorrt import rtx
 
         rtx.target_this_gpu(config)
-    if _LOG.errors:
-        raise TrtserveError(f"TensorRT refused the builder's settings: {_LOG.cause}")
+    if log.errors:
+        _raise_if_device_failed(task, log)
+        raise DeviceError(f"TensorRT refused the builder's settings: {log.cause}")
     return config
 
 
@@ -213,14 +324,14 @@ def _add_profile(
     network: trt.INetworkDefinition,
     task: Task,
     profile: Profile,
+    log: BuildLog,
 ) -> None:
     specs = {spec.name: spec for spec in task.recipe.signature.inputs}
     ranges, added = _bounded(profile), builder.create_optimization_profile()
     lead = f"{task.recipe.file.path}: profile '{profile.name}'"
     for index in range(network.num_inputs):
         tensor = network.get_input(index)
-        if (spec := specs.get(tensor.name)) is None:
-            raise UnsupportedModelError(f"{lead}: TensorRT has no optional inputs: '{tensor.name}'")
+        spec = specs[tensor.name]
         least, usual, most = ([bounds[point] for bounds in ranges[spec.name]] for point in range(3))
         try:
             if tensor.is_shape_tensor:
@@ -231,8 +342,8 @@ def _add_profile(
             raise ConfigError(
                 f"{lead}: TensorRT refuses the range of '{spec.name}'. Lower its max of {most}"
             ) from None
-    if config.add_optimization_profile(added) < 0 or _LOG.errors:
-        raise ConfigError(f"{lead}: TensorRT refuses it: {_LOG.cause}")
+    if config.add_optimization_profile(added) < 0 or log.errors:
+        raise ConfigError(f"{lead}: TensorRT refuses it: {log.cause}")
 
 
 def _bounded(profile: Profile) -> dict[str, tuple[AxisRange, ...]]:
@@ -244,9 +355,7 @@ def _load_timings(config: trt.IBuilderConfig, path: Path) -> trt.ITimingCache | 
     """Timings only save time, so those that are damaged or foreign are started afresh."""
     for content in (path.read_bytes() if path.exists() else b"", b""):
         timings = config.create_timing_cache(content)
-        is_taken = timings is not None and config.set_timing_cache(timings, False)
-        _LOG.errors.clear()
-        if is_taken:
+        if timings is not None and config.set_timing_cache(timings, False):
             return timings
     return None
 

@@ -1,30 +1,40 @@
 """Compiling: a plan from an ONNX file, or the description of a prebuilt one. It needs no pycuda.
 
 Both happen in a child process. The builder would keep its libraries and their device memory in
-the server for good, and a plan that isn't sound can crash whoever reads it.
+the server for good, and a plan that isn't sound can crash whoever reads it. The exception is a GPU
+in exclusive-process mode, which no child can open while the server holds it.
 """
 
 import hashlib
 import json
 import logging
 import os
+import signal
 import sysconfig
 import time
 from dataclasses import replace
 from pathlib import Path
 
+from trtserve.backends.axis_names import unties_axes
 from trtserve.backends.contract import BuildSite, Capabilities, DeviceGauges, ModelFile, Recipe
 from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.backends.tensorrt.bindings import Library, trt
-from trtserve.backends.tensorrt.driver import Gpu
+from trtserve.backends.tensorrt.diagnosis import device_failure
+from trtserve.backends.tensorrt.driver import Gpu, raise_if_lost
 from trtserve.backends.tensorrt.gauges import Gauges
 from trtserve.backends.tensorrt.plans import DATATYPES, read_prefix
 from trtserve.backends.tensorrt.support import support_of
-from trtserve.backends.tensorrt.task import Task, Tuning
+from trtserve.backends.tensorrt.task import STEP_PREFIX, TRACE_NAME, Task, Tuning, carry_out_here
 from trtserve.backends.ultralytics import as_literal
 from trtserve.child import call_in_child
 from trtserve.config.device import DeviceSettings
-from trtserve.errors import ConfigError, UnsupportedModelError
+from trtserve.errors import (
+    ConfigError,
+    DeviceError,
+    OutOfMemoryError,
+    TrtserveError,
+    UnsupportedModelError,
+)
 from trtserve.locks import locked
 from trtserve.profiles import Strategy
 from trtserve.tensors import Signature
@@ -75,17 +85,14 @@ class TensorRtCompiler:
         file = read_onnx_file(path)
         # To TensorRT an input that has a default is a weight, which no request can replace.
         inputs = file.signature.required_inputs
-        if unranked := [spec.name for spec in inputs if spec.axes is None]:
-            raise UnsupportedModelError(
-                f"{path}: input '{unranked[0]}' has no shape, and TensorRT needs at least its "
-                "rank. Export the model again with one"
-            )
         return replace(file, signature=Signature(inputs, file.signature.outputs))
 
     def missing_operators(self, recipe: Recipe) -> list[str]:
         """It times nothing and holds no weights on the GPU, so it needs no lock and no room."""
         if not (recipe.file.operators and self._library.has_builder):
             return []
+        if self._is_child_shut_out:
+            return []  # the build will name them
         missing: list[str] = call_in_child(
             "trtserve.backends.tensorrt.task:find_missing_operators",
             self._library,
@@ -98,6 +105,8 @@ class TensorRtCompiler:
     def build_key(self, recipe: Recipe) -> str:
         """Not the profiles' names and strategies, which can change without a new build."""
         inputs, config = recipe.signature.inputs, recipe.config
+        # Present only then, so that stored keys stay valid.
+        untied = {"untied": True} if not recipe.file.is_prebuilt and unties_axes(recipe) else {}
         return json.dumps(
             {
                 "target": self._target(recipe),
@@ -109,6 +118,7 @@ class TensorRtCompiler:
                 "allow_host_code": config.allow_host_code,
                 "plugins": [_digest(_read_plugin(path)) for path in config.plugins],
             }
+            | untied
         )
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None:
@@ -126,31 +136,73 @@ class TensorRtCompiler:
             locked(site.shared_folder / "builder.lock", "another process's build to end"),
             site.make_room(least_bytes, is_build) as room_bytes,
         ):
+            wanted_bytes = room_bytes and room_bytes - weights_bytes
+            workspace_bytes = wanted_bytes and self._clamped(wanted_bytes)
             task = Task(
                 self._library,
                 self._gpu,
                 recipe,
                 site.folder,
                 self._tuning(recipe),
-                workspace_bytes=room_bytes and self._clamped(room_bytes - weights_bytes),
+                workspace_bytes=workspace_bytes,
+                is_gpu_fuller=workspace_bytes != wanted_bytes,
                 is_portable=self._is_portable(recipe),
                 timings_path=None if self._library.is_rtx else site.shared_folder / timings_name,
             )
             if is_build:
                 logger.info("building %s with %s; it can take minutes", file.path, self._name)
             started_s = time.monotonic()
-            call_in_child(
-                "trtserve.backends.tensorrt.task:carry_out",
-                task,
-                activity=f"{file.path}: {'building' if is_build else 'reading'} it",
-                environ=self._only_our_gpu(),
-            )
+            self._carry_out(task)
         if is_build:
             logger.info("built it in %.1f s", time.monotonic() - started_s)
 
     def close(self) -> None:
         if self._gauges:
             self._gauges.close()
+
+    def _carry_out(self, task: Task) -> None:
+        if self._is_child_shut_out:
+            try:
+                # A crash here would end the server.
+                carry_out_here(replace(task, avoids_crashes=self._library.is_rtx))
+            except DeviceError as error:
+                raise_if_lost(str(error))
+                raise
+            return
+        file, trace = task.recipe.file, task.folder / TRACE_NAME
+        activity = f"{file.path}: {'reading' if file.is_prebuilt else 'building'} it"
+        try:
+            function = "trtserve.backends.tensorrt.task:carry_out"
+            call_in_child(function, task, activity=activity, environ=self._only_our_gpu())
+        except TrtserveError as error:
+            if not trace.exists():
+                raise
+            failure = self._crash(task, str(error).rpartition(": ")[2], trace)
+            if task.avoids_crashes or type(failure) is not DeviceError:
+                raise failure from None
+            logger.debug("%s. Trying again, with edits", failure)
+            self._carry_out(replace(task, avoids_crashes=True))
+
+    def _crash(self, task: Task, ending: str, trace: Path) -> TrtserveError:
+        """Tells what ended the builder's process, from what it had written by then."""
+        last = trace.read_text(errors="replace").rpartition(STEP_PREFIX)[2]
+        trace.unlink()
+        step, *printed = last.splitlines() or ["starting"]
+        lead = f"{task.recipe.file.path}: {self._name} can't build it"
+        if ending == signal.strsignal(signal.SIGKILL):
+            return OutOfMemoryError(
+                f"{lead}: its process was killed while {step}, as one is when the host runs out "
+                "of memory. Free some, or run `trtserve build` on a larger machine"
+            )
+        return device_failure(lead, printed, has_gpu=task.gpu is not None) or DeviceError(
+            f"{lead}: the library crashed ({ending}) while {step}. That is a fault in it or in a "
+            "plugin. Try another version of it, or use --device cpu"
+        )
+
+    @property
+    def _is_child_shut_out(self) -> bool:
+        """A backend keeps a context on its GPU, for its streams. A bare compiler keeps none."""
+        return self._gpu is not None and self._gpu.is_exclusive and hasattr(self, "stream")
 
     @property
     def _name(self) -> str:
