@@ -241,7 +241,8 @@ def test_a_real_server_answers_a_real_client(device, tmp_path):
         assert metadata["platform"] == ("onnxruntime_onnx" if flag == "cpu" else "tensorrt_plan")
         assert server.metric("model_memory_peak_committed_bytes", device=flag) > WEIGHTS.nbytes
         pinned = [each for each in server.samples() if each.name.endswith("pinned_host_bytes")]
-        assert [each.value for each in pinned] == ([] if flag == "cpu" else [MIB])
+        # The largest trial at load has 2 MiB of input and as much output.
+        assert [4 * MIB <= each.value <= 6 * MIB for each in pinned] == [True] * (flag != "cpu")
 
 
 def test_doctor_passes(device):

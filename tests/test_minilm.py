@@ -12,7 +12,6 @@ import openai
 import pytest
 from tokenizers import Tokenizer, Truncation
 
-from devices import ON_CUDA, available
 from harness import at_once, serving
 from trtserve.repository.hub import HubFile
 
@@ -53,27 +52,14 @@ def test_memory_moves_as_traffic_moves_between_profiles(server):
     assert server.metric("device_memory_pool_bytes") > 0
 
 
-def assert_answers_equal_direct_ones(server, tolerance):
+def test_answers_equal_direct_ones_under_concurrent_traffic(server):
     session = onnxruntime.InferenceSession(HubFile.parse(f"{HUB}/model.onnx").fetch())
     requests = [tokens(length, seed) for seed in range(4) for length in (8, 30, 100, 200)]
     answers = at_once(lambda inputs: server.infer(MODEL, inputs)[0], requests)
     for inputs, answer in zip(requests, answers, strict=True):
         np.testing.assert_allclose(
-            answer["last_hidden_state"], session.run(None, inputs)[0], atol=tolerance
+            answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-4
         )
-
-
-def test_answers_equal_direct_ones_under_concurrent_traffic(server):
-    assert_answers_equal_direct_ones(server, tolerance=1e-4)
-
-
-@pytest.mark.parametrize("device", ON_CUDA)
-@pytest.mark.timeout(1800)  # a real build
-def test_the_example_serves_through_the_tensorrt_backend(device):
-    with available(device) as flag, serving(ROOT / "engines", "--device", flag) as server:
-        assert_answers_equal_direct_ones(server, tolerance=5e-2)  # a GPU multiplies in TF32
-        assert server.metadata(MODEL)["platform"] == "tensorrt_plan"
-        assert server.metadata(MODEL)["batching"]["enabled"]
 
 
 def test_batching_is_off_where_activations_are_quantised_over_the_batch(server):
@@ -104,13 +90,17 @@ def test_texts_get_the_normalised_mean_of_their_tokens_vectors(server):
         np.testing.assert_allclose(item.embedding, mean / np.linalg.norm(mean), atol=1e-5)
 
 
-def test_the_readme_curl_line(server):
+def run_readme_curl_line(server):
     command = re.search(
         r"^curl .*?embeddings.*?\}'$", (ROOT / "README.md").read_text(), re.M | re.S
     )[0]
     command = command.replace("127.0.0.1:8000", server.url.removeprefix("http://"))
     (item,) = json.loads(subprocess.check_output(command, shell=True))["data"]
-    assert len(item["embedding"]) == 384
+    return item["embedding"]
+
+
+def test_the_readme_curl_line(server):
+    assert len(run_readme_curl_line(server)) == 384
 
 
 def test_a_request_with_tensors_gets_only_the_models_own_output(server):

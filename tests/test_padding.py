@@ -207,9 +207,12 @@ def test_inputs_that_disagree_on_the_length_and_empty_ones_run_as_they_are(host)
 
 
 def test_a_length_that_slips_past_the_check_is_caught_under_traffic(host):
-    graph = """g (float[N, L] x) => (float[N, M] y) <float limit = {1000000}, int64[1] zero = {0}> {
-        most = ReduceMax<keepdims=0>(x, zero) keep = Less(most, limit)
-        y = Compress<axis=1>(x, keep)}"""
+    # No shape can be worked out past its NonZero, so the graph doesn't give it away.
+    graph = """g (float[N, L] x) => (float[N, M] y) <float limit = {1000000}, int64 one = {1}> {
+        huge = Greater(x, limit) places = NonZero(huge) columns = Gather(places, one)
+        length = Shape<start=1>(x) count = Shape(columns) end = Sub(length, count)
+        start = Constant<value_ints=[0]>() axis = Constant<value_ints=[1]>()
+        y = Slice(x, start, end, axis)}"""
     host.add("m", graph, batching=TOGETHER, profiles=[dims([1, 1, 2], [1, 4, 8])])
     sent = [np.float32([[1, 1e9]]), values(1, 3)]
     answers = host.start().at_once([("m", {"x": x}) for x in sent])

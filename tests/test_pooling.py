@@ -195,7 +195,8 @@ def test_padding_is_the_default_only_for_text_of_a_free_length(recipe_of):
 
 
 @pytest.mark.parametrize("device", ON_ALL)
-def test_texts_share_a_padded_run_and_long_lists_are_split(host):
+def test_texts_share_a_padded_run_and_long_lists_are_split(host, device):
+    tolerance = 1e-5 if device == "cpu" else 1e-3  # a GPU takes the masked sum in TF32
     full = {"max_delay": "600s"}
     path = host.add("m", model := encoder(), text=EMBED, profiles=PROFILES, batching=full)
     onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
@@ -204,7 +205,7 @@ def test_texts_share_a_padded_run_and_long_lists_are_split(host):
     long = {name: array[2:] for name, array in TOKENS.items()}
     one, other = ask(host, (short, ["embedding"]), (long, ["embedding"]))
     assert (one.batch_rows, list(one.outputs)) == (4, ["embedding"])
-    assert_close(one.outputs["embedding"], unit(mean(TABLE[IDS[:2, :3]], MASK[:2, :3])))
+    assert_close(one.outputs["embedding"], unit(mean(TABLE[IDS[:2, :3]], MASK[:2, :3])), tolerance)
     assert_close(other.outputs["embedding"], np.zeros((2, WIDTH)))
 
     _, unnamed = ask(host, (long, ["embedding"]), (short, []))
@@ -212,7 +213,7 @@ def test_texts_share_a_padded_run_and_long_lists_are_split(host):
 
     many = {name: np.tile(array, (3, 1)) for name, array in TOKENS.items()}
     (split,) = ask(host, (many, ["embedding"]))
-    assert_close(split.outputs["embedding"], np.tile(unit(mean(TABLE[IDS])), (3, 1)))
+    assert_close(split.outputs["embedding"], np.tile(unit(mean(TABLE[IDS])), (3, 1)), tolerance)
 
 
 def test_only_what_changes_the_graph_is_built_again_and_a_hidden_output_serves(host):

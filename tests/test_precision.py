@@ -155,7 +155,7 @@ def test_what_passes_on_the_cpu_is_checked_again_on_the_device(host, gpu, tmp_pa
     host.add("m", network(), precision="adaptive", **SAMPLES)
     assert chosen(host.start(**settings, device={"enable_mixed_precision": False})) == "native"
     assert "not fp16 after all: on cuda:0" in caplog.text
-    assert error_of(host.infer("m", x=X).outputs["y"]) < 1e-5
+    assert error_of(host.infer("m", x=X).outputs["y"]) < 1e-3  # it multiplies in TF32
 
 
 def test_a_model_that_cannot_be_converted_or_checked_says_why(host):
@@ -222,9 +222,9 @@ def test_samples_serve_the_warm_up_and_the_batching_check(host, caplog):
 
 
 def test_samples_catch_rows_that_interact_only_on_real_values(host):
-    graph = """g (float[N, 2] x) => (float[N, 2] y) {
-        top = ReduceMax(x) floor = Constant<value_float = 5000.0>() by = Max(top, floor)
-        y = Div(x, by)}"""
+    # Each large value is added to the row after it, so every tensor has the batch's rows.
+    graph = """g (float[N, 2] x) => (float[N, 2] y) <int64[4] pads = {1, 0, -1, 0}> {
+        large = ThresholdedRelu<alpha = 5000.0>(x) moved = Pad(large, pads) y = Add(x, moved)}"""
     np.savez(host.folder / "samples.npz", x=[[1e4, 1e3], [2e4, 1e3], [3e4, 1e3]])
     host.add("bare", graph)
     host.add("m", graph, **SAMPLES)

@@ -68,7 +68,7 @@ def test_the_same_answers_for_a_quarter_of_the_bytes(tmp_path, device):
             got = server.infer("bytes", {"image": images})[0]["y"]
         expected = server.infer("floats", {"image": normalised(images)})[0]["y"]
         assert server.metadata("bytes")["batching"]["enabled"]
-    np.testing.assert_allclose(got, expected, rtol=1e-2 if device == "gpu" else 1e-6)
+    np.testing.assert_allclose(got, expected, rtol=1e-6 if device == "cpu" else 1e-2)
     assert 4 * body_bytes(images, "UINT8") == body_bytes(normalised(images), "FP32")
 
 

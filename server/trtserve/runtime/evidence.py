@@ -1,6 +1,7 @@
 """What the checks of batching and padding share: telling inputs, and when answers are the same."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,17 +18,25 @@ _TOLERANCES = {"FP64": 1e-9, "FP32": 1e-3, "FP16": 2e-2, "BF16": 5e-2}
 
 
 class ChangesAnswersError(Exception):
-    pass
+    @classmethod
+    def of_output(cls, name: str, when: str) -> Self:
+        return cls(f"a request's output '{name}' changes {when}")
 
 
 class InconclusiveError(Exception):
     pass
 
 
-def judge(
-    checks: Iterable[Callable[[], None]], finding: str, *, is_vouched: bool
-) -> tuple[bool, str]:
-    """Whether it is safe, and why. One check must pass, or the config vouch; none may fail."""
+class Outcome(NamedTuple):
+    """Of a model's trials together."""
+
+    has_passed: bool  # one at least, and none has failed
+    has_failed: bool
+    reason: str  # why not, unless it has passed
+
+
+def judge(checks: Iterable[Callable[[], None]]) -> Outcome:
+    """Runs them until one fails. A failure of the device or the library is raised, not judged."""
     has_passed, doubt = False, ""
     for check in checks:
         try:
@@ -35,14 +44,10 @@ def judge(
                 check()
             has_passed = True
         except ChangesAnswersError as error:
-            return False, str(error)
+            return Outcome(False, True, str(error))
         except (InconclusiveError, OutOfMemoryError) as error:
             doubt = str(error)
-    if has_passed:
-        return True, finding
-    if is_vouched:
-        return True, f"batching.enabled is true, though it wasn't checked: {doubt}"
-    return False, doubt
+    return Outcome(has_passed, False, doubt)
 
 
 def varied_requests(
@@ -76,18 +81,6 @@ def takes(run: Callable[[Tensors], Tensors], request: Tensors, max_nonfinite: fl
         return False
 
 
-def require_distinct(answers: Sequence[Tensors], origin: str) -> None:
-    if all(difference(answers[0], other, None) is None for other in answers[1:]):
-        raise InconclusiveError(f"its outputs are the same for all {origin} inputs")
-
-
-def require_same(
-    expected: Tensors, got: Tensors, when: str, least_tolerance: float | None = None
-) -> None:
-    if (name := difference(expected, got, least_tolerance)) is not None:
-        raise ChangesAnswersError(f"a request's output '{name}' changes {when}")
-
-
 def difference(expected: Tensors, got: Tensors, least_tolerance: float | None) -> str | None:
     """The name of the first tensor that differs. With no tolerance, they must be equal."""
     for name in expected | got:
@@ -95,17 +88,26 @@ def difference(expected: Tensors, got: Tensors, least_tolerance: float | None) -
         if one is None or other is None or one.shape != other.shape:
             return name
         if is_float(one):
-            own = _TOLERANCES[DATATYPES[one.dtype]]
-            tolerance = 0 if least_tolerance is None else max(own, least_tolerance)
+            tolerance = 0 if least_tolerance is None else max(tolerance_of(one), least_tolerance)
             one, other = one.astype(np.float64), other.astype(np.float64)
-            sizes = np.abs(one[np.isfinite(one) & (one != 0)])
-            middle = [(sizes.size - 1) // 2, sizes.size // 2]  # np.median would import numpy.ma
-            typical = float(np.partition(sizes, middle)[middle].mean()) if sizes.size else 0
+            typical = typical_size(one) if tolerance else 0
             if not np.allclose(other, one, tolerance, tolerance * typical, equal_nan=True):
                 return name
         elif not np.array_equal(one, other):
             return name
     return None
+
+
+def tolerance_of(array: Array) -> float:
+    return _TOLERANCES[DATATYPES[array.dtype]]
+
+
+def typical_size(array: Array) -> float:
+    """The median magnitude, without zeros and infinities."""
+    values = array.astype(np.float64, copy=False)
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    middle = [(sizes.size - 1) // 2, sizes.size // 2]  # np.median would import numpy.ma
+    return float(np.partition(sizes, middle)[middle].mean()) if sizes.size else 0
 
 
 def is_float(array: Array) -> bool:

@@ -14,6 +14,8 @@ from trtserve.tensors import DATATYPES, DTYPES, FLOAT_DATATYPES, Array, Sample, 
 # Sizes for open-ended axes: the first that keeps a row small. None is a size that batches of the
 # check have, so an output that only happens to have the batch's length isn't taken for batched.
 _OPEN_SIZES = (24, 8)
+# For a model that refuses those, as one does that halves a picture five times and doubles it back.
+_ROUND_OPEN_SIZES = (32, 64)
 MAX_ROW_ELEMENTS = 1 << 20
 _LOUD_FACTOR = 1000
 _CASE_COUNT = 3
@@ -21,10 +23,13 @@ _LONG_TEXT = b"Some words, a/b c-d e_f g|h; one.two:three\tand\nmore"
 
 
 def shapes_at(
-    specs: Sequence[TensorSpec], profile: Profile, point: Literal["opt", "max"]
+    specs: Sequence[TensorSpec],
+    profile: Profile,
+    point: Literal["opt", "max"],
+    open_sizes: Sequence[int] = _OPEN_SIZES,
 ) -> dict[str, Shape]:
     """One size serves all open-ended axes, so that those which must be equal are."""
-    for open_size in _OPEN_SIZES:
+    for open_size in open_sizes:
         shapes = {
             spec.name: tuple(
                 getattr(bounds, point) if bounds else open_size
@@ -35,6 +40,17 @@ def shapes_at(
         if all(math.prod(shape[1:]) <= MAX_ROW_ELEMENTS for shape in shapes.values()):
             break
     return shapes
+
+
+def shape_choices(specs: Sequence[TensorSpec], profile: Profile) -> list[dict[str, Shape]]:
+    """Its `opt` shapes, and then others to try if it has open-ended axes."""
+    choices = [shapes_at(specs, profile, "opt")]
+    for size in _ROUND_OPEN_SIZES:
+        shapes = shapes_at(specs, profile, "opt", [size])
+        is_small = all(math.prod(shape[1:]) <= MAX_ROW_ELEMENTS for shape in shapes.values())
+        if is_small and shapes not in choices:
+            choices.append(shapes)
+    return choices
 
 
 def constant(datatype: str, shape: Shape, value: int) -> Array:
@@ -109,6 +125,16 @@ def extremes(array: Array) -> list[Array]:
     padded = array.copy()
     padded[..., array.shape[-1] // 2 :] = 0
     return [padded]
+
+
+def remixed(requests: Sequence[Mapping[str, Array]], seed: int) -> dict[str, Array]:
+    """A request of their shape, with each value taken from the same place in one of them."""
+    random, mixed = default_rng(seed), {}
+    for name, array in requests[0].items():
+        choices = np.stack([each[name] for each in requests])
+        picks = random.integers(len(requests), size=(1, *array.shape))
+        mixed[name] = np.take_along_axis(choices, picks, 0)[0]
+    return mixed
 
 
 def value_ranges(datatype: str, *, are_checked: bool) -> tuple[tuple[int, int], ...]:

@@ -6,11 +6,14 @@ It also finds which axes of the outputs have the length, since exporters often m
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
+from typing import Self
 
 import numpy as np
+from numpy.random import default_rng
 
 from trtserve.backends.contract import Recipe
 from trtserve.errors import InvalidRequestError
@@ -18,11 +21,14 @@ from trtserve.padding import Padding
 from trtserve.runtime import evidence, made_up
 from trtserve.runtime.evidence import ChangesAnswersError, InconclusiveError, Run, Tensors
 from trtserve.runtime.fitting import Fitter, length_range, with_rows
-from trtserve.tensors import InputShapes, Sample
+from trtserve.runtime.noise import Noise, Pair
+from trtserve.tensors import Array, InputShapes, Sample
 
 _SHORT_LENGTH = 9  # odd, since strides and windows show their edges there
 _LENGTH_NAME = re.compile(r"(?<![a-z])(seq)?len(gth)?s?(?![a-z])", re.IGNORECASE)
 _OPEN_FACTOR = 4  # times a request's length: how far it is padded where no profile ends
+# Noise is measured this far past a request's end, where one more position adds little to a leak.
+_NOISE_GAP = 6
 
 
 @dataclass(frozen=True)
@@ -39,31 +45,36 @@ def check_padding(
     *,
     least_tolerance: float,
     checks_values: bool,
+    has_tensor_cores: bool | None = None,
 ) -> PaddingVerdict | None:
     """None if it declares none. The arguments are those of `check_batching`."""
     if model.padding is None:
         return None
-    trial = _Trial(model, model.padding, run, least_tolerance)
+    is_noisy = not checks_values if has_tensor_cores is None else has_tensor_cores
+    noise = Noise(least_tolerance, has_tensor_cores=is_noisy)
+    trial = _Trial(model, model.padding, run, noise)
     checks: list[Callable[[], None]] = [partial(trial.check_made_up, checks_values)]
     if samples:
         checks.append(partial(trial.check_samples, samples))
-    is_safe, reason = evidence.judge(
-        checks,
-        "answers are the same with and without it",
-        is_vouched=model.config.batching.enabled is True,
-    )
-    if is_safe and (name := trial.unknown_output()):
+    outcome = evidence.judge(checks)
+    if outcome.has_passed:
+        reason = f"answers are the same with and without it{noise.remark}"
+    elif model.config.batching.enabled is True and not outcome.has_failed:
+        reason = f"its config asks for batching, though this wasn't checked: {outcome.reason}"
+    else:
+        return PaddingVerdict(False, outcome.reason)
+    if name := trial.unknown_output():
         reason = f"no trial showed where to cut output '{name}', so name its axes under `axes`"
         return PaddingVerdict(False, reason)
-    return PaddingVerdict(is_safe, reason, dict(trial.padding.output_axes) if is_safe else {})
+    return PaddingVerdict(True, reason, dict(trial.padding.output_axes))
 
 
 class _Trial:
-    def __init__(self, model: Recipe, padding: Padding, run: Run, least_tolerance: float) -> None:
+    def __init__(self, model: Recipe, padding: Padding, run: Run, noise: Noise) -> None:
         self.padding = padding
+        self.noise = noise
         self._model = model
         self._run_on = run
-        self._least_tolerance = least_tolerance
         self._choose = Fitter.of(model).choose_profile
         self._has_found_axes = False
 
@@ -81,7 +92,7 @@ class _Trial:
         requests = evidence.varied_requests(
             [x for x in specs if not x.is_shape],
             shapes,
-            lambda request: self._run(request | held),
+            lambda request: self.run(request | held),
             checks_values,
         )
         requests = [self._without_padding(each) | held for each in requests]
@@ -92,7 +103,7 @@ class _Trial:
                 for name, array in requests[0].items()
                 if evidence.is_float(array) and not _is_mask(name)
             }
-            if signed and evidence.takes(self._run, requests[0] | signed, math.inf):
+            if signed and evidence.takes(self.run, requests[0] | signed, math.inf):
                 requests.append(requests[0] | signed)
         self._check(requests, "made-up", list(self._shortest(requests[0])))
 
@@ -108,9 +119,10 @@ class _Trial:
         if not requests:
             raise InconclusiveError(f"no profile takes a longer form of any {origin} input")
         try:
-            answers = list(map(self._run, [*requests, *short]))
+            answers = list(map(self.run, [*requests, *short]))
         except InvalidRequestError as error:
             raise InconclusiveError(f"on {origin} input, {error}") from None
+        self.noise.set_scale(answers)
         compared_count = 0
         for request, answer in zip([*requests, *short], answers, strict=True):
             lengths = self._longer(self._shapes(request))
@@ -124,24 +136,38 @@ class _Trial:
                         kind = InconclusiveError if origin == "sample" else ChangesAnswersError
                         raise kind(f"a request fails when it is padded: {error}") from None
         if len(requests) > 1:
-            evidence.require_distinct(answers[: len(requests)], origin)
+            self.noise.require_distinct(answers[: len(requests)], origin)
 
     def _compare(self, request: Tensors, answer: Tensors, length: int) -> None:
-        shapes = self._shapes(request)
-        own_length = self.padding.length_of(shapes)
+        own_length = self.length_of(request)
         when = f"when it is padded from {own_length} to {length}"
-        outputs = self._run(
-            {
-                name: self.padding.pad(name, request[name], shape, own_length)
-                for name, shape in self.padding.at_length(shapes, length)
-            }
-        )
+        outputs = self.run(self.padded(request, length))
         if not self._has_found_axes:
             self._find_axes(answer, outputs, (own_length, length))
         if not self.padding.can_trim(outputs, length):
             raise ChangesAnswersError(f"its outputs don't follow the length {when}")
         trimmed = self.padding.trim(outputs, own_length)
-        evidence.require_same(answer, trimmed, when, self._least_tolerance)
+        self.noise.require_close(_Padded(self, request, length, answer, trimmed), when)
+
+    def padded(self, request: Tensors, length: int) -> Tensors:
+        shapes, own_length = self._shapes(request), self.length_of(request)
+        return {
+            name: self.padding.pad(name, request[name], shape, own_length)
+            for name, shape in self.padding.at_length(shapes, length)
+        }
+
+    def length_of(self, request: Tensors) -> int:
+        return self.padding.length_of(self._shapes(request))
+
+    def longest(self, request: Tensors) -> int:
+        return self._longer(self._shapes(request))[-1]
+
+    def answer_if_taken(self, request: Tensors, length: int) -> Tensors | None:
+        """Cut to that length. None if no profile takes the request, or the model refuses it."""
+        if self._choose(self._shapes(request)) is not None:
+            with suppress(InvalidRequestError):
+                return self.padding.trim(self.run(request), length)
+        return None
 
     def _find_axes(self, short: Tensors, long: Tensors, lengths: tuple[int, int]) -> None:
         found = {}
@@ -179,7 +205,7 @@ class _Trial:
         for length in range(least, min(least + 2, own_length)):
             short = self._without_padding(cutter.trim(request, length))
             is_admitted = self._choose(self._shapes(short)) is not None
-            if is_admitted and evidence.takes(self._run, short, math.inf):
+            if is_admitted and evidence.takes(self.run, short, math.inf):
                 yield short
 
     def _longer(self, shapes: InputShapes) -> list[int]:
@@ -218,10 +244,88 @@ class _Trial:
     def _shapes(self, request: Tensors) -> InputShapes:
         return self._model.signature.shapes_of(request)
 
-    def _run(self, request: Tensors) -> Tensors:
+    def run(self, request: Tensors) -> Tensors:
         profile = self._choose(self._shapes(request))
         assert profile is not None
         return self._run_on(profile, request)
+
+
+@dataclass(frozen=True)
+class _Padded:
+    """A `Reshaping`: a request as it is, and padded to a length."""
+
+    trial: _Trial
+    request: Tensors
+    length: int
+    answer: Tensors
+    padded_answer: Tensors  # cut back
+
+    def answers(self) -> Pair:
+        return self.answer, self.padded_answer
+
+    def is_sealed(self) -> bool:
+        """Whether its answer stays exactly as it is with its own values in the padding's place."""
+        padded = self.trial.padded(self.request, self.length)
+        filled = padded | self._picked(np.arange(self.length) % self._own_length)
+        if evidence.difference(padded, filled, None) is None:
+            return False
+        try:
+            name = self.trial.noise.inequality(
+                (self.padded_answer, self._run(filled)),
+                lambda: (self._run(padded), self._run(filled)),
+            )
+        except InvalidRequestError:
+            return False
+        return name is None
+
+    def steps(self) -> Iterator[Pair]:
+        trial, own_length = self.trial, self._own_length
+        yield from trial.noise.steps(
+            lambda length: trial.answer_if_taken(trial.padded(self.request, length), own_length),
+            own_length + _NOISE_GAP,
+            trial.longest(self.request),
+        )
+        # Profiles of one length each leave only the number of rows to vary.
+        padded = trial.padded(self.request, self.length)
+        mate = trial.padded(self.request | self._picked(self._resampled(0)), self.length)
+        if not all(array.ndim for array in padded.values()):
+            return
+        copies, mixed = (self._beside(padded, each) for each in (padded, mate))
+        if copies and mixed and evidence.difference(copies, mixed, None) is None:
+            yield self.padded_answer, copies
+
+    def remixed(self, seed: int) -> Self:
+        request = self.request | self._picked(self._resampled(seed))
+        answer, padded = self.trial.run(request), self.trial.padded(request, self.length)
+        return replace(self, request=request, answer=answer, padded_answer=self._run(padded))
+
+    @property
+    def _own_length(self) -> int:
+        return self.trial.length_of(self.request)
+
+    def _resampled(self, seed: int) -> Array:
+        return default_rng(seed).integers(self._own_length, size=self._own_length)
+
+    def _picked(self, positions: Array) -> Tensors:
+        """The inputs that have the length, apart from masks, made of these positions of theirs."""
+        picked = {}
+        for name, axes in self.trial.padding.input_axes.items():
+            if not _is_mask(name):
+                picked[name] = self.request[name]
+                for axis in axes:
+                    picked[name] = picked[name].take(positions, axis)
+        return picked
+
+    def _beside(self, first: Tensors, second: Tensors) -> Tensors | None:
+        """The answer of the first, from a run of both."""
+        batch = {name: np.concatenate([first[name], second[name]]) for name in first}
+        outputs = self.trial.answer_if_taken(batch, self._own_length)
+        if not outputs or not all(array.ndim for array in outputs.values()):
+            return None
+        return {name: array[: len(array) // 2] for name, array in outputs.items()}
+
+    def _run(self, padded: Tensors) -> Tensors:
+        return self.trial.padding.trim(self.trial.run(padded), self._own_length)
 
 
 def _is_mask(name: str) -> bool:

@@ -1,13 +1,16 @@
 """What TensorRT would work out about an ONNX model, and its answers, from ONNX Runtime."""
 
+import itertools
 import math
 import os
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from fake_gpu.device import gpu
 from onnx import TensorProto, numpy_helper
 
+from fake_trt import noise
 from fake_trt.calls import CallError
 from fake_trt.interfaces import DataType
 
@@ -119,8 +122,10 @@ class Model:
         for name in downstream.intersection(self.outputs):
             self.outputs[name].data_dependent = True
         self._known_shapes = {}
+        self._run_numbers = itertools.count()
 
         _compute_in_float(graph)
+        self._is_noisy = bool(header) and noise.add_noise(proto, header["tf32"])
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
@@ -137,6 +142,8 @@ class Model:
             name: array.astype(np.float32) if self.inputs[name].kind is DataType.BF16 else array
             for name, array in arrays.items()
         }
+        if self._is_noisy:
+            feed |= noise.factors(gpu.noise, profile, arrays, next(self._run_numbers))
         try:
             results = self._session.run(None, feed)
         except Exception as error:
