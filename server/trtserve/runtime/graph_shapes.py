@@ -100,13 +100,12 @@ class GraphShapes:
         names, domain = list(filter(None, node.input)), _domain(node.domain)
         if domain not in self._versions or not all(name in self._types for name in names):
             return
-        known = {x: numpy_helper.from_array(self._values[x]) for x in names if x in self._values}
         try:
             self._types |= onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, self._versions[domain], domain),
                 node,
                 {name: self._types[name] for name in names},
-                known,
+                {x: numpy_helper.from_array(self._values[x]) for x in names if x in self._values},
                 opset_imports=self._opsets,
             )
         except Exception:  # its C++ raises many kinds, with no base of their own
