@@ -151,7 +151,8 @@ def check_books(budget, holdings, models):
     for model in models:
         accounts += [model.account, *model.profile_accounts]
         profiles_bytes = sum(each.committed.now for each in model.profile_accounts)
-        assert model.account.committed.now == model.footprint.weights_bytes + profiles_bytes
+        own_bytes = model.footprint.weights_bytes + model.footprint.overhead_bytes
+        assert model.account.committed.now == own_bytes + profiles_bytes
     for account, statement in budget.ledger.statements(accounts).items():
         figures = statement.figures
         assert 0 <= figures.requested_bytes <= figures.committed_bytes

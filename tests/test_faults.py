@@ -26,7 +26,7 @@ LOOP = """g (float[N] x) => (float[N] y) {
     most = ReduceMax<keepdims=0>(x) count = Cast<to=7>(most) go = Constant<value=bool {1}>()
     z = Loop(count, go, x) <body = b (int64 i, bool c, float[N] v) => (bool d, float[N] w) {
         d = Identity(c) w = Identity(v)}>
-    y = Neg(z)}"""
+    y = Neg(x)}"""
 ENDLESS = 1e15
 HELD = {"batching": {"max_delay": "1h"}}
 FAULT, HANG, FREEZE = 666, 667, 668

@@ -30,8 +30,9 @@ from properties import (
     specs,
 )
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import DeviceError, OutOfMemoryError
 from trtserve.memory.budget import whole_pages
+from trtserve.memory.ledger import Kind
 from trtserve.scheduling.dispatcher import Dispatcher
 from trtserve.scheduling.execution import execute
 from trtserve.scheduling.jobs import Job, Refusal
@@ -177,7 +178,8 @@ class Lanes(RuleBasedStateMachine):
         sizes = [self.budget.free_bytes, committed_bytes, *(r.left_bytes for r in reservations)]
         assert min(sizes) >= 0
         assert sum(sizes) == self.budget.limit_bytes
-        assert not self.site.gpu or self.site.gpu.used_bytes == committed_bytes
+        overhead_bytes = self.budget.ledger.device.by_kind[Kind.OVERHEAD]
+        assert not self.site.gpu or self.site.gpu.used_bytes == committed_bytes - overhead_bytes
         pool = self.dispatcher.pool
         assert sum(map(pool.size_bytes, self.lanes)) <= pool.limit_bytes
         check_books(self.budget, self.dispatcher.holdings, self.models)
@@ -255,7 +257,7 @@ class Lanes(RuleBasedStateMachine):
         self.executing, pools = lane, (self.dispatcher.pool, self.dispatcher.buffers)
         try:
             self.outcomes[lane] = execute(self.dispatcher.jobs[lane], self.budget.ledger, *pools)
-        except (ShortOfMemoryError, *failures) as error:
+        except (ShortOfMemoryError, DeviceError, *failures) as error:
             self.outcomes[lane] = error.with_traceback(None)
 
     def release(self, lane):

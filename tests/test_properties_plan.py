@@ -59,6 +59,9 @@ def test_models_are_admitted_exactly_when_the_plan_fits(device, tmp_path):
             assert plan.fits == admits(budget_bytes) == (budget_bytes == least_bytes)
 
     with open_site(device, tmp_path) as site:
+        if gpu := site.gpu:  # overhead is known only to within a few MiB, and this is to the byte
+            gpu.granule_bytes = 1
+            gpu.engine_overhead_bytes = gpu.context_overhead_bytes = 0
         check()
 
 

@@ -159,3 +159,10 @@ def test_large_rows_are_tried_past_the_first_few(host):
     host.add("sound", graph.replace("{4}", "{8}"))
     assert "changes in a batch" in host.start().model("m").batching.reason
     assert host.model("sound").batching.max_rows == 8
+
+    host.add("sound", graph.replace("{4}", "{8}"), batching={"max_delay": "200ms"})
+    host.start(lanes=1)
+    requests = [("sound", {"x": np.full((1, 400000), each + 1, np.float32)}) for each in range(12)]
+    answers = host.at_once(requests)
+    assert [each.outputs["y"].item() for each in answers] == list(range(1, 13))
+    assert 1 < max(each.batch_rows for each in answers) <= 8

@@ -222,17 +222,14 @@ class Loader:
         )
 
     def _charge_overhead(self, model: Model, gauge: OverheadGauge) -> int:
-        size_bytes, is_sure = gauge.growth()
-        if not size_bytes:
-            return 0
-        purpose = "what it takes outside the allocator"
-        try:
+        """A model is refused only for what it has surely taken."""
+        size_bytes, sure_bytes = gauge.growth()
+        if size_bytes and not self._room.could_keep(size_bytes, model.footprint.run_bytes):
+            size_bytes = sure_bytes
+        if size_bytes:
+            purpose = "what it takes outside the allocator"
             with self._room.reserve(model.account, purpose, size_bytes) as reservation:
                 model.charge_overhead(reservation, size_bytes)
-        except OutOfMemoryError:
-            if is_sure:
-                raise
-            return 0
         return size_bytes
 
     def _admit(self, models: Collection[Model]) -> None:

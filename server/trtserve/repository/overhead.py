@@ -6,11 +6,13 @@ from trtserve.scheduling.device import Device
 
 # With no figure for this process, what a neighbour takes during a load looks like the model's.
 _MAX_UNSURE_BYTES = 256 << 20
+# The driver rounds to 2 MiB, which is also done to the two blocks of a lane that grows meanwhile.
+_ROUNDING_BYTES = 4 << 20
 
 
 class Overhead(NamedTuple):
     size_bytes: int
-    is_sure: bool  # no other process can have caused it
+    sure_bytes: int  # of those, what neither traffic nor another process can have caused
 
 
 class OverheadGauge:
@@ -27,12 +29,12 @@ class OverheadGauge:
 
     def growth(self) -> Overhead:
         if self._start is None:
-            return Overhead(0, is_sure=True)
+            return Overhead(0, 0)
         old_bytes, old = self._start
         new_bytes, new = self._device.budget.committed_beside(self._device.backend.gauges)
         entered_bytes = new_bytes - old_bytes
         if old.observed_bytes is not None and new.observed_bytes is not None:
             size_bytes = new.observed_bytes - old.observed_bytes - entered_bytes
-            return Overhead(max(size_bytes, 0), is_sure=True)
+            return Overhead(max(size_bytes, 0), max(size_bytes - _ROUNDING_BYTES, 0))
         size_bytes = old.free_bytes - new.free_bytes - entered_bytes
-        return Overhead(min(max(size_bytes, 0), _MAX_UNSURE_BYTES), is_sure=False)
+        return Overhead(min(max(size_bytes, 0), _MAX_UNSURE_BYTES), 0)

@@ -7,7 +7,7 @@ from functools import cached_property
 from trtserve.memory.budget import Reservation, Span
 from trtserve.memory.ledger import Account
 from trtserve.repository.entry import Entry, State
-from trtserve.repository.eviction import Resident, choose_victims
+from trtserve.repository.eviction import Resident, Verdict, choose_victims
 from trtserve.scheduling.device import Device
 
 logger = logging.getLogger(__name__)
@@ -70,17 +70,18 @@ class Room:
         self, purpose: str, size_bytes: int, span: Span, run_bytes: int
     ) -> tuple[list[Entry], int]:
         """Who must go, and how much more there then is. Raises OutOfMemoryError if none helps."""
-        loaded = {each.name: each for each in self._entries() if self._device in each.copies}
-        room_bytes, residents = self._survey(loaded.values())
-        victims, needed_bytes, free_bytes = choose_victims(
-            residents, room_bytes, size_bytes, span, run_bytes=run_bytes, replaced=self._replaced
-        )
+        loaded = self._loaded()
+        victims, needed_bytes, free_bytes = self._choose(size_bytes, span, run_bytes)
         if victims is None:
             if needed_bytes > size_bytes:
                 purpose += ", with room left for the largest run of any model,"
             refuse = self._device.refuse if self._is_last_resort else self._device.budget.refusal
             raise refuse(purpose, needed_bytes, free_bytes)
         return [loaded[name] for name in victims], free_bytes - needed_bytes
+
+    def could_keep(self, size_bytes: int, run_bytes: int) -> bool:
+        """Once all had gone that may. It evicts nothing, and a no counts as no refusal."""
+        return self._choose(size_bytes, Span.KEPT, run_bytes).victims is not None
 
     def reserve(
         self,
@@ -99,6 +100,15 @@ class Room:
         here = [x for each in self._entries() for x in each.copies.get(self._device, {}).values()]
         run_bytes = max((model.wanted_run_bytes for model in here), default=0)
         return sum(model.footprint.kept_bytes for model in here) + run_bytes
+
+    def _loaded(self) -> dict[str, Entry]:
+        return {each.name: each for each in self._entries() if self._device in each.copies}
+
+    def _choose(self, size_bytes: int, span: Span, run_bytes: int) -> Verdict:
+        room_bytes, residents = self._survey(self._loaded().values())
+        return choose_victims(
+            residents, room_bytes, size_bytes, span, run_bytes=run_bytes, replaced=self._replaced
+        )
 
     def _survey(self, loaded: Collection[Entry]) -> tuple[int, list[Resident]]:
         """A model counts with all that it was admitted with, even what it doesn't hold just now."""

@@ -51,13 +51,13 @@ def check_batching(
     *,
     least_tolerance: float,
     checks_values: bool,
-    has_tensor_cores: bool | None = None,
+    has_tensor_cores: bool,
 ) -> Batching:
     """Whether requests may share a run, and be split.
 
     `enabled: true` vouches for a model that the trials can't judge. It doesn't overrule a failure.
     `least_tolerance` is for a model that computes in a lower precision than its outputs have.
-    `has_tensor_cores` allows for noise. By default a backend has them if it doesn't check values.
+    `has_tensor_cores` allows for noise.
     """
     if (setting := model.config.batching.enabled) is False:
         return Batching(False, "batching.enabled is false")
@@ -76,8 +76,7 @@ def check_batching(
     if not roomy:
         return Batching(False, "no profile has room for two requests")
 
-    is_noisy = not checks_values if has_tensor_cores is None else has_tensor_cores
-    noise = Noise(least_tolerance, has_tensor_cores=is_noisy)
+    noise = Noise(least_tolerance, has_tensor_cores=has_tensor_cores)
     tried_rows = [0]
 
     def check(index: int, requests: list[Tensors], origin: str, *, is_thorough: bool) -> None:

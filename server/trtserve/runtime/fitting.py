@@ -40,6 +40,7 @@ class Leeway(NamedTuple):
     splits: bool = False
     timings: Sequence[Sequence[Timing]] = ()
     fills_batches: bool = False  # even past the size that pays
+    tried_rows: int | None = None  # of the largest batch that was checked, if a profile takes more
 
 
 _NO_LEEWAY = Leeway()
@@ -178,7 +179,9 @@ class Fitter:
     def _max_rows(self, shapes: InputShapes) -> int:
         names = [name for name, _ in shapes]
         most = [each.row_range(names, self._open_max_rows).stop - 1 for each in self._profiles]
-        most = [min(rows, self._limit_rows or rows) for rows in most]
+        most = [
+            min(rows, self._limit_rows or rows, self._leeway.tried_rows or rows) for rows in most
+        ]
         pairs = zip(self._profiles, most, strict=True)
         return max(
             (rows for each, rows in pairs if each.admits(with_rows(shapes, rows))), default=0

@@ -91,6 +91,7 @@ def measure(
         materializer.batch_tolerance if materializer else 0,
         capabilities.checks_values,
     )
+    is_gpu = capabilities.device_kind == "cuda"
     batching = check_batching(
         recipe,
         samples,
@@ -98,9 +99,15 @@ def measure(
         trials.run,
         least_tolerance=tolerance,
         checks_values=checks_values,
+        has_tensor_cores=is_gpu,
     )
     padding = check_padding(
-        recipe, samples, trials.run, least_tolerance=tolerance, checks_values=checks_values
+        recipe,
+        samples,
+        trials.run,
+        least_tolerance=tolerance,
+        checks_values=checks_values,
+        has_tensor_cores=is_gpu,
     )
     if padding and not padding.enabled and recipe.config.batching.pad:
         warnings += (f"batching.pad has no effect: {padding.reason}",)

@@ -45,13 +45,12 @@ def check_padding(
     *,
     least_tolerance: float,
     checks_values: bool,
-    has_tensor_cores: bool | None = None,
+    has_tensor_cores: bool,
 ) -> PaddingVerdict | None:
     """None if it declares none. The arguments are those of `check_batching`."""
     if model.padding is None:
         return None
-    is_noisy = not checks_values if has_tensor_cores is None else has_tensor_cores
-    noise = Noise(least_tolerance, has_tensor_cores=is_noisy)
+    noise = Noise(least_tolerance, has_tensor_cores=has_tensor_cores)
     trial = _Trial(model, model.padding, run, noise)
     checks: list[Callable[[], None]] = [partial(trial.check_made_up, checks_values)]
     if samples:

@@ -103,6 +103,7 @@ class Model:
             self.batching.enabled,
             measured.timings or (),
             config.batching.max_delay_ns > 0,
+            self.batching.max_rows,
         )
         self.fitter = self._new_fitter(self._leeway)
         self.queue = RequestQueue(config.queue, config.batching, self.fitter.choose_profile)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
-GRANULE_BYTES = 2 << 20
 EXCLUSIVE_PROCESS = 3
 
 KNOBS = {
@@ -30,6 +29,7 @@ KNOBS = {
     "version": "11.4.0.106",
     "rtx_version": "1.7.1.116",
     "noise": True,  # Of rounding, which differs by profile and shape.
+    "granule_bytes": 2 << 20,  # The device hands out whole ones.
     # Taken from the device directly, where no allocator sees it.
     "cuda_context_bytes": 32 << 20,
     "engine_overhead_bytes": 1 << 20,
@@ -85,7 +85,7 @@ class Sealed:
 
 
 def _whole_granules(size):
-    return -(-size // GRANULE_BYTES) * GRANULE_BYTES
+    return -(-size // gpu.granule_bytes) * gpu.granule_bytes
 
 
 class Card:
@@ -122,13 +122,13 @@ class Card:
         """Small blocks share granules, and a large one has whole granules of its own."""
         with gpu.lock:
             self.count(used_bytes=sign * size)
-            if size > GRANULE_BYTES // 2:
+            if size > gpu.granule_bytes // 2:
                 self._large_bytes += sign * _whole_granules(size)
             else:
                 self._small_bytes += sign * size
 
     def need_room(self, size):
-        if size <= GRANULE_BYTES // 2:
+        if size <= gpu.granule_bytes // 2:
             size = _whole_granules(self._small_bytes + size) - _whole_granules(self._small_bytes)
         self._need_free(_whole_granules(size))
 
