@@ -17,7 +17,7 @@ from trtserve.runtime.bounds import bound_profiles
 from trtserve.runtime.padding_check import check_padding
 from trtserve.runtime.settling import as_served
 
-AS_TENSORRT = {"least_tolerance": 0, "checks_values": False}
+AS_TENSORRT = {"least_tolerance": 0, "checks_values": False, "has_tensor_cores": True}
 KINDS = {"tf32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16}
 MOST_ROWS = 32
 

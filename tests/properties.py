@@ -137,6 +137,8 @@ class Site(Host):
 def open_site(device, folder):
     cache_dir = os.environ["TRTSERVE_CACHE_DIR"]
     with available(device) as flag, closing(Site(folder, flag, cache_dir)) as site:
+        if site.gpu:
+            site.gpu.noise = False  # rows are told apart by more digits than TF32 has
         yield site
 
 
