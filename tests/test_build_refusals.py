@@ -64,6 +64,15 @@ REFUSED = {
         "(float[N, 8000] x) => (float[] y) <int64[1] k = {5000}> {y, i = TopK(x, k)}",
         "K exceeds the maximum value allowed (3840)",
     ),
+    "malformed": (
+        f"{ROWS} <bool yes = {{1}}> {{y = If(yes)}}",
+        "then_branch",
+    ),
+    "computed_shape": (
+        """(bool[4] x) => (int64[K] y) <int64 zero = {0}, int64 one = {1}>
+        {k = Cast<to=7>(x) count = ReduceSum<keepdims=0>(k) y = Range(zero, count, one)}""",
+        "the values of 'count' decide a shape",
+    ),
     "passed_through": ("(float[N] x) => (float[N] x) {}", "both an input and an output"),
 }
 

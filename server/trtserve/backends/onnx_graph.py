@@ -51,8 +51,8 @@ class Scope(NamedTuple):
     def constant(self, name: str) -> Array | None:
         """Returns None unless it is a constant, and a small one."""
         source = self.sources.get(name)
-        if isinstance(source, NodeProto) and source.op_type == "Constant":
-            (value,) = source.attribute
+        if isinstance(source, NodeProto) and source.op_type == "Constant" and source.attribute:
+            value = source.attribute[0]
             if value.name in _CONSTANT_TYPES:
                 return np.array(helper.get_attribute_value(value), _CONSTANT_TYPES[value.name])
             source = value.t if value.name == "value" else None

@@ -5,10 +5,11 @@ The file is first given to TensorRT as it is. Only a graph that is refused is ed
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
+import onnx
 from tqdm import tqdm
 
 from trtserve.backends.axis_names import fixed_sizes, with_served_axes
@@ -22,7 +23,7 @@ from trtserve.backends.tensorrt.build_log import BuildLog
 from trtserve.backends.tensorrt.diagnosis import Fault, cause_in
 from trtserve.backends.tensorrt.plugins import load_plugins, plugin_names
 from trtserve.backends.tensorrt.refusal import located, refusal
-from trtserve.backends.tensorrt.task import PLAN_NAME, Task
+from trtserve.backends.tensorrt.task import CRASHING_OPERATORS, PLAN_NAME, Task
 from trtserve.errors import (
     ConfigError,
     DeviceError,
@@ -37,12 +38,8 @@ from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # Some parsers deny these and take them all the same. The last names its plugin in an attribute.
 _UNANNOUNCED_OPERATORS = frozenset({"NonMaxSuppression", "NonZero", "RoiAlign", "TRT_PluginV2"})
-# TensorRT-RTX 1.7 crashes on it where a length is dynamic and it has no fused kernel.
-_CRASHING_OPERATORS = ("Attention",)
 
 
 class _RefusedError(Exception):
@@ -56,36 +53,51 @@ class _RefusedError(Exception):
 class _Attempts:
     """Gives one model to TensorRT, with more edits after each refusal."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, log: BuildLog) -> None:
         self._recipe = recipe
+        self._log = log
         self._editor: Editor | None = None
         self._replaced: dict[str, Fault] = {}  # by operator, why its nodes were replaced
+        self.is_edited = False
 
     @property
-    def editor(self) -> Editor:
-        if self._editor is None:
-            self._editor = Editor(with_served_axes(self._recipe), fixed_sizes(self._recipe))
-        return self._editor
+    def model(self) -> onnx.ModelProto:
+        """As it was last refused. It is empty if it is too malformed to edit."""
+        return self._editor.model if self._editor else onnx.ModelProto()
 
-    @property
-    def is_edited(self) -> bool:
-        return self._editor is not None
+    def avoid(self, operators: Collection[str]) -> None:
+        self._edit(Editor.simplify)
+        self._edit(Editor.replace, operators)
 
-    def until_taken(self, attempt: Callable[[bytes], T]) -> T:
+    def until_taken(self, attempt: Callable[[bytes], None]) -> None:
         """Raises the last _RefusedError, once no edit is left to try."""
         while True:
             try:
-                if self._editor is None:
-                    return attempt(with_served_axes(self._recipe).SerializeToString())
-                return attempt(self._editor.serialized())
+                if self._editor and self.is_edited:
+                    return attempt(self._editor.serialized())
+                return attempt(with_served_axes(self._recipe).SerializeToString())
             except _RefusedError as error:
                 faults = error.faults  # and its frames, which hold the weights, are let go
-            if self.editor.simplify():
+            if self._edit(Editor.simplify):
                 continue
-            faults = [located(each, self.editor.model) for each in faults]
-            if not self.editor.replace({each.operator for each in faults}):
+            faults = [located(each, self.model) for each in faults]
+            if not self._edit(Editor.replace, {each.operator for each in faults}):
                 raise _RefusedError(faults)
             self._replaced = {each.operator: each for each in faults} | self._replaced
+
+    def _edit(self, step: Callable[..., bool], *arguments: object) -> bool:
+        self._log.begin("editing its graph")
+        try:
+            if self._editor is None:
+                self._editor = Editor(with_served_axes(self._recipe), fixed_sizes(self._recipe))
+            is_changed = step(self._editor, *arguments)
+        except MemoryError:
+            raise
+        except Exception:  # a malformed graph raises all kinds, and TensorRT has said what is wrong
+            logger.debug("%s: can't be edited", self._recipe.file.path, exc_info=True)
+            return False
+        self.is_edited |= is_changed
+        return is_changed
 
     def error(self, lead: str, faults: Sequence[Fault]) -> TrtserveError:
         if all(each.is_internal for each in faults):
@@ -96,8 +108,8 @@ class _Attempts:
                 + (f". TensorRT says: {cause}" if cause else "")
             )
         has_ranges = any(x.is_shape or -1 in x.wire_shape for x in self._recipe.signature.inputs)
-        model, origins = self.editor.model, self.editor.origins
-        return refusal(lead, faults, model, origins, self._replaced, has_ranges=has_ranges)
+        origins = self._editor.origins if self._editor else {}
+        return refusal(lead, faults, self.model, origins, self._replaced, has_ranges=has_ranges)
 
 
 class _Progress(trt.IProgressMonitor):
@@ -121,11 +133,10 @@ class _Progress(trt.IProgressMonitor):
 
 
 def build(task: Task, log: BuildLog) -> Description:
-    recipe, attempts = task.recipe, _Attempts(task.recipe)
+    recipe, attempts = task.recipe, _Attempts(task.recipe, log)
     _require_distinct_names(task)
     if task.avoids_crashes:
-        attempts.editor.simplify()
-        attempts.editor.replace(_CRASHING_OPERATORS)
+        attempts.avoid(CRASHING_OPERATORS)
     try:
         attempts.until_taken(lambda model: _build_plan(task, model, log))
     except _RefusedError as error:
@@ -148,14 +159,14 @@ def missing_operators(recipe: Recipe, log: BuildLog) -> list[str]:
         _parse(trt.OnnxParser(network, log.logger), model, recipe.file.path, log)
 
     _builder, network = _start(recipe, log)
-    parser, attempts = trt.OnnxParser(network, log.logger), _Attempts(recipe)
+    parser, attempts = trt.OnnxParser(network, log.logger), _Attempts(recipe, log)
     others = recipe.file.operators.keys() - _UNANNOUNCED_OPERATORS - plugin_names()
     if missing := {name for name in others if not parser.supports_operator(name)}:
         try:
             attempts.until_taken(parse)
         except _RefusedError:
             # An edit may have removed some, and no parser sees a function that nothing calls.
-            graphs = all_graphs(attempts.editor.model.graph)
+            graphs = all_graphs(attempts.model.graph)
             return sorted(missing & {node.op_type for each in graphs for node in each.node})
     return []
 

@@ -24,7 +24,14 @@ from trtserve.backends.tensorrt.driver import Gpu, raise_if_lost
 from trtserve.backends.tensorrt.gauges import Gauges
 from trtserve.backends.tensorrt.plans import DATATYPES, read_prefix
 from trtserve.backends.tensorrt.support import support_of
-from trtserve.backends.tensorrt.task import STEP_PREFIX, TRACE_NAME, Task, Tuning, carry_out_here
+from trtserve.backends.tensorrt.task import (
+    CRASHING_OPERATORS,
+    STEP_PREFIX,
+    TRACE_NAME,
+    Task,
+    Tuning,
+    carry_out_here,
+)
 from trtserve.backends.ultralytics import as_literal
 from trtserve.child import call_in_child
 from trtserve.config.device import DeviceSettings
@@ -162,9 +169,10 @@ class TensorRtCompiler:
 
     def _carry_out(self, task: Task) -> None:
         if self._is_child_shut_out:
+            # A crash here would end the server.
+            may_crash = not CRASHING_OPERATORS.isdisjoint(task.recipe.file.operators)
             try:
-                # A crash here would end the server.
-                carry_out_here(replace(task, avoids_crashes=self._library.is_rtx))
+                carry_out_here(replace(task, avoids_crashes=may_crash and self._library.is_rtx))
             except DeviceError as error:
                 raise_if_lost(str(error))
                 raise

@@ -40,7 +40,8 @@ _LACKS_OPERATOR = re.compile(
 )
 _ABOUT_SHAPES = re.compile(
     r"broadcast|conformable|Condition '\S+' violated|reshap|volume|not self-consistent"
-    r"|overflow|negative extent|must be equal|dimensions? (mismatch|must)",
+    r"|overflow|cannot be negative|negative extent|must be equal|violate shape|"
+    r"dimensions? (mismatch|must)",
     re.IGNORECASE,
 )
 # Each is cut out of a message, in this order.

@@ -18,8 +18,9 @@ _MAX_LISTED_NODES = 5
 _MAX_RANK = 8
 _LACKED_TYPES = (TensorProto.INT16, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64)
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-# By operator, the inputs whose values decide its output's shape and may be floats.
-_SHAPE_INPUTS = {"OneHot": (1,), "Range": (0, 1, 2), "Resize": (2,), "Upsample": (1,)}
+# By operator, the inputs whose values decide its output's shape.
+_SHAPE_INPUTS = {"ConstantOfShape": (0,), "Range": (0, 1, 2), "Resize": (2, 3)}
+_SHAPE_INPUTS |= dict.fromkeys(("Expand", "OneHot", "Reshape", "Tile", "Upsample"), (1,))
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _INTEGER_ARITHMETIC = re.compile(r"DynamicQuantize\w+|\w+Integer\w*|QLinear\w+|QGemm|MatMulNBits")
 _USE_FLOAT = "Serve the float model, and quantise it with `precision: int8`"
@@ -64,10 +65,10 @@ def refusal(
     an edit didn't help, that fault is the cause.
     """
     causes: dict[str, str] = {}
-    by_node = {each.node: each for each in faults if each.operator}
+    by_node = {(each.node, each.operator): each for each in faults}
 
     def explain(node: NodeProto, scope: Scope) -> None:
-        if (fault := by_node.get(node.name)) is not None:
+        if (fault := by_node.get((node.name, node.op_type))) is not None:
             origin = origins.get(node.name, node)
             if origin is not node and origin.op_type in earlier and not fault.is_about_shapes:
                 causes[node.name] = _line(origin, _cause(earlier[origin.op_type], origin, scope))
@@ -75,17 +76,12 @@ def refusal(
                 causes[node.name] = _line(origin, _cause(fault, node, scope))
 
     rewrite(model, explain)
-    lines = [
-        causes.get(each.node) if each.operator else _input_cause(model) or _quoted(each)
-        for each in faults
-    ]
-    lines = [line or _quoted(each) for line, each in zip(lines, faults, strict=True)]
-    listed = list(dict.fromkeys(lines))
+    listed = list(dict.fromkeys(causes.get(x.node) or _unplaced(x, model) for x in faults))
     if len(listed) > _MAX_LISTED_NODES:
         listed[_MAX_LISTED_NODES:] = [f"and {len(listed) - _MAX_LISTED_NODES} more nodes"]
     if has_ranges and all(each.is_about_shapes for each in faults):
         remedy = "Check that the model takes the min, opt and max shapes of every profile"
-    elif any("lacks the operator" in str(line) for line in listed):
+    elif any("lacks the operator" in line for line in listed):
         remedy = (
             "Export it without these nodes, list a library under `plugins:`, or use --device cpu"
         )
@@ -96,7 +92,8 @@ def refusal(
 
 def _line(node: NodeProto, cause: str) -> str:
     if node.name.startswith(UNNAMED_NODE_PREFIX) or not node.name:
-        return f"the {node.op_type} node that gives '{next(filter(None, node.output))}': {cause}"
+        output = next(filter(None, node.output), "")
+        return f"the {node.op_type} node that gives '{output}': {cause}"
     return f"node '{node.name}' ({node.op_type}): {cause}"
 
 
@@ -122,26 +119,42 @@ def _cause(fault: Fault, node: NodeProto, scope: Scope) -> str:
     for name, kind in types.items():
         if kind in _LACKED_TYPES:
             return f"'{name}' is {TensorProto.DataType.Name(kind)}, a type that TensorRT lacks"
-    for index in _SHAPE_INPUTS.get(node.op_type, ()):
-        name = node.input[index] if index < len(node.input) else ""
-        is_blamed = "is a shape tensor" in fault.said or not cause_in(fault.said)
-        if is_blamed and types.get(name) in _FLOAT_TYPES and scope.constant(name) is None:
-            return (
-                f"the values of '{name}' decide a shape, and TensorRT takes floats for that only "
-                "as constants"
-            )
+    is_vague = re.search("is a shape tensor|symbolic execution|^$", cause_in(fault.said))
+    if is_vague and (cause := _shape_cause(node, scope)):
+        return cause
     if "Unsupported reduction type" in fault.said:
         return "this library lacks its form with a `reduction`"
     return _quoted(fault)
 
 
-def _input_cause(model: onnx.ModelProto) -> str | None:
+def _shape_cause(node: NodeProto, scope: Scope) -> str | None:
+    """Names an input that decides the node's shape, and that TensorRT may not be able to follow."""
+    given = (node.input[i] for i in _SHAPE_INPUTS.get(node.op_type, ()) if i < len(node.input))
+    names = [name for name in given if name and scope.constant(name) is None]
+    for name in names:
+        if scope.element_type(name) in _FLOAT_TYPES:
+            return (
+                f"the values of '{name}' decide a shape, and TensorRT takes floats for that only "
+                "as constants"
+            )
+        if scope.shape(name) == [None]:
+            return f"the length of '{name}' decides a rank and may vary, and TensorRT's are fixed"
+    if names:
+        return f"the values of '{names[0]}' decide a shape, and TensorRT can't work them out"
+    return None
+
+
+def _unplaced(fault: Fault, model: onnx.ModelProto) -> str:
+    """For a fault at no node of the graph."""
+    if fault.operator:
+        lacked = f"this library lacks the operator {fault.operator}"
+        return f"a {fault.operator} node: {lacked if fault.lacks_operator else _quoted(fault)}"
     for value in model.graph.input:
         if value.type.HasField("optional_type"):
             return f"input '{value.name}' is optional, and TensorRT has no optional inputs"
         if (rank := len(value.type.tensor_type.shape.dim)) > _MAX_RANK:
             return f"input '{value.name}' has {rank} axes, and TensorRT takes at most {_MAX_RANK}"
-    return None
+    return _quoted(fault)
 
 
 def _quoted(fault: Fault) -> str:

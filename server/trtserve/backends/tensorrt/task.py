@@ -24,6 +24,8 @@ PLAN_NAME = "model.plan"
 # A child's notes of its steps, and what the library prints. Only a crash leaves the file behind.
 TRACE_NAME = "trace.txt"
 STEP_PREFIX = "trtserve step: "
+# TensorRT-RTX 1.7 crashes on these, where a length is dynamic and it has no fused kernel.
+CRASHING_OPERATORS = frozenset({"Attention"})
 _LEVELS = {"debug": 0, "balanced": 3, "performance": 4, "extreme": 5}
 _GRAPH_LEVELS = (0, 1, 3, 5)
 
