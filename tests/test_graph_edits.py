@@ -102,6 +102,17 @@ def test_a_branch_is_taken_for_good_only_if_the_profiles_fix_its_condition():
         assert_same_answers(model, after, rows(2, width))
 
 
+def test_attention_keeps_its_answers_at_any_length():
+    model = parse_model("""g (float[N, T, 6] x) => (float[] y)
+        {y = Attention<is_causal=1, q_num_heads=2, kv_num_heads=2>(x, x, x)}""")
+    model.opset_import[0].version = 23
+    after = edited(model)
+    assert "Attention" not in operators_in(after)
+    for count, length in ((1, 1), (3, 7)):
+        inputs = {"x": rows(count * length).reshape(count, length, 6)}
+        np.testing.assert_allclose(answers(after, inputs), answers(model, inputs), atol=1e-5)
+
+
 def test_only_outputs_that_nothing_reads_are_dropped():
     model = parse_model("""g (float[N, 6] x) => (float[] y) <float[6] s = {1, 2, 3, 4, 5, 6}> {
         a, mean, unread = LayerNormalization(x, s) b, m, r = LayerNormalization(a, s)
