@@ -49,7 +49,7 @@ CAUSES = {
         r"Axis input must|axis is not a constant|be an initializer|as an initializer|isInFlight"
         r"|is a shape tensor|decide a shape|with `scales` tensor"
     ),
-    "a crash, or an internal error": r"ended without an answer|crashed|an internal error|newNodeOrder",
+    "a crash, or an internal error": r"without an answer|crashed|internal error|newNodeOrder",
     "a form of an operator that the library lacks": r"",
 }
 # What no refusal should hold, besides its cause.

@@ -252,10 +252,10 @@ def test_builds_of_different_models_take_turns(tmp_path, cache, gpu):
         FileLock(cache / "builder.lock") as others_build,
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
     ):
-        first_line = process.stderr.readline()
+        has_waited = any("waiting for another process's build" in line for line in process.stderr)
         others_build.release()
         assert process.wait(timeout=60) == 0
-    assert "waiting for another process's build" in first_line
+    assert has_waited
 
 
 def test_the_builder_sees_only_the_gpu_that_was_chosen(tmp_path, cache, gpu, monkeypatch):

@@ -67,7 +67,7 @@ class _Attempts:
 
     def avoid(self, operators: Collection[str]) -> None:
         self._edit(Editor.simplify)
-        self._edit(Editor.replace, operators)
+        self._replace(operators)
 
     def until_taken(self, attempt: Callable[[bytes], None]) -> None:
         """Raises the last _RefusedError, once no edit is left to try."""
@@ -81,16 +81,19 @@ class _Attempts:
             if self._edit(Editor.simplify):
                 continue
             faults = [located(each, self.model) for each in faults]
-            if not self._edit(Editor.replace, {each.operator for each in faults}):
+            if not self._replace({each.operator for each in faults}):
                 raise _RefusedError(faults)
             self._replaced = {each.operator: each for each in faults} | self._replaced
 
-    def _edit(self, step: Callable[..., bool], *arguments: object) -> bool:
+    def _replace(self, operators: Collection[str]) -> bool:
+        return self._edit(lambda editor: editor.replace(operators))
+
+    def _edit(self, step: Callable[[Editor], bool]) -> bool:
         self._log.begin("editing its graph")
         try:
             if self._editor is None:
                 self._editor = Editor(with_served_axes(self._recipe), fixed_sizes(self._recipe))
-            is_changed = step(self._editor, *arguments)
+            is_changed = step(self._editor)
         except MemoryError:
             raise
         except Exception:  # a malformed graph raises all kinds, and TensorRT has said what is wrong
