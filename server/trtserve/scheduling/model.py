@@ -148,7 +148,8 @@ class Model:
         for slot, shapes, subject in runs:
             with suppress(InvalidRequestError):  # the model may take no made-up input
                 run_made_up(recipe, trials, slot.profile, shapes, sample, subject)
-            subject.get()
+            for block in subject.get().blocks:  # some may have come only with that run
+                block.move_to(self.profile_accounts[slot.profile])
 
     def try_running(self, reserve: Reserve) -> None:
         """One run on a context of its own, beside the traffic. Raises if the device fails it."""
