@@ -78,7 +78,7 @@ def bare_loop(module, plan):
         def run():
             for name in inputs:
                 call(cuda.cuMemcpyHtoDAsync, memory[name], host[name], host[name].nbytes, stream)
-            assert context.execute_async_v3(int(stream))
+            assert context.execute_async_v3(int(stream)), "the bare loop's enqueue failed"
             for name in outputs:
                 call(cuda.cuMemcpyDtoHAsync, host[name], memory[name], host[name].nbytes, stream)
             call(cuda.cuEventRecord, done, stream)

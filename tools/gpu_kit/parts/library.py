@@ -1,6 +1,7 @@
 """Where TensorRT is installed: `trtserve doctor`, and the server's rate against a bare loop's."""
 
 import json
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -56,6 +57,8 @@ def _write_model(folder, width, layer_count=6):
 
 
 def rate(findings):
+    if is_rehearsal():  # the double fails an enqueue now and then, and a bare loop doesn't retry
+        os.environ["FAKE_GPU"] = json.dumps({"fail_every": 0})
     _write_model(Path("products"), 64 if is_rehearsal() else 1024)
     seconds = phase_s(findings, 16)
     flags = ["--backend", _backend(), "--seconds", seconds, "--rounds", 2, "--json", "rates.json"]

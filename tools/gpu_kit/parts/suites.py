@@ -8,8 +8,8 @@ from gpu_kit.findings import FAILED, PASSED, SKIPPED
 from gpu_kit.parts import CUDA_LAYERS
 
 _TESTS = Path(__file__).parents[3] / "tests"
-# The first needs no TensorRT, and is a part of its own. The second downloads its model.
-_LEFT_OUT = ("test_cuda.py", "test_minilm.py")
+# The first needs no TensorRT, and is a part of its own. The others download their model.
+_LEFT_OUT = ("test_cuda.py", "test_minilm")
 _LEAST_MARGIN_S = 15
 
 
@@ -73,6 +73,6 @@ def gpu_tests(findings):
     paths = [
         path
         for path in sorted(_TESTS.glob("test_*.py"))
-        if path.name not in _LEFT_OUT and any(map(path.read_text().__contains__, signs))
+        if not path.name.startswith(_LEFT_OUT) and any(map(path.read_text().__contains__, signs))
     ]
     _run(findings, paths)
