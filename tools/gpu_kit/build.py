@@ -43,6 +43,9 @@ UNUSED = [
 ]
 PROJECT_FILES = ["benchmarks", "engines", "pyproject.toml", "tests", "tools/gpu_kit"]
 MAIN = """import os, sys
+if sys.version_info < (3, 9):
+    print("This Python is too old for the kit, even to write a report. Nothing was tested.")
+    sys.exit(3)
 archive = os.path.dirname(__file__)
 sys.path.insert(0, os.path.join(archive, "tools"))
 from gpu_kit.main import main
