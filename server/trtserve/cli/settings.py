@@ -40,12 +40,14 @@ SETTINGS = {
     "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
     "api_keys": ("FILE", "lines of `infer KEY` or `admin KEY`; all but health then needs one"),
     "allow_remote_admin": ("", "with no keys, take load and unload on any address"),
+    "allowed_hosts": ("NAME", "further Host names that a loopback server with no keys answers"),
     "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
     "tls_key": ("FILE", "its private key"),
     "read_timeout": ("TIME", "the time that a caller has to send a request (default: 60s)"),
     "watchdog": ("TIME", "a longer run ends the server, as a failed device (default: 5min)"),
     "grace_period": ("TIME", "for accepted requests to finish, after SIGTERM (default: 30s)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
+    "max_cache_size": ("SIZE", "above this, the build cache drops unused entries (default: 20GiB)"),
     "triton_metrics": ("", "export Triton's nv_* metrics too"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
     "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
@@ -63,9 +65,11 @@ BESIDE_TRITON = [
     "idle_timeout",
     "max_request_size",
     "cache_dir",
+    "max_cache_size",
     "log_level",
     "api_keys",
     "allow_remote_admin",
+    "allowed_hosts",
     "tls_cert",
     "tls_key",
     "read_timeout",
@@ -79,5 +83,7 @@ def add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
         flag = f"--{name.replace('_', '-')}"
         if name in _SWITCHES:
             parser.add_argument(flag, action="store_const", const="true", help=text)
+        elif name == "allowed_hosts":
+            parser.add_argument(flag, metavar=placeholder, nargs="+", action="extend", help=text)
         else:
             parser.add_argument(flag, metavar=placeholder, help=text)

@@ -186,6 +186,9 @@ class ServerConfig(Settings):
         default=False,
         description="With no keys, take load, unload and trim on any address, not only loopback.",
     )
+    allowed_hosts: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="Further `Host` names that a loopback server with no keys answers."
+    )
     tls_cert: File | None = Field(
         default=None, description="A PEM certificate chain, for HTTP and gRPC."
     )
@@ -199,6 +202,12 @@ class ServerConfig(Settings):
     cache_dir: File = Field(
         default_factory=lambda: user_cache_path("trtserve"),
         description="Where compiled models are kept. By default in the user's cache folder.",
+    )
+    max_cache_bytes: SizeBytes = Field(
+        default=20 << 30,
+        alias="max_cache_size",
+        description="Above this, the build cache drops the entries that were used longest ago, "
+        "but never one in use.",
     )
     open_cpu: bool = Field(
         default=False, description="Open the CPU beside the GPUs, for models that appear later."
