@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.backends.onnxruntime.host import HostLimits
 from trtserve.errors import InvalidRequestError, TooLargeError
+from trtserve.host_limits import HostLimits
 from trtserve.protocol.request import InferRequest
 from trtserve.tasks.image_structure import essentials
 from trtserve.tensors import DTYPES, Array

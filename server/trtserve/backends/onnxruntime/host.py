@@ -1,8 +1,7 @@
-"""The host as a device: its memory, and how much of it and of its cores this process may use."""
+"""The host as a device: its memory, its threads and its instruction sets."""
 
 import contextlib
 import ctypes
-import math
 import mmap
 import os
 import platform
@@ -14,6 +13,7 @@ import numpy as np
 import psutil
 
 from trtserve.errors import OutOfMemoryError
+from trtserve.host_limits import HostLimits as HostLimits
 
 _MADV_POPULATE_READ = 22
 
@@ -93,57 +93,3 @@ def instruction_sets() -> list[str]:
 
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
-
-
-class HostLimits:
-    """The machine's size, cut down by the affinity mask and by cgroups, v1 or v2."""
-
-    def __init__(self, root: Path = Path("/")) -> None:
-        self._root = root
-
-    def cores(self) -> int:
-        cores = os.cpu_count() or 1
-        if sys.platform == "linux":
-            cores = len(os.sched_getaffinity(0))
-        for folder in self._cgroups("cpu"):
-            share = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-            if len(share) == 2:  # otherwise the quota is "max" or -1
-                cores = min(cores, math.ceil(share[0] / share[1]))
-        return cores
-
-    def total_and_free_bytes(self) -> tuple[int, int]:
-        memory = psutil.virtual_memory()
-        total_bytes, free_bytes = memory.total, memory.available
-        for folder in self._cgroups("memory"):
-            for limit_bytes in _numbers(folder, "memory.max", "memory.limit_in_bytes"):
-                # The cgroup's usage counter includes file cache, which the kernel gives up.
-                words = _words(folder / "memory.stat")
-                stat = dict(zip(words[::2], words[1::2], strict=False))
-                used_bytes = int(stat.get("anon") or stat.get("total_rss") or 0)
-                total_bytes = min(total_bytes, limit_bytes)
-                free_bytes = min(free_bytes, max(limit_bytes - used_bytes, 0))
-        return total_bytes, free_bytes
-
-    def _cgroups(self, controller: str) -> Iterator[Path]:
-        """This process's cgroup and those above it: a limit on any of them binds."""
-        for line in _text(self._root / "proc/self/cgroup").splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                for each in (group, *group.parents):
-                    yield self._root / "sys/fs/cgroup" / controllers / each
-
-
-def _numbers(folder: Path, *names: str) -> list[int]:
-    return [int(word) for name in names for word in _words(folder / name) if word.isdigit()]
-
-
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
