@@ -31,6 +31,7 @@ from trtserve.config.fields import (
     auto_or_boolean,
     validate_beside,
 )
+from trtserve.config.grpc import GrpcSettings
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS, LogLevel, PresetName
@@ -90,6 +91,9 @@ class ServerConfig(Settings):
     host: Host = Field(default="127.0.0.1", description="Where to listen.")
     port: Port = Field(default=8000, description="The HTTP port. 0 picks a free one.")
     allow_http: bool = Field(default=True, description="`false` leaves that port closed.")
+    reuse_port: bool = Field(
+        default=False, description="Share that port with other servers that set this too."
+    )
     grpc_port: Port | None = Field(default=None, description="By default there is no gRPC.")
     grpc_host: Host | None = Field(default=None, description="By default, `host`.")
     metrics_port: Port | None = Field(
@@ -187,7 +191,9 @@ class ServerConfig(Settings):
         description="With no keys, take load, unload and trim on any address, not only loopback.",
     )
     allowed_hosts: Annotated[tuple[str, ...], OneOrMany] = Field(
-        default=(), description="Further `Host` names that a loopback server with no keys answers."
+        default=(),
+        description="Further `Host` names that a loopback server with no keys answers. If any "
+        "is given, other addresses are guarded too.",
     )
     tls_cert: File | None = Field(
         default=None, description="A PEM certificate chain, for HTTP and gRPC."
@@ -209,6 +215,15 @@ class ServerConfig(Settings):
         description="Above this, the build cache drops the entries that were used longest ago, "
         "but never one in use.",
     )
+    plugins: Annotated[tuple[File, ...], OneOrMany] = Field(
+        default=(), description="TensorRT plugin libraries for every model, beside its own."
+    )
+    allow_host_code: bool = Field(
+        default=False, description="Load any plan that carries code for the host."
+    )
+    server_name: str = Field(
+        default="trtserve", min_length=1, description="The `name` in the server's metadata."
+    )
     open_cpu: bool = Field(
         default=False, description="Open the CPU beside the GPUs, for models that appear later."
     )
@@ -221,11 +236,17 @@ class ServerConfig(Settings):
     triton_auto_complete: bool = Field(
         default=False, description="Treat a folder with no config.pbtxt as if it had an empty one."
     )
+    triton_require_config: bool = Field(
+        default=False, description="A model's folder with no config file fails."
+    )
     triton_config_name: str | None = Field(
         default=None, description="Read a model's `configs/NAME.pbtxt`, where it has one."
     )
     log_format: Annotated[Literal["plain", "json"], AnyCase] = Field(
-        default="plain", description="`json` is one object a line. Logs go to standard error."
+        default="plain", description="`json` is one object a line."
+    )
+    log_file: File | None = Field(
+        default=None, description="Append the log to this file, in place of standard error."
     )
     log_level: Annotated[LogLevel, AnyCase] = Field(
         default="info", description="The least that is logged."
@@ -233,6 +254,7 @@ class ServerConfig(Settings):
     device: Annotated[DeviceSettings, BeforeValidator(device_section)] = Field(
         default=DeviceSettings(), description="Its settings; or just `auto`, `cpu` or `cuda:N`."
     )
+    grpc: GrpcSettings = Field(default=GrpcSettings(), description="That port's connections.")
     options: EngineOptions = Field(
         default=EngineOptions(), description="Defaults for every model's `options`."
     )

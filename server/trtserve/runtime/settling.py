@@ -80,7 +80,13 @@ def with_defaults(file: ModelFile, config: ModelConfig, server: ServerConfig) ->
     if file.is_prebuilt:
         unset = {name: getattr(EngineOptions(), name) for name in BUILD_OPTIONS}
         options, precision = options.model_copy(update=unset), "native"
-    return config.model_copy(update={"options": options, "precision": precision})
+    update = {
+        "options": options,
+        "precision": precision,
+        "plugins": tuple(dict.fromkeys((*server.plugins, *config.plugins))),
+        "allow_host_code": config.allow_host_code or server.allow_host_code,
+    }
+    return config.model_copy(update=update)
 
 
 def as_served(
