@@ -22,18 +22,25 @@ def declared_length(headers: Mapping[bytes, bytes]) -> int:
 class Body:
     """What it has read counts against the allowance until it is left."""
 
-    __slots__ = ("_held_bytes", "_intake", "_max_bytes")
+    __slots__ = ("_held_bytes", "_intake", "_max_bytes", "_tensor_bytes")
 
     def __init__(self, intake: Intake, max_bytes: int) -> None:
         self._intake = intake
         self._max_bytes = max_bytes
-        self._held_bytes = 0
+        self._held_bytes = self._tensor_bytes = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: object) -> None:
         self._intake.reading.held_bytes -= self._held_bytes
+        self._intake.pending.held_bytes -= self._tensor_bytes
+
+    def hold_tensors(self, size_bytes: int) -> None:
+        """Charges the tensors that the body is about to fill, which can be four times its size."""
+        self._intake.pending.require(size_bytes)
+        self._intake.pending.held_bytes += size_bytes
+        self._tensor_bytes += size_bytes
 
     async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytearray:
         """Unpacked. It is charged as it comes, so a length that is only declared takes no room."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from trtserve.api.image_inference import read_with_images
 from trtserve.api.intake import Intake
+from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
@@ -24,6 +25,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 _CLASSIFIED_ON_THE_LOOP = 1 << 12  # values
 _LARGE_BYTES = 1 << 17
+_TEXT_FACTOR = 5  # about the most that a value grows by in JSON, or in gRPC's copies of a message
+_CLASS_BYTES = 160  # of Python objects, while a class is made into text
 
 
 # The arguments of a transport's encoder: the model's name and version, the request, the outputs
@@ -120,6 +123,11 @@ async def infer(
         if request.outputs or model.view.changes_outputs:
             outputs = model.view.outputs_for_client(outputs, request.outputs)
         if request.classes:
+            classes_bytes = _classes_bytes(model, outputs, request.classes)
+            if classes_bytes > repository.config.max_response_bytes:
+                raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
+            intake.hold_response(classes_bytes, held_bytes)
+            held_bytes += classes_bytes
             outputs = await _classified(model, outputs, request.classes)
         size_bytes = 0
         for array in outputs.values():
@@ -131,8 +139,9 @@ async def infer(
         parameters = _explain(answer) | (placed or {}) if request.explain else placed
         result = model.name, model.version, request, outputs, parameters
         if (response := exchange.write_at_once(result, size_bytes)) is None:
-            held_bytes += size_bytes
-            pending.held_bytes += size_bytes
+            response_bytes = size_bytes + _text_bytes(request, size_bytes, repository.config)
+            intake.hold_response(response_bytes, held_bytes)
+            held_bytes += response_bytes
             response = await exchange.write(result, size_bytes)
     except asyncio.CancelledError:
         if queued:
@@ -160,6 +169,23 @@ async def infer(
     # A failed reply refers to this frame, whose tensors would wait for the cycle collector.
     request = queued = None  # type: ignore[assignment]
     raise failure.again()
+
+
+def _text_bytes(request: InferRequest, size_bytes: int, config: ServerConfig) -> int:
+    """Estimates what encoding its outputs takes. Those in binary over HTTP aren't copied."""
+    if all(request.outputs.values()) if request.outputs else request.all_binary:
+        return 0
+    return min(size_bytes * _TEXT_FACTOR, config.max_response_bytes)
+
+
+def _classes_bytes(model: Model, outputs: Mapping[str, Array], classes: Mapping[str, int]) -> int:
+    """Estimates the memory that the classes which a request asks for take as text."""
+    total = 0
+    for name, count in classes.items():
+        if (array := outputs.get(name)) is not None:
+            rows = len(array) if model.view.max_batch_size and array.ndim else 1
+            total += min(rows * count, array.size)
+    return total * _CLASS_BYTES
 
 
 async def _classified(

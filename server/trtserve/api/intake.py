@@ -32,9 +32,9 @@ class Allowance:
 
 class Intake:
     def __init__(self, config: ServerConfig) -> None:
-        reading_bytes = max(config.max_reading_bytes, 2 * config.max_request_bytes)
-        self.reading = Allowance(reading_bytes, "bodies being read")
+        self.reading = Allowance(config.reading_bytes, "bodies being read")
         self.pending = Allowance(config.max_pending_bytes, "unanswered requests")
+        self._responding_bytes = config.responding_bytes
         self.call_count = 0  # of inference, from their headers until their responses are made
         self.replies: set[asyncio.Future[Any]] = set()  # that those wait for
         self.refusal: UnavailableError | None = None  # for every new request
@@ -44,6 +44,20 @@ class Intake:
         self.closed = asyncio.Event()
         self._turn = asyncio.Lock()
         self._retry_turn = asyncio.Lock()
+
+    def hold_response(self, size_bytes: int, own_bytes: int) -> None:
+        """Charges a response to `pending`, of which its request already holds `own_bytes`.
+
+        A short request can ask for a long answer, so being let in is not enough. Responses may go
+        past the limit, or a flood of requests would leave no room to answer any.
+        """
+        others_bytes = self.pending.held_bytes - own_bytes
+        limit_bytes = self.pending.limit_bytes + self._responding_bytes
+        if others_bytes and others_bytes + size_bytes > limit_bytes:
+            raise UnavailableError(
+                f"the server is full: it may hold {limit_bytes} bytes of requests and responses"
+            )
+        self.pending.held_bytes += size_bytes
 
     def close(self, refusal: UnavailableError) -> None:
         self.refusal = refusal

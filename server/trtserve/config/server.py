@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from platformdirs import user_cache_path
 from pydantic import (
@@ -35,10 +35,22 @@ from trtserve.config.grpc import GrpcSettings
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS, LogLevel, PresetName
+from trtserve.host_limits import usable_memory_bytes
 from trtserve.profiles import Strategy
 from trtserve.units import parse_share_bytes, parse_size_bytes
 
 _DEFAULT_BUDGET_SHARE_OF_FREE = 0.9
+# Unless it is given, a limit on host memory is at most this share of what the process may use.
+_HOST_SHARES = {
+    "max_request_bytes": 1 / 32,
+    "max_response_bytes": 1 / 32,
+    "max_reading_bytes": 1 / 16,
+    "max_pending_bytes": 1 / 8,
+    "max_decoding_bytes": 1 / 8,
+}
+_TRAFFIC_SHARE = 3 / 8  # what those make of `traffic_bytes`
+# However much the user gives to the budget or to the limits, the other keeps this much of its own.
+_LEAST_SHARE_LEFT = 1 / 4
 
 MetricGroup = Literal["inference", "gpu", "cpu"]
 
@@ -109,7 +121,7 @@ class ServerConfig(Settings):
     memory_budget: SizeOrShare | None = Field(
         default=None,
         description="For each device. A share is of its total, or of the cgroup's limit. By "
-        "default 90% of what is free.",
+        "default 90% of what is free, on the CPU after the limits on requests are set aside.",
     )
     load: Annotated[Literal["all", "on-demand", "explicit"], BeforeValidator(_hyphenated)] = Field(
         default="all", description="When models load: at start-up, at a request, or at a load call."
@@ -150,23 +162,34 @@ class ServerConfig(Settings):
         description="With `on-demand`, unload a model that has been unused this long. 0: never.",
     )
     max_request_bytes: SizeBytes = Field(
-        default=64 << 20, alias="max_request_size", description="The largest request body."
+        default=64 << 20,
+        alias="max_request_size",
+        description="The largest request body. By default, at most 1/32 of the host memory that "
+        "the process may use.",
     )
     max_response_bytes: SizeBytes = Field(
         default=1 << 30,
         alias="max_response_size",
-        description="The largest response, and the most in its tensors.",
+        description="The largest response, and the most in its tensors. By default, at most "
+        "1/32 of that memory.",
     )
     max_reading_bytes: SizeBytes = Field(
         default=512 << 20,
         alias="max_reading_size",
         description="The bodies that are being read or decoded, in all. At least two of the "
-        "largest.",
+        "largest. By default, at most 1/16 of that memory.",
     )
     max_pending_bytes: SizeBytes = Field(
         default=2 << 30,
         alias="max_pending_size",
-        description="The inputs of all unanswered requests, and the large responses being sent.",
+        description="The inputs of all unanswered requests, and the large responses being sent. "
+        "By default, at most 1/8 of that memory.",
+    )
+    max_decoding_bytes: SizeBytes = Field(
+        default=1 << 30,
+        alias="max_decoding_size",
+        description="The pictures that are being decoded, in all. By default, at most 1/8 of that "
+        "memory.",
     )
     read_timeout_ns: DurationNs = Field(
         default=60 * 10**9,
@@ -267,6 +290,13 @@ class ServerConfig(Settings):
                 vars(self)[name] = own.model_construct(given, **vars(preset.under(own)))
             elif name not in self.model_fields_set:
                 vars(self)[name] = preset
+        self._follow_memory(usable_memory_bytes())
+
+    def _follow_memory(self, memory_bytes: int) -> None:
+        for name, share in _HOST_SHARES.items():
+            if name not in self.model_fields_set:
+                share_bytes = max(int(memory_bytes * share) >> 20, 1) << 20
+                vars(self)[name] = min(getattr(self, name), share_bytes)
 
     @field_validator("idle_timeout_ns")
     @classmethod
@@ -308,7 +338,35 @@ class ServerConfig(Settings):
     def preloads(self, name: str) -> bool:
         return self.load == "all" or name in self.preload or "*" in self.preload
 
-    def budget_bytes(self, total_bytes: int, free_bytes: int) -> int:
-        if self.memory_budget is None:
-            return int(free_bytes * _DEFAULT_BUDGET_SHARE_OF_FREE)
-        return parse_share_bytes(self.memory_budget, total_bytes)
+    @property
+    def reading_bytes(self) -> int:
+        """The limit on bodies being read, which always has room for two of the largest."""
+        return max(self.max_reading_bytes, 2 * self.max_request_bytes)
+
+    @property
+    def responding_bytes(self) -> int:
+        """How far responses may go past `max_pending_size`: the largest, as tensors and as text."""
+        return 2 * self.max_response_bytes
+
+    @property
+    def traffic_bytes(self) -> int:
+        """The host memory that requests can make the server hold outside the budget."""
+        waiting_bytes = self.reading_bytes + self.max_pending_bytes
+        return waiting_bytes + self.max_decoding_bytes + self.responding_bytes
+
+    def budget_bytes(self, total_bytes: int, free_bytes: int, *, is_host: bool = False) -> int:
+        """Returns a device's budget. The host's memory has to hold the traffic too."""
+        if self.memory_budget is not None:
+            return parse_share_bytes(self.memory_budget, total_bytes)
+        if is_host:
+            free_bytes = max(free_bytes - self.traffic_bytes, int(free_bytes * _LEAST_SHARE_LEFT))
+        return int(free_bytes * _DEFAULT_BUDGET_SHARE_OF_FREE)
+
+    def beside_host_budget(self, total_bytes: int, free_bytes: int) -> Self:
+        """Returns a copy whose default limits fit in what a given budget leaves of the host."""
+        fitted = self.model_copy()
+        if self.memory_budget is not None:
+            left_bytes = free_bytes - self.budget_bytes(total_bytes, free_bytes)
+            memory_bytes = max(left_bytes / _TRAFFIC_SHARE, total_bytes * _LEAST_SHARE_LEFT)
+            fitted._follow_memory(int(memory_bytes))
+        return fitted

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from trtserve.views import View
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MAX_TENSORS = 1024
 MAX_STRINGS = 1 << 20  # each takes many times the 4 bytes that it can be sent in
+_STRING_OBJECT_BYTES = 48  # what Python takes for one, beside its content
 _MAX_CACHED_FORMS = 1024
 
 _TYPE_NAMES = {
@@ -51,6 +52,7 @@ class InferRequest:
 
     def add_strings(self, count: int) -> None:
         self.string_count += count
+        self.size_bytes += count * _STRING_OBJECT_BYTES
         if self.string_count > MAX_STRINGS:
             raise InvalidRequestError(f"the request has over {MAX_STRINGS} BYTES elements in all")
 
@@ -89,8 +91,13 @@ def decode_request(body: Text, header_length: bytes | None) -> InferRequest:
     return _decode_document(body[:json_bytes], memoryview(body)[json_bytes:], len(body), None)
 
 
-def decode_in_steps(body: Text, header_length: bytes | None) -> Steps[InferRequest]:
-    """The same for a body of any size, in little more memory than the arrays take."""
+def decode_in_steps(
+    body: Text, header_length: bytes | None, hold: Callable[[int], None] | None = None
+) -> Steps[InferRequest]:
+    """Decodes a body of any size, in little more memory than the arrays take.
+
+    `hold` is told that size before they are filled, and may refuse it.
+    """
     json_bytes = len(body) if header_length is None else _json_length(header_length, len(body))
     _refuse_image(body)
     try:
@@ -100,6 +107,8 @@ def decode_in_steps(body: Text, header_length: bytes | None) -> Steps[InferReque
     later = _Later(lists, [])
     binary = None if header_length is None else memoryview(body)[json_bytes:]
     request = _decode_document(text, binary, len(body), later)
+    if hold:
+        hold(request.size_bytes)
     for name, fill in later.fills:
         try:
             yield from fill

@@ -1,6 +1,7 @@
 """Checks a request against a model's signature, and chooses the profile for a run."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,11 @@ from trtserve.views import TensorView, View
 # Traffic repeats its shapes, so each verdict is worked out once.
 _MAX_CACHED_SHAPES = 4096
 _MAX_LISTED_NAMES = 20
+# An empty tensor costs its sender nothing, but kernels loop and allocate by its other axes. These
+# bound the sizes that the caller chooses: those before its first empty axis, and all of them.
+_MAX_EMPTY_ROWS = 1 << 14
+_MAX_EMPTY_SPAN = 1 << 21
+_MAX_PIECES = 1 << 16  # of a split request. Each is a run, however few its rows.
 
 
 class Fit(NamedTuple):
@@ -124,6 +130,7 @@ class Fitter:
                 raise InvalidRequestError(
                     f"input '{spec.name}' is missing, expected {spec.datatype} {spec.wire_shape}"
                 )
+        _check_empty([(self._sent[name].spec, shape) for name, _, shape in tensors])
         shapes = tuple((name, given[name]) for name in self._inputs if name in given)
         if self._limit_rows:
             _check_rows(
@@ -146,6 +153,11 @@ class Fitter:
                 fit = Fit(shapes, 1 if rows is None else rows, shapes, 0, length, run_length)
                 return self._for_sharing(fit, max_rows) if max_rows else fit
             if self._leeway.splits and rows and 0 < max_rows < rows:
+                if rows > max_rows * _MAX_PIECES:
+                    raise InvalidRequestError(
+                        f"its {rows} rows would take over {_MAX_PIECES} runs of {max_rows}. Send "
+                        f"at most {max_rows * _MAX_PIECES} at once"
+                    )
                 return Fit(own, rows, own, 0, length, run_length, piece_rows=max_rows)
         raise self._outside_profiles(own)
 
@@ -220,6 +232,23 @@ def _check_tensor(spec: TensorSpec, datatype: str, shape: Shape) -> None:
             f"unexpected shape for input '{spec.name}': got {list(shape)}, "
             f"expected {spec.wire_shape}"
         )
+
+
+def _check_empty(tensors: Sequence[tuple[TensorSpec, Shape]]) -> None:
+    """Refuses an empty tensor whose open axes are far larger than any data that came with it."""
+    tensors = [each for each in tensors if not each[0].is_shape]
+    sent_count = max((math.prod(shape) for _, shape in tensors), default=0)
+    for spec, shape in tensors:
+        if 0 not in shape:
+            continue
+        declared = [-1] * len(shape) if spec.axes is None else spec.wire_shape
+        chosen = [size if x == -1 and size else 1 for size, x in zip(shape, declared, strict=True)]
+        for sizes, most in ((chosen[: shape.index(0)], _MAX_EMPTY_ROWS), (chosen, _MAX_EMPTY_SPAN)):
+            if math.prod(sizes) > max(most, sent_count):
+                raise InvalidRequestError(
+                    f"unexpected shape for input '{spec.name}': got {list(shape)}, which holds no "
+                    f"values but spans {math.prod(sizes)}, expected at most {most}"
+                )
 
 
 def _check_rows(shapes: Sequence[tuple[str, Shape]], limit_rows: int) -> None:
