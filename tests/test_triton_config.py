@@ -80,7 +80,7 @@ def test_dynamic_batching_becomes_batching_and_a_queue(read):
         default_queue_policy { max_queue_size: 5 default_timeout_microseconds: 7 }
         priority_queue_policy { key: 1 value { timeout_action: DELAY } } }""")
     batching, queue = source.config.batching, source.config.queue
-    assert (batching.enabled, batching.preferred_sizes) == (True, (2, 8))
+    assert (batching.enabled, batching.preferred_sizes) == ("by_graph", (2, 8))
     assert batching.max_delay_ns == 150_000
     assert [queue.level_of(priority) for priority in range(5)] == [2, 1, 2, 3, 2]
     # A level's policy replaces the default one whole.

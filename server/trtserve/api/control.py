@@ -38,15 +38,11 @@ async def load(repository: Repository, name: str, parameters: Mapping[str, objec
         raise InvalidRequestError(
             f"the load parameter 'config' is {show(config)}, expected a string of JSON"
         )
-    lead = f"failed to load {show(name)}"  # clients match on this, and on the next
+    lead = f"load failed for model {show(name)}"  # Triton's words, which clients match on
     try:
         await _finished(repository.load(name, config or None), lead)
-    except ConfigError as error:  # 400, as in Triton
-        raise InvalidRequestError(
-            f"load failed for model: {repository.public_text(error)}"
-        ) from None
-    except NotFoundError as error:
-        raise InvalidRequestError(str(error)) from None
+    except (ConfigError, NotFoundError) as error:  # 400, as in Triton
+        raise InvalidRequestError(repository.public_text(error)) from None
 
 
 async def unload(repository: Repository, name: str) -> None:
@@ -78,12 +74,12 @@ def _rows(repository: Repository) -> Iterator[schemas.IndexRow]:
         if entry is None or entry.state is None:
             yield schemas.IndexRow(name=name)
             continue
-        sources = entry.sources
-        for version in entry.stats or [None]:
+        sources, stats = entry.sources, entry.stats
+        for version in stats or [None]:
             if version is None or version in sources:
                 state, reason = entry.state, entry.reason or None
             else:
                 state, reason = State.UNAVAILABLE, "unloaded"
-                if not entry.stats[version].loads:  # a new one, which has failed
+                if not stats[version].loads:  # a new one, which has failed
                     reason = entry.reason or reason
             yield schemas.IndexRow(name=name, version=version, state=state, reason=reason)

@@ -68,14 +68,22 @@ def model_statistics(repository: Repository, name: str, version: str | None) -> 
     try:
         entry, _ = repository.find_available(name, version)
     except (NotFoundError, UnavailableError):
-        which = f"version {show(version)} of " * bool(version)
-        raise InvalidRequestError(f"requested {which}model {show(name)} is not available") from None
+        raise _not_available(repository.entries.get(name), name, version) from None
     versions = [version] if version else entry.sources
     return Statistics(model_stats=[_of_version(entry, each) for each in versions])
 
 
+def _not_available(entry: Entry | None, name: str, version: str | None) -> InvalidRequestError:
+    """Returns the refusal in Triton's words, which clients match on."""
+    if version and entry and (entry.copies or entry.loads_on_demand):
+        return InvalidRequestError(
+            f"requested model version is not available for model {show(name)}: got {show(version)}"
+        )
+    return InvalidRequestError(f"requested model {show(name)} is not available")
+
+
 def _of_version(entry: Entry, version: str) -> ModelStatistics:
-    stats = entry.stats[version]
+    stats = entry.stats_of(version)
     success_count = stats.outcomes["success"]
     return ModelStatistics(
         name=entry.name,

@@ -11,6 +11,7 @@ from trtserve.config.fields import (
     EmptySections,
     Settings,
     SizeBytes,
+    Underscored,
     auto_or_boolean,
 )
 
@@ -35,11 +36,12 @@ class PadConfig(Settings):
 
 
 class BatchingConfig(Settings):
-    enabled: Annotated[Literal["auto", True, False], BeforeValidator(auto_or_boolean), AnyCase] = (
-        Field(
-            default="auto",
-            description="`true` vouches for a model that the checks at load can't judge.",
-        )
+    enabled: Annotated[
+        Literal["auto", "by_graph", True, False], BeforeValidator(auto_or_boolean), Underscored
+    ] = Field(
+        default="auto",
+        description="For a model that the trials at load can't judge: `by_graph` batches it if its "
+        "graph keeps rows apart, and `true` vouches for it.",
     )
     max_delay_ns: DurationNs = Field(
         default=0,

@@ -91,8 +91,8 @@ class Catalog:
         found, overlay = places[name], self._overlays.get(name)
         if len(found) > 1:
             raise ConfigError(
-                f"{found[0].location} and {found[1].location} would both be served as '{name}'. "
-                "Give one as NAME=SOURCE"
+                f"model appears in two or more repositories: {found[0].location} and "
+                f"{found[1].location} would both be served as '{name}'. Give one as NAME=SOURCE"
             )
         if overlay and not (found or overlay.config.source):
             raise ConfigError(

@@ -1,5 +1,6 @@
 """A model's name: the versions that serve under it, and the requests that wait for them."""
 
+import re
 import threading
 import time
 from collections import Counter
@@ -19,7 +20,8 @@ from trtserve.scheduling.stats import ModelStats
 
 # A broken model under traffic would otherwise keep the loader busy, and evict others for nothing.
 RETRY_AFTER_FAILURE_S = 5.0
-
+# Triton words its refusal of a version differently if it once served it.
+_MAX_FORMER_VERSIONS = 64
 
 # For each device that it is on, its versions.
 Copies = dict[Device, dict[str, Model]]
@@ -59,6 +61,7 @@ class Entry:
         self.is_unloading = False
         self.failed_at_s: float | None = None  # its last load, on the monotonic clock
         self._highest: ModelSource | None = None
+        self._former_versions: tuple[str, ...] = ()  # the most recent last
         self._waiting: dict[Request, None] = {}
         self._has_told_loader = False
         self._lock = threading.Lock()
@@ -101,12 +104,19 @@ class Entry:
 
     def set_sources(self, sources: Sequence[ModelSource]) -> None:
         self.add_stats(sources)
-        self.sources = {each.version: each for each in sources}
+        by_version = {each.version: each for each in sources}
+        former = (x for x in (*self._former_versions, *self.sources) if x not in by_version)
+        self._former_versions = tuple(former)[-_MAX_FORMER_VERSIONS:]
+        self.sources = by_version
         self._highest = sources[-1] if sources else None
 
     def add_stats(self, sources: Sequence[ModelSource]) -> None:
         stats = {each.version: ModelStats() for each in sources} | self.stats
         self.stats = dict(sorted(stats.items(), key=lambda item: int(item[0])))
+
+    def stats_of(self, version: str) -> ModelStats:
+        """Returns a version's counts, or zeros if the loader has just dropped that version."""
+        return self.stats.get(version) or ModelStats()
 
     def source(self, version: str | None) -> ModelSource:
         """The statuses and words here and below are Triton's, which clients match on."""
@@ -115,12 +125,15 @@ class Entry:
         sources = self.sources
         if not sources or version is None:
             raise self._not_ready(None, self.reason)
-        if version not in sources:
-            raise NotFoundError(
-                f"Request for unknown model: '{self.name}' version {show(version)} is not found, "
-                f"only version {', '.join(sources)}"
-            )
-        return sources[version]
+        if version in sources:
+            return sources[version]
+        only = f"only version {', '.join(sources)}"
+        if version in self._former_versions:
+            raise self._not_ready(version, f"there is now {only}")
+        shown = version if re.fullmatch(r"-?[0-9]{1,20}", version) else show(version)
+        raise NotFoundError(
+            f"Request for unknown model: '{self.name}' version {shown} is not found, {only}"
+        )
 
     def require_available(self, version: str | None) -> None:
         """That it takes a new request."""

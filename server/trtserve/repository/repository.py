@@ -289,12 +289,19 @@ class Repository:
         return self.find(name)
 
     def _load(self, name: str, triton_json: str | None) -> None:
-        found: list[ModelSource] | ConfigError = list(self._known(name).sources.values())
+        lead = f"failed to load {show(name)}"  # Triton's words, which clients match on
+        unread = f"{lead}, failed to poll from model repository"
         try:
+            found: list[ModelSource] | ConfigError = list(self._known(name).sources.values())
             found = self._catalog.read(name, triton_json) if self._catalog else found
+        except NotFoundError as error:
+            raise error.within(unread) from None
         except ConfigError as error:
-            found = error
-        self._load_found(name, found)
+            found, lead = error, unread
+        try:
+            self._load_found(name, found)
+        except TrtserveError as error:
+            raise error.within(lead) from None
 
     def _load_found(
         self, name: str, found: list[ModelSource] | ConfigError, *, is_fatal: bool = False

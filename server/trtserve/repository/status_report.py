@@ -88,7 +88,7 @@ def status_report(repository: Repository) -> StatusReport:
 
 
 def _model_status(entry: Entry, version: str | None) -> ModelStatus:
-    stats = entry.stats[version] if version else ModelStats()
+    stats = entry.stats_of(version) if version else ModelStats()
     prepared = entry.any_prepared(version) if version else None
     profiles = prepared.compiled.recipe.profiles if prepared else ()
     standing, reason = _standing(entry), entry.reason

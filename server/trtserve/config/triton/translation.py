@@ -188,7 +188,7 @@ def _scheduling(config: Any) -> Keys:
     if 0 < config.max_batch_size < max(dynamic.preferred_batch_size, default=0):
         raise ValueError("dynamic_batching.preferred_batch_size must be <= max_batch_size")
     batching = {
-        "enabled": True,
+        "enabled": "by_graph",
         "max_delay": f"{dynamic.max_queue_delay_microseconds}us",
         "preferred_sizes": list(dynamic.preferred_batch_size),
     }
