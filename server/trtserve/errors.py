@@ -14,6 +14,11 @@ class TrtserveError(Exception):
     http_status = 500
     outcome = "error"  # the label in trtserve_requests_total
 
+    def __str__(self) -> str:
+        """Returns the message, with escapes for the bytes of a file's name that aren't UTF-8."""
+        text = super().__str__()
+        return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
     def within(self, subject: str) -> Self:
         """The same error, led by what it is about: a model, a tensor."""
         return type(self)(f"{subject}: {self}")

@@ -5,12 +5,13 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trtserve.config.document import KeyPath
+from trtserve.config.annotations import section_at
+from trtserve.config.document import KeyPath, read_bytes
 from trtserve.config.fields import Settings, suggest
 from trtserve.errors import ConfigError
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound=Settings)
 Override = Callable[[dict[str, Any]], dict[KeyPath, str]]
+
+_MAX_BYTES = 16 << 20
+_MAX_FAULTS = 100
+_MAX_SHOWN_CHARACTERS = 200
 
 # Pydantic's words for these speak of Python's types.
 _EXPECTED = {
@@ -41,29 +46,36 @@ def read_settings(path: Path | None, schema: type[S], override: Override = lambd
         origins = override(data)
         return validate(data, schema, lambda keys: origins.get(keys) or dotted(keys))
 
-    document = _document(path)
+    return parse_settings(path, read_bytes(path, _MAX_BYTES, allows_pipe=True), schema, override)
+
+
+def parse_settings(
+    path: Path, content: bytes, schema: type[S], override: Override = lambda _: {}
+) -> S:
+    """Returns the settings in a file that has already been read."""
+    document = _document(path, content, schema)
     settings, faults = _read(path, document, schema, override)
     if settings is not None and not document.repeats:
         return settings
-    if document.repeats and path.is_file():
-        faults += _read(path, _document(path, prefer_last=True), schema, override)[1]
-    for keys, line, first_line in document.repeats:
+    if document.repeats:
+        with_last = _document(path, content, schema, prefer_last=True)
+        faults += _read(path, with_last, schema, override)[1]
+    for keys, line, first_line in document.repeats[:_MAX_FAULTS]:
         faults.append((line, f"{_place(path, line, keys)}: {_repeated(keys, first_line)}"))
     in_order = sorted(dict.fromkeys(faults), key=lambda fault: fault[0])
     raise ConfigError("\n".join(text for _, text in in_order))
 
 
 def read_document(path: Path) -> dict[Any, Any]:
-    """Unchecked: a repeated key has its first value."""
-    return _document(path).data
+    """Returns a file's data, unchecked. A repeated key has its first value."""
+    return _document(path, read_bytes(path, _MAX_BYTES)).data
 
 
 def locate(path: Path, keys: KeyPath) -> str | None:
     """`FILE:LINE: dotted.key`, for a fault found later. None if the file lacks the first key."""
     try:
-        # A pipe can't be read a second time.
-        line = _document(path).line(keys) if path.is_file() else None
-    except (ConfigError, OSError):
+        line = _document(path, read_bytes(path, _MAX_BYTES)).line(keys)
+    except ConfigError:  # it has changed, or is a pipe, which can't be read a second time
         return None
     return _place(path, line, keys) if line else None
 
@@ -83,7 +95,7 @@ def locating(
         if not error.faults:
             raise
         lines = []
-        for keys, text in error.faults:
+        for keys, text in error.faults[:_MAX_FAULTS]:
             found = (locate(path, there) for path, there in places(keys) if path)
             place = next(filter(None, found), (otherwise or dotted)(keys))
             lines.append(f"{place}: {text}")
@@ -113,11 +125,13 @@ def validate(data: object, schema: type[S], place: Callable[[KeyPath], str]) -> 
         raise ConfigError("\n".join(dict.fromkeys(faults))) from None
 
 
-def _document(path: Path, *, prefer_last: bool = False) -> "Document":
-    """The import is late, since a model that has no config needs no YAML."""
+def _document(
+    path: Path, content: bytes, schema: type[Settings] | None = None, *, prefer_last: bool = False
+) -> "Document":
+    """Parses a file. The import is late, since a model that has no config needs no YAML."""
     from trtserve.config.yaml_document import Document
 
-    return Document(path, prefer_last=prefer_last)
+    return Document(path, content, schema, prefer_last=prefer_last)
 
 
 def _read(
@@ -144,15 +158,17 @@ def _faults(
 ) -> Iterator[tuple[KeyPath, str]]:
     faults = error.errors(include_url=False)
     parents = {fault["loc"][:-1] for fault in faults}
-    for fault in faults:
+    for fault in faults[:_MAX_FAULTS]:
         keys = _as_written(fault["loc"], data)
         if fault["type"] == "too_short" and fault["loc"] in parents:
             continue  # pydantic counts only a list's valid items
         if fault["type"] != "extra_forbidden":
             yield keys, _explain(fault)
             continue
-        section, key = _section(schema, keys[:-1]), str(keys[-1])
-        if names := next((names for names in section.key_names() if key in names), None):
+        section, key = section_at(schema, fault["loc"][:-1]), str(fault["loc"][-1])
+        if section is None:
+            yield keys, "unknown key"
+        elif names := next((names for names in section.key_names() if key in names), None):
             both = sorted(((*keys[:-1], name) for name in names), key=lambda one: line_of(one) or 0)
             where = f" on line {line}" if (line := line_of(both[0])) else ""
             yield both[-1], f"repeats '{both[0][-1]}'{where}, its other name. Give only one"
@@ -191,27 +207,14 @@ def _explain(fault: ErrorDetails) -> str:
             expected = _EXPECTED.get(other) or fault["msg"].removeprefix("Input should be ")
             got = fault["input"]
             shown = reprlib.repr(got) if isinstance(got, list | dict) else repr(got)
+            shown = shown[:_MAX_SHOWN_CHARACTERS]
             expected = expected.split(", unable")[0]
             return f"got {'nothing' if got is None else shown}, expected {expected}"
 
 
 def _nearest(key: str, section: type[Settings]) -> str:
     """A key that has lost its indentation is spelt right, and belongs one level down."""
-    for name, field in section.model_fields.items():
-        inner: Any = field.annotation
-        is_section = isinstance(inner, type) and issubclass(inner, Settings)
-        if is_section and any(key in names for names in inner.key_names()):
+    for name, *_ in section.key_names():
+        if (inner := section_at(section, (name,))) and key in inner.keys():  # noqa: SIM118
             return f"Did you mean '{name}.{key}'?"
-    return suggest(key, section.keys())
-
-
-def _section(schema: type[Settings], keys: KeyPath) -> type[Settings]:
-    """The settings model at that place in a document."""
-    remaining = iter(keys)
-    for key in remaining:
-        annotation: Any = schema.model_fields[str(key)].annotation
-        if held := get_args(annotation):  # a list or a map: skip the index or the name
-            annotation = held[0] if held[-1] is ... else held[-1]
-            next(remaining)
-        schema = annotation
-    return schema
+    return suggest(key[:_MAX_SHOWN_CHARACTERS], section.keys())

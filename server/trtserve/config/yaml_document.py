@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
-from trtserve.config.document import IGNORED_KEYS, KeyPath, read_text
+from trtserve.config.annotations import expected_at, is_text
+from trtserve.config.document import IGNORED_KEYS, KeyPath, decode
 from trtserve.errors import ConfigError
 
 _MAX_CHARACTERS_FROM_ALIASES = 2_000_000
 _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {_TAG + name for name in ("str", "timestamp", "value", "merge")}
+_GUESSED_TAGS = {_TAG + name for name in ("int", "float", "bool", "null")}
 
 
 class Repeat(NamedTuple):
@@ -37,19 +40,29 @@ class _Yaml(YAML):
 class Document:
     """It works on the library's nodes, whose own loader would stop at the first repeated key."""
 
-    def __init__(self, path: Path, *, prefer_last: bool = False) -> None:
-        """`prefer_last` says which value of a repeated key is taken."""
+    def __init__(
+        self, path: Path, content: bytes, schema: Any = None, *, prefer_last: bool = False
+    ) -> None:
+        """Parses a file's content. Where `schema` expects text, a value stays as it was typed.
+
+        `prefer_last` says which value of a repeated key is taken.
+        """
         self.repeats: list[Repeat] = []
-        self._path, self._prefer_last = path, prefer_last
+        self._path, self._schema, self._prefer_last = path, schema, prefer_last
         self._yaml = _Yaml(typ="safe", pure=True)
         self._maps: dict[Node, dict[str, _Entry]] = {}
+        self._text = decode(content, path)
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._root = self._compose(_as_yaml(read_text(path), path))
+                self._root = self._compose(_as_yaml(self._text, path))
                 data = self._plain(self._root, ())
         except MarkedYAMLError as error:
             raise ConfigError(f"{path}{_describe(error)}") from None
-        except (YAMLError, ValueError) as error:
+        except ReaderError as error:
+            line = self._text.count("\n", 0, error.position) + 1
+            problem = f"holds the control character U+{error.character:04X}. Remove it"
+            raise ConfigError(f"{path}:{line}: {problem}") from None
+        except (YAMLError, ValueError, OverflowError, AssertionError) as error:
             raise ConfigError(f"{path}: is not valid YAML: {error}") from None
         except RecursionError:
             raise ConfigError(f"{path}: is nested too deeply") from None
@@ -103,12 +116,32 @@ class Document:
             return {key: self._plain(entry.value, (*keys, key)) for key, entry in entries}
         if isinstance(node, SequenceNode):
             return [self._plain(item, (*keys, index)) for index, item in enumerate(node.value)]
-        if node.tag in _TEXT_TAGS:
-            return node.value
+        if node.tag in _TEXT_TAGS or self._is_name(node, keys):
+            return self._text_of(node)
         try:
             return self._yaml.constructor.construct_object(node)
         except (ValueError, LookupError):
             raise self._fault(node, f"isn't a valid {str(node.tag).removeprefix(_TAG)}") from None
+
+    def _is_name(self, node: Node, keys: KeyPath) -> bool:
+        """Says whether what YAML takes for a number, a boolean or null is text at this place."""
+        if node.tag not in _GUESSED_TAGS:
+            return False
+        types = expected_at(self._schema, keys)
+        if node.tag == _TAG + "null":  # after a key it means the default, so only in a list
+            return bool(node.value) and types in ([str], [Path]) and isinstance(keys[-1], int)
+        return is_text(types)
+
+    def _text_of(self, node: Node) -> str:
+        text: str = node.value
+        typed = self._text[node.start_mark.index : node.end_mark.index]
+        if typed.startswith(("'", '"')) and re.search("[\t\N{NO-BREAK SPACE}]", typed):
+            text = _Yaml(typ="safe", pure=True).load(typed)  # inside quotes, those are meant
+        try:
+            # JSON escapes some characters as two halves, which the library leaves apart.
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise self._fault(node, "holds an escape that is only half of a character") from None
 
     def _entries(self, node: Node, keys: KeyPath) -> dict[str, _Entry]:
         """Its own keys beat merged ones, and an earlier merge beats a later."""
@@ -120,16 +153,17 @@ class Document:
         for key, value in node.value:
             if not isinstance(key, ScalarNode):
                 raise self._fault(key, "expected a name as the key. Quote it, if it is one")
-            if is_repeat := key.value in first_lines:
-                self.repeats.append(Repeat((*keys, key.value), _line(key), first_lines[key.value]))
-            first_lines.setdefault(key.value, _line(key))
+            name = self._text_of(key)
+            if is_repeat := name in first_lines:
+                self.repeats.append(Repeat((*keys, name), _line(key), first_lines[name]))
+            first_lines.setdefault(name, _line(key))
             if key.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
                     if not isinstance(source, MappingNode):
                         raise self._fault(key, "`<<` takes aliases of keys and values: `<<: *name`")
                     merged = self._entries(source, keys) | merged
             elif self._prefer_last or not is_repeat:
-                own[key.value] = _Entry(_line(key), value)
+                own[name] = _Entry(_line(key), value)
         self._maps[node] = merged | own
         return self._maps[node]
 
@@ -151,9 +185,10 @@ def _describe(error: MarkedYAMLError) -> str:
 
 
 def _as_yaml(text: str, path: Path) -> str:
+    """Returns the text with the spacing that the library accepts. No character changes place."""
     # Text pasted from a web page has no-break spaces, which YAML would take for letters.
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     if path.suffix.lower() == ".json":  # editors allow comment lines in their own settings
-        text = re.sub(r"(?m)^[ \t]*//", "#", text)
+        text = re.sub(r"(?m)^[ \t]*//", lambda found: "#" * len(found[0]), text)
     # YAML forbids a tab only as indentation. The library refuses it nearly everywhere.
     return re.sub(r"(?m)(^[ \t]++(?=[^#\r\n]))|\t", lambda found: found[1] or " ", text)

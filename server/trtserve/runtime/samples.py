@@ -1,6 +1,5 @@
 """Reads a model's sample inputs: request bodies as JSON Lines, or an .npz."""
 
-import codecs
 import io
 import logging
 import zipfile
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from trtserve.backends.contract import Recipe
+from trtserve.config.document import decode, read_bytes, too_large
 from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.profiles import Profile, Strategy
@@ -25,6 +25,13 @@ from trtserve.views import TensorView
 logger = logging.getLogger(__name__)
 
 _MAX_LISTED_FAULTS = 5
+_MAX_COUNTED_FAULTS = 1000
+_MAX_BYTES = 1 << 30  # of the file, and of the arrays in it
+# zipfile raises RuntimeError for a password, and NumPy MemoryError for a header that lies.
+_ARCHIVE_ERRORS = (
+    *(OSError, ValueError, EOFError, AttributeError, RuntimeError, MemoryError),
+    *(zipfile.BadZipFile, zlib.error),
+)
 
 
 def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
@@ -40,9 +47,9 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     check, choose = profile_chooser(_without_ranges(recipe)), profile_chooser(recipe)
     samples, faults, outside = [], [], []
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        text = f"{path} can't be read: {error.strerror}. Paths are relative to the config"
+        content = read_bytes(path, _MAX_BYTES)
+    except ConfigError as error:
+        text = str(error) if path.exists() else f"{error}. Paths are relative to the config"
         raise ConfigError.at((("samples",), text)) from None
     if content.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path}: is a Git LFS pointer, not samples. Run `git lfs pull`")
@@ -53,13 +60,16 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
             check(inputs)
         except InvalidRequestError as error:
             faults.append(f"{place}: {error}")
+            if len(faults) == _MAX_COUNTED_FAULTS:
+                break
             continue
         try:
             samples.append(Sample(inputs, choose(inputs)))
         except InvalidRequestError as error:
             outside.append(f"{place}: {error}")
     if len(faults) > _MAX_LISTED_FAULTS:
-        faults[_MAX_LISTED_FAULTS:] = [f"and {len(faults) - _MAX_LISTED_FAULTS} more"]
+        least = "at least " if len(faults) == _MAX_COUNTED_FAULTS else ""
+        faults[_MAX_LISTED_FAULTS:] = [f"and {least}{len(faults) - _MAX_LISTED_FAULTS} more"]
     if faults or not samples:
         raise ConfigError("\n".join(faults or outside[:1]) or f"{path}: holds no samples")
     if outside and warns:
@@ -85,9 +95,7 @@ def _without_ranges(recipe: Recipe) -> Recipe:
 
 
 def _lines(path: Path, content: bytes) -> Iterator[tuple[str, bytes]]:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
+    lines = decode(content, path).encode().splitlines()  # text would be split inside strings too
     filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
     if filled and filled[0][1].lstrip().startswith(b"["):
         raise ConfigError(f"{path}: is a JSON list, expected one request body on each line")
@@ -99,8 +107,10 @@ def _lines(path: Path, content: bytes) -> Iterator[tuple[str, bytes]]:
 def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str, Tensors]]:
     try:
         archive = np.load(io.BytesIO(content), allow_pickle=False)
+        if (size_bytes := sum(each.file_size for each in archive.zip.infolist())) > _MAX_BYTES:
+            raise too_large(path, size_bytes, _MAX_BYTES)
         arrays: Tensors = {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
+    except _ARCHIVE_ERRORS as error:
         cause = str(error).partition(". ")[0]  # NumPy goes on to advise loading it unsafely
         cause = "it holds one array, with no name" if isinstance(error, AttributeError) else cause
         raise ConfigError(

@@ -1,7 +1,6 @@
 """Triton's ModelConfig message: from a config.pbtxt or from JSON, and back to JSON."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from tritonclient.grpc import model_config_pb2
 
-from trtserve.config.document import read_text
+from trtserve.config.document import MAX_CONFIG_BYTES, decode, read_bytes
 from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError
 
@@ -22,13 +21,22 @@ def new_message() -> Any:
 
 
 def read_message(path: Path) -> Any:
-    # Text pasted from a web page has no-break spaces.
-    text = _read_leniently(path).replace("\N{NO-BREAK SPACE}", " ")
+    """Reads a config.pbtxt."""
+    return parse_message(path, read_bytes(path, MAX_CONFIG_BYTES))
+
+
+def parse_message(path: Path, content: bytes) -> Any:
+    """Parses a config.pbtxt that has already been read."""
+    # Triton reads bytes, so its files have comments in any encoding. Text pasted from a web page
+    # has no-break spaces.
+    text = decode(content, path, errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     try:
         return text_format.Parse(re.sub(r"\r\n?", "\n", text), new_message())
     except text_format.ParseError as error:
         line = f":{error.GetLine()}" if error.GetLine() else ""
         raise ConfigError(f"{path}{line}: is not a valid Triton config: {_cause(error)}") from None
+    except ValueError as error:  # such as an escape that gives no character
+        raise ConfigError(f"{path}: is not a valid Triton config: {_cause(error)}") from None
     except RecursionError:
         raise ConfigError(f"{path}: is nested too deeply") from None
 
@@ -58,16 +66,6 @@ def to_json(message: Message) -> dict[str, Any]:
         elif not field.has_presence or message.HasField(field.name):
             body[field.name] = _value(field, value)
     return body
-
-
-def _read_leniently(path: Path) -> str:
-    """Triton reads bytes, so its files have comments in any encoding."""
-    try:
-        return read_text(path)
-    except ConfigError:
-        with suppress(OSError):
-            return path.read_bytes().decode("utf-8-sig", errors="replace")
-        raise
 
 
 def _value(field: Any, value: Any) -> Any:
