@@ -1,8 +1,10 @@
 """A model as its clients see it, which its config may make differ from the model's own."""
 
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.tensors import Array, Shape, TensorSpec
@@ -14,6 +16,15 @@ class TensorView:
     model_shape: Shape | None = None  # if it is reshaped. Its -1s pair up with the spec's.
     labels: tuple[str, ...] = ()
     is_listed: bool = True  # False: an optional input that no config names, often a weight
+    has_varying_classes: bool = False  # so says its config, and no count of labels is wrong
+
+    def labels_for(self, row_shape: Shape) -> tuple[str, ...]:
+        """Returns its labels, or none if there isn't one for each class of such a row.
+
+        With a line too many or too few, any of them may belong to its neighbour.
+        """
+        fits = self.has_varying_classes or len(self.labels) in _class_counts(row_shape)
+        return self.labels if fits else ()
 
     def shape_for_model(self, shape: Shape) -> Shape:
         """Of a shape that the spec admits."""
@@ -83,3 +94,8 @@ class View:
 def _paired(shape: Shape, declared: Shape, target: Shape) -> Shape:
     sizes = (size for size, each in zip(shape, declared, strict=True) if each == -1)
     return tuple(next(sizes) if each == -1 else each for each in target)
+
+
+def _class_counts(row_shape: Shape) -> list[int]:
+    """Returns the sizes of a row's last axis, of its last two, and so on."""
+    return list(accumulate(reversed(row_shape), operator.mul)) or [1]
