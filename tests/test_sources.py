@@ -38,6 +38,28 @@ def test_sources(tmp_path, source, expected):
     assert [(each.name, each.version) for each in found] == expected
 
 
+@pytest.mark.parametrize("again", ["repo", "./repo/", "link"])
+def test_a_repository_may_be_named_twice(tmp_path, monkeypatch, again):
+    make_files(tmp_path, "repo/a/1/model.onnx")
+    (tmp_path / "link").symlink_to("repo")
+    monkeypatch.chdir(tmp_path)
+    (found,) = Catalog(["repo", again], ServerConfig(), None).read_all()
+    assert str(found.location) == "repo/a/1/model.onnx"
+
+
+@pytest.mark.parametrize("old", ["m/1/model.onnx", "m/model.onnx", "other.onnx"])
+def test_a_version_that_lacks_its_model_is_an_error_that_names_it(tmp_path, old):
+    make_files(tmp_path, old, "m/2/model.onnx.part")
+    with pytest.raises(ConfigError, match=r"version 2: .* found none, only model.onnx.part"):
+        Catalog([str(tmp_path)], ServerConfig(), None).read_all()
+
+
+def test_a_version_that_is_not_picked_may_lack_its_model(tmp_path):
+    make_files(tmp_path, "m/1/notes.txt", "m/2/model.onnx", "n/model.onnx", "n/2024/notes.txt")
+    found = Catalog([str(tmp_path)], ServerConfig(), None).read_all()
+    assert [(each.name, each.version) for each in found] == [("m", "2"), ("n", "1")]
+
+
 def test_a_hub_source():
     file = HubFile.parse("hf://owner/name@v1/onnx/model.onnx")
     assert (file.owner, file.repo, file.revision) == ("owner", "name", "v1")

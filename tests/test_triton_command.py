@@ -11,19 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
-import onnx
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from harness import TRITON, parse_model, run_command, serving, tensor, write_model
+from harness import TRITON, run_command, serving, tensor, write_model
 from triton_tools import NEGATE, adding, index, statistics, until, write_triton_model
 from trtserve.cli import triton
 from trtserve.config.flags import load_server_config
-from trtserve.config.server import ServerConfig
-from trtserve.errors import ConfigError, OutOfMemoryError
+from trtserve.errors import ConfigError
 from trtserve.metrics.triton import TritonMetrics
-from trtserve.repository.catalog import Catalog
-from trtserve.repository.polling import Poller
 
 X = tensor("x", "FP32", [1, 4], [0, 0, 0, 0])
 ZEROS = np.zeros((1, 4), np.float32)
@@ -325,114 +321,6 @@ def test_mode_poll_follows_the_repository(tmp_path):
         until(lambda: not has_failed("misconfigured") and not has_failed("damaged"))
         until(lambda: serves(damaged=3, misconfigured=1, removed=1, newer=1))
         assert is_ready(server)
-
-
-class Polls:
-    """A poller stepped by hand, which loads nothing."""
-
-    def __init__(self, folder):
-        self.catalog = Catalog([str(folder)], ServerConfig(), None)
-        self.errors = {}  # by name, what its load raises
-        self._calls, self._entries = [], {}
-        self._poller = Poller(self.catalog, self._load, lambda x: self._calls.append(f"-{x}"))
-
-    def __call__(self):
-        """What it loads, and led by a minus what it unloads."""
-        self._calls.clear()
-        self._poller.poll(self._entries)
-        return list(self._calls)
-
-    def _load(self, name, found):
-        self._calls.append(name)
-        self._entries[name] = name
-        if error := self.errors.get(name):
-            raise error
-
-
-def test_a_poll_tries_a_model_again_only_when_it_has_changed(tmp_path):
-    write_model(tmp_path, "bad", NEGATE)
-    write_triton_model(tmp_path, "good", NEGATE, "max_batch_size: 2")
-    poll = Polls(tmp_path)
-    poll.errors["bad"] = ConfigError("it is no model")
-    assert [poll(), poll()] == [["bad", "good"], []]
-    write_model(tmp_path, "bad", adding(1))
-    assert [poll(), poll()] == [["bad"], []]
-    (tmp_path / "good" / "config.pbtxt").write_text("max_batch_size: 3")
-    assert [poll(), poll()] == [["good"], []]
-    shutil.rmtree(tmp_path / "good")
-    assert [poll(), poll()] == [["-good"], []]
-
-
-def test_a_poll_loads_what_did_not_fit_once_another_model_has_gone(tmp_path):
-    for name in ("new", "old"):
-        write_model(tmp_path, name, NEGATE)
-    poll = Polls(tmp_path)
-    poll.errors["new"] = OutOfMemoryError("it doesn't fit")
-    assert [poll(), poll()] == [["new", "old"], []]
-    shutil.rmtree(tmp_path / "old")
-    assert [poll(), poll()] == [["-old", "new"], []]
-
-
-@pytest.mark.parametrize(
-    ("model", "weights"),
-    [
-        ("m/1/model.onnx", "m/1/weights/0.bin"),
-        ("m/1/model.onnx/model.onnx", "m/1/model.onnx/weights.bin"),
-        ("m/model.onnx", "m/weights.bin"),
-        ("m.onnx", "m.onnx.data"),
-    ],
-)
-def test_a_poll_sees_weights_that_come_after_their_model(tmp_path, model, weights):
-    write_model(tmp_path, "other", NEGATE)
-    (tmp_path / model).parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(parse_model(NEGATE), tmp_path / model)
-    poll = Polls(tmp_path)
-    assert poll() == ["m", "other"]
-    (tmp_path / weights).parent.mkdir(exist_ok=True)
-    (tmp_path / weights).write_bytes(b"1")
-    assert [poll(), poll()] == [["m"], []]
-
-
-def test_a_repository_that_cannot_be_read_unloads_nothing(tmp_path, monkeypatch, caplog):
-    write_model(tmp_path / "models", "m", NEGATE)
-    poll = Polls(tmp_path / "models")
-    assert poll() == ["m"]
-    (tmp_path / "models").rename(tmp_path / "away")
-    assert [poll(), poll()] == [[], []]
-    assert caplog.text.count("can't be polled") == 1
-    (tmp_path / "away").rename(tmp_path / "models")
-    assert poll() == []
-
-    def stale(**_):
-        raise OSError(116, "Stale file handle")
-
-    monkeypatch.setattr(poll.catalog, "read_each", stale)
-    assert (poll(), "Stale file handle" in caplog.text) == ([], True)
-
-
-def test_a_folder_that_cannot_be_read_does_not_hide_the_models_beside_it(tmp_path, monkeypatch):
-    """As `lost+found` on a volume. Permissions wouldn't stop a test that runs as root."""
-    write_model(tmp_path, "m", NEGATE)
-    (tmp_path / "lost+found").mkdir()
-    iterdir = type(tmp_path).iterdir
-
-    def guarded(path):
-        if path.name == "lost+found":
-            raise PermissionError(13, "Permission denied")
-        return iterdir(path)
-
-    monkeypatch.setattr(type(tmp_path), "iterdir", guarded)
-    assert "m" in Polls(tmp_path)()
-
-
-def test_a_poll_swaps_in_changed_labels(host):
-    write_triton_model(
-        host.folder, "m", NEGATE, 'output { name: "y" label_filename: "labels" }', {"labels": "a"}
-    )
-    host.start(poll_interval="20ms")
-    (host.folder / "m" / "labels").write_text("b\nc")
-    until(lambda: host.model("m").view.outputs["y"].labels == ("b", "c"))
-    assert host.infer("m", x=ZEROS).outputs["y"].shape == (1, 4)
 
 
 # Metrics

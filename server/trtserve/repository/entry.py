@@ -22,6 +22,7 @@ from trtserve.scheduling.stats import ModelStats
 RETRY_AFTER_FAILURE_S = 5.0
 # Triton words its refusal of a version differently if it once served it.
 _MAX_FORMER_VERSIONS = 64
+_MAX_FORMER_STATS = 2
 
 # For each device that it is on, its versions.
 Copies = dict[Device, dict[str, Model]]
@@ -51,7 +52,7 @@ class Entry:
         self.prepared: dict[tuple[str, str], Prepared] = {}
         self.copies: Copies = {}
         self.text: TextModel | None = None  # of its highest version, while that is loaded
-        self.stats: dict[str, ModelStats] = {}  # of former versions too
+        self.stats: dict[str, ModelStats] = {}  # of a few former versions too
         self.state: State | None = None  # None: it has never been loaded
         self.reason = ""
         self.has_failed = False  # its last load, which the reason is then about
@@ -113,6 +114,22 @@ class Entry:
     def add_stats(self, sources: Sequence[ModelSource]) -> None:
         stats = {each.version: ModelStats() for each in sources} | self.stats
         self.stats = dict(sorted(stats.items(), key=lambda item: int(item[0])))
+
+    def drop_former(self, latest: Sequence[ModelSource]) -> None:
+        """Drops the counts of versions and profiles that it no longer has, after a load.
+
+        `latest` is what that load was of. The highest few versions that are still in the model's
+        folder keep theirs, for a rollback.
+        """
+        current = {*self.sources, *(each.version for each in latest)}
+        stored = [x for x in self.stats if x in latest[0].stored_versions and x not in current]
+        kept = current.union(stored[-_MAX_FORMER_STATS:])
+        self.stats = {version: each for version, each in self.stats.items() if version in kept}
+        for model in self.models:
+            profiles, runs = {(x.name, x.strategy) for x in model.profiles}, model.stats.runs
+            for key in list(runs):
+                if key[0] == model.device.info.id and key[1:] not in profiles:
+                    del runs[key]
 
     def stats_of(self, version: str) -> ModelStats:
         """Returns a version's counts, or zeros if the loader has just dropped that version."""

@@ -1,10 +1,19 @@
 """A model's folder: its configs, its versions and its model files. No model file is opened."""
 
-import re
-from pathlib import Path
-from typing import TYPE_CHECKING
+# pathlib's tests raise for a name that is too long or forbidden, where os.path's say no.
+# ruff: noqa: PTH110, PTH112
 
-from trtserve.config.files import read_settings
+import os
+import re
+import stat
+from collections.abc import Callable
+from errno import ENAMETOOLONG
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trtserve.config.document import MAX_CONFIG_BYTES, read_bytes, too_large, unreadable
+from trtserve.config.files import parse_settings
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 
@@ -17,16 +26,24 @@ TRITON_CONFIG_NAME = "config.pbtxt"
 PLATFORM_SUFFIXES = {"tensorrt_plan": ".plan", "onnxruntime_onnx": ".onnx"}
 # By these, Triton tells its other backends when a config names none.
 _FOREIGN_NAMES = ("model.pt", "model.py", "model.graphdef", "model.savedmodel", "model.xml")
+_MAX_FILE_BYTES = 2 << 30  # protobuf's limit, and so that of an ONNX file
+_REMEMBERED_CONFIGS = 32
+_LEAST_REMEMBERED_BYTES = 400
 
 
 def holds_model(folder: Path) -> bool:
     return any(map(model_files, (folder, *version_folders(folder))))
 
 
+def has_partial_model(folder: Path) -> bool:
+    """Says whether one of its versions has such a file as `model.onnx.part`."""
+    return any(any(map(_is_partial_model, entries(each))) for each in version_folders(folder))
+
+
 def is_model_folder(folder: Path) -> bool:
     """As against a repository, or a flat folder of model files."""
     return (
-        any((folder / name).is_file() for name in (*CONFIG_NAMES, TRITON_CONFIG_NAME))
+        any(os.path.lexists(folder / name) for name in (*CONFIG_NAMES, TRITON_CONFIG_NAME))
         or any(
             path.stem == "model"
             for version in version_folders(folder)
@@ -38,14 +55,16 @@ def is_model_folder(folder: Path) -> bool:
 
 def config_path(folder: Path) -> Path:
     """Where its YAML is, or would be."""
-    paths = [folder / each for each in CONFIG_NAMES if (folder / each).is_file()]
+    paths = [folder / each for each in CONFIG_NAMES if os.path.lexists(folder / each)]
     if len(paths) > 1:
         raise ConfigError(f"{folder}: has both {' and '.join(CONFIG_NAMES)}. Keep one")
     return paths[0] if paths else folder / CONFIG_NAMES[0]
 
 
 def read_config(path: Path) -> ModelConfig | None:
-    return read_settings(path, ModelConfig) if path.is_file() else None
+    """Returns None only if nothing has that name: a broken link must not serve as no config."""
+    config: ModelConfig | None = _read_parsed(path, _parse_yaml) if os.path.lexists(path) else None
+    return config
 
 
 def read_triton_config(
@@ -55,19 +74,40 @@ def read_triton_config(
     paths = [folder / "configs" / f"{variant}.pbtxt"] * bool(variant) + [
         folder / TRITON_CONFIG_NAME
     ]
-    path = next(filter(Path.exists, paths), None)
+    path = next(filter(os.path.lexists, paths), None)
     if not (path or completes):
         return None
-    from trtserve.config.triton.message import new_message, read_message
+    from trtserve.config.triton.message import new_message, parse_message
     from trtserve.config.triton.translation import translate
 
-    return translate(read_message(path) if path else new_message(), str(path or folder))
+    message = _read_parsed(path, parse_message) if path else new_message()
+    return translate(message, str(path or folder))
+
+
+def require_plain(path: Path, *, is_read_whole: bool = True) -> Path:
+    """Returns the path, unless reading it could hang or fill the host, or it can be no file's.
+
+    One that is missing or forbidden is left for its reader to report, with its key.
+    """
+    try:
+        status = path.stat()
+    except ValueError:
+        raise unreadable(path, "its name holds a NUL character") from None
+    except OSError as error:
+        if error.errno == ENAMETOOLONG:
+            raise unreadable(path, os.strerror(ENAMETOOLONG)) from None
+        return path
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise unreadable(path, "it is not a regular file")
+    if is_read_whole and status.st_size > _MAX_FILE_BYTES:
+        raise too_large(path, status.st_size, _MAX_FILE_BYTES)
+    return path
 
 
 def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path:
     if config.filename:
-        if not _exists(path := folder / config.filename):
-            found = ", ".join(each.name for each in entries(folder)) or "nothing"
+        if not os.path.exists(path := folder / config.filename):
+            found = _listed(entries(folder)) or "nothing"
             raise ConfigError(f"{path}: doesn't exist, and its config names it. There is {found}")
         return _inside(path)
     files = model_files(folder)
@@ -80,7 +120,9 @@ def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path
             f"{foreign[-1]}: its backend isn't supported: only TensorRT and ONNX models are"
         )
     if len(files) != 1:
-        found = ", ".join(path.name for path in files) or "none"
+        found = _listed(files) or "none"
+        if not files and (others := entries(folder)):
+            found += f", only {_listed(others)}"
         raise ConfigError(
             f"{folder}: expected one model file, found {found}. Put the model in 1/model.onnx, "
             "or name it with `source:` in config.yaml"
@@ -96,17 +138,21 @@ def model_files(folder: Path) -> list[Path]:
 def version_folders(folder: Path) -> list[Path]:
     """In numeric order. As in Triton, 0 is a version, and 01 isn't."""
     versions = [path for path in entries(folder) if re.fullmatch(r"0|[1-9][0-9]*", path.name)]
-    return sorted(filter(Path.is_dir, versions), key=lambda path: int(path.name))
+    return sorted(filter(os.path.isdir, versions), key=lambda path: int(path.name))
 
 
-def filled_versions(folder: Path, config: ModelConfig) -> dict[str, Path]:
-    """If none has the file that the config names, all, so that this is what gets reported."""
+def find_versions(folder: Path, config: ModelConfig) -> dict[str, Path]:
+    """Returns the version folders, those that lack their model too, so that loading one fails.
+
+    If the model lies in the folder itself, one named by a number needn't be a version.
+    """
     versions = version_folders(folder)
-    if name := config.filename:
-        filled = [each for each in versions if _exists(each / name)] or versions
-    else:
-        filled = list(filter(model_files, versions))
-    return {each.name: each for each in filled}
+    if not config.filename and not any(map(model_files, versions)):
+        if _foreign_files(folder):
+            return {}  # for `model_file` to name the backend
+        if model_files(folder):
+            versions = [each for each in versions if any(map(_is_partial_model, entries(each)))]
+    return {each.name: each for each in versions}
 
 
 def entries(folder: Path) -> list[Path]:
@@ -116,18 +162,41 @@ def entries(folder: Path) -> list[Path]:
         raise ConfigError(f"{folder}: can't be read: {error.strerror}") from None
 
 
+def _read_parsed(path: Path, parse: Callable[[Path, bytes], Any]) -> Any:
+    """Reads a config. Every poll does, so what could be slow to parse is parsed only once."""
+    content = read_bytes(path, MAX_CONFIG_BYTES)
+    if len(content) < _LEAST_REMEMBERED_BYTES:
+        return parse(path, content)
+    if isinstance(parsed := _remembered(parse, path, content), ConfigError):
+        raise parsed.again()
+    return parsed
+
+
+@lru_cache(_REMEMBERED_CONFIGS)
+def _remembered(parse: Callable[[Path, bytes], Any], path: Path, content: bytes) -> Any:
+    try:
+        return parse(path, content)
+    except ConfigError as error:
+        return error.again()
+
+
+def _parse_yaml(path: Path, content: bytes) -> ModelConfig:
+    return parse_settings(path, content, ModelConfig)
+
+
+def _is_partial_model(path: Path) -> bool:
+    return any(suffix.lower() in MODEL_SUFFIXES for suffix in path.suffixes)
+
+
+def _listed(paths: list[Path]) -> str:
+    return ", ".join(each.name for each in paths[:10]) + (", ..." if paths[10:] else "")
+
+
 def _foreign_files(folder: Path) -> list[Path]:
     paths = (version / name for version in version_folders(folder) for name in _FOREIGN_NAMES)
-    return list(filter(_exists, paths))
+    return list(filter(os.path.exists, paths))
 
 
 def _inside(path: Path) -> Path:
     """Triton lets `model.onnx` be a folder holding one."""
-    return path / "model.onnx" if path.is_dir() else path
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # too long a name
-        return False
+    return path / "model.onnx" if os.path.isdir(path) else path

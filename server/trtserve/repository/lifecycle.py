@@ -22,6 +22,11 @@ from trtserve.scheduling.replies import reply
 
 logger = logging.getLogger(__name__)
 
+_MAX_REASON_CHARACTERS = 8000  # every refusal and every status report repeats it
+
+# It is called once a load has read the model's files, and raises if they are not to be served.
+FileCheck = Callable[[], None] | None
+
 
 class Lifecycle:
     def __init__(
@@ -38,19 +43,22 @@ class Lifecycle:
         self._cache = cache
         self._entries = entries
 
-    def load(self, entry: Entry, sources: Sequence[ModelSource]) -> None:
-        """Or swaps, if it is loaded and has changed. If that fails, the old copy serves on."""
+    def load(
+        self, entry: Entry, sources: Sequence[ModelSource], check_files: FileCheck = None
+    ) -> None:
+        """Loads a model, or swaps it if it has changed. If that fails, the old copy serves on."""
         old_devices, old_sources = list(entry.copies), list(entry.sources.values())
         is_same = old_devices and old_sources == list(sources)
         if is_same and all(each.is_current() for each in entry.prepared.values()):
             entry.reason, entry.has_failed = "", False
+            entry.drop_former(sources)
             return
         if not entry.sources:
             entry.set_sources(sources)
         entry.is_swapping = bool(old_devices)
         _old_text = entry.text  # kept alive, in case the old copy has to come back
         try:
-            self._load(entry, sources, is_demanded=False)
+            self._load(entry, sources, is_demanded=False, check_files=check_files)
         except TrtserveError:
             if old_devices and not entry.copies:
                 # From the build cache, since its source has been replaced.
@@ -61,11 +69,13 @@ class Lifecycle:
             raise
         finally:
             entry.is_swapping = False
+            entry.drop_former(sources)
 
     def record_failure(self, entry: Entry, error: TrtserveError) -> None:
         if isinstance(error, DeviceLostError):
             self._devices[0].fail(error)  # it ends the process, whichever it was
-        entry.reason, entry.has_failed = self._without_paths(str(error)), True  # callers see it
+        text = str(error)[:_MAX_REASON_CHARACTERS]
+        entry.reason, entry.has_failed = self._without_paths(text), True  # callers see it
         if not entry.copies:
             entry.state = State.UNAVAILABLE
 
@@ -148,7 +158,14 @@ class Lifecycle:
         entry.failed_at_s = time.monotonic()
         entry.fail_waiting(entry.load_failure())
 
-    def _load(self, entry: Entry, sources: Sequence[ModelSource], *, is_demanded: bool) -> None:
+    def _load(
+        self,
+        entry: Entry,
+        sources: Sequence[ModelSource],
+        *,
+        is_demanded: bool,
+        check_files: FileCheck = None,
+    ) -> None:
         started_s = time.monotonic()
         if not entry.copies:
             entry.state, entry.reason = State.LOADING, "it is still loading"
@@ -161,9 +178,13 @@ class Lifecycle:
             entry.ignored = triton.ignored
         try:
             devices, count = devices_for(sources[0], self._devices)
-            self._bring_up(entry, sources, devices, count, is_demanded=is_demanded)
+            self._bring_up(
+                entry, sources, devices, count, is_demanded=is_demanded, check_files=check_files
+            )
         except TrtserveError:
             raise
+        except OSError as error:  # its files may be changing or going
+            raise TrtserveError(f"a file can't be used: {error}") from None
         except Exception:
             logger.exception("model '%s': its load failed", entry.name)
             raise TrtserveError("an unexpected error; the server's log has the cause") from None
@@ -180,6 +201,7 @@ class Lifecycle:
         count: int,
         *,
         is_demanded: bool,
+        check_files: FileCheck = None,
     ) -> None:
         """On `count` of the devices. If it is demanded, the caller's own run warms it up."""
         placer = Placer(self._config, self._cache, self._entries, entry, devices)
@@ -187,6 +209,8 @@ class Lifecycle:
         if is_demanded:  # even if it doesn't fit now, its sizes will be known
             entry.prepared = placer.prepared
         text = _text_of(placer.prepared.values(), sources[-1])
+        if check_files:
+            check_files()
         copies = placer.load(count, warms_up=not is_demanded)
         old_models, entry.prepared, entry.reason = entry.models, placer.prepared, ""
         entry.loads_on_demand, entry.has_failed = self._config.load == "on-demand", False

@@ -8,9 +8,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from trtserve.backends.contract import Recipe
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceFullError, OutOfMemoryError
+from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
+from trtserve.repository.checksums import checksum_paths, verify_checksums
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.overhead import OverheadGauge
 from trtserve.repository.prepared import Prepared, stamps
@@ -20,6 +21,7 @@ from trtserve.repository.tokenizer_files import tokenizer_paths
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import Runtime
 from trtserve.runtime.first_run import FirstRunCheck
+from trtserve.runtime.labels import label_faults
 from trtserve.runtime.load import LoadedEngine, load_engine, measure, with_timings
 from trtserve.runtime.measured import Measured, measured_path, read_measured, write_measured
 from trtserve.runtime.samples import read_samples
@@ -152,14 +154,18 @@ class Loader:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
         early = stamps([source.location] if isinstance(source.location, Path) else [])
         early |= stamps(tokenizer_paths(source))
+        verified = stamps(checksum_paths(source))
+        verify_checksums(source)
         runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)
         compiled = compile_source(source, runtime, rejected)
+        if stamps(verified) != verified:
+            raise ConfigError("a file changed after its checksum was verified. Load it again")
         is_checked = compiled.recipe.config.options.var_sanity_check_first_run
         path = measured_path(compiled, self.device.info, self._config.device.batch_size)
         return Prepared(
             source,
             compiled,
-            stamps(compiled.source_paths) | early,
+            stamps(compiled.source_paths) | early | verified,
             stamps(compiled.paths),
             FirstRunCheck(source.name, compiled.recipe.signature, is_due=is_checked),
             path,
@@ -295,7 +301,7 @@ class Loader:
 
 def _log_findings(prepared: Prepared, measured: Measured) -> None:
     name = prepared.source.name
-    for warning in measured.warnings:
+    for warning in (*measured.warnings, *(x for _, x in label_faults(prepared.compiled.recipe))):
         logger.warning("model '%s': %s", name, warning)
     padding, is_declared = measured.padding, prepared.compiled.recipe.config.batching.pad
     if padding and not (padding.enabled or is_declared):

@@ -1,22 +1,21 @@
 """Follows the sources: loads what has appeared or changed, and unloads what has gone."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path
+import time
+from collections.abc import Callable
 
-from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
+from trtserve.errors import OutOfMemoryError, TrtserveError
 from trtserve.repository.catalog import Catalog
-from trtserve.repository.entry import Entry
-from trtserve.repository.prepared import Stamps, stamps
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.tokenizer_files import tokenizer_paths
+from trtserve.repository.watch import QUIET_S, Reading, Watch
 
 logger = logging.getLogger(__name__)
 
+# A model's name, what was read of it, and a check to make once the load has read its files.
+Load = Callable[[str, Reading, Callable[[], None]], None]
+
 
 class Poller:
-    """On the loader's thread.
+    """Acts on each change once it has come to rest. It runs on the loader's thread.
 
     What has failed is tried again only when it has changed, or, if it didn't fit, when another
     model has gone.
@@ -25,64 +24,64 @@ class Poller:
     def __init__(
         self,
         catalog: Catalog,
-        load: Callable[[str, list[ModelSource] | ConfigError], None],
-        unload: Callable[[Entry], None],
+        load: Load,
+        remove: Callable[[str], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._catalog = catalog
         self._load = load
-        self._unload = unload
-        self._seen: dict[str, object] = {}
+        self._remove = remove
+        self._clock = clock
+        self._watches: dict[str, Watch] = {}
+        self._missing_since_s: dict[str, float] = {}
         self._without_room: set[str] = set()
-        self._last_fault = ""
+        self._logged: set[str] = set()  # at the last poll, so that nothing is repeated
 
-    def note(self, name: str, found: list[ModelSource] | ConfigError) -> bool:
-        """Before a load of it. Returns whether it differs from the last time."""
-        state = str(found) if isinstance(found, ConfigError) else (found, _stamps_of(found))
-        is_changed, self._seen[name] = self._seen.get(name) != state, state
-        return is_changed
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a change has been seen that hasn't yet come to rest."""
+        return bool(self._missing_since_s) or any(x.is_waiting for x in self._watches.values())
 
-    def poll(self, entries: Mapping[str, Entry]) -> None:
-        try:
-            models = self._catalog.read_each(is_quiet=True)
-        except (ConfigError, OSError) as error:  # a mount that is away must not unload everything
-            if str(error) != self._last_fault:
-                logger.error("the models can't be polled, and stay as they are: %s", error)
-            self._last_fault = str(error)
-            return
-        self._last_fault = ""
-        gone = self._seen.keys() - models.keys()
+    def take_at_start(self, name: str, reading: Reading) -> bool:
+        """Says whether a model may load now. If its files are being written, a poll loads it."""
+        watch = self._watches[name] = Watch()
+        return watch.take_at_start(reading)
+
+    def poll(self) -> None:
+        """Looks at every source once."""
+        models, hidden, faults = self._catalog.survey(self._watches)
+        notes = {
+            f"a source can't be polled, and its models stay as they are: {each}": logging.ERROR
+            for each in faults
+        }
+        has_room = self._remove_missing(self._watches.keys() - models.keys() - hidden)
+        for name, reading in models.items():
+            watch = self._watches.setdefault(name, Watch())
+            is_due = watch.take_if_settled(reading, self._clock())
+            if is_due or (has_room and name in self._without_room and not watch.is_waiting):
+                self._try_load(name, reading, watch)
+            elif watch.obstacle:
+                notes[f"model '{name}' waits for its files: {watch.obstacle}"] = logging.INFO
+        for note in notes.keys() - self._logged:
+            logger.log(notes[note], "%s", note)
+        self._logged = set(notes)
+
+    def _remove_missing(self, missing: set[str]) -> bool:
+        """Removes those that have stayed away, as one that is being replaced doesn't."""
+        now_s = self._clock()
+        since_s = {name: self._missing_since_s.get(name, now_s) for name in missing}
+        gone = sorted(name for name in missing if now_s - since_s[name] >= QUIET_S)
+        self._missing_since_s = {name: since_s[name] for name in missing.difference(gone)}
         for name in gone:
-            del self._seen[name]
-            self._unload(entries[name])
-        for name, found in models.items():
-            if self.note(name, found) or (gone and name in self._without_room):
-                self._try_load(name, found)
+            del self._watches[name]
+            self._without_room.discard(name)
+            self._remove(name)
+        return bool(gone)
 
-    def _try_load(self, name: str, found: list[ModelSource] | ConfigError) -> None:
+    def _try_load(self, name: str, reading: Reading, watch: Watch) -> None:
         self._without_room.discard(name)
         try:
-            self._load(name, found)
+            self._load(name, reading, watch.require_unchanged)
         except TrtserveError as error:  # it has been logged, and is in the index
             if isinstance(error, OutOfMemoryError):
                 self._without_room.add(name)
-
-
-def _stamps_of(sources: list[ModelSource]) -> Stamps:
-    paths: list[Path] = []
-    for source in sources:
-        paths += source.config.data_paths + tokenizer_paths(source)
-        if isinstance(path := source.location, Path):
-            paths.append(path)
-            with suppress(OSError):
-                paths += _possible_weights(source, path)
-    return stamps(paths)
-
-
-def _possible_weights(source: ModelSource, path: Path) -> Iterable[Path]:
-    """Only its file names them, and they may be copied in after it."""
-    if source.version in (path.parent.name, path.parent.parent.name):
-        return path.parent.rglob("*")
-    if source.own_config_path and source.own_config_path.parent == path.parent:
-        return filter(Path.is_file, path.parent.iterdir())
-    # Other models may lie beside it, so these are only the names that exporters give.
-    return [path.with_name(path.name + ending) for ending in (".data", "_data")]

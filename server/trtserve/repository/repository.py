@@ -23,13 +23,14 @@ from trtserve.protocol.json_data import show
 from trtserve.repository import recovery
 from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.compiling import read_recipe
-from trtserve.repository.entry import Entry
+from trtserve.repository.entry import Entry, State
 from trtserve.repository.lifecycle import Lifecycle
 from trtserve.repository.paths import PathHider
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_model import TextModel
+from trtserve.repository.watch import QUIET_S
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
@@ -46,6 +47,9 @@ _TIMER_STEP_SHARE = 0.1  # of a timeout
 _MAX_TIMER_STEP_S = 0.05
 _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
+_MAX_START_WAIT_S = 30.0  # for files that are being written
+_START_POLL_S = 0.25
+_MAX_REMOVED_NAMES = 4  # the index shows the last few as unloaded
 
 
 class Repository:
@@ -71,6 +75,7 @@ class Repository:
         self._starting = {name: found for name, found in models.items() if config.preloads(name)}
         self._has_started = config.load != "all" and not config.preload
         self._failed_at_start: frozenset[str] = frozenset()
+        self._removed_names: list[str] = []  # the most recent last
         self._cache = BuildCache(config.cache_dir)
         self.without_paths = PathHider([config.cache_dir, *(catalog.paths if catalog else ())]).hide
         self._lifecycle = Lifecycle(
@@ -88,7 +93,7 @@ class Repository:
                 self._lifecycle.record_failure(entry, found)
         self._poller = None
         if catalog and config.poll_interval_ns:
-            self._poller = Poller(catalog, self._load_found, self._unload)
+            self._poller = Poller(catalog, self._load_found, self._remove)
         self._worker = Worker(self._chores())
         for device in devices:
             device.take_refused, device.report_suspect = self._take_refused, self._examine
@@ -224,7 +229,7 @@ class Repository:
 
     def unload(self, name: str) -> Future[None]:
         """Done when its accepted work has ended and its memory is back."""
-        return self._worker.submit(lambda: self._unload(self._known(name)))
+        return self._worker.submit(partial(self._unload_by_call, name))
 
     def close(self) -> None:
         """Before the devices, whose lanes finish the accepted work."""
@@ -238,16 +243,30 @@ class Repository:
         return Entry(name, loads_on_demand=self.config.load == "on-demand")
 
     def _start(self) -> None:
+        unfinished = []
         for name, found in self._starting.items():
-            if self._poller:
-                self._poller.note(name, found)
+            if self._poller and not self._poller.take_at_start(name, found):
+                unfinished.append(name)
+                continue
             try:
                 self._load_found(name, found, is_fatal=bool(self.config.exit_on_error))
             except TrtserveError as error:
                 if self.config.exit_on_error or isinstance(error, DeviceLostError):
                     raise error.within(f"model '{name}'") from None
                 self._failed_at_start |= {name}
+        if unfinished:
+            self._await_files(unfinished)
         self._starting, self._has_started = {}, True
+
+    def _await_files(self, names: Sequence[str]) -> None:
+        """Holds readiness back for a while, for models whose files are being written."""
+        assert self._poller is not None
+        deadline_s = time.monotonic() + _MAX_START_WAIT_S
+        while self._poller.is_waiting and time.monotonic() < deadline_s and not self.is_stopping:
+            time.sleep(_START_POLL_S)
+            self._poller.poll()
+        entries = (self.entries[name] for name in names if name in self.entries)
+        self._failed_at_start |= {x.name for x in entries if x.sources and not x.copies}
 
     def _chores(self) -> list[Chore]:
         chores, config = [], self.config
@@ -272,9 +291,12 @@ class Repository:
     def _examine(self, model: Model) -> None:
         self._worker.submit(partial(self._recovery.examine, self.entries[model.name], model))
 
-    def _poll(self) -> None:
-        if self._poller and self._has_started:
-            self._poller.poll(self.entries)
+    def _poll(self) -> float | None:
+        """Polls, and comes again soon after a change, so that a long interval isn't spent twice."""
+        if not (self._poller and self._has_started):
+            return None
+        self._poller.poll()
+        return QUIET_S if self._poller.is_waiting else None
 
     def _give_back_idle(self) -> None:
         if idle_ns := self.config.idle_timeout_ns:
@@ -302,17 +324,25 @@ class Repository:
             self._load_found(name, found)
         except TrtserveError as error:
             raise error.within(lead) from None
+        finally:
+            self._remove_deleted()
 
     def _load_found(
-        self, name: str, found: list[ModelSource] | ConfigError, *, is_fatal: bool = False
+        self,
+        name: str,
+        found: list[ModelSource] | ConfigError,
+        check_files: Callable[[], None] | None = None,
+        *,
+        is_fatal: bool = False,
     ) -> None:
-        """A fatal failure is logged by whoever ends the server."""
-        if name not in self.entries:
+        """Loads what was read of a model. A fatal failure is logged by whoever ends the server."""
+        if name not in self.entries or name in self._removed_names:
+            self._removed_names = [each for each in self._removed_names if each != name]
             self.entries = self.entries | {name: self._new_entry(name)}
         try:
             if isinstance(found, ConfigError):
                 raise found
-            self._lifecycle.load(self.entries[name], found)
+            self._lifecycle.load(self.entries[name], found, check_files)
         except TrtserveError as error:
             if not is_fatal:
                 logger.error("model '%s' failed to load: %s", name, error)
@@ -324,6 +354,37 @@ class Repository:
         self._recovery.forget(entry)
         self._lifecycle.unload(entry)
         self._failed_at_start -= {entry.name}
+
+    def _unload_by_call(self, name: str) -> None:
+        self._unload(self._known(name))
+        self._remove_deleted()
+
+    def _remove_deleted(self) -> None:
+        """Removes the models that are out of service, and that no source holds any more."""
+        unused = {
+            name
+            for name, entry in self.entries.items()
+            if not entry.copies and (entry.has_failed or not entry.loads_on_demand)
+        }.difference(self._removed_names)
+        if unused and self._catalog:
+            for name in sorted(unused.difference(self._catalog.names(), self._failed_at_start)):
+                self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        """Unloads a model that has left its source, and drops all that is kept for it."""
+        if (entry := self.entries.get(name)) is None or name in self._removed_names:
+            return
+        if entry.copies or entry.waiting:
+            self._unload(entry)
+        self._recovery.forget(entry)
+        self._failed_at_start -= {name}
+        trace = Entry(name, loads_on_demand=False)
+        trace.state, trace.reason = State.UNAVAILABLE, "unloaded"
+        names = [*self._removed_names, name]
+        self._removed_names, forgotten = names[-_MAX_REMOVED_NAMES:], names[:-_MAX_REMOVED_NAMES]
+        kept = {key: each for key, each in self.entries.items() if key not in forgotten}
+        self.entries = kept | {name: trace}
+        entry.loads_on_demand = False  # a request that has already found it must not load it
 
     def _serve_waiting(self, entry: Entry) -> None:
         self._worker.submit(partial(self._lifecycle.serve_waiting, entry)).add_done_callback(

@@ -1,6 +1,5 @@
-"""Finds the models that a SOURCE names, with their configs. No model file is opened."""
+"""Reads a model's configs, and picks its versions and their files. No model file is opened."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,19 +10,18 @@ from trtserve.config.document import KeyPath
 from trtserve.config.files import dotted, locating
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError
+from trtserve.repository.discovery import Place, existing, locate
 from trtserve.repository.folders import (
     MODEL_SUFFIXES,
     PLATFORM_SUFFIXES,
     config_path,
-    entries,
-    filled_versions,
-    holds_model,
-    is_model_folder,
+    find_versions,
     model_file,
     model_files,
     read_config,
+    require_plain,
 )
-from trtserve.repository.hub import SCHEME, HubFile
+from trtserve.repository.hub import HubFile
 
 if TYPE_CHECKING:
     from trtserve.config.triton.translation import TritonConfig
@@ -45,6 +43,7 @@ class ModelSource:
     server_config_path: Path | None = None
     triton: "TritonConfig | None" = None  # which lies under the YAML
     yaml_config: ModelConfig = field(default_factory=ModelConfig)  # without that
+    stored_versions: tuple[str, ...] = field(default=(), compare=False)  # all in its folder
 
     @property
     def config_path(self) -> Path | None:
@@ -89,33 +88,12 @@ class ModelSource:
         return [(self.own_config_path, keys)]
 
 
-class Place(NamedTuple):
-    """A model that has been found, and not yet read."""
-
-    name: str
-    location: Path | HubFile  # a file, or the model's folder
-
-    @property
-    def folder(self) -> Path | None:
-        return self.location if isinstance(self.location, Path) and self.location.is_dir() else None
-
-
 class Overlay(NamedTuple):
     """An entry under `models:` in the server config."""
 
     config: ModelConfig
     base: Path
     origin: str
-
-
-def find(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
-    name, equals, rest = source.partition("=")
-    if not equals or "/" in name or _existing(source, base):
-        return _find_unnamed(source, base, warn)
-    places = _find_unnamed(rest, base, warn)
-    if len(places) != 1:
-        raise ConfigError(f"{source}: a name fits one model, and {rest} holds {len(places)}")
-    return [Place(name, places[0].location)]
 
 
 def read(
@@ -131,11 +109,11 @@ def read(
     if folder:
         location, own_path = None, config_path(folder)
         if own := read_config(own_path):
-            config, origin = _with_paths_found(own, folder), str(own_path)
+            config, origin = _with_paths_found(own, folder, str(own_path)), str(own_path)
         if config.source:
             location = _source_key(config.source, folder, origin)
     if overlay:
-        config = config.under(_with_paths_found(overlay.config, overlay.base))
+        config = config.under(_with_paths_found(overlay.config, overlay.base, overlay.origin))
         origin = f"{overlay.origin}, over {origin}" if place else overlay.origin
     yaml_config = config
     if triton:
@@ -144,7 +122,9 @@ def read(
             f"{origin}, over {triton.origin}" if yaml_config.model_fields_set else triton.origin
         )
 
-    versions = filled_versions(folder, config) if folder else {}
+    versions = find_versions(folder, config) if folder else {}
+    if overlay and overlay.config.source:  # then an empty folder lacks nothing
+        versions = {number: path for number, path in versions.items() if model_files(path)}
     if triton is None and len(versions) > 1:  # 0 is a version only to Triton, or where it is alone
         versions.pop("0", None)
     if location or not versions:
@@ -153,11 +133,11 @@ def read(
         location = _source_key(overlay.config.source, overlay.base, overlay.origin)
     if triton and "versions" not in yaml_config.model_fields_set:
         triton, config = _without_absent_versions(triton, config, list(versions))
-    return [
+    sources = [
         ModelSource(
             name,
             version,
-            location or model_file(versions[version], config, prefers_plan=bool(triton)),
+            location or _file_of(version, versions[version], config, prefers_plan=bool(triton)),
             config,
             origin,
             own_path,
@@ -165,9 +145,21 @@ def read(
             server_config_path,
             triton,
             yaml_config,
+            tuple(versions),
         )
         for version in _select(list(versions), config, origin)
     ]
+    for source in sources:
+        if isinstance(path := source.location, Path):
+            require_plain(path, is_read_whole=source.suffix_of(path) == ".onnx")
+    return sources
+
+
+def _file_of(version: str, folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path:
+    try:
+        return model_file(folder, config, prefers_plan=prefers_plan)
+    except ConfigError as error:
+        raise (error.within(f"version {version}") if folder.name == version else error) from None
 
 
 def _under_yaml(
@@ -178,11 +170,13 @@ def _under_yaml(
             f"{triton.origin}: name is {given!r}, expected {name!r}, as it is served. Leave it out"
         )
     own = triton.model
-    if folder is None and (own.data_paths or own.filename):
+    if folder is None and (own.data_paths or own.filename or triton.checksums):
         raise ConfigError(f"{triton.origin}: it names files, and the model has no folder")
     if config.model_fields_set & {"device", "replicas", "gpus"}:
         own = own.model_copy(update={"device": None, "gpus": None})
-    return (own.with_paths(folder.joinpath) if folder else own).merged_under(config)
+    if folder:
+        own = own.with_paths(lambda given: _plain(folder / given, triton.origin))
+    return own.merged_under(config)
 
 
 def _without_absent_versions(
@@ -212,71 +206,20 @@ def _select(versions: list[str], config: ModelConfig, origin: str) -> list[str]:
     return list(map(str, config.versions))
 
 
-def _find_unnamed(source: str, base: Path, warn: Callable[[str], None]) -> list[Place]:
-    location = _locate(source, base)
-    if isinstance(location, HubFile):
-        return [Place(location.repo, location)]
-    if not location.is_dir():
-        return [_file_place(location)]
-    if is_model_folder(location):
-        return [
-            Place(
-                location.resolve().name if location.name in ("", "..") else location.name, location
-            )
-        ]
-    places = list(map(_file_place, model_files(location)))
-    for folder in filter(Path.is_dir, entries(location)):
-        try:
-            is_model = is_model_folder(folder) or holds_model(folder)
-        except (ConfigError, OSError) as error:  # such as a volume's lost+found
-            warn(f"{folder} is skipped: {error}")
-            continue
-        if is_model:
-            places.append(Place(folder.name, folder))
-        else:
-            warn(f"{folder} is skipped: it holds no model file and no config.yaml")
-    if not places:
-        warn(f"{location} holds no models")
-    return places
+def _with_paths_found(config: ModelConfig, base: Path, origin: str) -> ModelConfig:
+    """Resolves its paths. A missing one is left to its reader: on the CPU no plugin matters."""
+    return config.with_paths(lambda x: _plain(existing(str(x), base) or base / x, origin))
 
 
-def _locate(source: str, base: Path) -> Path | HubFile:
-    if source.startswith(SCHEME):
-        return HubFile.parse(source)
-    if source.startswith(("s3://", "gs://", "as://")):
-        raise ConfigError(f"{source}: cloud storage isn't read. Copy or mount it to a folder")
-    if "://" in source or not source or (path := _existing(source, base)) is None:
-        raise ConfigError(
-            f"{source!r} doesn't exist. Name a model file, a folder of models, or "
-            f"{SCHEME}OWNER/REPO/PATH"
-        )
-    return path
-
-
-def _existing(source: str, base: Path) -> Path | None:
+def _plain(path: Path, origin: str) -> Path:
     try:
-        path = base / Path(source).expanduser()
-        return path if path.exists() else None
-    except (OSError, RuntimeError):  # too long a name, or ~ with no such user
-        return None
-
-
-def _file_place(path: Path) -> Place:
-    if path.suffix.lower() not in MODEL_SUFFIXES:
-        raise ConfigError(
-            f"{path}: is not a model file ({', '.join(MODEL_SUFFIXES)}). "
-            "A server config goes after --config"
-        )
-    return Place(path.stem, path)
-
-
-def _with_paths_found(config: ModelConfig, base: Path) -> ModelConfig:
-    """One that is missing is left for its reader to report: on the CPU a plugin doesn't matter."""
-    return config.with_paths(lambda given: _existing(str(given), base) or base / given)
+        return require_plain(path)
+    except ConfigError as error:
+        raise error.within(origin) from None
 
 
 def _source_key(source: str, base: Path, origin: str) -> Path | HubFile:
     try:
-        return _locate(source, base)
+        return locate(source, base)
     except ConfigError as error:
         raise error.within(f"{origin}: source") from None

@@ -1,5 +1,6 @@
 """The loader's thread. It takes its tasks in order, so no model's load can be starved."""
 
+import logging
 import queue
 import threading
 import time
@@ -7,11 +8,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
 class Chore(NamedTuple):
-    task: Callable[[], None]
+    task: Callable[[], float | None]  # it may ask to come again sooner, in so many seconds
     period_s: float  # from the end of one to the start of the next
 
 
@@ -47,9 +50,8 @@ class Worker:
         while True:
             for chore in self._chores:
                 if time.monotonic() >= due_s[chore]:
-                    self._is_working = True  # a poll may load
-                    chore.task()
-                    self._is_working, due_s[chore] = False, time.monotonic() + chore.period_s
+                    pause_s = self._do_chore(chore)
+                    due_s[chore] = time.monotonic() + pause_s
             wait_s = max(min(due_s.values()) - time.monotonic(), 0) if due_s else None
             try:
                 work = self._tasks.get(timeout=wait_s)
@@ -59,6 +61,17 @@ class Worker:
                 return
             self._carry_out(*work)
             del work  # or its error's traceback would be kept
+
+    def _do_chore(self, chore: Chore) -> float:
+        """Returns the pause before its next turn. Its failure must not end the server."""
+        self._is_working = True  # a poll may load
+        try:
+            return min(chore.task() or chore.period_s, chore.period_s)
+        except Exception:
+            logger.exception("a periodic task of the loader failed")
+            return chore.period_s
+        finally:
+            self._is_working = False
 
     def _carry_out(self, task: Callable[[], T], future: Future[T]) -> None:
         self._is_working = True

@@ -9,6 +9,7 @@ from trtserve.config.triton import profiles
 
 # By `backend`, its `platform`.
 PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
+CHECKSUM_AGENT = "checksum"
 STRATEGY_PARAMETER = "execution_context_allocation_strategy"
 
 # Serving a model without one of these would give other answers.
@@ -19,7 +20,6 @@ _LACKING = {
     "batch_output": "ragged batches aren't formed",
     "model_operations.op_library_filename": "custom operator libraries aren't loaded. For "
     "TensorRT, list them under `plugins` in config.yaml",
-    "model_repository_agents.agents": "repository agents aren't run",
     "model_transaction_policy.decoupled": "each request gets exactly one answer",
     "input.allow_ragged_batch": "ragged batches aren't formed",
     "input.is_non_linear_format_io": "only linear tensors are served",
@@ -64,6 +64,12 @@ def lacking(config: Any) -> Iterator[str]:
     for field, names in known.items():
         if (value := getattr(config, field)) and value not in names:
             yield f"{field} {value!r} isn't supported: only TensorRT and ONNX models are"
+    for agent in config.model_repository_agents.agents:
+        if agent.name != CHECKSUM_AGENT:
+            yield (
+                f"model_repository_agents.agents {agent.name!r} isn't supported: only the "
+                f"{CHECKSUM_AGENT} agent is"
+            )
     for path, reason in (
         _LACKING | (_LACKING_WITH_BATCHES if config.max_batch_size else {})
     ).items():

@@ -1,7 +1,7 @@
 """The one place where a Triton config becomes a model config."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
@@ -51,6 +51,7 @@ class TritonConfig:
     origin: str
     model: ModelConfig  # its paths are relative to the model's folder
     ignored: list[str]
+    checksums: tuple[tuple[str, str], ...] = ()  # pairs of a file in the folder and its MD5
 
     def place(self, keys: KeyPath) -> str:
         return _place(self.origin, keys)
@@ -60,12 +61,13 @@ def translate(message: Any, origin: str, *, is_trusted: bool = True) -> TritonCo
     """A config that isn't trusted comes from a caller, and may name only files in the folder."""
     if faults := [f"{origin}: {each}" for each in lacking(message)]:
         raise UnsupportedModelError("\n".join(faults))
+    file = _file_name if is_trusted else _within_folder
     try:
-        keys = _keys(message, _file_name if is_trusted else _within_folder)
+        keys, checksums = _keys(message, file), tuple(_checksums(message, file))
     except ValueError as error:
         raise ConfigError(f"{origin}: {error}") from None
     model = validate(keys, ModelConfig, lambda keys: _place(origin, keys))
-    return TritonConfig(message, origin, model, without_effect(message))
+    return TritonConfig(message, origin, model, without_effect(message), checksums)
 
 
 def _place(origin: str, keys: KeyPath) -> str:
@@ -100,6 +102,18 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
         "options": {"cuda_graphs": 1} if config.optimization.cuda.graphs else None,
     }
     return keys | _instances(config.instance_group) | _scheduling(config)
+
+
+def _checksums(config: Any, file: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+    """Yields the checksum agent's files and digests. Its keys are such as `MD5:1/model.onnx`."""
+    for agent in config.model_repository_agents.agents:
+        for key, digest in sorted(agent.parameters.items()):
+            algorithm, _, name = key.partition(":")
+            if algorithm.lower() != "md5" or not name:
+                raise ValueError(
+                    f"model_repository_agents: got the key {key[:120]!r}, expected MD5:FILE"
+                )
+            yield file(name.lstrip("/")), digest.strip().lower()  # the agent joins them as text
 
 
 def _file_name(name: str) -> str:
