@@ -193,12 +193,14 @@ async def _classified(
 ) -> dict[str, Array]:
     view, by_row = model.view, model.view.max_batch_size > 0
 
+    def classified(name: str, count: int) -> Array:
+        array = outputs[name]
+        labels = view.outputs[name].labels_for(array.shape[1:] if by_row else array.shape)
+        return classify(name, array, count, labels, by_row=by_row)
+
     def classify_all() -> dict[str, Array]:
-        return dict(outputs) | {
-            name: classify(name, outputs[name], count, view.outputs[name].labels, by_row=by_row)
-            for name, count in classes.items()
-            if name in outputs
-        }
+        wanted = {name: classified(name, x) for name, x in classes.items() if name in outputs}
+        return {**outputs, **wanted}
 
     if sum(array.size for array in outputs.values()) <= _CLASSIFIED_ON_THE_LOOP:
         return classify_all()

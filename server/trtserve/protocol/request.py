@@ -178,19 +178,29 @@ def require_few(tensors: Sequence[Any], role: str) -> Sequence[Any]:
 
 def decode_raw(body: Text, view: View) -> InferRequest:
     """A body with no JSON: one row of a model's only input, whose length decides its shape."""
-    lead = f"{HEADER_LENGTH} is 0, and a raw request"
+    # Clients match Triton's phrases in these messages.
+    lead = f"{HEADER_LENGTH} is 0"
     specs = [each.spec for each in view.inputs.values() if not each.spec.optional]
     if len(specs) != 1:
-        raise InvalidRequestError(f"{lead} must only have 1 input, but the model has {len(specs)}")
+        raise InvalidRequestError(
+            f"{lead}. Raw request must only have 1 input (found 1) to be deduced but got "
+            f"{len(specs)} inputs in the model"
+        )
     (spec,) = specs
     shape = [1, *spec.wire_shape[1:]] if view.max_batch_size else spec.wire_shape
-    lead += f" can't fill input '{spec.name}', {spec.datatype} {shape}"
+    lead += f", and a raw request can't fill input '{spec.name}', {spec.datatype} {shape}"
     if shape.count(-1) > 1:
-        raise InvalidRequestError(f"{lead}, which has more than one variable-sized dimension")
+        raise InvalidRequestError(
+            f"{lead}. The shape of the raw input '{spec.name}' can not be deduced because there "
+            "are more than one variable-sized dimension"
+        )
     fixed_count = abs(math.prod(shape))
     if spec.datatype == "BYTES":
         if fixed_count != 1:
-            raise InvalidRequestError(f"{lead}: its body is one element")
+            raise InvalidRequestError(
+                f"{lead}: its body is one element. For BYTE datatype raw input '{spec.name}', the "
+                "model must have input shape [1]"
+            )
         array = np.array([bytes(body)], dtype=object)
     else:
         step_bytes = fixed_count * DTYPES[spec.datatype].itemsize
@@ -358,5 +368,8 @@ def checked_shape(sizes: Sequence[Any]) -> Shape:
             )
         span *= size or 1
     if span > MAX_ELEMENTS:
-        raise InvalidRequestError(f"shape is {show(list(sizes))}, which is larger than any tensor")
+        raise InvalidRequestError(
+            f"shape is {show(list(sizes))}, which is larger than any tensor: it causes total "
+            f"element count to exceed maximum size of {MAX_ELEMENTS}"
+        )
     return tuple(sizes)
