@@ -3,6 +3,7 @@
 The child's log records and errors come back as if they were this process's own.
 """
 
+import ctypes
 import logging
 import os
 import pickle
@@ -12,56 +13,93 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from logging.handlers import QueueHandler
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
 from trtserve.errors import TrtserveError
 
+if TYPE_CHECKING:
+    from trtserve.child_memory import Allowance
+
+_PR_SET_PDEATHSIG = 1
 # Start-up code, such as a sitecustomize module, may print before the child has its say.
 _START = b"trtserve child messages\n"
 
 
 def call_in_child(
-    function: str, *arguments: object, activity: str, environ: Mapping[str, str] | None = None
+    function: str,
+    *arguments: object,
+    activity: str,
+    environ: Mapping[str, str] | None = None,
+    allowance: "Allowance | None" = None,
 ) -> Any:
-    """`function` is "module:name", which only the child imports. `activity` leads a message."""
-    # Out of Ctrl-C's reach: it ends when its standard input does, even if we are killed.
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        # ONNX Runtime's telemetry is on by default, and a child may import it.
-        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(environ or {})},
-        start_new_session=True,
-    ) as child:
-        assert child.stdin is not None
-        assert child.stdout is not None
-        try:
-            with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-                pickle.dump((function, arguments), child.stdin)
-                child.stdin.flush()
-                return _answer(child.stdout)
-            child.stdout.read()
-            status = child.wait()
-        finally:
-            child.kill()
-            child.wait()
-            with suppress(BrokenPipeError):
-                child.stdin.close()
+    """Calls `function`, given as "module:name", which only the child imports.
+
+    `activity` leads a message. The child is ended with an OutOfMemoryError before it exhausts the
+    host, or if it outgrows an `allowance` that can't be raised.
+    """
+    from trtserve.child_memory import POLL_S, MemoryCap  # which a child does without
+
+    with ExitStack() as held:
+        cap = MemoryCap(activity, allowance, held)
+        # Out of Ctrl-C's reach: it ends when its standard input does, even if we are killed.
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # ONNX Runtime's telemetry is on by default, and a child may import it.
+            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(environ or {})},
+            start_new_session=True,
+        ) as child:
+            assert child.stdin is not None
+            answers: list[object] = []
+            talk = threading.Thread(
+                target=_talk, args=(child, (function, arguments), answers), daemon=True
+            )
+            talk.start()
+            try:
+                while talk.is_alive():
+                    cap.enforce(child.pid)
+                    talk.join(POLL_S)
+                if not answers:
+                    child.wait()
+            finally:
+                child.kill()
+                status = child.wait()
+                talk.join()
+                with suppress(BrokenPipeError):
+                    child.stdin.close()
+    if answers:
+        if isinstance(answers[0], BaseException):
+            raise answers.pop()  # type: ignore[misc]
+        return answers[0]
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     raise TrtserveError(f"{activity} ended without an answer: {cause}")
 
 
-def _answer(messages: IO[bytes]) -> Any:
+def _talk(child: "subprocess.Popen[bytes]", call: object, answers: list[object]) -> None:
+    """Sends the call, and appends its result or its error, unless the child ends first."""
+    assert child.stdin is not None
+    assert child.stdout is not None
+    try:
+        pickle.dump(call, child.stdin)
+        child.stdin.flush()
+        answers.append(_answer(child.stdout))
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        child.stdout.read()
+    except Exception as error:
+        answers.append(error)
+
+
+def _answer(messages: IO[bytes]) -> object:
     for line in messages:
         if line.endswith(_START):
             break
     while isinstance(message := pickle.load(messages), logging.LogRecord):
         if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
             logger.handle(message)
-    if isinstance(message, BaseException):
-        raise message
     return message
 
 
@@ -83,7 +121,16 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
+def _yield_to_parent() -> None:
+    """Has Linux kill it first if memory runs out, and with its parent even while it is stopped."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def _main() -> None:
+    _yield_to_parent()
     parent = _Parent()
     logging.getLogger().addHandler(QueueHandler(parent))  # type: ignore[arg-type]
     logging.captureWarnings(True)

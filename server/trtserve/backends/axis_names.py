@@ -9,7 +9,7 @@ from itertools import combinations
 import onnx
 
 from trtserve.backends.contract import Recipe
-from trtserve.backends.onnx_file import axis_of, read_model, read_onnx_file
+from trtserve.backends.onnx_file import axis_of, read_model
 from trtserve.tensors import Axis, Signature
 
 _Place = tuple[str, int]  # an input, and the index of one of its axes
@@ -20,7 +20,7 @@ def with_served_axes(recipe: Recipe) -> onnx.ModelProto:
 
     Renaming them after the parser has run trips an assertion in the builder.
     """
-    model, names = read_model(recipe.file.path), _served_names(recipe)
+    model, names = read_model(recipe.file), _served_names(recipe)
     graph, is_renamed = model.graph, False
     ranks = {spec.name: len(spec.axes or ()) for spec in recipe.signature.inputs}
     for value in (each for each in graph.input if each.name in ranks):
@@ -46,7 +46,7 @@ def unties_axes(recipe: Recipe) -> bool:
     served = _served_names(recipe)
     if not recipe.config.axes and served == dict(_names(recipe.signature)):
         return False
-    own = dict(_names(read_onnx_file(recipe.file.path).signature))
+    own = dict(_names(recipe.file.declared or recipe.signature))
     dynamic = set(_dynamic_places(recipe.signature))
     return any(
         own[a] == own[b] and (a not in served or served[a] != served.get(b))

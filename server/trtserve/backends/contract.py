@@ -11,11 +11,12 @@ used by many threads at once, a context by one at a time.
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
+from trtserve.backends.hashed_files import HashedFiles, Stamp
 from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
 from trtserve.embedding import Embedding
@@ -87,21 +88,53 @@ class DeviceActivity:
 
 @dataclass(frozen=True)
 class ModelFile:
-    path: Path
+    path: Path  # as messages name it. It may hold other bytes by now.
     signature: Signature
     external_files: tuple[str, ...]  # weights kept apart, relative to the file's folder
     operators: Mapping[str, str]  # the ONNX operators in it, each with its first node
     is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
     metadata: str | None = None  # as in View
     is_timed_by_shapes: bool = False  # no values can make a run much longer than another
+    declared: Signature | None = None  # by the graph itself, whatever a config makes of it
+    stamp: Stamp | None = field(default=None, compare=False)  # of the file that all this came from
+    hashed: HashedFiles | None = field(default=None, compare=False)  # all of its `paths`
+    copy: Path | None = field(default=None, compare=False)  # a build's own, of the hashed bytes
+    stored_graph: Path | None = field(default=None, compare=False)  # see `read_graph`
 
     @property
     def paths(self) -> list[Path]:
-        return [self.path, *(self.path.parent / name for name in self.external_files)]
+        return self._with_weights(self.path)
+
+    @property
+    def read_path(self) -> Path:
+        """What a build opens. The external weights lie beside it."""
+        return self.copy or self.path
+
+    @property
+    def digests(self) -> list[bytes]:
+        assert self.hashed is not None
+        return [self.hashed.digests[path] for path in self.paths]
 
     @property
     def size_bytes(self) -> int:
+        if self.hashed:
+            return self.hashed.size_bytes
         return sum(path.stat().st_size for path in self.paths)
+
+    def with_digests(self) -> Self:
+        """Hashes its files. Raises FileChangedError if they aren't those that were inspected."""
+        return replace(self, hashed=HashedFiles.of(self.paths, {self.path: self.stamp}))
+
+    def copied_to(self, folder: Path) -> Self:
+        """Copies its files. Raises FileChangedError if they aren't those that were hashed."""
+        assert self.hashed is not None
+        copy = folder / self.path.name
+        for path, target in zip(self.paths, self._with_weights(copy), strict=True):
+            self.hashed.copy(path, target)
+        return replace(self, copy=copy)
+
+    def _with_weights(self, path: Path) -> list[Path]:
+        return [path, *(path.parent / name for name in self.external_files)]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
 """Reads an ONNX file's signature, its operators and the names of its external weights."""
 
+import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
-from trtserve.backends.onnx_skim import read_without_weights
+from trtserve.backends.hashed_files import FileChangedError, Stamp, opened_unchanged, stamp_of
+from trtserve.backends.onnx_skim import skim
 from trtserve.backends.onnx_timing import is_timed_by_shapes
 from trtserve.backends.ultralytics import as_literal
 from trtserve.errors import ConfigError, UnsupportedModelError
@@ -25,7 +30,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read_onnx_file(path: Path) -> ModelFile:
-    model = _parse(path, read_without_weights)
+    model, stamp = _parse(path, skim)
     if not all(output.type.WhichOneof("value") for output in model.graph.output):
         model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
@@ -38,8 +43,8 @@ def read_onnx_file(path: Path) -> ModelFile:
     )
     outputs = {value.name: _spec(path, "output", value) for value in graph.output}
     signature = Signature(inputs, tuple(outputs.values()))
-    nodes = list(_all_nodes(graph.node))
-    nodes += [node for function in model.functions for node in _all_nodes(function.node)]
+    nodes = list(all_nodes(graph.node))
+    nodes += [node for function in model.functions for node in all_nodes(function.node)]
     functions = {function.name for function in model.functions}
     operators: dict[str, str] = {}
     for node in nodes:
@@ -49,8 +54,34 @@ def read_onnx_file(path: Path) -> ModelFile:
     external_files = _external_files(path, graph, nodes)
     is_timed = is_timed_by_shapes(model, weights - {spec.name for spec in inputs})
     return ModelFile(
-        path, signature, external_files, operators, metadata=metadata, is_timed_by_shapes=is_timed
+        path,
+        signature,
+        external_files,
+        operators,
+        metadata=metadata,
+        is_timed_by_shapes=is_timed,
+        declared=signature,
+        stamp=stamp,
     )
+
+
+def read_graph(file: ModelFile) -> bytes:
+    """Returns the model without its weights' data, as it was when it was inspected.
+
+    If the file has been replaced since, that comes from the copy in its cache entry.
+    """
+    with suppress(OSError, FileChangedError), opened_unchanged(file.path, file.stamp) as opened:
+        return skim(opened)
+    if file.stored_graph:
+        with suppress(OSError, zlib.error):
+            return zlib.decompress(file.stored_graph.read_bytes())
+    raise FileChangedError.of(file.path)
+
+
+def store_graph(file: ModelFile, target: Path) -> None:
+    """Writes what `read_graph` needs. It is compressed, mostly for the checksum that this adds."""
+    with file.read_path.open("rb") as opened:
+        target.write_bytes(zlib.compress(skim(opened), 1))
 
 
 def require_operators(compiler: Compiler, recipe: Recipe) -> None:
@@ -65,22 +96,27 @@ def require_operators(compiler: Compiler, recipe: Recipe) -> None:
         )
 
 
-def read_model(path: Path) -> onnx.ModelProto:
+def read_model(file: ModelFile) -> onnx.ModelProto:
     """Reads all but its external weights, and names the nodes that have no name."""
-    model = _parse(path, Path.read_bytes)
+    model, _ = _parse(file.read_path, lambda opened: opened.read(), file.path)
     name_nodes(model)
     return model
 
 
 def name_nodes(model: onnx.ModelProto) -> None:
     """Names them as TensorRT's parser would, so that its messages lead back to them."""
-    for node in _all_nodes(model.graph.node):
+    for node in all_nodes(model.graph.node):
         node.name = node.name or UNNAMED_NODE_PREFIX + next(filter(None, node.output), "")
 
 
-def _parse(path: Path, read: Callable[[Path], bytes]) -> onnx.ModelProto:
+def _parse(
+    read_path: Path, read: Callable[[BinaryIO], bytes], path: Path | None = None
+) -> tuple[onnx.ModelProto, Stamp]:
+    """Returns the model, and the stamp of the file that it came from. Messages name `path`."""
+    path = path or read_path
     try:
-        content, size_bytes = read(path), path.stat().st_size
+        with opened_unchanged(read_path, None) as file:
+            content, stamp = read(file), stamp_of(os.fstat(file.fileno()))
     except OSError as error:
         raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
     if content.startswith(b"version https://git-lfs"):
@@ -91,10 +127,10 @@ def _parse(path: Path, read: Callable[[Path], bytes]) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not model.graph.output:
         raise ConfigError(
-            f"{path}: is not an ONNX model, or is cut short ({size_bytes} bytes). "
+            f"{path}: is not an ONNX model, or is cut short ({stamp.size_bytes} bytes). "
             "Export or download it again"
         )
-    return model
+    return model, stamp
 
 
 def _spec(
@@ -130,11 +166,12 @@ def _external_files(
     path: Path, graph: onnx.GraphProto, nodes: list[onnx.NodeProto]
 ) -> tuple[str, ...]:
     attributes = [attribute for node in nodes for attribute in node.attribute]
-    tensors = [each.t for each in attributes if each.HasField("t")]
+    tensors = [tensor for each in attributes for tensor in (each.t, *each.tensors)]
+    sparse_tensors = [x for each in attributes for x in (each.sparse_tensor, *each.sparse_tensors)]
     for each in (graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
         tensors += each.initializer
-        for sparse in each.sparse_initializer:
-            tensors += (sparse.values, sparse.indices)
+        sparse_tensors += each.sparse_initializer
+    tensors += [tensor for each in sparse_tensors for tensor in (each.values, each.indices)]
     names = {
         entry.value
         for tensor in tensors
@@ -158,7 +195,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     """With its branches and loops."""
-    attributes = (each for node in _all_nodes(graph.node) for each in node.attribute)
+    attributes = (each for node in all_nodes(graph.node) for each in node.attribute)
     return [graph, *(each.g for each in attributes if each.HasField("g"))]
 
 
@@ -168,9 +205,9 @@ def _label(node: onnx.NodeProto) -> str:
     return f"the node that gives '{node.output[0]}'"
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """With those inside branches and loops."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
+            yield from all_nodes(attribute.g.node)

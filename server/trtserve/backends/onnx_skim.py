@@ -5,6 +5,7 @@ budget knows nothing of. So the large fields are stepped over here, and it gets 
 """
 
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -22,25 +23,31 @@ _MODEL: _Fields = {7: _GRAPH}
 
 
 def read_without_weights(path: Path) -> bytes:
-    """If it isn't sound protobuf, its start, so that the caller can tell what it is."""
-    size_bytes = path.stat().st_size
     with path.open("rb") as file:
-        if size_bytes <= _SMALL_BYTES:
-            return file.read()
-        try:
-            return _skim(file, size_bytes, _MODEL)
-        except (ValueError, RecursionError):
-            file.seek(0)
-            return file.read(64) + b"\xff"  # which no parser takes for a whole message
+        return skim(file)
+
+
+def skim(file: BinaryIO) -> bytes:
+    """Returns the model without its weights, or if it isn't sound protobuf, the file's start."""
+    size_bytes = os.fstat(file.fileno()).st_size
+    if size_bytes <= _SMALL_BYTES:
+        return file.read()
+    try:
+        return _skim(file, size_bytes, _MODEL)
+    except (ValueError, RecursionError):
+        file.seek(0)
+        return file.read(64) + b"\xff"  # which no parser takes for a whole message
 
 
 def _skim(file: BinaryIO, end: int, fields: _Fields) -> bytes:
-    kept = []
+    kept = bytearray()
     while file.tell() < end:
         tag = _read_varint(file)
         number, wire_type = tag >> 3, tag & 7
+        if number == 0:  # as in a file that has been sized, and not yet filled
+            raise ValueError("no field has that number")
         if wire_type == VARINT:
-            kept += [varint(tag), varint(_read_varint(file))]
+            kept += varint(tag) + varint(_read_varint(file))
             continue
         is_sized = wire_type == LENGTH_FIRST
         size_bytes = _read_varint(file) if is_sized else FIXED_BYTES.get(wire_type, end)
@@ -53,8 +60,8 @@ def _skim(file: BinaryIO, end: int, fields: _Fields) -> bytes:
         else:
             file.seek(size_bytes, io.SEEK_CUR)
             continue
-        kept += [varint(tag), varint(len(content)) if is_sized else b"", content]
-    return b"".join(kept)
+        kept += varint(tag) + (varint(len(content)) if is_sized else b"") + content
+    return bytes(kept)
 
 
 def _read_varint(file: BinaryIO) -> int:

@@ -1,7 +1,8 @@
 """`trtserve build`: compiles models into the cache, so that `serve` only has to load them."""
 
 import logging
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from trtserve.backends.contract import Compiler
 from trtserve.backends.selection import open_compilers
@@ -19,6 +20,10 @@ from trtserve.units import format_size, parse_share_bytes
 
 logger = logging.getLogger(__name__)
 
+# On the CPU, `build` is for compiles that the budget has no room for. But one that outgrows its
+# estimate by this many budgets is making something that could never be loaded.
+_MOST_BUDGETS_OF_GROWTH = 4
+
 
 def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
     """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
@@ -27,38 +32,52 @@ def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
         if isinstance(found, ConfigError):
             logger.error("model '%s': %s", name, found)
             status = found.exit_status
-    cache = BuildCache(config.cache_dir, may_stand_in=False, is_fresh=is_forced)
+    cache = BuildCache(
+        config.cache_dir, config.max_cache_bytes, may_stand_in=False, is_fresh=is_forced
+    )
     configs = [each.config for each in sources]
     opening = open_compilers(config, configs, needs_builder=are_all_onnx(sources))
+    built: list[CompiledModel] = []  # which keeps their entries when the cache is trimmed
     with opening as compilers, closing(cache):
         for source in sources:
             try:
                 for compiler in compilers_for(source, compilers):
                     model = compile_source(source, runtime_of(compiler, cache, config))
+                    built.append(model)
                     print(_describe(source, model, compiler), flush=True)
             except TrtserveError as error:
                 logger.error("model '%s': %s", source.name, error)
                 status = max(status, error.exit_status)
+        cache.start_trimming()
     return status
 
 
 def runtime_of(compiler: Compiler, cache: BuildCache, config: ServerConfig) -> Runtime:
     """With nothing loaded, a build that can use more than its least gets the whole budget."""
+    held: list[int] = []  # a build's estimate, and then each step by which it has outgrown that
 
-    def make_room(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
-        if not takes_more:
-            return nullcontext(least_bytes)
+    def budget() -> int:
+        """Returns 0 for no limit, which is what a share of no device comes to."""
         if gauges := compiler.gauges():
-            budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
-        # With no device, a share of it sets no limit.
-        elif not (budget_bytes := parse_share_bytes(config.memory_budget or "0", whole_bytes=0)):
-            return nullcontext()
-        if least_bytes > budget_bytes:
-            raise OutOfMemoryError(
-                f"compiling it needs at least {format_size(least_bytes)}, and the memory budget is "
-                f"{format_size(budget_bytes)}. Raise --memory-budget"
-            )
-        return nullcontext(budget_bytes)
+            return config.budget_bytes(gauges.total_bytes, gauges.free_bytes + sum(held))
+        return parse_share_bytes(config.memory_budget or "0", whole_bytes=0)
+
+    @contextmanager
+    def make_room(least_bytes: int, takes_more: bool) -> Iterator[int | None]:
+        if not (takes_more or held):
+            budget_bytes = 0
+        elif budget_bytes := budget():
+            needed_bytes = least_bytes + sum(held[1:])
+            if needed_bytes > budget_bytes * (1 if takes_more else _MOST_BUDGETS_OF_GROWTH):
+                raise OutOfMemoryError(
+                    f"compiling it needs at least {format_size(needed_bytes)}, and the memory "
+                    f"budget is {format_size(budget_bytes)}. Raise --memory-budget"
+                )
+        held.append(least_bytes)
+        try:
+            yield (budget_bytes or None) if takes_more else least_bytes
+        finally:
+            held.pop()
 
     return Runtime(compiler, cache, config, make_room)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -44,10 +44,15 @@ Report = dict[str, Any]
 
 
 def check(
-    target: str, flags: Mapping[str, str | None], environ: Mapping[str, str], as_json: bool
+    target: str | None,
+    flags: Mapping[str, str | None],
+    environ: Mapping[str, str],
+    as_json: bool,
+    config_path: Path | None = None,
 ) -> bool:
+    """Prints the report, and returns whether all is valid. `config_path` is a server config."""
     try:
-        report, text = _check_target(target, flags, environ)
+        report, text = _check_target(target, config_path, flags, environ)
     except ConfigError as error:
         if not as_json:
             raise TrtserveError(str(error)) from None  # a plain "no", not bad usage
@@ -57,18 +62,25 @@ def check(
 
 
 def _check_target(
-    target: str, flags: Mapping[str, str | None], environ: Mapping[str, str]
+    target: str | None,
+    config_path: Path | None,
+    flags: Mapping[str, str | None],
+    environ: Mapping[str, str],
 ) -> tuple[Report, str]:
+    if target is None:
+        if config_path is None:
+            raise ConfigError("name something to check: a SOURCE, or a config")
+        return _check_server_config(config_path, flags, environ)
     path = Path(target)
     if path.suffix.lower() == ".pbtxt":
-        return _check_triton_config(path, load_server_config(None, flags, environ))
+        return _check_triton_config(
+            path, load_server_config(config_path, flags, environ), config_path
+        )
     if path.suffix.lower() in _CONFIG_SUFFIXES and "://" not in target:
         if _is_server_config(path):
-            config = load_server_config(path, flags, environ)
-            with locating(lambda keys: [(path, keys)]):
-                report, text = _check_models(Catalog([], config, path).read_each(), config)
-            settings = config.model_dump(mode="json", by_alias=True)
-            return report | {"config": settings}, f"{to_yaml(settings)}\n\n{text}".strip()
+            if config_path:
+                raise ConfigError(f"{path} is a server config, and so is --config. Give only one")
+            return _check_server_config(path, flags, environ)
         model_config = read_settings(path, ModelConfig)
         if path.name not in CONFIG_NAMES or not (model_config.source or holds_model(path.parent)):
             settings = model_config.model_dump(mode="json", by_alias=True)
@@ -76,13 +88,32 @@ def _check_target(
             return {"valid": True, "config": settings}, f"{note}\n{to_yaml(settings)}"
         target = str(path.parent)
 
-    config = load_server_config(None, flags, environ)
-    if not (models := Catalog([target], config, None).read_each()):
-        raise ConfigError(f"{target}: holds no models. Expected NAME/1/model.onnx, or NAME.onnx")
-    return _check_models(models, config)
+    config = load_server_config(config_path, flags, environ)
+    with _locating_in(config_path):
+        if not (models := Catalog([target], config, config_path).read_each()):
+            raise ConfigError(
+                f"{target}: holds no models. Expected NAME/1/model.onnx, or NAME.onnx"
+            )
+        return _check_models(models, config)
 
 
-def _check_triton_config(path: Path, config: ServerConfig) -> tuple[Report, str]:
+def _check_server_config(
+    path: Path, flags: Mapping[str, str | None], environ: Mapping[str, str]
+) -> tuple[Report, str]:
+    config = load_server_config(path, flags, environ)
+    with _locating_in(path):
+        report, text = _check_models(Catalog([], config, path).read_each(), config)
+    settings = config.model_dump(mode="json", by_alias=True)
+    return report | {"config": settings}, f"{to_yaml(settings)}\n\n{text}".strip()
+
+
+def _locating_in(path: Path | None) -> AbstractContextManager[None]:
+    return locating(lambda keys: [(path, keys)]) if path else nullcontext()
+
+
+def _check_triton_config(
+    path: Path, config: ServerConfig, config_path: Path | None
+) -> tuple[Report, str]:
     """With the keys of Triton's /config. Beside its model, it is checked and completed by that."""
     from trtserve.config.triton.message import read_message, to_json
     from trtserve.config.triton.translation import translate
@@ -92,8 +123,10 @@ def _check_triton_config(path: Path, config: ServerConfig) -> tuple[Report, str]
     if path.name == TRITON_CONFIG_NAME and (
         holds_model(path.parent) or any(map(entries, version_folders(path.parent)))
     ):
-        checked, text = _check_models(Catalog([str(path.parent)], config, None).read_each(), config)
-        model = checked["models"][-1]
+        found = Catalog([str(path.parent)], config, config_path).read_each()
+        checked, text = _check_models(found, config)
+        own = (x for x in reversed(checked["models"]) if x["name"] == path.resolve().parent.name)
+        model = next(own, checked["models"][-1])
         report["ignored"] = model.get("ignored", triton.ignored)
         return report | model.get("triton_config", {}) | checked, text
     settings = triton.model.model_dump(mode="json", by_alias=True, exclude_defaults=True)
@@ -114,14 +147,15 @@ def _check_models(found: Found, config: ServerConfig) -> tuple[Report, str]:
     configs = [each.config for each in readable]
     with (
         open_compilers(config, configs, needs_builder=are_all_onnx(readable)) as compilers,
-        closing(BuildCache(config.cache_dir)) as cache,
+        closing(BuildCache(config.cache_dir, config.max_cache_bytes)) as cache,
     ):
-        checked = []
+        checked: list[tuple[Report, str]] = []
+        kept: list[CompiledModel] = []  # so that trimming the cache spares their entries
         for name, sources in found.items():
             if isinstance(sources, ConfigError):
                 checked.append(_failure({"name": name}, name, sources))
             else:
-                checked += [_check_model(each, config, compilers, cache) for each in sources]
+                checked += [_check_model(each, config, compilers, cache, kept) for each in sources]
     models = [report for report, _ in checked]
     valid = all(model["status"] == "serves" for model in models)
     errors = "\n".join(model["error"] for model in models if "error" in model)
@@ -130,7 +164,11 @@ def _check_models(found: Found, config: ServerConfig) -> tuple[Report, str]:
 
 
 def _check_model(
-    source: ModelSource, config: ServerConfig, compilers: list[Compiler], cache: BuildCache
+    source: ModelSource,
+    config: ServerConfig,
+    compilers: list[Compiler],
+    cache: BuildCache,
+    kept: list[CompiledModel],
 ) -> tuple[Report, str]:
     """It compiles the model: only the backend can say whether it takes every operator."""
     report: Report = {"name": source.name, "version": source.version, "file": str(source.location)}
@@ -140,6 +178,7 @@ def _check_model(
     try:
         compiler = compilers_for(source, compilers)[0]
         compiled = compile_source(source, runtime_of(compiler, cache, config))
+        kept.append(compiled)
         text_model = open_text(source, compiled.recipe)
     except TrtserveError as error:
         return _failure(report, title, error)

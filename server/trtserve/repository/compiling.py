@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
+from trtserve.backends.hashed_files import again_if_changed
 from trtserve.config.files import to_yaml
 from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError
@@ -16,6 +17,11 @@ from trtserve.runtime.settling import as_served, for_device, open_max_rows
 def compile_source(
     source: ModelSource, runtime: Runtime, rejected: Collection[str] = ()
 ) -> CompiledModel:
+    """Compiles the source as it is at one moment, or finds that in the cache."""
+    return again_if_changed(lambda: _compile(source, runtime, rejected))
+
+
+def _compile(source: ModelSource, runtime: Runtime, rejected: Collection[str]) -> CompiledModel:
     file = _inspect(source, runtime.compiler)
     if isinstance(source.location, HubFile):
         for name in file.external_files:
@@ -29,7 +35,7 @@ def compile_source(
 
 def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
-    file = _inspect(source, compiler)
+    file = again_if_changed(lambda: _inspect(source, compiler))
     with source.locating_faults():
         if file.is_prebuilt:
             return None

@@ -40,6 +40,12 @@ class Placer:
         Each uses its roomiest GPU, since a cramped build gives a slow plan. Where there is a
         choice of device it is measured too, so that the choice needs no trying.
         """
+        try:
+            self._prepare(sources, is_demanded=is_demanded)
+        finally:
+            self._cache.trim()  # only now that every version's entries are held
+
+    def _prepare(self, sources: Sequence[ModelSource], *, is_demanded: bool) -> None:
         for device in sorted(self._devices, key=Device.room_bytes, reverse=True):
             name = device.info.name
             if (name, sources[0].version) in self.prepared:

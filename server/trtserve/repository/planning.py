@@ -82,7 +82,8 @@ def make_plans(
     # It measures in all that a device has, so that it can say by how much a model is too large.
     settings = config.device.model_copy(update={"memory_pool_size": None})
     roomy = config.model_copy(update={"memory_budget": None, "device": settings})
-    with open_devices(backends, roomy) as devices, closing(BuildCache(config.cache_dir)) as cache:
+    cache = BuildCache(config.cache_dir, config.max_cache_bytes)
+    with open_devices(backends, roomy) as devices, closing(cache):
         planners = {}
         for device, limit in zip(devices, limits, strict=True):
             room = Room(device, list, Entry("", loads_on_demand=False))

@@ -1,12 +1,11 @@
 """A compiled model, with all that loading it again needs, so that its files aren't read again."""
 
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from weakref import ref
 
+from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_model import TextModel
 from trtserve.repository.tokenizer_files import tokenizer_paths
@@ -17,7 +16,7 @@ from trtserve.runtime.measured import Measured
 from trtserve.runtime.samples import read_samples
 from trtserve.tensors import Sample
 
-Stamps = dict[Path, tuple[int, ...] | None]  # they change when a file does
+__all__ = ["Prepared", "Stamps", "stamps"]
 
 
 @dataclass(eq=False)
@@ -34,6 +33,9 @@ class Prepared:
     overhead_bytes: int = 0  # at its last load. It depends on the process, so it isn't stored.
     text: ref[TextModel] | None = None  # it lives while it is loaded, or a call holds it
 
+    def __post_init__(self) -> None:
+        self.source_stamps |= self.compiled.source_stamps
+
     @property
     def check(self) -> Check | None:
         """With the device's own deviation, once that has been measured."""
@@ -49,10 +51,13 @@ class Prepared:
         return min(samples, key=lambda each: each.size_bytes, default=None)
 
     def is_loadable(self) -> bool:
-        return stamps(self.compiled_stamps) == self.compiled_stamps
+        """Whether its compiled files have their content, even if they have been written again."""
+        return self.compiled.files.are_intact()
 
     def can_come_back(self) -> bool:
         """As it was. Its tokenizer may have to be read again, and a new one wouldn't suit it."""
+        if self.measured is None:  # its checks will read the source's files
+            return self.is_current()
         return self.is_loadable() and (
             bool(self.text and self.text())
             or stamps(tokenizer_paths(self.source)).items() <= self.source_stamps.items()
@@ -60,12 +65,3 @@ class Prepared:
 
     def is_current(self) -> bool:
         return self.is_loadable() and stamps(self.source_stamps) == self.source_stamps
-
-
-def stamps(paths: Iterable[Path]) -> Stamps:
-    found: Stamps = dict.fromkeys(paths)
-    for path in found:
-        with suppress(OSError):
-            status = path.stat()
-            found[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return found

@@ -2,12 +2,14 @@
 
     source -> edits -> weight materializer, and its check -> the backend's build -> memory plan
 
-Whatever can be refused quickly is refused before the first slow step.
+Whatever can be refused quickly is refused before the first slow step. The source is hashed once,
+and each step works on a copy that has those digests, so a file may be replaced at any moment.
 """
 
 import logging
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,18 +17,21 @@ from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
     Compiler,
+    Engine,
     MakeRoom,
     ModelFile,
     Recipe,
 )
 from trtserve.backends.description import Description
+from trtserve.backends.hashed_files import FileChangedError, HashedFiles, Stamps, stamps
+from trtserve.backends.onnx_file import store_graph
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.runtime.accuracy import Check, Deviation
 from trtserve.runtime.bounds import bound_profiles, with_ranks
-from trtserve.runtime.cache import BuildCache, content_key
-from trtserve.runtime.derived import Derivation
+from trtserve.runtime.cache import BuildCache, CacheEntry, Staging, key_of
+from trtserve.runtime.derived import Derivation, room_for
 from trtserve.runtime.materializers import MATERIALIZERS
 from trtserve.runtime.samples import read_samples
 from trtserve.runtime.settling import (
@@ -37,11 +42,13 @@ from trtserve.runtime.settling import (
     with_defaults,
 )
 from trtserve.runtime.warmup_requests import check_warmup
+from trtserve.tensors import Sample
 
 logger = logging.getLogger(__name__)
 
 # `adaptive` gives up no accuracy for less.
 _WORTHWHILE_SAVING = 0.05
+_GRAPH_NAME = "graph.zlib"
 
 
 class MemoryPlan(NamedTuple):
@@ -54,21 +61,47 @@ class MemoryPlan(NamedTuple):
 @dataclass(frozen=True)
 class CompiledModel:
     recipe: Recipe  # its file is the one that was built, which may be derived from the source
-    folder: Path
+    entry: CacheEntry
     description: Description | None  # where the backend can tell it without loading the model
     was_cached: bool = False
-    source_paths: tuple[Path, ...] = ()  # the user's files that it was made from
+    source_stamps: Stamps = field(default_factory=dict)  # of the user's files, as they were read
     precision: str = "native"
     check: Check | None = None  # which its answers must pass on the device too
+    other_entries: tuple[CacheEntry, ...] = ()  # which compiling it again would need
+    sample_digests: tuple[bytes, ...] = ()
+    # What its trials read: the samples, and the cases of its check.
+    trial_files: HashedFiles = field(default_factory=lambda: HashedFiles({}, {}))
+
+    @property
+    def folder(self) -> Path:
+        return self.entry.folder
+
+    @property
+    def files(self) -> HashedFiles:
+        """The files that loading it reads."""
+        file = self.recipe.file
+        return file.hashed if file.is_prebuilt and file.hashed else self.entry.files
 
     @property
     def paths(self) -> list[Path]:
-        """The files that loading it reads."""
-        return self.recipe.file.paths if self.recipe.file.is_prebuilt else [*self.folder.iterdir()]
+        return list(self.files.digests)
+
+    @property
+    def source_paths(self) -> list[Path]:
+        return list(self.source_stamps)
 
     @property
     def size_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        return self.files.size_bytes
+
+    def load_unchanged(self, load: Callable[[], Engine]) -> Engine:
+        """Calls `load`, and raises FileChangedError unless its files stayed as they were made."""
+        with ExitStack() as undo:
+            with self.files.reading():
+                engine = load()
+                undo.callback(engine.close)
+            undo.pop_all()
+        return engine
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -95,11 +128,15 @@ class Runtime:
     def compile_model(
         self, file: ModelFile, config: ModelConfig, rejected: Collection[str] = ()
     ) -> CompiledModel:
-        """`rejected` has the precisions that `adaptive` has seen fail on the device."""
+        """Compiles it, or finds it in the cache. Raises FileChangedError if it must start again.
+
+        `rejected` has the precisions that `adaptive` has seen fail on the device.
+        """
         require_options(self.compiler.capabilities, file, config, self.server)
         config = for_device(self.compiler.capabilities, file, config)
-        build_count = self.cache.build_count
+        build_count, data_stamps = self.cache.build_count, stamps(config.data_paths)
         try:
+            file = file.with_digests()
             if file.is_prebuilt:
                 compiled = self._read_plan(file, config)
             else:
@@ -109,12 +146,12 @@ class Runtime:
                 f"{file.path}: needs {error.filename}, which can't be read: {error.strerror}. "
                 "Keep a model's external weights beside it"
             ) from None
-        paths = (*file.paths, *config.data_paths)
+        assert file.hashed is not None
         recipe = replace(compiled.recipe, max_output_bytes=self.server.max_response_bytes)
         return replace(
             compiled,
             recipe=recipe,
-            source_paths=paths,
+            source_stamps=data_stamps | file.hashed.stamps,
             was_cached=build_count == self.cache.build_count,
         )
 
@@ -122,9 +159,10 @@ class Runtime:
         """A plan must be read first, since it brings its signature and its profiles."""
         compiled = self._build(Recipe(file, with_defaults(file, config, self.server)))
         recipe = as_served(file, config, self.server, compiled.description)
-        read_samples(recipe, warns=True)
+        _, samples_file = _hashed_samples(recipe)
         check_warmup(recipe)
-        return replace(compiled, recipe=recipe)
+        digests = tuple(samples_file.digests.values())
+        return replace(compiled, recipe=recipe, sample_digests=digests, trial_files=samples_file)
 
     def _build_source(
         self, file: ModelFile, config: ModelConfig, rejected: Collection[str]
@@ -134,7 +172,7 @@ class Runtime:
         if capabilities.needs_ranges:
             recipe, rows = with_ranks(recipe), open_max_rows(config, self.server)
             recipe = replace(recipe, profiles=bound_profiles(recipe, rows))
-        config, samples = recipe.config, read_samples(recipe, warns=True)
+        config, (samples, samples_file) = recipe.config, _hashed_samples(recipe)
         check_warmup(recipe)
         materializer = MATERIALIZERS.get(config.precision or "")
         needs_samples = materializer.needs_samples if materializer else config.precision != "native"
@@ -145,21 +183,32 @@ class Runtime:
             )
             raise ConfigError.at((("precision",), text))
 
-        derivation = Derivation(file, recipe, samples, self.compiler, self.cache, self.make_room)
+        derivation = Derivation(
+            file, recipe, samples, samples_file, self.compiler, self.cache, self.make_room
+        )
         if config.precision == "adaptive":
             chosen = self._smallest(derivation, recipe, rejected)
         elif materializer:
             converted, deviation = derivation.converted(materializer)
-            Check(derivation.cases, len(samples), deviation).require(materializer.name, config)
+            cases = derivation.cases.folder
+            Check(cases, len(samples), deviation).require(materializer.name, config)
             assert converted is not None
             chosen = _Candidate(materializer.name, converted, deviation)
         else:
             chosen = _Candidate("native", derivation.exact, None)
-        check = None
+        check, trial_files = None, samples_file
         if chosen.deviation or (config.options.graph_opt_level or 0) < 0:
-            check = Check(derivation.cases, len(samples), chosen.deviation)
+            check = Check(derivation.cases.folder, len(samples), chosen.deviation)
+            trial_files |= derivation.cases.files
         compiled = self._build(replace(recipe, file=chosen.file))
-        return replace(compiled, precision=chosen.precision, check=check)
+        return replace(
+            compiled,
+            precision=chosen.precision,
+            check=check,
+            other_entries=tuple(derivation.entries),
+            sample_digests=tuple(samples_file.digests.values()),
+            trial_files=trial_files,
+        )
 
     def _smallest(
         self, derivation: Derivation, recipe: Recipe, rejected: Collection[str]
@@ -168,7 +217,9 @@ class Runtime:
 
         def size_bytes(file: ModelFile) -> int:
             if self.compiler.capabilities.compiles_quickly:
-                return self._build(replace(recipe, file=file)).size_bytes
+                compiled = self._build(replace(recipe, file=file))
+                derivation.entries.append(compiled.entry)
+                return compiled.size_bytes
             return file.size_bytes
 
         best = _Candidate("native", derivation.exact, None)
@@ -191,12 +242,37 @@ class Runtime:
         return best
 
     def _build(self, recipe: Recipe) -> CompiledModel:
-        def build(folder: Path) -> None:
-            self.compiler.compile(recipe, BuildSite(folder, self.cache.root, self.make_room))
+        file, build_key = recipe.file, self.compiler.build_key(recipe)
 
-        key = content_key(recipe.file.paths, self.compiler.build_key(recipe))
-        folder = self.cache.folder(key, build)
-        return CompiledModel(recipe, folder, Description.read(folder))
+        def build(staging: Staging) -> None:
+            if staging.unverified and self.compiler.capabilities.compiles_quickly:
+                # One that is too large to load is refused now.
+                with self.make_room(staging.unverified.files.size_bytes, False):
+                    logger.info("checking the cache's entry for %s against it", file.path)
+            own = file  # a plan is read whole, and checked against its digest then
+            if not file.is_prebuilt:
+                own = file.copied_to(staging.scratch)
+                store_graph(own, staging.folder.with_name(_GRAPH_NAME))
+            make_room = room_for(staging, self.compiler, self.make_room)
+            site = BuildSite(staging.folder, self.cache.root, make_room)
+            self.compiler.compile(replace(recipe, file=own), site)
+            if self.compiler.build_key(recipe) != build_key:  # it covers the plugins' content
+                raise FileChangedError.of(recipe.config.plugins[0])
+
+        # Where a build is quick, or only reads a plan, doing it again is the surer test.
+        is_slow = not (self.compiler.capabilities.compiles_quickly or file.is_prebuilt)
+        dated_by = [*file.paths, *recipe.config.plugins] if is_slow else []
+        entry = self.cache.entry(key_of(file.digests, build_key), build, dated_by)
+        with entry.files.reading():
+            description = Description.read(entry.folder)
+        file = replace(file, stored_graph=entry.folder.with_name(_GRAPH_NAME))
+        return CompiledModel(replace(recipe, file=file), entry, description)
+
+
+def _hashed_samples(recipe: Recipe) -> tuple[list[Sample], HashedFiles]:
+    before = stamps(filter(None, [recipe.config.samples]))
+    samples = read_samples(recipe, warns=True)
+    return samples, HashedFiles.of(before, before)
 
 
 def check_file_type(capabilities: Capabilities, path: Path, suffix: str) -> None:

@@ -4,24 +4,26 @@ That is its edited graph, the cases that it is checked on, and its copies in low
 """
 
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from trtserve.backends.contract import Compiler, MakeRoom, ModelFile, Recipe
+from trtserve.backends.hashed_files import HashedFiles
 from trtserve.backends.onnx_file import require_operators
 from trtserve.child import call_in_child
+from trtserve.child_memory import Allowance
 from trtserve.errors import UnsupportedModelError
 from trtserve.runtime import made_up
-from trtserve.runtime.accuracy import Deviation
-from trtserve.runtime.cache import BuildCache, content_key
+from trtserve.runtime.accuracy import Deviation, Tensors
+from trtserve.runtime.cache import BuildCache, CacheEntry, Staging, key_of
 from trtserve.runtime.materializers import Materializer
 from trtserve.runtime.pooling import plan_embedding
+from trtserve.runtime.samples import read_samples
 from trtserve.tensors import Sample
 
 logger = logging.getLogger(__name__)
@@ -32,8 +34,25 @@ _MAX_CONVERTED_BYTES = 2 * 10**9  # just short of protobuf's limit
 _MODEL_NAME = "model.onnx"
 _DEVIATION_NAME = "deviation.json"
 _DEVIATION = TypeAdapter(Deviation)
-# Estimates, without the activations of the runs, which nothing here bounds.
+# Estimates, without the activations of the runs, which are reserved as they come.
 _HOST_BYTES_PER_SOURCE_BYTE = {"edit": 3, "record_cases": 3, "convert": 8}
+_CHILD_OWN_BYTES = 160 << 20
+_VERIFYING_DISCOUNT = 16
+
+
+def room_for(staging: Staging, compiler: Compiler, make_room: MakeRoom) -> MakeRoom:
+    """Returns how a build gets its memory.
+
+    Confirming an entry that was built ahead must not fail in a budget that is enough to serve it.
+    So on the CPU it is charged only a share of what it takes, and the host's limit caps the rest.
+    """
+    if staging.unverified is None or compiler.capabilities.device_kind != "cpu":
+        return make_room
+
+    def discounted(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
+        return make_room(least_bytes // _VERIFYING_DISCOUNT, takes_more)
+
+    return discounted
 
 
 class Derivation:
@@ -44,13 +63,16 @@ class Derivation:
         source: ModelFile,
         served: Recipe,
         samples: Sequence[Sample],
+        samples_file: HashedFiles,
         compiler: Compiler,
         cache: BuildCache,
         make_room: MakeRoom,
     ) -> None:
+        self.entries: list[CacheEntry] = []  # all that it has used
         self._source = source
         self._served = served
         self._samples = samples
+        self._samples_file = samples_file
         self._compiler = compiler
         self._cache = cache
         self._make_room = make_room
@@ -68,33 +90,34 @@ class Derivation:
         if not (changed or pooling):
             return self._served.file
 
-        def build(folder: Path) -> None:
-            self._call("edit", self._source, steps, changed, pooling, folder / _MODEL_NAME)
+        def build(staging: Staging) -> None:
+            source, target = self._source.copied_to(staging.scratch), staging.folder / _MODEL_NAME
+            self._call(staging, "edit", source, steps, changed, pooling, target)
 
         edits = [(name, step.model_dump()) for name, step in steps.items()]
         method = f"edit {_METHOD_VERSION} {edits} {changed}"
         if pooling:  # only then, so that stored keys stay valid
             method += f" {pooling}"
-        key = content_key(self._source.paths, method)
-        return self._file_in(self._cache.folder(key, build))
+        return self._file_in(self._entry(key_of(self._source.digests, method), build))
 
     @cached_property
-    def cases(self) -> Path:
+    def cases(self) -> CacheEntry:
         """The samples, or else synthetic inputs, with the outputs of `exact`, unoptimised."""
-        served, paths = self._served, self.exact.paths
+        served = self._served
         if served.config.samples:
-            paths = [*paths, served.config.samples]
             choices = [[sample.inputs for sample in self._samples]]
         else:
             choices = made_up.cases(served.signature.required_inputs, served.profiles)
         shapes = [served.signature.shapes_of(inputs) for inputs in choices[0]]
         libraries = version("onnx"), version("onnxruntime")
 
-        def build(folder: Path) -> None:
-            self._call("record_cases", self.exact.path, choices, folder)
+        def build(staging: Staging) -> None:
+            own = [self._hashed_inputs(staging)] if served.config.samples else choices
+            exact = self.exact.copied_to(staging.scratch / "model")
+            self._call(staging, "record_cases", exact, own, staging.folder)
 
-        key = content_key(paths, f"cases {_METHOD_VERSION} {libraries} {shapes}")
-        return self._cache.folder(key, build)
+        digests = [*self.exact.digests, *self._samples_file.digests.values()]
+        return self._entry(key_of(digests, f"cases {_METHOD_VERSION} {libraries} {shapes}"), build)
 
     def converted(self, materializer: Materializer) -> tuple[ModelFile | None, Deviation]:
         """As checked on the CPU. No file if no tolerance covers it. A failure is kept too."""
@@ -102,35 +125,58 @@ class Derivation:
             return None, Deviation(None, "it is over 2 GB, which is more than the converters take")
         cases = self.cases
 
-        def build(folder: Path) -> None:
+        def build(staging: Staging) -> None:
             logger.info("converting %s to %s", self._source.path, materializer.name)
-            target = folder / _MODEL_NAME
-            deviation = self._call("convert", self.exact, materializer.converter, cases, target)
+            exact, target = self.exact.copied_to(staging.scratch), staging.folder / _MODEL_NAME
+            with cases.files.reading():
+                deviation = self._call(
+                    staging, "convert", exact, materializer.converter, cases.folder, target
+                )
             assert isinstance(deviation, Deviation)
-            (folder / _DEVIATION_NAME).write_bytes(_DEVIATION.dump_json(deviation))
+            (staging.folder / _DEVIATION_NAME).write_bytes(_DEVIATION.dump_json(deviation))
 
-        key = content_key([], f"{materializer.name} {materializer.version} {cases.parent.name}")
-        folder = self._cache.folder(key, build)
-        deviation = _DEVIATION.validate_json((folder / _DEVIATION_NAME).read_bytes())
-        return (None if deviation.error is None else self._file_in(folder)), deviation
+        key = key_of([], f"{materializer.name} {materializer.version} {cases.key}")
+        entry = self._entry(key, build)
+        with entry.files.reading():
+            deviation = _DEVIATION.validate_json((entry.folder / _DEVIATION_NAME).read_bytes())
+        return (None if deviation.error is None else self._file_in(entry)), deviation
 
-    def _file_in(self, folder: Path) -> ModelFile:
-        file = self._compiler.inspect(folder / _MODEL_NAME)
-        return replace(file, signature=self._served.signature)
+    def _entry(self, key: str, build: Callable[[Staging], None]) -> CacheEntry:
+        self.entries.append(entry := self._cache.entry(key, build))
+        return entry
 
-    def _call(self, function: str, *arguments: object) -> object:
+    def _file_in(self, entry: CacheEntry) -> ModelFile:
+        with entry.files.reading():
+            file = self._compiler.inspect(entry.folder / _MODEL_NAME)
+        hashed = entry.files.only(file.paths)
+        return replace(file, signature=self._served.signature, hashed=hashed)
+
+    def _hashed_inputs(self, staging: Staging) -> list[Tensors]:
+        """Reads the samples again, from the very bytes that are in the key."""
+        (path,) = self._samples_file.digests
+        self._samples_file.copy(path, copy := staging.scratch / "samples" / path.name)
+        config = self._served.config.model_copy(update={"samples": copy})
+        return [each.inputs for each in read_samples(replace(self._served, config=config))]
+
+    def _call(self, staging: Staging, function: str, *arguments: object) -> object:
         if not self._has_checked_operators:
             require_operators(self._compiler, self._served)
             self._has_checked_operators = True
+        allowance = None
         # The child's memory is the host's, which only a CPU's budget covers.
-        is_budgeted = self._compiler.capabilities.device_kind == "cpu"
-        least_bytes = self._source.size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function]
-        with self._make_room(least_bytes, False) if is_budgeted else nullcontext():
-            try:
-                return call_in_child(
-                    f"trtserve.runtime.rewriting:{function}",
-                    *arguments,
-                    activity=f"{self._source.path}: rewriting or checking it",
-                )
-            except UnsupportedModelError as error:
-                raise error.within(str(self._source.path)) from None
+        if self._compiler.capabilities.device_kind == "cpu":
+            make_room = room_for(staging, self._compiler, self._make_room)
+            allowance = Allowance(
+                lambda size_bytes: make_room(size_bytes, False),
+                self._source.size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function],
+                _CHILD_OWN_BYTES,
+            )
+        try:
+            return call_in_child(
+                f"trtserve.runtime.rewriting:{function}",
+                *arguments,
+                activity=f"{self._source.path}: rewriting or checking it",
+                allowance=allowance,
+            )
+        except UnsupportedModelError as error:
+            raise error.within(str(self._source.path)) from None

@@ -7,7 +7,6 @@ would get back.
 import logging
 import pkgutil
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from trtserve.backends import onnx_locale
 from trtserve.backends.contract import ModelFile
 from trtserve.backends.onnx_file import ELEMENT_TYPES
 from trtserve.config.options import Preprocess
@@ -41,8 +41,7 @@ def edit(
     target: Path,
 ) -> None:
     """Adds the preprocessing and the pooling, and declares those inputs as they are served."""
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        model = _load(file, Path(scratch))
+    model = onnx.load(file.read_path, "protobuf")
     for spec in file.signature.inputs:
         if spec.name in steps:
             add_nodes(model, spec, steps[spec.name])
@@ -56,12 +55,12 @@ def edit(
     _save(model, file, target)
 
 
-def record_cases(path: Path, choices: Sequence[Sequence[Tensors]], folder: Path) -> None:
+def record_cases(file: ModelFile, choices: Sequence[Sequence[Tensors]], folder: Path) -> None:
     """Keeps the first choice of inputs that the model takes, with its unoptimised outputs.
 
     A choice that gives only finite outputs is preferred.
     """
-    run, best, failure = _open(path), None, None
+    run, best, failure = _open(_runnable(file)), None, None
     for choice in choices:
         try:
             if len(choices) == 1 or all(_are_finite(run(inputs)) for inputs in choice):
@@ -89,7 +88,9 @@ def convert(file: ModelFile, converter: str, cases: Path, target: Path) -> Devia
             function = pkgutil.resolve_name(converter)
             samples = [_converted(each, bytes.decode) for each in accuracy.read_inputs(cases)]
             try:
-                _save(function(_load(file, Path(folder)), samples, Path(folder)), file, target)
+                model = function(onnx.load(_runnable(file), "protobuf"), samples, Path(folder))
+                _save(model, file, target)
+                del model  # before a session holds it too
             except Exception:
                 require_space(Path(folder))
                 raise
@@ -102,14 +103,10 @@ def convert(file: ModelFile, converter: str, cases: Path, target: Path) -> Devia
         return Deviation(None, f"it can't be converted: {error or type(error).__name__}")
 
 
-def _load(file: ModelFile, scratch: Path) -> onnx.ModelProto:
-    if not file.external_files:
-        return onnx.load(file.path, "protobuf")
-    # onnx refuses weights behind a link, which is how the hub's cache keeps them.
-    for name in (file.path.name, *file.external_files):
-        (copy := scratch / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file.path.parent / name, copy)
-    return onnx.load(scratch / "source" / file.path.name, "protobuf")
+def _runnable(file: ModelFile) -> Path:
+    if file.copy and onnx_locale.OPERATOR in file.operators:
+        onnx_locale.use_portable_locale(file.copy)
+    return file.read_path
 
 
 def _save(model: onnx.ModelProto, source: ModelFile, target: Path) -> None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trtserve import heap
+from trtserve.backends import onnx_locale
 from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
@@ -16,15 +17,18 @@ from trtserve.backends.contract import (
     Recipe,
     ShortOfMemoryError,
 )
+from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnx_file import read_onnx_file, require_operators
-from trtserve.backends.onnxruntime import host
+from trtserve.backends.onnxruntime import blocks, host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.backends.onnxruntime.environment import Tuning, environment
 from trtserve.backends.onnxruntime.support import SUPPORT
 from trtserve.child import call_in_child
+from trtserve.child_memory import Allowance
 from trtserve.config.device import DeviceSettings
-from trtserve.errors import TrtserveError, UnsupportedModelError
+from trtserve.errors import OutOfMemoryError, TrtserveError, UnsupportedModelError
+from trtserve.host_limits import HostLimits
 from trtserve.memory.budget import Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.profiles import Strategy
@@ -33,13 +37,14 @@ from trtserve.tensors import DTYPES
 _MODEL_NAME = "model.onnx"
 _WEIGHTS_NAME = "weights.bin"
 # Building holds the parsed file, the optimised graph and what it writes. An estimate: weights
-# that grow when constants are folded can take more.
+# that grow when constants are folded take more, which is reserved as they grow.
 _BUILD_BYTES_PER_SOURCE_BYTE = 3
+_CHILD_OWN_BYTES = 64 << 20
 
 
 class OnnxRuntimeBackend:
     def __init__(self, settings: DeviceSettings) -> None:
-        self._limits = host.HostLimits()
+        self._limits = HostLimits()
         self._settings = settings
         lanes = settings.stream_count
         if "stream_count" not in settings.model_fields_set:  # it is the preset's
@@ -80,24 +85,32 @@ class OnnxRuntimeBackend:
     def build_key(self, recipe: Recipe) -> str:
         """The optimised graph runs every shape, but its layouts depend on the processor."""
         key = f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
+        if onnx_locale.OPERATOR in recipe.file.operators:
+            key += " portable locale"
         tuning = self._tuning(recipe)
         return key if tuning == Tuning() else f"{key} {list(tuning)}"  # stored keys stay valid
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None:
+        """Optimises it in a child, whose memory can be capped and whose crash harms no one."""
         file = recipe.file
-        try:
-            with site.make_room(file.size_bytes * _BUILD_BYTES_PER_SOURCE_BYTE, False):
-                target, tuning = site.folder / _MODEL_NAME, self._tuning(recipe)
-                self._env.save_optimized(file.path, target, _WEIGHTS_NAME, tuning)
-        except OrtError as error:
+        said = call_in_child(
+            "trtserve.backends.onnxruntime.optimizing:optimize",
+            file.read_path,
+            site.folder / _MODEL_NAME,
+            _WEIGHTS_NAME,
+            self._tuning(recipe),
+            file.copy is not None and onnx_locale.OPERATOR in file.operators,
+            activity=f"{file.path}: compiling it",
+            allowance=Allowance(
+                lambda size_bytes: site.make_room(size_bytes, False),
+                file.size_bytes * _BUILD_BYTES_PER_SOURCE_BYTE,
+                _CHILD_OWN_BYTES,
+            ),
+        )
+        if said is not None:
             # It fails before any work on an unknown operator, but doesn't say in which node.
             require_operators(self, recipe)
-            raise UnsupportedModelError(
-                f"{file.path}: ONNX Runtime {self.capabilities.version} can't load it. Export it "
-                f"again with operators and an opset that it supports. It says: {error}"
-            ) from None
-        finally:
-            heap.release_freed_heap()
+            raise self._refusal(file, said)
 
     def load(self, folder: Path, recipe: Recipe, reservation: Reservation) -> OnnxRuntimeEngine:
         # The optimised graph is what a session holds. The source's size can be far from it
@@ -107,19 +120,47 @@ class OnnxRuntimeBackend:
             raise ShortOfMemoryError(missing_bytes=size_bytes - reservation.left_bytes)
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
         try:
-            prepacks = recipe.config.options.weight_preprocess
-            session = self._env.create_session(folder / _MODEL_NAME, prepacks=prepacks)
-        except OrtError as error:
+            session = self._open_session(folder, prepacks=recipe.config.options.weight_preprocess)
+        except BaseException:
             weights.free()
-            raise TrtserveError(f"ONNX Runtime can't load the compiled model: {error}") from None
+            raise
         finally:
             heap.release_freed_heap()
-        if (folder / _WEIGHTS_NAME).exists():
-            host.make_resident((folder / _WEIGHTS_NAME).resolve())
         return OnnxRuntimeEngine(self._env, self.allocator, session, recipe, weights)
 
     def close(self) -> None:
         """The environment is the process's, and stays."""
+
+    def _open_session(self, folder: Path, *, prepacks: bool) -> int:
+        """Returns a session that no longer depends on its files.
+
+        If they are truncated meanwhile it reads zeros, so the caller must check that they weren't.
+        """
+        blocks.begin(None, 0)  # which catches SIGBUS on this thread
+        try:
+            session = self._env.create_session(folder / _MODEL_NAME, prepacks=prepacks)
+            try:
+                detach_mappings(folder / _WEIGHTS_NAME)
+            except BaseException:
+                self._env.api.release_session(session)
+                raise
+        except OrtError as error:
+            raise TrtserveError(f"ONNX Runtime can't load the compiled model: {error}") from None
+        finally:
+            blocks.end()
+        return session
+
+    def _refusal(self, file: ModelFile, said: str) -> TrtserveError:
+        said = said.replace(str(file.read_path.parent), str(file.path.parent))
+        if "bad_alloc" in said or "Failed to allocate" in said:
+            return OutOfMemoryError(f"{file.path}: the host refused the memory to compile it")
+        remedy = "Export it again with operators and an opset that it supports"
+        if "construct locale" in said:
+            remedy = "Install the locale that its StringNormalizer names, as with `locale-gen`"
+        return UnsupportedModelError(
+            f"{file.path}: ONNX Runtime {self.capabilities.version} can't load it. {remedy}. "
+            f"It says: {said}"
+        )
 
     def _tuning(self, recipe: Recipe) -> Tuning:
         options = recipe.config.options

@@ -8,11 +8,15 @@
  *
  * It is C because callbacks in Python wait for the GIL hundreds of times a run, and can't refuse.
  */
-#if defined(__linux__) && defined(__x86_64__)
+#ifdef __linux__
 #define _GNU_SOURCE
-#define CATCHES_DIVISIONS
 #include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#ifdef __x86_64__
+#define CATCHES_DIVISIONS
 #include <ucontext.h>
+#endif
 #endif
 #include <stddef.h>
 #include <stdint.h>
@@ -57,7 +61,7 @@ typedef struct {
     size_t top_bytes; /* everything from here up is free */
     Span *holes;      /* below the top, in address order, never adjacent */
     Usage usage;
-    int has_begun; /* with no base, only its divisions are watched */
+    int has_begun; /* with no base, only its signals are caught */
 } Block;
 
 static _Thread_local Block current;
@@ -186,11 +190,39 @@ static void catch_divisions(void) {
 static void catch_divisions(void) {}
 #endif
 
+#ifdef __linux__
+/* ONNX Runtime maps a model's weights while it loads them, and reading past the end of a file that
+ * has been truncated meanwhile raises SIGBUS. Such a page becomes zeros instead. The loader sees
+ * that the file has changed, and throws the session away. */
+static struct sigaction former_bus_action;
+static size_t page_bytes;
+
+static void on_bus_error(int number, siginfo_t *info, void *context) {
+    (void)context;
+    void *page = (void *)((uintptr_t)info->si_addr / page_bytes * page_bytes);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    if (info->si_code == BUS_ADRERR && current.has_begun && !current.base &&
+        mmap(page, page_bytes, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED)
+        return;
+    sigaction(number, &former_bus_action, NULL);
+    raise(number);
+}
+
+static void catch_truncations(void) {
+    struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+    page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    sigaction(SIGBUS, &action, &former_bus_action);
+}
+#else
+static void catch_truncations(void) {}
+#endif
+
 /* Called once, before any session exists. */
 EXPORT Allocator *block_allocator(Allocator *default_allocator) {
     static Allocator allocator = {18, block_alloc, block_free, block_info, block_alloc};
     fallback = default_allocator;
     catch_divisions();
+    catch_truncations();
     return &allocator;
 }
 

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx
-
 from trtserve.backends.onnxruntime import blocks
 from trtserve.backends.onnxruntime.c_api import Api, OrtError, encode_path, pointer_from
 
@@ -36,7 +34,6 @@ class Environment:
         self._env = pointer_from(api.create_env, _LOG_FATAL_ONLY, b"trtserve")
         api.disable_telemetry_events(self._env)
         api.register_allocator(self._env, blocks.create_allocator(self.default_allocator))
-        self._register_operators()
 
     def create_session(self, path: Path, *, prepacks: bool) -> int:
         """For a file from `save_optimized`.
@@ -75,11 +72,13 @@ class Environment:
         if usage.bad_divisions:
             raise OrtError("an integer division of constants overflowed, or was by zero")
 
-    def _register_operators(self) -> None:
+    def register_operators(self) -> None:
         """The first session does that, for about 8 MiB that belong to no model.
 
         Paid now, they stay out of the growth that `observed_bytes` sets beside the ledger.
         """
+        import onnx  # which a child that only optimises does without
+
         model = onnx.parser.parse_model(_EMPTY_MODEL).SerializeToString()
         with self._session_options() as options:
             create = self.api.create_session_from_array
@@ -104,4 +103,6 @@ class Environment:
 
 @functools.cache
 def environment() -> Environment:
-    return Environment()
+    env = Environment()
+    env.register_operators()
+    return env

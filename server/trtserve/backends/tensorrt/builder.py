@@ -6,6 +6,7 @@ The file is first given to TensorRT as it is. Only a graph that is refused is ed
 import logging
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -159,7 +160,7 @@ def build(task: Task, log: BuildLog) -> Description:
 def missing_operators(recipe: Recipe, log: BuildLog) -> list[str]:
     def parse(model: bytes) -> None:
         _builder, network = _start(recipe, log)  # the builder must outlive its network
-        _parse(trt.OnnxParser(network, log.logger), model, recipe.file.path, log)
+        _parse(trt.OnnxParser(network, log.logger), model, recipe.file.read_path, log)
 
     _builder, network = _start(recipe, log)
     parser, attempts = trt.OnnxParser(network, log.logger), _Attempts(recipe, log)
@@ -179,7 +180,7 @@ def _build_plan(task: Task, model: bytes, log: BuildLog) -> None:
     builder, network = _start(recipe, log)
     parser = trt.OnnxParser(network, log.logger)  # it holds the weights until the build has ended
     try:
-        _parse(parser, model, recipe.file.path, log)
+        _parse(parser, model, recipe.file.read_path, log)
     except _RefusedError:
         _raise_if_device_failed(task, log)
         raise
@@ -367,7 +368,10 @@ def _bounded(profile: Profile) -> dict[str, tuple[AxisRange, ...]]:
 
 def _load_timings(config: trt.IBuilderConfig, path: Path) -> trt.ITimingCache | None:
     """Timings only save time, so those that are damaged or foreign are started afresh."""
-    for content in (path.read_bytes() if path.exists() else b"", b""):
+    stored = b""
+    with suppress(FileNotFoundError):
+        stored = path.read_bytes()
+    for content in (stored, b""):
         timings = config.create_timing_cache(content)
         if timings is not None and config.set_timing_cache(timings, False):
             return timings

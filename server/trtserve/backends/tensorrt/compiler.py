@@ -17,6 +17,7 @@ from pathlib import Path
 
 from trtserve.backends.axis_names import unties_axes
 from trtserve.backends.contract import BuildSite, Capabilities, DeviceGauges, ModelFile, Recipe
+from trtserve.backends.hashed_files import stamps
 from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.diagnosis import device_failure
@@ -58,7 +59,16 @@ _LOAD_SLACK_BYTES = 64 << 20
 
 
 class TensorRtCompiler:
-    def __init__(self, library: Library, gpu: Gpu | None, settings: DeviceSettings) -> None:
+    def __init__(
+        self,
+        library: Library,
+        gpu: Gpu | None,
+        settings: DeviceSettings,
+        *,
+        holds_context: bool = False,
+    ) -> None:
+        """`holds_context` says that this process keeps a context on the GPU, as a backend does."""
+        self._holds_context = holds_context
         self._settings = settings
         self._library = library
         self._gpu = gpu
@@ -87,8 +97,9 @@ class TensorRtCompiler:
         if (suffix or path.suffix.lower()) in _PLAN_SUFFIXES:
             if self._gpu is None:
                 raise UnsupportedModelError(f"{path}: a plan can be read only where there is a GPU")
-            metadata = as_literal(read_prefix(path))
-            return ModelFile(path, Signature((), ()), (), {}, is_prebuilt=True, metadata=metadata)
+            stamp, metadata = stamps([path])[path], as_literal(read_prefix(path))
+            empty = Signature((), ())
+            return ModelFile(path, empty, (), {}, is_prebuilt=True, metadata=metadata, stamp=stamp)
         file = read_onnx_file(path)
         # To TensorRT an input that has a default is a weight, which no request can replace.
         inputs = file.signature.required_inputs
@@ -209,8 +220,8 @@ class TensorRtCompiler:
 
     @property
     def _is_child_shut_out(self) -> bool:
-        """A backend keeps a context on its GPU, for its streams. A bare compiler keeps none."""
-        return self._gpu is not None and self._gpu.is_exclusive and hasattr(self, "stream")
+        """Whether this process holds a GPU that only one process may open."""
+        return self._gpu is not None and self._gpu.is_exclusive and self._holds_context
 
     @property
     def _name(self) -> str:

@@ -1,12 +1,15 @@
 """Plan files: reading one, making an engine of it, and reading that engine's description."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from trtserve.backends.contract import ModelFile
 from trtserve.backends.description import Description
+from trtserve.backends.hashed_files import FileChangedError
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.driver import Gpu
 from trtserve.backends.tensorrt.plugins import load_plugins
@@ -32,7 +35,23 @@ _LENGTH_BYTES = 4
 
 def read_plan(path: Path) -> bytes:
     with _opened(path) as (_, file):
-        plan = file.read()
+        return _checked(file.read(), path)
+
+
+def read_hashed_plan(plan_file: ModelFile) -> bytes:
+    """Reads a prebuilt plan. Raises FileChangedError unless it has the bytes that were hashed."""
+    path = plan_file.path
+    with _opened(path) as (_, file):
+        prefix_bytes = file.tell()
+        file.seek(0)
+        digest = hashlib.sha256(file.read(prefix_bytes))
+        digest.update(plan := file.read())
+    if plan_file.hashed and [digest.digest()] != plan_file.digests:
+        raise FileChangedError.of(path)
+    return _checked(plan, path)
+
+
+def _checked(plan: bytes, path: Path) -> bytes:
     if plan.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path}: is a Git LFS pointer, not a plan. Run `git lfs pull`")
     if not plan:

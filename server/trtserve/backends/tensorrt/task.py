@@ -130,7 +130,7 @@ def _describe_plan(task: Task) -> Description:
     path = task.recipe.file.path
     with collecting() as reports:
         runtime = plans.create_runtime(task.recipe.config)
-        engine = runtime.deserialize_cuda_engine(plans.read_plan(path))
+        engine = runtime.deserialize_cuda_engine(plans.read_hashed_plan(task.recipe.file))
         if engine is None:
             failure = device_failure(f"{path}: can't be read", [each.text for each in reports])
             raise failure or plans.refusal(path, reports, task.library, task.gpu)
