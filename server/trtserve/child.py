@@ -42,6 +42,7 @@ def call_in_child(
     """
     from trtserve.child_memory import POLL_S, MemoryCap  # which a child does without
 
+    call = function, arguments, logging.getLogger(__package__).getEffectiveLevel()
     with ExitStack() as held:
         cap = MemoryCap(activity, allowance, held)
         # Out of Ctrl-C's reach: it ends when its standard input does, even if we are killed.
@@ -55,9 +56,7 @@ def call_in_child(
         ) as child:
             assert child.stdin is not None
             answers: list[object] = []
-            talk = threading.Thread(
-                target=_talk, args=(child, (function, arguments), answers), daemon=True
-            )
+            talk = threading.Thread(target=_talk, args=(child, call, answers), daemon=True)
             talk.start()
             try:
                 while talk.is_alive():
@@ -135,9 +134,10 @@ def _main() -> None:
     logging.getLogger().addHandler(QueueHandler(parent))  # type: ignore[arg-type]
     logging.captureWarnings(True)
     try:
-        function, arguments = pickle.load(sys.stdin.buffer)
+        function, arguments, log_level = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the parent has been killed
         os._exit(1)
+    logging.getLogger(__package__).setLevel(log_level)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         parent.put_nowait(pkgutil.resolve_name(function)(*arguments))

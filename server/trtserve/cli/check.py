@@ -18,6 +18,7 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
+from trtserve.repository.checksums import verify_checksums
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.folders import (
     CONFIG_NAMES,
@@ -31,6 +32,7 @@ from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_model import open_text
 from trtserve.runtime.cache import BuildCache
 from trtserve.runtime.compile import CompiledModel
+from trtserve.runtime.labels import label_faults
 from trtserve.tensors import TensorSpec
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
@@ -177,8 +179,12 @@ def _check_model(
     report |= {"ignored": ignored} if source.triton else {}
     try:
         compiler = compilers_for(source, compilers)[0]
+        verify_checksums(source)
         compiled = compile_source(source, runtime_of(compiler, cache, config))
         kept.append(compiled)
+        with source.locating_faults():
+            if faults := list(label_faults(compiled.recipe)):
+                raise ConfigError.at(*faults)
         text_model = open_text(source, compiled.recipe)
     except TrtserveError as error:
         return _failure(report, title, error)
