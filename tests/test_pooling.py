@@ -125,6 +125,18 @@ def test_each_pooling_gives_numpys_answer_and_no_nan(pooled, opset):
         assert_close(direct(model, output="tokens"), tokens)
 
 
+@pytest.mark.parametrize("opset", [12, 21])
+def test_the_last_token_is_found_with_padding_on_either_side(pooled, opset):
+    tokens, mask = TABLE[IDS], np.array([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 1]])
+    model = pooled(encoder(opset=opset), pooling="last")
+    got = direct(model, TOKENS | {"attention_mask": mask})
+    assert_close(got, unit(tokens[range(4), [3, 1, 0, 3]]))
+    model = pooled(encoder(opset=opset, has_mask=False), pooling="last", normalize=False)
+    assert_close(direct(model), tokens[:, -1])
+    with pytest.raises(UnsupportedModelError, match="the last token needs opset 12"):
+        pooled(encoder(opset=11), pooling="last")
+
+
 @pytest.mark.parametrize("convert", [None, to_fp16, to_mixed])
 def test_sums_beyond_fp16_do_not_overflow(pooled, tmp_path, convert):
     table = np.full_like(TABLE, 4096)
@@ -145,11 +157,13 @@ def test_an_output_with_one_vector_a_text_is_only_normalised(pooled, recipe_of):
     graph = "g (float[N, 64] x) => (float[N, 64] y, float[N, 64] embedding) {"
     graph += "y = Neg(x) embedding = Abs(x)}"
     text = EMBED | {"output": "embedding"}
-    assert recipe_of(graph, text=text).embedding == Embedding("embedding_1", True, True)
+    assert recipe_of(graph, text=text).embedding == Embedding(
+        "embedding_1", True, True, "embedding"
+    )
     model = pooled(parse_model(graph), **text)
     assert_close(direct(model, {"x": X}, "embedding_1"), unit(abs(X)))
     plain = recipe_of(graph, text=text | {"normalize": False})
-    assert plain.embedding == Embedding("embedding", True, False)
+    assert plain.embedding == Embedding("embedding", True, False, "embedding")
     assert list(plain.view.outputs) == ["y", "embedding"]
 
 
@@ -269,7 +283,7 @@ def test_a_plan_is_padded_and_left_to_be_pooled_on_the_host(host, tmp_path):
     (host.folder / "m" / "config.yaml").write_text(json.dumps({"text": EMBED}))
 
     recipe = host.start().repository.entries["m"].any_prepared("1").compiled.recipe
-    assert recipe.embedding == Embedding("tokens", is_pooled=False, is_normalized=False)
+    assert recipe.embedding == Embedding("tokens", False, False, "tokens")
     assert_close(host.infer("m", **TOKENS).outputs["tokens"], TABLE[IDS])  # 4 tokens, run as 8
 
 
@@ -320,8 +334,10 @@ def test_a_first_run_under_traffic_looks_at_every_output(host, caplog):
 
 
 @real_rtx
-def test_the_real_rtx_builds_it(tmp_path, cache):  # noqa: F811
-    write_model(tmp_path, "m", encoder(TABLE.astype("e")), {"text": EMBED, "profiles": PROFILES})
+@pytest.mark.parametrize("pooling", ["mean", "last"])
+def test_the_real_rtx_builds_it(tmp_path, cache, pooling):  # noqa: F811
+    config = {"text": EMBED | {"pooling": pooling}, "profiles": PROFILES}
+    write_model(tmp_path, "m", encoder(TABLE.astype("e")), config)
     assert build(tmp_path, *RTX)
     (plan,) = cache.glob("*/files/model.plan")
     outputs = {spec.name: spec for spec in Description.read(plan.parent).signature.outputs}

@@ -109,7 +109,8 @@ def test_empty_text_and_a_nul_are_embedded(client):
 
 def test_token_ids_are_used_as_they_are(client):
     assert_close(embed(client, [CLS, 4, 5, SEP]), [embedding("a b")])
-    assert_close(embed(client, [[4], [5, 6]]), [unit(hidden(x).mean(0)) for x in ([4], [5, 6])])
+    bare = embed(client, [[4], [5, 6]], add_special_tokens=False)
+    assert_close(bare, [unit(hidden(x).mean(0)) for x in ([4], [5, 6])])
 
 
 def test_dimensions_cut_and_only_a_normalised_vector_is_scaled_again(client):
@@ -139,10 +140,14 @@ def test_a_request_overrules_the_configs_truncation(client):
         ({"input": "a " * 9000}, "input", "input[0] has 9002 tokens"),
         ({"input": "a " * 600_000}, "input", "input[0] has over 1048576 characters"),
         ({"input": "a " * 19, "model": "gaps"}, "input", "has 21 tokens, and the limit is 20"),
-        ({"input": [4] * 17}, "input", "input[0] has 17 tokens"),
-        ({"input": [[4], [len(WORDS)]]}, "input", "input[1]: got 16, expected a token id"),
-        ({"input": [-1]}, "input", "from 0 to 15"),
-        ({"input": [4, True]}, "input", "got true"),
+        ({"input": [CLS, *[4] * 15, SEP]}, "input", "input[0] has 17 tokens"),
+        (
+            {"input": [[CLS, SEP], [CLS, len(WORDS), SEP]]},
+            "input",
+            "input[1]: got 16, expected a token id",
+        ),
+        ({"input": [CLS, -1, SEP]}, "input", "from 0 to 15"),
+        ({"input": [CLS, True, SEP]}, "input", "got true"),
         ({"input": [[4], []]}, "input", "input[1]: got []"),
         ({"input": ["a", 4]}, "input", "input[1]: got 4, expected a string"),
         ({"input": ["a", "b\ud800"]}, "input", "input[1] is not valid Unicode: character 1"),
@@ -257,7 +262,7 @@ def test_a_long_pair_is_refused_or_its_longer_text_is_cut(server):
     [
         ((None, ["a"]), "query: got nothing"),
         (("\udc00", ["a"]), "query is not valid Unicode"),
-        ((" " * 100_000, ["a"] * 1000), "too many for 1000 documents"),
+        (("a" * 1_100_000, ["a"]), "query has over 1048576 characters"),
         (("a", "b"), "documents: got 'b', expected a list"),
         (("a", ["b", {"title": "c"}]), "documents[1]: got"),
         (("a", ["b"], None), "model: got nothing"),

@@ -9,7 +9,6 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -30,8 +29,7 @@ from text_models import (
 from triton_tools import until
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.cli.check import check
-from trtserve.errors import ConfigError, InvalidRequestError, OutOfMemoryError
-from trtserve.repository.hub import HubFile
+from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.repository.placer import Placer
 from trtserve.repository.room import retire
 from trtserve.tasks import text_tokens
@@ -121,6 +119,20 @@ def test_after_an_eviction_a_list_fills_half_the_queue_for_the_next_load(
         runs.released.set()
         eviction.result()
         assert_embeds(call.result(), texts)
+
+
+def test_a_list_is_never_run_in_a_larger_batch_than_was_tried(host):
+    model = text_model()
+    model.graph.node[-1].output[0] = "sound"
+    wrong_past_32 = parse_model("""g () => () <int64 zero = {0}, int64 one = {1}, int64 most = {32},
+        int64[2] axes = {1, 2}> {shape = Shape(input_ids) count = Gather(shape, zero)
+        rows = Range(zero, count, one) is_early = Less(rows, most) mask = Unsqueeze(is_early, axes)
+        wrong = Neg(sound) hidden = Where(mask, sound, wrong)}""")
+    model.graph.node.extend(wrong_past_32.graph.node)
+    model.graph.initializer.extend(wrong_past_32.graph.initializer)
+    write_text_model(host.folder, "m", model)
+    with listening(host) as server:
+        assert_embeds(post(server, ["a"] * 80), ["a"] * 80)
 
 
 def test_a_hang_up_withdraws_the_rest(host, monkeypatch):
@@ -289,31 +301,6 @@ def test_long_texts_leave_threads_for_short_ones(host, monkeypatch):
             assert_embeds(call.result(), ["a"])
 
 
-def test_what_the_hub_lacks_is_known_without_a_network(tmp_path, monkeypatch):
-    class EmptyHub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(404)
-            self.send_header("x-repo-commit", "0" * 40)
-            self.send_header("x-error-code", "EntryNotFound")
-            self.end_headers()
-
-    file = HubFile.parse("hf://owner/name/sentence_bert_config.json")
-    for name in [each for each in os.environ if each.startswith(("HF_", "HUGGING"))]:
-        monkeypatch.delenv(name)
-    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
-        url = f"http://127.0.0.1:{hub.server_port}"
-        for name, value in {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "no_proxy": "*"}.items():
-            monkeypatch.setenv(name, str(value))
-        try:
-            for is_offline in "01":
-                monkeypatch.setenv("HF_HUB_OFFLINE", is_offline)
-                with pytest.raises(ConfigError, match="the hub has no such file"):
-                    file.fetch(is_optional=True)
-        finally:
-            hub.shutdown()
-
-
 def test_a_load_on_demand_that_fails_shows_no_path(host):
     write_text_model(host.folder, "m").unlink()
     with listening(host, load="on-demand") as server:
@@ -334,7 +321,7 @@ def test_a_prebuilt_plan_is_pooled_on_the_host(host, tmp_path):
     shutil.move(next((tmp_path / "cache").rglob("model.plan")), host.folder / "m/1")
     with listening(host) as server:
         texts = sentences(200, most_words=20)
-        assert not host.repository.entries["m"].text.embedding.is_pooled
+        assert not host.repository.entries["m"].text.vectors.embedding.is_pooled
         assert_embeds(post(server, texts), texts)
 
 
@@ -352,7 +339,6 @@ def test_a_prebuilt_plan_is_pooled_on_the_host(host, tmp_path):
             {},
             50,
         ),
-        ({"sentence_bert_config.json": "{", "tokenizer_config.json": "[]"}, {}, 512),
         ({}, {"profiles": [{"dims": {"N": 1, "L": [1, 8, 40]}}]}, 40),
     ],
 )

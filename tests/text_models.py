@@ -1,8 +1,9 @@
 """A tiny tokenizer, tiny text models, and the answers that those should give."""
 
+import json
+
 import numpy as np
 from onnx import numpy_helper
-from tokenizers import Padding, Tokenizer, Truncation, models, pre_tokenizers, processors
 
 from harness import parse_model, write_model
 
@@ -14,16 +15,43 @@ TABLE, TYPES, PLACES = (
 )
 
 
-def write_tokenizer(path, words=WORDS):
+def tokenizer_json(words=WORDS, before=(CLS,), after=(SEP,)):
     """Its own padding and truncation would spoil every answer."""
-    tokenizer = Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, "[UNK]"))
-    tokenizer.add_special_tokens(words[:4])
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    single = [{"ids": [CLS]}, {"seq": "A"}, {"ids": [SEP]}]
-    pair = [*single, {"seq": "B", "type_id": 1}, {"ids": [SEP], "type_id": 1}]
-    tokenizer.post_processor = processors.TemplateProcessing(single, pair)
-    tokenizer.padding, tokenizer.truncation = Padding(length=5), Truncation(5)
-    tokenizer.save(path)
+
+    def specials(ids, type_id=0):
+        return [{"SpecialToken": {"id": words[each], "type_id": type_id}} for each in ids]
+
+    single = [*specials(before), {"Sequence": {"id": "A", "type_id": 0}}, *specials(after)]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    padding = {"strategy": {"Fixed": 5}, "direction": "Right", "pad_to_multiple_of": None}
+    return {
+        "version": "1.0",
+        "truncation": {"max_length": 5, "strategy": "LongestFirst", "stride": 0},
+        "padding": padding | {"pad_id": 0, "pad_type_id": 0, "pad_token": words[0]},
+        "added_tokens": [
+            {"id": i, "content": words[i], "special": True, **flags} for i in range(4)
+        ],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}, *specials(after, 1)],
+            "special_tokens": {
+                words[i]: {"id": words[i], "ids": [i], "tokens": [words[i]]} for i in range(4)
+            },
+        },
+        "decoder": None,
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: index for index, word in enumerate(words)},
+            "unk_token": "[UNK]",
+        },
+    }
+
+
+def write_tokenizer(path, words=WORDS):
+    path.write_text(json.dumps(tokenizer_json(words)))
     return path
 
 
@@ -56,6 +84,35 @@ def write_text_model(repository, name, model=None, config=None, **text):
     return write_tokenizer(repository / name / "tokenizer.json")
 
 
+def write_files(folder, files):
+    """Each is bytes, or a value to write as JSON."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        is_raw = isinstance(content, bytes)
+        (folder / name).write_bytes(content if is_raw else json.dumps(content).encode())
+
+
+def module_files(pooling, *later, package="sentence_transformers.models"):
+    """The files of a sentence-transformers model. `later` has names, or (name, config, weights)."""
+    modules = [{"path": "", "type": f"{package}.Transformer"}]
+    files = {"modules.json": modules}
+    pooling = {"pooling_mode": pooling} if isinstance(pooling, str | list) else pooling
+    for index, each in enumerate([("Pooling", pooling, None), *later], 1):
+        kind, config, weights = (each, None, None) if isinstance(each, str) else each
+        modules.append({"path": f"{index}_{kind}", "type": f"{package}.{kind}"})
+        if config is not None:
+            files[f"{index}_{kind}/config.json"] = config
+        if weights is not None:
+            import safetensors.numpy
+
+            files[f"{index}_{kind}/model.safetensors"] = safetensors.numpy.save(weights)
+    return files
+
+
+def tokens(text):
+    return hidden([CLS, *ids_of(text), SEP])
+
+
 def ids_of(text):
     return [WORDS.index(word) if word in WORDS else 1 for word in text.split()]
 
@@ -69,7 +126,7 @@ def unit(vector):
 
 
 def embedding(text):
-    return unit(hidden([CLS, *ids_of(text), SEP]).mean(axis=0))
+    return unit(tokens(text).mean(axis=0))
 
 
 def logits(query, document):

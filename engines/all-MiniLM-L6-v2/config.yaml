@@ -1,8 +1,9 @@
 # Sentence embeddings, from sentence-transformers/all-MiniLM-L6-v2 (Apache-2.0) in Xenova's export.
 source: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 
-# It takes text at /v1/embeddings, with the repository's own tokenizer. It was tuned for 256 tokens.
-text: {task: embed, max_length: 256, pooling: mean, normalize: true}
+# It takes text at /v1/embeddings, with the repository's own tokenizer. This export lacks the files
+# that say the rest: like sentence-transformers, it cuts a text at the 256 tokens it was tuned for.
+text: {task: embed, max_length: 256, truncate: true, pooling: mean, normalize: true}
 
 # What a request with tensors gets. List `embedding` too, for the pooled vector.
 outputs: {last_hidden_state: {}}

@@ -19,8 +19,9 @@ from trtserve.protocol.response import Parts
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.scheduling.requests import Request
+from trtserve.tasks.text_fields import required
 from trtserve.tasks.text_json import parse_in_steps
-from trtserve.tasks.text_requests import Embed, Rerank, required
+from trtserve.tasks.text_requests import Embed, Rerank
 from trtserve.tasks.text_responses import encode_in_steps
 from trtserve.tasks.text_run import Finished, run
 

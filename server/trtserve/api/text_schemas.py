@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from trtserve.errors import NotFoundError, TrtserveError, UnauthorizedError
-from trtserve.tasks.text_requests import MAX_TEXTS, FieldError
+from trtserve.tasks.text_fields import FieldError
+from trtserve.tasks.text_requests import MAX_TEXTS
 
 _Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 _SOME = Field(min_length=1, max_length=MAX_TEXTS)
@@ -51,8 +52,15 @@ class ModelList(BaseModel):
 
 
 class _TextRequest(BaseModel):
-    truncate: bool | None = Field(
+    prompt_name: str | None = Field(
+        None, description="One of the model's prompts, to put before each text or the query."
+    )
+    prompt: str | None = Field(None, description="A prompt's own text, instead of its name.")
+    truncate: bool | Literal["NONE", "START", "END"] | None = Field(
         None, description="Cut text to the model's limit. By default, as its config says."
+    )
+    truncation_direction: Literal["left", "right"] | None = Field(
+        None, description="The end that is cut off. By default, as the model's files say."
     )
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, description="Cut text to so many tokens. -1: to the model's limit."
@@ -62,10 +70,17 @@ class _TextRequest(BaseModel):
 class EmbeddingRequest(_TextRequest):
     model: str
     input: str | Annotated[list[str], _SOME] | _Ids | Annotated[list[_Ids], _SOME] = Field(
-        description="Texts, or token ids, to which no special tokens are added."
+        description="Texts, or this model's own token ids, with its special tokens."
     )
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep only the first so many.")
+    input_type: str | None = Field(
+        None, description="Picks the model's prompt for a `query` or a `document`."
+    )
+    normalize: bool | None = Field(None, description="Give each vector length 1.")
+    add_special_tokens: bool | None = Field(
+        True, description="If false, none are added to a text, or expected round token ids."
+    )
 
 
 class EmbeddingItem(BaseModel):
@@ -99,11 +114,14 @@ class RerankRequest(_TextRequest):
     documents: list[str | RerankDocument] = Field(max_length=MAX_TEXTS)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool | None = False
+    raw_scores: bool | None = Field(False, description="Give logits as the scores.")
+    max_tokens_per_doc: int | None = Field(None, ge=0, description="Cut each document to this.")
+    max_tokens_per_query: int | None = Field(None, ge=0, description="Cut the query to this.")
 
 
 class RerankResult(BaseModel):
     index: int
-    relevance_score: float = Field(ge=0, le=1)
+    relevance_score: float = Field(description="From 0 to 1, or with `raw_scores` a logit.")
     document: RerankDocument | None = None
 
 

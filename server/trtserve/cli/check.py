@@ -217,7 +217,9 @@ def _check_model(
         task, length = text_model.config.task, text_model.max_length
         tokenizer = str(text_model.tokenizer_location)
         report["text"] = {"task": task, "max_length": length, "tokenizer": tokenizer}
+        report["text"]["facts"] = {key: each._asdict() for key, each in text_model.facts.items()}
         rows.append(("text", task, f"{length} tokens", tokenizer))
+        rows += [("text", key, x.value, f"from {x.origin}") for key, x in text_model.facts.items()]
     text = f"{title}: serves, from {source.location}\n{describe_precision(compiled)}{table(rows)}"
     return report, text + _describe_ignored(ignored, "    ")
 

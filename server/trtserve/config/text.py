@@ -7,11 +7,12 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from trtserve.config.fields import AnyCase, Count, Settings
+from trtserve.embedding import GraphPooling, GraphSteps
 
 
 def _pooling(value: object) -> object:
     word = str(value).strip().lower()
-    return "first" if word == "cls" else word
+    return {"cls": "first", "lasttoken": "last"}.get(word, word)
 
 
 class TextConfig(Settings):
@@ -29,15 +30,44 @@ class TextConfig(Settings):
         default=False, description="Cut longer text to `max_length`, instead of refusing it."
     )
     output: str | None = Field(
-        default=None, description="The model's output to use. By default, its first."
+        default=None, description="The model's output to use. By default, the usual one."
     )
-    pooling: Annotated[Literal["mean", "first"], BeforeValidator(_pooling)] = Field(
-        default="mean",
-        description="For `embed`, if that output has a vector a token. `cls` means `first`.",
+    pooling: Annotated[GraphPooling, BeforeValidator(_pooling)] | None = Field(
+        default=None,
+        description="For `embed`. `cls` means `first`. By default, the model's own, or `mean`.",
     )
-    normalize: bool = Field(default=True, description="For `embed`: give each vector length 1.")
+    normalize: bool | None = Field(
+        default=None,
+        description="For `embed`: give each vector length 1. By default, as the model's "
+        "`modules.json` says, or true.",
+    )
+    prompts: dict[str, str] = Field(
+        default={},
+        description="Prefixes for the text, by name, besides the model's own. A request picks one "
+        "with `prompt_name`.",
+    )
+    default_prompt: str | None = Field(
+        default=None,
+        description="The name of the prompt for a request that picks none. By default, the "
+        "model's own.",
+    )
+
+    @property
+    def graph_steps(self) -> GraphSteps:
+        """The steps that these keys ask for, before the model's own files are read."""
+        return GraphSteps(self.pooling or "mean", self.normalize is not False)
 
     def with_path(self, found: Callable[[Path], Path]) -> Self:
         if not self.tokenizer or self.tokenizer.startswith("hf://"):
             return self
         return self.model_copy(update={"tokenizer": str(found(Path(self.tokenizer)))})
+
+
+class SettledTextConfig(TextConfig):
+    """The same keys, with the steps that they and the model's own files add to its graph."""
+
+    steps: GraphSteps
+
+    @property
+    def graph_steps(self) -> GraphSteps:
+        return self.steps

@@ -9,6 +9,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError
 from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
+from trtserve.repository.text_settings import with_text_files
 from trtserve.runtime.bounds import suggest_profiles, with_ranks
 from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
 from trtserve.runtime.settling import as_served, for_device, open_max_rows
@@ -28,7 +29,7 @@ def _compile(source: ModelSource, runtime: Runtime, rejected: Collection[str]) -
             source.location.beside(name).fetch()
     try:
         with source.locating_faults():
-            return runtime.compile_model(file, source.config, rejected)
+            return runtime.compile_model(file, with_text_files(source), rejected)
     except NeedsRangesError as error:
         raise _with_advice(error, source, file, runtime) from None
 
@@ -39,7 +40,8 @@ def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -
     with source.locating_faults():
         if file.is_prebuilt:
             return None
-        return as_served(file, for_device(compiler.capabilities, file, source.config), config)
+        own = for_device(compiler.capabilities, file, with_text_files(source))
+        return as_served(file, own, config)
 
 
 def _with_advice(

@@ -55,6 +55,11 @@ class TextInputs:
         """Itself, or the next that a profile takes."""
         return min(max(x.lengths.start, length) for x in self.sizes if x.lengths.stop > length)
 
+    def first_padded_length(self, lengths: range) -> int | None:
+        """Returns the least of these that no profile takes as it is."""
+        candidates = {lengths.start, *(each.lengths.stop for each in self.sizes)}
+        return min((x for x in candidates if x in lengths and self.run_length(x) > x), default=None)
+
     def run_rows(self, run_length: int, wanted: int) -> int:
         """The fewest that hold so many, or else the most that a profile takes."""
         choices = [each.rows for each in self.sizes if run_length in each.lengths]

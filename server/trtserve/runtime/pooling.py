@@ -17,12 +17,14 @@ from trtserve.tensors import FLOAT_DATATYPES, Array, Axis, Signature, TensorSpec
 NODE_PREFIX = "trtserve/pooling/"  # nodes so named stay in FP32, whatever the precision
 
 _NAME = "embedding"
+_UNFINISHED_NAME = "pooled"  # so that no client takes it for the model's vector
 _MASK = "attention_mask"
 _OUTPUT_KEY = ("text", "output")
 # The clamps of sentence-transformers.
 _LEAST_TOKEN_COUNT = 1e-9
 _LEAST_NORM = 1e-12
 _FIRST_OPSET_WITH_BROADCASTING = 7
+_FIRST_OPSET_WITH_LAST_INDEX = 12
 _FIRST_OPSET_WITH_OPERAND_AS_INPUT = {
     "Clip": 11,
     "ReduceSum": 13,
@@ -48,7 +50,9 @@ def text_output(signature: Signature, config: ModelConfig) -> TensorSpec | None:
     if config.text is None:
         return None
     outputs = {spec.name: spec for spec in signature.outputs}
-    name = next(iter(outputs)) if config.text.output is None else config.text.output
+    if (name := config.text.output) is None:
+        preferred = (each for each in config.text.graph_steps.preferred_outputs if each in outputs)
+        name = next(preferred, next(iter(outputs)))
     if name not in outputs:
         text = f"the model has no such output. {suggest(name, list(outputs))}"
         raise ConfigError.at((_OUTPUT_KEY, text))
@@ -63,25 +67,29 @@ def plan_embedding(
     if spec is None or text is None or text.task != "embed":
         return None, None
     axes = _vector_axes(spec, signature, config)
-    is_pooled = len(axes) == 2
-    if is_plan or (is_pooled and not text.normalize):
-        return Embedding(spec.name, is_pooled, is_normalized=False), None
+    is_pooled, steps = len(axes) == 2, text.graph_steps
+    method = None if is_pooled else steps.pooling
+    if is_plan or not (method or (is_pooled and steps.normalizes)):
+        return Embedding(spec.name, is_pooled, False, spec.name), None
     taken = {each.name for each in (*signature.inputs, *signature.outputs)}
-    names = (f"{_NAME}_{number}" if number else _NAME for number in count())
+    stem = _NAME if steps.is_complete else _UNFINISHED_NAME
+    names = (f"{stem}_{number}" if number else stem for number in count())
     target = TensorSpec(next(x for x in names if x not in taken), "FP32", (axes[0], axes[-1]))
-    method = None if is_pooled else text.pooling
-    mask = _mask_of(signature) if method == "mean" else None
+    mask = _mask_of(signature, method) if method in ("mean", "last") else None
     return (
-        Embedding(target.name, is_pooled=True, is_normalized=text.normalize),
-        Pooling(spec.name, target, method, mask, text.normalize),
+        Embedding(target.name, True, steps.normalizes, spec.name),
+        Pooling(spec.name, target, method, mask, steps.normalizes),
     )
 
 
 def append_nodes(model: onnx.ModelProto, pooling: Pooling) -> None:
-    if (opset := opset_of(model)) < _FIRST_OPSET_WITH_BROADCASTING:
+    least_opset, subject = _FIRST_OPSET_WITH_BROADCASTING, "`text: {task: embed}`"
+    if pooling.method == "last":
+        least_opset, subject = _FIRST_OPSET_WITH_LAST_INDEX, "pooling by the last token"
+    if (opset := opset_of(model)) < least_opset:
         raise UnsupportedModelError(
-            f"`text: {{task: embed}}` needs opset {_FIRST_OPSET_WITH_BROADCASTING} or later, and "
-            f"the model has {opset}. Export it again"
+            f"{subject} needs opset {least_opset} or later, and the model has {opset}. "
+            "Export it again"
         )
     graph, target = model.graph, pooling.target
     _rename(graph, target.name, f"{NODE_PREFIX}displaced")
@@ -109,8 +117,14 @@ def append_nodes(model: onnx.ModelProto, pooling: Pooling) -> None:
     vectors = pooling.source
     if pooling.method == "first":
         vectors = add("Gather", vectors, constant(np.array(0, np.int64)), axis=1)
+    elif pooling.method == "last" and pooling.mask:
+        mask = add("Cast", pooling.mask, to=onnx.TensorProto.FLOAT)
+        last = add("ArgMax", mask, axis=1, keepdims=1, select_last_index=1)
+        vectors = add("GatherND", vectors, last, batch_dims=1)
+    elif pooling.method == "last":
+        vectors = add("Gather", vectors, constant(np.array(-1, np.int64)), axis=1)
     vectors = add("Cast", vectors, to=onnx.TensorProto.FLOAT)
-    if pooling.mask:
+    if pooling.method == "mean" and pooling.mask:
         weights = along("Unsqueeze", add("Cast", pooling.mask, to=onnx.TensorProto.FLOAT), 1)
         # A product, since masking first would hold a second copy of the tokens.
         sums = along("ReduceSum", add("MatMul", weights, vectors), 1, keepdims=0)
@@ -145,11 +159,11 @@ def _vector_axes(spec: TensorSpec, signature: Signature, config: ModelConfig) ->
     return axes
 
 
-def _mask_of(signature: Signature) -> str | None:
+def _mask_of(signature: Signature, method: str | None) -> str | None:
     spec = next((each for each in signature.required_inputs if each.name == _MASK), None)
     if spec and spec.axes is not None and len(spec.axes) != 2:
         text = (
-            f"`mean` needs an '{_MASK}' of the shape [batch, tokens], and the model's is "
+            f"`{method}` needs an '{_MASK}' of the shape [batch, tokens], and the model's is "
             f"{spec.wire_shape}. Use `first`, or export the model again"
         )
         raise ConfigError.at((("text", "pooling"), text))

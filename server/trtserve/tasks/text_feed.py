@@ -33,6 +33,7 @@ class Feed:
         self._sent: dict[Request, tuple[Part, float]] = {}  # each with its share of a run
         self._runs = 0.0
         self._last_may_share: bool | None = None  # None: it has yet to see the model loaded
+        self._max_rows = 1  # of the largest batch that its load has tried
         self._ended: list[Request] = []
         self._has_news = asyncio.Event()
 
@@ -69,6 +70,7 @@ class Feed:
         lane_count = sum(each.info.lane_count for each in entry.copies or self._repository.devices)
         if model:
             self._last_may_share = model.batching.enabled
+            self._max_rows = (model.batching.enabled and model.batching.max_rows) or 1
         may_share = bool(self._last_may_share)
         # Or two lists whose models take each other's place would pay for a load every few texts.
         is_evicted = model is None and self._last_may_share is not None
@@ -79,7 +81,7 @@ class Feed:
             and len(self._sent) < max_count
             and (is_evicted or self._runs < _RUNS_PER_LANE * lane_count)
         ):
-            part, self._refused = self._refused or self._parts.take(may_share=may_share), None
+            part, self._refused = self._refused or self._parts.take(self._max_rows), None
             try:
                 self._send(part, may_share=may_share)
             except UnavailableError:

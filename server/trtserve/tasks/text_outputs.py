@@ -2,30 +2,56 @@
 
 import numpy as np
 
+from trtserve.embedding import PoolingMode
 from trtserve.errors import TrtserveError
+from trtserve.repository.text_layers import normalized
 from trtserve.repository.text_model import TextModel
+from trtserve.repository.text_settings import CONFIG
+from trtserve.tasks.text_fields import FieldError
 from trtserve.tasks.text_parts import Part
-from trtserve.tasks.text_requests import FieldError
+from trtserve.tasks.text_requests import Embed
 from trtserve.tensors import Array
 
-_LEAST_NORM = 1e-12  # as in torch.nn.functional.normalize
 
-
-def vectors(model: TextModel, part: Part, output: Array, dimensions: int | None) -> Array:
-    assert model.embedding is not None
-    is_pooled = output.ndim == 2
-    leading = part.inputs["input_ids"].shape[: 1 if is_pooled else 2]
-    if output.shape[:-1] != leading:
-        raise _misshapen(model, output, "a vector for each text or for each token")
-    rows = _finite(output[: len(part.indexes)] if is_pooled else _pooled(model, part, output))
-    width = rows.shape[1]
-    if (dimensions := dimensions or width) > width:
+def require_answerable(model: TextModel, call: Embed) -> None:
+    """Refuses what would need a step of the model to be undone."""
+    assert model.vectors is not None
+    if model.vectors.settings.normalize.value and call.normalize is False:
         raise FieldError(
-            f"dimensions: got {dimensions}, expected at most the model's {width}", "dimensions"
+            f"{call.normalize_key}: false isn't supported, since this model's vectors have length "
+            "1. Set `text.normalize: false` in its config",
+            call.normalize_key,
         )
-    rows = rows[:, :dimensions]
-    if model.config.normalize and (dimensions < width or not model.embedding.is_normalized):
-        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), _LEAST_NORM)
+
+
+def vectors(model: TextModel, call: Embed, part: Part, output: Array) -> Array:
+    """Does those of the model's steps that its graph hasn't done."""
+    assert model.vectors is not None
+    settings, embedding = model.vectors.settings, model.vectors.embedding
+    leading = part.inputs["input_ids"].shape[: 1 if embedding.is_pooled else 2]
+    if output.shape[:-1] != leading:
+        each = "text" if embedding.is_pooled else "token"
+        raise _misshapen(model, output, f"a vector for each {each}")
+    rows = output[: len(part.indexes)]
+    rows = _finite(rows if embedding.is_pooled else _pooled(settings.pooling.value, part, rows))
+    for layer in model.vectors.layers:
+        if layer.in_width not in (None, rows.shape[1]):
+            raise _misshapen(model, output, f"{layer.in_width} values for {layer.module.kind}")
+        rows = _finite(layer.apply(rows))
+    if settings.normalize.value and not embedding.is_normalized:
+        rows = normalized(rows)
+
+    width = rows.shape[1]
+    if call.dimensions and call.dimensions > width:
+        raise FieldError(
+            f"dimensions: got {call.dimensions}, expected at most the model's {width}", "dimensions"
+        )
+    own_width = settings.truncate_dim.value if settings.truncate_dim else width
+    rows = rows[:, : call.dimensions or own_width]
+    # OpenAI normalises again after `dimensions`. sentence-transformers doesn't after its own cut.
+    is_asked = call.dimensions or settings.normalize.origin == CONFIG
+    if call.normalize or (settings.normalize.value and is_asked and rows.shape[1] < width):
+        rows = normalized(rows)
     return rows
 
 
@@ -37,11 +63,30 @@ def logits(model: TextModel, part: Part, output: Array) -> Array:
     return rows if rows.shape[1] == 1 else rows[:, 1:] - rows[:, :1]
 
 
-def _pooled(model: TextModel, part: Part, output: Array) -> Array:
-    if model.config.pooling == "first":
-        return output[: len(part.indexes), 0]
-    pairs = zip(output, part.lengths, strict=False)
-    return np.stack([tokens[:length].astype(np.float32).mean(axis=0) for tokens, length in pairs])
+def _pooled(modes: tuple[PoolingMode, ...], part: Part, output: Array) -> Array:
+    rows = []
+    for tokens, span in zip(output, part.spans, strict=True):
+        own = tokens[span].astype(np.float32, copy=False)
+        rows.append(np.concatenate([_pool(mode, own, span) for mode in modes]))
+    return np.stack(rows)
+
+
+def _pool(mode: PoolingMode, tokens: Array, span: slice) -> Array:
+    match mode:
+        case "first":
+            vector = tokens[0]
+        case "last":
+            vector = tokens[-1]
+        case "max":
+            vector = tokens.max(axis=0)
+        case "mean":
+            vector = tokens.mean(axis=0)
+        case "mean_sqrt_length":
+            vector = tokens.sum(axis=0) / len(tokens) ** 0.5
+        case "weighted_mean":  # by each token's place in the whole text, from 1
+            weights = np.arange(span.start + 1, span.stop + 1, dtype=np.float32)
+            vector = weights @ tokens / weights.sum()
+    return np.asarray(vector)
 
 
 def _finite(rows: Array) -> Array:

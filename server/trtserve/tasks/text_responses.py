@@ -10,8 +10,9 @@ import orjson
 from trtserve.errors import InvalidRequestError
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, Steps
+from trtserve.tasks.text_fields import FieldError
 from trtserve.tasks.text_json import MAX_CHARACTERS
-from trtserve.tasks.text_requests import Embed, FieldError, Rerank
+from trtserve.tasks.text_requests import Embed, Rerank
 from trtserve.tasks.text_run import Finished
 from trtserve.tensors import Array
 
@@ -35,7 +36,8 @@ def _embeddings(call: Embed, vectors: Array) -> Iterator[object]:
 
 def _ranked(call: Rerank, logits: Array) -> Iterator[object]:
     """By their logits, which still differ where the scores have reached 0 or 1."""
-    scores = np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist()
+    exact = logits.astype(np.float64)
+    scores = (exact if call.returns_logits else np.exp(-np.logaddexp(0, -exact))).tolist()
     for index in np.argsort(-logits, kind="stable")[: call.top_n].tolist():
         result = {"index": index, "relevance_score": scores[index]}
         if call.returns_documents:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtserve.errors import TrtserveError
+from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
 from trtserve.repository.text_model import TextModel
@@ -17,8 +17,9 @@ from trtserve.scheduling.model import Model
 from trtserve.scheduling.requests import Answer
 from trtserve.tasks import text_outputs
 from trtserve.tasks.text_feed import Done, Feed
+from trtserve.tasks.text_fields import FieldError
 from trtserve.tasks.text_parts import Parts
-from trtserve.tasks.text_requests import Embed, FieldError, Rerank
+from trtserve.tasks.text_requests import Embed, Rerank
 from trtserve.tasks.text_tokens import Hold, tokenize
 from trtserve.tensors import Array
 
@@ -54,18 +55,24 @@ async def run(repository: Repository, entry: Entry, call: Embed | Rerank, hold: 
 async def _attempt(
     repository: Repository, entry: Entry, text: TextModel, call: Embed | Rerank, hold: Hold
 ) -> Finished | None:
+    if isinstance(call, Embed):
+        text_outputs.require_answerable(text, call)
     rows = await tokenize(text, call, hold)
+    has_layers = bool(text.vectors and text.vectors.layers)
     values, started_ns, queue_ns, done_count = None, time.monotonic_ns(), 0, 0
     with closing(Feed(repository, entry, Parts(text, rows), text.output)) as feed:
         while feed:
             done = await feed.next()
             if entry.has_replaced(text):
                 return None
-            if sum(each.output.size for each in done) <= _ON_THE_LOOP_VALUES:
+            if not has_layers and sum(each.output.size for each in done) <= _ON_THE_LOOP_VALUES:
                 results = _results(text, call, done)
             else:
                 results = await asyncio.to_thread(_results, text, call, done)
             if values is None:
+                max_bytes = repository.config.max_response_bytes
+                if len(rows) * results[0][0].nbytes > max_bytes:  # in any encoding
+                    raise InvalidRequestError.of_outputs(max_bytes)
                 hold(len(rows) * results[0].shape[1] * _HELD_BYTES_PER_VALUE)
                 values = np.empty((len(rows), results[0].shape[1]), "<f4")
                 queue_ns = done[0].answer.queue_ns
@@ -81,7 +88,7 @@ async def _attempt(
 
 def _results(text: TextModel, call: Embed | Rerank, done: Sequence[Done]) -> list[Array]:
     if isinstance(call, Embed):
-        return [text_outputs.vectors(text, x.part, x.output, call.dimensions) for x in done]
+        return [text_outputs.vectors(text, call, x.part, x.output) for x in done]
     return [text_outputs.logits(text, each.part, each.output) for each in done]
 
 
