@@ -10,6 +10,8 @@ services:
       TRTSERVE_MEMORY_BUDGET:
       TRTSERVE_LOAD:
       HF_TOKEN:
+      # It has no keys, so it answers only to these names, and not to a web page's.
+      TRTSERVE_ALLOWED_HOSTS: trtserve,trtserve-trtserve-1,host.docker.internal,${TRTSERVE_ALLOWED_HOSTS:-}
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001

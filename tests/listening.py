@@ -89,7 +89,7 @@ def listening(source, cache_dir, **settings):
 
 
 def head(*headers, line=b"POST /v2/models/negate/infer HTTP/1.1"):
-    return b"\r\n".join([line, b"host: test", *headers, b"", b""])
+    return b"\r\n".join([line, b"host: localhost", *headers, b"", b""])
 
 
 def post(body=ROW, *headers, model=b"negate"):

@@ -61,6 +61,7 @@ def write_fleet(folder):
     (fleet,) = config["applications"]
     args = {"sources": [str(folder / "models")], "cpus": 0, "memory_budget": BUDGET}
     fleet["args"].update(args, allow_remote_admin=True, max_request_size="1MiB")
+    fleet["args"]["allowed_hosts"] = ["one.example", "two.example"]
     YAML().dump(config, folder / "serve.yaml")
     return folder / "serve.yaml"
 
@@ -207,6 +208,16 @@ def test_the_index_and_admin_calls_cover_every_replica(http):
         client.unload_model("embed")
         assert ["embed" in held(http, rank) for rank in RANKS] == [False, False]
         assert not client.is_model_ready("embed")
+
+
+def test_the_front_answers_no_foreign_host_or_origin(http):
+    for path in ("/", "/v2", "/replicas/0/metrics", "/v2/models/m0/infer"):
+        for headers in ({"host": "other.example"}, {"origin": "http://other.example"}):
+            answer = http.get(path, headers=headers)
+            assert (answer.status_code, "--allowed-hosts" in answer.text) == (403, True)
+    for name in ("one.example", "two.example:8000"):
+        own = {"host": name, "origin": f"http://{name}"}
+        assert http.post("/v2/memory/trim", headers=own).status_code == 200
 
 
 def test_every_listener_is_on_loopback():

@@ -19,7 +19,9 @@ from ruamel.yaml import YAML
 from bindings.libraries import CUDA_HEADERS, PYCUDA, RELEASES
 from dockerfile import ROOT, Builder, copy_context, described, stages
 from harness import Server, write_model
+from trtserve.api.hosts import HostCheck
 from trtserve.config.flags import load_server_config
+from trtserve.errors import ForbiddenError
 
 DOUBLE = "double (float[n, 2] x) => (float[n, 2] y) { y = Add(x, x) }"
 LOOPBACK = {"TRTSERVE_HOST": "127.0.0.1"} | {
@@ -229,6 +231,16 @@ def test_compose_serves_the_engines_on_loopback_only(compose, files):
     assert mounted(server, json.loads(described("cpu")["CMD"])[-1]) == ROOT / "engines"
     assert described("cpu")["VOLUME"] in [each["target"] for each in server["volumes"]]
     assert int(server["stop_grace_period"].removesuffix("s")) * 1e9 > IMAGE_CONFIG.grace_period_ns
+
+
+def test_compose_answers_to_its_own_names_and_to_no_web_pages(compose):
+    environment = compose()["trtserve"]["environment"]
+    config = load_server_config(None, {"allowed_hosts": None}, environment)
+    hosts = HostCheck(config.allowed_hosts, IMAGE_CONFIG.host, IMAGE_CONFIG.host, has_keys=False)
+    for name in (b"trtserve:8002", b"localhost:8000", b"127.0.0.1:8000"):
+        hosts.require(name, None)
+    with pytest.raises(ForbiddenError, match="--allowed-hosts"):
+        hosts.require(b"other.example:8000", None)
 
 
 def test_the_override_adds_a_gpu_and_insists_on_it(compose):

@@ -135,7 +135,9 @@ def test_the_work_of_a_caller_who_left_never_runs(host, busy, runs, padding_byte
     host.add("m", VECTOR, **ALONE)
     server, callers = busy()
     body = json.dumps({"inputs": [tensor("x", "FP32", [1], [9])]}).encode() + b" " * padding_bytes
-    head = b"POST /v2/models/m/infer HTTP/1.1\r\nhost: h\r\ncontent-length: %d\r\n" % len(body)
+    head = b"POST /v2/models/m/infer HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n" % len(
+        body
+    )
     with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
         # The connection's window is widened first, so that the body arrives in one piece.
         connection.request("POST", "/v2/models/m/infer", b" " * padding_bytes * 40)

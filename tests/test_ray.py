@@ -62,6 +62,7 @@ def test_a_missing_extra_is_named():
         ({"gpus": -1}, "gpus: got"),
         ({"gpus": 1.5}, "gpus: got 1.5, expected a share of one, or a whole number"),
         ({"memory_budget": "lots"}, "memory-budget: .*lots"),
+        ({"allowed_hosts": ["a", "http://b"]}, "--allowed-hosts: got 'http://b'"),
         ({"load": "all"}, "load: a replica's is always on-demand"),
         ({"grpc_port": 8001}, "grpc_port: a fleet has only Ray's HTTP port"),
         ({"config": "missing.yaml"}, "missing.yaml"),

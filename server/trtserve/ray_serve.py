@@ -27,6 +27,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from trtserve.api.bodies import Body
+from trtserve.api.hosts import HostCheck, parse_allowed_hosts
 from trtserve.api.intake import Intake
 from trtserve.api.keys import read_keys
 from trtserve.api.text_routes import TEXT_CALLS
@@ -47,8 +48,10 @@ from trtserve.tasks.text_json import parse_in_steps
 
 try:
     import aiohttp
+    import ray
     from ray import serve
     from ray.exceptions import RayActorError
+    from ray.serve.context import _get_global_client
     from ray.serve.handle import DeploymentHandle
     from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
     from yarl import URL
@@ -94,6 +97,7 @@ class Fleet(Settings):
                 "strict_readiness: without exit_on_error, one model that fails would keep its "
                 "replica starting for ever. Leave either out"
             )
+        parse_allowed_hosts(config.allowed_hosts)
         if not (self.sources or config.sources or config.models):
             raise ConfigError("there is nothing to serve. Give `sources`, or a `config` with some")
         return config
@@ -107,7 +111,7 @@ def build(args: dict[str, Any]) -> serve.Application:
             raise ConfigError(f"{key}: a replica's is always {_FIXED[key]}. Leave it out")
         if key not in (*choices, *_LACKING):
             raise ConfigError(f"{key}: there is no such argument. {suggest(key, choices)}")
-    flags = {key: str(args[key]) for key in SETTINGS if args.get(key) is not None}
+    flags = {key: _as_variable(args[key]) for key in SETTINGS if args.get(key) is not None}
     fleet = validate({key: args[key] for key in args if key not in SETTINGS}, Fleet, dotted)
     if fleet.gpus > 1 and fleet.gpus % 1:
         raise ConfigError(f"gpus: got {fleet.gpus}, expected a share of one, or a whole number")
@@ -131,6 +135,11 @@ def build(args: dict[str, Any]) -> serve.Application:
         **common, ray_actor_options={"num_cpus": 0}, max_queued_requests=_MAX_REQUESTS
     )(Front)
     return front.bind(servers.bind(fleet, flags), config)
+
+
+def _as_variable(value: object) -> str:
+    """Writes an argument as the environment variable through which a replica's server gets it."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 @dataclass(frozen=True)
@@ -214,19 +223,25 @@ class Front:
 
     def __init__(self, servers: DeploymentHandle[Any], config: ServerConfig) -> None:
         self._servers, self._config, self._intake = servers, config, Intake(config)
+        address, has_keys = _proxy_address(), config.api_keys is not None
+        self._hosts = HostCheck(config.allowed_hosts, address, address, has_keys=has_keys)
 
     async def __call__(self, request: Request) -> Response:
         root = request.scope["root_path"].rstrip("/")
         path, rank = request.scope["path"].removeprefix(root), None
         if named := re.fullmatch(r"/replicas/([0-9]{1,6})(/.*|)", path):
             path, rank = named[2], int(named[1])
-        if not path or (path == "/" and rank is None):
-            return RedirectResponse(f"{root}/replicas/{rank or 0}/")
         try:
+            self._admit(path, dict(request.headers.raw))
+            if not path or (path == "/" and rank is None):
+                return RedirectResponse(f"{root}/replicas/{rank or 0}/")
             if rank is None and path in _OF_ONE_REPLICA:
                 raise NotFoundError(f"each replica has its own: see {root}/replicas/0{path}")
             headers = _passed_on(request.headers)
             headers.pop("content-encoding", None)  # it is unpacked here
+            # They have been judged here. A replica's server answers only to its loopback address.
+            headers.pop("host", None)
+            headers.pop("origin", None)
             # The body is kept for a second try, so it counts until the answer.
             with Body(self._intake, self._config.max_request_bytes) as reader:
                 async with asyncio.timeout(self._config.read_timeout_ns / 1e9 or None):
@@ -239,6 +254,12 @@ class Front:
             return _refusal(path, UnavailableError("a replica ended before it answered"))
         except TrtserveError as error:
             return _refusal(path, error)
+
+    def _admit(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+        host, origin = headers.get(b"host"), headers.get(b"origin")
+        self._hosts.require(host, origin)
+        if path.startswith(_ADMIN):
+            self._hosts.require_own_page(host, origin)
 
     async def _model(self, path: str, body: bytearray) -> str | None:
         name = None
@@ -378,6 +399,12 @@ class Server:
         if answer.status_code != 200:
             raise UnavailableError(f"{path}: {bytes(answer.body).decode()}")
         return orjson.loads(answer.body)
+
+
+def _proxy_address() -> str:
+    """Asks Serve where its HTTP proxy listens. Outside a cluster, asking would start one."""
+    client = _get_global_client() if ray.is_initialized() else None
+    return (client and client.http_config.host) or _FIXED["host"]
 
 
 def _own_rank() -> int:

@@ -1,16 +1,15 @@
 """Who may call what, on one port."""
 
-import ipaddress
-from urllib.parse import urlsplit
-
+from trtserve.api.hosts import HostCheck
 from trtserve.api.keys import KeyFile, Role
 from trtserve.errors import ForbiddenError, UnauthorizedError
 
 
 class Gate:
-    def __init__(self, keys: KeyFile | None, *, trusts_callers: bool) -> None:
+    def __init__(self, keys: KeyFile | None, hosts: HostCheck, *, trusts_callers: bool) -> None:
         """`trusts_callers` says whether anyone is an admin where there are no keys."""
         self.has_keys = keys is not None
+        self.hosts = hosts
         self._keys = keys
         self._trusts_callers = trusts_callers
 
@@ -31,20 +30,3 @@ class Gate:
             raise UnauthorizedError("the key is wrong")
         if held < role:
             raise ForbiddenError("this call needs an admin key")
-
-    def require_own_page(self, origin: bytes | None, host: bytes | None) -> None:
-        """A browser names the page that makes a call. Only /docs, which is ours, may be an admin.
-
-        A page can point its own name at this server, so without a key a name proves nothing.
-        """
-        if origin is None:
-            return
-        try:
-            page = urlsplit(origin.decode().lower())
-            is_own = page.netloc == (host or b"").decode().lower() != ""
-            if is_own and not self.has_keys and page.hostname != "localhost":
-                ipaddress.ip_address(page.hostname or "")
-        except ValueError:
-            is_own = False
-        if not is_own:
-            raise ForbiddenError("a web page can't make this call: its Origin isn't this server")

@@ -8,11 +8,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trtserve import __version__
 from trtserve.api import schemas
 from trtserve.api.access import Gate
+from trtserve.api.docs_page import add_docs_page
+from trtserve.api.hosts import HostCheck
 from trtserve.api.http_inference import InferenceRoute, error_response
 from trtserve.api.intake import Intake
 from trtserve.api.metadata import describe_backends, describe_model, describe_server
@@ -22,7 +24,7 @@ from trtserve.api.statistics import Statistics, all_statistics, model_statistics
 from trtserve.api.status_page import add_status_page
 from trtserve.api.text_routes import add_model_list
 from trtserve.api.text_schemas import error_field
-from trtserve.errors import InvalidRequestError, TrtserveError, UnavailableError
+from trtserve.errors import ForbiddenError, InvalidRequestError, TrtserveError, UnavailableError
 from trtserve.metrics.collector import ServerCollector
 from trtserve.metrics.triton import TritonMetrics
 from trtserve.protocol.json_data import show
@@ -57,9 +59,9 @@ def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
             HTTPException: _routing_error,
             Exception: _bug,
         },
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        swagger_ui_oauth2_redirect_url=None,
     )
     _add_server_routes(app, repository)
     _add_statistics_routes(app, repository)
@@ -69,14 +71,25 @@ def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
     add_model_list(app, repository)
     _add_memory_routes(app, repository)
     add_status_page(app, repository)
+    add_docs_page(app)
     _add_metrics_route(app, repository, intake)
     return InferenceRoute(repository, intake, gate, other_routes=app)
 
 
-def create_metrics_app(repository: Repository, intake: Intake) -> ASGIApp:
+def create_metrics_app(repository: Repository, intake: Intake, hosts: HostCheck) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     _add_metrics_route(app, repository, intake)
-    return app
+
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope["headers"])
+        answer: ASGIApp = app
+        try:
+            hosts.require(given.get(b"host"), given.get(b"origin"))
+        except ForbiddenError as error:
+            answer = JSONResponse({"error": str(error)}, error.http_status)
+        await answer(scope, receive, send)
+
+    return checked
 
 
 def _add_server_routes(app: FastAPI, repository: Repository) -> None:

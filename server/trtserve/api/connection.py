@@ -22,6 +22,7 @@ Headers = tuple[tuple[bytes, bytes], ...]
 MAX_HEAD_BYTES = 1 << 16
 # Above the idle limit of common proxies and clients, so that it is they who close a connection.
 KEEP_ALIVE_S = 75
+STOPPING_STALL_S = 2.0  # with no byte of a request coming in, while the server stops
 _MAX_PIPELINED = 256
 _ONE_WRITE_BYTES = 1 << 17
 _FREE_REFUSALS = 3
@@ -215,8 +216,11 @@ class Connection(HttpToolsProtocol):
             if not self.transport.is_closing():
                 self.flow.resume_reading()
 
-    def sweep(self, now_s: float, read_timeout_s: float) -> None:
-        """Called a few times a second, in place of a timer for each request."""
+    def sweep(self, now_s: float, read_timeout_s: float, *, is_hurried: bool = False) -> None:
+        """Ends a connection that has stalled; sooner if `is_hurried`, as the server is stopping.
+
+        It is called a few times a second, in place of a timer for each request.
+        """
         unsent_bytes = self.transport.get_write_buffer_size()
         if unsent_bytes != self._unsent_bytes:
             self._unsent_bytes, self._active_s = unsent_bytes, now_s
@@ -231,6 +235,9 @@ class Connection(HttpToolsProtocol):
                 self.transport.close()
         elif self._is_behind_a_request():
             pass  # the caller waits for us
+        elif is_hurried and self._is_being_sent() and quiet_s > STOPPING_STALL_S:
+            self._refuse(503, "the server is stopping, and the rest of the request didn't come")
+            self.transport.close()  # nothing is coming in, so there is no need to linger
         elif self._began_s is None or not self._has_begun:
             if quiet_s > (KEEP_ALIVE_S if self._has_begun else self._head_s(read_timeout_s)):
                 self.transport.close()
@@ -242,6 +249,9 @@ class Connection(HttpToolsProtocol):
     @staticmethod
     def _head_s(read_timeout_s: float) -> float:
         return min(read_timeout_s, _STALL_S) or KEEP_ALIVE_S
+
+    def _is_being_sent(self) -> bool:
+        return self._has_begun and self._began_s is not None and not self.flow.read_paused
 
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete

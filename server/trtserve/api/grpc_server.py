@@ -16,6 +16,7 @@ from tritonclient.grpc import service_pb2
 from trtserve.api import control
 from trtserve.api.access import Gate
 from trtserve.api.grpc_inference import Context, header, infer_once, infer_stream
+from trtserve.api.grpc_stopping import GrpcPort
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
 from trtserve.api.metadata import describe_model, describe_server
@@ -61,8 +62,8 @@ _ROLES = {
 
 def create_server(
     repository: Repository, intake: Intake, gate: Gate, address: str, tls: Tls | None
-) -> tuple[grpc.aio.Server, int]:
-    """With its port. On the event loop. Raises RuntimeError if it can't listen."""
+) -> GrpcPort:
+    """Makes the server, on the event loop. Raises RuntimeError if it can't listen."""
     handshake_ms = math.ceil(repository.config.read_timeout_ns / 1e6) or _MAX_HANDSHAKE_MS
     server = grpc.aio.server(
         options=[
@@ -80,9 +81,9 @@ def create_server(
             ("grpc.http2.max_ping_strikes", 0),
         ]
     )
-    calls = _calls(repository, intake)
+    port, calls = GrpcPort(server), _calls(repository, intake)
     handlers = {
-        each.name: _handler(each, calls.get(each.name, _lacking), repository, gate)
+        each.name: _handler(each, calls.get(each.name, _lacking), repository, gate, port)
         for each in _SERVICE.methods
     }
     server.add_generic_rpc_handlers(
@@ -90,10 +91,12 @@ def create_server(
     )
     health_pb2_grpc.add_HealthServicer_to_server(_Health(repository), server)
     if tls is None:
-        return server, server.add_insecure_port(address)
-    pairs, is_mutual = [(tls.key, tls.certificate)], tls.client_ca is not None
-    credentials = grpc.ssl_server_credentials(pairs, tls.client_ca, is_mutual)
-    return server, server.add_secure_port(address, credentials)
+        port.number = server.add_insecure_port(address)
+    else:
+        pairs, is_mutual = [(tls.key, tls.certificate)], tls.client_ca is not None
+        credentials = grpc.ssl_server_credentials(pairs, tls.client_ca, is_mutual)
+        port.number = server.add_secure_port(address, credentials)
+    return port
 
 
 # It gives the response, or a body in HTTP's form, whose keys are the response's fields.
@@ -160,7 +163,7 @@ async def _lacking(request: Any, context: Context) -> None:
 
 
 def _handler(
-    method: Any, call: Call, repository: Repository, gate: Gate
+    method: Any, call: Call, repository: Repository, gate: Gate, port: GrpcPort
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     """It reads and parses the messages itself: after the key, in time, and with our errors."""
     request_type, response_type = (
@@ -172,6 +175,9 @@ def _handler(
     read_timeout_s = repository.config.read_timeout_ns / 1e9 or None
 
     def admit(context: Context) -> None:
+        # A browser can't speak gRPC itself, but a gRPC-Web proxy passes on its page's name.
+        if gate.hosts.is_on and (origin := header(context, "origin")):
+            gate.hosts.require(None, origin.encode(errors="replace"))
         if role is Role.ADMIN or gate.has_keys:
             given = header(context, "authorization")
             gate.require(role, given.encode(errors="replace"))
@@ -201,12 +207,14 @@ def _handler(
             raise InvalidRequestError("the request took too long to arrive") from None
         if not isinstance(content, bytes):
             raise InvalidRequestError("the call has no message")
+        port.hold()  # not before, or a caller who sends nothing would hold up a stop
         return parsed(content)
 
     async def handle(_: object, context: Context) -> Any:
         try:
             admit(context)
             if method.client_streaming:
+                port.hold()
                 return await call(each_message(context), context)
             if is_inference:
                 return b"".join(await call(await one_message(context), context))

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trtserve.api.access import Gate
 from trtserve.api.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.connection import Connection, Headers
+from trtserve.api.docs_page import DOCS_FILES
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
@@ -43,7 +44,7 @@ from trtserve.repository.repository import Repository
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the pages, which say nothing of this server's models.
 _OPEN_PATHS = frozenset(
-    {"/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *PAGE_FILES}
+    {"/v2/health/live", "/v2/health/ready", "/openapi.json", *DOCS_FILES, *PAGE_FILES}
 )
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _JSON = (b"content-type", b"application/json")
@@ -59,13 +60,19 @@ class InferenceRoute:
         self._repository = repository
         self._intake = intake
         self._gate = gate
+        self._passed_hosts = gate.hosts.passed
         self._other_routes = other_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, given, intake = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"]), self._intake
         connection: Connection = scope["state"]["connection"]
         try:
-            if route is None or self._gate.has_keys:
+            if (
+                route is None
+                or self._gate.has_keys
+                or given.get(b"host") not in self._passed_hosts
+                or b"origin" in given
+            ):
                 self._admit(scope["path"], given)
             if route is None and scope["path"] not in TEXT_CALLS:
                 return await self._other_routes(scope, receive, send)
@@ -94,6 +101,8 @@ class InferenceRoute:
         return None
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
+        host, origin = headers.get(b"host"), headers.get(b"origin")
+        self._gate.hosts.require(host, origin)
         # Where loads are off, it is for their route to say so.
         is_load = (
             path.startswith("/v2/repository/models/") and self._repository.config.allow_load_calls
@@ -103,7 +112,7 @@ class InferenceRoute:
             Role.NONE if path in _OPEN_PATHS else role, headers.get(b"authorization")
         )
         if role is Role.ADMIN:
-            self._gate.require_own_page(headers.get(b"origin"), headers.get(b"host"))
+            self._gate.hosts.require_own_page(host, origin)
 
     async def _send(self, status: int, headers: Headers, parts: Parts, send: Send) -> None:
         size_bytes = sum(map(len, parts))

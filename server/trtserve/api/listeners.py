@@ -1,28 +1,25 @@
 """The ports: HTTP and metrics on uvicorn, and gRPC, all on one event loop."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from trtserve.api.access import Gate
 from trtserve.api.app import create_app, create_metrics_app
-from trtserve.api.connection import KEEP_ALIVE_S, Connection
+from trtserve.api.connection import KEEP_ALIVE_S, STOPPING_STALL_S, Connection
+from trtserve.api.grpc_stopping import GrpcPort
+from trtserve.api.hosts import HostCheck, is_loopback
 from trtserve.api.intake import Intake
 from trtserve.api.keys import KeyFile
 from trtserve.api.tls import Tls
 from trtserve.errors import TrtserveError
 from trtserve.repository.repository import Repository
-
-if TYPE_CHECKING:
-    import grpc
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +61,8 @@ class Listeners:
         self._keys = keys
         self._tls = tls
         self._http: dict[_HttpServer, asyncio.Task[None]] = {}
-        self._grpc: grpc.aio.Server | None = None
+        self._grpc: GrpcPort | None = None
+        self._stopping_s: float | None = None  # when a sweep first saw the server stopping
 
     async def open(self) -> None:
         """All of them, or none."""
@@ -74,13 +72,17 @@ class Listeners:
             if config.allow_http:
                 listener = undo.enter_context(_listen(config.host, config.port, "HTTP"))
                 context = self._tls.context if self._tls and not config.tls_grpc_only else None
-                app = create_app(repository, self._intake, self._gate(listener))
+                app = create_app(repository, self._intake, self._gate(listener, config.host))
                 servers[_HttpServer(app, context)] = listener
                 self.addresses["url"] = f"http{'s' * bool(context)}://{_address_of(listener)}"
             if config.metrics_port is not None:
                 host = config.metrics_host or config.host
                 listener = undo.enter_context(_listen(host, config.metrics_port, "metrics"))
-                servers[_HttpServer(create_metrics_app(repository, self._intake), None)] = listener
+                # This port takes no key, even where the others do.
+                address = listener.getsockname()[0]
+                hosts = HostCheck(config.allowed_hosts, address, host, has_keys=False)
+                app = create_metrics_app(repository, self._intake, hosts)
+                servers[_HttpServer(app, None)] = listener
                 self.addresses["metrics_url"] = f"http://{_address_of(listener)}"
             if config.grpc_port is not None:
                 await self._open_grpc(config.grpc_host or config.host, config.grpc_port)
@@ -93,12 +95,15 @@ class Listeners:
             asyncio.get_running_loop().time(),
             self._repository.config.read_timeout_ns / 1e9,
         )
+        if self._intake.refusal and self._stopping_s is None:
+            self._stopping_s = now_s
+        is_hurried = self._stopping_s is not None and now_s - self._stopping_s > STOPPING_STALL_S
         for server, task in self._http.items():
             if task.done():
                 task.result()
             for connection in list(server.server_state.connections):
                 assert isinstance(connection, Connection)
-                connection.sweep(now_s, limit_s)
+                connection.sweep(now_s, limit_s, is_hurried=is_hurried)
 
     async def close(self, grace_s: float) -> None:
         """Responses that are being sent get that long."""
@@ -118,30 +123,31 @@ class Listeners:
                 connection.transport.abort()
         await asyncio.gather(*closing)
 
-    def _gate(self, listener: socket.socket) -> Gate:
-        config = self._repository.config
-        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    def _gate(self, listener: socket.socket, host: str) -> Gate:
+        config, address = self._repository.config, listener.getsockname()[0]
+        is_local = is_loopback(address)
         if config.allow_remote_admin and config.allow_load_calls and not (is_local or self._keys):
             logger.warning(
                 "anyone who can reach %s can load and unload models. See --api-keys",
                 _address_of(listener),
             )
-        return Gate(self._keys, trusts_callers=is_local or config.allow_remote_admin)
+        hosts = HostCheck(config.allowed_hosts, address, host, has_keys=self._keys is not None)
+        return Gate(self._keys, hosts, trusts_callers=is_local or config.allow_remote_admin)
 
     async def _open_grpc(self, host: str, port: int) -> None:
         from trtserve.api.grpc_server import create_server
 
         # gRPC doesn't say why it can't listen, and would listen on every address of a name.
         with _listen(host, port, "gRPC") as probe:
-            address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe)
+            address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe, host)
         try:
-            self._grpc, port = create_server(
+            self._grpc = create_server(
                 self._repository, self._intake, gate, f"{address}:{port}", self._tls
             )
         except RuntimeError:
             raise TrtserveError(f"can't listen for gRPC on {host} port {port}") from None
-        await self._grpc.start()
-        self.addresses["grpc"] = f"{address}:{port}"
+        await self._grpc.server.start()
+        self.addresses["grpc"] = f"{address}:{self._grpc.number}"
 
 
 def _listen(host: str, port: int, purpose: str) -> socket.socket:

@@ -8,14 +8,14 @@ from trtserve.repository.repository import Repository
 from trtserve.repository.status_report import StatusReport, status_report
 
 _FOLDER = Path(__file__).with_name("page")
-_MEDIA_TYPES = {
+MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
 # The page holds a key, and shows text from model files, so it runs nothing but its own scripts.
-_HEADERS = {
+PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -25,7 +25,7 @@ _HEADERS = {
 PAGE_FILES = {
     "/" if each.name == "index.html" else f"/page/{each.name}": each
     for each in _FOLDER.iterdir()
-    if each.suffix in _MEDIA_TYPES
+    if each.suffix in MEDIA_TYPES
 }
 
 
@@ -34,7 +34,9 @@ def add_status_page(app: FastAPI, repository: Repository) -> None:
 
     def page_file(request: Request) -> Response:
         file = PAGE_FILES[request.scope["path"]]
-        return Response(file.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+        return Response(
+            file.read_bytes(), headers=PAGE_HEADERS, media_type=MEDIA_TYPES[file.suffix]
+        )
 
     for path in PAGE_FILES:
         app.add_route(path, page_file, include_in_schema=False)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
+from trtserve.api.hosts import parse_allowed_hosts
 from trtserve.api.keys import KeyFile
 from trtserve.api.supervisor import Supervisor
 from trtserve.api.tls import read_tls
@@ -45,6 +46,7 @@ def _require_startable(models: Found, config: ServerConfig) -> None:
     """What would stop the start-up does so before any device is opened."""
     if not config.allow_http and config.grpc_port is None:
         raise ConfigError("allow_http is false and there is no grpc_port, so nothing is served")
+    parse_allowed_hosts(config.allowed_hosts)
     for name in config.preload:
         if name != "*" and name not in models:
             models[name] = ConfigError(
