@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -284,13 +283,13 @@ def test_a_deleted_file_leaves_the_keys_as_they_were_until_it_is_back(path, capl
 
 
 def test_a_change_is_not_lost_if_reading_it_fails_once(path, monkeypatch):
-    def out_of_descriptors(_):
+    def out_of_descriptors(*_):
         raise OSError(24, "Too many open files")
 
     keys = KeyFile(path)
     path.write_text("infer s3cret-new")
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "read_bytes", out_of_descriptors)
+        patch.setattr("os.open", out_of_descriptors)
         assert roles(keys) == ["NONE", "INFER", "ADMIN"]
     assert roles(keys) == ["INFER", "NONE", "NONE"]
 

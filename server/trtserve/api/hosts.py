@@ -70,7 +70,8 @@ class HostCheck:
 
 def _is_same_origin(origin: bytes, host: bytes | None) -> bool:
     """Says whether the calling page came from the address that it calls."""
-    return bool(host) and origin.lower().partition(b"://")[2] == (host or b"").lower()
+    page = _text(origin.partition(b"://")[2])
+    return page == _text(host or b"") and _AUTHORITY.fullmatch(page) is not None
 
 
 def is_loopback(address: str) -> bool:

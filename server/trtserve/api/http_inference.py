@@ -191,7 +191,8 @@ class _Exchange:
                 return request
             if len(body) <= SMALL_BYTES:
                 return self._decode(body, header_length)
-            request = await self._intake.pace(decode_in_steps(body, header_length))
+            steps = decode_in_steps(body, header_length, reader.hold_tensors)
+            request = await self._intake.pace(steps)
             heads.remember(body, header_length, request)
             return request
 

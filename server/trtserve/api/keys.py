@@ -77,7 +77,8 @@ def read_keys(path: Path) -> tuple[list[tuple[str, Role]], list[str]]:
     """The keys as they are written, and what is wrong with the other lines."""
     keys, faults = [], []
     # A byte of another encoding spoils only its own line, and a comment not at all.
-    for number, line in enumerate(read_text(path, errors="replace").splitlines(), start=1):
+    text = read_text(path, errors="replace", allows_pipe=True)
+    for number, line in enumerate(text.splitlines(), start=1):
         words = line.split()
         words = words[
             : next((i for i, word in enumerate(words) if word[0] == "#" and i != 1), None)

@@ -72,7 +72,7 @@ class Listeners:
             if config.allow_http:
                 listener = undo.enter_context(_listen(config.host, config.port, "HTTP"))
                 context = self._tls.context if self._tls and not config.tls_grpc_only else None
-                app = create_app(repository, self._intake, self._gate(listener, config.host))
+                app = create_app(repository, self._intake, self._gate(listener))
                 servers[_HttpServer(app, context)] = listener
                 self.addresses["url"] = f"http{'s' * bool(context)}://{_address_of(listener)}"
             if config.metrics_port is not None:
@@ -123,7 +123,7 @@ class Listeners:
                 connection.transport.abort()
         await asyncio.gather(*closing)
 
-    def _gate(self, listener: socket.socket, host: str) -> Gate:
+    def _gate(self, listener: socket.socket) -> Gate:
         config, address = self._repository.config, listener.getsockname()[0]
         is_local = is_loopback(address)
         if config.allow_remote_admin and config.allow_load_calls and not (is_local or self._keys):
@@ -131,7 +131,7 @@ class Listeners:
                 "anyone who can reach %s can load and unload models. See --api-keys",
                 _address_of(listener),
             )
-        hosts = HostCheck(config.allowed_hosts, address, host, has_keys=self._keys is not None)
+        hosts = HostCheck(config.allowed_hosts, address, config.host, has_keys=bool(self._keys))
         return Gate(self._keys, hosts, trusts_callers=is_local or config.allow_remote_admin)
 
     async def _open_grpc(self, host: str, port: int) -> None:
@@ -139,7 +139,7 @@ class Listeners:
 
         # gRPC doesn't say why it can't listen, and would listen on every address of a name.
         with _listen(host, port, "gRPC") as probe:
-            address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe, host)
+            address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe)
         try:
             self._grpc = create_server(
                 self._repository, self._intake, gate, f"{address}:{port}", self._tls

@@ -26,7 +26,7 @@ from trtserve.protocol.request import HEADER_LENGTH
 _REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _BINARY = {"application/octet-stream": _FILE}
-_IMAGES = {"image/jpeg": _FILE, "image/png": _FILE}
+_IMAGES = {"image/jpeg": _FILE, "image/png": _FILE, "image/webp": _FILE}
 _JSON_LENGTH = {
     "description": "With binary tensors: the length of the JSON. Their bytes follow it, in order. "
     "0: the body is the one input's bytes.",

@@ -85,7 +85,7 @@ class ModelMetadata(BaseModel):
     batching: BatchingMetadata
     padding: BatchingMetadata | None = Field(None, description="With `batching.pad`, or `text`.")
     images: dict[str, ImageMetadata] | None = Field(
-        None, description="The inputs that also take JPEG and PNG files, if there are any."
+        None, description="The inputs that also take JPEG, PNG and WebP files, if there are any."
     )
     precision: PrecisionMetadata
     profiles: list[ProfileMetadata]

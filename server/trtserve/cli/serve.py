@@ -37,6 +37,9 @@ def serve(catalog: Catalog, config: ServerConfig) -> None:
         config, [x.config for x in sources], needs_builder=are_all_onnx(sources)
     )
     with opening as backends, open_devices(backends, config) as devices:
+        if backends[0].capabilities.device_kind == "cpu":
+            gauges = backends[0].gauges()
+            config = config.beside_host_budget(gauges.total_bytes, gauges.free_bytes)
         repository = Repository(models, config, devices, catalog)
         _run(repository, Supervisor(repository, keys, tls))
     logger.info("stopped")

@@ -37,7 +37,10 @@ SETTINGS = {
     ),
     "exit_on_error": ("BOOL", "false: if a model fails at start-up, the rest serve"),
     "idle_timeout": ("TIME", "with on-demand, unload a model unused for this long, such as 10min"),
-    "max_request_size": ("SIZE", "the largest request body (default: 64MiB)"),
+    "max_request_size": (
+        "SIZE",
+        "the largest request body (default: 64MiB, or less with under 2GiB of memory)",
+    ),
     "api_keys": ("FILE", "lines of `infer KEY` or `admin KEY`; all but health then needs one"),
     "allow_remote_admin": ("", "with no keys, take load and unload on any address"),
     "allowed_hosts": ("NAME", "further Host names that a loopback server with no keys answers"),
