@@ -7,9 +7,9 @@ import time
 from enum import IntEnum
 from pathlib import Path
 
+from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.config.document import read_text
 from trtserve.errors import ConfigError
-from trtserve.repository.prepared import Stamps, stamps
 
 logger = logging.getLogger(__name__)
 

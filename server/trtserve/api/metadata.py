@@ -7,6 +7,7 @@ from trtserve import __version__
 from trtserve.api import schemas
 from trtserve.backends.support import Status
 from trtserve.profiles import AxisRange, Profile, Strategy
+from trtserve.repository.hub import HubFile
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.repository import Repository
 from trtserve.runtime import materializers
@@ -55,6 +56,7 @@ async def describe_model(
         batching=_finding(batching),
         padding=_finding(padding) if recipe.padding else None,
         images={name: _image(each) for name, each in view.images.items()} or None,
+        commit=source.location.commit if isinstance(source.location, HubFile) else None,
         precision=_precision(requested, prepared),
         profiles=[_profile(each, view) for each in recipe.profiles],
     )

@@ -70,7 +70,9 @@ class ProfileMetadata(BaseModel):
 
 
 class ImageMetadata(BaseModel):
-    size: list[int] = Field(description="The tensor's height and width.")
+    size: list[int] = Field(
+        description="The tensor's height and width. -1: it follows the picture."
+    )
     resize: str
     max_pixels: int
 
@@ -86,6 +88,9 @@ class ModelMetadata(BaseModel):
     padding: BatchingMetadata | None = Field(None, description="With `batching.pad`, or `text`.")
     images: dict[str, ImageMetadata] | None = Field(
         None, description="The inputs that also take JPEG, PNG and WebP files, if there are any."
+    )
+    commit: str | None = Field(
+        None, description="For a model from the hub: the commit that it is pinned to."
     )
     precision: PrecisionMetadata
     profiles: list[ProfileMetadata]

@@ -194,7 +194,8 @@ def _doctor(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 def _check(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.check import check
 
-    return 0 if check(arguments.path, flags, os.environ, arguments.json) else 1
+    config_path = Path(arguments.config) if arguments.config else None
+    return 0 if check(arguments.path, flags, os.environ, arguments.json, config_path) else 1
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -254,10 +255,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.set_defaults(run=_check)
     check.add_argument(
-        "path", metavar="PATH", help="a SOURCE, a server config, a model config or a config.pbtxt"
+        "path",
+        nargs="?",
+        metavar="PATH",
+        help="a SOURCE, a server config, a model config or a config.pbtxt",
     )
+    check.add_argument("--config", metavar="FILE", help="a server config, as `serve` would get it")
     check.add_argument("--json", action="store_true", help="print only JSON")
-    add_settings(check, ["device", "backend", "preset", "cache_dir"])
+    add_settings(check, ["device", "backend", "preset", "cache_dir", "max_cache_size"])
 
     doctor = add_command(
         "doctor", "Say what is installed, and test each strategy on this machine's device.", ""
