@@ -643,6 +643,8 @@ def test_without_levels_priorities_share_the_places():
         ([1, 1, 1, 1, 1], 4),
         ([1, 2], 0),  # a request is never split
         ([3, 1, 3], 2),
+        ([5], 1),  # it is past the largest preferred size
+        ([3, 3], 1),  # as many as stay within that
         ([3, 5], 2),  # it is full
         ([3, 6], 1),  # the next would overflow it
     ],

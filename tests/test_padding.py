@@ -8,6 +8,7 @@ import pytest
 
 from devices import ON_ALL
 from trtserve.errors import ConfigError, InvalidRequestError, TrtserveError
+from trtserve.padding import Padding
 
 PAD = {"pad": {"axis": "L"}}
 TOGETHER = PAD | {"max_delay": "60s"}  # so a batch leaves when it is full, and not before
@@ -20,6 +21,11 @@ MASKED = """g (float[N, L] x, float[N, L] mask, float[N, 2] bias)
     y = Mul(x, mask) sum = ReduceSum(y, axis) count = ReduceSum(mask, axis) mean = Div(sum, count)
     top = Add(mean, bias) row = Unsqueeze(y, axis) column = Unsqueeze(y, last)
     pairs = Mul(row, column)}"""
+COUNTED = """g (float[N, L] x, int64[N, 1] x_lengths) => (float[N, 1] y)
+    <int64[1] axis = {1}, int64 zero = {0}, int64 one = {1}> {
+    shape = Shape(x) length = Gather(shape, one) places = Range(zero, length, one)
+    is_kept = Less(places, x_lengths) mask = Cast<to=1>(is_kept) kept = Mul(x, mask)
+    sum = ReduceSum(kept, axis) count = ReduceSum(mask, axis) y = Div(sum, count)}"""
 REDUCED = "g (float[N, L] x) => (float[N, 1] y)" + AXIS_1
 # By name: a graph whose answer depends on the padding.
 UNPADDABLE = {
@@ -108,10 +114,13 @@ def test_a_model_that_sees_the_padding_serves_without_it_and_says_why(host, capl
 
 
 def test_samples_can_show_what_made_up_input_does_not(host):
-    graph = f"""g (int64[N, L] x) => (int64[N, 1] y) {AXIS_1} {{y = ReduceMax(x, axis)}}"""
+    graph = """g (int64[N, L] x) => (int64[N, 1] y) <int64[1] axis = {1}, int64 far = {1000}> {
+        size = Abs(x) is_far = Greater(size, far) count = Cast<to=7>(is_far)
+        length = Shape<start=1>(x) parts = Mul(count, length) sum = Add(parts, x)
+        y = ReduceSum(sum, axis)}"""
     host.add("blind", graph, batching=PAD)
     path = host.add("told", graph, batching=PAD, samples="samples.jsonl")
-    sample = {"inputs": [{"name": "x", "datatype": "INT64", "shape": [1, 2], "data": [-3, -4]}]}
+    sample = {"inputs": [{"name": "x", "datatype": "INT64", "shape": [1, 2], "data": [3000, 4]}]}
     (path.parents[1] / "samples.jsonl").write_text(json.dumps(sample))
     host.start()
     assert (bool(host.model("blind").padding), bool(host.model("told").padding)) == (True, False)
@@ -141,12 +150,7 @@ def test_true_does_not_vouch_for_an_output_that_it_cannot_cut(host, caplog, axes
 
 
 def test_a_model_that_is_told_each_rows_length_is_padded(host):
-    graph = """g (float[N, L] x, int64[N, 1] x_lengths) => (float[N, 1] y)
-        <int64[1] axis = {1}, int64 zero = {0}, int64 one = {1}> {
-        shape = Shape(x) length = Gather(shape, one) places = Range(zero, length, one)
-        is_kept = Less(places, x_lengths) mask = Cast<to=1>(is_kept) kept = Mul(x, mask)
-        sum = ReduceSum(kept, axis) count = ReduceSum(mask, axis) y = Div(sum, count)}"""
-    host.add("m", graph, batching=TOGETHER, profiles=[dims([1, 1, 2], [1, 8, 16])])
+    host.add("m", COUNTED, batching=TOGETHER, profiles=[dims([1, 1, 2], [1, 8, 16])])
     assert host.start().model("m").padding
     answers = host.at_once(
         [("m", {"x": values(1, n), "x_lengths": np.int64([[n]])}) for n in (5, 7)]
@@ -339,3 +343,70 @@ def test_other_models_get_turns_between_pieces_and_leaving_ends_them(host):
     request = asyncio.run(send())
     assert 0 < request.pieces.done_rows < rows
     assert not request.reply.done()
+
+
+def test_no_request_is_padded_further_than_a_trial_was(host):
+    graph = """g (float[N, L] x) => (float[N, L] y)
+        <int64[1] limit = {1000}, float short = {1}, float long = {0.25}> {
+        length = Shape<start=1>(x) is_long = Greater(length, limit)
+        scale = Where(is_long, long, short) y = Mul(x, scale)}"""
+    host.add("m", graph, batching=PAD | {"max_delay": "300ms"})
+    host.start(lanes=1)
+    answers = host.at_once([("m", {"x": np.ones((1, n), "f")}) for n in (990, 1010, 200, 210)])
+    assert [each.outputs["y"][0, 0] for each in answers] == [1, 0.25, 1, 1]
+    assert [each.batch_rows for each in answers] == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "valid"])
+def test_a_request_whose_mask_hides_a_whole_row_is_not_padded(host, name):
+    graph = f"""g (float[N, L] x, int64[N, L] {name}) => (float[N, 1] y)
+        <int64[1] axis = {{1}}, float one = {{1}}, float far = {{-10000}}, int64[2] t = {{0, 1}}> {{
+        known = Gather(t, {name}) kept = Cast<to=1>(known) hidden = Sub(one, kept)
+        scores = Mul(hidden, far) weights = Softmax(scores) parts = Mul(x, weights)
+        y = ReduceSum(parts, axis)}}"""
+    batching = PAD | {"max_delay": "300ms"}
+    host.add("m", graph, batching=batching, profiles=[dims([1, 1, 4], [1, 8, 16])])
+    requests = [
+        {"x": values(1, n), name: np.full((1, n), present)}
+        for n, present in [(5, 0), (5, 1), (7, 1)]
+    ]
+    answers = host.start(lanes=1).at_once([("m", each) for each in requests])
+    assert [each.outputs["y"].item() for each in answers] == pytest.approx([3, 3, 4])
+    assert [each.batch_rows for each in answers] == [1, 2, 2]
+
+
+def test_a_request_whose_lengths_reach_past_its_end_is_not_padded(host):
+    batching = PAD | {"max_delay": "300ms"}
+    host.add("m", COUNTED, batching=batching, profiles=[dims([1, 1, 2], [1, 8, 16])])
+    requests = [{"x": values(1, n), "x_lengths": np.int64([[7]])} for n in (5, 7)]
+    answers = host.start(lanes=1).at_once([("m", each) for each in requests])
+    assert [each.outputs["y"].item() for each in answers] == [3, 4]
+
+
+def test_integers_are_tried_with_either_sign(host):
+    graph = f"g (int64[N, L] x) => (int64[N, 1] y) {AXIS_1} {{y = ReduceMax(x, axis)}}"
+    host.add("m", graph, batching=PAD)
+    assert host.start().model("m").padding is None
+
+
+def test_a_class_that_padding_seldom_changes_is_noticed(host):
+    graph = f"""g (float[N, L] x) => (bool[N, 1] y) {AXIS_1[:-1]}, float limit = {{0.1}}> {{
+        mean = ReduceMean(x, axis) y = Greater(mean, limit)}}"""
+    host.add("m", graph, batching=PAD, profiles=[dims([1, 1, 2], [1, 8, 16])])
+    assert host.start().model("m").padding is None
+
+
+def test_a_failure_while_outputs_are_shared_out_fails_only_that_request(host, monkeypatch):
+    trim = Padding.trim
+
+    def failing(self, outputs, length):
+        if length == 3:
+            raise MemoryError
+        return trim(self, outputs, length)
+
+    host.add("m", DOUBLE, batching=PAD, profiles=[dims(1, 8), dims(1, 16)])
+    host.start(lanes=1)
+    monkeypatch.setattr(Padding, "trim", failing)
+    with pytest.raises(TrtserveError, match="the server's log has the cause"):
+        host.infer("m", x=values(1, 3))
+    assert host.infer("m", x=values(1, 2)).outputs["y"].tolist() == [[2, 4]]

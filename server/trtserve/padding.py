@@ -15,7 +15,26 @@ class Padding:
     axis: str
     input_axes: Axes  # of the required inputs that have it
     values: Mapping[str, Array]  # for each of those, a scalar of its datatype
+    # The trials at load find the rest.
     output_axes: Axes = field(default_factory=dict)
+    max_length: int | None = None  # the furthest that one was padded. None: its config vouches
+    masks: tuple[str, ...] = ()  # the inputs that say which positions count
+    counts: tuple[str, ...] = ()  # the inputs that say how many do
+
+    def hides_padding(self, inputs: Mapping[str, Array], shapes: InputShapes) -> bool:
+        """Whether this request's masks and counts would keep the model from seeing the padding.
+
+        They don't if a mask hides a whole row, where a softmax then spreads over every position,
+        or if a count reaches past the end.
+        """
+        for name, shape in shapes:
+            if name in self.masks:
+                is_present = inputs[name].reshape(shape).astype(bool) ^ bool(self.values[name])
+                if not is_present.any(self.input_axes[name][-1]).all():
+                    return False
+            elif name in self.counts and inputs[name].max() > self.length_of(shapes):
+                return False
+        return True
 
     def length_of(self, shapes: InputShapes) -> int:
         """0 if the inputs disagree, since the model then gives the axes separate meanings."""

@@ -55,7 +55,8 @@ def check_batching(
 ) -> Batching:
     """Whether requests may share a run, and be split.
 
-    `enabled: true` vouches for a model that the trials can't judge. It doesn't overrule a failure.
+    Where the trials can't judge, `enabled: by_graph` leaves it to the graph, and `true` vouches for
+    the model. Neither overrules a failure.
     `least_tolerance` is for a model that computes in a lower precision than its outputs have.
     `has_tensor_cores` allows for noise.
     """
@@ -97,7 +98,7 @@ def check_batching(
     if real := _real_requests(model, samples, {index: rows[index] for index in roomy}):
         checks.append(partial(check, *real, "sample", is_thorough=True))
     outcome = evidence.judge(checks)
-    if outcome.has_failed or not (outcome.has_passed or setting is True):
+    if outcome.has_failed or not (outcome.has_passed or setting != "auto"):
         return Batching(False, outcome.reason)
 
     graph = read_row_mixing(model, profiles[widest], rows[widest])
@@ -110,7 +111,12 @@ def check_batching(
     if graph.is_complete:
         reason = "its config asks for it and its graph keeps rows apart, though it wasn't checked"
         return Batching(True, f"{reason} on values: {outcome.reason}")
-    return Batching(True, f"its config asks for it, though it wasn't checked: {outcome.reason}")
+    if setting is True:
+        return Batching(True, f"its config asks for it, though it wasn't checked: {outcome.reason}")
+    remedy = "Give it `samples`, or vouch for it with `batching: {enabled: true}` in a config.yaml"
+    return Batching(
+        False, f"neither a trial nor a graph could judge it: {outcome.reason}. {remedy}"
+    )
 
 
 def _made_up_requests(

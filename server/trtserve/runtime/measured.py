@@ -18,7 +18,7 @@ from trtserve.runtime.needs import ProfileSizes
 from trtserve.runtime.padding_check import PaddingVerdict
 
 # Raise it when the fields or the trials change. Older files are then passed over, not misread.
-_METHOD_VERSION = 3
+_METHOD_VERSION = 4
 # These change what a load finds, and not what is compiled.
 _MEASURED_OPTIONS = {
     "weight_preprocess",

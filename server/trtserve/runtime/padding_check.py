@@ -16,17 +16,20 @@ import numpy as np
 from numpy.random import default_rng
 
 from trtserve.backends.contract import Recipe
-from trtserve.errors import InvalidRequestError
+from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.padding import Padding
 from trtserve.runtime import evidence, made_up
 from trtserve.runtime.evidence import ChangesAnswersError, InconclusiveError, Run, Tensors
 from trtserve.runtime.fitting import Fitter, length_range, with_rows
 from trtserve.runtime.noise import Noise, Pair
-from trtserve.tensors import Array, InputShapes, Sample
+from trtserve.tensors import FLOAT_DATATYPES, Array, InputShapes, Sample
 
 _SHORT_LENGTH = 9  # odd, since strides and windows show their edges there
 _LENGTH_NAME = re.compile(r"(?<![a-z])(seq)?len(gth)?s?(?![a-z])", re.IGNORECASE)
-_OPEN_FACTOR = 4  # times a request's length: how far it is padded where no profile ends
+# Where no profile ends, a request is padded to this many times its length, and this far at least.
+_OPEN_FACTOR = 4
+_LEAST_OPEN_LENGTH = 256
+_COARSE_REQUEST_COUNT = 16  # more, for a model with an output such as a class
 # Noise is measured this far past a request's end, where one more position adds little to a leak.
 _NOISE_GAP = 6
 
@@ -35,7 +38,23 @@ _NOISE_GAP = 6
 class PaddingVerdict:
     enabled: bool
     reason: str
+    # These are `Padding`'s.
     output_axes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    max_length: int | None = None
+    masks: tuple[str, ...] = ()
+    counts: tuple[str, ...] = ()
+
+    def apply(self, declared: Padding) -> Padding | None:
+        """The padding that requests may be given."""
+        if not self.enabled:
+            return None
+        return replace(
+            declared,
+            output_axes=self.output_axes,
+            max_length=self.max_length,
+            masks=self.masks,
+            counts=self.counts,
+        )
 
 
 def check_padding(
@@ -65,13 +84,27 @@ def check_padding(
     if name := trial.unknown_output():
         reason = f"no trial showed where to cut output '{name}', so name its axes under `axes`"
         return PaddingVerdict(False, reason)
-    return PaddingVerdict(True, reason, dict(trial.padding.output_axes))
+    axes, max_length = dict(trial.padding.output_axes), trial.max_length
+    masks, counts = tuple(sorted(trial.masks)), tuple(trial.counts)
+    return PaddingVerdict(
+        True, reason, axes, max_length if outcome.has_passed else None, masks, counts
+    )
 
 
 class _Trial:
     def __init__(self, model: Recipe, padding: Padding, run: Run, noise: Noise) -> None:
         self.padding = padding
         self.noise = noise
+        self.max_length = 0  # to which a request has been padded
+        specs = {spec.name: spec for spec in model.signature.required_inputs}
+        self.masks = {x for x in padding.input_axes if _is_mask(x) and specs[x].datatype != "BYTES"}
+        self.counts = [
+            name
+            for name, spec in specs.items()
+            if "INT" in spec.datatype
+            and not (spec.is_shape or name in padding.input_axes)
+            and _LENGTH_NAME.search(name)
+        ]
         self._model = model
         self._run_on = run
         self._choose = Fitter.of(model).choose_profile
@@ -100,11 +133,40 @@ class _Trial:
             signed = {
                 name: (sign * np.abs(array)).astype(array.dtype)
                 for name, array in requests[0].items()
-                if evidence.is_float(array) and not _is_mask(name)
+                if self._may_have_either_sign(name, array)
             }
             if signed and evidence.takes(self.run, requests[0] | signed, math.inf):
                 requests.append(requests[0] | signed)
         self._check(requests, "made-up", list(self._shortest(requests[0])))
+        self._check_coarse_outputs(requests)
+        self._find_masks(requests[0])
+
+    def _may_have_either_sign(self, name: str, array: Array) -> bool:
+        if name in self.masks or evidence.is_float(array):
+            return name not in self.masks
+        return array.dtype.kind == "i" and name in self.padding.input_axes and array.max() > 1
+
+    def _check_coarse_outputs(self, requests: list[Tensors]) -> None:
+        """A class hides most changes, so more requests are tried if the model gives one."""
+        outputs = self._model.signature.outputs
+        if all(spec.datatype in FLOAT_DATATYPES for spec in outputs):
+            return
+        length = self._longer(self._shapes(requests[0]))[:2][-1]
+        for seed in range(_COARSE_REQUEST_COUNT):
+            request = made_up.remixed(requests, seed)
+            with suppress(InvalidRequestError):
+                self._compare(request, self.run(request), length)
+
+    def _find_masks(self, request: Tensors) -> None:
+        """Adds the inputs of another name that hide the padding only while they show something."""
+        length = self._longer(self._shapes(request))[0]
+        for name in self.padding.input_axes.keys() - self.masks:
+            if _is_binary(request[name]):
+                hidden = request | {name: np.full_like(request[name], self.padding.values[name])}
+                try:
+                    self._compare(hidden, self.run(hidden), length)
+                except (ChangesAnswersError, InvalidRequestError):
+                    self.masks.add(name)
 
     def check_samples(self, samples: Sequence[Sample]) -> None:
         names = [spec.name for spec in self._model.signature.required_inputs]
@@ -124,8 +186,7 @@ class _Trial:
         self.noise.set_scale(answers)
         compared_count = 0
         for request, answer in zip([*requests, *short], answers, strict=True):
-            lengths = self._longer(self._shapes(request))
-            for length in lengths if request is requests[0] else lengths[:2]:
+            for length in self._longer(self._shapes(request))[:2]:
                 try:
                     self._compare(request, answer, length)
                     compared_count += 1
@@ -134,8 +195,18 @@ class _Trial:
                     if not compared_count:
                         kind = InconclusiveError if origin == "sample" else ChangesAnswersError
                         raise kind(f"a request fails when it is padded: {error}") from None
+        self._pad_furthest(requests[0], answers[0])
         if len(requests) > 1:
             self.noise.require_distinct(answers[: len(requests)], origin)
+
+    def _pad_furthest(self, request: Tensors, answer: Tensors) -> None:
+        """As far as the profiles go, or by halves to what the model and the budget take."""
+        shapes, length = self._shapes(request), self.longest(request)
+        while length > max(self.max_length, self.length_of(request)):
+            if self._choose(self.padding.at_length(shapes, length)) is not None:
+                with suppress(InvalidRequestError, OutOfMemoryError):
+                    self._compare(request, answer, length)
+            length //= 2
 
     def _compare(self, request: Tensors, answer: Tensors, length: int) -> None:
         own_length = self.length_of(request)
@@ -147,6 +218,7 @@ class _Trial:
             raise ChangesAnswersError(f"its outputs don't follow the length {when}")
         trimmed = self.padding.trim(outputs, own_length)
         self.noise.require_close(_Padded(self, request, length, answer, trimmed), when)
+        self.max_length = max(self.max_length, length)
 
     def padded(self, request: Tensors, length: int) -> Tensors:
         shapes, own_length = self._shapes(request), self.length_of(request)
@@ -214,7 +286,7 @@ class _Trial:
         lengths = {length + 1, 2 * length + 1}
         for profile in self._model.profiles:
             least, most = length_range(self.padding, profile)
-            lengths |= {least, most or max(least, _OPEN_FACTOR * length)}
+            lengths |= {least, most or max(least, _OPEN_FACTOR * length, _LEAST_OPEN_LENGTH)}
         taken = [
             each
             for each in sorted(lengths)
@@ -223,19 +295,16 @@ class _Trial:
         return taken if len(taken) <= 3 else [*taken[:2], taken[-1]]
 
     def _without_padding(self, request: Tensors) -> Tensors:
-        """No real request has a mask that hides every position, or a length beyond its end."""
+        """Only a request whose masks and counts hide the padding is ever padded."""
         real, length = dict(request), self.padding.length_of(self._shapes(request))
-        for name, array in request.items():
-            is_count = array.dtype.kind in "iu" and name not in self.padding.input_axes
-            if is_count and _LENGTH_NAME.search(name):
-                real[name] = np.full_like(array, min(length, np.iinfo(array.dtype).max))
+        for name in self.counts:
+            array = request[name]
+            real[name] = np.full_like(array, min(length, np.iinfo(array.dtype).max))
         for name, axes in self.padding.input_axes.items():
             array, present = request[name], int(self.padding.values[name] == 0)
-            if array.dtype.hasobject:
-                continue
-            if _is_mask(name):
+            if name in self.masks:
                 real[name] = np.full_like(array, present)
-            elif np.isin(array, (0, 1)).all():  # it may be one under another name
+            elif _is_binary(array):  # it may be one under another name
                 real[name] = array.copy()
                 real[name].swapaxes(0, axes[-1])[0] = present
         return real
@@ -329,3 +398,7 @@ class _Padded:
 
 def _is_mask(name: str) -> bool:
     return "mask" in name.lower()
+
+
+def _is_binary(array: Array) -> bool:
+    return not array.dtype.hasobject and bool(np.isin(array, (0, 1)).all())

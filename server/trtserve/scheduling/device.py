@@ -29,7 +29,7 @@ from trtserve.scheduling.holdings import Holdings
 from trtserve.scheduling.jobs import Job, Refusal
 from trtserve.scheduling.limits import Limits, limits_of
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.outcomes import UNSPLITTABLE, Ending
+from trtserve.scheduling.outcomes import RUN_FAILED, UNSPLITTABLE, Ending
 from trtserve.scheduling.pieces import Pieces
 from trtserve.scheduling.pressure import MAX_TRIES, Pressure
 from trtserve.scheduling.replies import Outcomes, Reply, reply, settle
@@ -103,11 +103,11 @@ class Device:
         if request.outputs:
             model.fitter.check_outputs(request.outputs)
         if request.pieces is None:
-            request.fit = model.fitter.fit(request.inputs)
+            request.fit = model.fit(request.inputs)
         elif request.model is not model:  # a reload has come between, so it starts again
             request.timeout_ns *= not request.has_begun
             request.inputs, request.pieces = request.pieces.inputs, None
-            request.fit = model.fitter.fit(request.inputs)
+            request.fit = model.fit(request.inputs)
         if request.fit.piece_rows:
             request.pieces = Pieces(model, request.inputs, request.fit)
             request.pieces.cut_next(request)
@@ -445,4 +445,4 @@ class Device:
             return error.with_traceback(None)
         except Exception:
             logger.exception("model '%s': a run failed", job.model.name)
-            return TrtserveError("the run failed; the server's log has the cause")
+            return TrtserveError(RUN_FAILED)

@@ -1,6 +1,7 @@
 """A model on a device: its engine, contexts, accounts and queue."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from trtserve.memory.ledger import Account, Kind
 from trtserve.profiles import Strategy
 from trtserve.runtime import made_up
 from trtserve.runtime.batching_check import Batching
-from trtserve.runtime.fitting import Fitter, Leeway
+from trtserve.runtime.fitting import Fit, Fitter, Leeway
 from trtserve.runtime.load import LoadedEngine
 from trtserve.runtime.measured import Measured
 from trtserve.runtime.needs import RunNeeds
@@ -26,7 +27,7 @@ from trtserve.scheduling.footprint import Footprint, group_profiles
 from trtserve.scheduling.queue import RequestQueue
 from trtserve.scheduling.requests import Batch
 from trtserve.scheduling.stats import ModelStats
-from trtserve.tensors import InputShapes, Sample
+from trtserve.tensors import Array, InputShapes, Sample
 
 if TYPE_CHECKING:
     from trtserve.scheduling.device import Device
@@ -61,9 +62,8 @@ class Model:
         self.profiles = loaded.recipe.profiles
         self.needs = loaded.needs
         self.batching = measured.batching
-        self.padding = None
-        if (declared := loaded.recipe.padding) and measured.padding and measured.padding.enabled:
-            self.padding = replace(declared, output_axes=measured.padding.output_axes)
+        declared, verdict = loaded.recipe.padding, measured.padding
+        self.padding = verdict.apply(declared) if declared and verdict else None
         self.max_output_bytes = loaded.recipe.max_output_bytes
         self.footprint = footprint
         self.wanted_run_bytes = footprint.run_bytes  # more, once traffic has asked for more
@@ -111,6 +111,16 @@ class Model:
     @property
     def in_flight(self) -> int:
         return self.queue.depth + self.queue.retry_count + self.running_requests
+
+    def fit(self, inputs: Mapping[str, Array]) -> Fit:
+        """How a request would run. It shares a run with longer ones only where that is proven."""
+        fit = self.fitter.fit(inputs)
+        if not (fit.family and (padding := self.padding)):
+            return fit
+        is_tried = padding.max_length is None or fit.run_length <= padding.max_length
+        if is_tried and padding.hides_padding(inputs, padding.at_length(fit.shapes, fit.length)):
+            return fit
+        return fit._replace(key=(fit.key, "never padded"), family=None)
 
     def stop_batching(self, reason: str) -> None:
         """Splitting rests on the same finding, so it stops too."""

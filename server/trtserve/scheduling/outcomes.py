@@ -15,6 +15,7 @@ from trtserve.tensors import Array
 logger = logging.getLogger(__name__)
 
 UNSPLITTABLE = "under traffic, an output's rows or length weren't the batch's"
+RUN_FAILED = "the run failed; the server's log has the cause"
 _INTERRUPTED = "its run took longer than the server's run_timeout, and was stopped"
 
 
@@ -35,12 +36,15 @@ class Ending:
             self.error = outcome
             return
         self.result = outcome
-        if model.first_run.is_due:
-            model.first_run.look_at(outcome)
         try:
+            if model.first_run.is_due:
+                model.first_run.look_at(outcome)
             self.shares = self._share_out(outcome.outputs, ended_ns)
         except TrtserveError as error:
             self.error = error.with_traceback(None)
+        except Exception:  # a lane outlives any failure of its job
+            logger.exception("model '%s': sharing out a run's outputs failed", model.name)
+            self.error = TrtserveError(RUN_FAILED)
         ready_ns = job.ready_ns
         self.steps_ns = ready_ns - started_ns, ended_ns - ready_ns, time.monotonic_ns() - ended_ns
 

@@ -167,11 +167,17 @@ class RequestQueue:
             self._waiting_bytes += request.size_bytes
 
     def _preferred_part(self, batch: Batch) -> Batch | None:
-        """Its longest start that has a preferred size, which needn't wait."""
+        """The start of it that needn't wait, by Triton's rule.
+
+        That is the longest of a preferred size. With none, once the largest preferred size has been
+        passed, it is as many as stay within that size, and one at least.
+        """
         totals = list(accumulate(request.fit.rows for request in batch.requests))
         for count in range(len(totals), 0, -1):
             if totals[count - 1] in self._preferred_rows:
                 return self._batch_of(batch.requests[:count])
+        if totals[-1] > (largest := max(self._preferred_rows)):
+            return self._batch_of(batch.requests[: max(bisect_left(totals, largest), 1)])
         return None
 
     def _remove(self, request: Request) -> None:
