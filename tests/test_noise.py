@@ -297,5 +297,17 @@ def test_the_largest_batch_that_was_tried_is_given_where_a_profile_takes_more(ch
         return outputs
 
     verdicts = [model.batching(run_up_to(rows)) for rows in (101, 30, 4)]
-    assert [(x.enabled, x.max_rows) for x in verdicts] == [(True, None), (True, 25), (True, 4)]
+    assert [(x.enabled, x.max_rows) for x in verdicts] == [(True, 101), (True, 25), (True, 4)]
     assert not model.batching(run_with_a_bad_last_row).enabled
+
+
+def test_an_effect_of_a_rows_place_is_not_its_own_noise(checked):
+    model = checked(network(), profiles=[{"dims": {"N": [1, 4, 32]}}], tf32=False)
+
+    def run_with_later_rows_a_little_off(profile, inputs):
+        outputs = model.run(profile, inputs)
+        outputs["h"][4:] *= 1.02
+        return outputs
+
+    assert model.batching().enabled
+    assert "changes in a batch" in model.batching(run_with_later_rows_a_little_off).reason

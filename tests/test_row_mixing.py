@@ -19,6 +19,8 @@ BRANCHES = """<then_branch = a () => (float[N, 4] p) {{p = {}}},
 LOOP = """y = Loop(three, go, x)<body = b (int64 i, bool c, float[N, 4] a)
     => (bool more, float[N, 4] next) {{next = Mul(a, a) {}}}>"""
 HAS_ROWS = "n = Shape<end=1>(x) many = Greater(n, zero)"
+NUMBERS = """s = Shape(x) n = Gather(s, first) step = Squeeze(one) r = Range(first, n, step)
+    c = Unsqueeze(r, one)"""
 # By name: nodes from `x` to `y`, and what is said of them.
 MIXING = {
     "scale": ("m = ReduceMax(x) y = Div(x, m)", "'m', from ReduceMax, has the shape [1, 1]"),
@@ -50,12 +52,64 @@ MIXING = {
     ),
     "loop_until_small": (
         LOOP.format("m = ReduceMax<keepdims=0>(next) more = Greater(m, half)"),
+        "from ReduceMax",
+    ),
+    "loop_counted_by_a_plugin": (
+        "n = custom.Mine(x) " + LOOP.format("more = Identity(c)").replace("three", "n"),
         "from Loop, is steered",
+    ),
+    "inside_a_loop": (
+        LOOP.format("more = Identity(c)").replace("Mul(a, a)", "Softmax<axis=0>(a)"),
+        "'next', from Softmax",
+    ),
+    "after_a_loop": (
+        LOOP.format("more = Identity(c)").replace("y", "g", 1) + " m = ReduceMax(g) y = Div(g, m)",
+        "from ReduceMax",
+    ),
+    "after_a_plugin": ("g = custom.Mine(x) m = ReduceMax(g) y = Div(g, m)", "from ReduceMax"),
+    "in_the_branch_not_taken": (
+        "w = Shape<start=1>(x) long = Greater(w, eight) y = If(long)"
+        + BRANCHES.format("Softmax<axis=0>(x)"),
+        "from Softmax",
+    ),
+    "under_a_name_that_the_other_branch_has": (
+        f"{HAS_ROWS} y = If(many)" + BRANCHES.format("Softmax<axis=0>(x)").replace("q", "p"),
+        "'p', from Softmax",
+    ),
+    "summed_by_a_product": (
+        """n = Shape<end=1>(x) s = Concat<axis=0>(n, n)
+        ones = ConstantOfShape<value=float[1] {1}>(s) y = MatMul(ones, x)""",
+        "from MatMul, is computed along",
+    ),
+    "summed_by_einsum": ('y = Einsum<equation="ab,cb->ab">(x, x)', "from Einsum"),
+    "reversed": (
+        "b = Neg(one) end = Constant<value_ints=[-99]>() y = Slice(x, b, end, zero, b)",
+        "from Slice, is computed along",
+    ),
+    "as_time": (
+        """u = Unsqueeze(x, one) size = Constant<value_ints=[1, 4, 4]>() w = Expand(half, size)
+        h = RNN<hidden_size=4>(u, w, w) s = Shape(x) y = Reshape(h, s)""",
+        "from RNN",
+    ),
+    "in_training": (
+        """w = Shape<start=1>(x) c = Expand(half, w)
+        y, m, v = BatchNormalization<training_mode=1>(x, c, c, c, c)""",
+        "from BatchNormalization",
+    ),
+    "zeroed_past_the_third": (f"{NUMBERS} k = Less(c, three) y = Where(k, x, half)", "row's place"),
+    "coded_by_place": (
+        """size = Constant<value_ints=[99, 4]>() codes = Expand(half, size) n = Shape<end=1>(x)
+        own = Slice(codes, zero, n) y = Add(x, own)""",
+        "row's place",
+    ),
+    "divided_by_the_rows": (
+        "n = Shape<end=1>(x) f = Cast<to=1>(n) y = Div(x, f)",
+        "number of rows",
     ),
 }
 INDEPENDENT = {
     "along_its_own_axis": "m = ReduceMax(x, one) d = Sub(x, m) y = Softmax(d)",
-    "flattened": "f = Flatten<axis=0>(x) t = Tanh(f) s = Shape(x) y = Reshape(t, s)",
+    "flattened": "b = Neg(one) f = Reshape(x, b) t = Tanh(f) s = Shape(x) y = Reshape(t, s)",
     "only_measured": "r = Gather(x, first) w = Size(r) f = Cast<to=1>(w) y = Div(x, f)",
     "only_its_type": "h = CastLike(three, x) y = Mul(x, h)",
     "unused": "m = ReduceMax(x) y = Neg(x)",
@@ -64,6 +118,9 @@ INDEPENDENT = {
 UNKNOWN = {
     "counted_loop": LOOP.format("more = Identity(c)"),
     "sized_by_values": "i = NonZero(x) t = Transpose(i) v = GatherND(x, t) y = ScatterND(x, t, v)",
+    "along_its_own_axis_after_a_plugin": "g = custom.Mine(x) m = ReduceMax(g, one) y = Div(g, m)",
+    "picked_by_number": f"{NUMBERS} y = GatherND(x, c)",
+    "transposed_and_reshaped": "t = Transpose(x) s = Shape(x) y = Reshape(t, s)",
     "plugin": "y = custom.Mine(x)",
 }
 
@@ -95,7 +152,7 @@ def test_independent_rows_pass(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
-def test_what_it_cannot_see_into_is_left_to_the_trials(tmp_path, name):
+def test_what_it_cannot_prove_is_left_to_the_trials(tmp_path, name):
     assert read(tmp_path, graph_of(UNKNOWN[name])) == (None, False)
 
 
@@ -111,8 +168,8 @@ def test_a_function_is_looked_into(tmp_path):
 
 def test_it_holds_no_large_tensor_and_keeps_to_its_time(tmp_path, monkeypatch):
     graph = graph_of("""s = Constant<value_ints=[1000000, 1000000, 1, 1]>() big = ConstantOfShape(s)
-        wide = Add(x, big) both = Concat<axis=0>(zero, one)
-        y = ReduceMax<keepdims=0>(wide, both)""")
+        three_axes = Constant<value_ints=[1, 2, 3]>() tall = Unsqueeze(x, three_axes)
+        wide = Add(tall, big) y = ReduceMax<keepdims=0>(wide, three_axes)""")
     assert read(tmp_path, graph) == (None, True)
     monkeypatch.setattr(row_mixing, "TIME_LIMIT_S", -1)
     assert read(tmp_path, graph) == (None, False)
@@ -155,6 +212,10 @@ def test_large_rows_are_tried_past_the_first_few(host):
         shape = Shape(x) count = Gather(shape, zero) places = Range(zero, count, one)
         is_kept = Less(places, four) kept = Cast<to=1>(is_kept) column = Unsqueeze(kept, axis)
         top = ReduceMax(x, axis) y = Mul(top, column)}"""
+    # It numbers the rows in a way that the graph check doesn't follow, so only a trial can tell.
+    graph = graph.replace("kept = Cast<to=1>(is_kept)", "kept = Cast<to=7>(is_kept)").replace(
+        "y = Mul(top, column)", "whole = Cast<to=7>(top) z = Mul(whole, column) y = Cast<to=1>(z)"
+    )
     host.add("m", graph)
     host.add("sound", graph.replace("{4}", "{8}"))
     assert "changes in a batch" in host.start().model("m").batching.reason
@@ -166,3 +227,21 @@ def test_large_rows_are_tried_past_the_first_few(host):
     answers = host.at_once(requests)
     assert [each.outputs["y"].item() for each in answers] == list(range(1, 13))
     assert 1 < max(each.batch_rows for each in answers) <= 8
+
+
+def test_a_model_that_finds_nothing_in_made_up_input_is_tried_on_louder_input(host):
+    graph = """g (float[N, 4] x) => (float[N, 4] y) <float limit = {50}> {
+        above = Sub(x, limit) y = Relu(above)}"""
+    host.add("m", graph)
+    assert "answers are the same alone and in a batch" in host.start().model("m").batching.reason
+
+
+@pytest.mark.parametrize("config", ["by_graph", True])
+def test_only_true_vouches_for_a_model_that_nothing_can_judge(host, config):
+    opaque = PICKY.replace("y = Gather(table, j)", "v = Gather(table, j) y = Concat<axis=0>(v)")
+    host.add("m", opaque, batching={"enabled": config})
+    host.add("clear", PICKY, batching={"enabled": config})
+    batching = host.start().model("m").batching
+    assert batching.enabled is (config is True)
+    assert ("Give it `samples`" in batching.reason) is (config is not True)
+    assert host.model("clear").batching.enabled

@@ -40,7 +40,7 @@ _LARGE_BATCH_LEAST_REQUESTS = 8
 class Batching:
     enabled: bool
     reason: str
-    max_rows: int | None = None  # of the largest batch that was tried, if a profile takes more
+    max_rows: int | None = None  # of the largest batch that was tried
 
 
 def check_batching(
@@ -78,17 +78,26 @@ def check_batching(
         return Batching(False, "no profile has room for two requests")
 
     noise = Noise(least_tolerance, has_tensor_cores=has_tensor_cores)
-    tried_rows = [0]
+    tried_rows: list[int] = []
 
     def check(index: int, requests: list[Tensors], origin: str, *, is_thorough: bool) -> None:
         trial = _Trial(rows[index], partial(run, index), noise, requests, origin)
         tried_rows.append(trial.check() if is_thorough else trial.check_largest())
+        trial.require_distinct_answers()
 
     def on_made_up(index: int) -> None:
         requests = _made_up_requests(
             specs, profiles[index], rows[index].start, partial(run, index), checks_values
         )
-        check(index, requests, "made-up", is_thorough=index == cheapest)
+        try:
+            check(index, requests, "made-up", is_thorough=index == cheapest)
+        except InconclusiveError:
+            # A model that answers only above some threshold may find something in these.
+            loud = [made_up.louder(each) for each in requests]
+            is_new = evidence.difference(requests[0], loud[0], None)
+            if not (is_new and all(evidence.takes(partial(run, index), x, 0) for x in loud)):
+                raise
+            check(index, loud, "made-up", is_thorough=index == cheapest)
 
     cheapest = min(roomy, key=lambda each: _row_elements(specs, profiles[each]))
     widest = min(roomy, key=lambda each: (-rows[each][-1], _row_elements(specs, profiles[each])))
@@ -104,15 +113,15 @@ def check_batching(
     graph = read_row_mixing(model, profiles[widest], rows[widest])
     if graph.mixing:
         return Batching(False, f"its graph mixes rows: {graph.mixing}")
+    limit = max(tried_rows, default=rows[widest][-1])
     if outcome.has_passed:
-        most_tried = max(tried_rows)
-        limit = most_tried if any(most_tried + 1 < each.stop for each in rows) else None
         return Batching(True, f"answers are the same alone and in a batch{noise.remark}", limit)
-    if graph.is_complete:
+    if graph.is_proven:
         reason = "its config asks for it and its graph keeps rows apart, though it wasn't checked"
-        return Batching(True, f"{reason} on values: {outcome.reason}")
+        return Batching(True, f"{reason} on values: {outcome.reason}", limit)
     if setting is True:
-        return Batching(True, f"its config asks for it, though it wasn't checked: {outcome.reason}")
+        reason = f"its config asks for it, though it wasn't checked: {outcome.reason}"
+        return Batching(True, reason, limit)
     remedy = "Give it `samples`, or vouch for it with `batching: {enabled: true}` in a config.yaml"
     return Batching(
         False, f"neither a trial nor a graph could judge it: {outcome.reason}. {remedy}"
@@ -221,6 +230,10 @@ class _Trial:
         self._run_alone()
         return self._check_largest()
 
+    def require_distinct_answers(self) -> None:
+        """A model whose answer is always the same would pass every trial, and prove nothing."""
+        self.noise.require_distinct(self._alone, self._origin)
+
     def run(self, requests: Sequence[Tensors], rows: int) -> Tensors:
         """Runs them as one batch, repeated or cut to that many rows."""
         joined = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
@@ -246,7 +259,6 @@ class _Trial:
         self.noise.set_scale(self._alone)
         first = partial(self.run, self.requests[:1], self.request_rows)
         self.noise.require_repeatable(self._alone[0], first)
-        self.noise.require_distinct(self._alone, self._origin)
 
     def _check_largest(self) -> int:
         input_bytes, output_bytes = map(_size_bytes, (self.requests[0], self._alone[0]))
@@ -332,10 +344,9 @@ class _AmongCopies:
         return True  # the trial fails if other batch-mates give another answer
 
     def steps(self) -> Iterator[Pair]:
+        """Always at the first place, or an effect of the place would count as its own noise."""
         trial, own = self.trial, self.trial.rows_at(self.place, self.rows)
-        if self.place:
-            yield _rows_of(self.copies, own - trial.request_rows), _rows_of(self.copies, own)
-        yield from trial.noise.steps(
+        return trial.noise.steps(
             lambda rows: _rows_of(trial.run([self.request], rows), own - own[0]),
             trial.request_rows,
             self.rows,

@@ -46,7 +46,7 @@ class Leeway(NamedTuple):
     splits: bool = False
     timings: Sequence[Sequence[Timing]] = ()
     fills_batches: bool = False  # even past the size that pays
-    tried_rows: int | None = None  # of the largest batch that was checked, if a profile takes more
+    tried_rows: int | None = None  # of the largest batch that was checked
 
 
 _NO_LEEWAY = Leeway()

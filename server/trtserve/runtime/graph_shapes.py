@@ -7,7 +7,7 @@ are computed here as well. Neither the weights nor any activation is ever held.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,9 +15,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from trtserve.runtime import flat_graph
 from trtserve.tensors import Array, Shape
 
 _MAX_COMPUTED_ELEMENTS = 256
+_FLOAT_TYPES = {getattr(onnx.TensorProto, x) for x in ("BFLOAT16", "DOUBLE", "FLOAT", "FLOAT16")}
 
 
 def _divide(one: Array, other: Array) -> Array:
@@ -54,14 +56,21 @@ _RESHAPING = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "
 
 
 class GraphShapes:
-    """What is known of each tensor so far. It is given a graph's nodes in order."""
+    """What is known of each tensor so far. It is given a flat graph's nodes in order."""
 
-    def __init__(self, model: onnx.ModelProto, input_shapes: Mapping[str, Shape]) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        weights: Iterable[onnx.TensorProto],
+        input_shapes: Mapping[str, Shape],
+    ) -> None:
         self._opsets = list(model.opset_import)
         self._versions = {_domain(each.domain): each.version for each in self._opsets}
+        self.opset = self._versions.get("", 0)
         self._types: dict[str, onnx.TypeProto] = {}
         self._values: dict[str, Array] = {}
-        self.add_weights(model.graph)
+        for tensor in weights:
+            self._add_tensor(tensor.name, tensor)
         for value in model.graph.input:
             if value.name in input_shapes:
                 self._values.pop(value.name, None)
@@ -82,20 +91,16 @@ class GraphShapes:
         """None unless it is small, and follows from the inputs' shapes."""
         return self._values.get(name)
 
-    def add_weights(self, graph: onnx.GraphProto) -> None:
-        for tensor in graph.initializer:
-            self._add_tensor(tensor.name, tensor)
-
-    def alias(self, name: str, source: str) -> None:
-        if source in self._types:
-            self._types[name] = self._types[source]
-        if source in self._values:
-            self._values[name] = self._values[source]
+    def is_float(self, name: str) -> bool:
+        return name in self._types and self._types[name].tensor_type.elem_type in _FLOAT_TYPES
 
     def add_node(self, node: onnx.NodeProto) -> None:
         """Its outputs stay unknown if ONNX doesn't know the operator, or refuses its inputs."""
         if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
             self._add_tensor(node.output[0], node.attribute[0].t)
+            return
+        if node.domain == flat_graph.JOINS:
+            self._add_join(node)
             return
         names, domain = list(filter(None, node.input)), _domain(node.domain)
         if domain not in self._versions or not all(name in self._types for name in names):
@@ -121,6 +126,22 @@ class GraphShapes:
             if (result := self._compute(node, shape)) is not None:
                 dtype = helper.tensor_dtype_to_np_dtype(self._types[name].tensor_type.elem_type)
                 self._values[name] = np.asarray(result).astype(dtype).reshape(shape)
+
+    def _add_join(self, node: onnx.NodeProto) -> None:
+        """A loop's body is given the shapes of its first turn."""
+        name, sources = node.output[0], list(node.input[:2])
+        if node.op_type == flat_graph.IF:
+            condition, *sources = node.input
+            if (value := self.value(condition)) is not None:
+                sources = [sources[0 if value.all() else 1]]
+                if sources[0] in self._values:
+                    self._values[name] = self._values[sources[0]]
+        elif node.op_type == flat_graph.CARRY:
+            sources = sources[:1]
+        elif node.op_type == flat_graph.OPAQUE:
+            return
+        if len(set(map(self.shape, sources))) == 1 and sources[0] in self._types:
+            self._types[name] = self._types[sources[0]]
 
     def _add_tensor(self, name: str, tensor: onnx.TensorProto) -> None:
         self._types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)

@@ -127,6 +127,14 @@ def extremes(array: Array) -> list[Array]:
     return [padded]
 
 
+def louder(request: Mapping[str, Array]) -> dict[str, Array]:
+    """The same, with its floats far larger."""
+    return {
+        name: extremes(array)[-1] if DATATYPES[array.dtype] in FLOAT_DATATYPES else array
+        for name, array in request.items()
+    }
+
+
 def remixed(requests: Sequence[Mapping[str, Array]], seed: int) -> dict[str, Array]:
     """A request of their shape, with each value taken from the same place in one of them."""
     random, mixed = default_rng(seed), {}
