@@ -66,7 +66,8 @@ def test_every_strategy_answers_rightly_from_several_lanes(host, cuda_graphs):
     for model in models:
         assert model.weights_bytes >= WEIGHTS.nbytes
         own_bytes = sum(profile.committed_bytes for profile in model.profiles)
-        assert model.committed_bytes == model.weights_bytes + own_bytes
+        overhead_bytes = model.by_kind[Kind.OVERHEAD]
+        assert model.committed_bytes == model.weights_bytes + overhead_bytes + own_bytes
         assert model.peak_requested_bytes <= model.peak_committed_bytes
 
 

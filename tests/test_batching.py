@@ -24,7 +24,7 @@ UNBATCHABLE = {
         "changes in a batch",
     ),
     "time": (ROWS + "<int64 axis = {0}> {y = CumSum(x, axis)}", "changes in a batch"),
-    "softmax": (ROWS + "{y = Softmax<axis=0>(x)}", "same for all made-up"),
+    "softmax": (ROWS + "{y = Softmax<axis=0>(x)}", "changes in a batch"),
     "faint_leak": (
         ROWS
         + """<int64[1] axis = {0}, float small = {0.00001}> {

@@ -43,7 +43,8 @@ def folder(tmp_path_factory):
         write_model(folder, name, NEGATE)
     write_model(folder, "counted", NEGATE, HELD)
     write_model(folder, "abandoned", NEGATE, HELD | {"queue": {"timeout": "10s"}})
-    write_triton_model(folder, "override", adding(1), "max_batch_size: 2", {"labels": "a\nb\n"})
+    labels = {"labels": "a\nb\nc\nd\n"}
+    write_triton_model(folder, "override", adding(1), "max_batch_size: 2", labels)
     write_model(folder.parent, "outside", adding(9))
     (folder.parent / "secret").write_text("secret\n" * 4)
     write_model(folder, "override", adding(2), version=2)

@@ -10,6 +10,8 @@ from harness import parse_model, serving, tensor
 from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
 from trtserve.errors import (
     DeviceError,
+    DeviceFullError,
+    DeviceLostError,
     InvalidRequestError,
     NotFoundError,
     OutOfMemoryError,
@@ -86,7 +88,7 @@ def test_failures_that_pass_cost_no_load_verdict_or_answer(host, gpu, tmp_path):
     assert 0 < at_load < gpu.failed_enqueues
 
 
-@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.parametrize("failure", [*FAILURES, "memory"])
 def test_a_model_that_stops_running_is_not_ready_until_it_runs_again(
     host, gpu, monkeypatch, failure
 ):
@@ -94,9 +96,9 @@ def test_a_model_that_stops_running_is_not_ready_until_it_runs_again(
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
     entry = host.start().repository.entries["m"]
     gpu.enqueue_error = failure
-    with pytest.raises(DeviceError) as caught:
+    with pytest.raises((DeviceError, DeviceFullError)) as caught:
         host.infer("m", x=rows(1))
-    assert caught.value.http_status == 500
+    assert caught.value.http_status == (503 if failure == "memory" else 500)
     wait_until(lambda: not entry.copies and entry.has_failed)
     with pytest.raises(NotFoundError, match="no available versions"):
         host.repository.find_available("m", None)
@@ -258,6 +260,19 @@ def test_with_nothing_to_evict_a_full_card_is_a_503_that_says_so(host, gpu):
     assert_right(host.infer("m", x=rows(2048)), rows(2048))
 
 
+def test_a_device_that_is_lost_while_full_still_answers_and_stops_the_server(host, gpu):
+    gpu.has_nvml = False  # so its free memory is read through CUDA, which fails too
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
+    host.start(lanes=1).infer("m", x=rows(1))
+    leave_free(gpu, 0)
+    with pytest.raises(UnavailableError):
+        host.infer("m", x=rows(2048))
+    gpu.fault(700)
+    with pytest.raises(UnavailableError):
+        host.infer("m", x=rows(2048))
+    assert isinstance(host.device.failure, DeviceLostError)
+
+
 def test_mixed_traffic_is_answered_rightly_while_a_neighbour_comes_and_goes(host, gpu):
     gpu.fail_every, gpu.total_bytes = 101, 256 * MIB
     add_heavy(host, *"abc")
@@ -266,6 +281,7 @@ def test_mixed_traffic_is_answered_rightly_while_a_neighbour_comes_and_goes(host
     host.start(lanes=3, load="on-demand")
     for neighbour_mib in (0, 130, 20, 135, 0):
         ask(host, *"abc")
+        host.device.trim()  # so that the traffic has to allocate, whatever it left before
         gpu.neighbour_bytes = min(neighbour_mib * MIB, gpu.cards[0].free_bytes)
         send_mixed_traffic(host, list(Strategy), count=24)
     assert gpu.out_of_memories > 0

@@ -122,6 +122,45 @@ def test_only_outputs_that_nothing_reads_are_dropped():
     assert_same_answers(model, after, rows(2))
 
 
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (11, "c = Softmax<axis=1>(w)"),
+        (11, "c = Hardmax<axis=1>(w)"),
+        (17, "c = ConvTranspose<group=2>(w, w)"),
+        (
+            17,
+            "b = Constant<value_ints=[-1]>() far = Constant<value_ints=[-9]>()"
+            "end = Add(far, far) c = Slice(w, far, end, b, b)",
+        ),
+    ],
+)
+def test_a_constant_is_folded_to_what_the_cpu_gives(opset, nodes):
+    model = parse_model(f"g (float[1] x) => (float[] y) {{{nodes} y = Add(x, c)}}")
+    model.opset_import[0].version = opset
+    model.graph.initializer.append(onnx.numpy_helper.from_array(rows(6).reshape(2, 2, 3, 3), "w"))
+    after = edited(model)
+    assert operators_in(after) == {"Constant", "Add"}
+    assert_same_answers(model, after, np.float32([0]))
+
+
+@pytest.mark.parametrize(
+    ("side", "node"),
+    [
+        (5, "MaxPool<kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x)"),
+        (10, "Resize(x, , scales)"),
+    ],
+)
+def test_a_size_that_onnx_rounds_differently_is_not_folded(side, node):
+    model = parse_model(f"""g (float[1, 1, {side}, {side}] x) => (float[] y)
+        <float[4] scales = {{1, 1, 0.7, 2.1}}> {{p = {node} q = Neg(p) n = Size(q) own = Size(x)
+        both = Add(n, own) y = Cast<to=1>(both)}}""")
+    model.opset_import[0].version = 17
+    after = edited(model)
+    assert [each.op_type for each in after.graph.node].count("Size") == 1
+    assert_same_answers(model, after, rows(side, side)[None, None])
+
+
 def test_a_stale_declared_shape_is_not_folded():
     model = parse_model("""g (float[N, 6] x) => (float[] y) <float[1, 6] a>
         {a = Neg(x) n = Size(a) y = Cast<to=1>(n) unread = Abs(x)}""")

@@ -116,13 +116,13 @@ def test_no_input(server):
     assert server.post("no_input").json()["outputs"][0]["data"] == [4, 2]
 
 
-def test_models_that_fail_on_made_up_input_serve_unbatched(server):
+def test_models_that_fail_on_made_up_input_still_serve(server):
     assert answer(server, "reshape", x=ones(6), shape=np.array([2, 3])).shape == (2, 3)
     assert answer(server, "detector", x=ones(1, 1, 64, 32)).shape == (1, 1024, 2, 1)
-    for name in ("reshape", "detector"):
-        batching = server.metadata(name)["batching"]
-        assert not batching["enabled"]
-        assert "made-up input" in batching["reason"]
+    batching = server.metadata("reshape")["batching"]
+    assert not batching["enabled"]
+    assert "made-up input" in batching["reason"]
+    assert server.metadata("detector")["batching"]["enabled"]  # it takes multiples of 32
 
 
 def test_an_output_shape_that_no_array_can_have(server):

@@ -33,6 +33,7 @@ _MAX_PASSES = 32
 # Their further outputs change nothing in the first. BatchNormalization's, for one, do.
 _WITH_SPARE_OUTPUTS = frozenset({"Attention", "Dropout", "LayerNormalization", "MaxPool"})
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
+_HIDDEN = "trtserve.hidden"  # a domain that shape inference knows nothing of
 
 
 class Editor:
@@ -155,7 +156,45 @@ class Editor:
                     value.type.tensor_type.ClearField("shape")
         if opset_of(self._model):
             with suppress(onnx.shape_inference.InferenceError):
-                self._model = onnx.shape_inference.infer_shapes(self._model, data_prop=True)
+                self._model = _with_inferred_shapes(self._model)
+
+
+def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX's inference, without the sizes that it rounds differently from the runtimes.
+
+    Those nodes are hidden from a second pass, so that nothing is derived from their sizes.
+    """
+    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    graphs = list(all_graphs(inferred.graph))
+    if not any(_has_rounded_sizes(node) for graph in graphs for node in graph.node):
+        return inferred
+    for graph in graphs:
+        hidden = [node for node in graph.node if _has_rounded_sizes(node)]
+        rounded = {name: node for node in hidden for name in node.output}
+        made = {name for node in graph.node for name in node.output}
+        for value in (*graph.value_info, *graph.output):
+            if value.name in rounded:
+                is_pool = rounded[value.name].op_type.endswith("Pool")
+                for dim in value.type.tensor_type.shape.dim[2 if is_pool else 0 :]:
+                    dim.Clear()
+            elif value.name in made and value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        for node in hidden:
+            node.domain = _HIDDEN
+    inferred.opset_import.append(helper.make_opsetid(_HIDDEN, 1))
+    inferred = onnx.shape_inference.infer_shapes(inferred, data_prop=True)
+    del inferred.opset_import[-1]
+    for node in _nodes_of(inferred.graph):
+        if node.domain == _HIDDEN:
+            node.domain = ""
+    return inferred
+
+
+def _has_rounded_sizes(node: NodeProto) -> bool:
+    """A pool that rounds up, or a resize by scales."""
+    if node.op_type in ("Resize", "Upsample"):
+        return is_standard(node) and not any(node.input[3:])
+    return is_standard(node) and any(x.name == "ceil_mode" and x.i for x in node.attribute)
 
 
 def _prune(graph: onnx.GraphProto) -> bool:

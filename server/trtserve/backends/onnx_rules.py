@@ -4,12 +4,13 @@ A rule is given a node and its scope, and returns the nodes that take its place,
 """
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from trtserve.backends.onnx_graph import (
     MAX_CONSTANT_ELEMENTS,
@@ -21,6 +22,7 @@ from trtserve.backends.onnx_graph import (
     renamed,
     subgraphs,
 )
+from trtserve.tensors import Array
 
 # Chance must stay in each run, and TensorRT chooses its INT8 kernels by the quantising nodes.
 _NEVER_FOLDED = frozenset(
@@ -36,6 +38,7 @@ _WIDER_TYPES: Mapping[str, Mapping[int, int]] = {
     "Celu": dict.fromkeys((TensorProto.FLOAT16, TensorProto.BFLOAT16), TensorProto.FLOAT),
 }
 _FIRST_OPSET_WITH_AXES_INPUTS = 13
+_FATAL = 4  # ONNX Runtime's highest level of logging
 
 
 def fold_constant(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
@@ -53,21 +56,34 @@ def fold_constant(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
     sizes = [scope.shape(name) for name in filter(None, node.output)]
     if node.op_type != "NonZero" and not all(map(_is_small, sizes)):
         return None
-    from onnx.reference import ReferenceEvaluator  # which takes half a second
-
+    names = list(filter(None, node.output))
     try:
-        with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(node, opsets={"": scope.opset}).run(None, inputs)
-    except Exception:  # it raises all kinds. The node is then left to TensorRT.
+        results = _evaluate(node, inputs, scope.opset)
+        return [constant_node(name, result) for name, result in zip(names, results, strict=True)]
+    except Exception:  # its errors have no base of their own. The node is then left to TensorRT.
         return None
-    folded = []
-    for name, result in zip(node.output, results, strict=False):
-        if name:
-            if not (element_type := scope.element_type(name)):
-                return None
-            dtype = helper.tensor_dtype_to_np_dtype(element_type)
-            folded.append(constant_node(name, np.asarray(result, dtype)))
-    return folded if len(folded) == len(sizes) else None
+
+
+def _evaluate(node: NodeProto, inputs: Mapping[str, Array], opset: int) -> list[Array]:
+    """Runs one node on ONNX Runtime, which gives the model's answers on the CPU too.
+
+    ONNX's own evaluator differs from it on several operators, such as Softmax before opset 13.
+    """
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read when the library loads
+    import onnxruntime  # which only a graph that needs folding should wait for
+
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    constants = [numpy_helper.from_array(array, name) for name, array in inputs.items()]
+    opsets = [helper.make_opsetid("", opset)]
+    model = helper.make_model_gen_version(
+        helper.make_graph([node], "constant", [], outputs, constants), opset_imports=opsets
+    )
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    results: list[Array] = session.run(None, {})
+    return results
 
 
 def _fold_shape(node: NodeProto, scope: Scope) -> list[NodeProto] | None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from trtserve.errors import DeviceError, DeviceLostError, TrtserveError
+from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, TrtserveError
 from trtserve.repository.entry import Entry
 from trtserve.repository.lifecycle import Lifecycle
 from trtserve.repository.room import Room, retire
@@ -33,7 +33,7 @@ class Recovery:
         self._retries: dict[Entry, _Retry] = {}
 
     def examine(self, entry: Entry, model: Model) -> None:
-        """A request has failed on it twice. A run on our own input shows which is at fault."""
+        """A request keeps failing on it. A run on our own input shows which is at fault."""
         if model not in entry.models:
             return
         room = Room(model.device, self._entries, entry, is_last_resort=False)
@@ -42,7 +42,7 @@ class Recovery:
                 model.try_running(room.reserve)
         except DeviceLostError as error:
             model.device.fail(error)
-        except DeviceError as error:
+        except (DeviceError, DeviceFullError) as error:
             logger.error("model '%s' no longer runs, so it is unloaded: %s", entry.name, error)
             retire(entry, "it no longer runs")
             for prepared in entry.prepared.values():

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from trtserve.backends.contract import ModelFile
-from trtserve.config.document import KeyPath, read_text
+from trtserve.config.document import KeyPath
 from trtserve.config.fields import suggest
 from trtserve.config.model import ModelConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, TensorConfig, reshape_fault
 from trtserve.errors import ConfigError, Fault
 from trtserve.profiles import AxisRange, Profile
+from trtserve.runtime.labels import with_labels
 from trtserve.runtime.ranges import noting
 from trtserve.tensors import MAX_ELEMENTS, Axis, Shape, Signature, TensorSpec
 from trtserve.views import TensorView, View
@@ -150,11 +151,9 @@ class Declarations:
         view = self._tensor(spec, tensor)
         if tensor and tensor.labels:
             try:
-                lines = read_text(tensor.labels).removesuffix("\n").split("\n")
+                return with_labels(view, spec, tensor)
             except ConfigError as error:
                 self._faults.append((("outputs", spec.name, "labels"), str(error)))
-            else:
-                view = replace(view, labels=tuple(line.removesuffix("\r") for line in lines))
         return view
 
     def _tensor(self, spec: TensorSpec, tensor: TensorConfig | None) -> TensorView:

@@ -60,7 +60,7 @@ class Device:
         self.backend = backend
         self.info = backend.device
         self.budget = Budget(budget_bytes, backend.allocator)
-        self.pressure = Pressure(self.budget, backend.gauges)
+        self.pressure = Pressure(self.budget, backend.gauges, self.fail)
         self.dispatcher = Dispatcher(
             self.budget,
             self.info.lane_count,
@@ -166,7 +166,8 @@ class Device:
     def note_full(self, earlier_tries: int) -> None:
         """The device has run out, though the budget had room. Called with no lock held."""
         if earlier_tries:
-            self.trim()
+            with suppress(DeviceLostError, DeviceError):  # the next try meets it again
+                self.trim()
         self.pressure.note_full(earlier_tries)
 
     def refuse(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
@@ -399,10 +400,8 @@ class Device:
         On a full device a request gets several, each after more room has been made.
         """
         dispatcher, model, requests = self.dispatcher, job.model, job.batch.requests
-        earlier_tries, refusal = max(each.failure_count for each in requests), None
-        for request in requests:
-            request.failure_count = earlier_tries + 1
-        is_full = isinstance(error, DeviceFullError)
+        is_full, refusal = isinstance(error, DeviceFullError), None
+        earlier_tries = max(each.count_failure(is_full=is_full) for each in requests)
         is_last = len(requests) == 1 and earlier_tries >= (MAX_TRIES - 1 if is_full else 1)
         logger.log(
             logging.ERROR if is_last else logging.WARNING, "model '%s': %s", model.name, error
@@ -416,8 +415,7 @@ class Device:
             self._progress.notify()
             if is_last:
                 dispatcher.memory_refusals += is_full
-                is_new_suspect = not (is_full or model.is_suspect)
-                model.is_suspect |= is_new_suspect
+                is_new_suspect, model.is_suspect = not model.is_suspect, True
             elif not earlier_tries:
                 dispatcher.retry_as_it_was(model, job.batch)
             elif len(requests) > 1:

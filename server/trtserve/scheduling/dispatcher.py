@@ -149,7 +149,7 @@ class Dispatcher:
         """A split request's next piece."""
         if request.pieces and not request.is_abandoned:
             request.pieces.cut_next(request)
-            request.needed_bytes = request.failure_count = 0
+            request.needed_bytes = request.failure_count = request.full_count = 0
             self.submit(model, request, is_accepted=True)
 
     def reserve_for_load(

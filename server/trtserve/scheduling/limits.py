@@ -17,11 +17,13 @@ class Limits(NamedTuple):
 def limits_of(backend: Backend, config: ServerConfig, first: Backend) -> Limits:
     """Sizes are written for the server's `first` device, so a CPU beside GPUs has them cut down."""
     gauges, pool = backend.gauges(), config.device.memory_pool_size
-    budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+    is_host = backend.capabilities.device_kind == "cpu"
+    budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes, is_host=is_host)
     if is_beside := backend.capabilities.device_kind != first.capabilities.device_kind:
         default = config.model_copy(update={"memory_budget": None})
         budget_bytes = min(
-            budget_bytes, default.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+            budget_bytes,
+            default.budget_bytes(gauges.total_bytes, gauges.free_bytes, is_host=is_host),
         )
     if pool is None:
         return Limits(budget_bytes, None)

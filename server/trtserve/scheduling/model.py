@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES, Context, Use
-from trtserve.errors import InvalidRequestError
+from trtserve.errors import DeviceFullError, InvalidRequestError, OutOfMemoryError
 from trtserve.memory.budget import Block, Reservation, Reserve, Span
 from trtserve.memory.ledger import Account, Kind
 from trtserve.profiles import Strategy
@@ -19,6 +19,7 @@ from trtserve.runtime.load import LoadedEngine
 from trtserve.runtime.measured import Measured
 from trtserve.runtime.needs import RunNeeds
 from trtserve.runtime.room import with_room
+from trtserve.runtime.samples import read_samples
 from trtserve.runtime.trials import Subject, TrialRunner
 from trtserve.runtime.warm_up import run_made_up
 from trtserve.scheduling import shortcut
@@ -162,12 +163,22 @@ class Model:
                 block.move_to(self.profile_accounts[slot.profile])
 
     def try_running(self, reserve: Reserve) -> None:
-        """One run on a context of its own, beside the traffic. Raises if the device fails it."""
+        """Runs each profile on a context of its own, beside the traffic.
+
+        Raises if the device fails one, or has no memory even for the smallest.
+        """
         needs = RunNeeds(self.needs.sizes, are_told=True)  # its own are the dispatcher's by now
         loaded, recipe = replace(self._loaded, needs=needs), self._loaded.recipe
-        shapes = made_up.shapes_at(self.signature.required_inputs, self.profiles[0], "opt")
+        sample = min(read_samples(recipe), key=lambda each: each.size_bytes, default=None)
+        indexes = sorted(range(len(self.profiles)), key=lambda x: needs.sizes[x].block_bytes)
         with loaded.trials(self.device.budget.ledger, reserve) as trials:
-            run_made_up(recipe, trials, 0, shapes, None)
+            for index in indexes:
+                shapes = made_up.shapes_at(
+                    self.signature.required_inputs, self.profiles[index], "opt"
+                )
+                excused = (DeviceFullError, OutOfMemoryError) if index != indexes[0] else ()
+                with suppress(InvalidRequestError, *excused):
+                    run_made_up(recipe, trials, index, shapes, sample)
 
     def charge_overhead(self, reservation: Reservation, size_bytes: int) -> None:
         self._overhead = reservation.adopt(size_bytes, Kind.OVERHEAD)

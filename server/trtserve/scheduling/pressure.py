@@ -5,12 +5,16 @@ leaves out memory that an allocation would get. From then on the budget follows 
 the device has room for all of it again.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 
 from trtserve.backends.contract import DeviceGauges
+from trtserve.errors import DeviceLostError, TrtserveError
 from trtserve.memory.budget import Budget
+
+logger = logging.getLogger(__name__)
 
 MAX_TRIES = 6  # of one load or request that keeps meeting a full device
 # The margin is for rounding, and for what a library takes unannounced. It starts at this, doubles
@@ -23,12 +27,18 @@ _MARGIN_LIFE_S = 60.0
 class Pressure:
     """Any thread may call, but not under the device's lock: reading the gauges can be slow."""
 
-    def __init__(self, budget: Budget, read_gauges: Callable[[], DeviceGauges]) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        read_gauges: Callable[[], DeviceGauges],
+        on_lost: Callable[[DeviceLostError], None],
+    ) -> None:
         # Of the usable budget, what loads and evictions keep free. A run may use it: better that
         # it tries than that it is refused.
         self.margin_bytes = 0
         self._budget = budget
         self._read_gauges = read_gauges
+        self._on_lost = on_lost
         self._doublings = 0
         self._full_at_s: float | None = None  # None: the ledger is believed
         self._lock = threading.Lock()
@@ -47,8 +57,17 @@ class Pressure:
         self.refresh()
 
     def refresh(self) -> None:
+        """Follows the device's figure. It never raises, since lanes call it between jobs."""
         if self._full_at_s is None:
             return
+        try:
+            self._follow_gauges()
+        except DeviceLostError as error:
+            self._on_lost(error)
+        except TrtserveError as error:
+            logger.warning("the device's free memory couldn't be read: %s", error)
+
+    def _follow_gauges(self) -> None:
         with self._lock:
             if self._full_at_s is None:
                 return

@@ -47,7 +47,9 @@ class Request:
     # And these if it has been too large for the room that there was.
     least: Need = _NOTHING
     needed_bytes: int = 0
-    failure_count: int = 0  # of its runs that the device has failed, since the last good one
+    # Since its last good run: those that the device has failed, and those that found it full.
+    failure_count: int = 0
+    full_count: int = 0
     pieces: "Pieces | None" = None  # if it is split. `inputs` and `fit` are then one piece's.
     is_late: bool = False  # under overload, it has given way to those that can be in time
 
@@ -55,6 +57,14 @@ class Request:
     def has_begun(self) -> bool:
         """Then its timeout no longer applies, though it waits between its pieces."""
         return self.pieces is not None and self.pieces.done_rows > 0
+
+    def count_failure(self, *, is_full: bool) -> int:
+        """Returns how many of that kind came before."""
+        if is_full:
+            self.full_count += 1
+            return self.full_count - 1
+        self.failure_count += 1
+        return self.failure_count - 1
 
     def place(self) -> tuple[int, bool, int]:
         """The lower goes first."""

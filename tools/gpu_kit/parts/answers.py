@@ -31,7 +31,7 @@ class Faults:
 
 _MOST_ROWS = 32
 _TOKEN_COUNT = 30522
-_AS_ON_TENSORRT = {"least_tolerance": 0, "checks_values": False}
+_AS_ON_TENSORRT = {"least_tolerance": 0, "checks_values": False, "has_tensor_cores": True}
 _SPOILT = {
     "mixed with the batch's mean": Faults(mean_share=0.5),
     "leaking a tenth into the next row": Faults(leak_share=0.1),

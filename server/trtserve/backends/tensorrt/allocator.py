@@ -109,6 +109,8 @@ class LedgerAllocator(trt.IGpuAllocator):
                 size, Kind.ACTIVATION if is_block else draw.kind, kept=False
             )
         except TrtserveError as error:
+            # Its frames, and those of its cause, would keep a closed context alive.
+            error.__context__ = error.__cause__ = None
             draw.failure = error.with_traceback(None)
             return 0
         assert block.address is not None
