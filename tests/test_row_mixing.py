@@ -112,6 +112,8 @@ INDEPENDENT = {
     "flattened": "b = Neg(one) f = Reshape(x, b) t = Tanh(f) s = Shape(x) y = Reshape(t, s)",
     "only_measured": "r = Gather(x, first) w = Size(r) f = Cast<to=1>(w) y = Div(x, f)",
     "only_its_type": "h = CastLike(three, x) y = Mul(x, h)",
+    "with_a_mask_picked_by_number": f"""{NUMBERS} all = Expand(half, s)
+        mask = GatherND(all, c) y = Mul(x, mask)""",
     "unused": "m = ReduceMax(x) y = Neg(x)",
     "branch_on_shape": f"{HAS_ROWS} y = If(many)" + BRANCHES.format("Abs(x)"),
 }

@@ -119,7 +119,7 @@ class _Reading:
 
         def keeps_numbers(node: onnx.NodeProto) -> bool:
             is_valued = flow.valued.intersection(node.output)
-            return not is_valued and node.op_type not in row_operators.MEASURING
+            return not is_valued and row_operators.passes_numbers_on(node, small, large)
 
         numbering = (x for x in flow.graph.nodes if row_operators.numbers_rows(x, small, large))
         starts = [node.output[0] for node in numbering if node.output[0] not in flow.valued]

@@ -112,6 +112,16 @@ def numbers_rows(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -
     return small.shape(node.output[0]) != large.shape(node.output[0])
 
 
+def passes_numbers_on(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
+    """Whether its result differs from row to row if an input does.
+
+    Exporters use the rows' numbers to pick each row's own part of a tensor that has rows.
+    """
+    if node.op_type.startswith("Gather"):
+        return small.shape(node.input[0]) == large.shape(node.input[0])
+    return node.op_type not in MEASURING
+
+
 def _argument(node: onnx.NodeProto, place: int, name: str, shapes: GraphShapes) -> list[int] | None:
     """Integers that newer opsets give as an input, and older ones as an attribute."""
     if len(node.input) > place and node.input[place]:
