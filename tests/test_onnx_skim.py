@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from harness import parse_model
 from trtserve.backends.onnx_file import read_onnx_file
-from trtserve.backends.onnx_skim import read_without_weights
+from trtserve.backends.onnx_skim import skim
 from trtserve.errors import ConfigError
 
 COUNT = 100_000
@@ -34,7 +34,8 @@ def test_all_but_the_weights_data_is_kept(tmp_path):
     for tensor in tensors:
         tensor.ClearField("raw_data")
         tensor.ClearField("float_data")
-    assert onnx.load_from_string(read_without_weights(tmp_path / "m.onnx")) == model
+    with (tmp_path / "m.onnx").open("rb") as file:
+        assert onnx.load_from_string(skim(file)) == model
 
 
 @pytest.mark.parametrize("kept", [slice(300_000), slice(-1), slice(1, None)])

@@ -76,11 +76,6 @@ def opened_unchanged(path: Path, stamp: Stamp | None) -> Iterator[BufferedReader
             raise FileChangedError.of(path)
 
 
-def file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
 def again_if_changed(work: Callable[[], T]) -> T:
     """Does the work. If a file changes under it, it starts again once that file is left alone."""
     for _ in range(_MAX_TRIES - 1):
@@ -115,9 +110,9 @@ class HashedFiles:
         for path, stamp in own.items():
             with opened_unchanged(path, stamp) as file:
                 digests[path] = hashlib.file_digest(file, "sha256").digest()
-        hashed = cls(digests, own)
-        hashed._require_same_stamps()
-        return hashed
+        _require_stamps(own)
+
+        return cls(digests, own)
 
     @property
     def size_bytes(self) -> int:
@@ -157,13 +152,14 @@ class HashedFiles:
         That error replaces any other, which a half-written file may have caused.
         """
         if not self.are_intact():
-            raise FileChangedError.of(self._first_changed() or next(iter(self.digests)))
+            raise FileChangedError.of(_first_changed(self.stamps) or next(iter(self.digests)))
+        before = self.stamps
         try:
             yield
         except Exception:
-            self._require_same_stamps()
+            _require_stamps(before)
             raise
-        self._require_same_stamps()
+        _require_stamps(before)
 
     def copy(self, path: Path, target: Path) -> None:
         """Copies one of the files, and raises unless the copy has the bytes that were hashed."""
@@ -174,13 +170,14 @@ class HashedFiles:
             if stamps([path])[path] != self.stamps[path]:
                 raise FileChangedError.of(path) from error
             raise
-        if file_digest(target) != self.digests[path]:
+        if self.of([target]).digests[target] != self.digests[path]:
             raise FileChangedError.of(path)
 
-    def _require_same_stamps(self) -> None:
-        if path := self._first_changed():
-            raise FileChangedError.of(path) from None
 
-    def _first_changed(self) -> Path | None:
-        now = stamps(self.digests)
-        return next((path for path in now if now[path] != self.stamps[path]), None)
+def _require_stamps(expected: Stamps) -> None:
+    if path := _first_changed(expected):
+        raise FileChangedError.of(path) from None
+
+
+def _first_changed(expected: Stamps) -> Path | None:
+    return next((path for path, now in stamps(expected).items() if now != expected[path]), None)

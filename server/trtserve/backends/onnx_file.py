@@ -70,7 +70,9 @@ def read_graph(file: ModelFile) -> bytes:
 
     If the file has been replaced since, that comes from the copy in its cache entry.
     """
-    with suppress(OSError, FileChangedError), opened_unchanged(file.path, file.stamp) as opened:
+    is_intact = file.hashed and file.hashed.are_intact()  # though it may have been written again
+    stamp = file.hashed.stamps[file.path] if file.hashed and is_intact else file.stamp
+    with suppress(OSError, FileChangedError), opened_unchanged(file.path, stamp) as opened:
         return skim(opened)
     if file.stored_graph:
         with suppress(OSError, zlib.error):

@@ -7,7 +7,6 @@ budget knows nothing of. So the large fields are stepped over here, and it gets 
 import io
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import BinaryIO
 
 from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, varint
@@ -20,11 +19,6 @@ _TENSOR: _Fields = dict.fromkeys((4, 5, 6, 7, 9, 10, 11))
 _GRAPH: dict[int, _Fields | None] = {5: _TENSOR}
 _GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # a node's attributes: a constant, or a branch
 _MODEL: _Fields = {7: _GRAPH}
-
-
-def read_without_weights(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return skim(file)
 
 
 def skim(file: BinaryIO) -> bytes:

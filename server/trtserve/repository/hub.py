@@ -76,9 +76,9 @@ class HubFile:
         """Returns the file at `path`, from the root of the same repository and commit."""
         return replace(self, path=posixpath.normpath(path))
 
-    def fetch(self, *, is_optional: bool = False) -> Path:
+    def fetch(self) -> Path:
         """Downloads the file, unless it is in the hub's cache, and returns its path there."""
-        if path := self._download(is_optional=is_optional):
+        if path := self._download(is_optional=False):
             return path
         raise ConfigError(
             f"{self}: the hub has no such file in commit {self.commit}. Check its spelling, or "

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtserve.backends.hashed_files import FileChangedError, HashedFiles, file_digest
+from trtserve.backends.hashed_files import FileChangedError, HashedFiles
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.locks import locked, replace_if_writable
 from trtserve.runtime.cache_evidence import was_built_from
@@ -29,10 +29,6 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _MANIFEST_NAME = "manifest.json"
 _PROBE_BYTES = 1 << 16
-
-
-def content_key(paths: Sequence[Path], build_key: str) -> str:
-    return key_of(map(file_digest, paths), build_key)
 
 
 def key_of(digests: Iterable[bytes], build_key: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from trtserve.backends.contract import Backend, Capabilities, Engine, Recipe
 from trtserve.config.server import ServerConfig
@@ -57,7 +58,8 @@ def load_engine(
     estimate_bytes = (
         0 if measured else compiled.memory_plan.weights_bytes + capabilities.load_slack_bytes
     )
-    engine = with_room(
+    load = partial(
+        with_room,
         lambda reservation: backend.load(compiled.folder, recipe, reservation),
         reserve,
         account,
@@ -65,6 +67,7 @@ def load_engine(
         least_bytes=measured.weights_bytes if measured else 0,
         slack_bytes=estimate_bytes,
     )
+    engine = compiled.load_unchanged(load)
     told = (engine.activation_bytes(index) for index in range(len(recipe.profiles)))
     sizes = [ProfileSizes(None if each is None else whole_pages(each)) for each in told]
     needs = RunNeeds(measured.profiles if measured else sizes, are_told=capabilities.knows_needs)
@@ -75,6 +78,18 @@ def load_engine(
 
 
 def measure(
+    loaded: LoadedEngine,
+    compiled: CompiledModel,
+    capabilities: Capabilities,
+    server: ServerConfig,
+    trials: TrialRunner,
+) -> Measured:
+    """Runs its trials. Raises FileChangedError if their samples or cases have been rewritten."""
+    with compiled.trial_files.reading():
+        return _measure(loaded, compiled, capabilities, server, trials)
+
+
+def _measure(
     loaded: LoadedEngine,
     compiled: CompiledModel,
     capabilities: Capabilities,

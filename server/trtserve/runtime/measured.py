@@ -11,7 +11,7 @@ from trtserve.backends.contract import DeviceInfo
 from trtserve.locks import replace_if_writable
 from trtserve.runtime.accuracy import Deviation
 from trtserve.runtime.batching_check import Batching
-from trtserve.runtime.cache import content_key
+from trtserve.runtime.cache import key_of
 from trtserve.runtime.compile import CompiledModel
 from trtserve.runtime.costs import Timing
 from trtserve.runtime.needs import ProfileSizes
@@ -64,8 +64,7 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
         conditions.append(recipe.config.batching.pad.model_dump())
     if recipe.padding:
         conditions.append([recipe.padding.input_axes, recipe.padding.output_axes])
-    samples = [recipe.config.samples] if recipe.config.samples else []
-    digest = content_key(samples, json.dumps(conditions))[:16]
+    digest = key_of(compiled.sample_digests, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"
 
 

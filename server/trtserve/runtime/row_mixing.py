@@ -21,7 +21,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Recipe
-from trtserve.backends.onnx_skim import read_without_weights
+from trtserve.backends.onnx_file import read_graph
 from trtserve.profiles import Profile
 from trtserve.runtime import flat_graph, made_up, row_operators
 from trtserve.runtime.flat_graph import FlatGraph
@@ -46,7 +46,7 @@ def read_row_mixing(model: Recipe, profile: Profile, rows: range) -> RowMixing:
     # Not one row if that can be helped, since a Squeeze or a broadcast may treat it differently.
     few = 2 * rows.start if most > 2 * rows.start else rows.start
     try:
-        proto = onnx.ModelProto.FromString(read_without_weights(model.file.path))
+        proto = onnx.ModelProto.FromString(read_graph(model.file))
         if proto.functions:
             proto = onnx.inliner.inline_local_functions(proto)
     except (DecodeError, RuntimeError, onnx.checker.ValidationError):

@@ -21,7 +21,7 @@ class TensorRtBackend(TensorRtCompiler):
         self.allocator = Cuda(
             gpu, is_managed=settings.enable_unified_memory, layer=settings.cuda_layer
         )
-        super().__init__(library, gpu, settings)
+        super().__init__(library, gpu, settings, holds_context=True)
         self.device = DeviceInfo(f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid, settings.stream_count)
 
     def gauges(self) -> DeviceGauges:

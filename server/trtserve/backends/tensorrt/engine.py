@@ -48,7 +48,8 @@ class TensorRtEngine:
         is_stepwise: bool,
         kernels_path: Path,
     ) -> None:
-        plan, config = plans.read_plan(path), recipe.config
+        file, config = recipe.file, recipe.config
+        plan = plans.read_hashed_plan(file) if file.is_prebuilt else plans.read_plan(path)
         self._weights: Held = {}
         self._allocator = LedgerAllocator(reservation, self._weights)
         self._rtx = None

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.errors import ConfigError, TrtserveError
 
@@ -33,6 +34,7 @@ def _load(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise ConfigError(f"plugins: {path} can't be loaded: {error}") from None
+    detach_mappings(path)  # or a deployment that copies over it would end the process
     exports_creators = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
     registry: trt.IPluginRegistry = trt.get_plugin_registry()
     if exports_creators and registry.load_library(str(path)) is None:
