@@ -46,6 +46,18 @@ def test_statistics_of_what_does_not_serve(served, path, words):
     assert (status, words in text) == (400, True), text
 
 
+def test_a_new_version_without_its_model_is_named_and_the_old_one_serves_on(served):
+    server, folder = served
+    write_model(folder, "part", NEGATE)
+    server.http.post("/v2/repository/models/part/load").raise_for_status()
+    path = write_model(folder, "part", NEGATE, version=2)
+    path.rename(path.with_name("model.onnx.part"))
+    status, text = refusal(server.http.post("/v2/repository/models/part/load"))
+    assert (status, "load failed for model 'part'" in text) == (400, True)
+    assert "version 2: " in text
+    assert server.post("part", X).json()["model_version"] == "1"
+
+
 def test_failed_loads(served):
     server, folder = served
     write_model(folder, "cut", NEGATE).write_bytes(b"\x08")
