@@ -345,7 +345,7 @@ class Repository:
             self._lifecycle.load(self.entries[name], found, check_files)
         except TrtserveError as error:
             if not is_fatal:
-                logger.error("model '%s' failed to load: %s", name, error)
+                logger.error("model '%s' failed to load: %s", name, str(error))
             self._lifecycle.record_failure(self.entries[name], error)
             raise
         self._failed_at_start -= {name}
@@ -364,7 +364,7 @@ class Repository:
         unused = {
             name
             for name, entry in self.entries.items()
-            if not entry.copies and (entry.has_failed or not entry.loads_on_demand)
+            if not entry.copies and not (entry.loads_on_demand and entry.sources)
         }.difference(self._removed_names)
         if unused and self._catalog:
             for name in sorted(unused.difference(self._catalog.names(), self._failed_at_start)):

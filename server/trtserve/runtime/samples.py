@@ -14,6 +14,7 @@ from trtserve.backends.contract import Recipe
 from trtserve.config.document import decode, read_bytes, too_large
 from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError, InvalidRequestError
+from trtserve.host_limits import usable_memory_bytes
 from trtserve.profiles import Profile, Strategy
 from trtserve.protocol.request import decode_request
 from trtserve.runtime.batching_check import missing_batch_axis
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_LISTED_FAULTS = 5
 _MAX_COUNTED_FAULTS = 1000
-_MAX_BYTES = 1 << 30  # of the file, and of the arrays in it
+_MAX_SHARE_OF_MEMORY = 1 / 8  # reading them takes several times their size
 # zipfile raises RuntimeError for a password, and NumPy MemoryError for a header that lies.
 _ARCHIVE_ERRORS = (
     *(OSError, ValueError, EOFError, AttributeError, RuntimeError, MemoryError),
@@ -47,7 +48,7 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     check, choose = profile_chooser(_without_ranges(recipe)), profile_chooser(recipe)
     samples, faults, outside = [], [], []
     try:
-        content = read_bytes(path, _MAX_BYTES)
+        content = read_bytes(path, _max_bytes())
     except ConfigError as error:
         text = str(error) if path.exists() else f"{error}. Paths are relative to the config"
         raise ConfigError.at((("samples",), text)) from None
@@ -75,6 +76,11 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     if outside and warns:
         logger.warning("%d of the samples are left out. The first is %s", len(outside), outside[0])
     return samples
+
+
+def _max_bytes() -> int:
+    """Returns the limit on the file's size, and on that of the arrays in it."""
+    return int(usable_memory_bytes() * _MAX_SHARE_OF_MEMORY)
 
 
 def _from_body(body: bytes, recipe: Recipe) -> Tensors:
@@ -107,8 +113,8 @@ def _lines(path: Path, content: bytes) -> Iterator[tuple[str, bytes]]:
 def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str, Tensors]]:
     try:
         archive = np.load(io.BytesIO(content), allow_pickle=False)
-        if (size_bytes := sum(each.file_size for each in archive.zip.infolist())) > _MAX_BYTES:
-            raise too_large(path, size_bytes, _MAX_BYTES)
+        if (size_bytes := sum(each.file_size for each in archive.zip.infolist())) > _max_bytes():
+            raise too_large(path, size_bytes, _max_bytes())
         arrays: Tensors = {name: np.asarray(archive[name]) for name in archive.files}
     except _ARCHIVE_ERRORS as error:
         cause = str(error).partition(". ")[0]  # NumPy goes on to advise loading it unsafely
