@@ -4,8 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from weakref import ref
 
+from trtserve.backends.hashed_files import again_if_changed
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
 from trtserve.memory.budget import Span
@@ -178,9 +180,8 @@ class Lifecycle:
             entry.ignored = triton.ignored
         try:
             devices, count = devices_for(sources[0], self._devices)
-            self._bring_up(
-                entry, sources, devices, count, is_demanded=is_demanded, check_files=check_files
-            )
+            bring_up = partial(self._bring_up, entry, sources, devices, count)
+            again_if_changed(partial(bring_up, is_demanded=is_demanded, check_files=check_files))
         except TrtserveError:
             raise
         except OSError as error:  # its files may be changing or going

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from trtserve.backends.contract import Recipe
+from trtserve.backends.hashed_files import FileChangedError, stamps
 from trtserve.config.server import ServerConfig
-from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
+from trtserve.errors import DeviceFullError, OutOfMemoryError
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
 from trtserve.repository.checksums import checksum_paths, verify_checksums
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.overhead import OverheadGauge
-from trtserve.repository.prepared import Prepared, stamps
+from trtserve.repository.prepared import Prepared
 from trtserve.repository.room import Room
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.tokenizer_files import tokenizer_paths
@@ -158,15 +159,15 @@ class Loader:
         verify_checksums(source)
         runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)
         compiled = compile_source(source, runtime, rejected)
-        if stamps(verified) != verified:
-            raise ConfigError("a file changed after its checksum was verified. Load it again")
+        for file, stamp in stamps(verified).items():
+            if stamp != verified[file]:
+                raise FileChangedError.of(file)
         is_checked = compiled.recipe.config.options.var_sanity_check_first_run
         path = measured_path(compiled, self.device.info, self._config.device.batch_size)
         return Prepared(
             source,
             compiled,
-            stamps(compiled.source_paths) | early | verified,
-            stamps(compiled.paths),
+            early | verified | compiled.source_stamps,
             FirstRunCheck(source.name, compiled.recipe.signature, is_due=is_checked),
             path,
             read_measured(path),

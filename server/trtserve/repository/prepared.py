@@ -24,7 +24,6 @@ class Prepared:
     source: ModelSource
     compiled: CompiledModel
     source_stamps: Stamps
-    compiled_stamps: Stamps
     first_run: FirstRunCheck
     measured_path: Path
     measured: Measured | None
@@ -32,9 +31,6 @@ class Prepared:
     has_stopped_running: bool = False  # once, so no later load may skip its runs
     overhead_bytes: int = 0  # at its last load. It depends on the process, so it isn't stored.
     text: ref[TextModel] | None = None  # it lives while it is loaded, or a call holds it
-
-    def __post_init__(self) -> None:
-        self.source_stamps |= self.compiled.source_stamps
 
     @property
     def check(self) -> Check | None:

@@ -76,7 +76,7 @@ class Repository:
         self._has_started = config.load != "all" and not config.preload
         self._failed_at_start: frozenset[str] = frozenset()
         self._removed_names: list[str] = []  # the most recent last
-        self._cache = BuildCache(config.cache_dir)
+        self._cache = BuildCache(config.cache_dir, config.max_cache_bytes)
         self.without_paths = PathHider([config.cache_dir, *(catalog.paths if catalog else ())]).hide
         self._lifecycle = Lifecycle(
             config, devices, self._cache, lambda: self.entries.values(), self.without_paths
@@ -257,6 +257,7 @@ class Repository:
         if unfinished:
             self._await_files(unfinished)
         self._starting, self._has_started = {}, True
+        self._cache.start_trimming()
 
     def _await_files(self, names: Sequence[str]) -> None:
         """Holds readiness back for a while, for models whose files are being written."""

@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.errors import ConfigError
 from trtserve.repository.checksums import checksum_paths
-from trtserve.repository.prepared import Stamps, stamps
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.tokenizer_files import tokenizer_paths
 from trtserve.repository.writes import Probe, Sign, probe
