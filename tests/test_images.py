@@ -28,6 +28,7 @@ from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.profiles import Profile, Strategy
 from trtserve.runtime.image_config import with_images
 from trtserve.tasks import image_decoding, images
+from trtserve.tasks.image_memory import DecodingMemory
 from trtserve.tensors import DTYPES, Axis, TensorSpec
 from trtserve.views import TensorView, View
 
@@ -35,6 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 
 RED, WHITE = (200, 40, 10), (255, 255, 255)
 NORMALISED = {"scale": "1/255", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+MEMORY = DecodingMemory(1 << 30)
 BESIDE = """g (float[N,3,8,8] x, float[N,1] k) => (float[N,3,8,8] y, float[N,1] j) {
     y = Identity(x)
     j = Neg(k)
@@ -103,7 +105,7 @@ def settled(shape, datatype="UINT8", **image):
 def decoded(content, shape=(-1, 8, 8, 3), datatype="UINT8", **image):
     target = settled(shape, datatype, **image)
     row = np.full(target.row_shape, 77, DTYPES[datatype])
-    return row, image_decoding.decode_into(row, content, target)
+    return row, image_decoding.decode_into(row, content, target, MEMORY)
 
 
 def colours(response):
@@ -168,7 +170,7 @@ def server(tmp_path_factory):
 
 @pytest.mark.parametrize("resize", ["stretch", "centre-crop", "letterbox"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_a_drawn_box_is_found_again(resize, orientation, kind):
     upright, box = Image.new("RGB", (300, 200)), (110, 70, 150, 120)
     ImageDraw.Draw(upright).rectangle((*box[:2], box[2] - 1, box[3] - 1), WHITE)
@@ -262,6 +264,13 @@ def kinds_of_file():
         "progressive": (encoded(red, "JPEG", progressive=True), RED),
         "mpo": (encoded(red, "MPO", save_all=True, append_images=[new("RGB", 0)]), RED),
         "animated": (encoded(red, save_all=True, append_images=[new("RGB", 0)]), RED),
+        "webp": (encoded(red, "WEBP"), RED),
+        "webp, lossless": (encoded(red, "WEBP", lossless=True), RED),
+        "webp, alpha": (encoded(new("RGBA", (*RED, 128)), "WEBP"), (227, 147, 132)),
+        "webp, animated": (
+            encoded(red, "WEBP", save_all=True, quality=100, append_images=[new("RGB", 0)]),
+            RED,
+        ),
         "broken exif": (encoded(red, "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\xff\xffjunk"), RED),
         "not exif": (encoded(red, exif=b"Exif\0\0junk"), RED),
     }
@@ -301,7 +310,9 @@ def test_a_damaged_file_is_decoded_or_refused():
             damaged = bytearray(content[: random.integers(9, len(content) * 3)])
             damaged[random.integers(3, len(damaged))] = random.integers(256)
             try:
-                image_decoding.decode_into(np.empty((8, 8, 3), np.uint8), bytes(damaged), target)
+                image_decoding.decode_into(
+                    np.empty((8, 8, 3), np.uint8), bytes(damaged), target, MEMORY
+                )
             except InvalidRequestError:
                 refused += 1
     assert refused > 100
@@ -479,8 +490,8 @@ def test_a_prebuilt_plan(host, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "is not a JPEG or PNG file, nor the base64 of one: it is empty"),
-        (plain(kind="GIF"), "is not a JPEG or PNG file"),
+        ("", "is not a JPEG, PNG or WebP file, nor the base64 of one: it is empty"),
+        (plain(kind="GIF"), "is not a JPEG, PNG or WebP file"),
         ("http://127.0.0.1/a.png", "is a URL, which is never fetched"),
         ("iVBORw0KGgoAAAA!", "is not valid base64"),
         (encoded(noise(64, 64), "JPEG")[:-500], "is a truncated or damaged JPEG file"),
@@ -559,7 +570,7 @@ def decoder(server, monkeypatch):
         ("triton", as_text(*[plain()] * 3), 400, "batch-size must be <= 2"),
         ("beside", as_text(plain()), 400, "input 'k' is missing"),
         ("m", as_text(plain(), png_header(9000, 9000)), 400, "image 1 has 9000 x 9000 pixels"),
-        ("m", as_text(plain(), plain(kind="GIF")), 400, "image 1 is not a JPEG or PNG"),
+        ("m", as_text(plain(), plain(kind="GIF")), 400, "image 1 is not a JPEG, PNG"),
     ],
     ids=range(9),
 )

@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Literal, NamedTuple, Self
 
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.tensors import Array, Shape, TensorSpec
@@ -44,26 +45,66 @@ class TensorView:
         return array.reshape(_paired(array.shape, declared, tuple(self.spec.wire_shape)))
 
 
+class Framing(NamedTuple):
+    """How a picture is scaled, and then cut or padded to its tensor. Sizes are (height, width).
+
+    By its rule, the picture is scaled:
+        none      not at all
+        stretch   to `to`
+        cover     in proportion, to cover `to`
+        fit       in proportion, to lie within `to`; fit_down and fit_up round as they say
+        bounded   in proportion, until its shorter side is `to[0]` or its longer one `to[1]`
+        nearest   in proportion, until the side that has to change less matches `to`
+    """
+
+    rule: Literal["none", "stretch", "cover", "fit", "fit_down", "fit_up", "bounded", "nearest"]
+    to: tuple[int, int] = (0, 0)
+    size: tuple[int, int] | None = None  # of the tensor. None: that of the scaled picture.
+    # An odd margin is shared as torchvision does, or with `centre_down`, as transformers does.
+    anchor: Literal["centre", "centre_down", "corner"] = "centre"
+    fill: tuple[int, int, int] | None = (0, 0, 0)  # None: zeros, after normalising
+    multiple: int = 1  # of the scaled sides, for `bounded` and `nearest`
+    pads: bool = False  # with no size, a request's pictures are padded to the largest
+
+    @property
+    def name(self) -> str:
+        """The nearest `resize` of a config, or `proportional` if it has none."""
+        if self.rule == "stretch" and self.size == self.to:
+            return "stretch"
+        if self.size is None or self.anchor == "corner":
+            return "proportional"
+        return "letterbox" if self.rule.startswith("fit") else "crop"
+
+
 @dataclass(frozen=True)
 class ImageInput:
-    """How a JPEG or PNG file becomes a row of an input: its `images` entry, with all settled."""
+    """How a picture's file becomes a row of an input: its `images` entry, with all settled."""
 
     datatype: str
     row_shape: Shape
     has_rows: bool  # False: the input's shape is that of one row
     fixed_rows: int  # 0: any number
-    height: int
+    height: int  # -1, here and in `row_shape`: it follows the pictures
     width: int
     channels: str
     layout: str
-    resize: str
-    crop_share: float
+    framing: Framing
     interpolation: str
-    fill: tuple[int, int, int]
     background: tuple[int, int, int]
     gains: tuple[float, ...]  # by channel: a level becomes `level * gain + bias`
     biases: tuple[float, ...]
     max_pixels: int
+    mask: TensorSpec | None = None  # the input that is told which pixels aren't padding
+
+    @property
+    def resize(self) -> str:
+        return self.framing.name
+
+    def sized(self, height: int, width: int) -> Self:
+        """Returns it for the pictures of one request, where its size follows them."""
+        sides = iter((height, width))
+        row_shape = tuple(next(sides) if size == -1 else size for size in self.row_shape)
+        return replace(self, row_shape=row_shape, height=height, width=width)
 
 
 @dataclass(frozen=True)

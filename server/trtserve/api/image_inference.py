@@ -64,21 +64,7 @@ async def _decode(
     exchange: "Exchange[Any]",
     request: InferRequest,
 ) -> Parameters:
-    """In place. Whatever would refuse the tensors is asked first."""
-    pending, held_bytes = intake.pending, request.size_bytes
-    pending.held_bytes += held_bytes
-    try:
-        view = await _view(repository, entry, version)
-    finally:
-        pending.held_bytes -= held_bytes
-    files = Files(request.inputs, view, repository.config.max_request_bytes)
-    if model := entry.loaded(version):
-        model.fitter.fit(request.inputs | files.outlines)
-        model.fitter.check_outputs(request.outputs)
-    request.size_bytes = held_bytes = held_bytes + files.tensor_bytes
-    require_room = partial(entry.require_room, version, held_bytes)
-    require_room()
-    pending.require(held_bytes)
+    """Replaces the request's files by tensors. Whatever would refuse those is asked first."""
 
     def watch(turn: asyncio.Future[Any]) -> None:
         intake.replies.add(turn)
@@ -87,9 +73,24 @@ async def _decode(
         if intake.is_given_up and intake.refusal and not turn.done():
             turn.set_exception(intake.refusal.again())
 
+    pending, held_bytes = intake.pending, request.size_bytes
     pending.held_bytes += held_bytes
     try:
-        tensors, parameters = await files.decode(watch, require_room)
+        files = Files(request.inputs, await _view(repository, entry, version))
+        outlines = await files.outline(repository.config.max_request_bytes, watch)
+    finally:
+        pending.held_bytes -= held_bytes
+    if model := entry.loaded(version):
+        model.fitter.fit(request.inputs | outlines)
+        model.fitter.check_outputs(request.outputs)
+    request.size_bytes = held_bytes = held_bytes + sum(each.nbytes for each in outlines.values())
+    require_room = partial(entry.require_room, version, held_bytes)
+    require_room()
+    pending.require(held_bytes)
+
+    pending.held_bytes += held_bytes
+    try:
+        tensors, parameters = await files.decode(intake.decoding, watch, require_room)
     finally:
         pending.held_bytes -= held_bytes
     request.inputs |= tensors

@@ -8,6 +8,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import UnavailableError
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
+from trtserve.tasks.image_memory import DecodingMemory
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class Intake:
     def __init__(self, config: ServerConfig) -> None:
         self.reading = Allowance(config.reading_bytes, "bodies being read")
         self.pending = Allowance(config.max_pending_bytes, "unanswered requests")
+        self.decoding = DecodingMemory(config.max_decoding_bytes)  # for the pictures' threads
         self._responding_bytes = config.responding_bytes
         self.call_count = 0  # of inference, from their headers until their responses are made
         self.replies: set[asyncio.Future[Any]] = set()  # that those wait for

@@ -1,4 +1,4 @@
-"""Tells JPEG and PNG files by their content, and unwraps one that has come as text."""
+"""Tells JPEG, PNG and WebP files by their content, and unwraps one that has come as text."""
 
 import binascii
 import re
@@ -6,16 +6,20 @@ import re
 from trtserve.errors import InvalidRequestError
 from trtserve.protocol.json_data import show
 
-_SIGNATURES = {b"\xff\xd8\xff": "image/jpeg", b"\x89PNG\r\n\x1a\n": "image/png"}
+_SIGNATURES = {
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+}
 _DATA_URL = re.compile(rb"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL = re.compile(rb"[a-z][a-z0-9+.-]{0,20}://", re.IGNORECASE)
-_BASE64_START = re.compile(rb"[\w+/-]{12}")
+_BASE64_START = re.compile(rb"(?:[\w+/-]{4}){3,4}")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SHOWN_BYTES = 16
 
 
 def media_type(content: bytes | bytearray) -> str | None:
-    return next((name for start, name in _SIGNATURES.items() if content.startswith(start)), None)
+    return next((name for name, start in _SIGNATURES.items() if start.match(content)), None)
 
 
 def unwrapped(element: bytes) -> bytes:
@@ -29,8 +33,8 @@ def unwrapped(element: bytes) -> bytes:
         start = binascii.a2b_base64(first[0].translate(_FROM_URL_SAFE))
         if media_type(start):
             return _from_base64(text)
-    got = f"starts with {show(element[:_SHOWN_BYTES])}" if element else "is empty"
-    raise InvalidRequestError(f"is not a JPEG or PNG file, nor the base64 of one: it {got}")
+    got = f"starts with {show(bytes(element[:_SHOWN_BYTES]))}" if element else "is empty"
+    raise InvalidRequestError(f"is not a JPEG, PNG or WebP file, nor the base64 of one: it {got}")
 
 
 def _from_base64(text: bytes) -> bytes:

@@ -8,6 +8,7 @@ from trtserve.config.files import to_yaml
 from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError
 from trtserve.repository.hub import HubFile
+from trtserve.repository.image_processor import with_preprocessing
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_settings import with_text_files
 from trtserve.runtime.bounds import suggest_profiles, with_ranks
@@ -24,6 +25,7 @@ def compile_source(
 
 def _compile(source: ModelSource, runtime: Runtime, rejected: Collection[str]) -> CompiledModel:
     file = _inspect(source, runtime.compiler)
+    source = with_preprocessing(source)
     if isinstance(source.location, HubFile):
         for name in file.external_files:
             source.location.beside(name).fetch()
@@ -37,6 +39,7 @@ def _compile(source: ModelSource, runtime: Runtime, rejected: Collection[str]) -
 def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
     """Without compiling. None for a prebuilt plan, which tells it only when it is read whole."""
     file = again_if_changed(lambda: _inspect(source, compiler))
+    source = with_preprocessing(source)
     with source.locating_faults():
         if file.is_prebuilt:
             return None

@@ -1,24 +1,24 @@
-"""One JPEG or PNG file to one row of a tensor. The only module that imports Pillow."""
+"""Turns one picture's file into one row of a tensor.
 
-import io
-import struct
-import warnings
-from contextlib import suppress
+A picture is held once. It is turned upright, converted and narrowed a strip at a time, which gives
+the pixels of one whole resize, since Pillow's is a pass across and then a pass down.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image
 
+from trtserve.tasks.image_memory import DecodingMemory
 from trtserve.tasks.image_placement import Placement, place
-from trtserve.tasks.image_structure import Essentials, damaged, essentials
+from trtserve.tasks.image_reading import STRIP_PIXELS, Source, strips
+from trtserve.tasks.image_structure import essentials
 from trtserve.tensors import Array
 from trtserve.views import ImageInput
 
-# Of a caller's broken metadata. Python would print and remember each new text.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
-
 # A side that shrinks over twice this much is first averaged in blocks, which bounds the filter's
 # tables and the picture between its two passes.
-_REDUCING_GAP = 16
+_REDUCING_GAP = 64
 _MAX_CROP_FACTOR = 8  # in area
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,102 +29,160 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_FROM_THE_END = {3, 4, 7, 8}  # orientations whose top is the stored picture's bottom or right
 _BANDS = {"rgb": "RGB", "bgr": "BGR", "grey": "L"}
+_LUMA = (0.299, 0.587, 0.114)  # Pillow's
+_DEEP_LEVEL = 257  # 65535 / 255
+_FILE_COPIES = 3  # as base64 gives it, as Pillow is given it, and as the decoder reads it
+_STRIP_COPIES = 4
 
 
-def decode_into(row: Array, element: bytes, target: ImageInput) -> Placement:
-    """On any thread. `row` is contiguous, and has the target's `row_shape`."""
-    picture = _read(essentials(element, target.max_pixels))
-    turn = _turn(picture)
-    # Each step replaces the last, so that a large picture's copies don't pile up.
-    picture = _opaque(picture, target.background)
-    if picture.mode != (mode := "L" if target.channels == "grey" else "RGB"):
-        picture = picture.convert(mode)
-    if turn is not None:
-        picture = picture.transpose(turn)
-    placement = place(*picture.size, target)
-    _write(row, _visible_part(picture, placement, target), placement, target)
-    return placement
+class _Resize(NamedTuple):
+    """One call of Pillow's `resize`, and the part of its result that lies in the tensor."""
+
+    size: tuple[int, int]
+    box: tuple[float, float, float, float]
+    kept: tuple[int, int, int, int]
 
 
-def _read(file: Essentials) -> Image.Image:
-    """Not by `Image.open`, which has a limit of its own. An MPO file begins with a whole JPEG."""
-    reader = PngImagePlugin.PngImageFile if file.kind == "PNG" else JpegImagePlugin.JpegImageFile
-    content = b"".join(file.parts)
-    try:
-        picture = reader(io.BytesIO(content))
-        # Fed in pieces, libjpeg goes over a run of padding again for each one.
-        picture.decodermaxblock = len(content)
-        picture.load()
-    except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
-        raise damaged(file.kind, error) from None
-    if file.clear is not None:
-        picture.info["transparency"] = file.clear
-    return picture
+def upright_size(element: bytes, max_pixels: int) -> tuple[int, int]:
+    """Returns a picture's width and height, without decoding it."""
+    return Source(essentials(element, max_pixels)).upright_size
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # broken EXIF fails in many ways, and the picture is still good
-        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+def decode_into(
+    row: Array, element: bytes, target: ImageInput, memory: DecodingMemory
+) -> Placement:
+    """Fills `row`, which is contiguous and has the target's `row_shape`. Any thread may call it."""
+    source = Source(essentials(element, target.max_pixels))
+    placed = place(*source.upright_size, target)
+    resize = _plan_resize(placed, target)
+    size_bytes = _needed_bytes(source, resize)
+    memory.require(size_bytes, *source.upright_size)
+    with memory.holding(size_bytes):
+        _write(row, _visible_part(source, resize, target), placed, target)
+    return placed
 
 
-def _opaque(picture: Image.Image, background: tuple[int, int, int]) -> Image.Image:
-    """With 8 bits a level."""
-    if picture.mode == "I;16":  # which `convert` would clip
-        levels, clear = np.asarray(picture), picture.info.get("transparency")
-        picture = Image.fromarray((levels >> 8).astype(np.uint8))
-        if clear is not None:
-            picture.putalpha(Image.fromarray(levels != clear))
-    if not picture.has_transparency_data:
-        return picture
-    if picture.mode != "RGBA":
-        picture = picture.convert("RGBA")
-    opaque = Image.new("RGB", picture.size, background)
-    opaque.paste(picture, mask=picture)
-    return opaque
-
-
-def _visible_part(picture: Image.Image, placed: Placement, target: ImageInput) -> Image.Image:
-    """Scaled whole and then cropped, as in training, unless that would make a thin picture huge."""
+def _plan_resize(placed: Placement, target: ImageInput) -> _Resize:
+    """Scales whole and then crops, as in training, unless that would make a thin picture huge."""
     scaled = placed.scaled_width, placed.scaled_height
-    resampling = Image.Resampling[target.interpolation.upper()]
-    size = min(placed.scaled_width, target.width), min(placed.scaled_height, target.height)
+    width, height = min(scaled[0], target.width), min(scaled[1], target.height)
     left, top = max(-placed.left, 0), max(-placed.top, 0)
-    if scaled[0] * scaled[1] <= _MAX_CROP_FACTOR * size[0] * size[1]:
-        if scaled != picture.size:
-            picture = picture.resize(scaled, resampling, reducing_gap=_REDUCING_GAP)
-        if scaled != size:
-            picture = picture.crop((left, top, left + size[0], top + size[1]))
-        return picture
+    if scaled[0] * scaled[1] <= _MAX_CROP_FACTOR * width * height:
+        whole = 0, 0, placed.width, placed.height
+        return _Resize(scaled, whole, (left, top, left + width, top + height))
     box = (
         left * placed.width / placed.scaled_width,
         top * placed.height / placed.scaled_height,
-        (left + size[0]) * placed.width / placed.scaled_width,
-        (top + size[1]) * placed.height / placed.scaled_height,
+        (left + width) * placed.width / placed.scaled_width,
+        (top + height) * placed.height / placed.scaled_height,
     )
-    return picture.resize(size, resampling, box, _REDUCING_GAP)
+    return _Resize((width, height), box, (0, 0, width, height))
 
 
-def _write(row: Array, part: Image.Image, placed: Placement, target: ImageInput) -> None:
-    bands = _BANDS[target.channels]
+def _needed_bytes(source: Source, resize: _Resize) -> int:
+    """Estimates the most that decoding and resizing hold at once."""
+    (width, height), (across, down) = source.upright_size, resize.size
+    # Between the two passes; the scaled picture, its crop and their bytes; and one strip.
+    between = min(width, across) * height
+    if across > width:
+        between += across * min(int(resize.box[3] - resize.box[1]), 2 * _REDUCING_GAP * down)
+    strip = min(width * height, max(STRIP_PIXELS, width))
+    work_pixels = between + 3 * across * down + _STRIP_COPIES * strip
+    return int(
+        width * height * source.file.pixel_bytes
+        + 8 * max(width, height)  # Pillow's pointer to each line
+        + work_pixels * (12 if source.is_deep else 4)
+        + _FILE_COPIES * sum(map(len, source.file.parts))
+    )
+
+
+def _visible_part(source: Source, resize: _Resize, target: ImageInput) -> list[Image.Image]:
+    """Returns one 8-bit picture, or for 16 bits, a picture of floats for each channel."""
+    resampling = Image.Resampling[target.interpolation.upper()]
+    mode = "L" if target.channels == "grey" else "RGB"
+    planes, box = source.load(), resize.box
+    is_ready = planes[0].mode == mode and not planes[0].has_transparency_data
+    if source.is_deep or source.orientation != 1 or not is_ready:
+        (width, height), stored = source.upright_size, planes
+        across, planes = min(width, resize.size[0]), []
+        for top, bottom in strips(width, height):
+            parts = [_upright_strip(each, source.orientation, top, bottom) for each in stored]
+            parts = _deep(parts, target) if source.is_deep else [_opaque(parts[0], mode, target)]
+            planes = planes or [Image.new(each.mode, (across, height)) for each in parts]
+            for plane, part in zip(planes, parts, strict=True):
+                if across < width:
+                    within = box[0], 0, box[2], part.height
+                    part = part.resize((across, part.height), resampling, within, _REDUCING_GAP)
+                plane.paste(part, (0, top))
+        if across < width:
+            box = 0, box[1], across, box[3]
+    if resize.size != planes[0].size or box != (0, 0, *resize.size):
+        planes = [each.resize(resize.size, resampling, box, _REDUCING_GAP) for each in planes]
+    if resize.kept != (0, 0, *resize.size):
+        planes = [each.crop(resize.kept) for each in planes]
+    return planes
+
+
+def _upright_strip(stored: Image.Image, orientation: int, top: int, bottom: int) -> Image.Image:
+    is_sideways = orientation > 4
+    if orientation in _FROM_THE_END:
+        end = stored.width if is_sideways else stored.height
+        top, bottom = end - bottom, end - top
+    box = (top, 0, bottom, stored.height) if is_sideways else (0, top, stored.width, bottom)
+    strip = stored.crop(box)
+    return strip if orientation == 1 else strip.transpose(_UPRIGHT[orientation])
+
+
+def _opaque(strip: Image.Image, mode: str, target: ImageInput) -> Image.Image:
+    if strip.has_transparency_data:
+        clear = strip if strip.mode == "RGBA" else strip.convert("RGBA")
+        strip = Image.new("RGB", strip.size, target.background)
+        strip.paste(clear, mask=clear)
+    return strip if strip.mode == mode else strip.convert(mode)
+
+
+def _deep(parts: list[Image.Image], target: ImageInput) -> list[Image.Image]:
+    """Makes 16-bit values into levels of 0 to 255 with fractions, laid over the background."""
+    values = np.atleast_3d(np.asarray(parts[0]))
+    if len(parts) == 2:
+        values = values.astype(np.uint16) << 8 | np.asarray(parts[1])
+    elif parts[0].mode == "RGBA":
+        values = values.view(">u2")
+    alpha = None
+    if values.shape[2] % 2 == 0:
+        values, alpha = values[:, :, :-1], values[:, :, -1:] / np.float32(0xFFFF)
+    elif (clear := parts[0].info.get("transparency")) is not None:
+        alpha = (values != clear).any(axis=2, keepdims=True).astype(np.float32)
+    levels = values / np.float32(_DEEP_LEVEL)
+    if alpha is not None:
+        levels = levels * alpha + np.array(target.background, np.float32) * (1 - alpha)
+    if target.channels == "grey" and levels.shape[2] == 3:
+        levels = levels @ np.array(_LUMA, np.float32)[:, None]
+    return [Image.fromarray(levels[:, :, band]) for band in range(levels.shape[2])]
+
+
+def _write(row: Array, part: list[Image.Image], placed: Placement, target: ImageInput) -> None:
+    bands, (width, height) = _BANDS[target.channels], part[0].size
     if target.layout == "nhwc":
         planes = row.reshape(target.height, target.width, -1).transpose(2, 0, 1)
     else:
         planes = row.reshape(-1, target.height, target.width)
     left, top = max(placed.left, 0), max(placed.top, 0)
-    right, bottom = left + part.width, top + part.height
-    gains, biases = np.array(target.gains), np.array(target.biases)
-    if part.size != (target.width, target.height):
-        colour = Image.new("RGB", (1, 1), target.fill).convert(part.mode).tobytes("raw", bands)
-        fill = (np.frombuffer(colour, np.uint8) * gains + biases).astype(row.dtype)[:, None, None]
+    right, bottom = left + width, top + height
+    if (width, height) != (target.width, target.height):
+        fill = _fill(target).astype(row.dtype)[:, None, None]
         planes[:, :top] = planes[:, bottom:] = planes[:, :, :left] = planes[:, :, right:] = fill
     inside = planes[:, top:bottom, left:right]
-    if target.datatype == "UINT8" and target.layout == "nhwc":
-        inside.transpose(1, 2, 0)[:] = _levels(part, bands)
+    if part[0].mode == "F":
+        _write_deep(inside, part, target)
         return
-    for plane, band, gain, bias in zip(inside, bands, gains, biases, strict=True):
-        levels = _levels(part, band)[:, :, 0]
+    if target.datatype == "UINT8" and target.layout == "nhwc":
+        inside.transpose(1, 2, 0)[:] = _levels(part[0], bands)
+        return
+    for plane, band, gain, bias in zip(inside, bands, target.gains, target.biases, strict=True):
+        levels = _levels(part[0], band)[:, :, 0]
         if target.datatype == "UINT8":
             plane[:] = levels
         elif target.datatype == "FP32":
@@ -133,6 +191,27 @@ def _write(row: Array, part: Image.Image, placed: Placement, target: ImageInput)
                 plane += np.float32(bias)
         else:  # a table rounds once, and is quicker than arithmetic in 16 bits
             plane[:] = (np.arange(256) * gain + bias).astype(row.dtype).take(levels)
+
+
+def _write_deep(inside: Array, part: list[Image.Image], target: ImageInput) -> None:
+    """Writes levels with fractions. A grey picture has one plane for all channels."""
+    part = part[::-1] if target.channels == "bgr" else part
+    for index, plane in enumerate(inside):
+        levels = np.asarray(part[index % len(part)]).clip(0, 255)  # a filter may overshoot
+        if target.datatype == "UINT8":
+            plane[:] = np.rint(levels * _DEEP_LEVEL) // 256
+        else:
+            plane[:] = levels * target.gains[index] + target.biases[index]
+
+
+def _fill(target: ImageInput) -> Array:
+    """Returns each channel's value outside the picture."""
+    if target.framing.fill is None:
+        return np.zeros(len(target.gains))
+    bands = _BANDS[target.channels]
+    colour = Image.new("RGB", (1, 1), target.framing.fill).convert("L" if bands == "L" else "RGB")
+    values: Array = _levels(colour, bands)[0, 0] * np.array(target.gains) + target.biases
+    return values
 
 
 def _levels(picture: Image.Image, bands: str) -> Array:

@@ -1,9 +1,9 @@
 """Where a picture goes in its tensor. The rounding is that of the libraries that train models."""
 
-import math
 from typing import NamedTuple
 
-from trtserve.views import ImageInput
+from trtserve.errors import InvalidRequestError
+from trtserve.views import Framing, ImageInput
 
 
 class Placement(NamedTuple):
@@ -27,23 +27,65 @@ class Placement(NamedTuple):
 
 
 def place(width: int, height: int, target: ImageInput) -> Placement:
-    if target.resize == "stretch":
-        return Placement(width, height, target.width, target.height, 0, 0)
-    if target.resize == "letterbox":  # as Ultralytics: an odd pixel of bar goes right, or below
-        ratio = min(target.width / width, target.height / height)
-        across, down = max(round(width * ratio), 1), max(round(height * ratio), 1)
-        left, top = (target.width - across) // 2, (target.height - down) // 2
-    else:  # as torchvision's CenterCrop
-        across, down = _covering(width, height, target)
-        left, top = -round((across - target.width) / 2), -round((down - target.height) / 2)
+    """Scales an upright picture's size, and anchors it in the tensor."""
+    framing = target.framing
+    across, down = scaled_size(width, height, framing)
+    if framing.size is None or framing.anchor == "corner":
+        if across > target.width or down > target.height:
+            raise InvalidRequestError(
+                f"is resized to {across} x {down} pixels, and the model's files pad it to only "
+                f"{target.width} x {target.height}"
+            )
+        return Placement(width, height, across, down, 0, 0)
+    left, top = _offset(across, target.width, framing), _offset(down, target.height, framing)
     return Placement(width, height, across, down, left, top)
 
 
-def _covering(width: int, height: int, target: ImageInput) -> tuple[int, int]:
-    """As timm: torchvision's Resize for a square, which rounds down, and its own for the rest."""
-    across, down = (math.floor(side / target.crop_share) for side in (target.width, target.height))
-    if across == down:
+def scaled_size(width: int, height: int, framing: Framing) -> tuple[int, int]:
+    """Returns the width and height that a picture is resized to, before any crop or padding."""
+    across, down = _by_rule(width, height, framing)
+    return max(across, framing.multiple), max(down, framing.multiple)
+
+
+def _by_rule(width: int, height: int, framing: Framing) -> tuple[int, int]:
+    rule, (down, across) = framing.rule, framing.to
+    if rule == "none":
+        return width, height
+    if rule == "stretch":
+        return across, down
+    if rule == "bounded":
+        return _bounded(width, height, framing)
+    if rule == "cover" and across == down:  # as torchvision's Resize, which rounds down
         shorter = min(width, height)
         return across * width // shorter, down * height // shorter
-    ratio = min(width / across, height / down)
-    return round(width / ratio), round(height / ratio)
+    if rule == "cover":  # as timm
+        ratio = min(width / across, height / down)
+        return round(width / ratio), round(height / ratio)
+    if rule == "nearest":  # as DPT
+        ratio, step = min(down / height, across / width, key=lambda x: abs(1 - x)), framing.multiple
+        return round(ratio * width / step) * step, round(ratio * height / step) * step
+    ratio = min(across / width, down / height)
+    if rule == "fit":  # as Ultralytics
+        return round(width * ratio), round(height * ratio)
+    half = 0.5 if rule == "fit_up" else 0
+    return int(width * ratio + half), int(height * ratio + half)
+
+
+def _bounded(width: int, height: int, framing: Framing) -> tuple[int, int]:
+    """Rounds as DETR's processor does, or with a multiple, as YOLOS's."""
+    shorter, longer = sorted((width, height))
+    exact: float = framing.to[0]
+    if longer / shorter * exact > framing.to[1]:
+        exact = framing.to[1] * shorter / longer
+    is_kept = shorter == round(exact) and (framing.multiple == 1 or height <= width)
+    if not is_kept:
+        shorter, longer = round(exact), int(exact * longer / shorter)
+    shorter, longer = (side - side % framing.multiple for side in (shorter, longer))
+    return (shorter, longer) if width < height else (longer, shorter)
+
+
+def _offset(scaled: int, side: int, framing: Framing) -> int:
+    if framing.anchor == "centre_down":
+        return -((scaled - side) // 2)
+    # As torchvision's CenterCrop. An odd pixel of padding goes right, or below.
+    return -round((scaled - side) / 2) if scaled > side else (side - scaled) // 2

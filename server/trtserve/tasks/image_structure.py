@@ -1,4 +1,4 @@
-"""Checks a JPEG's segments or a PNG's chunks, and keeps those that the picture needs.
+"""Checks a picture's segments or chunks, and keeps those that its pixels need.
 
 Pillow would parse and unpack all metadata, at a cost that no count of pixels bounds. It takes a
 PNG's text for its own settings, and doesn't verify the checksums of its pixels.
@@ -7,7 +7,7 @@ PNG's text for its own settings, and doesn't verify the checksums of its pixels.
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from trtserve.errors import InvalidRequestError
@@ -26,19 +26,27 @@ _FRAMES = {*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xCC}
 # JFIF and Adobe give the colour space; EXIF and XMP, the orientation.
 _USED_METADATA = {(0xE0, b"JFIF"), (0xEE, b"Adob"), (0xE1, b"Exif"), (0xE1, b"http")}
 _USED_CHUNKS = {b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND"}
-_GREY, _RGB, _PALETTE = 0, 2, 3  # a PNG's colour types
+_PROGRESSIVE_FRAMES = {0xC2, 0xCA}
+_HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}
+_COEFFICIENTS = 64  # in a block
+_GREY, _RGB, _PALETTE, _RGBA = 0, 2, 3, 6  # a PNG's colour types
+_WEBP_PIXEL_BYTES = 17  # libwebp's two canvases and alpha, and Pillow's two copies
 
 
 class Essentials(NamedTuple):
-    kind: str  # JPEG or PNG
-    parts: list[memoryview]  # which make a file
-    clear: int | tuple[int, ...] | None = None  # the transparent colour, in Pillow's levels
+    kind: str  # JPEG, PNG or WebP
+    parts: list[memoryview]  # which make a file. A JPEG's lack the end marker.
+    pixel_bytes: float  # the memory that decoding takes, for each pixel
+    clear: int | None = None  # the transparent grey of a 2 or 4 bit PNG, in Pillow's levels
+    may_be_cut: bool = False  # a JPEG that lacks its end marker, or its later scans
+    is_huffman: bool = False  # a JPEG whose decoder needs no bit after its last
 
 
 def essentials(element: bytes, max_pixels: int) -> Essentials:
-    """Of a BYTES element. No pixel is decoded."""
+    """Checks the file in a BYTES element, without decoding a pixel."""
     content = unwrapped(element)
-    kind, read = ("PNG", _png) if media_type(content) == "image/png" else ("JPEG", _jpeg)
+    readers = {"image/png": ("PNG", _png), "image/webp": ("WebP", _webp)}
+    kind, read = readers.get(media_type(content) or "", ("JPEG", _jpeg))
     try:
         return read(memoryview(content), max_pixels)
     except struct.error:
@@ -74,14 +82,17 @@ def _png(content: memoryview, max_pixels: int) -> Essentials:
             if colour_type == _PALETTE and name == b"IDAT" and not data.get(b"PLTE"):
                 raise damaged("PNG", "it has no palette")
             data[name] = chunk[8:-4]
-            parts.append(chunk)
+            # With its EXIF before its pixels, a picture's turn is known before they are decoded.
+            parts.insert(2 if name == b"eXIf" else len(parts), chunk)
     if len(clear := data.get(b"tRNS", b"")) > 256:
         raise damaged("PNG", "tRNS is too long")
+    pixel_bytes = 1 if colour_type in (_GREY, _PALETTE) else 4
+    if depth == 16 and colour_type in (_GREY, _RGB, _RGBA):
+        pixel_bytes *= 2
     if clear and colour_type == _GREY and depth in (2, 4):
-        return Essentials("PNG", parts, int.from_bytes(clear[:2]) * 255 // (2**depth - 1))
-    if clear and colour_type == _RGB and depth == 16:
-        return Essentials("PNG", parts, tuple(clear[:6:2]))
-    return Essentials("PNG", parts)
+        level = int.from_bytes(clear[:2]) * 255 // (2**depth - 1)
+        return Essentials("PNG", parts, pixel_bytes, level)
+    return Essentials("PNG", parts, pixel_bytes)
 
 
 def _chunks(content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -97,11 +108,41 @@ def _chunks(content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     raise InvalidRequestError(f"has too many chunks: a PNG may have {_MAX_PARTS}")
 
 
+def _webp(content: memoryview, max_pixels: int) -> Essentials:
+    """libwebp parses no metadata, and checks its frames against the size that is read here."""
+    length, first = struct.unpack_from("<I4x4s", content, 4)
+    if first == b"VP8X":
+        width, height = (
+            int.from_bytes(side, "little") + 1 for side in struct.unpack_from("3s3s", content, 24)
+        )
+    elif first == b"VP8L":
+        (bits,) = struct.unpack_from("<I", content, 21)
+        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    elif first == b"VP8 ":
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", content, 26))
+    else:
+        raise damaged("WebP", "it doesn't start with a picture")
+    _check_size(width, height, max_pixels)
+    end, start = length + 8, 12
+    if end > len(content):
+        raise damaged("WebP", f"it has {len(content)} of its {end} bytes")
+    for _ in range(_MAX_PARTS):
+        if start + 8 > end:
+            return Essentials("WebP", [content[:end]], _WEBP_PIXEL_BYTES)
+        (length,) = struct.unpack_from("<I", content, start + 4)
+        start += 8 + length + length % 2
+    raise InvalidRequestError(f"has too many chunks: a WebP may have {_MAX_PARTS}")
+
+
 def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
-    header, unseen, scans = [content[:2]], set(_USED_METADATA), []
+    header, unseen = [content[:2]], set(_USED_METADATA)
+    scans: dict[int, memoryview] = {}  # their headers, by where they start
+    frame, end = memoryview(b""), None
     for marker, start, segment in _segments(content):
-        if marker == _SCAN:
-            scans.append(start)
+        if marker == _END:
+            end = start
+        elif marker == _SCAN:
+            scans[start] = segment
         elif scans:
             continue
         elif marker < _FIRST_METADATA:
@@ -111,6 +152,7 @@ def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
             if marker in _FRAMES:
                 height, width = struct.unpack_from(">HH", segment, 5)
                 _check_size(width, height, max_pixels)
+                frame = segment
         elif (key := (marker, bytes(segment[4:8]))) in unseen:
             unseen.remove(key)
             header.append(segment)
@@ -120,7 +162,43 @@ def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
         raise InvalidRequestError(f"has {len(scans)} scans, and a JPEG may have {_MAX_SCANS}")
     if sum(map(len, header)) > _MAX_HEADER_BYTES:
         raise damaged("JPEG", "its tables are too long")
-    return Essentials("JPEG", [*header, content[scans[0] :]])
+    (kind,) = struct.unpack_from("B", frame, 1)
+    has_all = _has_all_scans(frame, scans.values())
+    if end is None and not has_all:
+        raise damaged("JPEG", "it ends before its last scan")
+    pixels = content[min(scans) : end]
+    if pixels[-1] == 0xFF:  # half of a marker, or padding before one
+        pixels = pixels[: len(pixels.tobytes().rstrip(b"\xff"))]
+    return Essentials(
+        "JPEG",
+        [*header, pixels],
+        _jpeg_pixel_bytes(frame, next(iter(scans.values()))),
+        may_be_cut=end is None or not has_all,
+        is_huffman=kind in _HUFFMAN_FRAMES,
+    )
+
+
+def _has_all_scans(frame: memoryview, scans: Iterable[memoryview]) -> bool:
+    """Tells whether the scans give the last bit of each coefficient of each component."""
+    lacking = {component: set(range(_COEFFICIENTS)) for component in frame[10::3]}
+    for scan in scans:
+        (count,) = struct.unpack_from("B", scan, 4)
+        first, last, bits = struct.unpack_from("BBB", scan, 5 + 2 * count)
+        if frame[1] not in _PROGRESSIVE_FRAMES:
+            first, last, bits = 0, _COEFFICIENTS - 1, 0
+        if bits & 0xF == 0:
+            for component in scan[5 : 5 + 2 * count : 2]:
+                lacking.get(component, set()).difference_update(range(first, last + 1))
+    return not any(lacking.values())
+
+
+def _jpeg_pixel_bytes(frame: memoryview, first_scan: memoryview) -> float:
+    """Unless one scan has the whole picture, libjpeg keeps two bytes for each sample too."""
+    samples = [max((factors >> 4) * (factors & 0xF), 1) for factors in frame[11::3]]
+    size_bytes = 1 if len(samples) == 1 else 4
+    if frame[1] in _PROGRESSIVE_FRAMES or first_scan[4] < len(samples):
+        return size_bytes + 2 * sum(samples) / max(samples, default=1)
+    return size_bytes
 
 
 def _segments(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
@@ -130,9 +208,10 @@ def _segments(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
         while not (found := _MARKER.search(content, offset, offset + _SEARCH_BYTES + 1)):
             if (offset := offset + _SEARCH_BYTES) >= len(content):
                 return
-        if (marker := found[0][1]) == _END:
+        marker, start = found[0][1], found.start()
+        if marker == _END:
+            yield marker, start, content[start : start + 2]
             return
-        start = found.start()
         offset = start + 2 + max(int.from_bytes(content[start + 2 : start + 4]), 2)
         yield marker, start, content[start:offset]
     raise InvalidRequestError(f"has too many segments: a JPEG may have {_MAX_PARTS}")
