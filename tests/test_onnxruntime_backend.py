@@ -9,7 +9,8 @@ import pytest
 
 from trtserve.backends.onnxruntime import blocks
 from trtserve.backends.onnxruntime.environment import environment
-from trtserve.backends.onnxruntime.host import HostAllocator, HostLimits
+from trtserve.backends.onnxruntime.host import HostAllocator
+from trtserve.host_limits import HostLimits
 
 SPAN_BYTES = 64
 

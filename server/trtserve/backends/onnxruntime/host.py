@@ -1,21 +1,16 @@
 """The host as a device: its memory, its threads and its instruction sets."""
 
 import contextlib
-import ctypes
 import mmap
 import os
 import platform
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 from trtserve.errors import OutOfMemoryError
-from trtserve.host_limits import HostLimits as HostLimits
-
-_MADV_POPULATE_READ = 22
 
 
 class HostAllocator:
@@ -72,18 +67,6 @@ def as_compute_thread() -> Iterator[None]:
     finally:
         if sys.platform == "linux" and changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def make_resident(path: Path) -> None:
-    """Reads in this process's mappings of a file, so that no request has to wait for the disk."""
-    if sys.platform != "linux":
-        return
-    madvise = ctypes.CDLL(None).madvise
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        if line.endswith(os.fsencode(path)):
-            start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
-            # Kernels before 5.14 refuse, and the pages then come in as they are used.
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_READ)
 
 
 def instruction_sets() -> list[str]:
