@@ -137,7 +137,8 @@ def test_weights_that_are_replaced_as_a_compile_ends(host, monkeypatch):
 def test_batching_is_judged_by_the_graph_that_was_compiled(host, monkeypatch):
     """No trial's values reach the threshold, so only the graph shows that rows mix."""
     mixing = """g (float[N, 4] x) => (float[N, 4] y) <float limit = {1e30}> {
-        top = ReduceMax<keepdims=0>(x) over = Greater(top, limit) z = Neg(x) y = Where(over, z, x)}"""
+        top = ReduceMax<keepdims=0>(x) over = Greater(top, limit)
+        z = Neg(x) y = Where(over, z, x)}"""
     path = host.add("m", mixing)
     harmless = parse_model("g (float[N, 4] x) => (float[N, 4] y) {y = Identity(x)}")
     once_around(monkeypatch, loader, "compile_source", after=lambda: onnx.save(harmless, path))
