@@ -85,7 +85,7 @@ def tensors():
     yield "unknown datatype", infer("fp32", given(datatype="FLOAT"))
     yield "reshape", infer("reshaped", given([4]), raw=[TWO * 2])
     yield "optional left out", infer("optional", given())
-    for name, count in {"past gRPC's default limit": 5 << 20, "oversized": 65 << 20}.items():
+    for name, count in {"past gRPC's default limit": 5 << 20, "over 64 MiB": 65 << 20}.items():
         # The wrong datatype keeps the answer small, and shows that the message was read.
         yield name, lambda x, n=count: infer("fp32", given([n], "x", "INT8"), raw=[bytes(n)])(x)
 

@@ -23,8 +23,6 @@ KNOWN = {
     "not-utf8": status("not UTF-8 to JSON", 200, 400),
     "no-body": status("empty body|* request, corrupt", 200, 400),
     "extra-raw": status("raw entry extra", "OK", "INVALID_ARGUMENT"),
-    "oversized": status("oversized", 200, 413)
-    + status("oversized", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"),
     "timeout": status("timeout that the config doesn't allow", 200, 503)
     + status("timeout that the config doesn't allow", "OK", "UNAVAILABLE"),
     "version-names": status("* version 01", 200, 404)

@@ -4,7 +4,7 @@ import queue
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 import numpy as np
@@ -22,6 +22,30 @@ PATIENT = "--grpc-port=0", "--metrics-port=0", "--grace-period=1h", "--read-time
 
 def connect(server, port):
     return socket.create_connection(("127.0.0.1", int(server.addresses[port].rpartition(":")[2])))
+
+
+@contextmanager
+def relayed(server, request, pause_s=0):
+    """Makes a gRPC call through a slow link. Gives its future, and the sizes of what came back."""
+
+    def relay(source, target, pause_s, sizes):
+        with suppress(OSError):  # either end may close first
+            while data := source.recv(1 << 16):
+                sizes.append(len(data))
+                target.sendall(data)
+                time.sleep(pause_s)
+
+    options, sizes = [*NO_PROXY, ("grpc.max_receive_message_length", -1)], []
+    with (
+        connect(server, "grpc") as upstream,
+        socket.create_server(("127.0.0.1", 0)) as link,
+        grpc.insecure_channel(f"127.0.0.1:{link.getsockname()[1]}", options) as channel,
+    ):
+        answer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(request, 60)
+        with link.accept()[0] as downstream:
+            for each in ((downstream, upstream, 0, []), (upstream, downstream, pause_s, sizes)):
+                threading.Thread(target=relay, args=each, daemon=True).start()
+            yield answer, sizes
 
 
 def test_idle_and_half_open_connections_do_not_use_up_the_grace_period(tmp_path):
@@ -62,28 +86,12 @@ def test_a_slow_grpc_reader_gets_all_of_its_answer(tmp_path):
     request = grpc_request(
         "expand", ("x", "FP32", [1], bytes(4)), ("n", "INT64", [1], count.tobytes())
     )
-
-    def relay(source, target, pause_s):
-        with suppress(OSError):  # either end may close first
-            while data := source.recv(1 << 16):
-                target.sendall(data)
-                time.sleep(pause_s)
-
     with (
         serving(tmp_path, *PATIENT) as server,
         connect(server, "grpc"),  # so that gRPC's own stop never ends
-        connect(server, "grpc") as upstream,
-        socket.create_server(("127.0.0.1", 0)) as slow_link,
-        grpc.insecure_channel(
-            f"127.0.0.1:{slow_link.getsockname()[1]}",
-            [*NO_PROXY, ("grpc.max_receive_message_length", -1)],
-        ) as channel,
+        relayed(server, request, pause_s=0.04) as (answer, _),
     ):
-        answer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(request, 60)
-        with slow_link.accept()[0] as downstream:
-            for arguments in ((downstream, upstream, 0), (upstream, downstream, 0.04)):
-                threading.Thread(target=relay, args=arguments, daemon=True).start()
-            until(lambda: statistics(server, "expand")["execution_count"])
-            server.process.terminate()
-            assert answer.result().raw_output_contents[0] == bytes(4 << 20)
-            assert server.process.wait(60) == 0
+        until(lambda: statistics(server, "expand")["execution_count"])
+        server.process.terminate()
+        assert answer.result().raw_output_contents[0] == bytes(4 << 20)
+        assert server.process.wait(60) == 0

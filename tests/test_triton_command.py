@@ -47,7 +47,7 @@ def translated(line):
 def settings(line="", path=None, environ=()):
     found = translated(line)
     config = load_server_config(path, found.settings, dict(environ), found.defaults)
-    return config.model_copy(update=dict.fromkeys(found.closed_ports))
+    return found.finish(config)
 
 
 def hosts(config):
@@ -82,7 +82,7 @@ def test_the_defaults_are_tritons():
     assert (config.port, config.grpc_port, config.metrics_port) == (8000, 8001, 8002)
     assert (config.load, config.allow_load_calls, config.poll_interval_ns) == ("all", False, 0)
     assert (config.exit_on_error, config.strict_readiness) == ("preloaded", True)
-    assert (config.grace_period_ns, config.max_request_bytes) == (30 * 10**9, 64 << 20)
+    assert config.grace_period_ns == 30 * 10**9
     assert (config.triton_metrics, config.log_level) == (("inference", "gpu", "cpu"), "info")
 
 
@@ -126,6 +126,12 @@ def test_the_defaults_are_tritons():
         ("--log-info=false", {"log_level": "warning"}),
         ("--log-info=false --log-warning=false", {"log_level": "error"}),
         ("--log-format=ISO8601", {}),
+        ("--log-file= --allow-client-shm=false --strict-model-config=false", {}),
+        ("--id=triton --reuse-http-port=1", {"server_name": "triton", "reuse_port": True}),
+        ("--disable-auto-complete-config", {"triton_require_config": True}),
+        ("--strict-model-config=true", {"triton_require_config": True}),
+        ("--backend-config=tensorrt,version-compatible=true", {"allow_host_code": True}),
+        ("--model-load-gpu-limit=0:0.6 --model-load-gpu-limit=1:.6", {"memory_budget": "60%"}),
         ("--grpc-use-ssl=false --allow-sagemaker=0", {}),
     ],
 )
@@ -168,9 +174,11 @@ def test_a_control_mode_that_is_given_beats_the_file(tmp_path, mode):
 
 
 def test_flags_that_only_tune_are_listed_and_change_nothing():
-    line = """--backend-config=tensorrt,a=1 --backend-config=onnxruntime,b=2 --http-thread-count 8
-        --strict-model-config=false --disable-auto-complete-config --allow-client-shm=true"""
-    assert sorted(translated(line).ignored) == sorted(set(re.findall(r"--[a-z-]+", line)))
+    line = """--backend-config=tensorrt,a=1 --backend-config=python,plugins=2 --http-thread-count 8
+        --trace-config=triton,file=t --trace-config level=OFF --min-supported-compute-capability 6
+        --metrics-config=summary_latencies=false"""
+    named = set(re.findall(r"--backend-config=[a-z,]+|--[a-z-]+", line))
+    assert sorted(translated(line).ignored) == sorted(named)
     assert vars(settings(line)) == vars(settings())
 
 
@@ -181,6 +189,16 @@ def test_flags_that_only_tune_are_listed_and_change_nothing():
         ("--load-model=a --model-control-mode=poll", "needs --model-control-mode=explicit"),
         ("--allow-http=false --allow-grpc=false", "nothing could be served"),
         ("--grpc-use-ssl=1", "needs --grpc-server-cert"),
+        ("--allow-client-shm=true", "--allow-client-shm can't be honoured"),
+        ("--trace-level=TIMESTAMPS", "there is no tracing"),
+        ("--trace-config level=TENSORS", "there is no tracing"),
+        ("--metrics-config=summary_latencies=true", "summary_latencies=true can't be honoured"),
+        ("--min-supported-compute-capability=8.0", "CUDA_VISIBLE_DEVICES"),
+        ("--backend-config=default-max-batch-size=0", "max_batch_size: 0"),
+        ("--backend-config=tensorrt", "expected SETTING=VALUE"),
+        ("--model-load-gpu-limit=0:0.5 --model-load-gpu-limit=1:0.6", "Give one fraction"),
+        ("--model-load-gpu-limit=0:1.5", "expected GPU:FRACTION"),
+        ("--model-load-gpu-limit=0:much", "expected a number"),
         ("--allow-sagemaker=true", "--allow-sagemaker can't be honoured"),
         ("--allow-vertex-ai=true", "--allow-vertex-ai can't be honoured"),
         ("--http-restricted-api=model-repository:key=value", "--http-restricted-api"),

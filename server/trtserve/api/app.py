@@ -113,7 +113,7 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
     @app.get("/v2")
     @app.get("/v2/", include_in_schema=False)
     async def server_metadata() -> schemas.ServerMetadata:
-        return describe_server()
+        return describe_server(repository.config.server_name)
 
     @app.get("/v2/capabilities")
     async def capabilities() -> schemas.Capabilities:

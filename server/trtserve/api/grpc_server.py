@@ -23,6 +23,7 @@ from trtserve.api.metadata import describe_model, describe_server
 from trtserve.api.model_config import served_config
 from trtserve.api.statistics import all_statistics, model_statistics
 from trtserve.api.tls import Tls
+from trtserve.config.server import ServerConfig
 from trtserve.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -46,7 +47,8 @@ _CODES = {
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_MAX_MESSAGE_BYTES = (1 << 31) - 1
+_MAX_INT32 = (1 << 31) - 1  # the most for any of gRPC's options; of a time, it means never
+_COMPRESSION_LEVELS = "none", "low", "medium", "high"
 _MAX_OTHER_BYTES = 1 << 16  # of a message that names a model, and no more
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a header, which clients limit to 8 KiB
 _MAX_CALLS_PER_CONNECTION = 4096
@@ -64,23 +66,7 @@ def create_server(
     repository: Repository, intake: Intake, gate: Gate, address: str, tls: Tls | None
 ) -> GrpcPort:
     """Makes the server, on the event loop. Raises RuntimeError if it can't listen."""
-    handshake_ms = math.ceil(repository.config.read_timeout_ns / 1e6) or _MAX_HANDSHAKE_MS
-    server = grpc.aio.server(
-        options=[
-            (
-                "grpc.max_receive_message_length",
-                min(repository.config.max_request_bytes, _MAX_MESSAGE_BYTES),
-            ),
-            ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
-            ("grpc.server_handshake_timeout_ms", min(handshake_ms, _MAX_HANDSHAKE_MS)),
-            # Or a second server on the port would silently get half of the calls.
-            ("grpc.so_reuseport", 0),
-            ("grpc.max_concurrent_streams", _MAX_CALLS_PER_CONNECTION),
-            # Triton has flags to allow its clients' pings. Here none is too frequent.
-            ("grpc.keepalive_permit_without_calls", 1),
-            ("grpc.http2.max_ping_strikes", 0),
-        ]
-    )
+    server = grpc.aio.server(options=[*_options(repository.config).items()])
     port, calls = GrpcPort(server), _calls(repository, intake)
     handlers = {
         each.name: _handler(each, calls.get(each.name, _lacking), repository, gate, port)
@@ -97,6 +83,36 @@ def create_server(
         credentials = grpc.ssl_server_credentials(pairs, tls.client_ca, is_mutual)
         port.number = server.add_secure_port(address, credentials)
     return port
+
+
+def _options(config: ServerConfig) -> dict[str, int]:
+    def milliseconds(time_ns: int) -> int:
+        return min(math.ceil(time_ns / 1e6) or _MAX_INT32, _MAX_INT32)
+
+    own = config.grpc
+    request_bytes = own.max_request_bytes or config.max_request_bytes
+    handshake_ms = min(milliseconds(config.read_timeout_ns), _MAX_HANDSHAKE_MS)
+    return {
+        "grpc.max_receive_message_length": min(request_bytes, _MAX_INT32),
+        "grpc.max_send_message_length": _MAX_INT32,
+        "grpc.server_handshake_timeout_ms": handshake_ms,
+        # gRPC's default is on, with which a second server would silently get half of the calls.
+        "grpc.so_reuseport": int(own.reuse_port),
+        "grpc.max_concurrent_streams": _MAX_CALLS_PER_CONNECTION,
+        "grpc.default_compression_level": _COMPRESSION_LEVELS.index(own.compression),
+        "grpc.max_connection_age_ms": milliseconds(own.max_connection_age_ns),
+        "grpc.max_connection_age_grace_ms": milliseconds(own.max_connection_age_grace_ns),
+        "grpc.keepalive_time_ms": milliseconds(own.keepalive_time_ns),
+        "grpc.keepalive_timeout_ms": milliseconds(own.keepalive_timeout_ns),
+        # Without this too, gRPC gives every ping a minute.
+        "grpc.http2.ping_timeout_ms": milliseconds(own.keepalive_timeout_ns),
+        "grpc.keepalive_permit_without_calls": int(own.keepalive_permit_without_calls),
+        "grpc.http2.max_pings_without_data": min(own.max_pings_without_data, _MAX_INT32),
+        "grpc.http2.max_ping_strikes": min(own.max_ping_strikes, _MAX_INT32),
+        "grpc.http2.min_ping_interval_without_data_ms": min(
+            own.min_ping_interval_ns // 10**6, _MAX_INT32
+        ),
+    }
 
 
 # It gives the response, or a body in HTTP's form, whose keys are the response's fields.
@@ -119,7 +135,7 @@ def _calls(repository: Repository, intake: Intake) -> dict[str, Call]:
         return {"ready": True}
 
     async def server_metadata(request: Any, context: Context) -> Any:
-        return describe_server()
+        return describe_server(repository.config.server_name)
 
     async def config(request: Any, context: Context) -> Any:
         message = await served_config(repository, request.name, request.version or None)

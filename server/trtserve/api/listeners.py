@@ -70,7 +70,8 @@ class Listeners:
         servers: dict[_HttpServer, socket.socket] = {}
         with ExitStack() as undo:
             if config.allow_http:
-                listener = undo.enter_context(_listen(config.host, config.port, "HTTP"))
+                listener = _listen(config.host, config.port, "HTTP", config.reuse_port)
+                undo.enter_context(listener)
                 context = self._tls.context if self._tls and not config.tls_grpc_only else None
                 app = create_app(repository, self._intake, self._gate(listener))
                 servers[_HttpServer(app, context)] = listener
@@ -138,7 +139,7 @@ class Listeners:
         from trtserve.api.grpc_server import create_server
 
         # gRPC doesn't say why it can't listen, and would listen on every address of a name.
-        with _listen(host, port, "gRPC") as probe:
+        with _listen(host, port, "gRPC", self._repository.config.grpc.reuse_port) as probe:
             address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe)
         try:
             self._grpc = create_server(
@@ -150,12 +151,12 @@ class Listeners:
         self.addresses["grpc"] = f"{address}:{self._grpc.number}"
 
 
-def _listen(host: str, port: int, purpose: str) -> socket.socket:
+def _listen(host: str, port: int, purpose: str, is_shared: bool = False) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
+        listener = socket.create_server(address, family=family, reuse_port=is_shared)
+    except (OSError, ValueError) as error:
         flag = "--port" if purpose == "HTTP" else f"--{purpose.lower()}-port"
         raise TrtserveError(
             f"can't listen on {host} port {port}: {error}. Choose another address for {purpose}, "

@@ -29,8 +29,8 @@ _EXTENSIONS = [
 ]
 
 
-def describe_server() -> schemas.ServerMetadata:
-    return schemas.ServerMetadata(name="trtserve", version=__version__, extensions=_EXTENSIONS)
+def describe_server(name: str) -> schemas.ServerMetadata:
+    return schemas.ServerMetadata(name=name, version=__version__, extensions=_EXTENSIONS)
 
 
 async def describe_model(

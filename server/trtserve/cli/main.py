@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from trtserve import __version__
 from trtserve.cli import triton
 from trtserve.cli.client import flags as client_flags
-from trtserve.cli.logs import configure_logging
+from trtserve.cli.logs import configure_logging, log_last_error, mute_levels
 from trtserve.cli.settings import BESIDE_TRITON, SETTINGS, add_settings
 from trtserve.errors import ConfigError, TrtserveError
 
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.run(arguments, flags)
     except TrtserveError as error:
-        logger.error("%s", error)
+        log_last_error(error)
         return error.exit_status
     except BrokenPipeError:  # as into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -112,12 +112,14 @@ def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     with _importing_the_server():
         from trtserve.cli.serve import serve
 
-    arguments.sources, settings, defaults, closed_ports, ignored = triton.translate(arguments)
+    found = triton.translate(arguments)
+    arguments.sources, settings = found.repositories, found.settings
     given = dict.fromkeys(SETTINGS) | flags | {k: v for k, v in settings.items() if v is not None}
-    with _settings("triton", arguments, given, defaults) as (catalog, config):
-        if ignored:
-            logger.info("these flags have no effect here: %s", ", ".join(ignored))
-        serve(catalog, config.model_copy(update=dict.fromkeys(closed_ports)))
+    with _settings("triton", arguments, given, found.defaults) as (catalog, config):
+        mute_levels(found.muted_levels)
+        if found.ignored:
+            logger.info("these flags have no effect here: %s", ", ".join(found.ignored))
+        serve(catalog, found.finish(config))
     return 0
 
 
@@ -147,7 +149,7 @@ def _settings(
     config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
     config_path = Path(config_path) if config_path else None
     config = load_server_config(config_path, flags, os.environ, defaults)
-    configure_logging(config.log_format, config.log_level)
+    configure_logging(config.log_format, config.log_level, config.log_file)
     if not (arguments.sources or config.sources or config.models):
         verb, what = ("serve", "--model-repository") if command == "triton" else (command, "SOURCE")
         raise ConfigError(

@@ -53,6 +53,7 @@ SETTINGS = {
     "max_cache_size": ("SIZE", "above this, the build cache drops unused entries (default: 20GiB)"),
     "triton_metrics": ("", "export Triton's nv_* metrics too"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
+    "log_file": ("FILE", "append the log to this file, in place of standard error"),
     "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
 }
 _SWITCHES = ("triton_metrics", "allow_remote_admin")

@@ -1,13 +1,19 @@
 """`trtserve triton`: the one place where `tritonserver`'s flags become our settings."""
 
 import argparse
+import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from trtserve.cli.triton_internals import BOOLEANS, add_internal_flags, translate_internals
 from trtserve.errors import ConfigError
 
+if TYPE_CHECKING:
+    from trtserve.config.server import ServerConfig
+
 EPILOG = """\
-Triton's other flags only tune it. They are accepted, and listed in one line of the log.
+Of Triton's other flags, those that only tune it are accepted, and listed in one line of the log.
+The rest work or are refused, as --backend-config does for each setting: see docs/triton.md.
 Flags beat the variables of `trtserve serve`, then the --config file, then Triton's defaults.
 
 example:
@@ -29,31 +35,20 @@ _DEFAULTS: dict[str, object] = {
 _POLL_S = 15
 _LOG_FORMATS = {"default": "plain", "iso8601": "plain", "plain": "plain", "json": "json"}
 
-_TUNING_SWITCHES = ("disable-auto-complete-config",)
-_TUNING = """
-    allow-client-shm backend-config backend-directory buffer-manager-thread-count cache-config
-    cache-directory cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
-    grpc-header-forward-pattern grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data
-    grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
-    grpc-infer-response-compression-level grpc-infer-thread-count
-    grpc-keepalive-permit-without-calls grpc-keepalive-time grpc-keepalive-timeout
-    grpc-max-connection-age grpc-max-connection-age-grace grpc-max-response-pool-size host-policy
-    http-header-forward-pattern http-thread-count id log-error log-file metrics-config
-    metrics-interval-ms min-supported-compute-capability model-load-gpu-limit model-load-retry-count
-    model-load-thread-count model-namespacing pinned-memory-pool-byte-size rate-limit
-    rate-limit-resource repoagent-directory response-cache-byte-size reuse-grpc-port reuse-http-port
-    sagemaker-address sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
-    strict-model-config trace-config trace-count trace-file trace-level trace-log-frequency
-    trace-rate vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
-""".split()  # noqa: SIM905
-# Passing over one of these would leave a server open, or a platform without its routes.
-_REFUSED = {
-    "allow-sagemaker": "SageMaker's routes aren't served",
-    "allow-vertex-ai": "Vertex AI's routes aren't served",
-    "http-restricted-api": "use --api-keys",
-    "grpc-restricted-protocol": "use --api-keys",
+# By flag, after `--grpc-`: the field of `GrpcSettings`. Triton's times are in milliseconds.
+_GRPC_NUMBERS = {
+    "max-connection-age": "max_connection_age_ns",
+    "max-connection-age-grace": "max_connection_age_grace_ns",
+    "keepalive-time": "keepalive_time_ns",
+    "keepalive-timeout": "keepalive_timeout_ns",
+    "http2-min-recv-ping-interval-without-data": "min_ping_interval_ns",
+    "http2-max-pings-without-data": "max_pings_without_data",
+    "http2-max-ping-strikes": "max_ping_strikes",
 }
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+# Triton takes any request that gRPC can carry. Here that is cut down to a share of the memory that
+# the process may use: a smaller one for HTTP, since JSON takes several times its size to parse.
+_MAX_INT32 = (1 << 31) - 1
+_HTTP_SHARE, _GRPC_SHARE = 1 / 32, 1 / 16
 
 
 class Translation(NamedTuple):
@@ -62,12 +57,36 @@ class Translation(NamedTuple):
     defaults: dict[str, object]
     closed_ports: list[str]  # keys that are to be left unset, whatever gives them
     ignored: list[str]
+    grpc: dict[str, object]  # by field of that section, whose other fields stay as they are
+    device: dict[str, object]  # likewise
+    muted_levels: list[int]
+
+    def finish(self, config: "ServerConfig") -> "ServerConfig":
+        """Makes the changes that depend on what the variables and the file have given."""
+        from trtserve.host_limits import usable_memory_bytes
+
+        def largest_bytes(share: float) -> int:
+            share_bytes = min(int(usable_memory_bytes() * share) >> 20 << 20, _MAX_INT32)
+            return max(share_bytes, config.max_request_bytes)
+
+        update: dict[str, object] = dict.fromkeys(self.closed_ports)
+        grpc = dict(self.grpc)
+        is_limited = "max_request_bytes" in config.model_fields_set
+        if not is_limited:
+            update["max_request_bytes"] = largest_bytes(_HTTP_SHARE)
+        # Our own `max_request_size` bounds both protocols, but --http-max-input-size only HTTP.
+        is_grpc_limited = is_limited and self.settings["max_request_size"] is None
+        if not (is_grpc_limited or config.grpc.max_request_bytes):
+            grpc["max_request_bytes"] = largest_bytes(_GRPC_SHARE)
+        update["grpc"] = config.grpc.model_copy(update=grpc)
+        update["device"] = config.device.model_copy(update=self.device)
+        return config.model_copy(update=update)
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in BOOLEANS:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected true or false")
-    return _BOOLEANS[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def _number(least: int, most: int = 1 << 62) -> Callable[[str], int]:
@@ -81,7 +100,7 @@ def _number(least: int, most: int = 1 << 62) -> Callable[[str], int]:
 
 
 def _verbosity(text: str) -> int:
-    return int(_BOOLEANS[text.lower()]) if text.lower() in _BOOLEANS else _number(0)(text)
+    return int(BOOLEANS[text.lower()]) if text.lower() in BOOLEANS else _number(0)(text)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -111,7 +130,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             help=f"(default: {default})",
         )
     switches = "allow-http allow-grpc allow-metrics allow-gpu-metrics allow-cpu-metrics"
-    for name in f"{switches} exit-on-error strict-readiness log-info log-warning".split():
+    for name in f"{switches} exit-on-error strict-readiness log-info log-warning log-error".split():
         add(
             f"--{name}",
             dest=f"triton_{name.replace('-', '_')}",
@@ -123,7 +142,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--http-max-input-size",
         type=_number(1),
         metavar="BYTES",
-        help="for gRPC too (default: 64 MiB)",
+        help="(default: 1/32 of the memory, up to 2 GiB)",
     )
     add("--grpc-use-ssl", type=_boolean, metavar="BOOL", help="(default: false)")
     add("--grpc-use-ssl-mutual", type=_boolean, metavar="BOOL", help="(default: false)")
@@ -139,26 +158,39 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help="json, or else plain",
     )
-    for name in (*_TUNING, *_REFUSED):
-        add(f"--{name}", action="append", help=argparse.SUPPRESS)
-    for name in _TUNING_SWITCHES:
-        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    add("--log-file", dest="triton_log_file", metavar="FILE", help="append the log to this file")
+    add("--id", metavar="NAME", help="the name in the server's metadata (default: trtserve)")
+    add(
+        "--disable-auto-complete-config",
+        action="store_true",
+        help="a model's folder must have a config file",
+    )
+    add("--strict-model-config", type=_boolean, metavar="BOOL", help="the same")
+    for name in ("reuse-http-port", "reuse-grpc-port"):
+        add(f"--{name}", type=_boolean, metavar="BOOL", help="(default: false)")
+    for name, key in _GRPC_NUMBERS.items():
+        add(f"--grpc-{name}", type=_number(0, _MAX_INT32), metavar="MS" if "_ns" in key else "N")
+    add("--grpc-keepalive-permit-without-calls", type=_boolean, metavar="BOOL")
+    add(
+        "--grpc-infer-response-compression-level",
+        type=str.lower,
+        choices=("none", "low", "medium", "high"),
+    )
+    add_internal_flags(parser)
 
 
 def translate(given: argparse.Namespace) -> Translation:
-    def values(flag: str) -> list[str]:
-        return getattr(given, flag.replace("-", "_")) or []
-
-    for flag, reason in _REFUSED.items():
-        if any(_BOOLEANS.get(value.lower(), True) for value in values(flag)):
-            raise ConfigError(f"--{flag} can't be honoured: {reason}")
+    internals = translate_internals(given)
     if given.triton_allow_http is False and given.triton_allow_grpc is False:
         raise ConfigError(
             "--allow-http and --allow-grpc are both false, so nothing could be served"
         )
+    if "memory_budget" in internals.settings and getattr(given, "memory_budget", None):
+        raise ConfigError("--model-load-gpu-limit and --memory-budget set one limit. Give one")
     settings = (
         _loading(given)
         | _tls(given)
+        | internals.settings
         | {
             "host": given.http_address,
             "port": given.triton_http_port,
@@ -175,19 +207,44 @@ def translate(given: argparse.Namespace) -> Translation:
             if given.exit_timeout_secs is None
             else f"{given.exit_timeout_secs}s",
             "max_request_size": given.http_max_input_size,
+            "reuse_port": given.reuse_http_port,
+            "server_name": given.id,
+            "triton_require_config": given.disable_auto_complete_config
+            or given.strict_model_config,
+            "log_file": given.triton_log_file or None,
             "log_level": _log_level(given),
             "log_format": _LOG_FORMATS.get(given.triton_log_format),
         }
     )
     allowed = {"grpc_port": given.triton_allow_grpc, "metrics_port": given.triton_allow_metrics}
+    levels = {
+        logging.INFO: given.triton_log_info,
+        logging.WARNING: given.triton_log_warning,
+        logging.ERROR: given.triton_log_error,
+    }
     return Translation(
         given.model_repository or [],
         settings,
         # Triton's gRPC doesn't follow --http-address. It does follow our own `host`.
         _DEFAULTS | ({"grpc_host": _DEFAULTS["host"]} if given.http_address else {}),
         [key for key, is_allowed in allowed.items() if is_allowed is False],
-        [f"--{flag}" for flag in (*_TUNING, *_TUNING_SWITCHES) if values(flag)],
+        internals.ignored,
+        _grpc(given),
+        internals.device,
+        [level for level, is_on in levels.items() if is_on is False],
     )
+
+
+def _grpc(given: argparse.Namespace) -> dict[str, object]:
+    fields: dict[str, object] = {
+        "reuse_port": given.reuse_grpc_port,
+        "compression": given.grpc_infer_response_compression_level,
+        "keepalive_permit_without_calls": given.grpc_keepalive_permit_without_calls,
+    }
+    for name, key in _GRPC_NUMBERS.items():
+        if (number := getattr(given, f"grpc_{name.replace('-', '_')}")) is not None:
+            fields[key] = number * 10**6 if key.endswith("_ns") else number
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _loading(given: argparse.Namespace) -> dict[str, object]:

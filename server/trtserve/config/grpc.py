@@ -36,7 +36,7 @@ class GrpcSettings(Settings):
         description="Ping a client whose connection has been quiet for this long. 0: never.",
     )
     keepalive_timeout_ns: DurationNs = Field(
-        default=20 * 10**9,
+        default=60 * 10**9,
         alias="keepalive_timeout",
         description="Close the connection if a ping has no answer by then. 0: no limit.",
     )
