@@ -21,6 +21,8 @@ from trtserve.units import parse_duration_ns, parse_share_bytes, parse_size_byte
 
 T = TypeVar("T")
 
+_MAX_UINT64 = (1 << 64) - 1  # what Triton's config can hold, of counts and of microseconds
+
 # The ones that pydantic takes for a `bool`.
 BOOLEAN_WORDS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 BOOLEAN_WORDS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
@@ -134,6 +136,12 @@ def _above_zero(text: str) -> str:
     return text
 
 
+def _duration_ns(value: object) -> int:
+    if (duration_ns := parse_duration_ns(str(value))) // 1000 > _MAX_UINT64:
+        raise ValueError(f"got {value}, expected less than 500,000 years")
+    return duration_ns
+
+
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"got {str(value).lower()}, expected a whole number")
@@ -149,12 +157,13 @@ PrecisionName = Annotated[Precision, BeforeValidator(_precision)]
 SizeOrShare = Annotated[str, AfterValidator(_above_zero)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 StrategyName = Annotated[Strategy, BeforeValidator(_strategy)]
-Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=_MAX_UINT64)]
 Int64 = Annotated[int, BeforeValidator(_not_boolean), Field(ge=-(1 << 63), lt=1 << 63)]
+AxisSize = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=1 << 63)]
 Count = Annotated[Natural, Field(ge=1)]
 SizeBytes = Annotated[int, BeforeValidator(lambda value: parse_size_bytes(str(value))), Field(gt=0)]
 DurationNs = Annotated[
     int,
-    BeforeValidator(lambda value: parse_duration_ns(str(value))),
+    BeforeValidator(_duration_ns),
     PlainSerializer(lambda duration_ns: f"{duration_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"),
 ]

@@ -18,6 +18,7 @@ from pydantic import (
 
 from trtserve.config.fields import (
     AnyCase,
+    AxisSize,
     Count,
     EmptySections,
     Int64,
@@ -35,6 +36,8 @@ from trtserve.config.queue import BatchingConfig, QueueConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
 from trtserve.config.text import TextConfig
 from trtserve.units import parse_share_bytes
+
+_MAX_CONTEXTS = 1024  # each is made at load, while other models' loads wait
 
 
 def _range(value: object) -> object:
@@ -76,6 +79,8 @@ def _gpus(value: object) -> str | tuple[int, ...] | None:
 def _batch_size(value: object) -> str | int:
     if (word := str(value).strip().lower()) != "auto" and not word.isdecimal():
         raise ValueError(f"got {value!r}, expected a number of rows, 0 for no batch axis, or auto")
+    if word != "auto" and int(word) >= 1 << 63:
+        raise ValueError(f"got {value}, which is more rows than any tensor has")
     return word if word == "auto" else int(word)
 
 
@@ -110,7 +115,7 @@ def _resident_share(value: object) -> object:
 
 
 Range = Annotated[
-    tuple[Natural, Natural, Natural], BeforeValidator(_range), AfterValidator(_ordered)
+    tuple[AxisSize, AxisSize, AxisSize], BeforeValidator(_range), AfterValidator(_ordered)
 ]
 
 
@@ -129,9 +134,9 @@ class ValueRange(Settings):
 
 
 class ShapeRange(ValueRange):
-    min: tuple[Natural, ...] = Field(description="The smallest shape.")
-    opt: tuple[Natural, ...] = Field(description="The shape to optimise for.")
-    max: tuple[Natural, ...] = Field(description="The largest shape.")
+    min: tuple[AxisSize, ...] = Field(description="The smallest shape.")
+    opt: tuple[AxisSize, ...] = Field(description="The shape to optimise for.")
+    max: tuple[AxisSize, ...] = Field(description="The largest shape.")
 
 
 class ProfileConfig(Settings):
@@ -184,7 +189,7 @@ class ModelConfig(Settings):
     strategy: StrategyName | None = Field(
         default=None, description="For profiles that name none. By default, the server's."
     )
-    contexts: Count | None = Field(
+    contexts: Annotated[Count, Field(le=_MAX_CONTEXTS)] | None = Field(
         default=None, description="The most that run at once in each group. By default, one a lane."
     )
     pinned: bool = Field(default=False, description="Never evicted, nor unloaded for being idle.")

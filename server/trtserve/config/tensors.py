@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from trtserve.config.fields import AnyCase, Count, Int64, Natural, Settings, suggest
 from trtserve.tensors import DTYPES
 
+_MAX_WARMUP_RUNS = 10_000  # other models' loads wait for them
+
 
 def _datatype(name: str) -> str:
     if name not in DTYPES:
@@ -80,5 +82,5 @@ class WarmupInput(Settings):
 class WarmupConfig(Settings):
     name: str | None = Field(default=None, description="For messages.")
     batch_size: Count = Field(default=1, description="Rows, if the model has a batch axis.")
-    count: Count = Field(default=1, description="How often it runs.")
+    count: Count = Field(default=1, le=_MAX_WARMUP_RUNS, description="How often it runs.")
     inputs: dict[str, WarmupInput] = Field(description="By name.")
