@@ -60,6 +60,18 @@ def test_a_version_that_is_not_picked_may_lack_its_model(tmp_path):
     assert [(each.name, each.version) for each in found] == [("m", "2"), ("n", "1")]
 
 
+def test_a_config_may_be_required(tmp_path):
+    make_files(tmp_path, "bare/1/model.onnx", "a/1/model.onnx", "a/config.yaml")
+    found = Catalog([str(tmp_path)], ServerConfig(triton_require_config=True), None).read_each()
+    assert "has no config.pbtxt or config.yaml" in str(found["bare"])
+    assert found["a"][0].version == "1"
+
+
+def test_a_server_configs_plugins_are_relative_to_it(tmp_path):
+    (path := tmp_path / "server.yaml").write_text("plugins: [a.so, /b.so]")
+    assert list(map(str, load_server_config(path, {}, {}).plugins)) == [f"{tmp_path}/a.so", "/b.so"]
+
+
 def test_a_hub_source():
     file = HubFile.parse("hf://owner/name@v1/onnx/model.onnx")
     assert (file.owner, file.repo, file.revision) == ("owner", "name", "v1")

@@ -56,8 +56,8 @@ def _require_allowed(repository: Repository) -> None:
         raise UnavailableError("the server is stopping")
     if not repository.config.allow_load_calls:
         raise UnavailableError(
-            "explicit model load / unload is not allowed. Start the server with "
-            "--model-control-mode=explicit, or with allow_load_calls"
+            "explicit model load / unload is not allowed if polling is enabled, or load calls are "
+            "off. Start the server with --model-control-mode=explicit, or with allow_load_calls"
         )
 
 

@@ -30,11 +30,13 @@ def load_server_config(
             given[flag] = value, variable
     config = read_settings(path, ServerConfig, _overriding(given, defaults or {}))
     # Made absolute, so that what `check` prints means the same wherever it is saved.
-    paths = {
-        key: ((path.parent if path and key not in given else Path()) / own).absolute()
-        for key, own in config
-        if isinstance(own, Path) and not own.is_absolute()
-    }
+    paths: dict[str, object] = {}
+    for key, own in config:
+        base = path.parent if path and key not in given else Path()
+        if isinstance(own, Path) and not own.is_absolute():
+            paths[key] = (base / own).absolute()
+        elif isinstance(own, tuple) and own and isinstance(own[0], Path):
+            paths[key] = tuple((base / each).absolute() for each in own)
     return config.model_copy(update=paths) if paths else config
 
 

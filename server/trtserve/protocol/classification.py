@@ -17,7 +17,8 @@ def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_r
     datatype = DATATYPES[array.dtype]
     if datatype in ("BOOL", "BYTES"):
         raise InvalidRequestError(
-            f"class result not available for output '{name}' due to unsupported type '{datatype}'"
+            f"output '{name}': class result not available for output due to unsupported type "
+            f"'{datatype}'"
         )
     lead = array.shape[:1] if by_row else ()
     rows = array.reshape(math.prod(lead), math.prod(array.shape[len(lead) :]))

@@ -11,7 +11,7 @@ from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery import Place, Source
-from trtserve.repository.folders import read_triton_config
+from trtserve.repository.folders import read_triton_config, require_config
 from trtserve.repository.sources import UNKNOWN_MODEL, ModelSource, Overlay, read
 
 if TYPE_CHECKING:
@@ -150,6 +150,8 @@ class Catalog:
             triton = _from_caller(triton_json)
         elif place and place.folder:
             variant, completes = self._config.triton_config_name, self._config.triton_auto_complete
+            if self._config.triton_require_config and not overlay:
+                require_config(place.folder, variant)
             triton = read_triton_config(place.folder, variant, completes=completes)
         return read(name, place, overlay, self._config_path, triton)
 

@@ -71,10 +71,7 @@ def read_triton_config(
     folder: Path, variant: str | None, *, completes: bool
 ) -> "TritonConfig | None":
     """With `completes`, a missing file counts as an empty one, as it does for Triton."""
-    paths = [folder / "configs" / f"{variant}.pbtxt"] * bool(variant) + [
-        folder / TRITON_CONFIG_NAME
-    ]
-    path = next(filter(os.path.lexists, paths), None)
+    path = _triton_config_path(folder, variant)
     if not (path or completes):
         return None
     from trtserve.config.triton.message import new_message, parse_message
@@ -82,6 +79,15 @@ def read_triton_config(
 
     message = _read_parsed(path, parse_message) if path else new_message()
     return translate(message, str(path or folder))
+
+
+def require_config(folder: Path, variant: str | None) -> None:
+    """Raises unless the folder has a config of either kind."""
+    if not (_triton_config_path(folder, variant) or os.path.lexists(config_path(folder))):
+        raise ConfigError(
+            f"{folder}: has no config.pbtxt or config.yaml, and --disable-auto-complete-config is "
+            "on. Add one"
+        )
 
 
 def require_plain(path: Path, *, is_read_whole: bool = True) -> Path:
@@ -160,6 +166,11 @@ def entries(folder: Path) -> list[Path]:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise ConfigError(f"{folder}: can't be read: {error.strerror}") from None
+
+
+def _triton_config_path(folder: Path, variant: str | None) -> Path | None:
+    names = [f"configs/{variant}.pbtxt", TRITON_CONFIG_NAME] if variant else [TRITON_CONFIG_NAME]
+    return next(filter(os.path.lexists, (folder / name for name in names)), None)
 
 
 def _read_parsed(path: Path, parse: Callable[[Path, bytes], Any]) -> Any:

@@ -14,6 +14,7 @@ from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
 from trtserve.repository.checksums import checksum_paths, verify_checksums
 from trtserve.repository.compiling import compile_source
+from trtserve.repository.image_processor import preprocessing_paths
 from trtserve.repository.overhead import OverheadGauge
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.room import Room
@@ -154,7 +155,7 @@ class Loader:
     def _compile(self, source: ModelSource, rejected: Collection[str]) -> Prepared:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
         early = stamps([source.location] if isinstance(source.location, Path) else [])
-        early |= stamps(tokenizer_paths(source))
+        early |= stamps([*tokenizer_paths(source), *preprocessing_paths(source)])
         verified = stamps(checksum_paths(source))
         verify_checksums(source)
         runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)

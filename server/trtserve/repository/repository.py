@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -30,21 +29,19 @@ from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_model import TextModel
+from trtserve.repository.timers import expire, set_timer
 from trtserve.repository.watch import QUIET_S
 from trtserve.repository.worker import Chore, Worker
 from trtserve.runtime.cache import BuildCache
 from trtserve.scheduling.device import MAX_WAIT_NS, Device
 from trtserve.scheduling.model import Model
-from trtserve.scheduling.requests import Request, timed_out
+from trtserve.scheduling.requests import Request
 from trtserve.scheduling.stats import ModelStats
 from trtserve.tensors import Array
 from trtserve.views import View
 
 logger = logging.getLogger(__name__)
 
-_EXPIRY_RECHECK_S = 0.05
-_TIMER_STEP_SHARE = 0.1  # of a timeout
-_MAX_TIMER_STEP_S = 0.05
 _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
 _MAX_START_WAIT_S = 30.0  # for files that are being written
@@ -181,9 +178,9 @@ class Repository:
         if entry.submit(request, is_alone):
             self._serve_waiting(entry)
         if timeout_ns:
-            _set_timer(request, timeout_ns, partial(_expire, entry, request))
+            set_timer(request, timeout_ns, partial(expire, entry, request))
         if delay_ns:
-            _set_timer(request, delay_ns, partial(entry.delay, request))
+            set_timer(request, delay_ns, partial(entry.delay, request))
         return request
 
     def backend_for(self, source: ModelSource) -> Backend:
@@ -405,27 +402,6 @@ class Repository:
         if entry.take_back(request):
             self._serve_waiting(entry)
         return True
-
-
-def _set_timer(request: Request, timeout_ns: int, action: Callable[[], None]) -> None:
-    """It is rounded up, so that under overload the loop wakes once for several."""
-    loop, timeout_s = request.reply.get_loop(), min(timeout_ns, MAX_WAIT_NS) / 1e9
-    step_s = min(timeout_s * _TIMER_STEP_SHARE, _MAX_TIMER_STEP_S)
-    timer = loop.call_at(math.ceil((loop.time() + timeout_s) / step_s) * step_s, action)
-    request.reply.add_done_callback(lambda _: timer.cancel())
-
-
-def _expire(entry: Entry, request: Request) -> None:
-    """A run is never interrupted for it. But one that outgrows its memory waits again."""
-    if request.has_begun:
-        return
-    if entry.withdraw(request):
-        if request.model:
-            request.model.queue.expired_ns = time.monotonic_ns()
-        if not request.reply.done():
-            request.reply.set_exception(timed_out(request))
-    elif not request.reply.done():
-        request.reply.get_loop().call_later(_EXPIRY_RECHECK_S, _expire, entry, request)
 
 
 def _fail_waiting_on_a_bug(entry: Entry, task: Future[None]) -> None:

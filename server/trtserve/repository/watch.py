@@ -11,6 +11,7 @@ from typing import NamedTuple
 from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.errors import ConfigError
 from trtserve.repository.checksums import checksum_paths
+from trtserve.repository.image_processor import preprocessing_paths
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.tokenizer_files import tokenizer_paths
 from trtserve.repository.writes import Probe, Sign, probe
@@ -107,7 +108,7 @@ def _named_files(source: ModelSource) -> list[Path]:
         paths.append(Path(source.triton.origin))
     paths += [*source.config.plugins, *checksum_paths(source)]
     with suppress(Exception):  # which its load reports, and which mustn't stop the poll
-        paths += tokenizer_paths(source)
+        paths += [*preprocessing_paths(source), *tokenizer_paths(source)]
     return [path for path in paths if isinstance(path, Path)]
 
 
