@@ -638,5 +638,5 @@ def test_infer_prints_a_short_curl_line_and_refuses_the_wrong_file(server, tmp_p
     assert f"-H 'Content-Type: image/png' --data-binary @{photo}" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="takes only tensors"):
         infer_command(server, "tensors", photo)
-    with pytest.raises(ConfigError, match="is not a JPEG, a PNG or an"):
+    with pytest.raises(ConfigError, match="is not a JPEG, a PNG, a WebP or an"):
         infer_command(server, "m", __file__)

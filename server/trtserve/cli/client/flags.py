@@ -85,7 +85,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
 def _add_request_flags(parser: argparse.ArgumentParser, use_of_samples: str) -> None:
     parser.add_argument("model", metavar="MODEL", help="its name on the server")
     parser.add_argument(
-        "files", nargs="*", metavar="INPUT=@FILE.npy", help="an input's values, or a JPEG or PNG"
+        "files", nargs="*", metavar="INPUT=@FILE.npy", help="an input's values, or a picture"
     )
     add_url(parser)
     parser.add_argument("--model-version", metavar="N", help="(default: the server's choice)")

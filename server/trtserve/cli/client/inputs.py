@@ -40,7 +40,7 @@ _INDEX_WORDS = {"id", "ids", "idx", "index", "indexes", "indices", "label", "lab
 class Inputs(NamedTuple):
     requests: list[dict[str, Array]]
     made_up: list[str]  # the names of those that no file gave
-    images: Sequence[str] = ()  # and of those that are a JPEG or PNG file
+    images: Sequence[str] = ()  # and of those that are a JPEG, PNG or WebP file
 
     @property
     def advice(self) -> str:
@@ -168,7 +168,7 @@ def _from_file(model: RemoteModel, name: str, path: Path) -> Array:
     spec, content = model.input(name), _read(path)
     if not media_type(content):
         if name in model.image_inputs and not content.startswith(np.lib.format.MAGIC_PREFIX):
-            raise ConfigError(f"{path}: is not a JPEG, a PNG or an .npy")
+            raise ConfigError(f"{path}: is not a JPEG, a PNG, a WebP or an .npy")
         return _from_npy(spec, path, content)
     if name not in model.image_inputs:
         raise ConfigError(

@@ -24,7 +24,7 @@ class RemoteModel:
     signature: Signature  # its inputs, as clients send them
     profiles: tuple[Profile, ...]  # at least one
     takes_binary: bool
-    image_inputs: frozenset[str] = frozenset()  # those that also take JPEG and PNG files
+    image_inputs: frozenset[str] = frozenset()  # those that also take pictures
 
     @property
     def is_undescribed(self) -> bool:
