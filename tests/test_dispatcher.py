@@ -97,10 +97,10 @@ def test_a_batch_takes_what_is_queued_in_order_up_to_its_profile(bench):
 
 
 def test_a_batch_never_lands_in_a_gap_between_profiles(bench):
-    bench = bench(m={"profiles": [{"dims": {"N": [1, 1, 2]}}, {"dims": {"N": 4}}]})
-    requests = [bench.submit("m") for _ in range(7)]
+    bench = bench(m={"profiles": [{"dims": {"N": [1, 1, 2]}}, {"dims": {"N": [4, 4, 8]}}]})
+    requests = [bench.submit("m") for _ in range(11)]
     batches = [bench.finish(bench.next()) for _ in range(3)]
-    assert batches == [requests[:4], requests[4:6], requests[6:]]
+    assert batches == [requests[:8], requests[8:10], requests[10:]]
 
 
 def test_a_flooded_model_does_not_starve_another(bench):
@@ -156,9 +156,11 @@ def test_a_batch_that_cannot_fit_is_split_and_only_a_request_is_refused(bench):
 
 
 def test_requests_of_a_split_batch_still_count_as_queued_and_can_expire(bench):
-    bench = bench(8 * MIB, m={})
-    _, huge = bench.submit("m"), bench.submit("m", rows=9)
+    bench = bench(m={})
+    bench.budget.withhold(92 * MIB)  # after the load, whose trials then had room for the batch
+    _, huge = bench.submit("m"), bench.submit("m", rows=7)
     job = bench.next()
+    bench.budget.withhold(0)
     assert job.model.queue.retry_count == 1
     assert bench.dispatcher.withdraw(job.model, huge)
     assert (job.model.queue.retry_count, bool(bench.dispatcher.turns)) == (0, False)

@@ -7,8 +7,10 @@ import pytest
 
 from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
 from test_tensorrt import GRAPHS, prebuild
+from trtserve.backends.contract import Need, RunResult
 from trtserve.profiles import Strategy
 from trtserve.runtime import timing
+from trtserve.runtime.needs import ProfileSizes, RunNeeds
 
 BOX_COUNT = 512
 DETECTORS = {
@@ -199,3 +201,16 @@ def test_a_plan_that_needs_its_largest_block_for_any_shape_serves_and_says_so(
     largest_bytes = host.memory("m").profiles[1].activation_bytes
     assert (host.memory().pool_bytes == largest_bytes) != resizes
     assert ("runtimeActivationResize" in caplog.text) != resizes
+
+
+def test_headroom_for_outputs_sized_by_the_data_is_halved_after_long_disuse():
+    needs, shapes, mib = RunNeeds([ProfileSizes(None)], are_told=True), (("x", (1,)),), 1 << 20
+
+    def io_after(runs, size_bytes):
+        for _ in range(runs):
+            result = RunResult({}, Need(io_bytes=size_bytes), 0, varying_bytes=size_bytes)
+            needs.record(0, shapes, result)
+        return needs.expect(0, shapes, Need())[0].io_bytes
+
+    assert io_after(1, 8 * mib) == 16 * mib
+    assert [io_after(runs, mib) for runs in (255, 1, 256, 1024)] == [x * mib for x in (16, 8, 4, 4)]

@@ -1,6 +1,7 @@
 """An execution context: its memory, its profile, and its runs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -76,14 +77,15 @@ class TensorRtContext:
             self._await_block()
         stream, action = self._shared.cuda.stream, f"selecting profile {profile}"
         with self._calling(reservation) as calls:
+            # The binding's error isn't chained to ours, where it could keep the context alive.
+            is_selected = False
             try:
-                with self._shared.changing_contexts():
+                with suppress(RuntimeError), self._shared.changing_contexts():
                     self._context.set_optimization_profile_async(profile, stream.handle)
-            except RuntimeError:
-                calls.fail(action)
+                    is_selected = True
             finally:
                 stream.wait()  # it may queue copies, and the next run may be on another stream
-            calls.check(True, action)
+            calls.check(is_selected, action)
 
     def run(
         self,

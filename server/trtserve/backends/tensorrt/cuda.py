@@ -38,7 +38,8 @@ def _translated(layer: Layer, action: str) -> Iterator[None]:
     try:
         yield
     except layer.error_type as error:
-        raise _failure(layer, action, error) from None
+        # With its traceback it would form a cycle, and keep every frame above alive.
+        raise _failure(layer, action, error.with_traceback(None)) from None
 
 
 class Stream:
