@@ -59,6 +59,9 @@ def api(failure=None):
                     return method(self, *arguments, **keywords)
             except (CallError, CudaError) as error:
                 self._report(method.__name__, error)
+                # The real frames are C++'s, so no error in a callback keeps their objects alive.
+                traceback.clear_frames(error.__traceback__)
+                del self
             if isinstance(failure, type):
                 raise failure(f"Error in {method.__name__}")
             return failure

@@ -38,8 +38,7 @@ def _translated(layer: Layer, action: str) -> Iterator[None]:
     try:
         yield
     except layer.error_type as error:
-        # With its traceback it would form a cycle, and keep every frame above alive.
-        raise _failure(layer, action, error.with_traceback(None)) from None
+        raise _failure(layer, action, error) from None
 
 
 class Stream:
