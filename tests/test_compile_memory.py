@@ -5,13 +5,15 @@ import os
 from contextlib import nullcontext
 
 import numpy as np
+import onnx
 import pytest
 
-from harness import run_command
+from harness import parse_model, run_command
 from trtserve import child_memory
+from trtserve.backends.onnx_file import read_onnx_file
 from trtserve.child import call_in_child
 from trtserve.child_memory import Allowance
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import OutOfMemoryError, UnsupportedModelError
 from trtserve.units import parse_share_bytes
 
 MIB = 1 << 20
@@ -57,6 +59,33 @@ def test_build_stops_at_what_could_never_be_loaded(host):
     assert stopped_at_bytes(result.stderr) < 400 * MIB
 
 
+def test_sparse_weights_are_charged_as_a_session_holds_them(host):
+    model = parse_model("g (int64[1] x) => (float[1] y) {y = Gather(w, x)}")
+    values = onnx.numpy_helper.from_array(np.ones(1, np.float32), "w")
+    indices = onnx.numpy_helper.from_array(np.array([7]))
+    model.graph.sparse_initializer.append(
+        onnx.helper.make_sparse_tensor(values, indices, [4 * MIB])
+    )
+    host.add("m", model)
+    assert host.start().infer("m", x=np.array([7])).outputs["y"] == 1
+    assert host.memory("m").weights_bytes > 16 * MIB
+    with pytest.raises(OutOfMemoryError, match="of weights"):
+        host.start(memory_budget="8MiB")
+
+
+@pytest.mark.parametrize("last_calls", ["Neg", "local.f0"])
+def test_local_functions_that_multiply_or_never_end(host, last_calls):
+    calls = [f"local.f{depth}" for depth in range(1, 40)] + [last_calls]
+    functions = (
+        f'<domain: "local", opset_import: ["": 21, "local": 1]> f{depth} (x) => (y) '
+        f"{{t = {call}(x) y = {call}(t)}}"
+        for depth, call in enumerate(calls)
+    )
+    graph = f"g (float[1] x) => (float[1] y) {{y = local.f0(x)}} {' '.join(functions)}"
+    with pytest.raises(UnsupportedModelError, match="expand to more than 1,000,000 nodes"):
+        read_onnx_file(host.add("m", graph))
+
+
 def test_a_child_is_stopped_before_the_host_runs_out(monkeypatch):
     free = iter(range(100 * MIB, 0, -20 * MIB))
     monkeypatch.setattr(child_memory, "free_memory_bytes", lambda: next(free))
@@ -66,10 +95,15 @@ def test_a_child_is_stopped_before_the_host_runs_out(monkeypatch):
 
 def test_a_child_goes_on_once_it_has_been_granted_more():
     asked = []
-    allowance = Allowance(lambda size_bytes: nullcontext(asked.append(size_bytes)), MIB, 0)
+
+    def make_room(least_bytes, takes_more):
+        asked.append(least_bytes)
+        return nullcontext(least_bytes)
+
+    allowance = Allowance(make_room, MIB, 0)
     assert len(call_in_child("os:urandom", 32 * MIB, activity="", allowance=allowance)) == 32 * MIB
     assert asked[0] == MIB
-    assert sum(asked) > 32 * MIB
+    assert asked[-1] > 32 * MIB
 
 
 def test_a_childs_log_lines_arrive_at_the_parents_level(caplog):

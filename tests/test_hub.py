@@ -1,10 +1,15 @@
 """A hub model's files all come from the commit that was first resolved, online and offline."""
 
+import json
+import os
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 
+from harness import parse_model, run_command, serving, tensor
 from local_hub import forget_hub, local_hub
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.repository.hub import HubFile
@@ -68,6 +73,41 @@ def test_absence_is_told_from_failure(hub, monkeypatch, absent_status, has_api):
         assert MODEL.find().read_bytes() == b"model"
         with pytest.raises(TrtserveError, match=r"config\.json: can't be downloaded"):
             MODEL.beside("../config.json").find()
+
+
+def push_scaling(hub, folder, factor):
+    model = parse_model("g (float[N, 512] x) => (float[N, 512] y) {y = Mul(x, w)}")
+    weights = np.full(512, factor, np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    (folder := folder / str(factor)).mkdir()
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="w.bin")
+    return hub.push({f"onnx/{path.name}": path.read_bytes() for path in folder.iterdir()})
+
+
+def test_a_model_is_checked_with_a_config_and_served_from_its_commit(hub, tmp_path, monkeypatch):
+    first = push_scaling(hub, tmp_path, 2)
+    (config := tmp_path / "server.yaml").write_text("models: {name: {profiles: [{name: mine}]}}")
+    (checked,) = json.loads(run_command("check", MODEL, "--config", config, "--json").stdout)[
+        "models"
+    ]
+    assert (checked["status"], checked["profiles"][0]["name"]) == ("serves", "mine")
+
+    push_scaling(hub, tmp_path, 4)
+    as_another_program("hf_hub_download('owner/name', 'onnx/w.bin')")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with serving(MODEL) as server:
+        answer = server.post("name", tensor("x", "FP32", [1, 512], [1] * 512)).json()
+        assert (answer["outputs"][0]["data"][0], server.metadata("name")["commit"]) == (2, first)
+
+
+def test_removing_a_repository_from_the_hubs_cache_moves_its_pin(hub, monkeypatch):
+    hub.push({"onnx/model.onnx": b"old"})
+    MODEL.fetch()
+    hub.push({"onnx/model.onnx": b"new"})
+    command = [sys.executable, "-m", "huggingface_hub.cli.hf", "cache", "rm", "model/owner/name"]
+    subprocess.run([*command, "--yes"], check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    forget_hub(monkeypatch)
+    assert MODEL.fetch().read_bytes() == b"new"
 
 
 @pytest.mark.parametrize("name", ["../../refs/main", "/model.onnx", "a\0b"])

@@ -25,23 +25,24 @@ _LEAST_GROWTH_BYTES = 4 << 20
 class Allowance(NamedTuple):
     """The budget's part in a child's memory."""
 
-    reserve: Callable[[int], AbstractContextManager[object]]  # it may raise OutOfMemoryError
+    # Given the least, and whether more is welcome, it holds some bytes. None: there is no limit.
+    make_room: Callable[[int, bool], AbstractContextManager[int | None]]
     expected_bytes: int  # reserved before the child starts
     own_bytes: int  # for its interpreter and libraries, which the budget isn't charged for
 
 
 class MemoryCap:
-    """Watches one child, on the thread that may reserve. `held` keeps its reservations."""
+    """Watches one child, on the thread that may reserve. `held` keeps its reservation."""
 
     def __init__(self, activity: str, allowance: Allowance | None, held: ExitStack) -> None:
         self._activity = activity
         self._allowance = allowance
         self._held = held
-        self._reserved_bytes = 0
+        self._reserved_bytes: int | None = None
         self._checked_bytes = 0  # what the child had when the host was last looked at
         if allowance:
-            held.enter_context(allowance.reserve(allowance.expected_bytes))
-            self._reserved_bytes = allowance.expected_bytes
+            room = allowance.make_room(allowance.expected_bytes, False)
+            self._reserved_bytes = held.enter_context(room)
 
     def enforce(self, pid: int) -> None:
         """Reserves more if the child has outgrown its share, or raises OutOfMemoryError."""
@@ -51,7 +52,9 @@ class MemoryCap:
             # The kernel can drop the pages of files.
             used_bytes = memory.rss - memory.shared if sys.platform == "linux" else memory.rss
             self._require_host_memory(used_bytes)
-            if self._allowance and used_bytes > self._allowance.own_bytes + self._reserved_bytes:
+            if self._allowance is None or self._reserved_bytes is None:
+                return
+            if used_bytes > self._allowance.own_bytes + self._reserved_bytes:
                 child.suspend()  # since making room may take a while
                 self._grow(self._allowance, used_bytes)
                 child.resume()
@@ -68,11 +71,11 @@ class MemoryCap:
             )
 
     def _grow(self, allowance: Allowance, used_bytes: int) -> None:
-        more_bytes = used_bytes - allowance.own_bytes - self._reserved_bytes
-        more_bytes += max(_LEAST_GROWTH_BYTES, self._reserved_bytes // 8)
+        charged_bytes = used_bytes - allowance.own_bytes
+        least_bytes = charged_bytes + max(_LEAST_GROWTH_BYTES, charged_bytes // 8)
+        self._held.close()  # so that the budget judges the whole
         try:
-            self._held.enter_context(allowance.reserve(more_bytes))
+            self._reserved_bytes = self._held.enter_context(allowance.make_room(least_bytes, True))
         except OutOfMemoryError as error:
-            lead = f"{self._activity} was stopped at {format_size(used_bytes)}. To go on"
-            raise OutOfMemoryError(f"{lead}, {error}") from None
-        self._reserved_bytes += more_bytes
+            lead = f"{self._activity} was stopped at {format_size(used_bytes)}"
+            raise OutOfMemoryError(f"{lead}, since {error}") from None

@@ -95,6 +95,7 @@ class ModelFile:
     is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
     metadata: str | None = None  # as in View
     is_timed_by_shapes: bool = False  # no values can make a run much longer than another
+    sparse_bytes: int = 0  # that its sparse weights take once they are dense
     declared: Signature | None = None  # by the graph itself, whatever a config makes of it
     stamp: Stamp | None = field(default=None, compare=False)  # of the file that all this came from
     hashed: HashedFiles | None = field(default=None, compare=False)  # all of its `paths`

@@ -31,16 +31,19 @@ def detach_mappings(path: Path) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
     libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
-    libc.mprotect.argtypes = c_void_p, c_size_t, c_int
+    libc.mprotect.argtypes = libc.madvise.argtypes = c_void_p, c_size_t, c_int
     libc.munmap.argtypes = c_void_p, c_size_t
     libc.mmap.restype = libc.mremap.restype = c_void_p
     writable, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     for start, end, protection in _readable_mappings(path):
         for address in range(start, end, _STEP_BYTES):
             size_bytes = min(_STEP_BYTES, end - address)
-            copy = libc.mmap(None, size_bytes, writable, private | mmap.MAP_POPULATE, -1, 0)
+            copy = libc.mmap(None, size_bytes, writable, private, -1, 0)
             if copy == _MAP_FAILED:
                 raise OutOfMemoryError(f"the host refused {size_bytes} bytes of memory")
+            libc.madvise(
+                copy, size_bytes, mmap.MADV_HUGEPAGE
+            )  # fewer page faults, if it is offered
             ctypes.memmove(copy, address, size_bytes)
             # A security policy may forbid making it executable. Then the file stays mapped.
             move = copy, size_bytes, size_bytes, _MREMAP_MAY_MOVE_TO_FIXED, address

@@ -1,5 +1,7 @@
 """Reads an ONNX file's signature, its operators and the names of its external weights."""
 
+import functools
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -27,10 +29,13 @@ _DATATYPES = {element_type: name for name, element_type in ELEMENT_TYPES.items()
 UNNAMED_NODE_PREFIX = "node_of_"
 # Before this IR version every weight had to be listed as an input, and none can be overridden.
 _FIRST_IR_WITH_DEFAULTS = 4
+# The server's own checks inline local functions, with no cap on their memory.
+_MAX_INLINED_NODES = 1_000_000
 
 
 def read_onnx_file(path: Path) -> ModelFile:
     model, stamp = _parse(path, skim)
+    _require_inlinable(path, model)
     if not all(output.type.WhichOneof("value") for output in model.graph.output):
         model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
@@ -60,6 +65,7 @@ def read_onnx_file(path: Path) -> ModelFile:
         operators,
         metadata=metadata,
         is_timed_by_shapes=is_timed,
+        sparse_bytes=sum(map(_dense_bytes, _sparse_tensors(graph, nodes))),
         declared=signature,
         stamp=stamp,
     )
@@ -169,11 +175,9 @@ def _external_files(
 ) -> tuple[str, ...]:
     attributes = [attribute for node in nodes for attribute in node.attribute]
     tensors = [tensor for each in attributes for tensor in (each.t, *each.tensors)]
-    sparse_tensors = [x for each in attributes for x in (each.sparse_tensor, *each.sparse_tensors)]
     for each in (graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
         tensors += each.initializer
-        sparse_tensors += each.sparse_initializer
-    tensors += [tensor for each in sparse_tensors for tensor in (each.values, each.indices)]
+    tensors += [x for each in _sparse_tensors(graph, nodes) for x in (each.values, each.indices)]
     names = {
         entry.value
         for tensor in tensors
@@ -188,6 +192,45 @@ def _external_files(
                 "Save the model again with its external data beside it"
             )
     return tuple(sorted(names))
+
+
+def _sparse_tensors(
+    graph: onnx.GraphProto, nodes: list[onnx.NodeProto]
+) -> Iterator[onnx.SparseTensorProto]:
+    yield from graph.sparse_initializer
+    for attribute in (each for node in nodes for each in node.attribute):
+        yield from (*attribute.g.sparse_initializer, *attribute.sparse_tensors)
+        if attribute.HasField("sparse_tensor"):
+            yield attribute.sparse_tensor
+
+
+def _dense_bytes(tensor: onnx.SparseTensorProto) -> int:
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.values.data_type)
+    except KeyError:  # which the backend refuses
+        return 0
+    return abs(math.prod(tensor.dims)) * dtype.itemsize
+
+
+def _require_inlinable(path: Path, model: onnx.ModelProto) -> None:
+    """Refuses local functions that call each other without end, or that multiply into millions."""
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+
+    @functools.cache
+    def count_of(call: tuple[str, str, str]) -> int:
+        return count_in(bodies[call])
+
+    def count_in(nodes: Iterable[onnx.NodeProto]) -> int:
+        calls = ((each.domain, each.op_type, each.overload) for each in all_nodes(nodes))
+        return sum(count_of(each) if each in bodies else 1 for each in calls)
+
+    with suppress(RecursionError):
+        if not bodies or count_in(model.graph.node) <= _MAX_INLINED_NODES:
+            return
+    raise UnsupportedModelError(
+        f"{path}: its local functions expand to more than {_MAX_INLINED_NODES:,} nodes. Export it "
+        "again, with a Loop for what repeats"
+    )
 
 
 def opset_of(model: onnx.ModelProto) -> int:

@@ -1,8 +1,7 @@
 """`trtserve build`: compiles models into the cache, so that `serve` only has to load them."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, nullcontext
 
 from trtserve.backends.contract import Compiler
 from trtserve.backends.selection import open_compilers
@@ -20,9 +19,9 @@ from trtserve.units import format_size, parse_share_bytes
 
 logger = logging.getLogger(__name__)
 
-# On the CPU, `build` is for compiles that the budget has no room for. But one that outgrows its
-# estimate by this many budgets is making something that could never be loaded.
-_MOST_BUDGETS_OF_GROWTH = 4
+# On the CPU, `build` is for compiles that the budget has no room for. But one that outgrows both
+# its estimate and this many budgets is making something that could never be loaded.
+_MOST_BUDGETS_ON_CPU = 4
 
 
 def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
@@ -54,30 +53,22 @@ def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
 
 def runtime_of(compiler: Compiler, cache: BuildCache, config: ServerConfig) -> Runtime:
     """With nothing loaded, a build that can use more than its least gets the whole budget."""
-    held: list[int] = []  # a build's estimate, and then each step by which it has outgrown that
+    budget_count = _MOST_BUDGETS_ON_CPU if compiler.capabilities.device_kind == "cpu" else 1
 
-    def budget() -> int:
-        """Returns 0 for no limit, which is what a share of no device comes to."""
+    def make_room(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
+        if not takes_more:
+            return nullcontext(least_bytes)
         if gauges := compiler.gauges():
-            return config.budget_bytes(gauges.total_bytes, gauges.free_bytes + sum(held))
-        return parse_share_bytes(config.memory_budget or "0", whole_bytes=0)
-
-    @contextmanager
-    def make_room(least_bytes: int, takes_more: bool) -> Iterator[int | None]:
-        if not (takes_more or held):
-            budget_bytes = 0
-        elif budget_bytes := budget():
-            needed_bytes = least_bytes + sum(held[1:])
-            if needed_bytes > budget_bytes * (1 if takes_more else _MOST_BUDGETS_OF_GROWTH):
-                raise OutOfMemoryError(
-                    f"compiling it needs at least {format_size(needed_bytes)}, and the memory "
-                    f"budget is {format_size(budget_bytes)}. Raise --memory-budget"
-                )
-        held.append(least_bytes)
-        try:
-            yield (budget_bytes or None) if takes_more else least_bytes
-        finally:
-            held.pop()
+            budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+        # With no device, a share of it sets no limit.
+        elif not (budget_bytes := parse_share_bytes(config.memory_budget or "0", whole_bytes=0)):
+            return nullcontext()
+        if least_bytes > budget_bytes * budget_count:
+            raise OutOfMemoryError(
+                f"compiling it needs at least {format_size(least_bytes)}, and the memory budget is "
+                f"{format_size(budget_bytes)}. Raise --memory-budget"
+            )
+        return nullcontext(budget_bytes * budget_count)
 
     return Runtime(compiler, cache, config, make_room)
 

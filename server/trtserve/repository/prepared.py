@@ -16,8 +16,6 @@ from trtserve.runtime.measured import Measured
 from trtserve.runtime.samples import read_samples
 from trtserve.tensors import Sample
 
-__all__ = ["Prepared", "Stamps", "stamps"]
-
 
 @dataclass(eq=False)
 class Prepared:

@@ -83,14 +83,6 @@ class CompiledModel:
         return file.hashed if file.is_prebuilt and file.hashed else self.entry.files
 
     @property
-    def paths(self) -> list[Path]:
-        return list(self.files.digests)
-
-    @property
-    def source_paths(self) -> list[Path]:
-        return list(self.source_stamps)
-
-    @property
     def size_bytes(self) -> int:
         return self.files.size_bytes
 

@@ -4,8 +4,8 @@ That is its edited graph, the cases that it is checked on, and its copies in low
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -49,8 +49,10 @@ def room_for(staging: Staging, compiler: Compiler, make_room: MakeRoom) -> MakeR
     if staging.unverified is None or compiler.capabilities.device_kind != "cpu":
         return make_room
 
-    def discounted(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
-        return make_room(least_bytes // _VERIFYING_DISCOUNT, takes_more)
+    @contextmanager
+    def discounted(least_bytes: int, takes_more: bool) -> Iterator[int | None]:
+        with make_room(-(-least_bytes // _VERIFYING_DISCOUNT), takes_more) as size_bytes:
+            yield size_bytes and size_bytes * _VERIFYING_DISCOUNT
 
     return discounted
 
@@ -165,9 +167,8 @@ class Derivation:
         allowance = None
         # The child's memory is the host's, which only a CPU's budget covers.
         if self._compiler.capabilities.device_kind == "cpu":
-            make_room = room_for(staging, self._compiler, self._make_room)
             allowance = Allowance(
-                lambda size_bytes: make_room(size_bytes, False),
+                room_for(staging, self._compiler, self._make_room),
                 self._source.size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function],
                 _CHILD_OWN_BYTES,
             )

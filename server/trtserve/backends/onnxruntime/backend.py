@@ -102,7 +102,7 @@ class OnnxRuntimeBackend:
             file.copy is not None and onnx_locale.OPERATOR in file.operators,
             activity=f"{file.path}: compiling it",
             allowance=Allowance(
-                lambda size_bytes: site.make_room(size_bytes, False),
+                site.make_room,
                 file.size_bytes * _BUILD_BYTES_PER_SOURCE_BYTE,
                 _CHILD_OWN_BYTES,
             ),
@@ -116,6 +116,8 @@ class OnnxRuntimeBackend:
         # The optimised graph is what a session holds. The source's size can be far from it
         # (casts of weights are folded), and our allocator sees only the prepacked weights.
         size_bytes = sum(path.stat().st_size for path in folder.iterdir())
+        if recipe.file.sparse_bytes:  # which stay sparse in the file, and not in a session
+            size_bytes += read_onnx_file(folder / _MODEL_NAME).sparse_bytes
         if size_bytes > reservation.left_bytes:
             raise ShortOfMemoryError(missing_bytes=size_bytes - reservation.left_bytes)
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
