@@ -216,3 +216,21 @@ def test_the_nearest_profile_then_the_smallest(server, length, profile):
 def test_axes_named_in_the_config(server):
     assert answer(server, "named", x=ones(3)).shape == (3,)
     assert "[1..3]" in server.post("named", tensor("x", "FP32", [0], [])).json()["error"]
+
+
+def test_a_string_that_the_model_would_copy_past_the_limit_is_refused(tmp_path):
+    graph = """g (string[1] x, int64[1] count) => (int64 y) {
+        copies = Expand(x, count) same = Equal(copies, x) ones = Cast<to=7>(same)
+        y = ReduceSum<keepdims=0>(ones)}"""
+    write_model(tmp_path, "m", graph)
+    (tmp_path / "server.yaml").write_text("max_response_size: 16MiB")
+    with serving(tmp_path / "m", "--config", tmp_path / "server.yaml") as server:
+
+        def post(length, count):
+            text = tensor("x", "BYTES", [1], ["a" * length])
+            return server.post("m", text, tensor("count", "INT64", [1], [count]))
+
+        assert post(10, 100_000).json()["outputs"][0]["data"] == [100_000]
+        assert post(10_000, 1000).json()["outputs"][0]["data"] == [1000]
+        refused = post(10_000, 20_000)
+        assert (refused.status_code, "copies" in refused.text) == (400, True)

@@ -149,6 +149,9 @@ def test_listed_plugins_are_loaded_before_the_plan(host, gpu, tmp_path):
     command = ["cc", "-shared", "-x", "c", "-", "-o", library]
     subprocess.run(command, input=b"void getCreators(void) {}", check=True)
     repeat(host.start(), "m", 3, times=1)
+    subprocess.run(command, input=b"void getCreators(void) {} int newer;", check=True)
+    with pytest.raises(ConfigError, match=r"libmine\.so has changed since it was loaded"):
+        host.repository.load("m").result()
 
 
 def test_a_layout_that_is_not_linear_is_refused(host, gpu, tmp_path):

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import FileChangedError, Stamp, opened_unchanged, stamp_of
 from trtserve.backends.onnx_skim import skim
+from trtserve.backends.onnx_strings import repeats_strings
 from trtserve.backends.onnx_timing import is_timed_by_shapes
 from trtserve.backends.ultralytics import as_literal
 from trtserve.errors import ConfigError, UnsupportedModelError
@@ -57,14 +58,15 @@ def read_onnx_file(path: Path) -> ModelFile:
             operators[node.op_type] = _label(node)
     metadata = as_literal({each.key: each.value for each in model.metadata_props})
     external_files = _external_files(path, graph, nodes)
-    is_timed = is_timed_by_shapes(model, weights - {spec.name for spec in inputs})
+    constants = weights - {spec.name for spec in inputs}
     return ModelFile(
         path,
         signature,
         external_files,
         operators,
         metadata=metadata,
-        is_timed_by_shapes=is_timed,
+        is_timed_by_shapes=is_timed_by_shapes(model, constants),
+        repeats_strings=repeats_strings(graph, nodes, constants),
         sparse_bytes=sum(map(_dense_bytes, _sparse_tensors(graph, nodes))),
         declared=signature,
         stamp=stamp,

@@ -26,6 +26,8 @@ from trtserve.tensors import Array, InputShapes, describe
 logger = logging.getLogger(__name__)
 
 _MAX_CACHED_SHAPES = 256
+_STRING_BYTES = 32  # of a block, for each element: a std::string without its characters
+_LEAST_ROOM_BYTES = 1024
 
 
 class _RunOptions(NamedTuple):
@@ -51,6 +53,7 @@ class OnnxRuntimeEngine:
         signature, options = recipe.signature, recipe.config.options
         self._path = recipe.file.path
         self._max_output_bytes = recipe.max_output_bytes
+        self._repeats_strings = recipe.file.repeats_strings
         self._arrays = OutputArrays(
             signature.outputs, is_on=options.force_output_use_user_specified_memory
         )
@@ -128,7 +131,10 @@ class OnnxRuntimeEngine:
     ) -> RunResult:
         layout, inputs, failure = self._layout(shapes), run_options.inputs, None
         assert io.address is not None
-        blocks.begin(block.address, block.size_bytes)
+        room_bytes = most_bytes = block.size_bytes
+        if self._repeats_strings and (max_bytes := run_options.max_output_bytes):
+            room_bytes = min(most_bytes := _room_for_strings(parts, max_bytes), block.size_bytes)
+        blocks.begin(block.address, room_bytes)
         try:
             inputs.gather(layout, parts, self._allocator.mapping(io.address), io.address)
             request_count = len(parts[shapes[0][0]]) if shapes else 1
@@ -140,7 +146,13 @@ class OnnxRuntimeEngine:
                 inputs.release()
             usage = blocks.end()
 
-        if (needed_bytes := usage.needed_bytes) > block.size_bytes:
+        if (needed_bytes := usage.needed_bytes) > room_bytes:
+            if self._repeats_strings and needed_bytes > most_bytes and run_options.max_output_bytes:
+                raise InvalidRequestError(
+                    "the copies that the model makes of its strings could take more than "
+                    f"{run_options.max_output_bytes} bytes. Send shorter or fewer strings, or "
+                    "raise max_response_size"
+                )
             raise ShortOfMemoryError(needed_bytes)
         if usage.bad_divisions:
             failure = "an integer division overflowed, or was by zero"
@@ -189,6 +201,13 @@ class OnnxRuntimeEngine:
             # They lie in the block, so they must go before it ends.
             for value in results[:]:
                 api.release_value(value)
+
+
+def _room_for_strings(parts: Mapping[str, Sequence[Array]], max_bytes: int) -> int:
+    """The block that has room for as many copies of the longest string as fit in `max_bytes`."""
+    texts = (array for arrays in parts.values() for array in arrays if array.dtype.hasobject)
+    longest = max((max(map(len, array.flat), default=0) for array in texts), default=0)
+    return max(max_bytes // max(longest, 1) * _STRING_BYTES, _LEAST_ROOM_BYTES)
 
 
 class OnnxRuntimeContext:

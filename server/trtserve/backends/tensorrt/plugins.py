@@ -1,6 +1,7 @@
 """Registers plugins, for the whole process. Called by one thread, before parsing or loading."""
 
 import ctypes
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.errors import ConfigError, TrtserveError
 
-_libraries: dict[Path, ctypes.CDLL] = {}  # never unloaded: an engine may point into one
+# Each with the digest of its file. None is ever unloaded: an engine may point into one.
+_libraries: dict[Path, tuple[ctypes.CDLL, bytes]] = {}
 
 
 def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
@@ -18,7 +20,12 @@ def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
         raise TrtserveError("TensorRT's stock plugins can't be registered")
     for path in map(Path.resolve, paths):
         if path not in _libraries:
-            _libraries[path] = _load(path)
+            _libraries[path] = _load(path), _digest(path)
+        elif path.exists() and _digest(path) != _libraries[path][1]:
+            raise ConfigError(
+                f"plugins: {path} has changed since it was loaded, and a library can't be loaded "
+                "again. Restart the server"
+            )
 
 
 def plugin_names() -> set[str]:
@@ -26,6 +33,11 @@ def plugin_names() -> set[str]:
     registry: trt.IPluginRegistry = trt.get_plugin_registry()
     creators: list[trt.IPluginCreatorV3One] = registry.all_creators or []
     return {creator.name for creator in creators}
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _load(path: Path) -> ctypes.CDLL:
