@@ -285,7 +285,7 @@ def test_the_setting_reaches_the_connections(impatient):
     limits_s = []
     with Wire(impatient) as wire:
         until(lambda: impatient.connection_of(wire))
-        impatient.connection_of(wire).sweep = lambda _, limit_s: limits_s.append(limit_s)
+        impatient.connection_of(wire).sweep = lambda _, limit_s, **__: limits_s.append(limit_s)
         impatient.call(impatient.listeners.sweep)
     assert limits_s == [1]
 
