@@ -95,7 +95,6 @@ BOMB = "x-0: &a0 [1]\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
         ("options: {cuda_graph: true}", "Did you mean 'cuda_graphs'?"),
         ("profiles: {name: a}", "expected a list"),
         ("contexts: 0", "contexts: got 0, expected greater than or equal to 1"),
-        ("contexts: 1000000", "expected less than or equal to 1024"),
         ("warmup: [{count: 1000000, inputs: {}}]", "expected less than or equal to 10000"),
         (f"max_batch_size: {10**30}", "more rows than any tensor has"),
         (f"queue: {{timeout: {10**30}s}}", "expected less than 500,000 years"),

@@ -97,7 +97,7 @@ SOUND = sound_files()
 
 
 def clear(path):
-    if path.is_dir() and not path.is_symlink():
+    if not path.is_symlink() and path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
     return path
@@ -210,6 +210,7 @@ def test_each_such_fault_fails_only_its_model_and_names_the_cause(tmp_path):
         YAMLS[1]: "Did you mean 'axis'?",
         YAMLS[2]: "File name too long",
         'samples: "a\\0b"': "its name holds a NUL character",
+        f"contexts: {10**12}": "config.yaml:1: contexts: got 1000000000000, expected at most 1024",
         BOMB: "aliases expand to millions",
     }
     files = {

@@ -37,8 +37,6 @@ from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
 from trtserve.config.text import TextConfig
 from trtserve.units import parse_share_bytes
 
-_MAX_CONTEXTS = 1024  # each is made at load, while other models' loads wait
-
 
 def _range(value: object) -> object:
     if isinstance(value, int | str):
@@ -189,7 +187,7 @@ class ModelConfig(Settings):
     strategy: StrategyName | None = Field(
         default=None, description="For profiles that name none. By default, the server's."
     )
-    contexts: Annotated[Count, Field(le=_MAX_CONTEXTS)] | None = Field(
+    contexts: Count | None = Field(
         default=None, description="The most that run at once in each group. By default, one a lane."
     )
     pinned: bool = Field(default=False, description="Never evicted, nor unloaded for being idle.")

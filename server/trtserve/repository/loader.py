@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from trtserve.backends.contract import Recipe
 from trtserve.backends.hashed_files import FileChangedError, stamps
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceFullError, OutOfMemoryError
+from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
 from trtserve.repository.checksums import checksum_paths, verify_checksums
@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 # A build can take minutes, and the models that have loaded must have room to run meanwhile.
 _BUILD_SHARE_OF_FREE = 0.75
+_MAX_CONTEXTS = 1024  # each is made at load, while other models' loads wait
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -199,6 +200,7 @@ class Loader:
                 prepared.has_been_loaded = True
             footprint = self.footprint(measured, recipe)
             self._make_room(footprint, with_weights=False)
+            _require_few_contexts(source)
             model = Model(
                 source.name,
                 source.version,
@@ -299,6 +301,13 @@ class Loader:
             raise OutOfMemoryError(f"{error}. Or compile it first, with `trtserve build`") from None
         with reservation:
             yield reservation.left_bytes
+
+
+def _require_few_contexts(source: ModelSource) -> None:
+    """Refuses a count that the budget doesn't, since a context may hold none of it."""
+    if (count := source.config.contexts or 0) > _MAX_CONTEXTS:
+        with source.locating_faults():
+            raise ConfigError.at((("contexts",), f"got {count}, expected at most {_MAX_CONTEXTS}"))
 
 
 def _log_findings(prepared: Prepared, measured: Measured) -> None:
