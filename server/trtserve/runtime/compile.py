@@ -126,7 +126,8 @@ class Runtime:
         """
         require_options(self.compiler.capabilities, file, config, self.server)
         config = for_device(self.compiler.capabilities, file, config)
-        build_count, data_stamps = self.cache.build_count, stamps(config.data_paths)
+        build_count = self.cache.build_count
+        data_stamps = stamps([*config.data_paths, *config.plugins])
         try:
             file = file.with_digests()
             if file.is_prebuilt:

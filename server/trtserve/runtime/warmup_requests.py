@@ -82,10 +82,10 @@ def _row(given: WarmupInput, datatype: str) -> Array:
         raise InvalidRequestError(f"dims is {list(given.dims)}, which is too large")
     if given.file:
         try:
-            content = memoryview(given.file.read_bytes())
+            with given.file.open("rb") as file:  # as in Triton, one row is taken from its start
+                content = memoryview(file.read(None if datatype == "BYTES" else size_bytes))
         except OSError as error:
             raise InvalidRequestError(f"{given.file} can't be read: {error.strerror}") from None
-        content = content if datatype == "BYTES" else content[:size_bytes]  # as in Triton
         return binary_data.decode(content, datatype, count).reshape(given.dims)
     if datatype == "BYTES":
         return np.full(given.dims, b"", object)
