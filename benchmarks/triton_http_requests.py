@@ -228,7 +228,7 @@ def malformed():
     yield "malformed parameters", infer("fp32", given(), parameters=[1])
     for key in ("id", "outputs", "parameters"):
         yield f"null {key}", infer("fp32", given(), **{key: None})
-    yield "over 64 MiB", lambda client: send("fp32", GOOD + b" " * (64 << 20))(client)
+    yield "padded to 64 MiB", lambda client: send("fp32", GOOD + b" " * (64 << 20))(client)
 
 
 def framing():

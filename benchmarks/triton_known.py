@@ -23,6 +23,7 @@ KNOWN = {
     "not-utf8": status("not UTF-8 to JSON", 200, 400),
     "no-body": status("empty body|* request, corrupt", 200, 400),
     "extra-raw": status("raw entry extra", "OK", "INVALID_ARGUMENT"),
+    "padded-json": status("padded to 64 MiB", 200, 413),
     "timeout": status("timeout that the config doesn't allow", 200, 503)
     + status("timeout that the config doesn't allow", "OK", "UNAVAILABLE"),
     "version-names": status("* version 01", 200, 404)
@@ -38,6 +39,7 @@ KNOWN = {
     + status("typed empty", "INVALID_ARGUMENT", "OK"),
     "raw": status("raw, BYTES of any length|raw, optional input", 400, 200),
     "paths": status("server /v2/", 404, 200) + status("path with escapes", 400, 200),
+    "head": status("method HEAD", 405, 200),
     "malformed": status("malformed *|classification -1|classification '2'", 500, 400)
     + status("parameter priority *|parameter timeout *", 500, 400),
     "required-input": status("optional alone", 500, 400),

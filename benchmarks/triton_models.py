@@ -88,7 +88,7 @@ MODELS = {name.lower(): echo([-1], "n", datatype=name) for name in DATATYPES} | 
         + tensor("output", "y", [4], 'label_filename: "labels.txt"')
         + 'parameters { key: "owner" value { string_value: "vision" } }',
         "(float[n, 4] x) => (float[n, 4] y) { y = Identity(x) }",
-        labels="ant\nbee: queen\ncat\n",
+        labels="ant\nbee: queen\ncat\ndog\n",
     ),
     "reshaped": echo([4], "2, 2", extra="reshape { shape: [2, 2] }"),
     "scalars": echo([1], "n", "max_batch_size: 4 dynamic_batching {}", extra="reshape {}"),
