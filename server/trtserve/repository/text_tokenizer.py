@@ -8,7 +8,6 @@ import hashlib
 import importlib
 import os
 import resource
-import signal
 import string
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from trtserve.repository.tokenizer_edits import Edits, edited
 
 _TRIAL_BASE_BYTES = 512 << 20
 _TRIAL_BYTES_PER_FILE_BYTE = 64
-_TRIAL_SECONDS = 60
+_TRIAL_CPU_SECONDS = 60
 _TRIAL_TEXTS = (*string.printable, "Où? Паром, 今天。🌫️ \0", "a" * 500, "The ferry left. " * 50)
 _MAX_TOKEN_ID = (1 << 31) - 1
 _MAX_REMEMBERED_TRIALS = 4096
@@ -144,11 +143,11 @@ def try_tokenizer(content: bytes, edits: Edits, text_count: int) -> bool:
     It puts limits on its process, so it is only for a child.
     """
     max_bytes = _TRIAL_BASE_BYTES + _TRIAL_BYTES_PER_FILE_BYTE * len(content)
-    for kind, limit in ((resource.RLIMIT_DATA, max_bytes), (resource.RLIMIT_CORE, 0)):
+    limits = {resource.RLIMIT_DATA: max_bytes, resource.RLIMIT_CPU: _TRIAL_CPU_SECONDS}
+    for kind, limit in (limits | {resource.RLIMIT_CORE: 0}).items():
         soft, hard = resource.getrlimit(kind)
         if soft == resource.RLIM_INFINITY or soft > limit:
             resource.setrlimit(kind, (limit, hard))
-    signal.alarm(_TRIAL_SECONDS)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic prints, and the log may be JSON
     with _failures(ConfigError, ConfigError, "it can't be used"):
         changed = edited(content, edits)
