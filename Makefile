@@ -10,8 +10,7 @@ EXPORTS := exports
 KIT_PYTHON ?= python3.12
 KIT_VENV := dist/gpu-kit-venv
 # What runs the server beside PyTorch. Nothing is installed into one that you name.
-SERVER_PYTHON := $(BIN)/python
-SERVER_READY := $(if $(filter $(BIN)/python,$(SERVER_PYTHON)),$(VENV)/.dev)
+SERVER_PYTHON := $(TORCH_PYTHON)
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 .PHONY: test-reference bench-embeddings gpu-kit
@@ -38,8 +37,8 @@ gpu-kit:
 	$(KIT_PYTHON) -m venv --clear $(KIT_VENV)
 	$(KIT_VENV)/bin/python -P tools/gpu_kit/build.py $(ARGS)
 
-# Against sentence-transformers and timm. Its first run installs PyTorch, which is several GB.
-test-reference: $(SERVER_READY) $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18)
+# Against the models' own libraries, and through real clients. Its first run installs several GB.
+test-reference: $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18)
 	$(TORCH_PYTHON) -m pytest tests_reference --server-python=$(SERVER_PYTHON) --exports=$(EXPORTS) $(ARGS)
 
 lint: $(VENV)/.dev
@@ -62,7 +61,7 @@ bench-peers: $(VENV)/.bench
 	$(BIN)/python benchmarks/against_peers.py $(ARGS)
 
 # Quickly: make bench-embeddings ARGS="--sentences 64 --rounds 1"
-bench-embeddings: $(SERVER_READY) $(TORCH_VENV)/.installed
+bench-embeddings: $(TORCH_VENV)/.installed
 	$(SERVER_PYTHON) benchmarks/embeddings.py --torch-python $(TORCH_PYTHON) $(ARGS)
 
 bench-gpu: $(VENV)/.dev
@@ -84,7 +83,7 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(B
 	$(INSTALL) --quiet --editable '.[$*]'
 	@touch $@
 
-$(TORCH_VENV)/.installed: tests_reference/requirements.txt examples/export-requirements.txt
+$(TORCH_VENV)/.installed: tests_reference/requirements.txt examples/export-requirements.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_PYTHON) -m pip install --quiet --requirement $<
 	@touch $@

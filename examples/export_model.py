@@ -40,14 +40,17 @@ class OneOutput(torch.nn.Module):
         return self.transformer(input_ids, attention_mask=attention_mask, **types)[self.output]
 
 
-def export_text(transformer, tokenizer, output, text, folder):
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+def export_text(model, task, output, folder):
+    """trtserve takes the pooling, the length, the prompts and the rest from the saved files."""
+    model.save(str(folder), create_model_card=False)
+    (folder / "model.safetensors").unlink()  # the graph holds those weights
+    transformer, tokenizer = model[0].auto_model, model.tokenizer
     example = tokenizer(["One.", "And a longer one."], padding=True, return_tensors="pt")
     names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in example]
     inputs = {name: example[name] for name in names}
     write_onnx(OneOutput(transformer, output), inputs, {0: BATCH, 1: LENGTH}, output, folder)
 
-    longest = text["max_length"]
+    longest = model.max_seq_length
     short = min(SHORT_TOKENS, longest // 2)
     ranges = {
         "short": {"batch_size": [1, 8, 32], "sequence_length": [1, short // 2, short]},
@@ -58,7 +61,7 @@ def export_text(transformer, tokenizer, output, text, folder):
     }
     pad = {"axis": "sequence_length", "values": {"input_ids": tokenizer.pad_token_id}}
     return {
-        "text": text | {"tokenizer": "tokenizer.json", "truncate": True},
+        "text": {"task": task, "truncate": True},
         "batching": {"pad": pad},
         "profiles": [{"name": name, "dims": dims} for name, dims in ranges.items()],
     }
@@ -68,27 +71,14 @@ def export_embedder(name, folder):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(name, device="cpu", model_kwargs={"dtype": torch.float32})
-    steps = [type(step).__name__ for step in model]
-    if steps not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        sys.exit(f"{name} has the steps {steps}; trtserve only pools and normalises")
-    pooling = model[1].get_config_dict()["pooling_mode"]
-    if pooling not in ("mean", "cls"):
-        sys.exit(f"{name} pools by {pooling}; trtserve takes the mean or the first token")
-    text = {
-        "task": "embed",
-        "max_length": model.max_seq_length,
-        "pooling": pooling,
-        "normalize": "Normalize" in steps,
-    }
-    return export_text(model[0].auto_model, model.tokenizer, "last_hidden_state", text, folder)
+    return export_text(model, "embed", "last_hidden_state", folder)
 
 
 def export_reranker(name, folder):
     from sentence_transformers import CrossEncoder
 
     model = CrossEncoder(name, device="cpu", model_kwargs={"dtype": torch.float32})
-    text = {"task": "rerank", "max_length": model.max_seq_length}
-    return export_text(model.model, model.tokenizer, "logits", text, folder)
+    return export_text(model, "rerank", "logits", folder)
 
 
 def export_classifier(name, folder):

@@ -1,8 +1,11 @@
 """One real server, on the exports that `make test-reference` makes, and the worst figures seen.
 
-The tests run under the Python that has PyTorch, and the server under the project's own.
+The server runs under the tests' own Python, which has PyTorch, unless `--server-python` names
+another.
 """
 
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -18,27 +21,31 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--server-python", default=ROOT / ".venv/bin/python")
+    parser.addoption("--server-python", default=sys.executable)
     parser.addoption("--exports", default=ROOT / "exports")
 
 
 @pytest.fixture(scope="session")
-def server(pytestconfig, tmp_path_factory):
+def serve(pytestconfig, tmp_path_factory):
+    @contextmanager
+    def serve(*sources):
+        cache = tmp_path_factory.mktemp("cache")
+        settings = ["--device", "cpu", "--grpc-port", 0, "--cache-dir", cache]
+        command = [str(pytestconfig.getoption("--server-python")), "-m", "trtserve"]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(harness, "TRTSERVE", command)
+            with harness.serving(*sources, *settings) as server:
+                yield server
+
+    return serve
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig, serve):
     exports = Path(pytestconfig.getoption("--exports"))
-    sources = [ROOT / "engines", *(exports / name for name in ("embedder", "reranker", "resnet18"))]
-    settings = [
-        "--device",
-        "cpu",
-        "--grpc-port",
-        0,
-        "--cache-dir",
-        tmp_path_factory.mktemp("cache"),
-    ]
-    command = [str(pytestconfig.getoption("--server-python")), "-m", "trtserve"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(harness, "TRTSERVE", command)
-        with harness.serving(*sources, *settings) as server:
-            yield server
+    names = ("embedder", "reranker", "resnet18")
+    with serve(ROOT / "engines", *(exports / name for name in names)) as server:
+        yield server
 
 
 @pytest.fixture

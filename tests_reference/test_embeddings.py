@@ -55,9 +55,7 @@ def client(server):
 def check(request, client, reference, note_worst):
     def check(given):
         texts = [given] if isinstance(given, str) else given
-        answer = client.embeddings.create(
-            model=request.param, input=given, extra_body={"truncate": True}
-        )
+        answer = client.embeddings.create(model=request.param, input=given)
         got = np.array([each.embedding for each in answer.data])
         expected = reference.encode(texts).astype(np.float64)
         assert got.shape == expected.shape

@@ -51,3 +51,12 @@ def test_documents_have_the_cross_encoders_order_and_scores(
     error = np.abs(got / [float(each["score"]) for each in ranked] - 1).max()
     note_worst("reranker: relative difference in a score", error)
     assert error < 1e-3
+
+
+def test_raw_scores_are_the_cross_encoders_own(server, reference, note_worst):
+    body = {"model": "reranker", "query": QUERIES["ferry"], "documents": DOCUMENTS}
+    results = server.http.post("/v1/rerank", json=body | {"raw_scores": True}).json()["results"]
+    expected = [each["score"] for each in reference.rank(QUERIES["ferry"], DOCUMENTS)]
+    error = np.abs(np.subtract([each["relevance_score"] for each in results], expected)).max()
+    note_worst("reranker: difference in a logit", error)
+    assert error < 1e-4
