@@ -36,6 +36,7 @@ def server(tmp_path_factory):
     short = {"profiles": [{"dims": {"N": [1, 1, 4], "L": [1, 4, 8]}}]}
     write_text_model(folder, "short", config=short, max_length=16)
     write_text_model(folder, "rerank", text_model(1), task="rerank", max_length=12, prompts=prompts)
+    write_text_model(folder, "long", text_model(1), task="rerank", max_length=10_000)
     with serving(folder) as server:
         yield server
 
@@ -169,3 +170,16 @@ def test_other_services_names_for_the_keys_of_reranking_work(server):
 def test_a_key_of_reranking_is_refused(server, fields):
     response = rerank(server, **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
+
+
+def test_a_huge_query_is_cut_unless_its_document_is_huge_too(server):
+    fields = {"query": "a " * 400_000, "truncate": True, "raw_scores": True}
+    (result,) = rerank(server, documents=["b " * 30_000], **fields).json()["results"]
+    assert result["relevance_score"] == pytest.approx(logits("a " * 5, "b " * 4)[0], abs=1e-5)
+    assert "over 32768 tokens, as has" in rerank(server, documents=["b " * 40_000], **fields).text
+
+
+def test_a_call_has_a_limit_on_all_its_tokens(server):
+    response = rerank(server, model="long", query="a " * 9000, documents=["b"] * 2048)
+    assert response.status_code == 413
+    assert "16777216 tokens in all" in response.text

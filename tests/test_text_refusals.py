@@ -264,6 +264,9 @@ def test_a_cross_encoders_own_activation_and_token_types_are_read(opened):
     assert not reranker({"config.json": {"type_vocab_size": 1}}).uses_token_types
     with pytest.raises(ConfigError, match=r"config\.json: the activation 'Tanh' isn't supported"):
         reranker({"config.json": {"sentence_transformers": {"activation_fn": "torch.nn.Tanh"}}})
+    untyped = casting("int64[N,L] input_ids", "float[N,L] y")
+    with pytest.raises(ConfigError, match="doesn't require an input 'token_type_ids'"):
+        opened({"config.json": {"type_vocab_size": 2}}, untyped, task="rerank")
     with pytest.raises(ConfigError, match="'Pooling' isn't supported for `rerank`"):
         reranker(module_files("mean"))
 

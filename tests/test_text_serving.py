@@ -21,8 +21,10 @@ from text_models import (
     TABLE,
     WORDS,
     embedding,
+    module_files,
     sentences,
     text_model,
+    write_files,
     write_text_model,
     write_tokenizer,
 )
@@ -353,6 +355,16 @@ def test_a_named_tokenizer_is_found_from_its_config_and_may_have_a_bom(tmp_path,
     usual = write_text_model(tmp_path, "m", tokenizer="words.json")
     usual.with_name("words.json").write_bytes(codecs.BOM_UTF8 + usual.read_bytes())
     assert checked(tmp_path, capsys)["text"]["tokenizer"] == str(tmp_path / "m/words.json")
+
+
+def test_check_says_which_file_gave_each_setting(tmp_path, capsys):
+    write_text_model(tmp_path, "m", max_length=9)
+    write_files(tmp_path / "m", module_files("mean", "Normalize"))
+    assert checked(tmp_path, capsys)["text"]["facts"] == {
+        "max_length": {"value": "9", "origin": "the config"},
+        "pooling": {"value": "mean", "origin": str(tmp_path / "m/1_Pooling/config.json")},
+        "normalize": {"value": "true", "origin": str(tmp_path / "m/modules.json")},
+    }
 
 
 def passing_on(inputs):

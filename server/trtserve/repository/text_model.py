@@ -25,6 +25,7 @@ from trtserve.repository.tokenizer_files import find_tokenizer
 from trtserve.tensors import FLOAT_DATATYPES, TensorSpec
 
 _MAX_TOKENIZER_BYTES = 128 << 20
+_TYPES = "token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def open_text(source: ModelSource, recipe: Recipe) -> TextModel | None:
         max_length = _max_length(config, own_length, inputs, tokenizer)
         with _at("text"):
             _require_harmless_padding(files, tokenizer, inputs, max_length, vectors, recipe)
+            _require_token_types(files, tokenizer, inputs)
             first_position = _first_position(files, tokenizer, inputs)
     side, id_count = files.side("truncation_side"), files.model.count("vocab_size")
     prompts = {name: prompt.value for name, prompt in settings.prompts.items()}
@@ -168,6 +170,16 @@ def _require_harmless_padding(
         raise ConfigError(
             f"{lead} on the right, and the model, which pools in its own graph, has a "
             f"`padding_side` of left. {remedy}"
+        )
+
+
+def _require_token_types(files: TextFiles, tokenizer: Tokenizer, inputs: TextInputs) -> None:
+    """Refuses an export that has lost the input by which the model tells a pair's texts apart."""
+    has_types = (files.model.get("type_vocab_size", int) or 0) > 1 and files.uses_token_types()
+    if has_types and any(tokenizer.template.text_types) and _TYPES not in inputs.datatypes:
+        raise ConfigError(
+            f"the model doesn't require an input '{_TYPES}', and by {files.model.origin} it needs "
+            "one to tell the query from the document. Export it with that input"
         )
 
 

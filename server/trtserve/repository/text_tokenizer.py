@@ -18,9 +18,11 @@ from trtserve.child import call_in_child
 from trtserve.errors import ConfigError, InvalidRequestError, TrtserveError
 from trtserve.repository.tokenizer_edits import Edits, edited
 
+# A real multilingual tokenizer, whose file has 9 MB, takes 400 MiB and 3 s.
 _TRIAL_BASE_BYTES = 512 << 20
 _TRIAL_BYTES_PER_FILE_BYTE = 64
-_TRIAL_CPU_SECONDS = 60
+_TRIAL_BASE_CPU_S = 10
+_TRIAL_CPU_S_PER_FILE_MIB = 3
 _TRIAL_TEXTS = (*string.printable, "Où? Паром, 今天。🌫️ \0", "a" * 500, "The ferry left. " * 50)
 _MAX_TOKEN_ID = (1 << 31) - 1
 _MAX_REMEMBERED_TRIALS = 4096
@@ -143,8 +145,9 @@ def try_tokenizer(content: bytes, edits: Edits, text_count: int) -> bool:
     It puts limits on its process, so it is only for a child.
     """
     max_bytes = _TRIAL_BASE_BYTES + _TRIAL_BYTES_PER_FILE_BYTE * len(content)
-    limits = {resource.RLIMIT_DATA: max_bytes, resource.RLIMIT_CPU: _TRIAL_CPU_SECONDS}
-    for kind, limit in (limits | {resource.RLIMIT_CORE: 0}).items():
+    cpu_s = _TRIAL_BASE_CPU_S + _TRIAL_CPU_S_PER_FILE_MIB * (len(content) >> 20)
+    limits = {resource.RLIMIT_DATA: max_bytes, resource.RLIMIT_CPU: cpu_s, resource.RLIMIT_CORE: 0}
+    for kind, limit in limits.items():
         soft, hard = resource.getrlimit(kind)
         if soft == resource.RLIM_INFINITY or soft > limit:
             resource.setrlimit(kind, (limit, hard))

@@ -24,6 +24,7 @@ _FIRST_CHARACTERS_PER_TOKEN = 8
 _SPARE_TOKENS = 128
 _REST_OF_WORD = re.compile(r"\S{0,4096}+")
 _MAX_COUNTED_CHARACTERS = 1 << 15  # of a text that is too long, to give its length in the error
+_MAX_COMPARED_TOKENS = 1 << 15
 _MAX_CALL_TOKENS = 1 << 24
 
 # Large chunks take turns here, and leave the loop's own threads to short texts and to /metrics.
@@ -115,14 +116,15 @@ class _Encoder:
 
     def _pairs(self, call: Rerank, documents: Sequence[str], places: list[str]) -> list[Row]:
         query, room = self.prompt + call.query, self._room
+        # Which of the two is the longer decides how they are cut, so both are read past the limit.
+        most = max(_MAX_COMPARED_TOKENS if self._cuts else 0, room) + 1
         if self._query_ids is None:
-            # All of it, since whether it or a document is the longer decides how the two are cut.
-            wanted = MAX_CHARACTERS if self._cuts else room + 1
-            (self._query_ids,) = self._capped([query], ["query"], wanted, call.max_query_length)
+            (self._query_ids,) = self._capped([query], ["query"], most, call.max_query_length)
         first, rows = self._query_ids, []
-        wanted = max(len(first), room) + 1 if self._cuts else room + 1
-        split = self._capped(documents, places, wanted, call.max_document_length)
+        split = self._capped(documents, places, max(len(first), room) + 1, call.max_document_length)
         for document, second, place in zip(documents, split, places, strict=True):
+            if self._cuts and min(len(first), len(second)) >= most:
+                raise self._too_long(place, f"over {most - 1} tokens, as has the query")
             if len(first) + len(second) > room:
                 is_capped = call.max_query_length or call.max_document_length
                 self._require_cutting(place, [] if is_capped else [query, document])
