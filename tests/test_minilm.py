@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 import openai
 import pytest
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 from harness import at_once, serving
 from trtserve.repository.hub import HubFile
@@ -79,11 +79,15 @@ def test_texts_get_the_normalised_mean_of_their_tokens_vectors(server):
         "longer " * 9000,
     ]
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
-        answer = client.embeddings.create(model=MODEL, input=texts, extra_body={"truncate": True})
+        answer = client.embeddings.create(model=MODEL, input=texts)
         with pytest.raises(openai.BadRequestError, match="9002 tokens, and the limit is 256"):
-            client.embeddings.create(model=MODEL, input=texts)
-    tokenizer = Tokenizer.from_file(HubFile.parse(f"hf://Xenova/{MODEL}/tokenizer.json").fetch())
-    encodings = tokenizer.compile().encode_batch(texts, padding=None, truncation=Truncation(256))
+            client.embeddings.create(model=MODEL, input=texts, extra_body={"truncate": False})
+    settings = json.loads(HubFile.parse(f"hf://Xenova/{MODEL}/tokenizer.json").fetch().read_bytes())
+    settings["padding"], settings["truncation"]["max_length"] = None, 256
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    encodings = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode_batch(
+        texts
+    )
     for encoding, item in zip(encodings, answer.data, strict=True):
         inputs = tokens(len(encoding)) | {"input_ids": np.array([encoding.ids])}
         mean = server.infer(MODEL, inputs)[0]["last_hidden_state"][0].mean(axis=0)

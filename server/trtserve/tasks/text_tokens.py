@@ -23,7 +23,7 @@ _FIRST_CHARACTERS_PER_TOKEN = 8
 # A word that is cut gives other tokens, so an excerpt must reach this far past what is kept of it.
 _SPARE_TOKENS = 128
 _REST_OF_WORD = re.compile(r"\S{0,4096}+")
-_MAX_COUNTED_CHARACTERS = 1 << 15  # of a text that is too long, to give its length in the error
+_MAX_COUNTED_CHARACTERS = 1 << 16  # of a text that is too long, to give its length in the error
 _MAX_COMPARED_TOKENS = 1 << 15
 _MAX_CALL_TOKENS = 1 << 24
 
