@@ -215,6 +215,15 @@ def test_a_stray_file_in_the_root_touches_no_model(tmp_path, name):
         assert {"a", "b"} <= set(Polls(tmp_path)())
 
 
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_models_checkpoints_do_not_make_its_folder_a_repository(tmp_path, has_config):
+    write_model(tmp_path / "bert", "checkpoints", NEGATE, version=500)
+    onnx.save(parse_model(NEGATE), tmp_path / "bert/model.onnx")
+    if has_config:
+        (tmp_path / "bert/config.yaml").write_text("pinned: true")
+    assert Polls(tmp_path / "bert")() == ["bert"]
+
+
 def test_one_models_folder_stays_one(tmp_path):
     write_model(tmp_path, "m", NEGATE)
     poll = Polls(tmp_path / "m")

@@ -16,6 +16,7 @@ from tritonclient.grpc import service_pb2
 from trtserve.api import control
 from trtserve.api.access import Gate
 from trtserve.api.grpc_inference import Context, header, infer_once, infer_stream
+from trtserve.api.grpc_receiving import Receiver
 from trtserve.api.grpc_stopping import GrpcPort
 from trtserve.api.intake import Intake
 from trtserve.api.keys import Role
@@ -66,10 +67,12 @@ def create_server(
     repository: Repository, intake: Intake, gate: Gate, address: str, tls: Tls | None
 ) -> GrpcPort:
     """Makes the server, on the event loop. Raises RuntimeError if it can't listen."""
-    server = grpc.aio.server(options=[*_options(repository.config).items()])
+    config = repository.config
+    server = grpc.aio.server(options=[*_options(config).items()])
+    receiver = Receiver(config.read_timeout_ns / 1e9 or None, _max_message_bytes(config))
     port, calls = GrpcPort(server), _calls(repository, intake)
     handlers = {
-        each.name: _handler(each, calls.get(each.name, _lacking), repository, gate, port)
+        each.name: _handler(each, calls.get(each.name, _lacking), repository, gate, port, receiver)
         for each in _SERVICE.methods
     }
     server.add_generic_rpc_handlers(
@@ -85,15 +88,18 @@ def create_server(
     return port
 
 
+def _max_message_bytes(config: ServerConfig) -> int:
+    return min(config.grpc.max_request_bytes or config.max_request_bytes, _MAX_INT32)
+
+
 def _options(config: ServerConfig) -> dict[str, int]:
     def milliseconds(time_ns: int) -> int:
         return min(math.ceil(time_ns / 1e6) or _MAX_INT32, _MAX_INT32)
 
     own = config.grpc
-    request_bytes = own.max_request_bytes or config.max_request_bytes
     handshake_ms = min(milliseconds(config.read_timeout_ns), _MAX_HANDSHAKE_MS)
     return {
-        "grpc.max_receive_message_length": min(request_bytes, _MAX_INT32),
+        "grpc.max_receive_message_length": _max_message_bytes(config),
         "grpc.max_send_message_length": _MAX_INT32,
         "grpc.server_handshake_timeout_ms": handshake_ms,
         # gRPC's default is on, with which a second server would silently get half of the calls.
@@ -179,7 +185,7 @@ async def _lacking(request: Any, context: Context) -> None:
 
 
 def _handler(
-    method: Any, call: Call, repository: Repository, gate: Gate, port: GrpcPort
+    method: Any, call: Call, repository: Repository, gate: Gate, port: GrpcPort, receiver: Receiver
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     """It reads and parses the messages itself: after the key, in time, and with our errors."""
     request_type, response_type = (
@@ -188,7 +194,6 @@ def _handler(
     role, is_inference = _ROLES.get(method.name, Role.INFER), method.name.endswith("Infer")
     if not repository.config.allow_load_calls:  # then it is for the call to say so
         role = min(role, Role.INFER)
-    read_timeout_s = repository.config.read_timeout_ns / 1e9 or None
 
     def admit(context: Context) -> None:
         # A browser can't speak gRPC itself, but a gRPC-Web proxy passes on its page's name.
@@ -216,13 +221,7 @@ def _handler(
             yield parsed(content)
 
     async def one_message(context: Context) -> Received:
-        try:
-            async with asyncio.timeout(read_timeout_s):
-                content = await context.read()
-        except TimeoutError:
-            raise InvalidRequestError("the request took too long to arrive") from None
-        if not isinstance(content, bytes):
-            raise InvalidRequestError("the call has no message")
+        content = await receiver.message(context)
         port.hold()  # not before, or a caller who sends nothing would hold up a stop
         return parsed(content)
 

@@ -15,6 +15,7 @@ from trtserve.repository.folders import (
     MODEL_SUFFIXES,
     config_path,
     entries,
+    has_config,
     has_partial_model,
     holds_model,
     is_model_folder,
@@ -152,7 +153,13 @@ def _is_repository(path: Path) -> bool:
     has_own_model = bool(model_files(path))
     for folder in set(filter(os.path.isdir, entries(path))) - set(version_folders(path)):
         with suppress(ConfigError):
-            if any(map(model_files, version_folders(folder))):
+            # Beside a model of its own, numbered folders may be that model's checkpoints.
+            is_another = (
+                not has_own_model
+                or has_config(folder)
+                or (not has_config(path) and os.path.isdir(folder / "1"))
+            )
+            if is_another and any(map(model_files, version_folders(folder))):
                 return True
             # An export's folder has its model in `onnx/`, and maybe another at the top.
             if not has_own_model and folder.name != "onnx" and holds_model(folder):

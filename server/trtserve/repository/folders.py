@@ -40,10 +40,14 @@ def has_partial_model(folder: Path) -> bool:
     return any(any(map(_is_partial_model, entries(each))) for each in version_folders(folder))
 
 
+def has_config(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (*CONFIG_NAMES, TRITON_CONFIG_NAME))
+
+
 def is_model_folder(folder: Path) -> bool:
     """As against a repository, or a flat folder of model files."""
     return (
-        any(os.path.lexists(folder / name) for name in (*CONFIG_NAMES, TRITON_CONFIG_NAME))
+        has_config(folder)
         or any(
             path.stem == "model"
             for version in version_folders(folder)
