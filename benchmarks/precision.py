@@ -58,8 +58,10 @@ def held_out(client, name, sentences):
 def main():
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2").compile()
-    sentences = [np.array([tokenizer.encode(each, padding=None).ids], np.int64) for each in TEXTS]
+    tokenizer = Tokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2")
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    padded = tokenizer.encode_batch(list(TEXTS))
+    sentences = [np.array([each.ids[: sum(each.attention_mask)]], np.int64) for each in padded]
     longest = {"dims": {"batch_size": [1, 1, 4], "sequence_length": [1, 256, 512]}}
     wide = {"dims": {"batch_size": [1, 1, 32], "sequence_length": [1, 8, 16]}}
     common = {"source": str(original()), "samples": str(SAMPLES)}

@@ -6,7 +6,7 @@ Samples should look like real traffic, and reach every profile in the model's co
 import json
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from similarity import load_tokenizer
 
 MODEL = "all-MiniLM-L6-v2"
 TARGET = Path(__file__).parents[1] / "engines" / MODEL / "samples.jsonl"
@@ -71,8 +71,7 @@ REQUESTS = [
 
 
 def request(tokenizer, texts):
-    # Without padding=None and truncation=None, the tokenizer's file would make every row 128 long.
-    rows = [tokenizer.encode(text, padding=None, truncation=None).ids for text in texts]
+    rows = [tokenizer.encode(text).ids for text in texts]
     length = max(map(len, rows))
     ids = [token for row in rows for token in [*row, *[0] * (length - len(row))]]
     mask = [int(place < len(row)) for row in rows for place in range(length)]
@@ -86,7 +85,7 @@ def request(tokenizer, texts):
 
 
 def main():
-    tokenizer = Tokenizer.from_pretrained(f"Xenova/{MODEL}").compile()
+    tokenizer = load_tokenizer(max_length=512)
     lines = [json.dumps(request(tokenizer, texts), separators=(",", ":")) for texts in REQUESTS]
     TARGET.write_text("\n".join(lines) + "\n")
 

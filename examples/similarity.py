@@ -4,6 +4,7 @@ Start the server first, with `make serve`.
 """
 
 import argparse
+import json
 import sys
 
 import numpy as np
@@ -19,9 +20,16 @@ SENTENCES = [
 ]
 
 
+def load_tokenizer(max_length=256):
+    """Returns the model's tokenizer, whose file would otherwise make every text 128 tokens long."""
+    settings = json.loads(Tokenizer.from_pretrained(f"Xenova/{MODEL}").to_str())
+    settings["padding"], settings["truncation"]["max_length"] = None, max_length
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x, or 0.x
+
+
 def embed(client, tokenizer, sentence):
-    # Without padding=None, the tokenizer's file would pad every sentence to 128 tokens.
-    ids = np.array([tokenizer.encode(sentence, padding=None).ids], np.int64)
+    ids = np.array([tokenizer.encode(sentence).ids], np.int64)
     arrays = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
     inputs = [
         triton.InferInput(name, list(array.shape), "INT64").set_data_from_numpy(array)
@@ -37,7 +45,7 @@ def main():
     parser.add_argument("--url", default="127.0.0.1:8000")
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_pretrained(f"Xenova/{MODEL}").compile()
+    tokenizer = load_tokenizer()
     try:
         with triton.InferenceServerClient(options.url.removeprefix("http://")) as client:
             vectors = np.array([embed(client, tokenizer, each) for each in options.sentences])

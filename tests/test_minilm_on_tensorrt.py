@@ -29,8 +29,9 @@ def session():
 
 @cache
 def vector_of(text):
-    tokenizer = Tokenizer.from_file(HubFile.parse(TOKENIZER).fetch()).compile()
-    (encoding,) = tokenizer.encode_batch([text], padding=None, truncation=None)
+    settings = json.loads(HubFile.parse(TOKENIZER).fetch().read_bytes())
+    tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None, "truncation": None}))
+    encoding = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode(text)
     inputs = tokens(len(encoding)) | {"input_ids": np.array([encoding.ids])}
     mean = session().run(None, inputs)[0][0].mean(axis=0)
     return mean / np.linalg.norm(mean)

@@ -216,11 +216,11 @@ def test_texts_share_a_padded_run_and_long_lists_are_split(host, device):
     onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
     host.start()
     short = {name: array[:2, :3].copy() for name, array in TOKENS.items()}
-    long = {name: array[2:] for name, array in TOKENS.items()}
+    long = {"input_ids": IDS[2:], "attention_mask": MASK[[2, 0]]}
     one, other = ask(host, (short, ["embedding"]), (long, ["embedding"]))
     assert (one.batch_rows, list(one.outputs)) == (4, ["embedding"])
     assert_close(one.outputs["embedding"], unit(mean(TABLE[IDS[:2, :3]], MASK[:2, :3])), tolerance)
-    assert_close(other.outputs["embedding"], np.zeros((2, WIDTH)))
+    assert_close(other.outputs["embedding"], unit(mean(TABLE[IDS[2:]], MASK[[2, 0]])), tolerance)
 
     _, unnamed = ask(host, (long, ["embedding"]), (short, []))
     assert_close(unnamed.outputs["tokens"], TABLE[IDS[:2, :3]])
