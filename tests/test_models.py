@@ -234,3 +234,39 @@ def test_a_string_that_the_model_would_copy_past_the_limit_is_refused(tmp_path):
         assert post(10_000, 1000).json()["outputs"][0]["data"] == [1000]
         refused = post(10_000, 20_000)
         assert (refused.status_code, "copies" in refused.text) == (400, True)
+
+
+LOOKUPS = {
+    "Gather": 'table = Constant<value_strings = ["a", "{0}"]>() words = Gather(table, ids)',
+    "LabelEncoder": "words = ai.onnx.ml.LabelEncoder<keys_int64s = [0, 1], "
+    'values_strings = ["a", "{0}"]>(ids)',
+    "CategoryMapper": "words = ai.onnx.ml.CategoryMapper<cats_int64s = [0, 1], "
+    'cats_strings = ["a", "{0}"]>(ids)',
+}
+
+
+def looking_up(lookup, first="ids = Identity(x)"):
+    """Counts the words that are "a"."""
+    model = parse_model(f"""g (int64[1, N] x) => (int64 y) {{ {first} {lookup.format("b" * 70_000)}
+        a = Constant<value_string = "a">() same = Equal(words, a) ones = Cast<to=7>(same)
+        y = ReduceSum<keepdims=0>(ones)}}""")
+    model.opset_import.add(domain="ai.onnx.ml", version=2)
+    return model
+
+
+def test_a_models_own_string_is_not_copied_past_the_limit_but_a_label_is_given(tmp_path):
+    for name, lookup in LOOKUPS.items():
+        write_model(tmp_path / "models", name, looking_up(lookup))
+    choosing = "doubled = Add(x, x) ids = ArgMin<axis = 1>(doubled)"
+    write_model(tmp_path / "models", "classifier", looking_up(LOOKUPS["Gather"], choosing))
+    (tmp_path / "server.yaml").write_text("max_response_size: 16MiB")
+    with serving(tmp_path / "models", "--config", tmp_path / "server.yaml") as server:
+
+        def post(name, count):
+            return server.post(name, tensor("x", "INT64", [1, count], [0] + [1] * (count - 1)))
+
+        for name in LOOKUPS:
+            assert post(name, 50).json()["outputs"][0]["data"] == [1]
+            refused = post(name, 5000)
+            assert (refused.status_code, "copies" in refused.text) == (400, True)
+        assert post("classifier", 5000).json()["outputs"][0]["data"] == [1]

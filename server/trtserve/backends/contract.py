@@ -97,6 +97,7 @@ class ModelFile:
     is_timed_by_shapes: bool = False  # no values can make a run much longer than another
     sparse_bytes: int = 0  # that its sparse weights take once they are dense
     repeats_strings: bool = False  # it can make many copies of a caller's
+    repeated_constant_bytes: int = 0  # the longest string of its own that a caller can have copied
     declared: Signature | None = None  # by the graph itself, whatever a config makes of it
     stamp: Stamp | None = field(default=None, compare=False)  # of the file that all this came from
     hashed: HashedFiles | None = field(default=None, compare=False)  # all of its `paths`

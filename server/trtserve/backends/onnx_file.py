@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import FileChangedError, Stamp, opened_unchanged, stamp_of
 from trtserve.backends.onnx_skim import skim
-from trtserve.backends.onnx_strings import repeats_strings
+from trtserve.backends.onnx_strings import longest_repeated_constant, repeats_strings
 from trtserve.backends.onnx_timing import is_timed_by_shapes
 from trtserve.backends.ultralytics import as_literal
 from trtserve.errors import ConfigError, UnsupportedModelError
@@ -67,6 +67,7 @@ def read_onnx_file(path: Path) -> ModelFile:
         metadata=metadata,
         is_timed_by_shapes=is_timed_by_shapes(model, constants),
         repeats_strings=repeats_strings(graph, nodes, constants),
+        repeated_constant_bytes=longest_repeated_constant(graph, nodes, constants),
         sparse_bytes=sum(map(_dense_bytes, _sparse_tensors(graph, nodes))),
         declared=signature,
         stamp=stamp,

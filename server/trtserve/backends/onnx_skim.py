@@ -15,7 +15,7 @@ _SMALL_BYTES = 1 << 16
 
 # By field number in onnx.proto: the fields of that message to look into, or None to drop it.
 _Fields = Mapping[int, "_Fields | None"]
-_TENSOR: _Fields = dict.fromkeys((4, 5, 6, 7, 9, 10, 11))
+_TENSOR: _Fields = dict.fromkeys((4, 5, 7, 9, 10, 11))  # all data but strings
 _GRAPH: dict[int, _Fields | None] = {5: _TENSOR}
 _GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # a node's attributes: a constant, or a branch
 _MODEL: _Fields = {7: _GRAPH}

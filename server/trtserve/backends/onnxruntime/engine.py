@@ -10,6 +10,7 @@ from ctypes import c_char_p, c_void_p
 from typing import NamedTuple
 
 from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryError, Use
+from trtserve.backends.onnx_strings import STRING_BYTES
 from trtserve.backends.onnxruntime import blocks, values
 from trtserve.backends.onnxruntime.c_api import OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
@@ -26,7 +27,6 @@ from trtserve.tensors import Array, InputShapes, describe
 logger = logging.getLogger(__name__)
 
 _MAX_CACHED_SHAPES = 256
-_STRING_BYTES = 32  # of a block, for each element: a std::string without its characters
 _LEAST_ROOM_BYTES = 1024
 
 
@@ -54,6 +54,7 @@ class OnnxRuntimeEngine:
         self._path = recipe.file.path
         self._max_output_bytes = recipe.max_output_bytes
         self._repeats_strings = recipe.file.repeats_strings
+        self._constant_bytes = recipe.file.repeated_constant_bytes
         self._arrays = OutputArrays(
             signature.outputs, is_on=options.force_output_use_user_specified_memory
         )
@@ -131,9 +132,12 @@ class OnnxRuntimeEngine:
     ) -> RunResult:
         layout, inputs, failure = self._layout(shapes), run_options.inputs, None
         assert io.address is not None
-        room_bytes = most_bytes = block.size_bytes
-        if self._repeats_strings and (max_bytes := run_options.max_output_bytes):
-            room_bytes = min(most_bytes := _room_for_strings(parts, max_bytes), block.size_bytes)
+        room_bytes, most_bytes = block.size_bytes, None
+        if (self._repeats_strings or self._constant_bytes) and run_options.max_output_bytes:
+            longest = max(self._constant_bytes, _longest(parts) if self._repeats_strings else 0, 1)
+            copy_count = run_options.max_output_bytes // longest
+            most_bytes = max(copy_count * STRING_BYTES, _LEAST_ROOM_BYTES)
+            room_bytes = min(most_bytes, room_bytes)
         blocks.begin(block.address, room_bytes)
         try:
             inputs.gather(layout, parts, self._allocator.mapping(io.address), io.address)
@@ -147,7 +151,7 @@ class OnnxRuntimeEngine:
             usage = blocks.end()
 
         if (needed_bytes := usage.needed_bytes) > room_bytes:
-            if self._repeats_strings and needed_bytes > most_bytes and run_options.max_output_bytes:
+            if most_bytes and needed_bytes > most_bytes:
                 raise InvalidRequestError(
                     "the copies that the model makes of its strings could take more than "
                     f"{run_options.max_output_bytes} bytes. Send shorter or fewer strings, or "
@@ -203,11 +207,9 @@ class OnnxRuntimeEngine:
                 api.release_value(value)
 
 
-def _room_for_strings(parts: Mapping[str, Sequence[Array]], max_bytes: int) -> int:
-    """The block that has room for as many copies of the longest string as fit in `max_bytes`."""
+def _longest(parts: Mapping[str, Sequence[Array]]) -> int:
     texts = (array for arrays in parts.values() for array in arrays if array.dtype.hasobject)
-    longest = max((max(map(len, array.flat), default=0) for array in texts), default=0)
-    return max(max_bytes // max(longest, 1) * _STRING_BYTES, _LEAST_ROOM_BYTES)
+    return max((max(map(len, array.flat), default=0) for array in texts), default=0)
 
 
 class OnnxRuntimeContext:
