@@ -100,6 +100,21 @@ def test_an_end_marker_does_not_mend_a_cut_jpeg(options):
     assert (decoded(encoded(Image.new("RGB", (64, 64), "grey"), "JPEG", **options))[0] == 128).all()
 
 
+@pytest.mark.parametrize("options", JPEGS.values(), ids=JPEGS)
+def test_zeros_do_not_fill_a_half_written_jpeg(options):
+    content = encoded(noise(64, 64), "JPEG", **options)
+    with pytest.raises(InvalidRequestError, match="is a truncated or damaged JPEG"):
+        decoded(content[: len(content) * 3 // 4].ljust(len(content), b"\0"))
+
+
+def test_a_jpeg_that_has_lost_an_interval_is_refused():
+    content = encoded(noise(64, 128), "JPEG", **JPEGS["restarts"])
+    scan = content.index(b"\xff\xda")
+    start, end = content.index(b"\xff\xd1", scan), content.index(b"\xff\xd2", scan)
+    with pytest.raises(InvalidRequestError, match="restart markers are out of order"):
+        decoded(content[:start] + content[end:])
+
+
 @pytest.mark.parametrize("is_lossless", [False, True])
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_a_webp_is_checked_from_its_header(is_lossless, mode):

@@ -18,9 +18,12 @@ _MAX_PARTS = 100_000  # chunks or segments
 _MAX_SCANS = 100  # A usual progressive JPEG has ten. Each is a pass over the whole picture.
 _MAX_HEADER_BYTES = 1 << 19  # of a JPEG's kept segments
 _MAX_EXIF_BYTES = 1 << 16  # of a PNG: what a JPEG's segment can hold
+_MAX_LAST_ZEROS = 4  # bytes of them that a JPEG with no end marker may need
 _SEARCH_BYTES = 1 << 18  # at once, as a search holds the GIL
 
 _MARKER = re.compile(rb"\xff[\xc0-\xc7\xc9-\xcf\xd9-\xfe]")  # the end, and those with a length
+_RESTART = re.compile(rb"\xff[\xd0-\xd7]")
+_RESTARTS = bytes(range(0xD0, 0xD8))
 _END, _SCAN, _FIRST_METADATA = 0xD9, 0xDA, 0xE0
 _FRAMES = {*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xCC}
 # JFIF and Adobe give the colour space; EXIF and XMP, the orientation.
@@ -137,8 +140,11 @@ def _webp(content: memoryview, max_pixels: int) -> Essentials:
 def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
     header, unseen = [content[:2]], set(_USED_METADATA)
     scans: dict[int, memoryview] = {}  # their headers, by where they start
-    frame, end = memoryview(b""), None
+    frame, end, data_start = memoryview(b""), None, None
     for marker, start, segment in _segments(content):
+        if data_start is not None:
+            _require_restarts_in_order(content[data_start:start])
+        data_start = start + len(segment) if marker == _SCAN else None
         if marker == _END:
             end = start
         elif marker == _SCAN:
@@ -156,6 +162,8 @@ def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
         elif (key := (marker, bytes(segment[4:8]))) in unseen:
             unseen.remove(key)
             header.append(segment)
+    if data_start is not None:
+        _require_restarts_in_order(content[data_start:])
     if not scans:
         raise damaged("JPEG", "it ends before its pixels")
     if len(scans) > _MAX_SCANS:
@@ -167,6 +175,8 @@ def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
     if end is None and not has_all:
         raise damaged("JPEG", "it ends before its last scan")
     pixels = content[min(scans) : end]
+    if end is None and pixels[-1] == 0:  # a file that was sized first. Zeros decode as pixels.
+        pixels = pixels[: len(pixels.tobytes().rstrip(b"\0")) + _MAX_LAST_ZEROS]
     if pixels[-1] == 0xFF:  # half of a marker, or padding before one
         pixels = pixels[: len(pixels.tobytes().rstrip(b"\xff"))]
     return Essentials(
@@ -176,6 +186,16 @@ def _jpeg(content: memoryview, max_pixels: int) -> Essentials:
         may_be_cut=end is None or not has_all,
         is_huffman=kind in _HUFFMAN_FRAMES,
     )
+
+
+def _require_restarts_in_order(data: memoryview) -> None:
+    """Refuses a scan that has lost a part, as in a dropped packet. libjpeg would paint it grey."""
+    count = 0
+    for start in range(0, len(data), _SEARCH_BYTES):
+        numbers = b"".join(_RESTART.findall(data, start, start + _SEARCH_BYTES + 1))[1::2]
+        if numbers != (_RESTARTS * (len(numbers) // 8 + 2))[count % 8 :][: len(numbers)]:
+            raise damaged("JPEG", "a part of it is missing: its restart markers are out of order")
+        count += len(numbers)
 
 
 def _has_all_scans(frame: memoryview, scans: Iterable[memoryview]) -> bool:
