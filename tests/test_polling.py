@@ -2,6 +2,8 @@
 
 import mmap
 import shutil
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -312,3 +314,22 @@ def test_start_up_waits_for_weights_that_are_being_written(host, monkeypatch):
 
     monkeypatch.setattr(Poller, "poll", finishing)
     assert host.start(poll_interval="1h").infer("m", x=ONES).outputs["y"].min() == 1
+
+
+def test_a_server_is_not_ready_while_a_model_waits_for_its_writer(host, monkeypatch):
+    monkeypatch.setattr("trtserve.repository.repository._MAX_START_WAIT_S", 0)
+    with write_graph(host.folder / "m/1/model.onnx").open("wb") as file:
+        file.write(ONES.tobytes())
+        file.flush()
+        repository = host.start(poll_interval="20ms").repository
+        assert repository.why_not_ready == "model 'm' waits for files that are being written"
+    until(lambda: repository.why_not_ready is None)
+    assert host.infer("m", x=ONES).outputs["y"].min() == 1
+
+
+def test_a_rollback_does_not_wait_for_zeros_that_have_long_been_there(tmp_path, monkeypatch):
+    poll, weights = polling_version_1(tmp_path)
+    weights.write_bytes(bytes(ONES.nbytes))
+    later = time.time() + 3600
+    monkeypatch.setattr("trtserve.repository.watch.time", SimpleNamespace(time=lambda: later))
+    assert poll() == ["m"]

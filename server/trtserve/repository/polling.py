@@ -42,6 +42,9 @@ class Poller:
         """Whether a change has been seen that hasn't yet come to rest."""
         return bool(self._missing_since_s) or any(x.is_waiting for x in self._watches.values())
 
+    def waits_for(self, name: str) -> bool:
+        return name in self._watches and self._watches[name].is_waiting
+
     def take_at_start(self, name: str, reading: Reading) -> bool:
         """Says whether a model may load now. If its files are being written, a poll loads it."""
         watch = self._watches[name] = Watch()

@@ -72,6 +72,7 @@ class Repository:
         self._starting = {name: found for name, found in models.items() if config.preloads(name)}
         self._has_started = config.load != "all" and not config.preload
         self._failed_at_start: frozenset[str] = frozenset()
+        self._unfinished_at_start: frozenset[str] = frozenset()  # whose files are being written
         self._removed_names: list[str] = []  # the most recent last
         self._cache = BuildCache(config.cache_dir, config.max_cache_bytes)
         self.without_paths = PathHider([config.cache_dir, *(catalog.paths if catalog else ())]).hide
@@ -102,6 +103,9 @@ class Repository:
             return "it is stopping"
         if not self._has_started:
             return "models are loading"
+        needs_all = self.config.strict_readiness or self.config.exit_on_error
+        if needs_all and (unfinished := self._unfinished_at_start):
+            return f"model '{min(unfinished)}' waits for files that are being written"
         if self.config.strict_readiness and (failed := self._failed_at_start):
             return f"model '{min(failed)}' failed to load"
         return None
@@ -240,10 +244,9 @@ class Repository:
         return Entry(name, loads_on_demand=self.config.load == "on-demand")
 
     def _start(self) -> None:
-        unfinished = []
         for name, found in self._starting.items():
             if self._poller and not self._poller.take_at_start(name, found):
-                unfinished.append(name)
+                self._unfinished_at_start |= {name}
                 continue
             try:
                 self._load_found(name, found, is_fatal=bool(self.config.exit_on_error))
@@ -251,20 +254,25 @@ class Repository:
                 if self.config.exit_on_error or isinstance(error, DeviceLostError):
                     raise error.within(f"model '{name}'") from None
                 self._failed_at_start |= {name}
-        if unfinished:
-            self._await_files(unfinished)
+        if self._unfinished_at_start:
+            self._await_files()
         self._starting, self._has_started = {}, True
         self._cache.start_trimming()
 
-    def _await_files(self, names: Sequence[str]) -> None:
-        """Holds readiness back for a while, for models whose files are being written."""
-        assert self._poller is not None
+    def _await_files(self) -> None:
+        """Polls often for a while, and leaves the rest of the wait to the usual polls."""
         deadline_s = time.monotonic() + _MAX_START_WAIT_S
-        while self._poller.is_waiting and time.monotonic() < deadline_s and not self.is_stopping:
+        while self._unfinished_at_start and time.monotonic() < deadline_s and not self.is_stopping:
             time.sleep(_START_POLL_S)
-            self._poller.poll()
-        entries = (self.entries[name] for name in names if name in self.entries)
+            self._poll_once()
+
+    def _poll_once(self) -> None:
+        assert self._poller is not None
+        self._poller.poll()
+        ended = {name for name in self._unfinished_at_start if not self._poller.waits_for(name)}
+        entries = (self.entries[name] for name in ended if name in self.entries)
         self._failed_at_start |= {x.name for x in entries if x.sources and not x.copies}
+        self._unfinished_at_start -= ended
 
     def _chores(self) -> list[Chore]:
         chores, config = [], self.config
@@ -293,7 +301,7 @@ class Repository:
         """Polls, and comes again soon after a change, so that a long interval isn't spent twice."""
         if not (self._poller and self._has_started):
             return None
-        self._poller.poll()
+        self._poll_once()
         return QUIET_S if self._poller.is_waiting else None
 
     def _give_back_idle(self) -> None:
@@ -347,11 +355,13 @@ class Repository:
             self._lifecycle.record_failure(self.entries[name], error)
             raise
         self._failed_at_start -= {name}
+        self._unfinished_at_start -= {name}
 
     def _unload(self, entry: Entry) -> None:
         self._recovery.forget(entry)
         self._lifecycle.unload(entry)
         self._failed_at_start -= {entry.name}
+        self._unfinished_at_start -= {entry.name}
 
     def _unload_by_call(self, name: str) -> None:
         self._unload(self._known(name))
@@ -376,6 +386,7 @@ class Repository:
             self._unload(entry)
         self._recovery.forget(entry)
         self._failed_at_start -= {name}
+        self._unfinished_at_start -= {name}
         trace = Entry(name, loads_on_demand=False)
         trace.state, trace.reason = State.UNAVAILABLE, "unloaded"
         names = [*self._removed_names, name]

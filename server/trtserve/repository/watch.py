@@ -41,17 +41,16 @@ class Watch:
         self._seen: tuple[_State, dict[Path, Probe]] | None = None
         self._others: Stamps = {}
         self._seen_s = self._others_s = 0.0  # when those last changed
+        self._ages_s: dict[Path, float] = {}  # for how long each had rested by `_seen_s`
         self._weights: dict[Path, tuple[Stamps, list[Path]]] = {}  # by the ONNX file that has them
 
     def take_at_start(self, reading: Reading) -> bool:
         """Takes the files as they are, unless one shows a sign of a write that may go on."""
         state = self._state(reading)
         for path in state.stamps:
-            with suppress(OSError):
-                age_s = time.time() - path.stat().st_ctime
-                if (sign := probe(path).sign) and age_s < _QUIET_S_BY_SIGN[sign]:
-                    self.is_waiting = True
-                    return False
+            if (sign := probe(path).sign) and _age_s(path) < _QUIET_S_BY_SIGN[sign]:
+                self.is_waiting = True
+                return False
         self._taken = state
         return True
 
@@ -67,10 +66,14 @@ class Watch:
         if (others := stamps(islice(_folder_files(reading), _MAX_OTHER_FILES))) != self._others:
             self._others, self._others_s = others, now_s
         if (state, probes) != self._seen:
+            # Files that a rollback brings back rested long before they were seen. But one whose
+            # bytes have changed under the same stamp has shown that its times mean nothing.
+            is_new = self._seen is None or self._seen[0] != state
+            self._ages_s = {path: _age_s(path) for path in probes} if is_new else {}
             self._seen, self._seen_s = (state, probes), now_s
         still_s = now_s - self._seen_s
         for path, (_, sign) in probes.items():
-            if sign and still_s < _QUIET_S_BY_SIGN[sign]:
+            if sign and still_s + self._ages_s.get(path, 0) < _QUIET_S_BY_SIGN[sign]:
                 self.obstacle = f"{path} {sign.value}"
                 return False
         is_copying = now_s - self._others_s < QUIET_S and still_s < _MAX_WAIT_FOR_OTHERS_S
@@ -99,6 +102,13 @@ class Watch:
                 self._weights[path] = stamp, weights
                 paths += weights
         return _State((reading, reading[0].stored_versions), stamps(paths))
+
+
+def _age_s(path: Path) -> float:
+    """By its ctime, since robocopy backdates the mtime of a file that it is still filling."""
+    with suppress(OSError):
+        return max(time.time() - path.stat().st_ctime, 0)
+    return 0
 
 
 def _named_files(source: ModelSource) -> list[Path]:
