@@ -1,5 +1,9 @@
 """A model's own files decide its vectors. tests_reference/ compares them with the real library."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -255,3 +259,62 @@ def test_a_hub_models_files_are_read_and_one_that_cannot_be_fetched_fails_the_lo
     with listening(host) as server:
         assert_vectors(post(server, "m", "a"), [unit(tokens("a")[0])])
         assert "the limit is 9 tokens" in post(server, "m", "a " * 8).text
+
+
+@pytest.mark.parametrize(
+    ("export", "weights", "is_its_own"),
+    [
+        ("onnx/int8", {}, True),
+        ("onnx-fp16", {}, True),
+        ("export", {"model.safetensors": b""}, True),
+        ("another-model", {}, False),
+    ],
+)
+def test_an_export_follows_the_saved_model_that_it_lies_in(
+    host, tmp_path, export, weights, is_its_own
+):
+    files = module_files("cls", "Normalize") | weights
+    write_files(tmp_path / "saved", files | {f"{export}/tokenizer.json": tokenizer_json()})
+    onnx.save(text_model(), path := tmp_path / "saved" / export / "model.onnx")
+    write_files(
+        host.folder / "m", {"config.yaml": {"source": str(path), "text": {"task": "embed"}}}
+    )
+    with listening(host) as server:
+        expected = unit(tokens("a")[0]) if is_its_own else embedding("a")
+        assert_vectors(post(server, "m", "a"), [expected])
+
+
+def test_a_borrowed_tokenizer_brings_its_models_steps_only_when_told_to(host, tmp_path):
+    files = module_files("cls", "Normalize") | {"tokenizer.json": tokenizer_json()}
+    write_files(tmp_path / "other", files)
+    borrowed = {"tokenizer": str(tmp_path / "other")}
+    for name, is_used in {"unsaid": None, "used": True, "unused": False, "own": None}.items():
+        write_text_model(host.folder, name, **borrowed, use_model_files=is_used)
+    write_files(host.folder / "own", module_files("lasttoken", "Normalize"))
+    with listening(host, load="on-demand") as server:
+        message = post(server, "unsaid", "a").json()["error"]["message"]
+        assert ("pooling: first" in message, "use_model_files: true" in message) == (True, True)
+        assert_vectors(post(server, "used", "a"), [unit(tokens("a")[0])])
+        assert_vectors(post(server, "unused", "a"), [embedding("a")])
+        assert_vectors(post(server, "own", "a"), [unit(tokens("a")[-1])])
+
+
+def test_an_offline_cache_that_lacks_the_files_says_what_to_do(host, tmp_path, monkeypatch):
+    """As an earlier release left it, which asked for only the graph and the tokenizer."""
+    config = {"source": "hf://owner/repo/onnx/model.onnx"}
+    text = {"task": "embed", "pooling": "last", "use_model_files": False}
+    write_files(host.folder / "given", {"config.yaml": config | {"text": text}})
+    with local_hub(monkeypatch, tmp_path / "hf") as hub:
+        graph = text_model().SerializeToString()
+        hub.push(
+            {"onnx/model.onnx": graph, "tokenizer.json": json.dumps(tokenizer_json()).encode()}
+        )
+        for name in ("onnx/model.onnx", "tokenizer.json"):
+            code = f"import huggingface_hub as hub; hub.hf_hub_download('owner/repo', {name!r})"
+            subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    forget_hub(monkeypatch)
+    write_files(host.folder / "unknown", {"config.yaml": config | {"text": {"task": "embed"}}})
+    with listening(host, load="on-demand") as server:
+        assert "`text.use_model_files: false`" in post(server, "unknown", "a").text
+        assert_vectors(post(server, "given", "a"), [unit(tokens("a")[-1])])

@@ -51,6 +51,11 @@ class TextConfig(Settings):
         description="The name of the prompt for a request that picks none. By default, the "
         "model's own.",
     )
+    use_model_files: bool | None = Field(
+        default=None,
+        description="`false` leaves all the model's files unread but its tokenizer. `true` counts "
+        "those beside `tokenizer` among them.",
+    )
 
     @property
     def graph_steps(self) -> GraphSteps:

@@ -18,6 +18,7 @@ from trtserve.repository.model_files import (
     find_nearest,
     local_paths,
     model_folders,
+    needing_the_hub,
 )
 from trtserve.repository.sources import ModelSource
 from trtserve.views import Framing
@@ -63,8 +64,11 @@ def with_preprocessing(source: ModelSource) -> ModelSource:
     """Returns the source with what its files say laid under each entry of its `images`."""
     images = source.config.images
     names = [name for name, image in images.items() if image.use_model_files]
-    if not names or (own := read_preprocessing(model_folders(source))) is None:
+    if not names:
         return source
+    with needing_the_hub(f"images.{names[0]}.use_model_files"):
+        if (own := read_preprocessing(model_folders(source))) is None:
+            return source
     logger.info("model '%s': pictures follow %s, for %s", source.name, own.origin, own.kind)
     images = images | {name: images[name].over(own) for name in names}
     return replace(source, config=source.config.model_copy(update={"images": images}))

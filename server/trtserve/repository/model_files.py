@@ -1,14 +1,16 @@
 """Finds and reads the files that come with a model, on this machine or in its hub repository."""
 
 import json
+import os
 import posixpath
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from trtserve.errors import ConfigError
+from trtserve.errors import ConfigError, TrtserveError
 from trtserve.protocol.json_data import show
 from trtserve.repository.hub import HubFile
 from trtserve.repository.sources import ModelSource
@@ -21,6 +23,9 @@ Location = Path | HubFile
 
 EXPORT_FOLDER = "onnx"  # where exporters put the graph, below the model's other files
 
+_MAX_EXPORT_DEPTH = 2  # as in onnx/int8/
+_SAVED_SETTINGS = ("modules.json", "preprocessor_config.json")
+_SAVED_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _MAX_JSON_BYTES = 16 << 20
 _KINDS = {
     str: "a string",
@@ -41,8 +46,9 @@ class Fact(NamedTuple, Generic[T]):
 def model_folders(source: ModelSource) -> list[Location]:
     """Lists the folders that may hold a model's own files, the nearest first.
 
-    They run from the model's file up to its config's folder, or else to just above a version or
-    `onnx` folder. A hub model has its config's folder, and then all up to its repository's root.
+    They run from the model's file up to its config's folder, or else to just above a version, and
+    on to the saved model that it was exported into. A hub model has its config's folder, and then
+    all up to its repository's root.
     """
     model = source.location
     own = [source.own_config_path.absolute().parent] if source.own_config_path else []
@@ -57,9 +63,40 @@ def model_folders(source: ModelSource) -> list[Location]:
             parents.append(above.pop(0))
         if above and parents[-1].name.isdecimal():
             parents.append(above.pop(0))
-    if above and parents[-1].name == EXPORT_FOLDER:
-        parents.append(above[0])
-    return list(dict.fromkeys([*parents, *own]))
+    return list(dict.fromkeys([*parents, *_up_to_saved_model(parents, above), *own]))
+
+
+def _up_to_saved_model(below: Sequence[Path], above: Sequence[Path]) -> Sequence[Path]:
+    """Returns the folders up to the one that a library saved the model in, if it lies in one.
+
+    Settings alone don't make that folder: in a repository's root they belong to another model.
+    """
+
+    def has_any(folder: Path, names: Iterable[str]) -> bool:
+        return any(os.path.lexists(folder / name) for name in names)
+
+    if any(has_any(folder, _SAVED_WEIGHTS) for folder in below):
+        return []
+    for index, folder in enumerate(above[:_MAX_EXPORT_DEPTH]):
+        is_export = any(EXPORT_FOLDER in x.name.lower() for x in (below[-1], *above[:index]))
+        if has_any(folder, _SAVED_SETTINGS) and (is_export or has_any(folder, _SAVED_WEIGHTS)):
+            return above[: index + 1]
+    return above[:1] if below[-1].name == EXPORT_FOLDER else []
+
+
+@contextmanager
+def needing_the_hub(key: str) -> Iterator[None]:
+    """Says what to do if a file that may not exist can't be asked for. `key` ends the search."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except TrtserveError as error:
+        raise type(error)(
+            f"{error}\nIf the repository has that file, it decides the model's answers, and the "
+            "hub's cache doesn't say. Load the model once with the hub in reach, or set "
+            f"`{key}: false` and give its settings in the config"
+        ) from None
 
 
 def inside(folder: Location, path: str) -> Location:

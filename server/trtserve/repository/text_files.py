@@ -206,19 +206,20 @@ def read_text_files(
 ) -> TextFiles:
     """Takes each file from the first folder that has it.
 
-    `tokenizer_folder` is that of a tokenizer which lies elsewhere. It comes first for the
-    tokenizer's own settings, and last for the rest.
+    `tokenizer_folder` is that of a tokenizer which may be another model's. It gives the
+    tokenizer's own settings, and the length if the model has no modules.
     """
     borrowed = [tokenizer_folder] if tokenizer_folder else []
-    modules = find_modules(folders) or find_modules(borrowed)
-    folders = _with_transformer_folder(list(dict.fromkeys([*folders, *borrowed])), modules)
+    modules = find_modules(folders)
+    folders = _with_transformer_folder(list(dict.fromkeys(folders)), modules)
 
-    def read(name: str) -> JsonObject:
-        return JsonObject.read(find_nearest(folders, name))
+    def read(name: str, places: Sequence[Location] = folders) -> JsonObject:
+        return JsonObject.read(find_nearest(places, name))
 
-    names = _MODULE_CONFIGS if modules else _MODULE_CONFIGS[:1]
-    transformer = next((each for each in map(read, names) if each.members), JsonObject())
-    tokenizer_config = JsonObject.read(find_nearest([*borrowed, *folders], _TOKENIZER_CONFIG))
+    if modules:
+        transformer = next((x for x in map(read, _MODULE_CONFIGS) if x.members), JsonObject())
+    else:
+        transformer = read(_MODULE_CONFIGS[0], [*folders, *borrowed])
     overrides = map(transformer.section, ("tokenizer_args", "processor_kwargs"))
     return TextFiles(
         tuple(folders),
@@ -226,7 +227,7 @@ def read_text_files(
         read(_MODEL_CONFIG),
         read(_SENTENCE_CONFIG),
         transformer,
-        (*overrides, tokenizer_config),
+        (*overrides, read(_TOKENIZER_CONFIG, [*borrowed, *folders])),
     )
 
 

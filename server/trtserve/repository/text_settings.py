@@ -95,7 +95,41 @@ def settle_text(source: ModelSource) -> TextSettings:
     """Reads the model's own files. A key of the config overrides the like fact of theirs."""
     config = source.config.text
     assert config is not None
-    files = find_text_files(source)
+    own, borrowed = find_text_files(source)
+    settings = _settle(source, config, own)
+    if borrowed:
+        try:
+            own_steps, other_steps = _steps(settings), _steps(_settle(source, config, borrowed))
+            others = [
+                f"{x}: {step[:200]}" for x, step in other_steps.items() if step != own_steps[x]
+            ]
+        except ConfigError as error:
+            others = [str(error)]
+        if others:
+            text = (
+                "the files beside it describe a model, which may not be this one: "
+                f"{'; '.join(others)}. If they are this model's, set `text.use_model_files: true`. "
+                "If not, copy the tokenizer's own files to the model's folder"
+            )
+            raise ConfigError.at((("text", "tokenizer"), text))
+    return settings
+
+
+def _steps(settings: TextSettings) -> dict[str, str]:
+    """Returns what decides an answer, apart from the tokenizer and the graph."""
+    prompts = {name: prompt.value for name, prompt in settings.prompts.items() if prompt.value}
+    default = settings.default_prompt and prompts.get(settings.default_prompt.value)
+    steps = {"prompts": ascii(sorted(prompts.items())), "default prompt": ascii(default)}
+    if vectors := settings.vectors:
+        left_out = " without the prompt" * (vectors.excludes_prompt and vectors.has_prompts)
+        steps["pooling"] = " + ".join(vectors.pooling.value) + left_out
+        steps["modules"] = ", ".join(each.kind for each in vectors.layers)
+        steps["normalize"] = show(vectors.normalize.value)
+        steps["truncate_dim"] = show(vectors.truncate_dim and vectors.truncate_dim.value)
+    return steps
+
+
+def _settle(source: ModelSource, config: TextConfig, files: TextFiles) -> TextSettings:
     files.require_plain_text()
     if files.sentence.get("model_type", str) not in (None, _MODEL_TYPES[config.task]):
         expected = f"'{_MODEL_TYPES[config.task]}', since `text.task` is {config.task}"

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from trtserve.errors import ConfigError
@@ -14,6 +15,7 @@ from trtserve.repository.model_files import (
     inside,
     local_paths,
     model_folders,
+    needing_the_hub,
 )
 from trtserve.repository.sources import ModelSource
 from trtserve.repository.text_files import FILE_NAMES, TOKENIZER_NAME, TextFiles, read_text_files
@@ -22,13 +24,30 @@ _LAYOUT_NAMES = (text_modules.MODULES_NAME, text_modules.USUAL_POOLING, text_mod
 _MODULE_NAMES = (text_modules.MODULE_CONFIG_NAME, text_modules.WEIGHTS_NAME)
 
 
-def find_text_files(source: ModelSource) -> TextFiles:
-    """Reads the model's own files, and those beside a tokenizer that its config names."""
+def find_text_files(source: ModelSource) -> tuple[TextFiles, TextFiles | None]:
+    """Reads the model's own files.
+
+    If it has no modules and names a tokenizer elsewhere, the files there may be its own or another
+    model's. The second result is then what they would make of it.
+    """
+    assert source.config.text is not None
+    folders, is_used = model_folders(source), source.config.text.use_model_files
+    if is_used is False:
+        # A hub repository's root comes first, so that a cached tokenizer is found with no network.
+        places = sorted(folders, key=lambda x: len(x.path) if isinstance(x, HubFile) else 0)
+        return replace(read_text_files([]), folders=tuple(places)), None
     try:
         named = _named_tokenizer(source)
     except ConfigError as error:
         raise ConfigError.at((("text", "tokenizer"), str(error))) from None
-    return read_text_files(model_folders(source), folder_of(named) if named else None)
+    beside = folder_of(named) if named else None
+    with needing_the_hub("text.use_model_files"):
+        if beside and is_used:
+            return read_text_files([*folders, beside], beside), None
+        own = read_text_files(folders, beside)
+        if beside is None or beside in folders or own.modules:
+            return own, None
+        return own, read_text_files([*folders, beside], beside)
 
 
 def find_tokenizer(source: ModelSource, files: TextFiles) -> Location:
@@ -59,6 +78,8 @@ def tokenizer_paths(source: ModelSource) -> list[Path]:
             first, *later = text_modules.read_module_list(file)
             folders.append(first.folder)
             paths += local_paths([each.folder for each in later], _MODULE_NAMES)
+    if source.config.text.use_model_files is False:
+        return paths + local_paths(folders, [TOKENIZER_NAME])
     return paths + local_paths(dict.fromkeys(folders), (*FILE_NAMES, *_LAYOUT_NAMES))
 
 
