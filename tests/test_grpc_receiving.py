@@ -1,4 +1,4 @@
-"""Calls whose messages are still arriving are turned away when the host runs out of memory."""
+"""Calls take turns to send their messages, and are turned away if the host runs out of memory."""
 
 import asyncio
 
@@ -6,17 +6,23 @@ import grpc
 import pytest
 
 from trtserve.api.grpc_receiving import Receiver
-from trtserve.errors import UnavailableError
+from trtserve.errors import InvalidRequestError, UnavailableError
 from trtserve.host_limits import HostLimits
 
 
-@pytest.mark.parametrize(("free_bytes", "answers"), [(1 << 30, "abc"), (1 << 20, "a!!")])
-def test_only_the_oldest_call_goes_on_while_memory_is_short(monkeypatch, free_bytes, answers):
-    looks = []
+@pytest.mark.parametrize(
+    ("first_bytes", "later_bytes", "answers"),
+    [(1 << 30, 1 << 29, "abc"), (1 << 20, 1 << 20, "abc"), (1 << 30, 1 << 20, "a!!")],
+    ids=["falling", "short", "short and falling"],
+)
+def test_only_the_oldest_call_goes_on_while_memory_runs_out(
+    monkeypatch, first_bytes, later_bytes, answers
+):
+    looks, free_bytes = [], [first_bytes]
 
     def total_and_free_bytes(self):
         looks.append(None)
-        return 2 << 30, free_bytes
+        return 2 << 30, free_bytes[-1]
 
     monkeypatch.setattr(HostLimits, "total_and_free_bytes", total_and_free_bytes)
 
@@ -46,6 +52,7 @@ def test_only_the_oldest_call_goes_on_while_memory_is_short(monkeypatch, free_by
                 calls.append(channel.stream_unary("/s/m")(late(content)))
                 await arrivals.get()
             looks.clear()
+            free_bytes.append(later_bytes)
             while not looks:
                 await asyncio.sleep(0.01)
             is_sending.set()
@@ -54,3 +61,47 @@ def test_only_the_oldest_call_goes_on_while_memory_is_short(monkeypatch, free_by
         return got.decode()
 
     assert asyncio.run(asyncio.wait_for(main(), 60)) == answers
+
+
+class Call:
+    """One whose message comes when the test says."""
+
+    def __init__(self):
+        self.is_read, self.message = asyncio.Event(), asyncio.get_running_loop().create_future()
+
+    async def read(self):
+        self.is_read.set()
+        return await self.message
+
+
+def test_calls_are_read_as_far_as_there_is_room_and_an_idle_one_gives_way(monkeypatch):
+    monkeypatch.setattr(HostLimits, "total_and_free_bytes", lambda _: (512 << 20, 210 << 20))
+    monkeypatch.setattr("trtserve.api.grpc_receiving._STILL_S", 3600)
+    monkeypatch.setattr("trtserve.api.grpc_receiving._MAX_RESERVED_S", 3600)
+
+    async def main():
+        receiver, calls = Receiver(None, 16 << 20), [Call() for _ in range(4)]
+        tasks = [asyncio.create_task(receiver.message(each)) for each in calls]
+        await calls[1].is_read.wait()
+        await asyncio.sleep(0.05)
+        assert [each.is_read.is_set() for each in calls] == [True, True, False, False]
+        calls[0].message.set_result(b"a")
+        await calls[2].is_read.wait()
+        assert (await tasks[0], calls[3].is_read.is_set()) == (b"a", False)
+        monkeypatch.setattr("trtserve.api.grpc_receiving._STILL_S", 0)
+        calls[3].message.set_result(b"d")
+        assert await tasks[3] == b"d"
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_read_outlives_a_call_that_gives_up():
+    """The library frees a message only if its read is left to finish."""
+
+    async def main():
+        call = Call()
+        with pytest.raises(InvalidRequestError, match="took too long"):
+            await Receiver(0.01, 1 << 20).message(call)
+        assert (call.is_read.is_set(), call.message.cancelled()) == (True, False)
+
+    asyncio.run(asyncio.wait_for(main(), 60))

@@ -108,6 +108,7 @@ async def infer_stream(
         async for received in messages:
             await room.acquire()
             answers.put_nowait(asyncio.create_task(answer(received)))
+            del received  # or an idle stream would keep it
 
     # An idle stream would otherwise hold up the server's stop.
     reader, closed = asyncio.create_task(read()), asyncio.create_task(intake.closed.wait())
@@ -122,6 +123,7 @@ async def infer_stream(
             unsent_bytes -= len(content)
             intake.pending.held_bytes -= len(content)
             room.release()
+            del task, content
         if reader.cancelled() and intake.refusal:
             raise intake.refusal.again()
         await reader

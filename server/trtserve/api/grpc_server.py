@@ -32,6 +32,7 @@ from trtserve.errors import (
     TrtserveError,
     UnsupportedRequestError,
 )
+from trtserve.host_limits import usable_memory_bytes
 from trtserve.protocol.grpc_messages import plain
 from trtserve.protocol.grpc_wire import Received, parse_request
 from trtserve.repository.repository import Repository
@@ -53,6 +54,7 @@ _COMPRESSION_LEVELS = "none", "low", "medium", "high"
 _MAX_OTHER_BYTES = 1 << 16  # of a message that names a model, and no more
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a header, which clients limit to 8 KiB
 _MAX_CALLS_PER_CONNECTION = 4096
+_LEAST_BYTES_FOR_WIDE_WINDOWS = 16 << 30
 _MAX_HANDSHAKE_MS = 120_000  # gRPC's default
 _HEALTH_PERIOD_S = 0.2
 _ROLES = {
@@ -105,6 +107,8 @@ def _options(config: ServerConfig) -> dict[str, int]:
         # gRPC's default is on, with which a second server would silently get half of the calls.
         "grpc.so_reuseport": int(own.reuse_port),
         "grpc.max_concurrent_streams": _MAX_CALLS_PER_CONNECTION,
+        # Its probe lets every call send megabytes before its turn, to fill a long fast link.
+        "grpc.http2.bdp_probe": int(usable_memory_bytes() >= _LEAST_BYTES_FOR_WIDE_WINDOWS),
         "grpc.default_compression_level": _COMPRESSION_LEVELS.index(own.compression),
         "grpc.max_connection_age_ms": milliseconds(own.max_connection_age_ns),
         "grpc.max_connection_age_grace_ms": milliseconds(own.max_connection_age_grace_ns),
@@ -216,9 +220,12 @@ def _handler(
             ) from None
 
     async def each_message(context: Context) -> AsyncIterator[Received]:
-        while isinstance(content := await context.read(), bytes):
+        last_bytes = None
+        while (content := await receiver.next_message(context, last_bytes)) is not None:
             admit(context)  # its key may have been removed since
+            last_bytes = len(content)
             yield parsed(content)
+            del content  # or an idle stream would keep it
 
     async def one_message(context: Context) -> Received:
         content = await receiver.message(context)
