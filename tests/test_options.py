@@ -18,6 +18,7 @@ from devices import ON_ALL, ON_CUDA
 from harness import parse_model, run_command, serving, write_model
 from test_backends import SMALL_AND_LARGE, assert_right, rows, two_layers
 from test_tensorrt import prebuild
+from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.errors import (
     ConfigError,
@@ -373,11 +374,17 @@ def test_a_negative_level_is_checked_against_the_unoptimised_model(host, tmp_pat
 
 
 @pytest.mark.parametrize("prepacks", [True, False])
-def test_weights_are_mapped_from_the_cache_unless_they_are_prepacked(host, tmp_path, prepacks):
+def test_weights_stay_as_the_file_has_them_unless_they_are_prepacked(host, monkeypatch, prepacks):
+    kept = []  # whether the session still had its file's pages, once it was made
+
+    def detach(path):
+        kept.append(str(path) in [each.path for each in psutil.Process().memory_maps()])
+        detach_mappings(path)
+
+    monkeypatch.setattr("trtserve.backends.onnxruntime.backend.detach_mappings", detach)
     host.add("m", two_layers(), options={"weight_preprocess": prepacks})
-    host.start(cache_dir=tmp_path / "cache")
-    mapped = [each.path for each in psutil.Process().memory_maps() if str(tmp_path) in each.path]
-    assert bool(mapped) != prepacks
+    host.start()
+    assert kept == [not prepacks]
     assert_right(host.infer("m", x=rows(8)), rows(8))
 
 

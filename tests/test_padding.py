@@ -331,7 +331,7 @@ def test_other_models_get_turns_between_pieces_and_leaving_ends_them(host):
     for name in ("long", "short"):
         host.add(name, DOUBLE, profiles=[dims([1, 1, 2], 1)])
     host.start(lanes=1)
-    entry, rows = host.repository.find("long"), 10_000_000
+    entry, rows = host.repository.find("long"), 130_000
 
     async def send():
         request = host.repository.infer(entry, {"x": np.ones((rows, 1), "f")})

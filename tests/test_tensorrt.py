@@ -395,8 +395,9 @@ def test_an_input_with_a_default_is_a_weight(host):
     assert host.infer("m", x=np.float32([3, 3])).outputs["y"].tolist() == [3, 6]
 
 
-def test_the_benchmark_runs_through(host):
+def test_the_benchmark_runs_through(host, monkeypatch):
     """On the double its figures mean nothing, so they aren't looked at."""
+    monkeypatch.setenv("FAKE_GPU", json.dumps({"fail_every": 0}))  # a bare loop doesn't retry
     path = host.add("m", two_layers())
     script = Path(__file__).parents[1] / "benchmarks" / "bare_tensorrt.py"
     command = [sys.executable, script, path, "--seconds", "0.1", "--rounds", "1"]

@@ -41,9 +41,7 @@ def detach_mappings(path: Path) -> None:
             copy = libc.mmap(None, size_bytes, writable, private, -1, 0)
             if copy == _MAP_FAILED:
                 raise OutOfMemoryError(f"the host refused {size_bytes} bytes of memory")
-            libc.madvise(
-                copy, size_bytes, mmap.MADV_HUGEPAGE
-            )  # fewer page faults, if it is offered
+            libc.madvise(copy, size_bytes, mmap.MADV_HUGEPAGE)  # for fewer page faults
             ctypes.memmove(copy, address, size_bytes)
             # A security policy may forbid making it executable. Then the file stays mapped.
             move = copy, size_bytes, size_bytes, _MREMAP_MAY_MOVE_TO_FIXED, address

@@ -247,7 +247,7 @@ class ModelConfig(Settings):
         default=None, description="Makes it take text, for embeddings or reranking."
     )
     images: Annotated[dict[str, ImageConfig], EmptySections] = Field(
-        default_factory=dict, description="By input: makes it take JPEG and PNG files too."
+        default_factory=dict, description="By input: makes it take JPEG, PNG and WebP files too."
     )
     queue: QueueConfig = Field(default=QueueConfig(), description="Limits on waiting.")
     options: EngineOptions = Field(

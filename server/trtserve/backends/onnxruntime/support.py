@@ -25,7 +25,7 @@ SUPPORT = {
     "enable_memory_compression": unavailable(
         "Weights are held as they are computed with. Use `precision: int8`."
     ),
-    "weight_preprocess": applied("Prepacking. Without it, all weights are mapped from the cache."),
+    "weight_preprocess": applied("Prepacking: weights are laid out for the kernels at load."),
     "fake_next_exec": applied("Once the cache has each profile's need, which takes one run."),
     "var_sanity_check_first_run": applied("It warns of wrong shapes and of values not finite."),
     "const_shape": applied("The inputs' axes are fixed in the graph, so more of it is folded."),
