@@ -146,6 +146,11 @@ def server(tmp_path_factory):
         write_text_model(folder, name)
         write_files(folder / name, files)
     write_text_model(folder, "finished", finished_model())
+    write_text_model(folder, "finished-raw", finished_model(), normalize=False)
+    write_text_model(folder, "finished-causal", finished_model())
+    write_files(folder / "finished-causal", MODELS["causal"][0])
+    write_text_model(folder, "e5", prompts={"search_query": "k ", "passage": "l "})
+    write_files(folder / "e5", {SENTENCE: {"prompts": {"query": "", "document": ""}}})
     write_text_model(folder, "custom", finished_model(), output="sentence_embedding")
     write_files(folder / "custom", module_files("mean", "LSTM"))
 
@@ -216,7 +221,19 @@ def test_a_token_that_the_model_has_no_row_for_is_refused(server):
 
 def test_a_graphs_own_sentence_embedding_is_used(server):
     assert_vectors(post(server, "finished", "a"), [unit(-hidden([CLS])[0])])
+    assert_vectors(post(server, "finished-causal", "a"), [unit(-hidden([CLS])[0])])
+    assert_vectors(post(server, "finished-raw", "a"), -hidden([CLS]))
     assert_vectors(post(server, "custom", "a"), -hidden([CLS]))
+
+
+def test_the_empty_prompts_that_the_library_saves_do_not_hide_the_configs(server):
+    assert_vectors(post(server, "e5", "a", input_type="query"), [embedding("k a")])
+    assert_vectors(post(server, "e5", "a", input_type="document"), [embedding("l a")])
+
+
+@pytest.mark.parametrize("key", ["task_type", "dimensionality", "truncate_input_tokens"])
+def test_another_services_key_is_not_ignored(server, key):
+    assert "Send it as" in post(server, "e5", "a", **{key: 2}).json()["error"]["message"]
 
 
 def test_the_files_are_found_above_an_onnx_folder_and_in_the_first_modules(server):
@@ -282,6 +299,22 @@ def test_an_export_follows_the_saved_model_that_it_lies_in(
     with listening(host) as server:
         expected = unit(tokens("a")[0]) if is_its_own else embedding("a")
         assert_vectors(post(server, "m", "a"), [expected])
+
+
+@pytest.mark.parametrize("linked", ["folder", "file", "file in the hub's cache"])
+def test_a_link_leads_to_the_saved_model(host, tmp_path, linked):
+    files = module_files("cls", "Normalize") | {"onnx/tokenizer.json": tokenizer_json()}
+    write_files(tmp_path / "saved", files)
+    onnx.save(text_model(), path := tmp_path / "saved/onnx/model.onnx")
+    write_files(host.folder / "m", {"config.yaml": {"text": {"task": "embed"}}})
+    if linked == "folder":
+        (host.folder / "m/1").symlink_to(path.parent)
+    else:
+        (host.folder / "m/model.onnx").symlink_to(path)
+    if "cache" in linked:
+        path.symlink_to(path.rename(tmp_path / "blob"))
+    with listening(host) as server:
+        assert_vectors(post(server, "m", "a"), [unit(tokens("a")[0])])
 
 
 def test_a_borrowed_tokenizer_brings_its_models_steps_only_when_told_to(host, tmp_path):

@@ -5,7 +5,7 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -24,6 +24,7 @@ Location = Path | HubFile
 EXPORT_FOLDER = "onnx"  # where exporters put the graph, below the model's other files
 
 _MAX_EXPORT_DEPTH = 2  # as in onnx/int8/
+_MAX_LINKS = 8
 _SAVED_SETTINGS = ("modules.json", "preprocessor_config.json")
 _SAVED_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _MAX_JSON_BYTES = 16 << 20
@@ -47,8 +48,8 @@ def model_folders(source: ModelSource) -> list[Location]:
     """Lists the folders that may hold a model's own files, the nearest first.
 
     They run from the model's file up to its config's folder, or else to just above a version, and
-    on to the saved model that it was exported into. A hub model has its config's folder, and then
-    all up to its repository's root.
+    on to the saved model that it was exported into. Then come those that links lead to. A hub
+    model has its config's folder, and then all up to its repository's root.
     """
     model = source.location
     own = [source.own_config_path.absolute().parent] if source.own_config_path else []
@@ -63,7 +64,20 @@ def model_folders(source: ModelSource) -> list[Location]:
             parents.append(above.pop(0))
         if above and parents[-1].name.isdecimal():
             parents.append(above.pop(0))
-    return list(dict.fromkeys([*parents, *_up_to_saved_model(parents, above), *own]))
+    folders = [*parents, *_up_to_saved_model(parents, above), *own]
+    for folder in _linked_folders(model):
+        folders += [folder, *_up_to_saved_model([folder], list(folder.parents))]
+    return list(dict.fromkeys(folders))
+
+
+def _linked_folders(file: Path) -> Iterator[Path]:
+    """Yields the folder at each step of a link, since the hub's cache has nothing at the last."""
+    with suppress(OSError, ValueError):  # it isn't a link, or its load will say what is wrong
+        for step in range(_MAX_LINKS):
+            folder = Path(os.path.realpath(file.parent))
+            if step or folder != file.absolute().parent:
+                yield folder
+            file = folder / file.readlink()
 
 
 def _up_to_saved_model(below: Sequence[Path], above: Sequence[Path]) -> Sequence[Path]:

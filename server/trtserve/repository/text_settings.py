@@ -56,7 +56,7 @@ class VectorSettings:
         modes, skips_tokens = self.pooling.value, self.excludes_prompt and self.has_prompts
         is_simple = len(modes) == 1 and modes[0] in get_args(GraphPooling) and not skips_tokens
         # Where nothing says how to pool, a vector that the graph has finished is the best word.
-        is_open = self.pooling.origin == DEFAULT and config.normalize is not False
+        is_open = config.pooling is None
         return GraphSteps(
             cast(GraphPooling, modes[0]) if is_simple else None,
             is_simple and self.normalize.value and not self.layers,

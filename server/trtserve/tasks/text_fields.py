@@ -33,6 +33,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("return_embeddings", "return_sparse", "return_colbert_vecs"), (False,)),
     **dict.fromkeys(("late_chunking", "enable_auto_chunking"), (False,)),
     **dict.fromkeys(("relevant_spans", "max_chunks_per_doc", "pooling", "pooling_type"), ()),
+    **dict.fromkeys(("pooling_mode", "embd_normalize", "score_threshold", "dimensionality"), ()),
+    **dict.fromkeys(("task_type", "text_type", "max_seq_length", "truncate_input_tokens"), ()),
     # Other kinds of input.
     "rank_fields": (["text"], []),
     "modality": ("text",),
@@ -46,6 +48,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 _REMEDIES = {
     **dict.fromkeys(("instruction", "instruct", "prefix"), "Send it as `prompt`"),
+    **dict.fromkeys(("task_type", "text_type"), "Send it as `input_type`"),
+    **dict.fromkeys(("max_seq_length", "truncate_input_tokens"), "Send it as `max_tokens`"),
+    "dimensionality": "Send it as `dimensions`",
     "rank_fields": "Join those fields into each document's text",
     "max_chunks_per_doc": 'Split long documents yourself, or add "truncate": true',
 }

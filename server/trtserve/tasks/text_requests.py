@@ -69,8 +69,9 @@ class Prompt:
         names = [self.value]
         if self.key != "prompt_name":
             names += next((x for x in (_QUERY_NAMES, _DOCUMENT_NAMES) if self.value in x), ())
-        if (name := next((each for each in names if each in prompts), None)) is not None:
-            return prompts[name]
+        # sentence-transformers saves an empty `query` and `document` with every model.
+        if texts := [prompts[each] for each in names if each in prompts]:
+            return next(filter(None, texts), "")
         if "document" in names[1:] and not prompts.keys().isdisjoint(_QUERY_NAMES):
             return ""  # many models mark only their queries
         known = ", ".join(map(show, list(prompts)[:_MAX_LISTED_PROMPTS])) or "none"
