@@ -105,3 +105,19 @@ def test_a_read_outlives_a_call_that_gives_up():
         assert (call.is_read.is_set(), call.message.cancelled()) == (True, False)
 
     asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_small_call_does_not_wait_behind_those_that_hold_the_room(monkeypatch):
+    monkeypatch.setattr(HostLimits, "total_and_free_bytes", lambda _: (512 << 20, 1 << 20))
+    monkeypatch.setattr("trtserve.api.grpc_receiving._STILL_S", 3600)
+    monkeypatch.setattr("trtserve.api.grpc_receiving._MAX_RESERVED_S", 3600)
+
+    async def main():
+        receiver, (first, second, small) = Receiver(None, 16 << 20), [Call() for _ in range(3)]
+        tasks = [asyncio.create_task(receiver.message(each)) for each in (first, second)]
+        await first.is_read.wait()
+        small.message.set_result(b"live?")
+        assert await receiver.message(small, is_small=True) == b"live?"
+        assert (second.is_read.is_set(), tasks[1].done()) == (False, False)
+
+    asyncio.run(asyncio.wait_for(main(), 60))

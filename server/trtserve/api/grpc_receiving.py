@@ -6,7 +6,6 @@ for it until then. What can be seen is the memory that is left.
 
 import asyncio
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from trtserve.api.grpc_inference import Context
@@ -33,12 +32,21 @@ class _Read:
 
 
 class Receiver:
-    """Only the event loop calls it."""
+    """Only the event loop calls it.
 
-    def __init__(self, timeout_s: float | None, max_message_bytes: int) -> None:
+    Streams have one of their own, so that they hold up no call. Theirs turns them away later,
+    since it can't tell an idle stream from one that is sending.
+    """
+
+    def __init__(
+        self, timeout_s: float | None, max_message_bytes: int, *, is_for_streams: bool = False
+    ) -> None:
         self._timeout_s = timeout_s
         self._expected_bytes = min(max_message_bytes, _MAX_EXPECTED_BYTES)
         self._margin_bytes = _LEAST_MARGIN_BYTES + _COPY_COUNT * self._expected_bytes
+        self._shedding_bytes = -self._expected_bytes  # the room below which calls are turned away
+        if is_for_streams:
+            self._shedding_bytes *= 2
         self._host = HostLimits()
         self._room_bytes = self._measure_room()
         self._level_bytes = min(self._room_bytes, 0)  # the room when calls were last turned away
@@ -50,9 +58,10 @@ class Receiver:
         self._timer: asyncio.TimerHandle | None = None
         self._is_hurried = False  # the timer is set for the least tick
 
-    async def message(self, context: Context) -> bytes:
-        """Returns the call's one message."""
-        if (content := await self._receive(context, self._expected_bytes, self._timeout_s)) is None:
+    async def message(self, context: Context, *, is_small: bool = False) -> bytes:
+        """Returns the call's one message. One that should be small doesn't wait for a turn."""
+        expected_bytes = 0 if is_small else self._expected_bytes
+        if (content := await self._receive(context, expected_bytes, self._timeout_s)) is None:
             raise InvalidRequestError("the call has no message")
         return content
 
@@ -67,17 +76,14 @@ class Receiver:
         read = _Read(asyncio.timeout(timeout_s), _COPY_COUNT * expected_bytes)
         try:
             async with read.limit:
-                if self._queued or not self._has_room(read):
+                if expected_bytes and (self._queued or not self._has_room(read)):
                     turn = self._queued[read] = asyncio.get_running_loop().create_future()
                     self._look_again()
                     await turn
                 else:
                     self._begin(read)
                 # The library never frees a message whose read was cancelled.
-                task = asyncio.create_task(context.read())
-                self._tasks.add(task)
-                task.add_done_callback(self._forget)
-                content = await asyncio.shield(task)
+                content = await asyncio.shield(self._start(context))
         except TimeoutError:
             if read in self._reading:
                 raise InvalidRequestError("the request took too long to arrive") from None
@@ -90,10 +96,20 @@ class Receiver:
             self._admit()
         return content if isinstance(content, bytes) else None
 
+    def _start(self, context: Context) -> "asyncio.Task[object]":
+        """No frame of the caller's may name the task, or a traceback would keep its message."""
+        task = asyncio.create_task(context.read())
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
     def _forget(self, task: "asyncio.Task[object]") -> None:
         self._tasks.discard(task)
-        with suppress(asyncio.CancelledError):
-            task.exception()  # or asyncio would log it, where its call has gone
+        # Asking for the exception keeps asyncio from logging it, where its call has gone.
+        content = None if task.cancelled() or task.exception() else task.result()
+        if isinstance(content, bytes) and len(content) > _FALL_BYTES and self._timer:
+            self._timer.cancel()  # copying large messages holds up the loop, and so the timer
+            self._watch()
 
     def _has_room(self, read: _Read) -> bool:
         """One read always goes on. So do small ones, which the margin has room for."""
@@ -150,7 +166,7 @@ class Receiver:
 
     def _shed_if_short(self) -> None:
         """While memory is short and still falling, only the oldest call goes on receiving."""
-        if self._room_bytes >= self._level_bytes - self._expected_bytes:
+        if self._room_bytes >= self._level_bytes + self._shedding_bytes:
             self._level_bytes = min(max(self._level_bytes, self._room_bytes), 0)
             return
         self._level_bytes = self._room_bytes

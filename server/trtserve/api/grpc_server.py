@@ -71,10 +71,18 @@ def create_server(
     """Makes the server, on the event loop. Raises RuntimeError if it can't listen."""
     config = repository.config
     server = grpc.aio.server(options=[*_options(config).items()])
-    receiver = Receiver(config.read_timeout_ns / 1e9 or None, _max_message_bytes(config))
+    limits = config.read_timeout_ns / 1e9 or None, _max_message_bytes(config)
+    receivers = {False: Receiver(*limits), True: Receiver(*limits, is_for_streams=True)}
     port, calls = GrpcPort(server), _calls(repository, intake)
     handlers = {
-        each.name: _handler(each, calls.get(each.name, _lacking), repository, gate, port, receiver)
+        each.name: _handler(
+            each,
+            calls.get(each.name, _lacking),
+            repository,
+            gate,
+            port,
+            receivers[each.client_streaming],
+        )
         for each in _SERVICE.methods
     }
     server.add_generic_rpc_handlers(
@@ -228,7 +236,7 @@ def _handler(
             del content  # or an idle stream would keep it
 
     async def one_message(context: Context) -> Received:
-        content = await receiver.message(context)
+        content = await receiver.message(context, is_small=not is_inference)
         port.hold()  # not before, or a caller who sends nothing would hold up a stop
         return parsed(content)
 
