@@ -44,9 +44,8 @@ class Receiver:
         self._timeout_s = timeout_s
         self._expected_bytes = min(max_message_bytes, _MAX_EXPECTED_BYTES)
         self._margin_bytes = _LEAST_MARGIN_BYTES + _COPY_COUNT * self._expected_bytes
-        self._shedding_bytes = -self._expected_bytes  # the room below which calls are turned away
-        if is_for_streams:
-            self._shedding_bytes *= 2
+        # Calls are turned away once the room has fallen this far below `_level_bytes`.
+        self._slack_bytes = self._expected_bytes * (2 if is_for_streams else 1)
         self._host = HostLimits()
         self._room_bytes = self._measure_room()
         self._level_bytes = min(self._room_bytes, 0)  # the room when calls were last turned away
@@ -166,7 +165,7 @@ class Receiver:
 
     def _shed_if_short(self) -> None:
         """While memory is short and still falling, only the oldest call goes on receiving."""
-        if self._room_bytes >= self._level_bytes + self._shedding_bytes:
+        if self._room_bytes >= self._level_bytes - self._slack_bytes:
             self._level_bytes = min(max(self._level_bytes, self._room_bytes), 0)
             return
         self._level_bytes = self._room_bytes

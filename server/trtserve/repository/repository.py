@@ -354,14 +354,17 @@ class Repository:
                 logger.error("model '%s' failed to load: %s", name, str(error))
             self._lifecycle.record_failure(self.entries[name], error)
             raise
+        self._stop_awaiting(name)
+
+    def _stop_awaiting(self, name: str) -> None:
+        """Readiness no longer depends on how this model fared at start-up."""
         self._failed_at_start -= {name}
         self._unfinished_at_start -= {name}
 
     def _unload(self, entry: Entry) -> None:
         self._recovery.forget(entry)
         self._lifecycle.unload(entry)
-        self._failed_at_start -= {entry.name}
-        self._unfinished_at_start -= {entry.name}
+        self._stop_awaiting(entry.name)
 
     def _unload_by_call(self, name: str) -> None:
         self._unload(self._known(name))
@@ -385,8 +388,7 @@ class Repository:
         if entry.copies or entry.waiting:
             self._unload(entry)
         self._recovery.forget(entry)
-        self._failed_at_start -= {name}
-        self._unfinished_at_start -= {name}
+        self._stop_awaiting(name)
         trace = Entry(name, loads_on_demand=False)
         trace.state, trace.reason = State.UNAVAILABLE, "unloaded"
         names = [*self._removed_names, name]
