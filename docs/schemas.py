@@ -110,7 +110,9 @@ _FORMS = {
     "ProfileConfig.dims": Form(
         "ranges by name", [{"type": "object", "additionalProperties": _RANGE}]
     ),
-    "BatchingConfig.enabled": Form("`auto` or a boolean", [*_words(["auto"]), *_BOOLEAN]),
+    "BatchingConfig.enabled": Form(
+        "`auto`, `by_graph` or a boolean", [*_words(["auto", "by_graph"]), *_BOOLEAN]
+    ),
     "PadConfig.values": Form(
         "values by name",
         [{"type": "object", "additionalProperties": {"type": ["number", "boolean", "string"]}}],
@@ -232,5 +234,6 @@ def _integer(strict: Schema) -> Form:
     least = strict["ge"] if "ge" in strict else strict["minimum"]
     most = strict.get("le", strict.get("maximum"))
     number = {"type": "integer", "minimum": least} | ({} if most is None else {"maximum": most})
-    words = f"{least} or more" if most is None else f"{least} to {most}"
+    is_open = most is None or most >= 1 << 63  # a bound that only a datatype sets
+    words = f"{least} or more" if is_open else f"{least} to {most}"
     return Form(words, [number, _text(r"[-+]?\d+" if least < 0 else r"\d+")])

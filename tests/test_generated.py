@@ -87,7 +87,14 @@ def test_the_schemas_take_the_examples_and_what_check_prints_of_them(path):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "device: CUDA:1", "device:\noptions:\nmodels:", "$schema: x"]
+    "content",
+    [
+        "",
+        "device: CUDA:1",
+        "device:\noptions:\nmodels:",
+        "$schema: x",
+        "models: {a: {batching: {enabled: by_graph}}}",
+    ],
 )
 def test_the_schema_takes_short_forms(content):
     assert schema_faults("server", parse(content)) == []
