@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import tritonclient.http as triton
 from onnx.backend.test.case.node import collect_testcases
 
@@ -14,6 +15,8 @@ from harness import serving
 from trtserve.backends.onnx_file import ELEMENT_TYPES
 
 onnxruntime.set_default_logger_severity(4)
+
+PART_COUNT = 4  # Each compile starts a process, so all of them would near a test's time limit.
 
 
 def fits_the_protocol(value):
@@ -81,11 +84,16 @@ def comparable(outputs):
     }
 
 
-def test_served_answers_equal_direct_ones(tmp_path):
+@pytest.fixture(scope="module")
+def cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
+        return collect_testcases()
+
+
+@pytest.mark.parametrize("part", range(PART_COUNT))
+def test_served_answers_equal_direct_ones(tmp_path, cases, part):
     counts, served = Counter(), {}
-    for case in cases:
+    for case in cases[part::PART_COUNT]:
         graph = case.model.graph
         if not all(map(fits_the_protocol, [*graph.input, *graph.output])):
             counts["not tensors of the protocol's datatypes"] += 1
@@ -117,4 +125,4 @@ def test_served_answers_equal_direct_ones(tmp_path):
                 wrong[name] = "differs"
     print(dict(counts))
     assert wrong == {}
-    assert counts["identical"] > 1500
+    assert counts["identical"] > 1500 / PART_COUNT
