@@ -29,11 +29,11 @@ import onnx
 
 from trtserve.backends.selection import open_compilers
 from trtserve.cli.build import runtime_of
+from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
-from trtserve.repository.catalog import Catalog
 from trtserve.repository.compiling import compile_source
-from trtserve.runtime.cache import BuildCache
+from trtserve.repository.discovery.catalog import Catalog
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 

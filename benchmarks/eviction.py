@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException
 from minilm import MIB, Traffic, connect, plan, write_copies
 from servers import require, running
 
-MODELS, ROOM_FOR, LANES, CLIENTS, SECONDS = 40, 5, 2, 16, 60
+MODELS, ROOM_FOR, STREAMS, CLIENTS, SECONDS = 40, 5, 2, 16, 60
 # Mostly single sentences, and now and then the largest shape.
 SHAPES = {(1, 12): 0.8, (4, 32): 0.15, (1, 128): 0.04, (8, 256): 0.01}
 
@@ -59,7 +59,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_copies(folder / "models", MODELS)
-        flags = folder / "models", "--load", "on-demand", "--streams", LANES
+        flags = folder / "models", "--load", "on-demand", "--streams", STREAMS
         flags += "--device", "cpu", "--cache-dir", folder / "cache"
         planned = plan(*flags)
         budget_bytes = (

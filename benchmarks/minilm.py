@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import tritonclient.http as triton
 
-from trtserve.repository.hub import HubFile
+from trtserve.repository.discovery.hub import HubFile
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

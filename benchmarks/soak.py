@@ -33,7 +33,7 @@ from soak_models import MODELS, write_repository
 from soak_tally import ANSWER_LIMIT_S, Tally
 
 MIB = 1 << 20
-BUDGET_BYTES, LANES = 16 * MIB, 2
+BUDGET_BYTES, STREAMS = 16 * MIB, 2
 SAMPLE_PERIOD_S, SETTLE_S, STOP_LIMIT_S = 0.25, 3, 45
 # By what is sampled: how far it may grow, from where it began.
 FLAT = {
@@ -73,7 +73,7 @@ def serving(folder):
     """Yields the process, with its HTTP and gRPC ports."""
     command = [sys.executable, "-m", "trtserve", "serve", folder / "models", "--device", "cpu"]
     command += ["--host", "127.0.0.1", "--port", 0, "--grpc-port", 0, "--log-format", "json"]
-    command += ["--load", "on-demand", "--memory-budget", BUDGET_BYTES, "--streams", LANES]
+    command += ["--load", "on-demand", "--memory-budget", BUDGET_BYTES, "--streams", STREAMS]
     command += ["--max-request-size", soak_http.MAX_REQUEST_BYTES, "--cache-dir", folder / "cache"]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(list(map(str, command)), stderr=log)

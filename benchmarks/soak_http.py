@@ -118,7 +118,7 @@ async def rare(tally, connection):
 
 
 async def with_timeout(tally, connection):
-    """It runs out while waiting for a batch, a lane or a load, or just as the wait ends."""
+    """It runs out while waiting for a batch, a stream or a load, or just as the wait ends."""
     question = Question(random.choice([HELD, *MODELS]), timeout_us=int(10 ** random.uniform(2, 5)))
     await _ask(tally, connection, "timeout", question, timeout=question.timeout_us)
 

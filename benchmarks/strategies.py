@@ -13,7 +13,7 @@ import psutil
 from minilm import MIB, Traffic, connect, plan, write_copies
 from servers import require, running
 
-MODELS, LANES, CLIENTS, ROUNDS = 8, 2, 4, 5
+MODELS, STREAMS, CLIENTS, ROUNDS = 8, 2, 4, 5
 STRATEGIES = ("static", "on_profile_change", "user_managed")
 MIXED = [(1, 12), (8, 32), (4, 100), (1, 12), (8, 256)]
 LARGEST = [(8, 32), (8, 256)]
@@ -40,7 +40,7 @@ def measure(folder):
     with ExitStack() as stack:
         servers = {}
         for strategy, row in rows.items():
-            flags = folder / "models", "--strategy", strategy, "--streams", LANES
+            flags = folder / "models", "--strategy", strategy, "--streams", STREAMS
             flags += "--device", "cpu", "--cache-dir", folder / "cache"
             row["planned"] = plan(*flags)["total_bytes"]
             url, pid = stack.enter_context(running("trtserve", "serve", *flags))
@@ -56,7 +56,7 @@ def measure(folder):
 
         for strategy, (url, process) in servers.items():
             rows[strategy] |= ledger(url)["by_kind"] | {"resident": process.memory_info().rss}
-            # Every profile at its largest, on both lanes at once.
+            # Every profile at its largest, on both streams at once.
             for shape in LARGEST:
                 for index in range(MODELS):
                     send_all(url, traffic, [(index, shape)] * CLIENTS)
@@ -76,7 +76,7 @@ def draw(rows, path):
     bars = axes.barh(names, activations, left=weights, label="activations", color="#2f6fb7")
     axes.bar_label(bars, fmt="%.0f", label_type="center", color="white")
     axes.plot(resident, names, "k|", markersize=22, label="resident, whole process")
-    axes.set(xlabel="MiB", title=f"{MODELS} copies of all-MiniLM-L6-v2 on {LANES} lanes (CPU)")
+    axes.set(xlabel="MiB", title=f"{MODELS} copies of all-MiniLM-L6-v2 on {STREAMS} streams (CPU)")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 

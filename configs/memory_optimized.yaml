@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=server.schema.json
 # trtserve serve --config configs/memory_optimized.yaml
-# Spends speed on memory: batches of up to 16 on one lane, and a pool that is given back when idle.
+# Spends speed on memory: batches of up to 16 on one stream, and a pool that is given back when idle.
 preset: memory_optimized
 sources: [../engines]
 

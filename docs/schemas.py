@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 from trtserve.config.document import IGNORED_KEYS
 from trtserve.config.fields import BOOLEAN_WORDS, Settings
 from trtserve.config.server import MetricGroup
-from trtserve.tensors import DTYPES
+from trtserve.spec.tensors import DTYPES
 from trtserve.units import DURATION_UNITS, SIZE_UNITS
 
 Schema = dict[str, Any]

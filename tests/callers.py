@@ -1,4 +1,4 @@
-"""Callers that wait, over HTTP and gRPC, and a lane that is held until a test lets it go."""
+"""Callers that wait, over HTTP and gRPC, and a stream that is held until a test lets it go."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor

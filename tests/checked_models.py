@@ -8,14 +8,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from harness import parse_model
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.resolve.bounds import bound_profiles
+from trtserve.compiler.resolve.config import as_served
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError
-from trtserve.runtime.batching_check import check_batching
-from trtserve.runtime.bounds import bound_profiles
-from trtserve.runtime.padding_check import check_padding
-from trtserve.runtime.settling import as_served
+from trtserve.profiler.checks.batching import check_batching
+from trtserve.profiler.checks.padding import check_padding
 
 AS_TENSORRT = {"least_tolerance": 0, "checks_values": False, "has_tensor_cores": True}
 KINDS = {"tf32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16}

@@ -11,11 +11,11 @@ from harness import write_model
 from trtserve.backends.selection import open_backends
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.catalog import Catalog
-from trtserve.repository.memory_report import memory_report
+from trtserve.executor.executor import open_devices
+from trtserve.observability.memory_report import memory_report
+from trtserve.repository.discovery.catalog import Catalog
 from trtserve.repository.planning import make_plans
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.device import open_devices
 
 # "double" is the TensorRT adapter on tests/doubles. Only "gpu" is the real thing.
 ON_CUDA = ["double", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -44,7 +44,7 @@ def available(device, *, with_builder=True):
 
 
 class Host:
-    """Real lanes and a real loader. When it closes, nothing may be left in the ledger."""
+    """Real streams and a real loader. When it closes, nothing may be left in the ledger."""
 
     def __init__(self, folder, device, cache_dir):
         self.folder = folder
@@ -54,12 +54,12 @@ class Host:
     def add(self, name, model, **config):
         return write_model(self.folder, name, model, config)
 
-    def config(self, lanes=2, graphs=64, **settings):
+    def config(self, streams=2, graphs=64, **settings):
         """`device` may be a dict of settings, for this host's kind of device."""
         if isinstance(device := settings.get("device"), dict):
             settings["device"] = {"kind": self._settings["device"].partition(":")[0]} | device
         config = ServerConfig.model_validate(self._settings | settings)
-        counts = {"stream_count": lanes, "kernel_cache_size": graphs}
+        counts = {"stream_count": streams, "kernel_cache_size": graphs}
         counts = {key: count for key, count in counts.items() if count}
         return config.model_copy(update={"device": config.device.model_copy(update=counts)})
 
@@ -70,9 +70,9 @@ class Host:
         with open_backends(config, [each.config for each in sources]) as backends:
             return make_plans(sources, config, backends)
 
-    def start(self, lanes=2, graphs=64, **settings):
+    def start(self, streams=2, graphs=64, **settings):
         self.close()
-        config = self.config(lanes, graphs, **settings)
+        config = self.config(streams, graphs, **settings)
         catalog = Catalog([str(self.folder)], config, None)
         sources = catalog.read_all()
         backends = self._open.enter_context(

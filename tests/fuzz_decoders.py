@@ -18,8 +18,8 @@ from tritonclient.grpc import service_pb2
 
 with atheris.instrument_imports(include=["trtserve"]):
     import codec_oracle as oracle
-    from trtserve.tensors import Axis, TensorSpec
-    from trtserve.views import TensorView, View
+    from trtserve.spec.tensors import Axis, TensorSpec
+    from trtserve.spec.views import TensorView, View
 
 JSON, FRAMED, ANY_LENGTH, LIST, GZIP, DEFLATE, RAW, GRPC = range(8)
 END_OF_JSON = b"\x1e"  # stands for the header, so that the length stays right as the JSON changes

@@ -17,10 +17,10 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from devices import Host
 from harness import tensor
+from trtserve.api.auth.keys import KeyFile
+from trtserve.api.auth.tls import read_tls
 from trtserve.api.intake import Intake
-from trtserve.api.keys import KeyFile
 from trtserve.api.listeners import Listeners
-from trtserve.api.tls import read_tls
 
 # Its response is as large as the request asks.
 EXPAND = "g (float[1] x, int64[1] n) => (float[M] y) {y = Expand(x, n)}"

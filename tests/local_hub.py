@@ -71,7 +71,7 @@ def local_hub(monkeypatch, home):
 
     for name in [each for each in os.environ if each.startswith(("HF_", "HUGGING"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr("trtserve.repository.hub._revisions", {})
+    monkeypatch.setattr("trtserve.repository.discovery.hub._revisions", {})
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -86,4 +86,4 @@ def local_hub(monkeypatch, home):
 
 def forget_hub(monkeypatch):
     """Leaves this process knowing no more than one that has just started."""
-    monkeypatch.setattr("trtserve.repository.hub._revisions", {})
+    monkeypatch.setattr("trtserve.repository.discovery.hub._revisions", {})

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 
 from devices import Host, available
 from harness import parse_model
-from trtserve.profiles import Strategy
+from trtserve.spec.profiles import Strategy
 
 EFFORT = int(os.environ.get("PROPERTY_EFFORT", "1"))
 DEVICES = ["cpu", "double"]
@@ -123,8 +123,8 @@ class Site(Host):
         for name, spec in specs.items():
             self.put(name, spec, pinned=name in pinned)
 
-    def plan(self, lanes, graphs=64, **settings):
-        (plan,) = self.plans(lanes, graphs, **settings)
+    def plan(self, streams, graphs=64, **settings):
+        (plan,) = self.plans(streams, graphs, **settings)
         return plan
 
     @property

@@ -13,11 +13,11 @@ from harness import write_model
 from listening import ROW, Wire, grpc_request, head, listening, outcome
 from test_triton_command import settings as triton_settings
 from triton_tools import NEGATE, until
-from trtserve.api.docs_page import DOCS_FILES
-from trtserve.api.hosts import HostCheck
-from trtserve.api.keys import KeyFile, Role
+from trtserve.api.auth.hosts import HostCheck
+from trtserve.api.auth.keys import KeyFile, Role
+from trtserve.api.http.docs_page import DOCS_FILES
+from trtserve.api.http.status_page import PAGE_FILES
 from trtserve.api.listeners import Listeners
-from trtserve.api.status_page import PAGE_FILES
 from trtserve.cli.check import check
 from trtserve.cli.main import _parser
 from trtserve.config.server import ServerConfig

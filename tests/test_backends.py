@@ -8,8 +8,8 @@ from devices import ON_ALL, available
 from harness import parse_model, run_command, serving, tensor, write_model
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.tensors import DTYPES
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import DTYPES
 
 pytestmark = pytest.mark.parametrize("device", ON_ALL)
 
@@ -53,9 +53,9 @@ def add_each_strategy(host, **config):
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_every_strategy_answers_rightly_from_several_lanes(host, cuda_graphs):
+def test_every_strategy_answers_rightly_from_several_streams(host, cuda_graphs):
     names = add_each_strategy(host, options={"cuda_graphs": cuda_graphs})
-    send_mixed_traffic(host.start(lanes=3), names, count=90)
+    send_mixed_traffic(host.start(streams=3), names, count=90)
     for seed in range(8):  # the same shapes with new values, as a graph would replay them
         for name in names:
             assert_right(host.infer(name, x=rows(4, seed)), rows(4, seed))
@@ -99,7 +99,7 @@ def test_each_strategy_holds_what_it_promises(host):
 @pytest.mark.parametrize("strategy", ["static", "user_managed"])
 def test_steady_traffic_allocates_and_frees_nothing(host, strategy, monkeypatch):
     host.add("m", two_layers(), strategy=strategy, profiles=SMALL_AND_LARGE)
-    host.start(lanes=1)
+    host.start(streams=1)
     for count in (2048, 8):
         host.infer("m", x=rows(count))
     calls, allocator = [], host.backend.allocator
@@ -118,9 +118,9 @@ def test_traffic_stays_within_a_budget_that_holds_one_large_run(host):
     names = ["a", "b", "c"]
     for name in names:
         host.add(name, two_layers(), profiles=SMALL_AND_LARGE)
-    host.start(lanes=1).infer("a", x=rows(2048))  # which also fills the cache
+    host.start(streams=1).infer("a", x=rows(2048))  # which also fills the cache
     budget_bytes = host.memory().committed_bytes * 5 // 4
-    send_mixed_traffic(host.start(lanes=3, memory_budget=budget_bytes), names, count=40)
+    send_mixed_traffic(host.start(streams=3, memory_budget=budget_bytes), names, count=40)
     assert host.memory().peak_committed_bytes <= budget_bytes
 
 
@@ -184,7 +184,7 @@ def test_the_values_of_a_shape_tensor_choose_the_profile_and_the_shape(host, str
     ]
     graph = "g (float[1, 1] x, int64[2] size) => (float[H, W] y) {y = Expand(x, size)}"
     host.add("m", graph, strategy=strategy, profiles=profiles, options={"cuda_graphs": True})
-    host.start(lanes=1)
+    host.start(streams=1)
     for value, size in enumerate([[2, 3]] * 6 + [[3, 2], [500, 7], [2, 3]]):
         answer = host.infer("m", x=np.float32([[value]]), size=np.int64(size))
         np.testing.assert_array_equal(answer.outputs["y"], np.full(size, value))
@@ -200,7 +200,7 @@ def test_shapes_that_the_model_refuses_fail_only_their_own_request(host):
     host.add("m", graph, profiles=[{"dims": {"N": [1, 2, 4], "A": [2, 4, 8], "B": [2, 4, 8]}}])
     good = {"a": np.ones((1, 3), "f"), "b": np.ones((1, 3), "f")}
     bad = good | {"b": np.ones((1, 5), "f")}
-    first, refused, last = host.start(lanes=1).at_once([("m", good), ("m", bad), ("m", good)])
+    first, refused, last = host.start(streams=1).at_once([("m", good), ("m", bad), ("m", good)])
     assert isinstance(refused, InvalidRequestError)
     assert "'b' [1, 5]" in str(refused)
     assert first.outputs["y"].tolist() == last.outputs["y"].tolist() == [[2, 2, 2]]

@@ -24,7 +24,7 @@ from trtserve.cli.client import bench
 from trtserve.cli.client.tally import Tally
 from trtserve.cli.main import _parse
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.tensors import DTYPES
+from trtserve.spec.tensors import DTYPES
 
 KEY = "s3cret"
 BRIEF = ("--duration", "200ms", "--warm-up", "0")

@@ -8,13 +8,13 @@ import pytest
 from harness import parse_model, run_command, write_model
 from test_build import RTX, real_rtx
 from triton_models import SEQUENCES, add, declare
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.resolve.bounds import bound_profiles
+from trtserve.compiler.resolve.config import as_served
+from trtserve.compiler.resolve.ranges import gpu_profiles
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError
-from trtserve.repository.catalog import Catalog
-from trtserve.runtime.bounds import bound_profiles
-from trtserve.runtime.ranges import gpu_profiles
-from trtserve.runtime.settling import as_served
+from trtserve.repository.discovery.catalog import Catalog
 
 POINTS = """g (float[points, 5] x) => (float[1, 5] y) <int64[1] axis = {0}>
     {y = ReduceMax(x, axis)}"""

@@ -16,12 +16,12 @@ from test_graph_edits import EDITED, ROWS
 from trtserve.backends.selection import open_compilers
 from trtserve.backends.tensorrt.diagnosis import device_failure
 from trtserve.cli.build import runtime_of
+from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceError, DeviceFullError, OutOfMemoryError, TrtserveError
-from trtserve.repository import room
-from trtserve.repository.catalog import Catalog
+from trtserve.repository import admission
 from trtserve.repository.compiling import compile_source
-from trtserve.runtime.cache import BuildCache
+from trtserve.repository.discovery.catalog import Catalog
 
 EXCLUSIVE_PROCESS = 3
 NOISE = r"(?i)assert|\.cpp|driver|cuda|error code|min, opt and max|myelin|without an answer"
@@ -220,8 +220,8 @@ def test_a_build_that_fills_the_gpu_evicts_and_is_made_again(host, gpu, monkeypa
     host.add("new", "g (float[2] x) => (float[2] y) {y = Sinh(x)}")
     ask(host.start(load="on-demand"), "idle")
     leave_free(gpu, 40 << 20)
-    gpu.build_error, retire = "Cuda Runtime (out of memory)", room.retire
-    monkeypatch.setattr(room, "retire", retire_and_mend)
+    gpu.build_error, retire = "Cuda Runtime (out of memory)", admission.retire
+    monkeypatch.setattr(admission, "retire", retire_and_mend)
     assert host.infer("new", x=np.zeros(2, np.float32)).outputs["y"].tolist() == [0, 0]
     assert loaded(host) == {"new"}
 

@@ -18,10 +18,10 @@ from trtserve.backends.hashed_files import HashedFiles
 from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
 from trtserve.backends.onnxruntime.environment import Environment
+from trtserve.compiler.cache.store import BuildCache
+from trtserve.compiler.derived import Derivation
 from trtserve.errors import TrtserveError
 from trtserve.repository import loader
-from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.derived import Derivation
 
 WIDTH = 4096
 X = np.ones((1, WIDTH), np.float32)

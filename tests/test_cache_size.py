@@ -10,13 +10,13 @@ import onnx
 import pytest
 
 from harness import parse_model
-from trtserve.runtime.cache import BuildCache, key_of
+from trtserve.compiler.cache.store import BuildCache, key_of
 
 KIB = 1 << 10
 ENTRY_BYTES = 256 * KIB
 HOLDER = """
 import pathlib, sys
-from trtserve.runtime.cache import BuildCache
+from trtserve.compiler.cache.store import BuildCache
 cache = BuildCache(pathlib.Path(sys.argv[1]))
 entry = cache.entry(sys.argv[2], None)
 print(flush=True)

@@ -19,7 +19,7 @@ from trtserve.backends.selection import open_backends, open_compilers
 from trtserve.backends.tensorrt.bindings import LIBRARIES, is_installed
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.profiles import Strategy
+from trtserve.spec.profiles import Strategy
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -204,7 +204,7 @@ def test_a_pycuda_that_does_not_import_is_passed_over_with_a_warning(caplog):
 def test_models_are_served_without_pycuda(host, gpu):
     for strategy in Strategy:
         host.add(strategy, two_layers(), strategy=strategy, options={"cuda_graphs": True})
-    host.start(lanes=1)
+    host.start(streams=1)
     for strategy in [*Strategy] * 6:
         assert_right(host.infer(strategy, x=rows(3)), rows(3))
     assert gpu.calls["cuMemcpyHtoDAsync"] > gpu.graph_launches > 0

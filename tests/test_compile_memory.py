@@ -10,7 +10,7 @@ import pytest
 
 from harness import parse_model, run_command
 from trtserve import child_memory
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.child import call_in_child
 from trtserve.child_memory import Allowance
 from trtserve.errors import OutOfMemoryError, UnsupportedModelError

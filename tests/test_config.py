@@ -14,7 +14,7 @@ from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.catalog import Catalog
+from trtserve.repository.discovery.catalog import Catalog
 from trtserve.units import parse_duration_ns
 
 EVERY_FORM = Path(__file__).with_name("every_form.yaml")

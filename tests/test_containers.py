@@ -19,7 +19,7 @@ from ruamel.yaml import YAML
 from bindings.libraries import CUDA_HEADERS, PYCUDA, RELEASES
 from dockerfile import ROOT, Builder, copy_context, described, stages
 from harness import Server, write_model
-from trtserve.api.hosts import HostCheck
+from trtserve.api.auth.hosts import HostCheck
 from trtserve.config.flags import load_server_config
 from trtserve.errors import ForbiddenError
 

@@ -10,9 +10,9 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from trtserve.compiler.precision.half import to_fp16, to_mixed
+from trtserve.compiler.precision.int8 import to_int8
 from trtserve.errors import UnsupportedModelError
-from trtserve.runtime.converters.half import to_fp16, to_mixed
-from trtserve.runtime.converters.int8 import to_int8
 
 TOLERANCES = {to_fp16: 0.003, to_mixed: 0.003, to_int8: 0.04}
 ROWS = "(float[n, 32] x) => (float[n, 32] y)"

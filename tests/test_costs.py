@@ -12,17 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devices import Host
+from trtserve.compiler.validation import Fitter, Leeway
 from trtserve.config.model import ModelConfig
 from trtserve.errors import OutOfMemoryError
-from trtserve.padding import Padding
-from trtserve.profiles import AxisRange, Profile, Strategy
-from trtserve.runtime.costs import RunCost, Timing, estimate
-from trtserve.runtime.fitting import Fitter, Leeway
-from trtserve.runtime.trials import TrialRunner
-from trtserve.scheduling.grouping import Waiting, cheapest_groups
-from trtserve.scheduling.queue import RequestQueue
-from trtserve.scheduling.requests import Request
-from trtserve.tensors import Axis, Signature, TensorSpec
+from trtserve.profiler.trials import TrialRunner
+from trtserve.scheduler.batcher import RequestQueue
+from trtserve.scheduler.grouping import Waiting, cheapest_groups
+from trtserve.scheduler.requests import Request
+from trtserve.spec.costs import RunCost, Timing, estimate
+from trtserve.spec.padding import Padding
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
+from trtserve.spec.tensors import Axis, Signature, TensorSpec
 
 MS = 1_000_000
 SIGNATURE = Signature((TensorSpec("x", "FP32", (Axis(None, "N"), Axis(None, "L"))),), ())
@@ -110,9 +110,9 @@ def test_a_length_runs_by_itself_while_its_groups_profile_is_busy():
 
 
 def test_a_look_through_hundreds_of_lengths_weighs_each_once():
-    """A lane makes one, with the lock held, whenever every batch has to wait."""
+    """A stream makes one, with the lock held, whenever every batch has to wait."""
     line = Line(1, max_delay="60s").add(*range(1, 501))
-    with patch("trtserve.scheduling.queue.cheapest_groups", wraps=cheapest_groups) as weigh:
+    with patch("trtserve.scheduler.batcher.cheapest_groups", wraps=cheapest_groups) as weigh:
         batches = list(line.queue.candidates(True))
     assert sum(len(call.args[0]) for call in weigh.call_args_list) == 500
     assert {x.fit.length for batch in batches for x in batch.requests} == set(range(1, 501))

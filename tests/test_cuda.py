@@ -70,10 +70,10 @@ def test_the_gpu_is_identified_and_one_that_is_absent_is_named(layer):
         layer.driver.find_gpu(count)
 
 
-def test_each_lane_copies_through_its_own_stream(layer):
+def test_each_thread_copies_through_its_own_stream(layer):
     together = threading.Barrier(4, timeout=60)
 
-    def lane(seed):
+    def stream(seed):
         content = np.random.default_rng(seed).integers(0, 256, 3 * MIB + seed, np.uint8)
         with layer.cuda.open_stream():
             together.wait()
@@ -81,7 +81,7 @@ def test_each_lane_copies_through_its_own_stream(layer):
             together.wait()
             return layer.cuda.stream.handle
 
-    assert len(set(at_once(lane, range(4))) - {0}) == 4
+    assert len(set(at_once(stream, range(4))) - {0}) == 4
 
 
 def test_an_inner_stream_is_the_outer_one(layer):

@@ -10,13 +10,14 @@ from trtserve.backends.contract import ShortOfMemoryError
 from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
-from trtserve.repository.catalog import Catalog
+from trtserve.executor.executor import Device
+from trtserve.executor.run import execute
+from trtserve.profiler import trials
+from trtserve.repository.discovery.catalog import Catalog
 from trtserve.repository.repository import Repository
-from trtserve.runtime import costs, trials
-from trtserve.scheduling.device import Device
-from trtserve.scheduling.dispatcher import Dispatcher, Job, Refusal
-from trtserve.scheduling.execution import execute
-from trtserve.scheduling.requests import Request
+from trtserve.scheduler.requests import Request
+from trtserve.scheduler.scheduler import Dispatcher, Job, Refusal
+from trtserve.spec import costs
 
 MIB = 1 << 20
 # A row is 1 MiB in, and 1 MiB of activations.
@@ -40,8 +41,8 @@ class Bench:
             Catalog([str(folder)], settings, None).read_each(), settings, [self.device]
         )
         self.budget = self.device.budget
-        # Not the device's own, which its lanes would take from.
-        self.dispatcher = Dispatcher(self.budget, lane_count=3, graph_count=1, **policy)
+        # Not the device's own, which its streams would take from.
+        self.dispatcher = Dispatcher(self.budget, stream_count=3, graph_count=1, **policy)
         self.clock_ns = 0
 
     def submit(self, name, rows=1):
@@ -54,8 +55,8 @@ class Bench:
         self.dispatcher.submit(model, request)
         return request
 
-    def next(self, lane=0):
-        return self.dispatcher.next_job(lane, self.clock_ns)
+    def next(self, stream=0):
+        return self.dispatcher.next_job(stream, self.clock_ns)
 
     def finish(self, job):
         result = execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
@@ -141,7 +142,7 @@ def test_a_batch_waits_for_memory_holding_nothing_and_is_not_overtaken(bench):
     assert (bench.budget.free_bytes, bench.dispatcher.memory_waits) == (free_bytes, 1)
 
     bench.finish(running)
-    # Lane 1 gets the room by trimming the idle blocks of lane 0.
+    # Stream 1 gets the room by trimming the idle blocks of stream 0.
     assert bench.finish(bench.next(1)) == [large]
     assert bench.finish(bench.next(1)) == [small]
 

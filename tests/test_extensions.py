@@ -17,16 +17,16 @@ import pytest
 
 from harness import serving, tensor, write_model
 from triton_tools import HELD, NEGATE, adding, index, statistics, until, write_triton_model
-from trtserve.api.bodies import Body
+from trtserve.api.http.bodies import Body
 from trtserve.api.intake import Intake
+from trtserve.compiler.validation import Fit
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, QueueTimeoutError, TooLargeError, UnavailableError
 from trtserve.protocol import compression
 from trtserve.protocol.classification import MAX_CLASSES, classify
-from trtserve.runtime.fitting import Fit
-from trtserve.scheduling.queue import RequestQueue
-from trtserve.scheduling.requests import Request
+from trtserve.scheduler.batcher import RequestQueue
+from trtserve.scheduler.requests import Request
 
 MIB = 1 << 20
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -660,7 +660,7 @@ def test_the_largest_preferred_size_goes_without_waiting(rows, taken):
 def scheduled(host, work, **queue):
     """Runs `work` on a model whose batches wait until they have two rows."""
     host.add("m", NEGATE, **HELD, queue=queue)
-    host.start(lanes=1)
+    host.start(streams=1)
 
     def send(rows=1, **options):
         return host.send("m", {"x": np.ones((rows, 4), np.float32)}, **options)

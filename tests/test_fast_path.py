@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from harness import write_model
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.errors import InvalidRequestError
+from trtserve.executor import executor as device_module
+from trtserve.executor import shortcut
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.request import decode_request
-from trtserve.scheduling import device as device_module
-from trtserve.scheduling import shortcut
 
 NEGATE = "g (float[N, L] x) => (float[N, L] y) {y = Neg(x)}"
 FILL = """g (int64[1] n) => (float y) {
@@ -52,7 +52,7 @@ def send(host, monkeypatch):
 
 def test_a_lone_request_like_the_last_short_one_runs_on_the_loop(host, send):
     host.add("m", NEGATE)
-    host.start(lanes=1)
+    host.start(streams=1)
     x = np.float32([[1, 2]])
     assert send("m", x=x) == ([[-1, -2]], [False])
     assert send("m", x=2 * x) == ([[-2, -4]], [True])
@@ -76,24 +76,24 @@ def test_a_lone_request_like_the_last_short_one_runs_on_the_loop(host, send):
         ),
     ],
 )
-def test_a_run_that_could_take_long_or_must_wait_is_left_to_a_lane(
+def test_a_run_that_could_take_long_or_must_wait_is_left_to_a_stream(
     host, send, graph, config, inputs
 ):
     host.add("m", graph, **config)
-    host.start(lanes=1)
+    host.start(streams=1)
     assert not any(each for _ in range(3) for each in send("m", **inputs)[1])
 
 
 def test_a_slow_run_is_not_repeated_on_the_loop(host, send, monkeypatch):
     monkeypatch.setattr(shortcut, "_MAX_RUN_NS", 0)
     host.add("m", NEGATE)
-    host.start(lanes=1)
+    host.start(streams=1)
     assert [send("m", x=np.ones((1, 1), "f"))[1] for _ in range(2)] == [[False]] * 2
 
 
-def test_a_run_that_fails_on_the_loop_is_answered_and_the_next_goes_to_a_lane(host, send):
+def test_a_run_that_fails_on_the_loop_is_answered_and_the_next_goes_to_a_stream(host, send):
     host.add("m", PICK)
-    host.start(lanes=1)
+    host.start(streams=1)
     assert [send("m", n=np.int64([1])) for _ in range(2)] == [([8], [False]), ([8], [True])]
     with pytest.raises(InvalidRequestError, match="the run failed"):
         send("m", n=np.int64([2]))

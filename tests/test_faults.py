@@ -124,9 +124,9 @@ def test_a_trap_outside_a_run_still_ends_the_process_and_says_where():
     assert b"line 10 in <module>" in result.stderr
 
 
-def test_a_bug_in_a_run_fails_one_request_and_not_its_lane(host, caplog):
+def test_a_bug_in_a_run_fails_one_request_and_not_its_stream(host, caplog):
     host.add("m", VECTOR, **ALONE)
-    host.start(lanes=1)
+    host.start(streams=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(host.model("m").engine, "run", lambda *_: {}["secret"])
         with pytest.raises(TrtserveError, match=r"^the run failed; the server's log has the cause"):
@@ -139,7 +139,7 @@ def test_a_bug_in_a_run_fails_one_request_and_not_its_lane(host, caplog):
 def test_run_timeout_stops_one_request_of_a_batch(host, strategy):
     batching = {"enabled": True, "max_delay": "1h", "preferred_sizes": [2]}
     host.add("m", LOOP, strategy=strategy, batching=batching)
-    with listening(host, lanes=1, run_timeout="200ms") as server, calling(server) as callers:
+    with listening(host, streams=1, run_timeout="200ms") as server, calling(server) as callers:
         beside = callers.queue("grpc", "m", 1)
         stopped = server.post("m", tensor("x", "FP32", [1], [ENDLESS]))
         assert stopped.status_code == 400
@@ -200,7 +200,7 @@ def test_a_hung_run_that_freezes_the_interpreter_still_ends_the_server(host, gpu
 
 def test_on_a_stop_accepted_work_finishes_and_new_work_is_refused(host, monkeypatch):
     host.add("m", VECTOR, **ALONE)
-    with listening(host, lanes=1) as server, calling(server) as callers:
+    with listening(host, streams=1) as server, calling(server) as callers:
         runs = Runs(monkeypatch)
         accepted = [callers.call("http", "m", SLOW)]
         runs.wait_for_slow()

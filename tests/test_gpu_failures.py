@@ -18,8 +18,8 @@ from trtserve.errors import (
     UnavailableError,
 )
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.repository.entry import State
+from trtserve.repository.servable import State
+from trtserve.spec.profiles import Strategy
 
 MIB = 1 << 20
 FAILURES = ["launch", "usage", "execution"]
@@ -108,7 +108,7 @@ def test_a_model_that_stops_running_is_not_ready_until_it_runs_again(
 
 
 def test_a_model_that_skips_its_warm_up_has_to_run_before_it_comes_back(host, gpu, monkeypatch):
-    monkeypatch.setattr("trtserve.repository.entry.RETRY_AFTER_FAILURE_S", 0)
+    monkeypatch.setattr("trtserve.repository.servable.RETRY_AFTER_FAILURE_S", 0)
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE, options={"fake_next_exec": True})
     host.start(load="on-demand").infer("m", x=rows(1))
     gpu.enqueue_error = "launch"
@@ -139,7 +139,7 @@ def test_an_unloaded_model_is_not_brought_back(host, gpu, monkeypatch):
 def test_one_request_that_always_fails_costs_others_nothing(host, gpu):
     gpu.fail_on_value = 13
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
-    host.start(lanes=1)
+    host.start(streams=1)
     poison = np.full_like(rows(1), 13)
     failure, *answers = host.at_once([("m", {"x": x}) for x in (poison, rows(1), rows(2))])
     assert isinstance(failure, DeviceError)
@@ -263,7 +263,7 @@ def test_with_nothing_to_evict_a_full_card_is_a_503_that_says_so(host, gpu):
 def test_a_device_that_is_lost_while_full_still_answers_and_stops_the_server(host, gpu):
     gpu.has_nvml = False  # so its free memory is read through CUDA, which fails too
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
-    host.start(lanes=1).infer("m", x=rows(1))
+    host.start(streams=1).infer("m", x=rows(1))
     leave_free(gpu, 0)
     with pytest.raises(UnavailableError):
         host.infer("m", x=rows(2048))
@@ -278,7 +278,7 @@ def test_mixed_traffic_is_answered_rightly_while_a_neighbour_comes_and_goes(host
     add_heavy(host, *"abc")
     for strategy in Strategy:
         host.add(strategy, two_layers(), strategy=strategy, profiles=SMALL_AND_LARGE, contexts=2)
-    host.start(lanes=3, load="on-demand")
+    host.start(streams=3, load="on-demand")
     for neighbour_mib in (0, 130, 20, 135, 0):
         ask(host, *"abc")
         host.device.trim()  # so that the traffic has to allocate, whatever it left before
@@ -293,7 +293,7 @@ def test_tensorrt_may_allocate_on_its_own_thread_while_two_calls_are_under_way(h
     from trtserve.backends.tensorrt.allocator import Draw  # it needs the library bound
 
     gpu.first_enqueue_bytes, gpu.allocates_on_own_thread = 3 * MIB, True
-    allocator.begin_draw(Draw(None, {}, Kind.CONTEXT))  # as another lane's call would
+    allocator.begin_draw(Draw(None, {}, Kind.CONTEXT))  # as another stream's call would
     before = host.memory("m").by_kind[Kind.CONTEXT]
     assert_right(host.infer("m", x=rows(1)), rows(1))
     allocator.end_draw()

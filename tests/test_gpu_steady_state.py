@@ -8,9 +8,9 @@ import pytest
 from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
 from test_tensorrt import GRAPHS, prebuild
 from trtserve.backends.contract import Need, RunResult
-from trtserve.profiles import Strategy
-from trtserve.runtime import timing
-from trtserve.runtime.needs import ProfileSizes, RunNeeds
+from trtserve.profiler import timing
+from trtserve.profiler.needs import ProfileSizes, RunNeeds
+from trtserve.spec.profiles import Strategy
 
 BOX_COUNT = 512
 DETECTORS = {
@@ -55,7 +55,7 @@ def detect(host, *found_counts):
 @pytest.mark.parametrize("operator", DETECTORS)
 def test_a_detector_makes_no_context_and_frees_nothing(host, gpu, operator, strategy):
     host.add("m", DETECTORS[operator], strategy=strategy)
-    host.start(lanes=3)
+    host.start(streams=3)
     at_ready = counts(gpu)
     for found_count in (10, 11, 12, 50, 200, 0, 512):
         detect(host, found_count)
@@ -65,7 +65,7 @@ def test_a_detector_makes_no_context_and_frees_nothing(host, gpu, operator, stra
 
 def test_temporaries_beyond_all_that_were_seen_cost_a_few_frees_and_no_context(host, gpu):
     host.add("m", DETECTORS["NonZero"])
-    host.start(lanes=1)
+    host.start(streams=1)
     gpu.temporary_bytes_per_value = 64 << 10  # 512 detections now take 32 MiB
     at_ready = counts(gpu)
     for found_count in range(2, 512, 3):
@@ -82,7 +82,7 @@ def test_temporaries_beyond_all_that_were_seen_cost_a_few_frees_and_no_context(h
 @pytest.mark.parametrize("strategy", list(Strategy))
 def test_every_serving_context_has_run_when_a_model_is_ready(host, gpu, strategy, load):
     host.add("m", two_layers(), strategy=strategy, profiles=SMALL_AND_LARGE)
-    host.start(lanes=3, load=load).infer("m", x=rows(1))
+    host.start(streams=3, load=load).infer("m", x=rows(1))
     at_ready = counts(gpu)
     assert gpu.live_contexts == (6 if strategy is Strategy.USER_MANAGED else 3)
     send_mixed_traffic(host, ["m"], count=60)
@@ -114,7 +114,7 @@ def test_a_load_frees_a_few_times_however_many_runs_it_makes(host, gpu, tmp_path
     frees = gpu.frees
     host.repository.entries["m"].loads_on_demand = True
     host.infer("m", x=rows(1))
-    assert gpu.frees - frees <= 3  # and perhaps the lane's first buffer
+    assert gpu.frees - frees <= 3  # and perhaps the stream's first buffer
 
 
 def test_a_change_of_shape_is_not_timed_as_a_cost_of_each_row():
@@ -139,7 +139,7 @@ def test_a_change_of_shape_is_not_timed_as_a_cost_of_each_row():
 @pytest.mark.parametrize("strategy", ["static", "user_managed"])
 def test_a_batch_goes_to_the_context_that_last_had_its_shapes(host, gpu, strategy):
     host.add("m", two_layers(), strategy=strategy, profiles=SMALL_AND_LARGE)
-    host.start(lanes=3)
+    host.start(streams=3)
     for count in (8, 1, 2) * 2:
         host.infer("m", x=rows(count))
     changes = gpu.shape_changes
@@ -150,7 +150,7 @@ def test_a_batch_goes_to_the_context_that_last_had_its_shapes(host, gpu, strateg
 
 def test_no_capture_is_broken_by_another_thread_that_frees(host, gpu):
     host.add("m", two_layers(), strategy="static", contexts=1, **GRAPHS)
-    host.start(lanes=1)
+    host.start(streams=1)
     allocator, threads = host.backend.allocator, []
     addresses = [allocator.allocate(64) for _ in range(4)]
 
@@ -171,7 +171,7 @@ def test_a_capture_is_put_off_while_a_context_is_being_made(host, gpu):
     from trtserve.backends.tensorrt.capture_gate import GATE
 
     host.add("m", two_layers(), strategy="static", contexts=1, **GRAPHS)
-    host.start(lanes=1)
+    host.start(streams=1)
     with GATE.disturbing():
         for _ in range(8):
             host.infer("m", x=rows(8))
@@ -182,7 +182,7 @@ def test_a_capture_is_put_off_while_a_context_is_being_made(host, gpu):
 
 def test_failed_captures_end_graphs_only_if_they_come_in_a_row(host, gpu):
     host.add("m", two_layers(), strategy="static", contexts=1, **GRAPHS)
-    host.start(lanes=1)
+    host.start(streams=1)
     for count in range(8, 0, -1):
         gpu.fail_captures = count % 2 == 0
         for _ in range(3):
@@ -196,7 +196,7 @@ def test_a_plan_that_needs_its_largest_block_for_any_shape_serves_and_says_so(
 ):
     gpu.resizes_activations = resizes
     prebuild(host, tmp_path)
-    host.start(lanes=1, cache_dir=tmp_path / "cache")
+    host.start(streams=1, cache_dir=tmp_path / "cache")
     assert_right(host.infer("m", x=rows(9)), rows(9))
     largest_bytes = host.memory("m").profiles[1].activation_bytes
     assert (host.memory().pool_bytes == largest_bytes) != resizes

@@ -10,8 +10,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 from harness import parse_model
 from test_onnx_node_cases import as_array, fits_the_protocol, run_directly
-from trtserve.backends.onnx_edits import Editor
-from trtserve.backends.onnx_file import all_graphs, name_nodes
+from trtserve.backends.onnx.edits import Editor
+from trtserve.backends.onnx.file import all_graphs, name_nodes
 
 ROWS = "(float[N, 6] x) => (float[] y)"
 SQUEEZE_IF_ONE = """(float[N, T] x) => (float[] y) {

@@ -5,7 +5,7 @@ import asyncio
 import grpc
 import pytest
 
-from trtserve.api.grpc_receiving import Receiver
+from trtserve.api.grpc.receiving import Receiver
 from trtserve.errors import InvalidRequestError, UnavailableError
 from trtserve.host_limits import HostLimits
 
@@ -76,8 +76,8 @@ class Call:
 
 def test_calls_are_read_as_far_as_there_is_room_and_an_idle_one_gives_way(monkeypatch):
     monkeypatch.setattr(HostLimits, "total_and_free_bytes", lambda _: (512 << 20, 210 << 20))
-    monkeypatch.setattr("trtserve.api.grpc_receiving._STILL_S", 3600)
-    monkeypatch.setattr("trtserve.api.grpc_receiving._MAX_RESERVED_S", 3600)
+    monkeypatch.setattr("trtserve.api.grpc.receiving._STILL_S", 3600)
+    monkeypatch.setattr("trtserve.api.grpc.receiving._MAX_RESERVED_S", 3600)
 
     async def main():
         receiver, calls = Receiver(None, 16 << 20), [Call() for _ in range(4)]
@@ -88,7 +88,7 @@ def test_calls_are_read_as_far_as_there_is_room_and_an_idle_one_gives_way(monkey
         calls[0].message.set_result(b"a")
         await calls[2].is_read.wait()
         assert (await tasks[0], calls[3].is_read.is_set()) == (b"a", False)
-        monkeypatch.setattr("trtserve.api.grpc_receiving._STILL_S", 0)
+        monkeypatch.setattr("trtserve.api.grpc.receiving._STILL_S", 0)
         calls[3].message.set_result(b"d")
         assert await tasks[3] == b"d"
 
@@ -109,8 +109,8 @@ def test_a_read_outlives_a_call_that_gives_up():
 
 def test_a_small_call_does_not_wait_behind_those_that_hold_the_room(monkeypatch):
     monkeypatch.setattr(HostLimits, "total_and_free_bytes", lambda _: (512 << 20, 1 << 20))
-    monkeypatch.setattr("trtserve.api.grpc_receiving._STILL_S", 3600)
-    monkeypatch.setattr("trtserve.api.grpc_receiving._MAX_RESERVED_S", 3600)
+    monkeypatch.setattr("trtserve.api.grpc.receiving._STILL_S", 3600)
+    monkeypatch.setattr("trtserve.api.grpc.receiving._MAX_RESERVED_S", 3600)
 
     async def main():
         receiver, (first, second, small) = Receiver(None, 16 << 20), [Call() for _ in range(3)]

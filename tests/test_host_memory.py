@@ -8,7 +8,7 @@ import pytest
 
 from harness import tensor, write_model
 from listening import EXPAND, Wire, expanding, grpc_request, listening, outcome, post
-from trtserve.api.bodies import Body
+from trtserve.api.http.bodies import Body
 from trtserve.api.intake import Intake
 from trtserve.config import server as server_config
 from trtserve.config.server import ServerConfig

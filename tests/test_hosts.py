@@ -7,7 +7,7 @@ from harness import run_command, serving, write_model
 from listening import ROW, Wire, grpc_request, listening, outcome, post
 from test_access import routes
 from triton_tools import NEGATE
-from trtserve.api.hosts import HostCheck
+from trtserve.api.auth.hosts import HostCheck
 from trtserve.errors import ForbiddenError
 
 INFER = "/v2/models/negate/infer"

@@ -12,7 +12,7 @@ import pytest
 from harness import parse_model, run_command, serving, tensor
 from local_hub import forget_hub, local_hub
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.repository.hub import HubFile
+from trtserve.repository.discovery.hub import HubFile
 
 MODEL = HubFile.parse("hf://owner/name/onnx/model.onnx")
 

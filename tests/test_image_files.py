@@ -27,8 +27,8 @@ from test_images import (
     until,
 )
 from trtserve.errors import InvalidRequestError
-from trtserve.tasks import image_reading
-from trtserve.tasks.image_memory import DecodingMemory
+from trtserve.tasks.images import reading
+from trtserve.tasks.images.memory import DecodingMemory
 
 ADAM7 = [(0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2)]
 ADAM7.append((0, 1, 1, 2))
@@ -171,7 +171,7 @@ def test_a_transparent_colour_is_matched_by_all_16_bits():
 @pytest.mark.parametrize("size", [(16, 12), (90, 12), (16, 70)])
 @pytest.mark.parametrize("interpolation", ["nearest", "bicubic"])
 def test_strips_give_the_pixels_of_one_resize(monkeypatch, orientation, size, interpolation):
-    monkeypatch.setattr(image_reading, "STRIP_PIXELS", 400)
+    monkeypatch.setattr(reading, "STRIP_PIXELS", 400)
     (exif := Image.Exif())[0x0112] = orientation
     content = encoded(noise(61, 47).quantize(), exif=exif)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")

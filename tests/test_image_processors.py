@@ -13,8 +13,8 @@ from local_hub import local_hub
 from test_images import as_text, echo, encoded, noise, refusal, send, send_file
 from trtserve.cli.check import check
 from trtserve.errors import TrtserveError
-from trtserve.repository.hub import HubFile
-from trtserve.repository.image_processor import read_preprocessing
+from trtserve.repository.discovery.hub import HubFile
+from trtserve.repository.images.processor import read_preprocessing
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 NUMBERS = {"do_normalize": True, "do_resize": True, "image_mean": MEAN, "image_std": STD}

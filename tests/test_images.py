@@ -23,14 +23,15 @@ from harness import tensor, write_model
 from listening import Wire, listening, post
 from trtserve.cli.check import check
 from trtserve.cli.main import _parse
+from trtserve.compiler.resolve.images import with_images
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, InvalidRequestError
-from trtserve.profiles import Profile, Strategy
-from trtserve.runtime.image_config import with_images
-from trtserve.tasks import image_decoding, images
-from trtserve.tasks.image_memory import DecodingMemory
-from trtserve.tensors import DTYPES, Axis, TensorSpec
-from trtserve.views import TensorView, View
+from trtserve.spec.profiles import Profile, Strategy
+from trtserve.spec.tensors import DTYPES, Axis, TensorSpec
+from trtserve.spec.views import TensorView, View
+from trtserve.tasks.images import decoding
+from trtserve.tasks.images import request as images
+from trtserve.tasks.images.memory import DecodingMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 
@@ -105,7 +106,7 @@ def settled(shape, datatype="UINT8", **image):
 def decoded(content, shape=(-1, 8, 8, 3), datatype="UINT8", **image):
     target = settled(shape, datatype, **image)
     row = np.full(target.row_shape, 77, DTYPES[datatype])
-    return row, image_decoding.decode_into(row, content, target, MEMORY)
+    return row, decoding.decode_into(row, content, target, MEMORY)
 
 
 def colours(response):
@@ -310,9 +311,7 @@ def test_a_damaged_file_is_decoded_or_refused():
             damaged = bytearray(content[: random.integers(9, len(content) * 3)])
             damaged[random.integers(3, len(damaged))] = random.integers(256)
             try:
-                image_decoding.decode_into(
-                    np.empty((8, 8, 3), np.uint8), bytes(damaged), target, MEMORY
-                )
+                decoding.decode_into(np.empty((8, 8, 3), np.uint8), bytes(damaged), target, MEMORY)
             except InvalidRequestError:
                 refused += 1
     assert refused > 100
@@ -534,14 +533,14 @@ class Decoder:
 
     def __init__(self, monkeypatch, thread):
         self.count, self.gate, self.thread = 0, threading.Event(), thread
-        decode_into = image_decoding.decode_into
+        decode_into = decoding.decode_into
 
         def held(*arguments):
             self.count += 1
             assert self.gate.wait(30)
             return decode_into(*arguments)
 
-        monkeypatch.setattr(image_decoding, "decode_into", held)
+        monkeypatch.setattr(decoding, "decode_into", held)
         monkeypatch.setattr(images, "_threads", lambda: (thread, 1))
 
     def finish(self):

@@ -11,7 +11,7 @@ from test_codec_steps import body_with, run
 from trtserve.protocol import json_numbers
 from trtserve.protocol.request import decode_in_steps
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS
-from trtserve.tensors import DTYPES
+from trtserve.spec.tensors import DTYPES
 
 pytestmark = pytest.mark.skipif(not json_numbers.HAS_SIMDJSON, reason="pysimdjson isn't installed")
 

@@ -192,7 +192,7 @@ def test_one_large_request_does_not_shut_another_model_out(tmp_path, strategy):
 
 
 def test_the_books_balance_under_mixed_traffic_on_a_tight_budget(serve):
-    """There is room for only one large run of the two lanes, beside the two contexts."""
+    """There is room for only one large run of the two streams, beside the two contexts."""
     configs = {strategy: config(strategy) for strategy in STRATEGIES}
     configs["user_managed"]["contexts"] = 2
     with serve(configs, "--memory-budget", "110MiB") as server:

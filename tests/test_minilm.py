@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from harness import at_once, serving
-from trtserve.repository.hub import HubFile
+from trtserve.repository.discovery.hub import HubFile
 
 ROOT = Path(__file__).parents[1]
 MODEL = "all-MiniLM-L6-v2"

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from devices import ON_CUDA, available
 from harness import at_once, run_command, serving
 from test_minilm import HUB, MODEL, ROOT, run_readme_curl_line, tokens
-from trtserve.repository.hub import HubFile
+from trtserve.repository.discovery.hub import HubFile
 
 pytestmark = [pytest.mark.parametrize("device", ON_CUDA), pytest.mark.timeout(1800)]  # real builds
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from harness import parse_model, serving, tensor, write_model
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
 
 NEGATE = "g (float[N, L] x) => (float[N, L] y) {y = Neg(x)}"
 WEIGHTS = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
@@ -132,7 +132,7 @@ def test_an_output_shape_that_no_array_can_have(server):
 
 
 def test_a_kernel_that_allocates_in_a_parallel_loop_may_outgrow_its_block(tmp_path):
-    """With one lane there is a core to spare, which intra-op threads would take."""
+    """With one stream there is a core to spare, which intra-op threads would take."""
     model = parse_model(
         "g (float16[N, 2, S, 8] x) => (float16[N, 2, S, 8] y) {y = Attention(x, x, x)}"
     )

@@ -12,7 +12,7 @@ import tritonclient.http as triton
 from onnx.backend.test.case.node import collect_testcases
 
 from harness import serving
-from trtserve.backends.onnx_file import ELEMENT_TYPES
+from trtserve.backends.onnx.file import ELEMENT_TYPES
 
 onnxruntime.set_default_logger_severity(4)
 

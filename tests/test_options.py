@@ -152,7 +152,7 @@ def test_an_unknown_operator_is_named_with_its_node_before_any_conversion(host, 
 
 
 @pytest.mark.parametrize(
-    ("preset", "lanes", "strategy", "most_rows"),
+    ("preset", "streams", "strategy", "most_rows"),
     [
         ("default", 4, "user_managed", 32),
         ("high_performance", 8, "static", 64),
@@ -161,12 +161,14 @@ def test_an_unknown_operator_is_named_with_its_node_before_any_conversion(host, 
     ],
 )
 @on_all
-def test_a_preset_sets_lanes_strategy_and_batch(host, device, preset, lanes, strategy, most_rows):
+def test_a_preset_sets_streams_strategy_and_batch(
+    host, device, preset, streams, strategy, most_rows
+):
     host.add("m", two_layers())
-    model = host.start(lanes=None, preset=preset).model("m")
-    cores = len(os.sched_getaffinity(0)) if device == "cpu" else lanes
-    assert host.device.info.lane_count <= min(lanes, cores)
-    assert device == "cpu" or host.device.info.lane_count == lanes
+    model = host.start(streams=None, preset=preset).model("m")
+    cores = len(os.sched_getaffinity(0)) if device == "cpu" else streams
+    assert host.device.info.stream_count <= min(streams, cores)
+    assert device == "cpu" or host.device.info.stream_count == streams
     assert model.fitter.fit({"x": rows(1)}).max_rows == most_rows
     assert host.infer("m", x=rows(1)).profile.strategy == strategy
     assert model.engine.replays == (preset == "high_performance" and device != "cpu")
@@ -174,8 +176,8 @@ def test_a_preset_sets_lanes_strategy_and_batch(host, device, preset, lanes, str
 
 def test_a_stream_count_that_is_given_is_not_cut_to_the_cores(host):
     host.add("m", two_layers())
-    lanes = len(os.sched_getaffinity(0)) + 1
-    assert host.start(lanes=min(lanes, 256), preset="debug").device.info.lane_count == lanes
+    streams = len(os.sched_getaffinity(0)) + 1
+    assert host.start(streams=min(streams, 256), preset="debug").device.info.stream_count == streams
 
 
 def test_an_idle_pool_is_given_back(host):
@@ -197,7 +199,7 @@ def test_the_pool_keeps_within_its_size(host):
     (limited,) = host.plans(3, device=limit)
     assert limited.total_bytes == free.total_bytes - 2 * free.least_pool_bytes
     requests = [("m", {"x": rows(2048, seed)}) for seed in range(9)]
-    answers = host.start(lanes=3, device=limit).at_once(requests)
+    answers = host.start(streams=3, device=limit).at_once(requests)
     for (_, inputs), answer in zip(requests, answers, strict=True):
         assert_right(answer, inputs["x"])
     assert host.device.dispatcher.pool.account.kept_committed.mark <= free.least_pool_bytes
@@ -225,7 +227,7 @@ def test_a_batch_that_the_pool_cannot_hold_is_halved_or_taken_apart(host, shrink
     host.add("m", two_layers(), batching={"max_delay": "1s"})  # the eighth request fills it
     settings = {"batch_size": 1024, "memory_pool_size": "1200KiB", "dynamic_batch_sizing": shrinks}
     requests = [("m", {"x": rows(128, seed)}) for seed in range(8)]
-    answers = host.start(lanes=1, device=settings).at_once(requests)
+    answers = host.start(streams=1, device=settings).at_once(requests)
     assert [each.batch_rows for each in answers] == [512 if shrinks else 128] * 8
 
 
@@ -392,7 +394,7 @@ def test_weights_stay_as_the_file_has_them_unless_they_are_prepacked(host, monke
 def test_outputs_are_written_into_the_servers_arrays(host, is_on):
     graph = "g (float[N, 256] x) => (float[N, 256] y) {y = Neg(x)}"
     host.add("m", graph, options={"force_output_use_user_specified_memory": is_on})
-    host.start(lanes=1).infer("m", x=rows(4096))
+    host.start(streams=1).infer("m", x=rows(4096))
     host.device.trim()
     answers = [host.infer("m", x=rows(4096, seed)) for seed in range(3)]
     for seed, answer in enumerate(answers):

@@ -1,4 +1,4 @@
-"""What a batch costs in calls into the bindings, and how lanes overlap. All on the double."""
+"""What a batch costs in calls into the bindings, and how streams overlap. All on the double."""
 
 import asyncio
 from collections import Counter
@@ -10,8 +10,8 @@ import pytest
 
 from test_backends import assert_right, rows, two_layers
 from trtserve.errors import InvalidRequestError
-from trtserve.profiles import Strategy
-from trtserve.tensors import DTYPES
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import DTYPES
 
 # The inputs of a text encoder, and one output.
 ENCODER = """g (float[N, L] a, float[N, L] b, float[N, L] c) => (float[N, L] y) {
@@ -48,12 +48,12 @@ def _no_passing_failures(gpu):
     gpu.fail_every = 0
 
 
-def start_with_grown_blocks(host, lanes):
-    """Growing one takes a free, which would wait for the run that a test holds on another lane."""
-    device = host.start(lanes=lanes).device
+def start_with_grown_blocks(host, streams):
+    """Growing one takes a free, which would wait for a run that a test holds on another stream."""
+    device = host.start(streams=streams).device
     with device.loading(), device.still() as holdings:
-        for lane in range(lanes):
-            holdings.provide(lane, 1 << 20, 1 << 20)
+        for stream in range(streams):
+            holdings.provide(stream, 1 << 20, 1 << 20)
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def setting(shapes, addresses, strategy=None):
 @each_strategy
 def test_a_batch_tells_tensorrt_only_what_has_changed(host, encode, strategy):
     host.add("m", ENCODER, strategy=strategy, profiles=SHORT_AND_LONG, contexts=1)
-    host.start(lanes=1)
+    host.start(streams=1)
     for shape in [(8, 256), (8, 128), (3, 101)]:  # the first two leave the blocks large enough
         encode(*shape)
     assert encode(3, 101) == RUN
@@ -100,7 +100,7 @@ def test_a_batch_tells_tensorrt_only_what_has_changed(host, encode, strategy):
 def test_an_input_that_keeps_its_shape_is_left_alone(host, gpu):
     graph = "g (float[K] k, float[N] x) => (float[N] y) {s = ReduceSum(k) y = Mul(x, s)}"
     host.add("m", graph, profiles=[{"dims": {"K": [1, 4, 9], "N": [1, 4, 9]}}])
-    host.start(lanes=1).infer("m", k=np.ones(3, np.float32), x=np.ones(5, np.float32))
+    host.start(streams=1).infer("m", k=np.ones(3, np.float32), x=np.ones(5, np.float32))
     gpu.calls.clear()
     answer = host.infer("m", k=np.ones(3, np.float32), x=np.ones(2, np.float32))
     assert answer.outputs["y"].tolist() == [3, 3]
@@ -111,7 +111,7 @@ def test_an_input_that_keeps_its_shape_is_left_alone(host, gpu):
 def test_a_graph_takes_the_place_of_the_enqueue(host, encode, strategy):
     options = {"cuda_graphs": True}
     host.add("m", ENCODER, strategy=strategy, profiles=SHORT_AND_LONG, options=options)
-    host.start(lanes=1)
+    host.start(streams=1)
     for _ in range(6):
         encode(3, 101)
     assert encode(3, 101) == REPLAY
@@ -127,21 +127,21 @@ def test_a_graph_takes_the_place_of_the_enqueue(host, encode, strategy):
 )
 def test_a_context_that_switches_profile_is_told_everything_again(host, encode, strategy, calls):
     host.add("m", ENCODER, strategy=strategy, profiles=SHORT_AND_LONG, contexts=1)
-    host.start(lanes=1)
+    host.start(streams=1)
     for shape in [(8, 256), (3, 101), (3, 201)]:
         encode(*shape)
     assert encode(3, 101) == calls
 
 
 @each_strategy
-def test_a_context_that_moves_to_another_lane_gets_only_new_addresses(host, gpu, strategy):
+def test_a_context_that_moves_to_another_stream_gets_only_new_addresses(host, gpu, strategy):
     host.add("m", ENCODER, strategy=strategy, profiles=SHORT_AND_LONG, contexts=1)
     host.add("other", ENCODER, profiles=SHORT_AND_LONG)
-    start_with_grown_blocks(host, lanes=2)
+    start_with_grown_blocks(host, streams=2)
     inputs = dict.fromkeys("abc", np.ones((3, 101), np.float32))
 
-    async def hop_between_lanes(timeline):
-        """One lane is always held, so each request has to take the other."""
+    async def hop_between_streams(timeline):
+        """One stream is always held, so each request has to take the other."""
         held, calls = [], None
         for name in ("other", "m", "other", "m"):
             gpu.calls.clear()
@@ -158,14 +158,14 @@ def test_a_context_that_moves_to_another_lane_gets_only_new_addresses(host, gpu,
         return calls
 
     with recording(gpu) as timeline:
-        calls = asyncio.run(hop_between_lanes(timeline))
+        calls = asyncio.run(hop_between_streams(timeline))
     leasing = Counter(set_device_memory=int(strategy is Strategy.USER_MANAGED))
     assert calls == RUN + setting(0, 4) + leasing
 
 
 def test_the_layouts_that_are_remembered_are_bounded(host, encode, monkeypatch):
     host.add("m", ENCODER, profiles=SHORT_AND_LONG)
-    host.start(lanes=1)
+    host.start(streams=1)
     monkeypatch.setattr("trtserve.backends.tensorrt.shared._MAX_LAYOUTS", 4)
     for length in range(50, 55):
         encode(3, length)
@@ -176,7 +176,7 @@ def test_the_layouts_that_are_remembered_are_bounded(host, encode, monkeypatch):
 def test_shapes_that_the_model_refuses_are_refused_each_time_and_leave_no_mark(host, strategy):
     graph = "g (float[K] k, float[N] x) => (float[N] y) {y = Add(x, k)}"
     host.add("m", graph, strategy=strategy, profiles=[{"dims": {"K": [1, 4, 9], "N": [1, 4, 9]}}])
-    host.start(lanes=1)
+    host.start(streams=1)
     three, five = np.ones(3, np.float32), np.ones(5, np.float32)
     for _ in range(2):
         assert host.infer("m", k=three, x=three).outputs["y"].tolist() == [2, 2, 2]
@@ -189,7 +189,7 @@ def test_parts_are_joined_and_split_whether_empty_small_or_large(host):
     graph = "g (bfloat16[N, L] x) => (bfloat16[N, L] y) {y = Identity(x)}"
     profiles = [{"dims": {"N": [1, 4, 8], "L": [0, 5, 1 << 15]}}]
     host.add("m", graph, profiles=profiles, batching=FULL_BATCHES)
-    host.start(lanes=1)
+    host.start(streams=1)
     random = np.random.default_rng(0)
     wholes = [random.integers(0, 9, (8, length)) for length in (0, 5, 6, 1 << 15, 30000)]
     parts = [part.astype(DTYPES["BF16"]) for each in wholes for part in np.split(each, [1, 4])]
@@ -199,15 +199,15 @@ def test_parts_are_joined_and_split_whether_empty_small_or_large(host):
         assert answer.batch_rows == 8
 
 
-def serve_full_batches(host, lanes, **config):
+def serve_full_batches(host, streams, **config):
     profiles = [{"dims": {"N": [1, 4, 8]}}]
     host.add("m", two_layers(), profiles=profiles, batching=FULL_BATCHES, **config)
     host.add("other", two_layers(), profiles=profiles)
-    start_with_grown_blocks(host, lanes)
+    start_with_grown_blocks(host, streams)
 
 
-async def send_two_batches(host, gpu, lanes):
-    """Holds the first's run until every lane has work, and then lets only that one end.
+async def send_two_batches(host, gpu, streams):
+    """Holds the first's run until every stream has work, and then lets only that one end.
 
     Returns the signs of overlap, and the calls that were made until the first ended.
     """
@@ -218,8 +218,8 @@ async def send_two_batches(host, gpu, lanes):
         first_replies = [host.send("m", {"x": part}) for part in first_parts]
         timeline.wait_until_held(1)
         second_replies = [host.send("m", {"x": part}) for part in second_parts]
-        last_reply = host.send("other", {"x": rows(1)})  # for a lane that can't take the second
-        timeline.wait_until_held(lanes)
+        last_reply = host.send("other", {"x": rows(1)})  # for a stream that can't take the second
+        timeline.wait_until_held(streams)
         calls = gpu.calls.copy()
 
         timeline.release(first_run := timeline.find("run", first))
@@ -245,10 +245,10 @@ async def send_two_batches(host, gpu, lanes):
 
 @each_strategy
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_one_lane_gathers_and_answers_while_another_computes(host, gpu, strategy, cuda_graphs):
-    serve_full_batches(host, lanes=2, strategy=strategy, options={"cuda_graphs": cuda_graphs})
+def test_one_stream_gathers_and_answers_while_another_computes(host, gpu, strategy, cuda_graphs):
+    serve_full_batches(host, streams=2, strategy=strategy, options={"cuda_graphs": cuda_graphs})
     for _ in range(6):
-        signs, calls = asyncio.run(send_two_batches(host, gpu, lanes=2))
+        signs, calls = asyncio.run(send_two_batches(host, gpu, streams=2))
         assert all(signs.values()), signs
     # Once both are warm, nothing is allocated or freed, which would hold the GIL.
     steady = REPLAY if cuda_graphs else RUN
@@ -256,8 +256,8 @@ def test_one_lane_gathers_and_answers_while_another_computes(host, gpu, strategy
 
 
 @each_strategy
-@pytest.mark.parametrize(("lanes", "contexts"), [(1, 2), (2, 1)])
-def test_with_one_lane_or_one_context_nothing_overlaps(host, gpu, strategy, lanes, contexts):
-    serve_full_batches(host, lanes, strategy=strategy, contexts=contexts)
-    signs, _ = asyncio.run(send_two_batches(host, gpu, lanes))
+@pytest.mark.parametrize(("streams", "contexts"), [(1, 2), (2, 1)])
+def test_with_one_stream_or_one_context_nothing_overlaps(host, gpu, strategy, streams, contexts):
+    serve_full_batches(host, streams, strategy=strategy, contexts=contexts)
+    signs, _ = asyncio.run(send_two_batches(host, gpu, streams))
     assert not any(signs.values()), signs

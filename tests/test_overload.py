@@ -1,4 +1,4 @@
-"""More work than the lanes can take: bounds, timeouts, order, and callers who leave."""
+"""More work than the streams can take: bounds, timeouts, order, and callers who leave."""
 
 import asyncio
 import json
@@ -38,14 +38,14 @@ def runs(host, monkeypatch):
 
 @pytest.fixture
 def busy(host, runs):
-    """Starts a server and holds its lanes, each with a request of 4 bytes to model `m`."""
+    """Starts a server and holds its streams, each with a request of 4 bytes to model `m`."""
 
-    def start(lanes=1, **settings):
-        server = stack.enter_context(listening(host, lanes=lanes, **settings))
+    def start(streams=1, **settings):
+        server = stack.enter_context(listening(host, streams=streams, **settings))
         callers = stack.enter_context(calling(server))
         stack.callback(runs.release)
         runs.seen.clear()
-        for count in range(1, lanes + 1):
+        for count in range(1, streams + 1):
             slow.append(callers.call("http", "m", SLOW))
             runs.wait_for_slow(count)
         return server, callers
@@ -97,10 +97,10 @@ def test_a_full_queue_refuses_a_large_body_unread(host, busy):
         assert (response.status, response.getheader("retry-after")) == (503, "1")
 
 
-def test_a_timeout_fires_while_every_lane_is_busy(host, busy, runs):
+def test_a_timeout_fires_while_every_stream_is_busy(host, busy, runs):
     host.add("m", VECTOR, **ALONE)
     host.add("impatient", VECTOR, queue={"timeout": "50ms"}, **ALONE)
-    server, callers = busy(lanes=2)
+    server, callers = busy(streams=2)
     patient = callers.queue("http", "m", 1, timeout=10**9)
     for transport in ON_BOTH:
         own = callers.call(transport, "m", 9, timeout=100_000)
@@ -123,7 +123,7 @@ def test_expired_work_does_not_run_when_the_event_loop_is_late(host, runs):
         return await asyncio.gather(slow, late, return_exceptions=True)
 
     host.add("m", VECTOR, **ALONE)
-    host.start(lanes=1)
+    host.start(streams=1)
     runs.seen.clear()
     assert isinstance(asyncio.run(send())[1], QueueTimeoutError)
     assert runs.seen == [SLOW]
@@ -161,7 +161,7 @@ def test_a_run_that_outgrew_its_block_runs_again_only_for_a_waiting_caller(host,
         request = host.repository.infer(entry, x(SLOW, np.int64), timeout_ns=timeout_ns)
         first.wait_for_slow()
         second = Runs(monkeypatch)
-        other = host.send("m", x(SLOW))  # it takes the lane before the retry can
+        other = host.send("m", x(SLOW))  # it takes the stream before the retry can
         if fate == "leaves":
             entry.abandon(request)
         first.release()
@@ -178,7 +178,7 @@ def test_a_run_that_outgrew_its_block_runs_again_only_for_a_waiting_caller(host,
 
     host.add("fill", FILL)
     host.add("m", VECTOR, **ALONE)
-    host.start(lanes=1)
+    host.start(streams=1)
     first = Runs(monkeypatch)
     assert bool(asyncio.run(send())) == (fate == "waits")
 
@@ -202,7 +202,7 @@ def test_priorities_hold_among_requests_that_waited_for_a_load(host, monkeypatch
         await asyncio.gather(*replies)
 
     def submit(model, request, **options):
-        """A lane may start each before the next is handed over."""
+        """A stream may start each before the next is handed over."""
         handed_over.append(request.level)
         return real_submit(model, request, **options)
 
@@ -227,7 +227,7 @@ def test_a_flooded_model_leaves_another_its_places_and_its_turn(host, busy, runs
     assert runs.seen == [SLOW, 1, 2, 1, 2, 1, 1]
 
 
-def test_thousands_of_requests_leave_nothing_behind_and_both_lanes_working(host, runs):
+def test_thousands_of_requests_leave_nothing_behind_and_both_streams_working(host, runs):
     async def caller(values):
         for value in values:
             timeout_ns = choices.choice([0, 1, 100_000, 1_000_000, 10**10])
@@ -257,7 +257,7 @@ def test_thousands_of_requests_leave_nothing_behind_and_both_lanes_working(host,
         await asyncio.gather(*slow)
 
     host.add("m", VECTOR, batching={"max_delay": "500us"})
-    entry = host.start(lanes=2).repository.find("m")
+    entry = host.start(streams=2).repository.find("m")
     choices, expired, batch_rows = random.Random(0), set(), Counter()
     runs.seen.clear()
     asyncio.run(send())
@@ -267,14 +267,14 @@ def test_thousands_of_requests_leave_nothing_behind_and_both_lanes_working(host,
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_pinned_to_one_core_it_has_one_lane_and_no_other_compute_thread(host):
+def test_pinned_to_one_core_it_has_one_stream_and_no_other_compute_thread(host):
     host.add("m", "g (float[N, N] x) => (float[N, N] y) {y = MatMul(x, x)}")
     cores, before = os.sched_getaffinity(0), {each.id for each in psutil.Process().threads()}
     os.sched_setaffinity(0, [min(cores)])
     try:
-        host.start(lanes=None, preset="high_performance")
+        host.start(streams=None, preset="high_performance")
     finally:
         os.sched_setaffinity(0, cores)
     host.infer("m", x=np.ones((32, 32), np.float32))
-    assert host.device.info.lane_count == 1
+    assert host.device.info.stream_count == 1
     until(lambda: len({x.id for x in psutil.Process().threads()} - before) == 2)  # and the loader

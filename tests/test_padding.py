@@ -8,7 +8,7 @@ import pytest
 
 from devices import ON_ALL
 from trtserve.errors import ConfigError, InvalidRequestError, TrtserveError
-from trtserve.padding import Padding
+from trtserve.spec.padding import Padding
 
 PAD = {"pad": {"axis": "L"}}
 TOGETHER = PAD | {"max_delay": "60s"}  # so a batch leaves when it is full, and not before
@@ -330,7 +330,7 @@ def test_a_piece_without_its_rows_ends_splitting(host):
 def test_other_models_get_turns_between_pieces_and_leaving_ends_them(host):
     for name in ("long", "short"):
         host.add(name, DOUBLE, profiles=[dims([1, 1, 2], 1)])
-    host.start(lanes=1)
+    host.start(streams=1)
     entry, rows = host.repository.find("long"), 130_000
 
     async def send():
@@ -351,7 +351,7 @@ def test_no_request_is_padded_further_than_a_trial_was(host):
         length = Shape<start=1>(x) is_long = Greater(length, limit)
         scale = Where(is_long, long, short) y = Mul(x, scale)}"""
     host.add("m", graph, batching=PAD | {"max_delay": "300ms"})
-    host.start(lanes=1)
+    host.start(streams=1)
     answers = host.at_once([("m", {"x": np.ones((1, n), "f")}) for n in (990, 1010, 200, 210)])
     assert [each.outputs["y"][0, 0] for each in answers] == [1, 0.25, 1, 1]
     assert [each.batch_rows for each in answers] == [1, 1, 2, 2]
@@ -370,7 +370,7 @@ def test_a_request_whose_mask_hides_a_whole_row_is_not_padded(host, name):
         {"x": values(1, n), name: np.full((1, n), present)}
         for n, present in [(5, 0), (5, 1), (7, 1)]
     ]
-    answers = host.start(lanes=1).at_once([("m", each) for each in requests])
+    answers = host.start(streams=1).at_once([("m", each) for each in requests])
     assert [each.outputs["y"].item() for each in answers] == pytest.approx([3, 3, 4])
     assert [each.batch_rows for each in answers] == [1, 2, 2]
 
@@ -379,7 +379,7 @@ def test_a_request_whose_lengths_reach_past_its_end_is_not_padded(host):
     batching = PAD | {"max_delay": "300ms"}
     host.add("m", COUNTED, batching=batching, profiles=[dims([1, 1, 2], [1, 8, 16])])
     requests = [{"x": values(1, n), "x_lengths": np.int64([[7]])} for n in (5, 7)]
-    answers = host.start(lanes=1).at_once([("m", each) for each in requests])
+    answers = host.start(streams=1).at_once([("m", each) for each in requests])
     assert [each.outputs["y"].item() for each in answers] == [3, 4]
 
 
@@ -405,7 +405,7 @@ def test_a_failure_while_outputs_are_shared_out_fails_only_that_request(host, mo
         return trim(self, outputs, length)
 
     host.add("m", DOUBLE, batching=PAD, profiles=[dims(1, 8), dims(1, 16)])
-    host.start(lanes=1)
+    host.start(streams=1)
     monkeypatch.setattr(Padding, "trim", failing)
     with pytest.raises(TrtserveError, match="the server's log has the cause"):
         host.infer("m", x=values(1, 3))

@@ -16,14 +16,14 @@ from harness import parse_model, write_model
 from test_build import RTX, build, cache, real_rtx  # noqa: F401
 from text_models import write_tokenizer
 from trtserve.backends.description import Description
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.edits.pooling import append_nodes, plan_embedding
+from trtserve.compiler.precision.half import to_fp16, to_mixed
+from trtserve.compiler.resolve.config import as_served
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.embedding import Embedding
 from trtserve.errors import ConfigError, InvalidRequestError, UnsupportedModelError
-from trtserve.runtime.converters.half import to_fp16, to_mixed
-from trtserve.runtime.pooling import append_nodes, plan_embedding
-from trtserve.runtime.settling import as_served
+from trtserve.spec.embedding import Embedding
 
 WIDTH = 16
 TABLE = np.random.default_rng(0).normal(size=(1024, WIDTH)).astype("f")
@@ -291,7 +291,7 @@ def test_a_plan_is_padded_and_left_to_be_pooled_on_the_host(host, tmp_path):
 @pytest.mark.parametrize("option", ["cuda_graphs", "force_output_dynamic_alloc"])
 def test_only_named_outputs_leave_the_gpu(host, gpu, option):
     host.add("m", THREE_OUTPUTS, **ROWS, options={option: True})
-    host.start(lanes=1)
+    host.start(streams=1)
     for turn, names in enumerate(["b", "ac", "", "bc", "a", "cab", "c", "ac", ""]):
         x, gpu.downloaded_bytes = X + turn, 0
         gpu.calls.clear()

@@ -7,18 +7,18 @@ import onnx
 import pytest
 
 from harness import parse_model, run_command, serving, tensor, write_model
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.edits import rewriting
+from trtserve.compiler.precision import half
+from trtserve.compiler.precision.accuracy import measure_deviation, write_case
+from trtserve.compiler.precision.materializers import MATERIALIZERS
 from trtserve.errors import (
     ConfigError,
     InvalidRequestError,
     OutOfMemoryError,
     UnsupportedModelError,
 )
-from trtserve.repository.room import retire
-from trtserve.runtime import rewriting
-from trtserve.runtime.accuracy import measure_deviation, write_case
-from trtserve.runtime.converters import half
-from trtserve.runtime.materializers import MATERIALIZERS
+from trtserve.repository.admission import retire
 
 WIDTH = 256
 RANDOM = np.random.default_rng(0)

@@ -20,8 +20,8 @@ from trtserve.protocol import grpc_messages
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.response import encode_in_steps, encode_response
 from trtserve.protocol.steps import finish
-from trtserve.tensors import DTYPES, Axis, TensorSpec
-from trtserve.views import TensorView, View
+from trtserve.spec.tensors import DTYPES, Axis, TensorSpec
+from trtserve.spec.views import TensorView, View
 
 # Hypothesis is slow to draw, so it draws a seed, and the cases are made from that.
 RANDOMS = st.randoms(use_true_random=True)

@@ -1,4 +1,4 @@
-"""The pool and the budget, under any order of steps. The engines are real, the lanes are not."""
+"""The pool and the budget, under any order of steps. The engines are real, the streams are not."""
 
 import sys
 from contextlib import ExitStack, closing
@@ -31,14 +31,14 @@ from properties import (
 )
 from trtserve.backends.contract import RunResult, ShortOfMemoryError
 from trtserve.errors import DeviceError, OutOfMemoryError
+from trtserve.executor.outcomes import split_outputs
+from trtserve.executor.pieces import Pieces
+from trtserve.executor.run import execute
 from trtserve.memory.budget import whole_pages
 from trtserve.memory.ledger import Kind
-from trtserve.scheduling.dispatcher import Dispatcher
-from trtserve.scheduling.execution import execute
-from trtserve.scheduling.jobs import Job, Refusal
-from trtserve.scheduling.outcomes import split_outputs
-from trtserve.scheduling.pieces import Pieces
-from trtserve.scheduling.requests import Request
+from trtserve.scheduler.jobs import Job, Refusal
+from trtserve.scheduler.requests import Request
+from trtserve.scheduler.scheduler import Dispatcher
 
 ANY = st.integers(0, 11)  # which one, of however many there are
 SPARE_ROWS = st.sampled_from([999, 0, 0, 4, 10, 60])  # in the budget, above the least
@@ -48,36 +48,36 @@ def pick(items, index):
     return list(items)[index % len(items)]
 
 
-class Lanes(RuleBasedStateMachine):
+class Streams(RuleBasedStateMachine):
     def __init__(self, site, device):
         super().__init__()
         self.site, self.device, self.undo = site, device, ExitStack()
         self.dispatcher = self.load = None
         self.clock_ns = 0
         self.open = []  # accepted, and not yet ended
-        self.outcomes = {}  # by lane: of jobs that have been executed, and not yet released
-        self.in_use = {}  # by lane: the blocks of its run
+        self.outcomes = {}  # by stream: of jobs that have been executed, and not yet released
+        self.in_use = {}  # by stream: the blocks of its run
         self.waiting = {}  # requests that wait for memory, and since when
 
-    @initialize(data=st.data(), lanes=st.integers(2, 3), spare=SPARE_ROWS, shrinks=st.booleans())
-    def start(self, data, lanes, spare, shrinks):
+    @initialize(data=st.data(), streams=st.integers(2, 3), spare=SPARE_ROWS, shrinks=st.booleans())
+    def start(self, data, streams, spare, shrinks):
         drawn = data.draw(st.lists(specs(self.device), min_size=2, max_size=3))
-        self.specs, self.lanes = dict(zip("abc", drawn, strict=False)), range(lanes)
+        self.specs, self.streams = dict(zip("abc", drawn, strict=False)), range(streams)
         self.site.put_only(self.specs)
         if self.site.gpu:
             self.site.gpu.switch = data.draw(st.sampled_from(SWITCHES))
-        self.plan = self.site.plan(lanes, graphs=2)
+        self.plan = self.site.plan(streams, graphs=2)
         budget_bytes = self.plan.least_bytes + spare * ROW_BYTES
         try:
-            self.site.start(lanes, memory_budget=budget_bytes)
+            self.site.start(streams, memory_budget=budget_bytes)
         except OutOfMemoryError:  # a library may keep more than the plan can know of
             reject()
         self.models = [self.site.model(name) for name in self.specs]
         self.budget = self.site.device.budget
         pool_bytes = data.draw(st.sampled_from([None, None, 1, 1.5]))  # in largest leases
         pool_bytes = pool_bytes and whole_pages(int(pool_bytes * self.plan.least_pool_bytes))
-        # Not the device's own, which its lanes would take from.
-        self.dispatcher = Dispatcher(self.budget, lanes, 2, pool_bytes, shrinks_batches=shrinks)
+        # Not the device's own, which its streams would take from.
+        self.dispatcher = Dispatcher(self.budget, streams, 2, pool_bytes, shrinks_batches=shrinks)
         self.undo.enter_context(self.site.backend.stream())
         self.undo.callback(self.let_go)
         self.watch(type(self.models[0].groups[0].slots[0].context), self.budget.allocator)
@@ -124,25 +124,25 @@ class Lanes(RuleBasedStateMachine):
             self.restart_waits(each.model)
 
     @rule(indexes=st.lists(ANY, min_size=1, max_size=8))
-    def step_lanes(self, indexes):
+    def step_streams(self, indexes):
         for index in indexes:
-            self.step(pick(self.lanes, index))
+            self.step(pick(self.streams, index))
 
     @rule(index=ANY, stride=st.integers(0, 1), rows=st.sampled_from([MOST_ROWS, 1, 3]), rounds=ANY)
-    def keep_all_lanes_busy_then_trim(self, index, stride, rows, rounds):
+    def keep_all_streams_busy_then_trim(self, index, stride, rows, rounds):
         """With one model or with each in turn. Random steps seldom crowd a device like this."""
-        for lane in list(self.lanes) * (2 + rounds // 2):
-            if lane not in self.dispatcher.jobs:
+        for stream in list(self.streams) * (2 + rounds // 2):
+            if stream not in self.dispatcher.jobs:
                 self.submit(index := index + stride, [rows], far=0)
-            self.step(lane)
+            self.step(stream)
         self.trim()
 
     @rule(index=ANY)
     def another_process_takes_the_memory(self, index):
-        lane, error = pick(self.lanes, index), OutOfMemoryError("taken")
-        if self.device == "cpu" and lane in self.dispatcher.jobs and lane not in self.outcomes:
+        stream, error = pick(self.streams, index), OutOfMemoryError("taken")
+        if self.device == "cpu" and stream in self.dispatcher.jobs and stream not in self.outcomes:
             with patch.object(self.budget.allocator, "allocate", side_effect=error):
-                self.execute(lane, OutOfMemoryError)
+                self.execute(stream, OutOfMemoryError)
 
     @rule()
     def trim(self):
@@ -181,7 +181,7 @@ class Lanes(RuleBasedStateMachine):
         overhead_bytes = self.budget.ledger.device.by_kind[Kind.OVERHEAD]
         assert not self.site.gpu or self.site.gpu.used_bytes == committed_bytes - overhead_bytes
         pool = self.dispatcher.pool
-        assert sum(map(pool.size_bytes, self.lanes)) <= pool.limit_bytes
+        assert sum(map(pool.size_bytes, self.streams)) <= pool.limit_bytes
         check_books(self.budget, self.dispatcher.holdings, self.models)
         check_headroom(self.budget, self.dispatcher.holdings, self.models)
 
@@ -195,7 +195,7 @@ class Lanes(RuleBasedStateMachine):
 
     @invariant()
     def the_plan_covers_the_peak(self):
-        """Here the lanes really are all busy at once, which threads seldom manage."""
+        """Here the streams really are all busy at once, which threads seldom manage."""
         if not self.site.gpu or self.site.gpu.switch != "never_shrinks":
             assert self.budget.ledger.device.committed.mark <= self.plan.total_bytes
 
@@ -204,15 +204,15 @@ class Lanes(RuleBasedStateMachine):
             if self.dispatcher and not sys.exception():
                 for index in range(len(self.models)):
                     self.all_work_ends()
-                    self.submit(index, [MOST_ROWS] * len(self.lanes), far=0)
+                    self.submit(index, [MOST_ROWS] * len(self.streams), far=0)
                 self.all_work_ends()
                 self.the_plan_covers_the_peak()
 
     def all_work_ends(self):
         self.end_load()
         for _ in range(100 * len(self.open)):
-            for lane in self.lanes if self.open else ():
-                self.step(lane)
+            for stream in self.streams if self.open else ():
+                self.step(stream)
         assert not self.open
         assert not self.dispatcher.turns
 
@@ -227,18 +227,18 @@ class Lanes(RuleBasedStateMachine):
             self.dispatcher.forget(model)
         self.dispatcher.trim()
 
-    def step(self, lane):
-        if lane not in self.dispatcher.jobs:
-            self.claim(lane)
-        elif lane not in self.outcomes:
-            self.execute(lane)
+    def step(self, stream):
+        if stream not in self.dispatcher.jobs:
+            self.claim(stream)
+        elif stream not in self.outcomes:
+            self.execute(stream)
         else:
-            self.release(lane)
+            self.release(stream)
         self.the_books_balance()
         self.running_jobs_share_nothing()
 
-    def claim(self, lane):
-        work = self.dispatcher.next_job(lane, self.clock_ns)
+    def claim(self, stream):
+        work = self.dispatcher.next_job(stream, self.clock_ns)
         if isinstance(work, Refusal):
             assert self.is_open(work.request.model), work.error
             self.end(work.request)
@@ -253,16 +253,18 @@ class Lanes(RuleBasedStateMachine):
             if request in self.open and not self.is_open(request.model):
                 self.waiting.setdefault(request, self.clock_ns)
 
-    def execute(self, lane, *failures):
-        self.executing, pools = lane, (self.dispatcher.pool, self.dispatcher.buffers)
+    def execute(self, stream, *failures):
+        self.executing, pools = stream, (self.dispatcher.pool, self.dispatcher.buffers)
         try:
-            self.outcomes[lane] = execute(self.dispatcher.jobs[lane], self.budget.ledger, *pools)
+            self.outcomes[stream] = execute(
+                self.dispatcher.jobs[stream], self.budget.ledger, *pools
+            )
         except (ShortOfMemoryError, DeviceError, *failures) as error:
-            self.outcomes[lane] = error.with_traceback(None)
+            self.outcomes[stream] = error.with_traceback(None)
 
-    def release(self, lane):
-        job, outcome = self.dispatcher.jobs[lane], self.outcomes.pop(lane)
-        self.in_use.pop(lane, None)
+    def release(self, stream):
+        job, outcome = self.dispatcher.jobs[stream], self.outcomes.pop(stream)
+        self.in_use.pop(stream, None)
         result = outcome if isinstance(outcome, RunResult) else None
         self.dispatcher.release(job, result, now_s=0)
         if isinstance(outcome, ShortOfMemoryError):
@@ -306,5 +308,5 @@ class Lanes(RuleBasedStateMachine):
 def test_any_order_of_steps_keeps_the_books_and_ends_all_work(device, tmp_path):
     with open_site(device, tmp_path) as site:
         run_state_machine_as_test(
-            lambda: Lanes(site, device), settings=seeded(35, stateful_step_count=20)
+            lambda: Streams(site, device), settings=seeded(35, stateful_step_count=20)
         )

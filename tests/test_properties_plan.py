@@ -17,7 +17,7 @@ from properties import (
 )
 from trtserve.errors import OutOfMemoryError
 
-LANES = st.integers(1, 3)
+STREAMS = st.integers(1, 3)
 LOADS = st.sampled_from(["all", "on-demand"])
 PINNED = st.sets(st.sampled_from("abc"))
 
@@ -37,11 +37,11 @@ def serve(site, models, traffic):
 @pytest.mark.parametrize("device", DEVICES)
 def test_models_are_admitted_exactly_when_the_plan_fits(device, tmp_path):
     @seeded(12)
-    @given(named_specs(device), PINNED, LANES, LOADS)
-    def check(models, pinned, lanes, load):
+    @given(named_specs(device), PINNED, STREAMS, LOADS)
+    def check(models, pinned, streams, load):
         def admits(budget_bytes):
             try:
-                site.start(lanes, load=load, memory_budget=budget_bytes)
+                site.start(streams, load=load, memory_budget=budget_bytes)
                 # The pinned ones first, so that each of the others has to fit beside them.
                 for name in sorted(models, key=lambda name: name not in pinned):
                     site.repository.load(name).result()
@@ -52,10 +52,10 @@ def test_models_are_admitted_exactly_when_the_plan_fits(device, tmp_path):
             return True
 
         site.put_only(models, pinned)
-        least_bytes = site.plan(lanes, load=load).least_bytes
+        least_bytes = site.plan(streams, load=load).least_bytes
         for budget_bytes in (least_bytes - 1, least_bytes):
             site.close()
-            plan = site.plan(lanes, load=load, memory_budget=budget_bytes)
+            plan = site.plan(streams, load=load, memory_budget=budget_bytes)
             assert plan.fits == admits(budget_bytes) == (budget_bytes == least_bytes)
 
     with open_site(device, tmp_path) as site:
@@ -70,14 +70,14 @@ def test_serving_never_peaks_above_the_total_of_the_plan(device, tmp_path):
     bursts = st.lists(st.lists(st.integers(1, MOST_ROWS), min_size=1, max_size=6), max_size=4)
 
     @seeded(12, has_threads=True)
-    @given(named_specs(device, is_bounded=True), LANES, LOADS, st.sampled_from([999, 10]), bursts)
-    def check(models, lanes, load, spare_rows, bursts):
+    @given(named_specs(device, is_bounded=True), STREAMS, LOADS, st.sampled_from([999, 10]), bursts)
+    def check(models, streams, load, spare_rows, bursts):
         site.put_only(models)
-        budget_bytes = site.plan(lanes, load=load).least_bytes + spare_rows * ROW_BYTES
-        settings = {"lanes": lanes, "graphs": 2, "load": load, "memory_budget": budget_bytes}
+        budget_bytes = site.plan(streams, load=load).least_bytes + spare_rows * ROW_BYTES
+        settings = {"streams": streams, "graphs": 2, "load": load, "memory_budget": budget_bytes}
         plan = site.plan(**settings)
         site.start(**settings)
-        for sizes in [*bursts, [MOST_ROWS] * 2 * lanes, *bursts]:
+        for sizes in [*bursts, [MOST_ROWS] * 2 * streams, *bursts]:
             serve(site, models, [(name, rows) for rows in sizes for name in models])
         assert site.device.budget.ledger.device.committed.mark <= plan.total_bytes <= budget_bytes
 

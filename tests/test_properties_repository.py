@@ -57,8 +57,8 @@ class Serving(RuleBasedStateMachine):
         self.known = set()  # have been loaded, so they can come back whatever their files hold
         self.staying = set()  # loaded, and not to be evicted
 
-    @initialize(data=st.data(), lanes=st.integers(1, 3), spare=st.sampled_from([0, 4, 20, 60]))
-    def start(self, data, lanes, spare):
+    @initialize(data=st.data(), streams=st.integers(1, 3), spare=st.sampled_from([0, 4, 20, 60]))
+    def start(self, data, streams, spare):
         """The budget is just enough for either edition of any model, beside the pinned one."""
         self.pinned = data.draw(st.sampled_from(["", "a"]))
         firsts = {name: data.draw(specs(self.device)) for name in NAMES}
@@ -69,8 +69,8 @@ class Serving(RuleBasedStateMachine):
         self.editions, least_bytes = (firsts, seconds), 0
         for ours, theirs in [(a, b) for a in (seconds, firsts) for b in (seconds, firsts)]:
             self.site.put_only(theirs | {"a": ours["a"]}, self.pinned)
-            least_bytes = max(least_bytes, self.site.plan(lanes, load="on-demand").least_bytes)
-        self.site.start(lanes, load=self.mode, memory_budget=least_bytes + spare * ROW_BYTES)
+            least_bytes = max(least_bytes, self.site.plan(streams, load="on-demand").least_bytes)
+        self.site.start(streams, load=self.mode, memory_budget=least_bytes + spare * ROW_BYTES)
         self.repository, self.on_disk = self.site.repository, dict(firsts)
         self.is_sound = dict.fromkeys(NAMES, True)
         self.allowed = {

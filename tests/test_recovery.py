@@ -17,13 +17,13 @@ import pytest
 from callers import VECTOR
 from harness import SERVE, TRTSERVE, at_once, parse_model, serving, tensor, write_model
 from triton_tools import until
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.cli.serve import _require_startable
+from trtserve.compiler.edits import rewriting
+from trtserve.compiler.precision.materializers import MATERIALIZERS
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.repository.catalog import Catalog, sources_of
-from trtserve.repository.hub import HubFile
-from trtserve.runtime import rewriting
-from trtserve.runtime.materializers import MATERIALIZERS
+from trtserve.repository.discovery.catalog import Catalog, sources_of
+from trtserve.repository.discovery.hub import HubFile
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

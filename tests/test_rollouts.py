@@ -29,7 +29,10 @@ def sizes(server):
     }
     gc.collect()
     kinds = (f"{type(each).__module__}.{type(each).__name__}" for each in gc.get_objects())
-    packages = ("trtserve.repository", "trtserve.memory", "trtserve.scheduling", "trtserve.runtime")
+    packages = tuple(
+        f"trtserve.{x}"
+        for x in ("repository", "executor", "scheduler", "profiler", "compiler", "memory")
+    )
     return Counter(sizes) + Counter(each for each in kinds if each.startswith(packages))
 
 

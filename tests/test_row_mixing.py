@@ -6,11 +6,11 @@ import pytest
 
 from harness import parse_model
 from test_batching import PICKY
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.resolve.config import as_served
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.runtime import row_mixing
-from trtserve.runtime.settling import as_served
+from trtserve.profiler.checks import row_mixing
 
 CONSTANTS = """int64[1] zero = {0}, int64[1] one = {1}, int64[1] eight = {8}, int64 first = {0},
     float half = {0.5}, bool go = {1}, int64 three = {3}"""
@@ -224,7 +224,7 @@ def test_large_rows_are_tried_past_the_first_few(host):
     assert host.model("sound").batching.max_rows == 8
 
     host.add("sound", graph.replace("{4}", "{8}"), batching={"max_delay": "200ms"})
-    host.start(lanes=1)
+    host.start(streams=1)
     requests = [("sound", {"x": np.full((1, 400000), each + 1, np.float32)}) for each in range(12)]
     answers = host.at_once(requests)
     assert [each.outputs["y"].item() for each in answers] == list(range(1, 13))

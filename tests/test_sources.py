@@ -5,8 +5,8 @@ import pytest
 from trtserve.config.flags import load_server_config
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.catalog import Catalog
-from trtserve.repository.hub import HubFile
+from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.discovery.hub import HubFile
 
 
 def make_files(root, *names):

@@ -8,7 +8,7 @@ NEVER = {
     *("cuda", "pycuda", "pynvml", "tensorrt", "tensorrt_lean", "tensorrt_rtx"),
     *("grpc", "tritonclient", "huggingface_hub", "httpx", "tqdm", "ruamel.yaml"),
     *("onnxruntime", "onnx.reference", "numpy.ma", "PIL", "tokenizers"),
-    "trtserve.runtime.converters",
+    "trtserve.compiler.precision.graphs",
 }
 
 

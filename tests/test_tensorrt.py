@@ -21,7 +21,7 @@ from test_backends import (
 )
 from trtserve.errors import ConfigError, OutOfMemoryError, UnsupportedModelError
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
+from trtserve.spec.profiles import Strategy
 
 GRAPHS = {"options": {"cuda_graphs": True}, "profiles": SMALL_AND_LARGE}
 
@@ -239,8 +239,8 @@ def test_streamed_weights_leave_the_device(host, device):
 def test_each_recurring_shape_keeps_a_graph_in_a_context_of_its_own(host, gpu):
     gpu.fail_every = 0  # each failure costs a context, which this counts
     host.add("m", two_layers(), **GRAPHS)
-    host.start(lanes=1, graphs=2)
-    host.infer("m", x=rows(2048))  # so that the lane's blocks stay put
+    host.start(streams=1, graphs=2)
+    host.infer("m", x=rows(2048))  # so that the stream's blocks stay put
     for _ in range(5):
         repeat(host, "m", 1, times=1)
         repeat(host, "m", 2, times=1)
@@ -271,16 +271,16 @@ def test_each_recurring_shape_keeps_a_graph_in_a_context_of_its_own(host, gpu):
 def test_a_graph_is_dropped_when_its_addresses_move(host, gpu, strategy):
     host.add("m", two_layers(), strategy=strategy, **GRAPHS)
     host.add("neighbour", two_layers(), profiles=SMALL_AND_LARGE)
-    repeat(host.start(lanes=1), "m", 4, times=6)
+    repeat(host.start(streams=1), "m", 4, times=6)
     assert gpu.captures == 1
-    repeat(host, "neighbour", 2048, times=1)  # the lane's blocks are replaced
+    repeat(host, "neighbour", 2048, times=1)  # the stream's blocks are replaced
     repeat(host, "m", 4, times=4)
     assert (gpu.captures, gpu.live_graphs) == (2, 1)
 
 
 def test_a_context_with_its_own_block_keeps_only_its_latest_graph(host, gpu):
     host.add("m", two_layers(), strategy="on_profile_change", contexts=1, **GRAPHS)
-    host.start(lanes=1)
+    host.start(streams=1)
     for count in (100, 4, 5, 100):
         repeat(host, "m", count, times=4)
     assert (gpu.captures, gpu.live_graphs, gpu.live_contexts) == (4, 1, 1)
@@ -289,7 +289,7 @@ def test_a_context_with_its_own_block_keeps_only_its_latest_graph(host, gpu):
 def test_runs_go_on_without_graphs_when_capture_fails(host, gpu, caplog):
     gpu.fail_captures = True
     host.add("m", two_layers(), **GRAPHS)
-    host.start(lanes=1)
+    host.start(streams=1)
     for count in range(8, 3, -1):
         repeat(host, "m", count, times=6)
     assert (gpu.graph_launches, gpu.live_graphs) == (0, 0)
@@ -298,7 +298,7 @@ def test_runs_go_on_without_graphs_when_capture_fails(host, gpu, caplog):
 
 def test_graphs_are_off_unless_asked_for(host, gpu):
     host.add("m", two_layers(), strategy="static", profiles=SMALL_AND_LARGE)
-    repeat(host.start(lanes=1), "m", 4, times=8)
+    repeat(host.start(streams=1), "m", 4, times=8)
     assert gpu.captures == 0
 
 
@@ -356,8 +356,8 @@ def test_the_batching_check_sends_no_index_that_may_be_out_of_range(host, gpu):
 
 def test_a_budget_for_one_large_block_is_shared_without_reallocating(host, gpu):
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE, batching={"enabled": False})
-    host.start(lanes=1).infer("m", x=rows(2048))
-    host.start(lanes=4, memory_budget=host.memory().committed_bytes * 5 // 4)
+    host.start(streams=1).infer("m", x=rows(2048))
+    host.start(streams=4, memory_budget=host.memory().committed_bytes * 5 // 4)
     allocations = gpu.allocations
     for answer in host.at_once([("m", {"x": rows(2048)})] * 40):
         assert_right(answer, rows(2048))
@@ -366,7 +366,7 @@ def test_a_budget_for_one_large_block_is_shared_without_reallocating(host, gpu):
 
 def test_a_request_that_was_refused_leaves_no_mark(host, gpu):
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
-    host.start(lanes=1, memory_budget="100MiB").infer("m", x=rows(1))
+    host.start(streams=1, memory_budget="100MiB").infer("m", x=rows(1))
     gpu.first_enqueue_bytes = 1 << 30
     with pytest.raises(OutOfMemoryError, match=r"needs at least 1\.0 GiB"):
         host.infer("m", x=rows(100))

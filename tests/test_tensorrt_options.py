@@ -17,7 +17,7 @@ from harness import parse_model, run_command, write_model
 from test_backends import SMALL_AND_LARGE, assert_right, rows, send_mixed_traffic, two_layers
 from test_tensorrt import allocated_bytes
 from trtserve.backends.contract import BuildSite, ModelFile, Recipe, Use
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.backends.selection import open_backends
 from trtserve.backends.tensorrt.bindings import LIBRARIES, is_installed
 from trtserve.child import call_in_child
@@ -31,8 +31,8 @@ from trtserve.errors import (
 )
 from trtserve.memory.budget import Budget
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.tensors import Signature
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import Signature
 
 MIB = 1 << 20
 FIXED = "g (float[4] x) => (float[4] y) {y = Neg(x)}"
@@ -181,7 +181,7 @@ def test_unified_memory_gives_way_to_another_process_and_needs_a_gpu_that_has_it
 @pytest.mark.parametrize(("is_async", "waits"), [(True, 1), (False, 3)])
 def test_a_run_waits_once_or_after_each_step(host, device, is_async, waits):
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE, options={"cuda_graphs": True})
-    host.start(lanes=1, device={"kind": "cuda", "enable_async_execution": is_async})
+    host.start(streams=1, device={"kind": "cuda", "enable_async_execution": is_async})
     for seed in range(8):
         assert_right(host.infer("m", x=rows(4, seed)), rows(4, seed))
     if device == "double":
@@ -212,14 +212,14 @@ def test_a_fault_names_its_step(host, gpu, monkeypatch, work, step):
         monkeypatch.setattr(queue, "submit", submit_a_fault)
         with pytest.raises(DeviceLostError, match=step):
             context.run(x=X)
-        gpu.error = 0  # so that the lanes can give their memory back
+        gpu.error = 0  # so that the streams can give their memory back
 
 
 @pytest.mark.parametrize("device", ON_CUDA)
 def test_forced_outputs_go_through_the_allocator_and_rule_out_graphs(host, device, caplog):
     options = {"force_output_dynamic_alloc": True, "cuda_graphs": True}
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE, options=options)
-    send_mixed_traffic(host.start(lanes=1), ["m"], count=12)
+    send_mixed_traffic(host.start(streams=1), ["m"], count=12)
     assert not host.model("m").engine.replays
     assert "without CUDA graphs: force_output_dynamic_alloc is on" in caplog.text
     with context_of(host, Use.PLAIN) as context:
@@ -239,7 +239,7 @@ def test_rtx_can_be_kept_from_specialising(host, gpu, keeps_kernels, used):
 
 def test_record_level_1_replays_a_graph(host, gpu):
     host.add("m", FIXED, options={"comp_node_seq_record_level": 1})
-    host.start(lanes=1)
+    host.start(streams=1)
     for value in range(8):
         assert host.infer("m", x=X * value).outputs["y"].tolist() == (-X * value).tolist()
     assert gpu.captures == 1 <= gpu.graph_launches

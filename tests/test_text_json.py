@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from properties import seeded
 from trtserve.errors import InvalidRequestError, TooLargeError
 from trtserve.protocol.steps import STEP_BYTES, finish
-from trtserve.tasks.text_json import MAX_CHARACTERS, parse_in_steps
+from trtserve.tasks.text.parsing import MAX_CHARACTERS, parse_in_steps
 
 FILLER = b" " * (5 * STEP_BYTES)
 VALUES = st.recursive(

@@ -18,14 +18,14 @@ from text_models import (
     write_files,
     write_text_model,
 )
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.resolve.config import as_served
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.catalog import Catalog
-from trtserve.repository.text_model import open_text
-from trtserve.repository.text_settings import with_text_files
-from trtserve.repository.tokenizer_files import tokenizer_paths
-from trtserve.runtime.settling import as_served
+from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.text.model import open_text
+from trtserve.repository.text.settings import with_text_files
+from trtserve.repository.text.tokenizer_files import tokenizer_paths
 
 SENTENCE, MODULE = "config_sentence_transformers.json", "sentence_bert_config.json"
 TOKENIZER = "tokenizer_config.json"

@@ -32,9 +32,9 @@ from triton_tools import until
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.cli.check import check
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
+from trtserve.repository.admission import retire
 from trtserve.repository.placer import Placer
-from trtserve.repository.room import retire
-from trtserve.tasks import text_tokens
+from trtserve.tasks.text import tokens
 
 SWAPPED = [*WORDS[:4], *reversed(WORDS[4:])]  # "l" gets the id of "a"
 ALONE = {"batching": {"enabled": False}}
@@ -53,7 +53,7 @@ class HeldRuns:
         real_run = OnnxRuntimeEngine.run
 
         def run(engine, shapes, parts, *rest):
-            if threading.current_thread().name.startswith("lane"):
+            if threading.current_thread().name.startswith("stream"):
                 self.seen += [WORDS[row[1]] for part in parts["input_ids"] for row in part]
                 assert self.released.wait(60)
                 if self.error:
@@ -91,7 +91,7 @@ def checked(folder, capsys):
 
 def test_another_caller_gets_in_ahead_of_most_of_a_long_list(host, monkeypatch, threads):
     write_text_model(host.folder, "m", config=ALONE)
-    with listening(host, lanes=2) as server:
+    with listening(host, streams=2) as server:
         runs = HeldRuns(monkeypatch)
         long = threads.submit(post, server, ["a"] * 100)
         until(lambda: len(runs.seen) == 2 == host.model("m").queue.depth)
@@ -111,7 +111,7 @@ def test_after_an_eviction_a_list_fills_half_the_queue_for_the_next_load(
         until(lambda: len(entry.waiting) == 20)
 
     write_text_model(host.folder, "m", config=ALONE | {"queue": {"max_size": 40}})
-    with listening(host, lanes=1, load="on-demand") as server:
+    with listening(host, streams=1, load="on-demand") as server:
         assert_embeds(post(server, "a"), ["a"])
         runs, entry = HeldRuns(monkeypatch), host.repository.entries["m"]
         call = threads.submit(post, server, texts := sentences(100))
@@ -139,7 +139,7 @@ def test_a_list_is_never_run_in_a_larger_batch_than_was_tried(host):
 
 def test_a_hang_up_withdraws_the_rest(host, monkeypatch):
     write_text_model(host.folder, "m", config=ALONE)
-    with listening(host, lanes=1) as server:
+    with listening(host, streams=1) as server:
         runs, body = HeldRuns(monkeypatch), json.dumps({"model": "m", "input": ["a"] * 50})
         with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as caller:
             head = f"POST /v1/embeddings HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n"
@@ -153,7 +153,7 @@ def test_a_hang_up_withdraws_the_rest(host, monkeypatch):
 
 def test_a_part_that_fails_ends_the_call(host, monkeypatch):
     write_text_model(host.folder, "m", config=ALONE)
-    with listening(host, lanes=1) as server:
+    with listening(host, streams=1) as server:
         runs = HeldRuns(monkeypatch)
         runs.error = InvalidRequestError("it won't")
         runs.released.set()
@@ -165,7 +165,7 @@ def test_a_part_that_fails_ends_the_call(host, monkeypatch):
 
 def test_the_queues_timeout_applies(host, monkeypatch):
     write_text_model(host.folder, "m", config=ALONE | {"queue": {"timeout": "200ms"}})
-    with listening(host, lanes=1) as server:
+    with listening(host, streams=1) as server:
         runs = HeldRuns(monkeypatch)
         response = post(server, ["a"] * 5)
         runs.released.set()
@@ -176,7 +176,7 @@ def test_the_queues_timeout_applies(host, monkeypatch):
 
 def test_a_call_under_way_is_finished_when_the_server_stops(host, monkeypatch, threads):
     write_text_model(host.folder, "m", config=ALONE)
-    with listening(host, lanes=1) as server:
+    with listening(host, streams=1) as server:
         runs, texts = HeldRuns(monkeypatch), sentences(50)
         call = threads.submit(post, server, texts)
         until(lambda: runs.seen)
@@ -188,7 +188,7 @@ def test_a_call_under_way_is_finished_when_the_server_stops(host, monkeypatch, t
 
 def test_a_reload_under_a_call_leaves_no_mixed_answer(host, monkeypatch, threads):
     tokenizer = write_text_model(host.folder, "m", config=ALONE)
-    with listening(host, lanes=1) as server:
+    with listening(host, streams=1) as server:
         runs, entry = HeldRuns(monkeypatch), host.repository.entries["m"]
         call, old = threads.submit(post, server, ["l"] * 20), entry.text
         until(lambda: runs.seen)
@@ -265,7 +265,7 @@ def test_what_a_call_makes_counts_against_the_allowance(host, monkeypatch, threa
     write_text_model(host.folder, "m", text_model(1), task="rerank")
     small = {"query": "a", "documents": ["b"]}
     swelling = {"query": "a " * 200, "documents": ["b"] * 200}  # 1 kB gives 200 kB of tokens
-    with listening(host, lanes=1, max_pending_size="64KiB") as server:
+    with listening(host, streams=1, max_pending_size="64KiB") as server:
         runs = HeldRuns(monkeypatch)
         first = threads.submit(server.http.post, "/v1/rerank", json=small)
         until(lambda: runs.seen)
@@ -287,10 +287,10 @@ def test_long_texts_leave_threads_for_short_ones(host, monkeypatch):
         begun.append(items)
         return real_chunks(items, query_size)
 
-    real_encode, real_chunks = text_tokens._Encoder.encode, text_tokens._chunks
+    real_encode, real_chunks = tokens._Encoder.encode, tokens._chunks
     released, begun, count = threading.Event(), [], 32  # the most threads that asyncio has
-    monkeypatch.setattr(text_tokens._Encoder, "encode", encode)
-    monkeypatch.setattr(text_tokens, "_chunks", chunks)
+    monkeypatch.setattr(tokens._Encoder, "encode", encode)
+    monkeypatch.setattr(tokens, "_chunks", chunks)
     write_text_model(host.folder, "m")
     with listening(host) as server, ThreadPoolExecutor(count) as threads:
         calls = [threads.submit(post, server, "a" + " " * 10_000) for _ in range(count)]

@@ -24,7 +24,7 @@ from listening import (
     post,
 )
 from triton_tools import NEGATE, until
-from trtserve.api.tls import read_tls
+from trtserve.api.auth.tls import read_tls
 from trtserve.cli.status import status
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, TrtserveError

@@ -19,7 +19,7 @@ from triton_tools import NEGATE, adding, index, statistics, until, write_triton_
 from trtserve.cli import triton
 from trtserve.config.flags import load_server_config
 from trtserve.errors import ConfigError
-from trtserve.metrics.triton import TritonMetrics
+from trtserve.observability.triton_metrics import TritonMetrics
 
 X = tensor("x", "FP32", [1, 4], [0, 0, 0, 0])
 ZEROS = np.zeros((1, 4), np.float32)

@@ -12,9 +12,9 @@ from harness import tensor
 from test_triton_tensors import MODELS, PAIRS
 from triton_models import NEGATE, SEQUENCES, accelerator, add, config_of, declare, parameter, warmup
 from trtserve.backends.ultralytics import as_literal
+from trtserve.compiler import warmup_requests
+from trtserve.compiler.samples import read_samples
 from trtserve.errors import ConfigError, UnsupportedModelError
-from trtserve.runtime import warmup_requests
-from trtserve.runtime.samples import read_samples
 
 ON_CPU = pytest.mark.parametrize("device", ["cpu"])
 BATCHED = "max_batch_size: 8\n" + declare("input", "x", [4])
@@ -70,14 +70,14 @@ def test_instance_groups_place_models(host, gpu):
 def test_count_and_strategy_decide_the_contexts(host, gpu):
     static = parameter("execution_context_allocation_strategy", "STATIC")
     add(host.folder, "m", NEGATE, BATCHED + static + "instance_group {count: 3}")
-    host.start(lanes=4)
+    host.start(streams=4)
     assert gpu.live_contexts == 3
     assert host.infer("m", x=ones(1, 4)).profile.strategy == "static"
 
 
 def test_cuda_graphs_are_replayed(host, gpu):
     add(host.folder, "m", NEGATE, BATCHED + "optimization {cuda {graphs: true}}")
-    host.start(lanes=1)
+    host.start(streams=1)
     for _ in range(5):
         host.infer("m", x=ones(2, 4))
     assert gpu.graph_launches > 0

@@ -215,7 +215,7 @@ def traffic() -> Panels:
     )
     yield lines(
         "Waiting against running, p95",
-        "Queue is the wait for a batch, a lane, memory or a load. Compute is the whole run that "
+        "Queue is the wait for a batch, a stream, memory or a load. Compute is the whole run that "
         "the request was in.",
         "s",
         {
@@ -233,7 +233,8 @@ def traffic() -> Panels:
     depth = f"trtserve_queue_depth{{{MODEL}}}"
     yield lines(
         "Queue depth",
-        "Requests waiting for a lane or a load at each scrape: in all, and the ten deepest queues.",
+        "Requests waiting for a stream or a load at each scrape: in all, and the ten deepest "
+        "queues.",
         "short",
         {"(all)": f"sum({depth})", "{{model}}": f"sum by (model) ({depth}) and {most_held(depth)}"},
     )

@@ -15,7 +15,7 @@ groups:
         annotations:
           summary: "Over a tenth of the runs of {{ $labels.instance }} on {{ $labels.device }} wait for memory"
           description: >-
-            The budget or the pool's limit doesn't hold a run for each lane, so lanes stand idle.
+            The budget or the pool's limit doesn't hold a run for each stream, so streams stand idle.
             `trtserve plan SOURCE --json` gives the budget at which nothing waits, as
             unconstrained_bytes. Raise `--memory-budget` towards it, and `device.memory_pool_size`
             if that is set. Or make room: `--strategy user_managed`, smaller profiles, fewer models.
@@ -99,7 +99,7 @@ groups:
           summary: "{{ $labels.instance }} turns away {{ $value | humanizePercentage }} of its requests"
           description: >-
             They get a 503 or time out. The panel "Failures by model" says whose. If queues are
-            deep, add servers, or lanes with `--streams`; a larger `queue.max_size` or
+            deep, add servers, or streams with `--streams`; a larger `queue.max_size` or
             `queue.timeout` helps only with bursts. If they aren't, read the 503: the model may be
             unloaded or have failed to load, or memory may have run out.
 

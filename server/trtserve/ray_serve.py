@@ -26,12 +26,12 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from trtserve.api.bodies import Body
-from trtserve.api.hosts import HostCheck, parse_allowed_hosts
+from trtserve.api.auth.hosts import HostCheck, parse_allowed_hosts
+from trtserve.api.auth.keys import read_keys
+from trtserve.api.http.bodies import Body
+from trtserve.api.http.text_routes import TEXT_CALLS
+from trtserve.api.http.text_schemas import error_field
 from trtserve.api.intake import Intake
-from trtserve.api.keys import read_keys
-from trtserve.api.text_routes import TEXT_CALLS
-from trtserve.api.text_schemas import error_field
 from trtserve.cli.settings import SETTINGS
 from trtserve.config.fields import Count, OneOrMany, Settings, suggest
 from trtserve.config.files import dotted, validate
@@ -44,7 +44,7 @@ from trtserve.errors import (
     TrtserveError,
     UnavailableError,
 )
-from trtserve.tasks.text_json import parse_in_steps
+from trtserve.tasks.text.parsing import parse_in_steps
 
 try:
     import aiohttp

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
-from trtserve.api import schemas
+from trtserve.api.http import schemas
 from trtserve.errors import (
     ConfigError,
     InvalidRequestError,
@@ -15,8 +15,8 @@ from trtserve.errors import (
     UnsupportedRequestError,
 )
 from trtserve.protocol.json_data import show
-from trtserve.repository.entry import State
 from trtserve.repository.repository import Repository
+from trtserve.repository.servable import State
 
 NO_UPLOADS = "files can't be uploaded with a load. Put them in the model's folder, and load it"
 

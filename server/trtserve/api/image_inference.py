@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from trtserve.api.intake import Intake
 from trtserve.errors import ConfigError, QueueTimeoutError, UnavailableError
+from trtserve.executor.executor import MAX_WAIT_NS
 from trtserve.protocol.request import InferRequest
-from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.device import MAX_WAIT_NS
-from trtserve.tasks.images import Files, Parameters, has_files, request_of_file
-from trtserve.views import View
+from trtserve.repository.servable import Entry
+from trtserve.spec.views import View
+from trtserve.tasks.images.request import Files, Parameters, has_files, request_of_file
 
 if TYPE_CHECKING:
     from trtserve.api.inference import Exchange

@@ -10,14 +10,14 @@ from trtserve.api.image_inference import read_with_images
 from trtserve.api.intake import Intake
 from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.executor.instance import Model
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.steps import STEP_STRINGS, Steps
-from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.model import Model
-from trtserve.scheduling.requests import Answer, Request
-from trtserve.tensors import Array
+from trtserve.repository.servable import Entry
+from trtserve.scheduler.requests import Answer, Request
+from trtserve.spec.tensors import Array
 
 logger = logging.getLogger(__name__)
 

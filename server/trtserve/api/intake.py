@@ -8,7 +8,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import UnavailableError
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
-from trtserve.tasks.image_memory import DecodingMemory
+from trtserve.tasks.images.memory import DecodingMemory
 
 T = TypeVar("T")
 

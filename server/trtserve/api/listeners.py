@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
-from trtserve.api.access import Gate
-from trtserve.api.app import create_app, create_metrics_app
-from trtserve.api.connection import KEEP_ALIVE_S, STOPPING_STALL_S, Connection
-from trtserve.api.grpc_stopping import GrpcPort
-from trtserve.api.hosts import HostCheck, is_loopback
+from trtserve.api.auth.access import Gate
+from trtserve.api.auth.hosts import HostCheck, is_loopback
+from trtserve.api.auth.keys import KeyFile
+from trtserve.api.auth.tls import Tls
+from trtserve.api.grpc.stopping import GrpcPort
+from trtserve.api.http.app import create_app, create_metrics_app
+from trtserve.api.http.connection import KEEP_ALIVE_S, STOPPING_STALL_S, Connection
 from trtserve.api.intake import Intake
-from trtserve.api.keys import KeyFile
-from trtserve.api.tls import Tls
 from trtserve.errors import TrtserveError
 from trtserve.repository.repository import Repository
 
@@ -136,7 +136,7 @@ class Listeners:
         return Gate(self._keys, hosts, trusts_callers=is_local or config.allow_remote_admin)
 
     async def _open_grpc(self, host: str, port: int) -> None:
-        from trtserve.api.grpc_server import create_server
+        from trtserve.api.grpc.server import create_server
 
         # gRPC doesn't say why it can't listen, and would listen on every address of a name.
         with _listen(host, port, "gRPC", self._repository.config.grpc.reuse_port) as probe:

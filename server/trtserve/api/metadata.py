@@ -4,18 +4,18 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 
 from trtserve import __version__
-from trtserve.api import schemas
+from trtserve.api.http import schemas
 from trtserve.backends.support import Status
-from trtserve.profiles import AxisRange, Profile, Strategy
-from trtserve.repository.hub import HubFile
+from trtserve.compiler.precision import materializers
+from trtserve.executor.executor import Device
+from trtserve.profiler.checks.batching import Batching
+from trtserve.profiler.checks.padding import PaddingVerdict
+from trtserve.repository.discovery.hub import HubFile
 from trtserve.repository.prepared import Prepared
 from trtserve.repository.repository import Repository
-from trtserve.runtime import materializers
-from trtserve.runtime.batching_check import Batching
-from trtserve.runtime.padding_check import PaddingVerdict
-from trtserve.scheduling.device import Device
-from trtserve.tensors import DTYPES
-from trtserve.views import ImageInput, TensorView, View
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
+from trtserve.spec.tensors import DTYPES
+from trtserve.spec.views import ImageInput, TensorView, View
 
 _UNCHECKED = Batching(False, "it is checked when the model first loads")
 _EXTENSIONS = [

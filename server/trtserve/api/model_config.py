@@ -11,11 +11,11 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.queue import QueuePolicy
 from trtserve.config.triton.message import new_message
 from trtserve.config.triton.review import PLATFORMS
+from trtserve.executor.executor import Device
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import devices_for
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import ModelSource
-from trtserve.scheduling.device import Device
-from trtserve.views import TensorView, View
+from trtserve.spec.views import TensorView, View
 
 _MAX_INT32 = (1 << 31) - 1
 
@@ -112,7 +112,7 @@ def _set_instances(message: Any, config: ModelConfig, devices: Sequence[Device])
     message.instance_group.add(
         name=name,
         kind="KIND_GPU" if gpus else "KIND_CPU",
-        count=min(config.contexts or devices[0].info.lane_count, _MAX_INT32),
+        count=min(config.contexts or devices[0].info.stream_count, _MAX_INT32),
         gpus=gpus,
         profile=map(str, config.preferred_profiles),
     )

@@ -6,9 +6,9 @@ from pydantic import BaseModel, Field
 
 from trtserve.errors import InvalidRequestError, NotFoundError, TrtserveError, UnavailableError
 from trtserve.protocol.json_data import show
-from trtserve.repository.entry import Entry
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.stats import RunTimes
+from trtserve.repository.servable import Entry
+from trtserve.scheduler.stats import RunTimes
 
 
 class Duration(BaseModel):

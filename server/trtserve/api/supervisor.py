@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from uvicorn.loops.auto import auto_loop_factory
 
 from trtserve import heap
+from trtserve.api.auth.keys import KeyFile
+from trtserve.api.auth.tls import Tls
 from trtserve.api.intake import Intake
-from trtserve.api.keys import KeyFile
 from trtserve.api.listeners import Listeners
-from trtserve.api.tls import Tls
 from trtserve.errors import UnavailableError
+from trtserve.executor.executor import MAX_WAIT_NS
+from trtserve.executor.replies import yielding_reply
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.device import MAX_WAIT_NS
-from trtserve.scheduling.replies import yielding_reply
 
 _TICK_S = 0.05
 _SWEEP_S = 0.25

@@ -19,12 +19,12 @@ from typing import Literal, NamedTuple, Protocol, Self
 from trtserve.backends.hashed_files import HashedFiles, Stamp
 from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
-from trtserve.embedding import Embedding
 from trtserve.memory.budget import Allocator, Block, Reservation
-from trtserve.padding import Padding
-from trtserve.profiles import Profile, Strategy
-from trtserve.tensors import Array, InputShapes, Signature
-from trtserve.views import View
+from trtserve.spec.embedding import Embedding
+from trtserve.spec.padding import Padding
+from trtserve.spec.profiles import Profile, Strategy
+from trtserve.spec.tensors import Array, InputShapes, Signature
+from trtserve.spec.views import View
 
 MAX_BLOCK_PADDING_BYTES = 1 << 16  # that a library may add to an activation block
 _NO_VIEW = View({}, {}, 0, limits_rows=False, changes_outputs=False)
@@ -58,7 +58,7 @@ class DeviceInfo:
     id: str  # "cpu" or "cuda:N"
     name: str
     uuid: str | None
-    lane_count: int
+    stream_count: int
 
     @property
     def ordinal(self) -> int | None:
@@ -251,7 +251,7 @@ class Engine(Protocol):
 
     @property
     def replays(self) -> bool:
-        """Whether a context gains by being kept for one set of shapes, on one lane."""
+        """Whether a context gains by being kept for one set of shapes, on one stream."""
 
     @property
     def context_state_bytes(self) -> int:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from trtserve.profiles import AxisRange
-from trtserve.tensors import Signature
+from trtserve.spec.profiles import AxisRange
+from trtserve.spec.tensors import Signature
 
 _FILE_NAME = "description.json"
 

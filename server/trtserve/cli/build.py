@@ -7,14 +7,14 @@ from trtserve.backends.contract import Compiler
 from trtserve.backends.selection import open_compilers
 from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
+from trtserve.compiler.cache.store import BuildCache
+from trtserve.compiler.compile import CompiledModel, Runtime
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
-from trtserve.repository.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.compiling import compile_source
+from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
-from trtserve.repository.sources import ModelSource
-from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.compile import CompiledModel, Runtime
 from trtserve.units import format_size, parse_share_bytes
 
 logger = logging.getLogger(__name__)

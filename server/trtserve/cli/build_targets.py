@@ -6,7 +6,7 @@ from trtserve.backends.selection import builder_for_absent_gpus
 from trtserve.cli.build import build
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
-from trtserve.repository.catalog import Found
+from trtserve.repository.discovery.catalog import Found
 
 logger = logging.getLogger(__name__)
 

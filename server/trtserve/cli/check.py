@@ -12,28 +12,28 @@ from trtserve.backends.selection import open_compilers
 from trtserve.cli.build import runtime_of
 from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
+from trtserve.compiler.cache.store import BuildCache
+from trtserve.compiler.compile import CompiledModel
+from trtserve.compiler.resolve.labels import label_faults
 from trtserve.config.files import locating, read_document, read_settings, to_yaml
 from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
-from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
-from trtserve.repository.checksums import verify_checksums
 from trtserve.repository.compiling import compile_source
-from trtserve.repository.folders import (
+from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
+from trtserve.repository.discovery.checksums import verify_checksums
+from trtserve.repository.discovery.folders import (
     CONFIG_NAMES,
     TRITON_CONFIG_NAME,
     entries,
     holds_model,
     version_folders,
 )
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.text_model import open_text
-from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.compile import CompiledModel
-from trtserve.runtime.labels import label_faults
-from trtserve.tensors import TensorSpec
+from trtserve.repository.text.model import open_text
+from trtserve.spec.tensors import TensorSpec
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _STATUSES: dict[type[TrtserveError], str] = {

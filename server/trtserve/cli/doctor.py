@@ -15,7 +15,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
 from trtserve.units import format_size
 
-_LANE_COUNT = 3
+_STREAM_COUNT = 3
 
 
 def doctor(config: ServerConfig) -> bool:
@@ -48,7 +48,7 @@ def _test(config: ServerConfig) -> tuple[bool, str]:
     reasons.handlers, reasons.propagate = [handler], False
     reasons.setLevel(logging.INFO)
 
-    device = config.device.model_copy(update={"stream_count": _LANE_COUNT})
+    device = config.device.model_copy(update={"stream_count": _STREAM_COUNT})
     config = config.model_copy(update={"device": device})
     with open_backends(config, needs_builder=True) as (backend,):
         library, info, gauges = backend.capabilities, backend.device, backend.gauges()
@@ -56,7 +56,7 @@ def _test(config: ServerConfig) -> tuple[bool, str]:
         _print_row(
             "device",
             f"{info.id}, {info.name}, {format_size(gauges.free_bytes)} free of "
-            f"{format_size(gauges.total_bytes)}, {info.lane_count} lanes",
+            f"{format_size(gauges.total_bytes)}, {info.stream_count} streams",
         )
         if ".onnx" not in library.file_suffixes:
             raise TrtserveError(

@@ -20,7 +20,7 @@ from trtserve.errors import ConfigError, TrtserveError
 
 if TYPE_CHECKING:
     from trtserve.config.server import ServerConfig
-    from trtserve.repository.catalog import Catalog
+    from trtserve.repository.discovery.catalog import Catalog
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ def _settings(
 ) -> "Iterator[tuple[Catalog, ServerConfig]]":
     from trtserve.config.files import locating
     from trtserve.config.flags import load_server_config
-    from trtserve.repository.catalog import Catalog
+    from trtserve.repository.discovery.catalog import Catalog
 
     config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
     config_path = Path(config_path) if config_path else None

@@ -9,10 +9,10 @@ from trtserve.backends.selection import open_backends
 from trtserve.cli.tables import bar, table
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.profiles import Strategy
-from trtserve.repository.catalog import are_all_onnx
+from trtserve.repository.discovery.catalog import are_all_onnx
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.planning import Plan, ProfilePlan, make_plans
-from trtserve.repository.sources import ModelSource
+from trtserve.spec.profiles import Strategy
 from trtserve.units import format_size
 
 # A change of strategy isn't worth suggesting for less.
@@ -94,8 +94,9 @@ def _describe(plan: Plan) -> str:
     bars.append(("budget", "", format_size(plan.budget_bytes), budget_bar + beyond))
     return (
         f"Measured on {plan.device} ({plan.device_name}) with {plan.backend}, for {plan.lanes} "
-        f"lanes and --load {plan.load}. The figures hold for this device only.\n\n{table(rows)}\n\n"
-        "At least: the smallest budget that admits them. At most: with every lane at its largest."
+        f"streams and --load {plan.load}. The figures hold for this device only.\n\n"
+        f"{table(rows)}\n\n"
+        "At least: the smallest budget that admits them. At most: with every stream at its largest."
         f"\n\n{table(bars)}"
     )
 

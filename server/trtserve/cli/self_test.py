@@ -14,17 +14,17 @@ from trtserve.backends.contract import Backend, DeviceGauges
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
-from trtserve.profiles import Strategy
-from trtserve.repository.entry import Entry
+from trtserve.executor.executor import Device
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.repository import Repository
-from trtserve.repository.sources import ModelSource
-from trtserve.scheduling.device import Device
-from trtserve.tensors import Array
+from trtserve.repository.servable import Entry
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import Array
 from trtserve.units import format_size
 
 _WIDTH, _HIDDEN_WIDTH = 128, 8192
 _PROFILE_ROWS = ([1, 4, 16], [17, 128, 512])
-# Changing shapes and profiles, then one shape often enough to be recorded on every lane.
+# Changing shapes and profiles, then one shape often enough to be recorded on every stream.
 _REQUEST_ROWS = (1, 512, 7, 16, 100, 17, 3, 300) + (4,) * 40
 # A driver rounds each allocation up, and keeps a little for each stream and thread.
 _LEDGER_TOLERANCE, _LEDGER_SLACK_BYTES = 0.1, 32 << 20
@@ -86,7 +86,7 @@ def _sources(path: Path, *, with_graphs: bool) -> list[ModelSource]:
         settings["with CUDA graphs"] = {"options": {"cuda_graphs": True}}
     # Its batches wait to fill, so that requests share runs however fast the device is.
     settings[_BATCHED] = {"batching": {"max_delay": "200ms"}}
-    # The others are unbatched, so that the requests spread over the lanes.
+    # The others are unbatched, so that the requests spread over the streams.
     common = {
         "profiles": [{"dims": {"rows": rows}} for rows in _PROFILE_ROWS],
         "batching": {"enabled": False},

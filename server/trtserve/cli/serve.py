@@ -9,18 +9,18 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 
-from trtserve.api.hosts import parse_allowed_hosts
-from trtserve.api.keys import KeyFile
+from trtserve.api.auth.hosts import parse_allowed_hosts
+from trtserve.api.auth.keys import KeyFile
+from trtserve.api.auth.tls import read_tls
 from trtserve.api.supervisor import Supervisor
-from trtserve.api.tls import read_tls
 from trtserve.backends.selection import open_backends
 from trtserve.cli.summary import log_listening, log_summary
 from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, DeviceLostError, UnsupportedModelError
-from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
+from trtserve.executor.executor import open_devices
+from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
 from trtserve.repository.repository import Repository
-from trtserve.scheduling.device import open_devices
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +117,6 @@ def _allow_more_files() -> None:
 
 
 def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
-    """A server that has lost a lane would look alive, and leave its callers waiting."""
+    """A server that has lost a stream would look alive, and leave its callers waiting."""
     logger.critical("a thread of the server failed", exc_info=failure.exc_value)
     os._exit(1)

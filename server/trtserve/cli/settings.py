@@ -28,7 +28,7 @@ SETTINGS = {
     ),
     "streams": (
         "N",
-        "lanes: how many batches run at once (default: 4; on a CPU at most its cores)",
+        "how many batches run at once (default: 4; on a CPU at most its cores)",
     ),
     "load": (
         "MODE",

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from trtserve.cli.tables import table
-from trtserve.profiles import Profile
-from trtserve.repository.memory_report import ModelMemory, memory_report
+from trtserve.compiler.compile import CompiledModel
+from trtserve.executor.executor import Device
+from trtserve.executor.instance import Model
+from trtserve.observability.memory_report import ModelMemory, memory_report
 from trtserve.repository.repository import Repository
-from trtserve.runtime.compile import CompiledModel
-from trtserve.scheduling.device import Device
-from trtserve.scheduling.model import Model
-from trtserve.tensors import Signature
+from trtserve.spec.profiles import Profile
+from trtserve.spec.tensors import Signature
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def log_listening(devices: Sequence[Device], addresses: Mapping[str, str]) -> None:
     described = (
         f"{each.backend.capabilities.name} {each.backend.capabilities.version} on {each.info.id} "
-        f"(lanes: {each.info.lane_count})"
+        f"(streams: {each.info.stream_count})"
         for each in devices
     )
     logger.info(

@@ -46,7 +46,7 @@ class DeviceSettings(Settings):
         "imports, and otherwise cuda-bindings.",
     )
     enable_multi_gpu: bool = Field(
-        default=False, description="Serve on several GPUs, each with its lanes, pool and budget."
+        default=False, description="Serve on several GPUs, each with its streams, pool and budget."
     )
     preferred_gpu_ids: GpuIds | None = Field(
         default=None,
@@ -60,7 +60,7 @@ class DeviceSettings(Settings):
         default=False, description="Allocate managed memory, for a GPU that shares the host's."
     )
     stream_count: Annotated[Count, Field(le=256)] = Field(
-        default=4, description="Lanes: how many batches run at once on each device."
+        default=4, description="How many batches run at once on each device."
     )
     enable_async_execution: bool = Field(
         default=True, description="Queue a run's copies and its compute, and wait only once."

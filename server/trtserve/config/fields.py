@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from trtserve.profiles import Strategy
+from trtserve.spec.profiles import Strategy
 from trtserve.units import parse_duration_ns, parse_share_bytes, parse_size_bytes
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from trtserve.config.fields import AnyCase, Count, Natural, Settings
 from trtserve.config.options import Factor, Number
-from trtserve.views import Framing
+from trtserve.spec.views import Framing
 
 MAX_SIDE = 1 << 15
 _SPELLINGS = {"center_crop": "crop", "centre_crop": "crop", "gray": "grey"}

@@ -188,7 +188,8 @@ class ModelConfig(Settings):
         default=None, description="For profiles that name none. By default, the server's."
     )
     contexts: Count | None = Field(
-        default=None, description="The most that run at once in each group. By default, one a lane."
+        default=None,
+        description="The most that run at once in each group. By default, one a stream.",
     )
     pinned: bool = Field(default=False, description="Never evicted, nor unloaded for being idle.")
     precision: PrecisionName | None = Field(

@@ -5,7 +5,7 @@ from typing import Literal
 from trtserve.config.device import DeviceSettings
 from trtserve.config.fields import Settings
 from trtserve.config.options import EngineOptions
-from trtserve.profiles import Strategy
+from trtserve.spec.profiles import Strategy
 
 PresetName = Literal["default", "high_performance", "memory_optimized", "debug"]
 LogLevel = Literal["debug", "info", "warning", "error"]

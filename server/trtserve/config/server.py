@@ -36,7 +36,7 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS, LogLevel, PresetName
 from trtserve.host_limits import usable_memory_bytes
-from trtserve.profiles import Strategy
+from trtserve.spec.profiles import Strategy
 from trtserve.units import parse_share_bytes, parse_size_bytes
 
 _DEFAULT_BUDGET_SHARE_OF_FREE = 0.9

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from trtserve.config.fields import AnyCase, Count, Int64, Natural, Settings, suggest
-from trtserve.tensors import DTYPES
+from trtserve.spec.tensors import DTYPES
 
 _MAX_WARMUP_RUNS = 10_000  # other models' loads wait for them
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from trtserve.config.fields import AnyCase, Count, Settings
-from trtserve.embedding import GraphPooling, GraphSteps
+from trtserve.spec.embedding import GraphPooling, GraphSteps
 
 
 def _pooling(value: object) -> object:

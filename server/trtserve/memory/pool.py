@@ -1,4 +1,4 @@
-"""A pool: one block for each lane, shared by every model that the lane runs."""
+"""A pool: one block for each stream, shared by every model that the stream runs."""
 
 import sys
 from collections.abc import Iterable
@@ -21,52 +21,52 @@ def pool_refusal(purpose: str, needed_bytes: int, limit_bytes: int) -> OutOfMemo
 
 
 class Pool:
-    """A lane's block is replaced only when it must be, so its address stays put under traffic.
+    """A stream's block is replaced only when it must be, so its address stays put under traffic.
 
-    It has no lock: a lane that runs in its block alone changes it, and the dispatcher changes
+    It has no lock: a stream that runs in its block alone changes it, and the dispatcher changes
     only the others.
     """
 
     def __init__(
-        self, ledger: Ledger, kind: Kind, lane_count: int, limit_bytes: int | None = None
+        self, ledger: Ledger, kind: Kind, stream_count: int, limit_bytes: int | None = None
     ) -> None:
         self.limit_bytes = limit_bytes or sys.maxsize  # for all blocks; the dispatcher keeps to it
         self.kind = kind
         self.account = Account(ledger.device)
-        self._blocks: list[Block | None] = [None] * lane_count
-        self._small_runs = [0] * lane_count  # in a row, that needed under half of the block
+        self._blocks: list[Block | None] = [None] * stream_count
+        self._small_runs = [0] * stream_count  # in a row, that needed under half of the block
 
-    def size_bytes(self, lane: int) -> int:
-        block = self._blocks[lane]
+    def size_bytes(self, stream: int) -> int:
+        block = self._blocks[stream]
         return block.size_bytes if block else 0
 
-    def growth_bytes(self, lane: int, size_bytes: int) -> int:
-        """What must be reserved before the lane can have a block of this size."""
-        return max(size_bytes - self.size_bytes(lane), 0)
+    def growth_bytes(self, stream: int, size_bytes: int) -> int:
+        """What must be reserved before the stream can have a block of this size."""
+        return max(size_bytes - self.size_bytes(stream), 0)
 
-    def is_oversized(self, lane: int) -> bool:
-        return self._small_runs[lane] >= _RUNS_UNTIL_OVERSIZED
+    def is_oversized(self, stream: int) -> bool:
+        return self._small_runs[stream] >= _RUNS_UNTIL_OVERSIZED
 
-    def block(self, lane: int, size_bytes: int, reservation: Reservation) -> Block:
-        """The lane's block, replaced first if it is smaller than `size_bytes`."""
-        block = self._blocks[lane]
+    def block(self, stream: int, size_bytes: int, reservation: Reservation) -> Block:
+        """The stream's block, replaced first if it is smaller than `size_bytes`."""
+        block = self._blocks[stream]
         if block is None or block.size_bytes < size_bytes:
-            self.trim(lane, into=reservation)
+            self.trim(stream, into=reservation)
             block = reservation.allocate(size_bytes, self.kind, owner=self.account)
-            self._blocks[lane] = block
+            self._blocks[stream] = block
         is_small = 2 * size_bytes < block.size_bytes
-        self._small_runs[lane] = self._small_runs[lane] + 1 if is_small else 0
+        self._small_runs[stream] = self._small_runs[stream] + 1 if is_small else 0
         return block
 
-    def trade_up(self, lane: int, size_bytes: int, lanes: Iterable[int]) -> None:
+    def trade_up(self, stream: int, size_bytes: int, streams: Iterable[int]) -> None:
         """Swaps its block for the smallest of theirs that is large enough, or else the largest."""
-        by_size = sorted((lane, *lanes), key=self.size_bytes)
+        by_size = sorted((stream, *streams), key=self.size_bytes)
         other = next((each for each in by_size if self.size_bytes(each) >= size_bytes), by_size[-1])
         blocks, runs = self._blocks, self._small_runs
-        blocks[lane], blocks[other] = blocks[other], blocks[lane]
-        runs[lane], runs[other] = runs[other], runs[lane]
+        blocks[stream], blocks[other] = blocks[other], blocks[stream]
+        runs[stream], runs[other] = runs[other], runs[stream]
 
-    def trim(self, lane: int, into: Reservation | None = None) -> None:
-        block, self._blocks[lane], self._small_runs[lane] = self._blocks[lane], None, 0
+    def trim(self, stream: int, into: Reservation | None = None) -> None:
+        block, self._blocks[stream], self._small_runs[stream] = self._blocks[stream], None, 0
         if block:
             block.free(into)

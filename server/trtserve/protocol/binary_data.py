@@ -7,7 +7,7 @@ import numpy as np
 
 from trtserve.errors import InvalidRequestError
 from trtserve.protocol.steps import STEP_BYTES, STEP_STRINGS, Steps, finish, runs_of_strings
-from trtserve.tensors import DTYPES, Array
+from trtserve.spec.tensors import DTYPES, Array
 
 _LENGTH = struct.Struct("<I")  # before each BYTES element
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtserve.errors import InvalidRequestError
-from trtserve.tensors import DATATYPES, FLOAT_DATATYPES, Array
+from trtserve.spec.tensors import DATATYPES, FLOAT_DATATYPES, Array
 
 MAX_CLASSES = 1_000_000
 _LEAST_SIFTED_WIDTH = 512  # below it, sorting whole rows at once is as fast

@@ -22,7 +22,7 @@ from trtserve.protocol.request import (
 )
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, STEP_STRINGS, Steps
-from trtserve.tensors import DATATYPES, DTYPES, Array
+from trtserve.spec.tensors import DATATYPES, DTYPES, Array
 
 # By datatype, the field of `contents` that holds it, and that field's own type.
 _CONTENTS: dict[str, tuple[str, type]] = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from trtserve.protocol.json_text import Text
 from trtserve.protocol.request import InferRequest
-from trtserve.tensors import Shape
+from trtserve.spec.tensors import Shape
 
 _MAX_HEADS = 256
 _MAX_HEAD_BYTES = 2048

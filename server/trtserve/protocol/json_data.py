@@ -16,7 +16,7 @@ import orjson
 from trtserve.errors import InvalidRequestError
 from trtserve.protocol.json_numbers import Numbers
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, Steps, runs_of_strings
-from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array
+from trtserve.spec.tensors import DTYPES, FLOAT_DATATYPES, Array
 
 MAX_NESTING = 64
 _MOST_PIECES_IN_A_STEP = 4  # of those that come as Numbers

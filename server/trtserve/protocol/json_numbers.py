@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from trtserve.tensors import DTYPES, FLOAT_DATATYPES, Array
+from trtserve.spec.tensors import DTYPES, FLOAT_DATATYPES, Array
 
 try:
     from simdjson import Parser

@@ -19,8 +19,8 @@ from trtserve.protocol.image_files import media_type
 from trtserve.protocol.json_data import show
 from trtserve.protocol.json_text import DataList, Text
 from trtserve.protocol.steps import Steps
-from trtserve.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
-from trtserve.views import View
+from trtserve.spec.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
+from trtserve.spec.views import View
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MAX_TENSORS = 1024

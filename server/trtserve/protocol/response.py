@@ -9,7 +9,7 @@ from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol import binary_data, json_data
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.steps import Steps
-from trtserve.tensors import DATATYPES, Array
+from trtserve.spec.tensors import DATATYPES, Array
 
 Parts = list[bytes | memoryview]
 

@@ -6,7 +6,7 @@ A thread wouldn't do: a JSON parser holds the GIL for as long as it runs.
 from collections.abc import Generator, Iterator
 from typing import TypeVar
 
-from trtserve.tensors import Array
+from trtserve.spec.tensors import Array
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]

@@ -4,16 +4,16 @@ from collections.abc import Collection
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import again_if_changed
+from trtserve.compiler.compile import CompiledModel, Runtime, check_file_type
+from trtserve.compiler.resolve.bounds import suggest_profiles, with_ranks
+from trtserve.compiler.resolve.config import as_served, for_device, open_max_rows
 from trtserve.config.files import to_yaml
 from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError
-from trtserve.repository.hub import HubFile
-from trtserve.repository.image_processor import with_preprocessing
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.text_settings import with_text_files
-from trtserve.runtime.bounds import suggest_profiles, with_ranks
-from trtserve.runtime.compile import CompiledModel, Runtime, check_file_type
-from trtserve.runtime.settling import as_served, for_device, open_max_rows
+from trtserve.repository.discovery.hub import HubFile
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.images.processor import with_preprocessing
+from trtserve.repository.text.settings import with_text_files
 
 
 def compile_source(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trtserve.scheduling.footprint import Footprint
+from trtserve.scheduler.footprint import Footprint
 
 
 class Totals(NamedTuple):
@@ -17,7 +17,7 @@ class Planned(NamedTuple):
 
     versions: Sequence[Footprint]
     is_pinned: bool
-    is_provided: bool = False  # its load leaves a lane with blocks for its largest run
+    is_provided: bool = False  # its load leaves a stream with blocks for its largest run
 
     @property
     def kept_bytes(self) -> int:
@@ -29,7 +29,7 @@ class Planned(NamedTuple):
 
 
 def add_up(
-    models: Sequence[Planned], lane_count: int, pool_limit_bytes: int | None, *, on_demand: bool
+    models: Sequence[Planned], stream_count: int, pool_limit_bytes: int | None, *, on_demand: bool
 ) -> Totals:
     footprints = [each for model in models for each in model.versions]
     kept_bytes = load_peak_bytes = 0
@@ -37,8 +37,8 @@ def add_up(
         load_peak_bytes = max(load_peak_bytes, kept_bytes + each.weights_bytes + each.warm_up_bytes)
         kept_bytes += each.kept_bytes
     # A block serves any run, so each of those in use at once can grow to the largest.
-    lease_count = min(lane_count, sum(each.lease_count for each in footprints))
-    run_count = min(lane_count, sum(each.run_count for each in footprints))
+    lease_count = min(stream_count, sum(each.lease_count for each in footprints))
+    run_count = min(stream_count, sum(each.run_count for each in footprints))
     most_bytes = sum(x.weights_bytes + x.most_contexts_bytes + x.overhead_bytes for x in footprints)
     least_pool_bytes = max(each.least_pool_bytes for each in footprints)
     pool_bytes = lease_count * max(each.lease_bytes for each in footprints)

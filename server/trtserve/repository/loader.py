@@ -8,34 +8,34 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from trtserve.backends.contract import Recipe
 from trtserve.backends.hashed_files import FileChangedError, stamps
+from trtserve.compiler.cache.store import BuildCache
+from trtserve.compiler.compile import Runtime
+from trtserve.compiler.resolve.config import open_max_rows
+from trtserve.compiler.resolve.labels import label_faults
+from trtserve.compiler.samples import read_samples
+from trtserve.compiler.warmup_requests import run_warmup
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
+from trtserve.executor.executor import Device
+from trtserve.executor.instance import Model
+from trtserve.executor.pressure import MAX_TRIES
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
-from trtserve.repository.checksums import checksum_paths, verify_checksums
+from trtserve.profiler.engine import LoadedEngine, load_engine, measure, with_timings
+from trtserve.profiler.first_run import FirstRunCheck
+from trtserve.profiler.measured import Measured, measured_path, read_measured, write_measured
+from trtserve.profiler.trials import TrialRunner
+from trtserve.profiler.warm_up import warm_up
+from trtserve.repository.admission import Room
 from trtserve.repository.compiling import compile_source
-from trtserve.repository.image_processor import preprocessing_paths
+from trtserve.repository.discovery.checksums import checksum_paths, verify_checksums
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.images.processor import preprocessing_paths
 from trtserve.repository.overhead import OverheadGauge
 from trtserve.repository.prepared import Prepared
-from trtserve.repository.room import Room
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.tokenizer_files import tokenizer_paths
-from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.compile import Runtime
-from trtserve.runtime.first_run import FirstRunCheck
-from trtserve.runtime.labels import label_faults
-from trtserve.runtime.load import LoadedEngine, load_engine, measure, with_timings
-from trtserve.runtime.measured import Measured, measured_path, read_measured, write_measured
-from trtserve.runtime.samples import read_samples
-from trtserve.runtime.settling import open_max_rows
-from trtserve.runtime.trials import TrialRunner
-from trtserve.runtime.warm_up import warm_up
-from trtserve.runtime.warmup_requests import run_warmup
-from trtserve.scheduling.device import Device
-from trtserve.scheduling.footprint import Footprint, work_out_footprint
-from trtserve.scheduling.model import Model
-from trtserve.scheduling.pressure import MAX_TRIES
-from trtserve.scheduling.stats import ModelStats
+from trtserve.repository.text.tokenizer_files import tokenizer_paths
+from trtserve.scheduler.footprint import Footprint, work_out_footprint
+from trtserve.scheduler.stats import ModelStats
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -118,12 +118,12 @@ class Loader:
         )
 
     def footprint(self, measured: Measured, recipe: Recipe) -> Footprint:
-        lane_count, capabilities = self.device.info.lane_count, self.device.backend.capabilities
+        stream_count, capabilities = self.device.info.stream_count, self.device.backend.capabilities
         return work_out_footprint(
             measured,
             recipe.profiles,
-            recipe.config.contexts or lane_count,
-            lane_count,
+            recipe.config.contexts or stream_count,
+            stream_count,
             switch_holds_both=capabilities.switch_holds_both,
             frees_leases=recipe.config.options.force_dynamic_alloc,
             has_slow_setup=capabilities.has_slow_setup,

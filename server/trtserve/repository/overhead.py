@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from trtserve.scheduling.device import Device
+from trtserve.executor.executor import Device
 
 # With no figure for this process, what a neighbour takes during a load looks like the model's.
 _MAX_UNSURE_BYTES = 256 << 20
-# The driver rounds to 2 MiB, which is also done to the two blocks of a lane that grows meanwhile.
+# The driver rounds to 2 MiB, which is also done to the two blocks of a stream that grows meanwhile.
 _ROUNDING_BYTES = 4 << 20
 
 
@@ -18,7 +18,7 @@ class Overhead(NamedTuple):
 class OverheadGauge:
     """Made before a load, and read after it.
 
-    It compares the device's figure with the ledger's, so what lanes allocate meanwhile cancels out.
+    It compares the device's figure with the ledger's, so what runs allocate meanwhile cancels out.
     """
 
     def __init__(self, device: Device) -> None:

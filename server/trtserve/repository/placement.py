@@ -5,8 +5,8 @@ from typing import NoReturn, TypeVar
 
 from trtserve.backends.contract import Compiler
 from trtserve.errors import UnsupportedModelError
-from trtserve.repository.sources import ModelSource
-from trtserve.scheduling.device import Device
+from trtserve.executor.executor import Device
+from trtserve.repository.discovery.sources import ModelSource
 
 C = TypeVar("C", bound=Compiler)
 

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import OutOfMemoryError
-from trtserve.repository.entry import Copies, Entry
+from trtserve.executor.executor import Device
+from trtserve.repository.admission import Room, is_evictable
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
 from trtserve.repository.prepared import Prepared
-from trtserve.repository.room import Room, is_evictable
-from trtserve.repository.sources import ModelSource
-from trtserve.runtime.cache import BuildCache
-from trtserve.scheduling.device import Device
+from trtserve.repository.servable import Copies, Entry
 
 
 class Placer:

@@ -8,26 +8,26 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from trtserve.backends.contract import Backend, Need, Recipe
+from trtserve.compiler import synthetic
+from trtserve.compiler.cache.store import BuildCache
+from trtserve.compiler.samples import read_samples
 from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, OutOfMemoryError, TrtserveError
+from trtserve.executor.executor import Device, open_devices
+from trtserve.executor.limits import limits_of
 from trtserve.memory.budget import whole_pages
-from trtserve.profiles import Strategy
-from trtserve.repository.entry import Entry
+from trtserve.profiler.warm_up import run_made_up
+from trtserve.repository.admission import Room
+from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.forecast import Planned, Totals, add_up
 from trtserve.repository.loader import Loader
 from trtserve.repository.placement import devices_for
 from trtserve.repository.prepared import Prepared
-from trtserve.repository.room import Room
-from trtserve.repository.sources import ModelSource
-from trtserve.runtime import made_up
-from trtserve.runtime.batching_check import missing_batch_axis
-from trtserve.runtime.cache import BuildCache
-from trtserve.runtime.samples import read_samples
-from trtserve.runtime.warm_up import run_made_up
-from trtserve.scheduling.device import Device, open_devices
-from trtserve.scheduling.footprint import Footprint
-from trtserve.scheduling.limits import limits_of
-from trtserve.scheduling.stats import ModelStats
+from trtserve.repository.servable import Entry
+from trtserve.scheduler.footprint import Footprint
+from trtserve.scheduler.stats import ModelStats
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import missing_batch_axis
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Plan:
     device: str
     device_name: str
     backend: str
-    lanes: int
+    lanes: int  # the count of streams
     load: str
     budget_bytes: int
     total_bytes: int  # the most that the ledger can reach
@@ -163,7 +163,7 @@ class _Planner:
             device=info.id,
             device_name=info.name,
             backend=f"{capabilities.name} {capabilities.version}",
-            lanes=info.lane_count,
+            lanes=info.stream_count,
             load=self.config.load,
             budget_bytes=self.budget_bytes,
             total_bytes=total_bytes,
@@ -214,7 +214,7 @@ class _Planner:
         footprints = [self._footprint(each, strategy) for each in self.models]
         totals = add_up(
             list(self._planned(strategy).values()),
-            self.device.info.lane_count,
+            self.device.info.stream_count,
             self.pool_bytes,
             on_demand=self.config.load == "on-demand",
         )
@@ -278,7 +278,7 @@ class _Planner:
             return 0
         recipe, loaded = model.compiled.recipe, self.loader.load_engine(model)
         profile = recipe.profiles[index]
-        largest = made_up.shapes_at(recipe.signature.required_inputs, profile, "max")
+        largest = synthetic.shapes_at(recipe.signature.required_inputs, profile, "max")
         ledger, sample = self.device.budget.ledger, next(iter(read_samples(recipe)), None)
         with closing(loaded.engine), loaded.trials(ledger, self.room.reserve) as trials:
 

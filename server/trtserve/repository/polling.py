@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from trtserve.errors import OutOfMemoryError, TrtserveError
-from trtserve.repository.catalog import Catalog
+from trtserve.repository.discovery.catalog import Catalog
 from trtserve.repository.watch import QUIET_S, Reading, Watch
 
 logger = logging.getLogger(__name__)

@@ -6,15 +6,15 @@ from pathlib import Path
 from weakref import ref
 
 from trtserve.backends.hashed_files import Stamps, stamps
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.text_model import TextModel
-from trtserve.repository.tokenizer_files import tokenizer_paths
-from trtserve.runtime.accuracy import Check
-from trtserve.runtime.compile import CompiledModel
-from trtserve.runtime.first_run import FirstRunCheck
-from trtserve.runtime.measured import Measured
-from trtserve.runtime.samples import read_samples
-from trtserve.tensors import Sample
+from trtserve.compiler.compile import CompiledModel
+from trtserve.compiler.precision.accuracy import Check
+from trtserve.compiler.samples import read_samples
+from trtserve.profiler.first_run import FirstRunCheck
+from trtserve.profiler.measured import Measured
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.text.model import TextModel
+from trtserve.repository.text.tokenizer_files import tokenizer_paths
+from trtserve.spec.tensors import Sample
 
 
 @dataclass(eq=False)

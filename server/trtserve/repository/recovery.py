@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, TrtserveError
-from trtserve.repository.entry import Entry
-from trtserve.repository.lifecycle import Lifecycle
-from trtserve.repository.room import Room, retire
-from trtserve.scheduling.model import Model
+from trtserve.executor.instance import Model
+from trtserve.repository.admission import Room, retire
+from trtserve.repository.manager import Lifecycle
+from trtserve.repository.servable import Entry
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from trtserve.backends.contract import Backend, Recipe
+from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import (
     ConfigError,
@@ -18,27 +19,26 @@ from trtserve.errors import (
     QueueTimeoutError,
     TrtserveError,
 )
+from trtserve.executor.executor import MAX_WAIT_NS, Device
+from trtserve.executor.instance import Model
 from trtserve.protocol.json_data import show
 from trtserve.repository import recovery
-from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.compiling import read_recipe
-from trtserve.repository.entry import Entry, State
-from trtserve.repository.lifecycle import Lifecycle
+from trtserve.repository.discovery.catalog import Catalog, Found
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.manager import Lifecycle
 from trtserve.repository.paths import PathHider
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.text_model import TextModel
+from trtserve.repository.servable import Entry, State
+from trtserve.repository.text.model import TextModel
 from trtserve.repository.timers import expire, set_timer
 from trtserve.repository.watch import QUIET_S
 from trtserve.repository.worker import Chore, Worker
-from trtserve.runtime.cache import BuildCache
-from trtserve.scheduling.device import MAX_WAIT_NS, Device
-from trtserve.scheduling.model import Model
-from trtserve.scheduling.requests import Request
-from trtserve.scheduling.stats import ModelStats
-from trtserve.tensors import Array
-from trtserve.views import View
+from trtserve.scheduler.requests import Request
+from trtserve.scheduler.stats import ModelStats
+from trtserve.spec.tensors import Array
+from trtserve.spec.views import View
 
 logger = logging.getLogger(__name__)
 
@@ -233,7 +233,7 @@ class Repository:
         return self._worker.submit(partial(self._unload_by_call, name))
 
     def close(self) -> None:
-        """Before the devices, whose lanes finish the accepted work."""
+        """Before the devices, whose streams finish the accepted work."""
         self._worker.close()
         for entry in self.entries.values():
             for model in entry.unpublish():
@@ -403,7 +403,7 @@ class Repository:
         )
 
     def _take_refused(self, request: Request) -> bool:
-        """On a lane's thread. An eviction, or the end of a swap, may yet make room for it."""
+        """On a stream's thread. An eviction, or the end of a swap, may yet make room for it."""
         assert request.model is not None
         may_get_room = self.config.load == "on-demand" or (self.is_loading and self._has_started)
         # It names no bytes if it is too large for the pool, which no eviction mends.

@@ -1,12 +1,12 @@
-"""The timeouts of requests that wait for a lane or a load. They run on the event loop."""
+"""The timeouts of requests that wait for a stream or a load. They run on the event loop."""
 
 import math
 import time
 from collections.abc import Callable
 
-from trtserve.repository.entry import Entry
-from trtserve.scheduling.device import MAX_WAIT_NS
-from trtserve.scheduling.requests import Request, timed_out
+from trtserve.executor.executor import MAX_WAIT_NS
+from trtserve.repository.servable import Entry
+from trtserve.scheduler.requests import Request, timed_out
 
 _EXPIRY_RECHECK_S = 0.05
 _TIMER_STEP_SHARE = 0.1  # of a timeout

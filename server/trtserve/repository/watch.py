@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.errors import ConfigError
-from trtserve.repository.checksums import checksum_paths
-from trtserve.repository.image_processor import preprocessing_paths
-from trtserve.repository.sources import ModelSource
-from trtserve.repository.tokenizer_files import tokenizer_paths
+from trtserve.repository.discovery.checksums import checksum_paths
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.images.processor import preprocessing_paths
+from trtserve.repository.text.tokenizer_files import tokenizer_paths
 from trtserve.repository.writes import Probe, Sign, probe
 
 QUIET_S = 2.0  # for which nothing may have changed
@@ -123,7 +123,7 @@ def _named_files(source: ModelSource) -> list[Path]:
 
 
 def _external_weights(path: Path) -> list[Path]:
-    from trtserve.backends.onnx_file import read_onnx_file
+    from trtserve.backends.onnx.file import read_onnx_file
 
     with suppress(Exception):  # whatever is wrong with the file, its load reports
         names = read_onnx_file(path).external_files

@@ -13,13 +13,13 @@ from gpu_kit.findings import WHOLE_PART
 from gpu_kit.parts import is_rehearsal
 from trtserve.backends.contract import ModelFile
 from trtserve.backends.description import Description
+from trtserve.compiler.resolve.config import as_served
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.profiles import AxisRange
-from trtserve.runtime.batching_check import check_batching
-from trtserve.runtime.padding_check import check_padding
-from trtserve.runtime.settling import as_served
-from trtserve.tensors import Axis, Sample, Signature, TensorSpec
+from trtserve.profiler.checks.batching import check_batching
+from trtserve.profiler.checks.padding import check_padding
+from trtserve.spec.profiles import AxisRange
+from trtserve.spec.tensors import Axis, Sample, Signature, TensorSpec
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trtserve import heap
-from trtserve.backends import onnx_locale
 from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
@@ -18,7 +17,8 @@ from trtserve.backends.contract import (
     ShortOfMemoryError,
 )
 from trtserve.backends.mappings import detach_mappings
-from trtserve.backends.onnx_file import read_onnx_file, require_operators
+from trtserve.backends.onnx import locale
+from trtserve.backends.onnx.file import read_onnx_file, require_operators
 from trtserve.backends.onnxruntime import blocks, host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
@@ -31,8 +31,8 @@ from trtserve.errors import OutOfMemoryError, TrtserveError, UnsupportedModelErr
 from trtserve.host_limits import HostLimits
 from trtserve.memory.budget import Reservation
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.tensors import DTYPES
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import DTYPES
 
 _MODEL_NAME = "model.onnx"
 _WEIGHTS_NAME = "weights.bin"
@@ -46,10 +46,10 @@ class OnnxRuntimeBackend:
     def __init__(self, settings: DeviceSettings) -> None:
         self._limits = HostLimits()
         self._settings = settings
-        lanes = settings.stream_count
+        streams = settings.stream_count
         if "stream_count" not in settings.model_fields_set:  # it is the preset's
-            lanes = min(lanes, self._limits.cores())
-        self.device = DeviceInfo("cpu", platform.machine(), None, lanes)
+            streams = min(streams, self._limits.cores())
+        self.device = DeviceInfo("cpu", platform.machine(), None, streams)
         self._env = environment()
         self.allocator = host.HostAllocator()
         self.capabilities = Capabilities(
@@ -85,7 +85,7 @@ class OnnxRuntimeBackend:
     def build_key(self, recipe: Recipe) -> str:
         """The optimised graph runs every shape, but its layouts depend on the processor."""
         key = f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
-        if onnx_locale.OPERATOR in recipe.file.operators:
+        if locale.OPERATOR in recipe.file.operators:
             key += " portable locale"
         tuning = self._tuning(recipe)
         return key if tuning == Tuning() else f"{key} {list(tuning)}"  # stored keys stay valid
@@ -99,7 +99,7 @@ class OnnxRuntimeBackend:
             site.folder / _MODEL_NAME,
             _WEIGHTS_NAME,
             self._tuning(recipe),
-            file.copy is not None and onnx_locale.OPERATOR in file.operators,
+            file.copy is not None and locale.OPERATOR in file.operators,
             activity=f"{file.path}: compiling it",
             allowance=Allowance(
                 site.make_room,

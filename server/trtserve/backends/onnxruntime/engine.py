@@ -10,7 +10,7 @@ from ctypes import c_char_p, c_void_p
 from typing import NamedTuple
 
 from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryError, Use
-from trtserve.backends.onnx_strings import STRING_BYTES
+from trtserve.backends.onnx.strings import STRING_BYTES
 from trtserve.backends.onnxruntime import blocks, values
 from trtserve.backends.onnxruntime.c_api import OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
@@ -21,8 +21,8 @@ from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.heap import release_freed_heap
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.tensors import Array, InputShapes, describe
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import Array, InputShapes, describe
 
 logger = logging.getLogger(__name__)
 

@@ -55,7 +55,7 @@ def as_compute_thread() -> Iterator[None]:
     """Tells Linux that the calling thread, when woken, shouldn't push another off its core.
 
     Its share of time stays the same. But on a shared core the event loop gets to queue all that
-    has arrived before a lane takes any, so batches are fuller.
+    has arrived before a stream takes any, so batches are fuller.
     """
     changed = False
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trtserve.backends.onnxruntime import values
 from trtserve.backends.onnxruntime.environment import Environment
-from trtserve.tensors import Array, InputShapes, TensorSpec
+from trtserve.spec.tensors import Array, InputShapes, TensorSpec
 
 _ALIGNMENT_BYTES = 64
 

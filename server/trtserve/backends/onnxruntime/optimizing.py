@@ -11,7 +11,7 @@ def optimize(
 ) -> str | None:
     """Returns ONNX Runtime's words if it fails. With `edits_locale`, `source` is rewritten."""
     if edits_locale:
-        from trtserve.backends.onnx_locale import use_portable_locale
+        from trtserve.backends.onnx.locale import use_portable_locale
 
         use_portable_locale(source)
     try:

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trtserve.tensors import DTYPES, Array, InputShapes, Shape, TensorSpec
+from trtserve.spec.tensors import DTYPES, Array, InputShapes, Shape, TensorSpec
 
 _MAX_REMEMBERED_SHAPES = 4096
 
 
 class OutputArrays:
-    """All lanes use it. A lost update only costs a plain run."""
+    """All streams use it. A lost update only costs a plain run."""
 
     def __init__(self, outputs: Sequence[TensorSpec], *, is_on: bool) -> None:
         self._specs = [spec for spec in outputs if spec.datatype != "BYTES" and not spec.optional]

@@ -19,7 +19,7 @@ SUPPORT = {
         not_applicable("It is for a GPU."),
     ),
     "stream_count": applied(
-        "Lanes, each of which uses one core. A preset's count is kept within the allowed cores."
+        "Streams, each of which uses one core. A preset's count is kept within the allowed cores."
     ),
     "optimization_level": applied("`debug` turns graph optimisation off; the rest turn it all on."),
     "enable_memory_compression": unavailable(

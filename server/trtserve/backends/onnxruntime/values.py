@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtserve.backends.onnx_file import ELEMENT_TYPES
+from trtserve.backends.onnx.file import ELEMENT_TYPES
 from trtserve.backends.onnxruntime.c_api import Api, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
 from trtserve.errors import InvalidRequestError
-from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
+from trtserve.spec.tensors import DTYPES, Array, Shape, TensorSpec
 
 # ctypes.memmove, but keeping the GIL.
 _copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(

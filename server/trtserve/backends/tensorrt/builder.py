@@ -13,11 +13,11 @@ from typing import NoReturn
 import onnx
 from tqdm import tqdm
 
-from trtserve.backends.axis_names import fixed_sizes, with_served_axes
 from trtserve.backends.contract import Recipe
 from trtserve.backends.description import Description
-from trtserve.backends.onnx_edits import Editor
-from trtserve.backends.onnx_file import all_graphs
+from trtserve.backends.onnx.axis_names import fixed_sizes, with_served_axes
+from trtserve.backends.onnx.edits import Editor
+from trtserve.backends.onnx.file import all_graphs
 from trtserve.backends.tensorrt import diagnosis
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.build_log import BuildLog
@@ -33,8 +33,8 @@ from trtserve.errors import (
     TrtserveError,
     UnsupportedModelError,
 )
-from trtserve.profiles import AxisRange, Profile
-from trtserve.tensors import Signature
+from trtserve.spec.profiles import AxisRange, Profile
+from trtserve.spec.tensors import Signature
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)

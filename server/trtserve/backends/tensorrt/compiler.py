@@ -15,10 +15,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from trtserve.backends.axis_names import unties_axes
 from trtserve.backends.contract import BuildSite, Capabilities, DeviceGauges, ModelFile, Recipe
 from trtserve.backends.hashed_files import stamps
-from trtserve.backends.onnx_file import read_onnx_file
+from trtserve.backends.onnx.axis_names import unties_axes
+from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.diagnosis import device_failure
 from trtserve.backends.tensorrt.driver import Gpu, raise_if_lost
@@ -44,8 +44,8 @@ from trtserve.errors import (
     UnsupportedModelError,
 )
 from trtserve.locks import locked
-from trtserve.profiles import Strategy
-from trtserve.tensors import Signature
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import Signature
 
 logger = logging.getLogger(__name__)
 

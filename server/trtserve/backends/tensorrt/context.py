@@ -18,8 +18,8 @@ from trtserve.backends.tensorrt.tail import LateOutputs, Tail, Temporaries
 from trtserve.backends.tensorrt.transfer import Transfer, copy_out, still_marked
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.tensors import Array, InputShapes, Shape, describe
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import Array, InputShapes, Shape, describe
 
 
 class TensorRtContext:

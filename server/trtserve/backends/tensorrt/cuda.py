@@ -15,7 +15,7 @@ from trtserve.backends.tensorrt.capture_gate import GATE
 from trtserve.backends.tensorrt.layer import Layer, create_layer
 from trtserve.backends.tensorrt.managed import ManagedRoom
 from trtserve.errors import ConfigError, DeviceError, DeviceFullError, TrtserveError
-from trtserve.tensors import Array
+from trtserve.spec.tensors import Array
 from trtserve.units import format_size
 
 _STAGING_STEP_BYTES = 1 << 20
@@ -54,7 +54,7 @@ class Stream:
     def grow_staging(self, size_bytes: int) -> None:
         """If it has to grow, its content is lost."""
         if size_bytes > self.staging.size:
-            # Each growth stalls every lane, so batches that creep up mustn't cause many.
+            # Each growth stalls every stream, so batches that creep up mustn't cause many.
             size_bytes = max(size_bytes, self.staging.size * 3 // 2)
             self.wait()
             self.free_staging()

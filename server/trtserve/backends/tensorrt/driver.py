@@ -142,7 +142,7 @@ class Graph:
     @classmethod
     def capture(cls, stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
         """Nothing runs. None if the work can't be captured; the stream is then as it was."""
-        # In any other mode, another lane's allocation would break the capture.
+        # In any other mode, another stream's allocation would break the capture.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         if driver.cuStreamBeginCapture(stream_handle, mode)[0] != driver.CUresult.CUDA_SUCCESS:
             return None

@@ -20,8 +20,8 @@ from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.memory.budget import Reservation
 from trtserve.memory.ledger import Kind
-from trtserve.profiles import Strategy
-from trtserve.tensors import InputShapes, Signature
+from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import InputShapes, Signature
 from trtserve.units import parse_share_bytes
 
 logger = logging.getLogger(__name__)

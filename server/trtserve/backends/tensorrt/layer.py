@@ -7,13 +7,13 @@ from typing import Protocol
 
 from trtserve.backends.tensorrt import bindings
 from trtserve.errors import ConfigError
-from trtserve.tensors import Array
+from trtserve.spec.tensors import Array
 
 PYCUDA_REMEDY = "With the CUDA toolkit's nvcc on PATH and a C++ compiler, run `pip install pycuda`"
 
 
 class LayerStream(Protocol):
-    """A stream that doesn't wait for the default one, which would break other lanes' captures."""
+    """A stream that doesn't wait for the default one, which would break others' captures."""
 
     handle: int
 
@@ -22,7 +22,7 @@ class LayerStream(Protocol):
     def download(self, pinned: Array, address: int) -> None: ...
 
     def wait(self) -> None:
-        """Sleeps on an event. Waiting on the stream would spin, and cost a core for each lane."""
+        """Sleeps on an event. Waiting on the stream would spin, and cost a core for each."""
 
     def close(self) -> None: ...
 

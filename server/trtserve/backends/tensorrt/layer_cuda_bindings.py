@@ -6,7 +6,7 @@ import logging
 import numpy as np
 from cuda.bindings import driver
 
-from trtserve.tensors import Array
+from trtserve.spec.tensors import Array
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pycuda.driver as pycuda
 
 from trtserve.backends.tensorrt import driver
-from trtserve.tensors import Array
+from trtserve.spec.tensors import Array
 
 _STREAM_NON_BLOCKING = 1
 _ATTACH_GLOBAL = 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtserve.tensors import DTYPES, Array, Shape, TensorSpec
+from trtserve.spec.tensors import DTYPES, Array, Shape, TensorSpec
 
 _ALIGNMENT_BYTES = 256
 # A data-dependent output gets room for its bound, up to this. The bound can be far above the truth.

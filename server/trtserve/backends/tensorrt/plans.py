@@ -16,8 +16,8 @@ from trtserve.backends.tensorrt.plugins import load_plugins
 from trtserve.backends.tensorrt.reports import LOGGER, RECORDER, Report
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
-from trtserve.profiles import AxisRange
-from trtserve.tensors import Axis, Shape, Signature, TensorSpec
+from trtserve.spec.profiles import AxisRange
+from trtserve.spec.tensors import Axis, Shape, Signature, TensorSpec
 
 # By protocol name: all that both TensorRT and the protocol have.
 DATATYPES = {

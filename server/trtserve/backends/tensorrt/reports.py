@@ -1,6 +1,6 @@
 """TensorRT's logger and error recorder. Most of its calls say why they failed only through these.
 
-Lanes share an engine, so an error belongs to the thread on which it is reported.
+Streams share an engine, so an error belongs to the thread on which it is reported.
 """
 
 import logging

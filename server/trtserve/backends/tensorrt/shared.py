@@ -11,7 +11,7 @@ from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.capture_gate import GATE
 from trtserve.backends.tensorrt.cuda import Cuda
 from trtserve.backends.tensorrt.layout import Layout
-from trtserve.tensors import InputShapes, Shape, TensorSpec
+from trtserve.spec.tensors import InputShapes, Shape, TensorSpec
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _MAX_LAYOUTS = 1024
 
 @dataclass(eq=False)
 class Shared:
-    """All lanes use it. A lost update to a count here is harmless."""
+    """All streams use it. A lost update to a count here is harmless."""
 
     name: str
     cuda: Cuda
@@ -59,7 +59,7 @@ class Shared:
         if self.on_host:
             return  # the values there may decide shapes, and inferring those writes outputs there
         if len(self.layouts) >= _MAX_LAYOUTS:
-            self.layouts.clear()  # in one step, so lanes need no lock
+            self.layouts.clear()  # in one step, so streams need no lock
         self.layouts[profile, shapes] = layout
 
     def stop_capturing(self, reason: str) -> None:

@@ -18,10 +18,10 @@ _SUPPORT = {
     "preferred_gpu_ids": applied("The GPUs, and their order."),
     "enable_peer_access": unavailable("No tensor ever crosses between GPUs. Use `replicas`."),
     "enable_unified_memory": applied("All blocks are managed memory, never more than is free."),
-    "stream_count": applied("Lanes, each with its own CUDA stream."),
+    "stream_count": applied("Each is a thread with its own CUDA stream."),
     "batch_size": applied("Where no profile has a range for axis 0, it bounds requests too."),
     "enable_async_execution": applied(
-        "Off, a lane waits after each step, so that an error points at its cause."
+        "Off, a stream waits after each step, so that an error points at its cause."
     ),
     "kernel_cache_size": applied("The least recently used graph goes."),
     "optimization_level": applied("Builder level 0, 3, 4 or 5."),
@@ -37,7 +37,7 @@ _SUPPORT = {
     "const_shape": applied("One profile, with min = opt = max."),
     "force_output_dynamic_alloc": applied("An output allocator, which rules out CUDA graphs."),
     "force_output_use_user_specified_memory": automatic(
-        "Outputs are bound to the lane's buffer, unless their shapes depend on the data."
+        "Outputs are bound to the stream's buffer, unless their shapes depend on the data."
     ),
     "no_profiling_on_shape_change": automatic("Kernels are chosen once, by the builder."),
     "jit_level": automatic("The builder fuses kernels, as far as its level allows."),

@@ -8,7 +8,7 @@ from trtserve.backends.tensorrt.allocator import LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.layout import Place, padded_bytes, tensor_bytes
 from trtserve.backends.tensorrt.plans import shape_of
-from trtserve.tensors import Shape, TensorSpec
+from trtserve.spec.tensors import Shape, TensorSpec
 
 _TEMPORARY_ALIGNMENT_BYTES = 512  # where TensorRT asks for none, it expects the driver's
 

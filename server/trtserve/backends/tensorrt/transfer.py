@@ -8,7 +8,7 @@ import numpy as np
 
 from trtserve.backends.tensorrt.cuda import Stream
 from trtserve.backends.tensorrt.layout import Layout, Place
-from trtserve.tensors import DTYPES, Array
+from trtserve.spec.tensors import DTYPES, Array
 
 # Its bytes all differ, so no constant of a narrow type looks like it. A shorter output than one
 # whole mark might match by chance.

@@ -11,7 +11,7 @@ from trtserve.cli.endpoint import Answer, Json
 from trtserve.errors import ConfigError, InvalidRequestError, TrtserveError
 from trtserve.protocol import binary_data, json_data, json_text
 from trtserve.protocol.request import HEADER_LENGTH
-from trtserve.tensors import DATATYPES, Array
+from trtserve.spec.tensors import DATATYPES, Array
 
 
 class Body(NamedTuple):

@@ -13,15 +13,14 @@ import numpy as np
 from trtserve.backends.contract import ModelFile, Recipe
 from trtserve.cli.client.remote import RemoteModel
 from trtserve.cli.client.shapes import complete
+from trtserve.compiler import synthetic
+from trtserve.compiler.samples import read_samples
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, InvalidRequestError
-from trtserve.profiles import AxisRange, Profile, Strategy
 from trtserve.protocol.image_files import media_type
 from trtserve.protocol.request import decode_request
-from trtserve.runtime import made_up
-from trtserve.runtime.batching_check import missing_batch_axis
-from trtserve.runtime.samples import read_samples
-from trtserve.tensors import (
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
+from trtserve.spec.tensors import (
     DATATYPES,
     DTYPES,
     FLOAT_DATATYPES,
@@ -30,8 +29,9 @@ from trtserve.tensors import (
     Array,
     Shape,
     TensorSpec,
+    missing_batch_axis,
 )
-from trtserve.views import TensorView, View
+from trtserve.spec.views import TensorView, View
 
 _MAX_MADE_UP_ELEMENTS = 1 << 28
 _INDEX_WORDS = {"id", "ids", "idx", "index", "indexes", "indices", "label", "labels", "type"}
@@ -246,5 +246,5 @@ def _make_up(spec: TensorSpec, sizes: Shape) -> Array:
     is_mask = any("mask" in word for word in words)
     is_index = bool(words & _INDEX_WORDS) and not is_mask
     if spec.datatype in FLOAT_DATATYPES and not (is_mask or is_index):
-        return np.asarray(made_up.distinct(spec, sizes or (1,), (0, 1), 1)[0]).reshape(sizes)
-    return np.array(made_up.filled(spec, sizes, 0 if is_index else 1), order="C")
+        return np.asarray(synthetic.distinct(spec, sizes or (1,), (0, 1), 1)[0]).reshape(sizes)
+    return np.array(synthetic.filled(spec, sizes, 0 if is_index else 1), order="C")

@@ -7,8 +7,8 @@ from urllib.parse import quote
 from trtserve.cli.endpoint import Endpoint, Json
 from trtserve.config.fields import suggest
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.profiles import AxisRange, Profile, Strategy
-from trtserve.tensors import DTYPES, Axis, Signature, TensorSpec
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
+from trtserve.spec.tensors import DTYPES, Axis, Signature, TensorSpec
 
 # The first call for a model that loads on demand may wait for a download and a build.
 LOAD_TIMEOUT_S = 3600

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from trtserve.profiles import AxisRange, Profile
-from trtserve.runtime.batching_check import missing_batch_axis
-from trtserve.tensors import Axis, Shape, Signature, TensorSpec
+from trtserve.spec.profiles import AxisRange, Profile
+from trtserve.spec.tensors import Axis, Shape, Signature, TensorSpec, missing_batch_axis
 
 # For open-ended axes: the first that keeps a row small. Strided networks need a multiple of 32.
 _OPEN_SIZES = (32, 8, 2)

@@ -1,0 +1,1 @@
+"""Who may call the server: API keys, allowed hosts and TLS."""

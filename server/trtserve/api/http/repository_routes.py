@@ -1,0 +1,96 @@
+"""The routes of the model repository extension, and of the extensions that the server lacks."""
+
+import sys
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel, ValidationError
+
+from trtserve.api import control
+from trtserve.api.http import schemas
+from trtserve.api.http.bodies import Body
+from trtserve.api.intake import Intake
+from trtserve.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    TooLargeError,
+    UnsupportedRequestError,
+)
+from trtserve.repository.repository import Repository
+
+B = TypeVar("B", bound=BaseModel)
+
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def add_repository_routes(app: FastAPI, repository: Repository, intake: Intake) -> None:
+    async def read(request: Request, schema: type[B], max_bytes: int = _MAX_CONFIG_BYTES) -> B:
+        """By hand, since clients send no body, or JSON under any content type."""
+        with Body(intake, min(max_bytes, repository.config.max_request_bytes)) as reader:
+            body = await reader.read(dict(request.headers.raw), request.receive)
+        if len(body) > _MAX_CONFIG_BYTES:  # which would hold up the event loop to parse
+            if b'"file:' in body:
+                raise UnsupportedRequestError(control.NO_UPLOADS)
+            raise TooLargeError(f"the body exceeds the maximum allowed, {_MAX_CONFIG_BYTES}")
+        try:
+            return schema.model_validate_json(body.strip() or b"{}", strict=True)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"])) or "the body"
+            raise InvalidRequestError(f"{place}: {fault['msg']}") from None
+
+    @app.post("/v2/repository/index", response_model_exclude_none=True)
+    async def index(request: Request) -> list[schemas.IndexRow]:
+        """Every model in the sources, loaded or not. With `{"ready": true}`, those loaded."""
+        return await control.index(
+            repository, only_ready=(await read(request, schemas.IndexRequest)).ready
+        )
+
+    @app.post("/v2/repository/models/{name}/load", response_class=Response)
+    async def load(name: str, request: Request) -> Response:
+        """Loads it, or swaps in its changed files. It answers when that is done."""
+        await control.load(
+            repository,
+            name,
+            (await read(request, schemas.ControlRequest, sys.maxsize)).parameters or {},
+        )
+        return Response()
+
+    @app.post("/v2/repository/models/{name}/unload", response_class=Response)
+    async def unload(name: str, request: Request) -> Response:
+        """It answers when the memory is back. The model stays out until it is loaded again."""
+        await read(request, schemas.ControlRequest)
+        await control.unload(repository, name)
+        return Response()
+
+
+def add_lacking_routes(app: FastAPI) -> None:
+    """As Triton answers with shared memory off: no region is there, and none can be."""
+
+    def refuse(what: str, method: str, *paths: str) -> None:
+        async def route() -> None:
+            raise UnsupportedRequestError.of(what)
+
+        for path in paths:
+            app.add_api_route(path, route, methods=[method], include_in_schema=False)
+
+    async def no_regions() -> list[None]:
+        return []
+
+    async def no_such_region(region: str) -> None:
+        raise NotFoundError("Unable to find shared memory region: none can be registered")
+
+    for kind in ("/v2/systemsharedmemory", "/v2/cudasharedmemory"):
+        region = f"{kind}/region/{{region}}"
+        app.add_api_route(f"{kind}/status", no_regions, include_in_schema=False)
+        app.add_api_route(f"{region}/status", no_such_region, include_in_schema=False)
+        refuse(
+            "shared memory",
+            "POST",
+            f"{region}/register",
+            f"{region}/unregister",
+            f"{kind}/unregister",
+        )
+    for method in ("GET", "POST"):
+        refuse("tracing", method, "/v2/trace/setting", "/v2/models/{name}/trace/setting")
+        refuse("the logging extension", method, "/v2/logging")

@@ -1,0 +1,1 @@
+"""Reads and edits ONNX files, for any backend."""

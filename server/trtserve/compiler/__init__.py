@@ -1,0 +1,1 @@
+"""Turns a model file and its config into a compiled model, through the build cache."""

@@ -1,0 +1,1 @@
+"""Edits that a config asks for in a graph: pooling and fused preprocessing."""

@@ -1,0 +1,189 @@
+"""Reads a model's sample inputs: request bodies as JSON Lines, or an .npz."""
+
+import io
+import logging
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trtserve.backends.contract import Recipe
+from trtserve.compiler.validation import Fitter
+from trtserve.config.document import decode, read_bytes, too_large
+from trtserve.config.fields import suggest
+from trtserve.errors import ConfigError, InvalidRequestError
+from trtserve.host_limits import usable_memory_bytes
+from trtserve.profiler.checks.equivalence import Tensors
+from trtserve.protocol.request import decode_request
+from trtserve.spec.profiles import Profile, Strategy
+from trtserve.spec.tensors import (
+    DTYPES,
+    FLOAT_DATATYPES,
+    Array,
+    Sample,
+    TensorSpec,
+    missing_batch_axis,
+)
+from trtserve.spec.views import TensorView
+
+logger = logging.getLogger(__name__)
+
+_MAX_LISTED_FAULTS = 5
+_MAX_COUNTED_FAULTS = 1000
+_MAX_SHARE_OF_MEMORY = 1 / 8  # reading them takes several times their size
+# zipfile raises RuntimeError for a password, and NumPy MemoryError for a header that lies.
+_ARCHIVE_ERRORS = (
+    *(OSError, ValueError, EOFError, AttributeError, RuntimeError, MemoryError),
+    *(zipfile.BadZipFile, zlib.error),
+)
+
+
+def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
+    """What it returns raises InvalidRequestError for inputs that the server would refuse."""
+    fitter = Fitter.of(recipe)
+    return lambda inputs: fitter.choose_profile(fitter.fit(inputs).shapes) or 0
+
+
+def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
+    """Each must suit the model. Those outside its profiles are left out, unless all are."""
+    if (path := recipe.config.samples) is None:
+        return []
+    check, choose = profile_chooser(_without_ranges(recipe)), profile_chooser(recipe)
+    samples, faults, outside = [], [], []
+    try:
+        content = read_bytes(path, _max_bytes())
+    except ConfigError as error:
+        text = str(error) if path.exists() else f"{error}. Paths are relative to the config"
+        raise ConfigError.at((("samples",), text)) from None
+    if content.startswith(b"version https://git-lfs"):
+        raise ConfigError(f"{path}: is a Git LFS pointer, not samples. Run `git lfs pull`")
+    is_archive = content.startswith(b"PK") or path.suffix.lower() in (".npz", ".npy")
+    for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
+        try:
+            inputs = _from_body(given, recipe) if isinstance(given, bytes) else given
+            check(inputs)
+        except InvalidRequestError as error:
+            faults.append(f"{place}: {error}")
+            if len(faults) == _MAX_COUNTED_FAULTS:
+                break
+            continue
+        try:
+            samples.append(Sample(inputs, choose(inputs)))
+        except InvalidRequestError as error:
+            outside.append(f"{place}: {error}")
+    if len(faults) > _MAX_LISTED_FAULTS:
+        least = "at least " if len(faults) == _MAX_COUNTED_FAULTS else ""
+        faults[_MAX_LISTED_FAULTS:] = [f"and {least}{len(faults) - _MAX_LISTED_FAULTS} more"]
+    if faults or not samples:
+        raise ConfigError("\n".join(faults or outside[:1]) or f"{path}: holds no samples")
+    if outside and warns:
+        logger.warning("%d of the samples are left out. The first is %s", len(outside), outside[0])
+    return samples
+
+
+def _max_bytes() -> int:
+    """Returns the limit on the file's size, and on that of the arrays in it."""
+    return int(usable_memory_bytes() * _MAX_SHARE_OF_MEMORY)
+
+
+def _from_body(body: bytes, recipe: Recipe) -> Tensors:
+    inputs = decode_request(body, None).inputs
+    for name, tensor in recipe.view.inputs.items():
+        if name in inputs and tensor.spec.admits(inputs[name].shape):
+            inputs[name] = inputs[name].reshape(tensor.shape_for_model(inputs[name].shape))
+    return inputs
+
+
+def _without_ranges(recipe: Recipe) -> Recipe:
+    signature = recipe.signature
+    if recipe.config.options.const_shape:  # which has put the profile's sizes into the signature
+        inputs = (x if x.is_shape else replace(x, axes=None) for x in signature.inputs)
+        signature = replace(signature, inputs=tuple(inputs))
+    profile = Profile("", Strategy.USER_MANAGED, dict.fromkeys(recipe.profiles[0].ranges))
+    return Recipe(replace(recipe.file, signature=signature), recipe.config, (profile,))
+
+
+def _lines(path: Path, content: bytes) -> Iterator[tuple[str, bytes]]:
+    lines = decode(content, path).encode().splitlines()  # text would be split inside strings too
+    filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+    if filled and filled[0][1].lstrip().startswith(b"["):
+        raise ConfigError(f"{path}: is a JSON list, expected one request body on each line")
+    if filled and filled[0][1].strip() == b"{":  # one body, as an editor lays it out
+        filled = [(filled[0][0], b"\n".join(lines))]
+    return ((f"{path}:{number}", line) for number, line in filled)
+
+
+def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str, Tensors]]:
+    try:
+        archive = np.load(io.BytesIO(content), allow_pickle=False)
+        if (size_bytes := sum(each.file_size for each in archive.zip.infolist())) > _max_bytes():
+            raise too_large(path, size_bytes, _max_bytes())
+        arrays: Tensors = {name: np.asarray(archive[name]) for name in archive.files}
+    except _ARCHIVE_ERRORS as error:
+        cause = str(error).partition(". ")[0]  # NumPy goes on to advise loading it unsafely
+        cause = "it holds one array, with no name" if isinstance(error, AttributeError) else cause
+        raise ConfigError(
+            f"{path}: is not an .npz of numbers or text: {cause}. Save it with "
+            "numpy.savez(FILE, INPUT=array)"
+        ) from None
+    specs = {spec.name: spec for spec in recipe.signature.inputs}
+    parts: dict[str, Sequence[Array]] = {}
+    for name, array in arrays.items():
+        if name not in specs:
+            raise ConfigError(f"{path}: the model has no input '{name}'. {suggest(name, [*specs])}")
+        array = _for_model(_cast(path, specs[name], array), recipe.view.inputs[name])
+        parts[name] = _split(array, specs[name], recipe)
+    counts = {name: len(each) for name, each in parts.items()}
+    count = max(counts.values(), default=0)
+    if set(counts.values()) - {1, count}:
+        raise ConfigError(f"{path}: its arrays hold different numbers of samples: {counts}")
+    for index in range(count):  # an array of one sample goes with all the others
+        inputs = {name: each[index % len(each)] for name, each in parts.items()}
+        yield f"{path}: sample {index}", inputs
+
+
+def _for_model(array: Array, tensor: TensorView) -> Array:
+    """If it has the shape that clients send, with or without an extra first axis."""
+    for start in (0, 1):
+        if tensor.spec.admits(sent := array.shape[start:]):
+            return array.reshape(array.shape[:start] + tensor.shape_for_model(sent))
+    return array
+
+
+def _split(array: Array, spec: TensorSpec, recipe: Recipe) -> Sequence[Array]:
+    """By an extra first axis; or else its rows, as few at a time as the model takes."""
+    if spec.axes is not None and array.ndim == len(spec.axes) + 1:
+        return [array[index, ...] for index in range(len(array))]
+    rows = spec.axes[0].size if spec.axes else None
+    if not missing_batch_axis(recipe.signature):
+        rows = min(profile.row_range([spec.name], 1).start for profile in recipe.profiles)
+    if not rows or not array.ndim or len(array) < rows:
+        return [array]
+    if (
+        len(array) % rows
+        and missing_batch_axis(recipe.signature)
+        and not recipe.config.options.const_shape
+    ):
+        return [array]  # axis 0 is no batch, so it has the wrong shape
+    return [array[start : start + rows] for start in range(0, len(array) - rows + 1, rows)]
+
+
+def _cast(path: Path, spec: TensorSpec, array: Array) -> Array:
+    """NumPy's own types are 64 bits wide, so a narrower one is taken where the values fit it."""
+    if spec.datatype == "BYTES" and array.dtype.kind in "SU":
+        return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
+    if spec.datatype != "BYTES" and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            cast = array.astype(DTYPES[spec.datatype])
+        if spec.datatype in FLOAT_DATATYPES:
+            if np.array_equal(np.isfinite(cast), np.isfinite(array)):
+                return cast
+        elif np.array_equal(cast, array):
+            return cast
+    raise ConfigError(
+        f"{path}: '{spec.name}' holds {array.dtype} values that don't fit its datatype, "
+        f"{spec.datatype}"
+    )

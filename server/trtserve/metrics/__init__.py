@@ -1,1 +1,0 @@
-"""Prometheus metrics, collected from snapshots."""

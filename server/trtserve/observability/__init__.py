@@ -1,0 +1,1 @@
+"""Reports on the server: Prometheus metrics, and the memory and status reports."""

@@ -1,0 +1,131 @@
+"""The ledger at one instant, by device, model and profile: the body of GET /v2/memory.
+
+The metrics and the start-up summary are drawn from it too. A figure that can't be given is None,
+and absent on the wire.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trtserve.executor.executor import Device
+from trtserve.executor.instance import Model
+from trtserve.memory.ledger import Account, Figures, Kind, Statement
+from trtserve.repository.admission import is_evictable
+from trtserve.repository.repository import Repository
+from trtserve.repository.servable import Entry
+from trtserve.scheduler.scheduler import Growth
+from trtserve.spec.profiles import Strategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileMemory(Figures):
+    profile: str
+    strategy: Strategy
+    activation_bytes: int | None = None  # one run at the profile's largest shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelMemory(Figures):
+    model: str
+    version: str
+    device: str
+    weights_bytes: int
+    by_kind: dict[Kind, int]
+    pinned: bool
+    in_flight: int
+    last_used: float | None = None
+    profiles: list[ProfileMemory]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceMemory(Figures):
+    device: str
+    budget_bytes: int
+    total_bytes: int
+    free_bytes: int
+    observed_bytes: int | None = None
+    pinned_host_bytes: int | None = None
+    pool_bytes: int
+    reclaimable_bytes: int
+    idle_pool_bytes: int
+    idle_io_bytes: int
+    in_transit_bytes: int  # of models that are being loaded or unloaded
+    by_kind: dict[Kind, int]
+    pool_grown_by: Growth | None = None
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    schema_version: int
+    devices: list[DeviceMemory]
+    models: list[ModelMemory]
+
+
+def memory_report(repository: Repository) -> MemoryReport:
+    """Any thread may call it."""
+    report = MemoryReport(schema_version=1, devices=[], models=[])
+    for device in repository.devices:
+        whole, models = _device_memory(device, repository.entries.values())
+        report.devices.append(whole)
+        report.models.extend(models)
+    return report
+
+
+def _device_memory(
+    device: Device, entries: Iterable[Entry]
+) -> tuple[DeviceMemory, list[ModelMemory]]:
+    ledger, dispatcher = device.budget.ledger, device.dispatcher
+    loaded = [(each, entry) for entry in entries for each in entry.copies.get(device, {}).values()]
+    models = [model for model, _ in loaded]
+    accounts = [ledger.device, dispatcher.pool.account, dispatcher.buffers.account]
+    for model in models:
+        accounts += [model.account, *model.profile_accounts]
+    statements = ledger.statements(accounts)
+
+    whole, pool, buffers = (statements[account] for account in accounts[:3])
+    held_bytes = {model: statements[model.account].figures.committed_bytes for model in models}
+    idle_bytes = pool.figures.committed_bytes + buffers.figures.committed_bytes
+    evictable = (model for model, entry in loaded if is_evictable(entry) and not model.in_flight)
+    gauges = device.backend.gauges()
+    device_memory = DeviceMemory(
+        **vars(whole.figures),
+        device=device.info.id,
+        budget_bytes=device.budget.limit_bytes,
+        total_bytes=gauges.total_bytes,
+        free_bytes=gauges.free_bytes,
+        observed_bytes=gauges.observed_bytes,
+        pinned_host_bytes=gauges.pinned_host_bytes,
+        pool_bytes=pool.kept_bytes,
+        reclaimable_bytes=pool.figures.committed_bytes
+        + sum(held_bytes[each] for each in evictable),
+        idle_pool_bytes=pool.figures.committed_bytes,
+        idle_io_bytes=buffers.figures.committed_bytes,
+        in_transit_bytes=whole.figures.committed_bytes - idle_bytes - sum(held_bytes.values()),
+        by_kind=whole.by_kind,
+        pool_grown_by=dispatcher.pool_grown_by,
+    )
+    return device_memory, [_model_memory(each, statements) for each in models]
+
+
+def _model_memory(model: Model, statements: dict[Account, Statement]) -> ModelMemory:
+    statement = statements[model.account]
+    return ModelMemory(
+        **vars(statement.figures),
+        model=model.name,
+        version=model.version,
+        device=model.device.info.id,
+        weights_bytes=statement.by_kind[Kind.WEIGHTS],
+        by_kind=statement.by_kind,
+        pinned=model.pinned,
+        in_flight=model.in_flight,
+        last_used=model.last_used_s,
+        profiles=[
+            ProfileMemory(
+                **vars(statements[model.profile_accounts[index]].figures),
+                profile=profile.name,
+                strategy=profile.strategy,
+                activation_bytes=model.needs.sizes[index].at_max_bytes,
+            )
+            for index, profile in enumerate(model.profiles)
+        ],
+    )

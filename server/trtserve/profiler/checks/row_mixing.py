@@ -1,0 +1,183 @@
+"""Reads from an ONNX graph whether the rows of a batch can affect each other.
+
+Trials see only the values that they try, but the graph holds every path. Follow the tensors that
+depend on the inputs' values, not just on their shapes, and that reach an output. Where rows are
+independent, each has a number of elements in proportion to the rows. One that doesn't has mixed
+them, as a maximum over the batch has, or a slice of its first four rows.
+
+Finding no mixing is no proof, so the trials stay. It is one only for a plain graph, in which the
+rows stay on axis 0 and no operator could move values along it.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from trtserve.backends.contract import Recipe
+from trtserve.backends.onnx.file import read_graph
+from trtserve.compiler import synthetic
+from trtserve.profiler.checks import flat_graph, row_operators
+from trtserve.profiler.checks.flat_graph import FlatGraph
+from trtserve.profiler.checks.graph_shapes import GraphShapes
+from trtserve.spec.profiles import Profile
+from trtserve.spec.tensors import Shape
+
+TIME_LIMIT_S = 20.0
+
+_MAX_ROWS = 1 << 16  # so that no count of elements overflows
+
+
+class RowMixing(NamedTuple):
+    mixing: str | None  # where it mixes them, if that shows
+    is_proven: bool = False  # to keep them apart
+
+
+def read_row_mixing(model: Recipe, profile: Profile, rows: range) -> RowMixing:
+    """Compares the graph at a few rows and at the most. A prebuilt plan has none to read."""
+    if model.file.is_prebuilt:
+        return RowMixing(None)
+    most = min(rows[-1], _MAX_ROWS * rows.start)
+    # Not one row if that can be helped, since a Squeeze or a broadcast may treat it differently.
+    few = 2 * rows.start if most > 2 * rows.start else rows.start
+    try:
+        proto = onnx.ModelProto.FromString(read_graph(model.file))
+        if proto.functions:
+            proto = onnx.inliner.inline_local_functions(proto)
+    except (DecodeError, RuntimeError, onnx.checker.ValidationError):
+        return RowMixing(None)
+    specs, deadline_s = model.signature.required_inputs, time.monotonic() + TIME_LIMIT_S
+    graph = FlatGraph(proto.graph)
+    flow = _ValueFlow(graph, [spec.name for spec in specs])
+
+    def trace(shapes: Mapping[str, Shape], count: int) -> GraphShapes:
+        sizes = {name: (count, *shape[1:]) for name, shape in shapes.items()}
+        traced = GraphShapes(proto, graph.weights, sizes)
+        for node in graph.nodes:
+            if time.monotonic() < deadline_s:
+                traced.add_node(node)
+        return traced
+
+    # The sizes that the model refuses leave shapes unknown, so the choice with the fewest is taken.
+    readings = []
+    for shapes in synthetic.shape_choices(specs, profile):
+        readings.append(_Reading(flow, trace(shapes, few), trace(shapes, most), few, most))
+        if not readings[-1].unknown_count:
+            break
+    return min(readings, key=lambda each: each.unknown_count).verdict()
+
+
+class _ValueFlow:
+    """Which of a graph's tensors depend on the inputs' values."""
+
+    def __init__(self, graph: FlatGraph, inputs: Sequence[str]) -> None:
+        self.graph = graph
+        self._readers = defaultdict(list)
+        for node in graph.nodes:
+            for name in filter(None, node.input[:1] if node.op_type == "CastLike" else node.input):
+                self._readers[name].append(node)
+        direct = self.downstream(inputs, lambda node: node.op_type not in row_operators.MEASURING)
+        # Past one of these, a shape tells of values too.
+        sizing = (x for x in graph.nodes if x.op_type in row_operators.SIZED_BY_VALUES)
+        sized = [name for node in sizing for name in node.output if name in direct]
+        self.valued = direct | self.downstream(sized, lambda _: True)
+
+        makers = {name: node for node in graph.nodes for name in node.output}
+        reaching, waiting = set(), list(graph.outputs)
+        while waiting:
+            if (name := waiting.pop()) in self.valued and name not in reaching:
+                reaching.add(name)
+                waiting += makers[name].input if name in makers else ()
+        # Those that reach an output, in the order in which they are computed.
+        self.tensors = [(name, node) for name, node in makers.items() if name in reaching]
+
+    def downstream(
+        self, names: Iterable[str], passes: Callable[[onnx.NodeProto], bool]
+    ) -> set[str]:
+        """These tensors, and all that are computed from them by nodes that `passes` lets by."""
+        found, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) and name not in found:
+                found.add(name)
+                waiting += [x for node in self._readers[name] if passes(node) for x in node.output]
+        return found
+
+
+class _Reading:
+    """Compares a graph's tensors between a few rows and the most."""
+
+    def __init__(
+        self, flow: _ValueFlow, small: GraphShapes, large: GraphShapes, few: int, most: int
+    ) -> None:
+        self._flow, self._small, self._large, self._few, self._most = flow, small, large, few, most
+        self.unknown_count = sum(self._shapes(name) is None for name, _ in flow.tensors)
+
+        def keeps_numbers(node: onnx.NodeProto) -> bool:
+            is_valued = flow.valued.intersection(node.output)
+            return not is_valued and row_operators.passes_numbers_on(node, small, large)
+
+        numbering = (x for x in flow.graph.nodes if row_operators.numbers_rows(x, small, large))
+        starts = [node.output[0] for node in numbering if node.output[0] not in flow.valued]
+        self._numbered = flow.downstream(starts, keeps_numbers)  # these differ from row to row
+
+    def verdict(self) -> RowMixing:
+        for name, node in self._flow.tensors:
+            if how := self._mixing(name, node):
+                return RowMixing(f"'{flat_graph.name_in_file(name)}', from {node.op_type}, {how}")
+        return RowMixing(None, all(self._is_plain(*each) for each in self._flow.tensors))
+
+    def _mixing(self, name: str, node: onnx.NodeProto) -> str | None:
+        small, large, few, most = self._small, self._large, self._few, self._most
+        if node.domain == flat_graph.JOINS:
+            deciding = {flat_graph.IF: node.input[:1], flat_graph.LOOP: node.input[2:]}
+            if self._flow.valued.intersection(deciding.get(node.op_type, ())):
+                return "is steered by the values of the whole batch"
+        if (shapes := self._shapes(name)) is None:
+            is_along_rows = self._shapes(node.input[0]) is None
+            is_along_rows &= row_operators.works_along_axis_0(node, large)
+            return "is computed along the axis of the rows" if is_along_rows else None
+        if math.prod(shapes[0]) * most != math.prod(shapes[1]) * few:
+            return (
+                f"has the shape {list(shapes[0])} for {few} rows and {list(shapes[1])} for {most}"
+            )
+        spans = {row_operators.span(node, each) for each in (small, large)}
+        if len(spans) > 1 and None not in spans:
+            return "is computed along the axis of the rows"
+        is_arithmetic = node.op_type in row_operators.ARITHMETIC and large.is_float(name)
+        if is_arithmetic and any(map(self._tells_of_the_batch, node.input)):
+            return "depends on a row's place in the batch, or on the number of rows"
+        return None
+
+    def _is_plain(self, name: str, node: onnx.NodeProto) -> bool:
+        shapes = self._shapes(name)
+        if (
+            shapes is None
+            or shapes[0][1:] != shapes[1][1:]
+            or self._numbered.intersection(node.input)
+        ):
+            return False
+        if node.domain == flat_graph.JOINS:
+            return node.op_type == flat_graph.IF
+        if node.op_type in row_operators.ARITHMETIC and any(
+            map(self._tells_of_the_batch, node.input)
+        ):
+            return False
+        has_rows_first = node.input[0] in self._flow.valued or node.op_type == "Concat"
+        return not (has_rows_first and row_operators.may_move_rows(node, self._large))
+
+    def _tells_of_the_batch(self, name: str) -> bool:
+        """Whether a tensor holds each row's number, or something made from their count."""
+        one, other = self._small.value(name), self._large.value(name)
+        if one is None or other is None or one.shape != other.shape:
+            return name in self._numbered
+        return not np.array_equal(one, other, equal_nan=one.dtype.kind == "f")
+
+    def _shapes(self, name: str) -> tuple[Shape, Shape] | None:
+        one, other = self._small.shape(name), self._large.shape(name)
+        return None if one is None or other is None else (one, other)

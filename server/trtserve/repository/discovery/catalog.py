@@ -1,0 +1,173 @@
+"""Which models the command line and the server config name. It looks again each time."""
+
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from trtserve.config.fields import suggest
+from trtserve.config.server import ServerConfig
+from trtserve.errors import ConfigError
+from trtserve.repository.discovery.folders import read_triton_config, require_config
+from trtserve.repository.discovery.scan import Place, Source
+from trtserve.repository.discovery.sources import UNKNOWN_MODEL, ModelSource, Overlay, read
+
+if TYPE_CHECKING:
+    from trtserve.config.triton.translation import TritonConfig
+
+logger = logging.getLogger(__name__)
+
+Found = dict[str, list[ModelSource] | ConfigError]  # by name: a model's versions, or its fault
+
+
+class Survey(NamedTuple):
+    """What one poll has found."""
+
+    models: Found
+    hidden: set[str]  # the models of sources that can't be read just now
+    faults: list[str]  # why those can't
+
+
+class Catalog:
+    """Finds and reads models. Any thread may call it, but only one `read_each` and `survey`."""
+
+    def __init__(
+        self, sources: Sequence[str], config: ServerConfig, config_path: Path | None
+    ) -> None:
+        base = config_path.parent if config_path else Path()
+        self._config, self._config_path = config, config_path
+        given = [Source(each, Path()) for each in sources]
+        given += [Source(each, base) for each in config.sources]
+        self._sources = list({each.identity: each for each in reversed(given)}.values())[::-1]
+        self._last_places: dict[Source, list[Place]] = {}
+        self._known_places: dict[Source, set[Place]] = {}
+        self._overlays = {
+            name: Overlay(model, base, f"{config_path}: models.{name}")
+            for name, model in config.models.items()
+        }
+
+    @property
+    def paths(self) -> list[Path]:
+        """Those that it was given, whether they exist or not."""
+        given = [path for source in self._sources for path in source.paths]
+        return given + ([self._config_path] if self._config_path else [])
+
+    def read_all(self) -> list[ModelSource]:
+        """The first fault is raised."""
+        models = self.read_each()
+        for found in models.values():
+            if isinstance(found, ConfigError):
+                raise found
+        return sources_of(models)
+
+    def read_each(self) -> Found:
+        """Reads every model. It raises only if a source can't be read."""
+        self._last_places = {each: each.find(logger.warning) for each in self._sources}
+        places = self._by_name(self._last_places.values())
+        return {name: self._read_or_fault(name, places) for name in places}
+
+    def survey(self, known_names: Collection[str]) -> Survey:
+        """Reads every model again. A source that can't be read affects only its own.
+
+        The folder of a known model counts even while it is empty, as it is during a copy.
+        """
+        hidden: set[str] = set()
+        faults = []
+        for source in self._sources:
+            last = self._last_places.get(source, [])
+            known = {
+                x for x in (*self._known_places.get(source, ()), *last) if x.name in known_names
+            }
+            self._known_places[source] = known
+            try:
+                self._last_places[source] = source.find_again(last, known)
+            except ConfigError as error:
+                hidden.update(place.name for place in last)
+                faults.append(str(error))
+        places = self._by_name(self._last_places.values())
+        models = {name: self._read_or_fault(name, places) for name in places if name not in hidden}
+        return Survey(models, hidden, faults)
+
+    def names(self) -> list[str]:
+        return list(self._places())
+
+    def read(self, name: str, triton_json: str | None = None) -> list[ModelSource]:
+        """One model, whatever state the others are in. The JSON replaces its config.pbtxt."""
+        places = self._places()
+        if name not in places:
+            raise ConfigError(f"no source holds a model '{name}' any more")
+        if isinstance(found := self._read_or_fault(name, places, triton_json), ConfigError):
+            raise found
+        return found
+
+    def _places(self) -> dict[str, list[Place]]:
+        found = []
+        for source in self._sources:
+            with suppress(ConfigError):
+                found.append(source.find(logger.debug))
+        return self._by_name(found)
+
+    def _by_name(self, found: Iterable[list[Place]]) -> dict[str, list[Place]]:
+        places: dict[str, list[Place]] = {}
+        for place in chain.from_iterable(found):
+            places.setdefault(place.name, []).append(place)
+        return places | {name: [] for name in self._overlays if name not in places}
+
+    def _read_or_fault(
+        self, name: str, places: dict[str, list[Place]], triton_json: str | None = None
+    ) -> list[ModelSource] | ConfigError:
+        """Reads one model. Whatever is in its folder, a failure is that model's alone."""
+        try:
+            return self._read(name, places, triton_json)
+        except ConfigError as error:
+            return error.with_traceback(None)
+        except Exception as error:
+            logger.debug("model %r can't be read", name, exc_info=True)
+            return ConfigError(f"its files can't be read: {type(error).__name__}: {error}")
+
+    def _read(
+        self, name: str, places: dict[str, list[Place]], triton_json: str | None = None
+    ) -> list[ModelSource]:
+        found, overlay = places[name], self._overlays.get(name)
+        if len(found) > 1:
+            raise ConfigError(
+                f"model appears in two or more repositories: {found[0].location} and "
+                f"{found[1].location} would both be served as '{name}'. Give one as NAME=SOURCE"
+            )
+        if overlay and not (found or overlay.config.source):
+            raise ConfigError(
+                f"{overlay.origin}: has no `source`, and no source holds a model of that name. "
+                f"{suggest(name, [each for each in places if places[each]])}"
+            )
+        if found and found[0].is_misnamed:
+            raise ConfigError(f"{found[0].location}: its name isn't UTF-8. Rename it")
+        if not name.isprintable() or "/" in name or name.strip() in ("", ".", "..", UNKNOWN_MODEL):
+            raise ConfigError(f"{name!r} can't be a model's name in a URL. Use NAME=SOURCE")
+        place, triton = found[0] if found else None, None
+        if triton_json is not None:
+            triton = _from_caller(triton_json)
+        elif place and place.folder:
+            variant, completes = self._config.triton_config_name, self._config.triton_auto_complete
+            if self._config.triton_require_config and not overlay:
+                require_config(place.folder, variant)
+            triton = read_triton_config(place.folder, variant, completes=completes)
+        return read(name, place, overlay, self._config_path, triton)
+
+
+def sources_of(models: Found) -> list[ModelSource]:
+    """Each model's versions together, in numeric order, without those that have a fault."""
+    return [source for found in models.values() if isinstance(found, list) for source in found]
+
+
+def are_all_onnx(sources: Sequence[ModelSource]) -> bool:
+    return bool(sources) and all(str(each.location).lower().endswith(".onnx") for each in sources)
+
+
+def _from_caller(triton_json: str) -> "TritonConfig":
+    from trtserve.config.triton.message import parse_json
+    from trtserve.config.triton.translation import translate
+
+    origin = "the load's config"
+    return translate(parse_json(triton_json, origin), origin, is_trusted=False)

@@ -1,0 +1,225 @@
+"""Reads a model's configs, and picks its versions and their files. No model file is opened."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from trtserve.config.document import KeyPath
+from trtserve.config.files import dotted, locating
+from trtserve.config.model import ModelConfig
+from trtserve.errors import ConfigError
+from trtserve.repository.discovery.folders import (
+    MODEL_SUFFIXES,
+    PLATFORM_SUFFIXES,
+    config_path,
+    find_versions,
+    model_file,
+    model_files,
+    read_config,
+    require_plain,
+)
+from trtserve.repository.discovery.hub import HubFile
+from trtserve.repository.discovery.scan import Place, existing, locate
+
+if TYPE_CHECKING:
+    from trtserve.config.triton.translation import TritonConfig
+
+# The metrics' label for every name that isn't a model's, so no model may have it.
+UNKNOWN_MODEL = "(unknown)"
+_NO_CONFIG = ModelConfig()
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    version: str
+    location: Path | HubFile
+    config: ModelConfig
+    config_origin: str  # where its keys were written, for messages
+    own_config_path: Path | None = None  # in its folder
+    overlay: "Overlay | None" = None
+    server_config_path: Path | None = None
+    triton: "TritonConfig | None" = None  # which lies under the YAML
+    yaml_config: ModelConfig = field(default_factory=ModelConfig)  # without that
+    stored_versions: tuple[str, ...] = field(default=(), compare=False)  # all in its folder
+
+    @property
+    def config_path(self) -> Path | None:
+        """Where `profiles` would count. None: in the server config."""
+        return None if self.overlay and self.overlay.config.profiles else self.own_config_path
+
+    @cached_property
+    def usual_terms(self) -> tuple[int, int, int]:
+        """The queue's, for a request with no priority."""
+        return self.config.queue.terms(0)
+
+    def locating_faults(self) -> AbstractContextManager[None]:
+        return locating(self._places_of, self._unwritten_place)
+
+    def suffix_of(self, path: Path) -> str:
+        """The one that says what its file is. Plans in particular go by many."""
+        if (suffix := path.suffix.lower()) in MODEL_SUFFIXES or not self.config.platform:
+            return suffix
+        return PLATFORM_SUFFIXES[self.config.platform]
+
+    def _unwritten_place(self, keys: KeyPath) -> str:
+        if self.triton and keys == ("precision",) and self.triton.model.gpu_precision:
+            return self.triton.place(("gpu_precision",))
+        if self.triton and keys[0] in self.triton.model.model_fields_set:
+            return self.triton.place(keys)
+        return f"{self.config_origin}: {dotted(keys)}"
+
+    def _places_of(self, keys: KeyPath) -> list[tuple[Path | None, KeyPath]]:
+        config, server_path = self.config, self.server_config_path
+        if keys == ("precision",) and config.precision is None:
+            if config.gpu_precision:
+                return self._places_of(("gpu_precision",))
+            return [(server_path, ("device", "precision_mode"))]
+        if keys[0] == "options" and keys[1] not in config.options.model_fields_set:
+            return [(server_path, keys)]
+        if self.triton and keys[0] in ("inputs", "outputs"):  # which are merged key by key
+            tensor = getattr(self.yaml_config, str(keys[0])).get(keys[1])
+            if tensor is None or not tensor.model_fields_set.issuperset(keys[2:]):
+                return []
+        if self.overlay and keys[0] in self.overlay.config.model_fields_set:
+            return [(server_path, ("models", self.name, *keys))]
+        return [(self.own_config_path, keys)]
+
+
+class Overlay(NamedTuple):
+    """An entry under `models:` in the server config."""
+
+    config: ModelConfig
+    base: Path
+    origin: str
+
+
+def read(
+    name: str,
+    place: Place | None,
+    overlay: Overlay | None,
+    server_config_path: Path | None,
+    triton: "TritonConfig | None",
+) -> list[ModelSource]:
+    """The versions that its config selects, in numeric order."""
+    location, folder = place.location if place else None, place.folder if place else None
+    config, origin, own_path = _NO_CONFIG, str(location), None
+    if folder:
+        location, own_path = None, config_path(folder)
+        if own := read_config(own_path):
+            config, origin = _with_paths_found(own, folder, str(own_path)), str(own_path)
+        if config.source:
+            location = _source_key(config.source, folder, origin)
+    if overlay:
+        config = config.under(_with_paths_found(overlay.config, overlay.base, overlay.origin))
+        origin = f"{overlay.origin}, over {origin}" if place else overlay.origin
+    yaml_config = config
+    if triton:
+        config = _under_yaml(triton, config, name, folder)
+        origin = (
+            f"{origin}, over {triton.origin}" if yaml_config.model_fields_set else triton.origin
+        )
+
+    versions = find_versions(folder, config) if folder else {}
+    if overlay and overlay.config.source:  # then an empty folder lacks nothing
+        versions = {number: path for number, path in versions.items() if model_files(path)}
+    if triton is None and len(versions) > 1:  # 0 is a version only to Triton, or where it is alone
+        versions.pop("0", None)
+    if location or not versions:
+        versions = {"1": folder} if folder else {"1": Path()}
+    if overlay and overlay.config.source:
+        location = _source_key(overlay.config.source, overlay.base, overlay.origin)
+    if triton and "versions" not in yaml_config.model_fields_set:
+        triton, config = _without_absent_versions(triton, config, list(versions))
+    sources = [
+        ModelSource(
+            name,
+            version,
+            location or _file_of(version, versions[version], config, prefers_plan=bool(triton)),
+            config,
+            origin,
+            own_path,
+            overlay,
+            server_config_path,
+            triton,
+            yaml_config,
+            tuple(versions),
+        )
+        for version in _select(list(versions), config, origin)
+    ]
+    for source in sources:
+        if isinstance(path := source.location, Path):
+            require_plain(path, is_read_whole=source.suffix_of(path) == ".onnx")
+    return sources
+
+
+def _file_of(version: str, folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path:
+    try:
+        return model_file(folder, config, prefers_plan=prefers_plan)
+    except ConfigError as error:
+        raise (error.within(f"version {version}") if folder.name == version else error) from None
+
+
+def _under_yaml(
+    triton: "TritonConfig", config: ModelConfig, name: str, folder: Path | None
+) -> ModelConfig:
+    if (given := triton.message.name) and given not in (name, folder and folder.resolve().name):
+        raise ConfigError(
+            f"{triton.origin}: name is {given!r}, expected {name!r}, as it is served. Leave it out"
+        )
+    own = triton.model
+    if folder is None and (own.data_paths or own.filename or triton.checksums):
+        raise ConfigError(f"{triton.origin}: it names files, and the model has no folder")
+    if config.model_fields_set & {"device", "replicas", "gpus"}:
+        own = own.model_copy(update={"device": None, "gpus": None})
+    if folder:
+        own = own.with_paths(lambda given: _plain(folder / given, triton.origin))
+    return own.merged_under(config)
+
+
+def _without_absent_versions(
+    triton: "TritonConfig", config: ModelConfig, versions: list[str]
+) -> tuple["TritonConfig", ModelConfig]:
+    """Triton serves those of the listed ones that are there."""
+    listed = config.versions if isinstance(config.versions, tuple) else ()
+    if not (present := tuple(each for each in listed if str(each) in versions)):
+        return triton, config
+    notes = [
+        f"version_policy.specific (there is no version {x})" for x in listed if x not in present
+    ]
+    return (
+        replace(triton, ignored=[*triton.ignored, *notes]),
+        config.model_copy(update={"versions": present}),
+    )
+
+
+def _select(versions: list[str], config: ModelConfig, origin: str) -> list[str]:
+    if isinstance(config.versions, str):
+        return versions if config.versions == "all" else versions[-config.latest_count :]
+    for version in map(str, config.versions):
+        if version not in versions:
+            raise ConfigError(
+                f"{origin}: versions: there is no version {version}, only {', '.join(versions)}"
+            )
+    return list(map(str, config.versions))
+
+
+def _with_paths_found(config: ModelConfig, base: Path, origin: str) -> ModelConfig:
+    """Resolves its paths. A missing one is left to its reader: on the CPU no plugin matters."""
+    return config.with_paths(lambda x: _plain(existing(str(x), base) or base / x, origin))
+
+
+def _plain(path: Path, origin: str) -> Path:
+    try:
+        return require_plain(path)
+    except ConfigError as error:
+        raise error.within(origin) from None
+
+
+def _source_key(source: str, base: Path, origin: str) -> Path | HubFile:
+    try:
+        return locate(source, base)
+    except ConfigError as error:
+        raise error.within(f"{origin}: source") from None

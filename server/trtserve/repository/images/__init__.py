@@ -1,0 +1,1 @@
+"""Reads how an image model's own files say that its pictures are prepared."""

@@ -1,0 +1,1 @@
+"""Reads a text model's tokenizer and its sentence-transformers files."""

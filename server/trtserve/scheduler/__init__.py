@@ -1,0 +1,1 @@
+"""Decides what runs next and what is freed. It has no thread, clock or backend."""

@@ -1,0 +1,244 @@
+"""One model's waiting requests, and the batches that they form. No clock, thread or device."""
+
+from bisect import bisect_left, insort, insort_left
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+
+from trtserve.backends.contract import Need
+from trtserve.compiler.validation import with_rows
+from trtserve.config.queue import BatchingConfig, QueueConfig
+from trtserve.scheduler.grouping import Waiting, cheapest_groups
+from trtserve.scheduler.requests import Batch, Request, queue_full
+from trtserve.spec.tensors import InputShapes
+
+_NEAR_LENGTHS = 32  # that are weighed for one batch, which bounds the time that takes
+# By a line's key: the lines that it pays to pad together, itself among them; the longest last.
+_Groups = dict[Hashable, list[deque[Request]]]
+
+
+class RequestQueue:
+    def __init__(
+        self,
+        config: QueueConfig,
+        batching: BatchingConfig,
+        choose_profile: Callable[[InputShapes], int | None],
+    ) -> None:
+        # The limits are on those that wait to start. A retry has the place of the run that it was.
+        self.depth = 0
+        self.retry_count = 0
+        self.expired_ns = 0  # when a request last timed out here. Any thread may set it.
+        self._waiting_bytes = 0
+        self._config = config
+        self._least_max_size = min(config.policy(x).max_size for x in (0, *config.by_priority))
+        self._max_bytes = config.max_bytes
+        self._max_delay_ns = batching.max_delay_ns
+        self._preferred_rows = frozenset(batching.preferred_sizes)
+        self._choose_profile = choose_profile
+        self._lines: dict[Hashable, deque[Request]] = {}  # by Fit.key, each in order; none is empty
+        self._retries: list[Batch] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._lines or self._retries)
+
+    def add(self, request: Request, *, is_accepted: bool = False) -> None:
+        if request.needed_bytes:
+            self.retry(self._batch_of([request]), request.least)
+            return
+        is_roomy = self._waiting_bytes + request.size_bytes <= self._max_bytes
+        if not (is_accepted or (is_roomy and self.depth < self._least_max_size)):
+            self._require_room(request)
+        if (line := self._lines.get(request.fit.key)) is None:
+            self._lines[request.fit.key] = deque([request])
+        elif line[-1].place() <= request.place():
+            line.append(request)
+        else:
+            insort(line, request, key=Request.place)
+        self.depth += 1
+        self._waiting_bytes += request.size_bytes
+
+    def has_room_for(self, size_bytes: int) -> bool:
+        return not self.depth or self._waiting_bytes + size_bytes <= self._max_bytes
+
+    def withdraw(self, request: Request) -> bool:
+        """False if it isn't here."""
+        if request in self._lines.get(request.fit.key, ()):
+            self._remove(request)
+            return True
+        for batch in self._retries:
+            if request in batch.requests:
+                self.take(batch)
+                self._put_back(each for each in batch.requests if each is not request)
+                return True
+        return False
+
+    def candidates(self, merge: bool) -> Iterable[Batch]:
+        """What could run next: retries, then a batch for each shape, the most urgent first.
+
+        A batch starts with its shape's first request, so none waits for better company.
+        """
+        if self.depth == 1 and not (self._retries or self._max_delay_ns):
+            (line,) = self._lines.values()
+            return [self._batch_of([line[0]])]
+        return self._each_candidate(merge)
+
+    def _each_candidate(self, merge: bool) -> Iterator[Batch]:
+        yield from self._retries
+        groups: _Groups = {}  # empty once it has been offered, since it can't run so
+        for line in sorted(self._lines.values(), key=_urgency):
+            fit = line[0].fit
+            if not (merge and fit.max_rows):
+                yield self._batch_of([line[0]])
+                continue
+            if fit.family and fit.key not in groups:
+                groups |= self._groups_near(line, groups)
+            if fit.family and len(group := groups[fit.key]) > 1:
+                groups |= {each[0].fit.key: [] for each in group}
+                others = sorted(chain(*(x for x in group if x is not line)), key=Request.place)
+                yield from self._offers([*line, *others], group[-1][0].fit.max_rows)
+            yield from self._offers(line, fit.max_rows)
+
+    def defer_late(self, batch: Batch, now_ns: int) -> bool:
+        """While requests are timing out, one that has used half its time goes behind the rest.
+
+        In plain order each would start just before its timeout, and no answer would be in time.
+        Returns whether it moved any.
+        """
+        late = [
+            each
+            for each in batch.requests
+            if now_ns - self.expired_ns < each.timeout_ns < 2 * (now_ns - each.arrived_ns)
+            and not (each.is_late or each.has_begun or batch in self._retries)
+        ]
+        for request in late:
+            self._remove(request)
+            request.is_late = True
+        self._put_back(late)
+        return bool(late)
+
+    def is_retry(self, batch: Batch) -> bool:
+        return batch in self._retries
+
+    def first_half(self, batch: Batch) -> Batch | None:
+        """A candidate in its place. None if it has only one request."""
+        if len(batch.requests) < 2:
+            return None
+        half = self._batch_of(batch.requests[: len(batch.requests) // 2])
+        half.whole = batch if batch in self._retries else batch.whole
+        return half
+
+    def take(self, batch: Batch) -> None:
+        if whole := batch.whole:  # the rest go back to their line
+            batch.whole = None
+            self.take(whole)
+            self._put_back(whole.requests)
+        if batch in self._retries:
+            self._retries.remove(batch)
+            self.retry_count -= len(batch.requests)
+        else:
+            for request in batch.requests:
+                self._remove(request)
+
+    def retry(self, batch: Batch, least: Need) -> None:
+        batch.least = least
+        self._retries.append(batch)
+        self.retry_count += len(batch.requests)
+
+    def retry_apart(self, batch: Batch) -> None:
+        """Each request runs alone, so that only the one at fault fails."""
+        for request in batch.requests:
+            self.retry(self._batch_of([request]), Need())
+
+    def _require_room(self, request: Request) -> None:
+        depth, max_size = self.depth, self._config.policy(request.level).max_size
+        if depth >= max_size and (self._config.priority_levels or 1) > 1:
+            depth = sum(each.level == request.level for each in chain(*self._lines.values()))
+        if depth >= max_size:
+            raise queue_full(max_size)
+        if not self.has_room_for(request.size_bytes):
+            raise queue_full(self._max_bytes, "bytes")
+
+    def _put_back(self, requests: Iterable[Request]) -> None:
+        for request in reversed([*requests]):
+            insort_left(
+                self._lines.setdefault(request.fit.key, deque()), request, key=Request.place
+            )
+            self.depth += 1
+            self._waiting_bytes += request.size_bytes
+
+    def _preferred_part(self, batch: Batch) -> Batch | None:
+        """The start of it that needn't wait, by Triton's rule.
+
+        That is the longest of a preferred size. With none, once the largest preferred size has been
+        passed, it is as many as stay within that size, and one at least.
+        """
+        totals = list(accumulate(request.fit.rows for request in batch.requests))
+        for count in range(len(totals), 0, -1):
+            if totals[count - 1] in self._preferred_rows:
+                return self._batch_of(batch.requests[:count])
+        if totals[-1] > (largest := max(self._preferred_rows)):
+            return self._batch_of(batch.requests[: max(bisect_left(totals, largest), 1)])
+        return None
+
+    def _remove(self, request: Request) -> None:
+        line = self._lines[request.fit.key]
+        line.remove(request)
+        self.depth -= 1
+        self._waiting_bytes -= request.size_bytes
+        if not line:
+            del self._lines[request.fit.key]
+
+    def _groups_near(self, line: deque[Request], placed: Container[Hashable]) -> _Groups:
+        """For this line and those of the nearest lengths that aren't yet in a group."""
+        family, free = line[0].fit.family, (x for k, x in self._lines.items() if k not in placed)
+        lines = sorted((x for x in free if x[0].fit.family == family), key=_length)
+        place = bisect_left(lines, _length(line), key=_length)
+        start = max(min(place - _NEAR_LENGTHS // 2, len(lines) - _NEAR_LENGTHS), 0)
+        lines = lines[start : start + _NEAR_LENGTHS]
+        waiting = [
+            Waiting(sum(each.fit.rows for each in own), fit.max_rows, fit.cost)
+            for own in lines
+            if (fit := own[0].fit).cost
+        ]
+        groups = (lines[each.start : each.stop] for each in cheapest_groups(waiting))
+        return {each[0].fit.key: group for group in groups for each in group}
+
+    def _offers(self, waiting: Sequence[Request], max_rows: int) -> Iterator[Batch]:
+        """As many from the start as one run takes. If those must wait, fewer that needn't."""
+        requests: list[Request] = []
+        rows, is_late = 0, waiting[0].is_late
+        for request in waiting:
+            if requests and (rows + request.fit.rows > max_rows or request.is_late > is_late):
+                break
+            requests.append(request)
+            rows += request.fit.rows
+        waits = self._max_delay_ns and rows < max_rows and len(requests) == len(waiting)
+        due_ns = min(each.arrived_ns for each in requests) + self._max_delay_ns if waits else 0
+        batch = self._batch_of(requests)
+        batch.due_ns = due_ns
+        yield batch
+        if due_ns and self._preferred_rows and (part := self._preferred_part(batch)):
+            yield part
+
+    def _batch_of(self, requests: list[Request]) -> Batch:
+        """Profiles may leave gaps, so some may be left out. The first alone always fits."""
+        fit = requests[0].fit
+        while len(requests) > 1:
+            rows, longest = sum([each.fit.rows for each in requests]), fit
+            if fit.family:
+                longest = max((each.fit for each in requests), key=lambda each: each.run_length)
+            profile = self._choose_profile(shapes := with_rows(longest.shapes, rows))
+            if profile is not None:
+                return Batch(requests, shapes, rows, profile, longest.run_length)
+            requests.pop()
+        profile = self._choose_profile(fit.shapes)
+        assert profile is not None, "a request that fits no profile is never queued"
+        return Batch(requests, fit.shapes, fit.rows, profile, fit.run_length)
+
+
+def _urgency(line: deque[Request]) -> tuple[int, bool, int]:
+    return line[0].place()
+
+
+def _length(line: deque[Request]) -> int:
+    return line[0].fit.run_length

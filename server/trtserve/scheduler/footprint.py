@@ -1,0 +1,107 @@
+"""What a model takes of a device, from its measured sizes. Admission and `plan` both use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtserve.memory.budget import whole_pages
+from trtserve.profiler.measured import Measured
+from trtserve.spec.profiles import Profile, Strategy
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights_bytes: int
+    contexts_bytes: int  # those that are made at load, with their blocks
+    most_contexts_bytes: int  # what traffic can make of them
+    switch_bytes: int  # that one stream holds besides, during a switch
+    lease_bytes: int  # the largest of each that one stream can need
+    io_bytes: int
+    spare_bytes: int
+    least_pool_bytes: int  # the largest lease of a bounded profile, which the pool must hold
+    lease_count: int  # how many of its runs can hold a lease at once
+    run_count: int  # and how many can run at once
+    run_bytes: int  # the largest single run, beyond what is kept
+    warm_up_bytes: int  # the largest at load, beyond the weights
+    overhead_bytes: int = 0  # what its load took outside the allocator, once it has been loaded
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.weights_bytes + self.contexts_bytes + self.overhead_bytes
+
+
+def group_profiles(profiles: Sequence[Profile]) -> list[list[int]]:
+    """All static profiles share their contexts, and so do all on_profile_change ones.
+
+    Each user-managed profile has its own, which therefore never switch.
+    """
+    groups: dict[Strategy | int, list[int]] = {}
+    for index, profile in enumerate(profiles):
+        is_alone = profile.strategy is Strategy.USER_MANAGED
+        groups.setdefault(index if is_alone else profile.strategy, []).append(index)
+    return list(groups.values())
+
+
+def work_out_footprint(
+    measured: Measured,
+    profiles: Sequence[Profile],
+    context_count: int,
+    stream_count: int,
+    *,
+    switch_holds_both: bool,
+    frees_leases: bool,
+    has_slow_setup: bool,
+) -> Footprint:
+    """An open-ended profile counts with the largest run that it made at load."""
+    sizes, state_bytes = measured.profiles, measured.state_bytes
+    blocks = [each.block_bytes for each in sizes]
+    besides = [whole_pages(each.io_bytes) + each.spare_bytes + state_bytes for each in sizes]
+    busy_count = min(context_count, stream_count)
+    contexts_bytes = most_bytes = switch_bytes = lease_bytes = run_bytes = 0
+    for group in group_profiles(profiles):
+        first, strategy = blocks[group[0]], profiles[group[0]].strategy
+        *smaller, largest = sorted(blocks[index] for index in group)
+        new_blocks = dict.fromkeys(group, 0)  # what a run on each profile may have to allocate
+        if strategy is Strategy.USER_MANAGED:
+            contexts_bytes += (busy_count if has_slow_setup else 1) * state_bytes
+            most_bytes += busy_count * state_bytes
+            lease_bytes = max(lease_bytes, first)
+            new_blocks[group[0]] = first
+        elif strategy is Strategy.STATIC:
+            contexts_bytes += context_count * (max(blocks) + state_bytes)
+            most_bytes += context_count * (max(blocks) + state_bytes)
+        else:
+            contexts_bytes += context_count * (first + state_bytes)
+            # A context that is on the largest profile is preferred, so no more than are busy go.
+            rest_bytes = (context_count - busy_count) * max([first, *smaller])
+            most_bytes += busy_count * largest + rest_bytes + context_count * state_bytes
+            for index in group:
+                # A switch holds the old block too. A context that has given way is made again
+                # in the room of its first block, and may start with profile 0's.
+                detour_bytes = blocks[0] if switch_holds_both and index else 0
+                switched_bytes = 0 if index == group[0] else blocks[index]
+                remade_bytes = blocks[index] + detour_bytes - first
+                new_blocks[index] = max(switched_bytes, remade_bytes)
+                if switch_holds_both:
+                    switch_bytes = max([switch_bytes, detour_bytes, *smaller])
+        run_bytes = max(run_bytes, *(new_blocks[index] + besides[index] for index in group))
+    # A lease that is freed after its run is no part of the pool.
+    passing_bytes = lease_bytes if frees_leases else 0
+    lease_bytes -= passing_bytes
+    pairs = zip(sizes, profiles, strict=True)
+    pooled = [
+        size for size, each in pairs if lease_bytes and each.strategy is Strategy.USER_MANAGED
+    ]
+    return Footprint(
+        weights_bytes=measured.weights_bytes,
+        contexts_bytes=contexts_bytes,
+        most_contexts_bytes=most_bytes,
+        switch_bytes=switch_bytes,
+        lease_bytes=lease_bytes,
+        io_bytes=max(whole_pages(each.io_bytes) for each in sizes),
+        spare_bytes=max(each.spare_bytes for each in sizes) + passing_bytes,
+        least_pool_bytes=max((each.at_max_bytes or 0 for each in pooled), default=0),
+        lease_count=busy_count * len(pooled),
+        run_count=busy_count * len(group_profiles(profiles)),
+        run_bytes=run_bytes,
+        warm_up_bytes=max(map(sum, zip(blocks, besides, strict=True))),
+    )

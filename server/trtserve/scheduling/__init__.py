@@ -1,1 +1,0 @@
-"""Queues, batches, contexts and the lanes that run them."""

@@ -1,0 +1,1 @@
+"""What a model takes and gives: tensors, profiles, views and padding."""

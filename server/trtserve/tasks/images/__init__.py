@@ -1,0 +1,1 @@
+"""Turns the pictures in a request into tensors."""

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: from texts to tensors, and from outputs to answers."""
