@@ -11,6 +11,8 @@ KIT_PYTHON ?= python3.12
 KIT_VENV := dist/gpu-kit-venv
 # What runs the server beside PyTorch. Nothing is installed into one that you name.
 SERVER_PYTHON := $(TORCH_PYTHON)
+BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.eviction memory.thousand \
+	speed.precision overload.responsiveness
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 .PHONY: test-reference bench-embeddings gpu-kit
@@ -23,9 +25,9 @@ example: $(VENV)/.examples
 	$(BIN)/python examples/similarity.py $(ARGS)
 
 # Tests start hundreds of processes, which would each compile the source where Python is told to
-# write no bytecode. In alphabetical order the slowest files come first, so no worker ends late.
+# write no bytecode.
 test: $(VENV)/.dev
-	$(BIN)/python -m compileall -q server tests/doubles
+	$(BIN)/python -m compileall -q server tests/support
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
@@ -39,7 +41,7 @@ gpu-kit:
 
 # Against the models' own libraries, and through real clients. Its first run installs several GB.
 test-reference: $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18)
-	$(TORCH_PYTHON) -m pytest tests_reference --server-python=$(SERVER_PYTHON) --exports=$(EXPORTS) $(ARGS)
+	$(TORCH_PYTHON) -m pytest tests/reference --server-python=$(SERVER_PYTHON) --exports=$(EXPORTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,23 +55,23 @@ docs: $(VENV)/.dev
 	$(BIN)/python deploy/grafana/dashboard.py
 
 bench: $(VENV)/.bench
-	@status=0; for name in against_peers memory strategies eviction thousand precision overload; do \
-		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	@status=0; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 # One row, quickly: make bench-peers ARGS="--rows tiny-json --servers triton --trials 0 --seconds 1"
 bench-peers: $(VENV)/.bench
-	$(BIN)/python benchmarks/against_peers.py $(ARGS)
+	$(BIN)/python -m benchmarks.speed.against_peers $(ARGS)
 
 # Quickly: make bench-embeddings ARGS="--sentences 64 --rounds 1"
 bench-embeddings: $(TORCH_VENV)/.installed
-	$(SERVER_PYTHON) benchmarks/embeddings.py --torch-python $(TORCH_PYTHON) $(ARGS)
+	$(SERVER_PYTHON) -m benchmarks.speed.embeddings --torch-python $(TORCH_PYTHON) $(ARGS)
 
 bench-gpu: $(VENV)/.dev
-	$(BIN)/python benchmarks/bare_tensorrt.py $(ARGS)
+	$(BIN)/python -m benchmarks.speed.bare_tensorrt $(ARGS)
 
 # At least ten minutes. A short one: make soak ARGS="--seconds 60 --requests 0"
 soak: $(VENV)/.dev
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(BIN)/python -m tests.soak.run $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(TORCH_VENV) .peers dist
@@ -83,7 +85,7 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(B
 	$(INSTALL) --quiet --editable '.[$*]'
 	@touch $@
 
-$(TORCH_VENV)/.installed: tests_reference/requirements.txt examples/export-requirements.txt $(BUILD_INPUTS)
+$(TORCH_VENV)/.installed: tests/reference/requirements.txt examples/export-requirements.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_PYTHON) -m pip install --quiet --requirement $<
 	@touch $@

@@ -1,3 +1,5 @@
+"""The fixtures that tests in every folder share."""
+
 import os
 import shutil
 import sys
@@ -6,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from devices import Host, available
+from tests.support.devices import Host, available
 
 # Tests compare answers with ONNX Runtime's Python module, which reads this when it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Its other threads would spin at the start of every process that a test runs.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+# It has an environment and a pytest.ini of its own.
+collect_ignore = ["reference"]
 
 
 def pytest_addoption(parser):
@@ -61,3 +66,22 @@ def host(device, tmp_path):
 def gpu(host):
     """The knobs and counters of a host on the double."""
     return sys.modules["fake_gpu"].gpu
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTSERVE_CACHE_DIR", str(tmp_path / ".cache"))
+    return tmp_path / ".cache" / "compiled-v1"
+
+
+@pytest.fixture(scope="module")
+def browser(program):
+    from playwright.sync_api import sync_playwright  # late: the GPU kit runs without it
+
+    path = program("chromium", "Debian's chromium")
+    loopback_only = [
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=loopback_only)

@@ -146,7 +146,7 @@ def compile_rehearsal_driver(folder, headers, pycuda):
     rest = [f"__attribute__((weak)) long {x}() {{ return 801; }}" for x in names if x[:2] == "cu"]
     run(
         *("gcc", "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"),
-        *("-o", folder / "libcuda.so.1", f"-I{headers}", f"-I{ROOT / 'tests/bindings'}"),
+        *("-o", folder / "libcuda.so.1", f"-I{headers}", f"-I{ROOT / 'tests/support/bindings'}"),
         *(KIT / "rehearsal_driver.c", "-xc", "-", "-pthread", "-ldl"),
         input="\n".join(rest),
     )

@@ -158,7 +158,7 @@ def _why_missing(need, is_rehearsal):
 
 def environment(root, folder, need, packages, ptx):
     """For a part that runs in `folder`. The kit's packages come before the host's own."""
-    path = [root / "tools", root / "tests", *packages]
+    path = [root / "tools", root, *packages]
     if need == "stand-in":
         path.insert(0, root / "tools/gpu_kit/stand_in/shadow")
     foreign = ("TRTSERVE_", "PYTEST_", "PYTHONDONTWRITEBYTECODE", REHEARSAL_VARIABLE)
@@ -182,7 +182,7 @@ def rehearsing(environ, root, need, driver_folder):
     memory = Path(environ["TRTSERVE_CACHE_DIR"]).with_name("device-memory")
     environ = environ | {REHEARSAL_VARIABLE: "1", "REHEARSAL_MEMORY": str(memory)}
     if need == "tensorrt":
-        return _with_first(environ, "PYTHONPATH", root / "tests/doubles")
+        return _with_first(environ, "PYTHONPATH", root / "tests/support/doubles")
     return environ if need == "torch" else _with_first(environ, "LD_LIBRARY_PATH", driver_folder)
 
 

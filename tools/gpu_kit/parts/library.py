@@ -13,8 +13,6 @@ import onnx
 from gpu_kit.parts import is_rehearsal
 from gpu_kit.parts.serving import phase_s
 
-_BENCHMARK = Path(__file__).parents[3] / "benchmarks/bare_tensorrt.py"
-
 
 def _backend():
     return "tensorrt" if find_spec("tensorrt") else "tensorrt-rtx"
@@ -62,7 +60,7 @@ def rate(findings):
     _write_model(Path("products"), 64 if is_rehearsal() else 1024)
     seconds = phase_s(findings, 16)
     flags = ["--backend", _backend(), "--seconds", seconds, "--rounds", 2, "--json", "rates.json"]
-    status, lines = _run(_BENCHMARK, "products", *flags)
+    status, lines = _run("-m", "benchmarks.speed.bare_tensorrt", "products", *flags)
     name = "the server answers as a bare loop does"
     findings.check(name, status == 0, lines[-1] if status else "they agree to 1%")
     if status == 0:

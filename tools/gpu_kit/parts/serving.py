@@ -9,10 +9,10 @@ from pathlib import Path
 
 import httpx
 
-import harness
 from gpu_kit.parts import is_rehearsal
 from gpu_kit.stand_in.plan import COUNTS_VARIABLE, Counts, Plan
 from gpu_kit.traffic import Client, send_each, send_for
+from tests.support import harness
 
 STRATEGIES = ("static", "on_profile_change", "user_managed")
 # In both of a plan's profiles, with lengths that only padding can batch together.

@@ -61,7 +61,7 @@ def _run(findings, paths):
 
 
 def cuda_layer(findings):
-    names = _run(findings, [_TESTS / "test_cuda.py"])
+    names = _run(findings, [_TESTS / "tensorrt/test_cuda.py"])
     for layer in CUDA_LAYERS:
         if not any(layer in name.partition("[")[2] for name in names):
             findings.add(layer, FAILED, "no test was started on this binding")
@@ -72,7 +72,7 @@ def gpu_tests(findings):
     signs = ("ON_CUDA", "ON_ALL", "mark.gpu")
     paths = [
         path
-        for path in sorted(_TESTS.glob("test_*.py"))
+        for path in sorted(_TESTS.rglob("test_*.py"))
         if not path.name.startswith(_LEFT_OUT) and any(map(path.read_text().__contains__, signs))
     ]
     _run(findings, paths)

@@ -9,7 +9,9 @@ import math
 import sys
 from contextlib import ExitStack, suppress
 
-from doubles.fake_trt.interfaces import (
+from gpu_kit import device
+from gpu_kit.stand_in.plan import Counts, Plan
+from tests.support.doubles.fake_trt.interfaces import (
     DataType,
     Dims,
     ErrorCodeTRT,
@@ -17,8 +19,6 @@ from doubles.fake_trt.interfaces import (
     TensorIOMode,
     TensorLocation,
 )
-from gpu_kit import device
-from gpu_kit.stand_in.plan import Counts, Plan
 
 _ALIGNMENT_BYTES = 256
 _CONTEXT_STATE_BYTES = 4096

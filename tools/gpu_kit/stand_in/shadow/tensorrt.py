@@ -3,7 +3,7 @@
 
 from gpu_kit.stand_in.engine import ICudaEngine, IExecutionContext, Runtime
 
-from doubles.fake_trt.interfaces import (
+from tests.support.doubles.fake_trt.interfaces import (
     DataType,
     Dims,
     ErrorCodeTRT,
@@ -14,7 +14,7 @@ from doubles.fake_trt.interfaces import (
     TensorIOMode,
     TensorLocation,
 )
-from doubles.fake_trt.interfaces import Strategy as ExecutionContextAllocationStrategy
+from tests.support.doubles.fake_trt.interfaces import Strategy as ExecutionContextAllocationStrategy
 
 __version__ = "11.4.0+stand-in"
 

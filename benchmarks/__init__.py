@@ -1,0 +1,1 @@
+"""The benchmarks. Run each as a module: `python -m benchmarks.memory.ledger`."""

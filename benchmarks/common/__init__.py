@@ -1,0 +1,1 @@
+"""What benchmarks share: servers, models and clients."""

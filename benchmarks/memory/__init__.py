@@ -1,0 +1,1 @@
+"""The memory that models hold, and what sharing and eviction cost."""

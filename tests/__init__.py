@@ -1,0 +1,1 @@
+"""The tests. They share code through `tests.support`, and never import one another."""

@@ -1,0 +1,1 @@
+"""Checks against what others define: Triton, its clients, ONNX and OpenAPI."""

@@ -1,0 +1,1 @@
+"""Scripts that count which ONNX models the real TensorRT-RTX builds."""

@@ -1,0 +1,1 @@
+"""Comparisons with the models' own libraries. They need `make test-reference`'s environment."""

@@ -1,0 +1,1 @@
+"""One server under every kind of traffic for a long time: `make soak`."""

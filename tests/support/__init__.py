@@ -1,0 +1,1 @@
+"""What tests share: servers, models, callers and the doubles of NVIDIA's libraries."""
