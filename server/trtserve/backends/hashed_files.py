@@ -36,6 +36,8 @@ Stamps = dict[Path, Stamp | None]  # None: the file is absent
 _MAX_TRIES = 4
 _QUIET_S = 0.5
 _MAX_QUIET_WAITS = 6
+# Each chunk must win the GIL back twice, which takes milliseconds beside a busy thread.
+_HASH_CHUNK_BYTES = 4 << 20
 
 
 class FileChangedError(TrtserveError):
@@ -109,7 +111,7 @@ class HashedFiles:
         digests = {}
         for path, stamp in own.items():
             with opened_unchanged(path, stamp) as file:
-                digests[path] = hashlib.file_digest(file, "sha256").digest()
+                digests[path] = _sha256(file)
         _require_stamps(own)
 
         return cls(digests, own)
@@ -172,6 +174,14 @@ class HashedFiles:
             raise
         if self.of([target]).digests[target] != self.digests[path]:
             raise FileChangedError.of(path)
+
+
+def _sha256(file: BufferedReader) -> bytes:
+    digest = hashlib.sha256()
+    chunk = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, _HASH_CHUNK_BYTES)))
+    while size_bytes := file.readinto(chunk):
+        digest.update(chunk[:size_bytes])
+    return digest.digest()
 
 
 def _require_stamps(expected: Stamps) -> None:

@@ -11,6 +11,8 @@ from trtserve.spec.tensors import InputShapes
 _MAX_REMEMBERED_SHAPES = 4096
 # A run that outgrows its block says only how far it got, so the next try overshoots that.
 _GROWTH_FACTOR = 1.5
+_MAX_EXTRAPOLATION = 16
+_MAX_EXTRAPOLATED_BYTES = 128 << 20
 # Where the data sizes part of the I/O block, runs get twice the most of that part that has been
 # seen, and this much at least. So a block is replaced once for each doubling, not for each record.
 _LEAST_HEADROOM_BYTES = 1 << 20
@@ -76,6 +78,18 @@ class RunNeeds:
         spare_bytes = max(self._sizes[profile].spare_bytes, int(least.spare_bytes * _GROWTH_FACTOR))
         io_bytes = max(io_bytes, least.io_bytes, self._ample_bytes[profile])
         return Need(block_bytes, io_bytes, spare_bytes), live_bytes
+
+    def extrapolate(self, shapes: InputShapes) -> int:
+        """Estimates the block of a trial that is larger than any run so far, or else returns 0.
+
+        Each try that falls short wastes part of a run. The estimate is capped, since it multiplies
+        a fixed overhead too.
+        """
+        near = max(self._sizes, key=lambda each: each.largest_elements)
+        if self._are_told or not 0 < near.largest_elements < _elements(shapes):
+            return 0
+        factor = min(_elements(shapes) / near.largest_elements, _MAX_EXTRAPOLATION)
+        return whole_pages(min(int(near.largest_bytes * factor), _MAX_EXTRAPOLATED_BYTES))
 
     def record(self, profile: int, shapes: InputShapes, result: RunResult) -> None:
         if result.varying_bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from trtserve.backends.contract import Recipe
 from trtserve.compiler import synthetic
@@ -17,8 +18,12 @@ _AXIS_SIZES = (8, 32, 128, 512, 2048)
 # These bound the time that it adds to a model's first load.
 _LONG_RUN_NS = 20_000_000  # after one, no larger rows are timed
 _BATCH_NS = 40_000_000
+# A pair of runs is repeated this often, as far as the repeats fit in this time. A short run needs
+# them most, since any disturbance is a large share of it.
 _REPEATS = 3
-_REPEATS_NS = 1_000_000_000
+_REPEATS_NS = 30_000_000
+_SLOW_PAIR_NS = 1_000_000_000  # a pair that is quicker is repeated at least once
+_NEAR_FACTOR = 1.1  # rows that differ by less in size take about the same time
 
 _Make = Callable[[Mapping[str, tuple[int, ...]]], dict[str, Array]]
 
@@ -29,10 +34,13 @@ def time_profiles(
     """Of a model that is batched. What can't be timed is left out."""
     specs = recipe.signature.required_inputs
     makers = synthetic.makers(specs, next(iter(samples), None))
-    found = []
+    found: list[tuple[Timing, ...]] = []
     for index, profile in enumerate(recipe.profiles):
         rows = profile.row_range([spec.name for spec in specs], open_max_rows)
-        time_it = partial(_time_profile, trials, index, list(_ladder(specs, profile)), makers, rows)
+        ladder = list(_ladder(specs, profile))
+        # On the CPU all profiles run the same kernels, so one's timings hold for the next.
+        known = list(chain(*found)) if trials.runs_on_thread else []
+        time_it = partial(_time_profile, trials, index, ladder, makers, rows, known)
         try:
             found.append(time_it() if len(rows) > 1 else ())
         except DeviceError:  # as with any trial, once more on a new context
@@ -46,14 +54,24 @@ def _time_profile(
     ladder: Sequence[InputShapes],
     makers: Sequence[_Make],
     rows: range,
+    known: Sequence[Timing],
 ) -> tuple[Timing, ...]:
     timings: list[Timing] = []
     with suppress(OutOfMemoryError, InvalidRequestError), trials.stopwatch(profile) as watch:
         for shapes in ladder:
-            timings += filter(None, [_time(watch, makers, shapes, rows)])
+            timing = _near(known, shapes) or _time(watch, makers, shapes, rows)
+            if timing and timing not in timings:
+                timings.append(timing)
             if timings and timings[-1].fixed_ns + timings[-1].row_ns > _LONG_RUN_NS:
                 break
     return tuple(timings)
+
+
+def _near(known: Sequence[Timing], shapes: InputShapes) -> Timing | None:
+    """Returns a timing of rows of about this size, if there is one."""
+    size = row_elements(shapes)
+    near = (x for x in known if size / _NEAR_FACTOR <= x.row_elements <= size * _NEAR_FACTOR)
+    return next(near, None)
 
 
 def _ladder(specs: Sequence[TensorSpec], profile: Profile) -> Iterator[InputShapes]:
@@ -90,16 +108,19 @@ def _time_on(watch: Stopwatch, make: _Make, shapes: InputShapes, rows: range) ->
         return watch.run_ns(inputs)
 
     few = rows.start
-    # Twice, since the first run of a context or a shape is slow.
-    if not (run_ns(few) and (few_ns := run_ns(few))):
+    if not (few_ns := run_ns(few)):
         return None
+    if watch.shapes_cost_time:  # then a context's first runs are slow too
+        few_ns = run_ns(few) or few_ns
     many = min(few * max(_BATCH_NS // few_ns, 2), rows[-1])
     while many > few and not (many_ns := run_ns(many)):
         many //= 2
     if many <= few or not many_ns:
         return None
     # In turns, so that both see the same machine. Whatever disturbs a run only makes it longer.
-    for _ in range(min(_REPEATS, _REPEATS_NS // (few_ns + many_ns))):
+    pair_ns = few_ns + many_ns
+    repeats = _REPEATS if watch.shapes_cost_time else max(_REPEATS_NS // pair_ns, 1)
+    for _ in range(min(repeats, _REPEATS, _SLOW_PAIR_NS // pair_ns)):
         few_ns = min(few_ns, run_ns(few) or few_ns)
         many_ns = min(many_ns, run_ns(many) or many_ns)
     row_ns = max(many_ns - few_ns, 0) // (many - few)

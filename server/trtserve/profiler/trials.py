@@ -59,6 +59,7 @@ class TrialRunner:
         others_wait: Callable[[], bool],
     ) -> None:
         self.has_slow_setup = loaded.has_slow_setup
+        self.runs_on_thread = loaded.runs_on_thread
         self.was_cut_short = False  # by the budget or the clock, so its findings hold only here
         self._loaded = loaded
         self._engine = loaded.engine
@@ -252,6 +253,8 @@ class TrialRunner:
         known_bytes = least.io_bytes if self.has_slow_setup else need.io_bytes
         io_bytes = whole_pages(max(self._engine.io_bytes(shapes), known_bytes))
         least_lease, lease_bytes = whole_pages(least.block_bytes), need.block_bytes
+        if not self._needs.seen(profile, shapes):
+            lease_bytes = max(lease_bytes, self._needs.extrapolate(shapes))
         if not subject.takes_lease:
             least_lease = lease_bytes = 0
         with self._memory_for(

@@ -7,9 +7,9 @@ are computed here as well. Neither the weights nor any activation is ever held.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -55,6 +55,28 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 _RESHAPING = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
+class _Tensor(NamedTuple):
+    """What is known of one tensor."""
+
+    type: onnx.TypeProto
+    shape: Shape | None  # if every size is known
+    value: Array | None  # if it is small, and follows from the inputs' shapes
+    key: Hashable  # equal only for tensors of which the same is known
+
+
+def _tensor(declared: onnx.TypeProto, value: Array | None = None) -> _Tensor:
+    content = None if value is None else (value.dtype, value.shape, value.tobytes())
+    return _Tensor(declared, _shape_of(declared), value, (declared.SerializeToString(), content))
+
+
+def _shape_of(declared: onnx.TypeProto) -> Shape | None:
+    if not declared.tensor_type.HasField("shape"):
+        return None
+    dims = declared.tensor_type.shape.dim
+    sizes = tuple([dim.dim_value if dim.HasField("dim_value") else -1 for dim in dims])
+    return None if min(sizes, default=0) < 0 else sizes
+
+
 class GraphShapes:
     """What is known of each tensor so far. It is given a flat graph's nodes in order."""
 
@@ -67,91 +89,106 @@ class GraphShapes:
         self._opsets = list(model.opset_import)
         self._versions = {_domain(each.domain): each.version for each in self._opsets}
         self.opset = self._versions.get("", 0)
-        self._types: dict[str, onnx.TypeProto] = {}
-        self._values: dict[str, Array] = {}
+        self._tensors: dict[str, _Tensor] = {}
+        # A network repeats its layers, so most nodes are like an earlier one in all but names.
+        self._inferred: dict[Hashable, list[_Tensor | None]] = {}
         for tensor in weights:
-            self._add_tensor(tensor.name, tensor)
+            self._add_constant(tensor.name, tensor)
         for value in model.graph.input:
             if value.name in input_shapes:
-                self._values.pop(value.name, None)
-                self._types[value.name] = helper.make_tensor_type_proto(
-                    value.type.tensor_type.elem_type, input_shapes[value.name]
-                )
+                element_type, shape = value.type.tensor_type.elem_type, input_shapes[value.name]
+                declared = helper.make_tensor_type_proto(element_type, shape)
+                self._tensors[value.name] = _tensor(declared)
 
     def shape(self, name: str) -> Shape | None:
-        """None unless every size is known."""
-        if name not in self._types or not self._types[name].tensor_type.HasField("shape"):
-            return None
-        dims = self._types[name].tensor_type.shape.dim
-        if not all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims):
-            return None
-        return tuple(dim.dim_value for dim in dims)
+        """Returns a tensor's shape, or None unless every size is known."""
+        return self._tensors[name].shape if name in self._tensors else None
 
     def value(self, name: str) -> Array | None:
-        """None unless it is small, and follows from the inputs' shapes."""
-        return self._values.get(name)
+        """Returns a tensor's value, or None unless it is small and follows from shapes alone."""
+        return self._tensors[name].value if name in self._tensors else None
 
     def is_float(self, name: str) -> bool:
-        return name in self._types and self._types[name].tensor_type.elem_type in _FLOAT_TYPES
+        tensor = self._tensors.get(name)
+        return tensor is not None and tensor.type.tensor_type.elem_type in _FLOAT_TYPES
 
     def add_node(self, node: onnx.NodeProto) -> None:
-        """Its outputs stay unknown if ONNX doesn't know the operator, or refuses its inputs."""
+        """Infers a node's outputs. They stay unknown if ONNX lacks the operator, or refuses it."""
         if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
-            self._add_tensor(node.output[0], node.attribute[0].t)
+            self._add_constant(node.output[0], node.attribute[0].t)
             return
         if node.domain == flat_graph.JOINS:
             self._add_join(node)
             return
-        names, domain = list(filter(None, node.input)), _domain(node.domain)
-        if domain not in self._versions or not all(name in self._types for name in names):
+        inputs, outputs, domain = node.input[:], node.output[:], _domain(node.domain)
+        if domain not in self._versions or not all(x in self._tensors for x in inputs if x):
             return
+        key = (
+            domain,
+            node.op_type,
+            tuple([each.SerializeToString() for each in node.attribute]),
+            tuple([name and self._tensors[name].key for name in inputs]),
+            tuple(map(bool, outputs)),
+        )
+        if key not in self._inferred:
+            self._inferred[key] = self._infer(node, domain)
+        for name, tensor in zip(outputs, self._inferred[key], strict=False):
+            if tensor:
+                self._tensors[name] = tensor
+
+    def _infer(self, node: onnx.NodeProto, domain: str) -> list[_Tensor | None]:
+        inputs = {name: self._tensors[name] for name in node.input if name}
+        values = {name: each.value for name, each in inputs.items() if each.value is not None}
         try:
-            self._types |= onnx.shape_inference.infer_node_outputs(
+            types = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(node.op_type, self._versions[domain], domain),
                 node,
-                {name: self._types[name] for name in names},
-                {x: numpy_helper.from_array(self._values[x]) for x in names if x in self._values},
+                {name: each.type for name, each in inputs.items()},
+                {name: numpy_helper.from_array(value) for name, value in values.items()},
                 opset_imports=self._opsets,
             )
         except Exception:  # its C++ raises many kinds, with no base of their own
-            return
-        name = node.output[0] if node.output else ""
-        shape = self.shape(name)
-        if domain or shape is None or math.prod(shape) > _MAX_COMPUTED_ELEMENTS:
-            return
+            return []
+        outputs = [_tensor(types[name]) if name in types else None for name in node.output]
+        if domain or not outputs or (first := outputs[0]) is None or first.shape is None:
+            return outputs
+        if math.prod(first.shape) > _MAX_COMPUTED_ELEMENTS:
+            return outputs
         with (
             suppress(ArithmeticError, LookupError, TypeError, ValueError),
             np.errstate(all="raise"),
         ):
-            if (result := self._compute(node, shape)) is not None:
-                dtype = helper.tensor_dtype_to_np_dtype(self._types[name].tensor_type.elem_type)
-                self._values[name] = np.asarray(result).astype(dtype).reshape(shape)
+            if (result := self._compute(node, first.shape)) is not None:
+                dtype = helper.tensor_dtype_to_np_dtype(first.type.tensor_type.elem_type)
+                value = np.asarray(result).astype(dtype).reshape(first.shape)
+                outputs[0] = _tensor(first.type, value)
+        return outputs
 
     def _add_join(self, node: onnx.NodeProto) -> None:
-        """A loop's body is given the shapes of its first turn."""
-        name, sources = node.output[0], list(node.input[:2])
+        """Passes a shape into or out of a body. A loop's body gets those of its first turn."""
+        sources, value = list(node.input[:2]), None
         if node.op_type == flat_graph.IF:
             condition, *sources = node.input
-            if (value := self.value(condition)) is not None:
-                sources = [sources[0 if value.all() else 1]]
-                if sources[0] in self._values:
-                    self._values[name] = self._values[sources[0]]
+            if (choice := self.value(condition)) is not None:
+                sources = [sources[0 if choice.all() else 1]]
+                value = self.value(sources[0])
         elif node.op_type == flat_graph.CARRY:
             sources = sources[:1]
         elif node.op_type == flat_graph.OPAQUE:
             return
-        if len(set(map(self.shape, sources))) == 1 and sources[0] in self._types:
-            self._types[name] = self._types[sources[0]]
+        if len(set(map(self.shape, sources))) == 1 and sources[0] in self._tensors:
+            self._tensors[node.output[0]] = _tensor(self._tensors[sources[0]].type, value)
 
-    def _add_tensor(self, name: str, tensor: onnx.TensorProto) -> None:
-        self._types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        is_here = tensor.data_location != onnx.TensorProto.EXTERNAL
+    def _add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
+        value, is_here = None, tensor.data_location != onnx.TensorProto.EXTERNAL
         if is_here and math.prod(tensor.dims) <= _MAX_COMPUTED_ELEMENTS:
             with suppress(KeyError, TypeError, ValueError):
-                self._values[name] = numpy_helper.to_array(tensor)
+                value = numpy_helper.to_array(tensor)
+        declared = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        self._tensors[name] = _tensor(declared, value)
 
     def _compute(self, node: onnx.NodeProto, shape: Shape) -> Any:
-        """The value of its first output, or None."""
+        """Returns the value of the node's first output, or None if that isn't known."""
         operator, attributes = node.op_type, attributes_of(node)
         if operator in ("Shape", "Size"):
             if (sizes := self.shape(node.input[0])) is None:
@@ -159,9 +196,9 @@ class GraphShapes:
             part = sizes[attributes.get("start") : attributes.get("end")]
             return part if operator == "Shape" else math.prod(sizes)
         needed = node.input[:1] if operator in _RESHAPING else node.input
-        if not all(name in self._values for name in needed if name):
+        if any(self.value(name) is None for name in needed if name):
             return None
-        return _result(operator, [self._values.get(name) for name in needed], attributes, shape)
+        return _result(operator, list(map(self.value, needed)), attributes, shape)
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
