@@ -34,7 +34,7 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
-# One archive that tests a GPU host with no network. See docs/gpu-kit.md.
+# One archive that tests a GPU host with no network. See docs/operations/gpu-kit.md.
 gpu-kit:
 	$(KIT_PYTHON) -m venv --clear $(KIT_VENV)
 	$(KIT_VENV)/bin/python -P tools/gpu_kit/build.py $(ARGS)
@@ -51,7 +51,7 @@ lint: $(VENV)/.dev
 
 # The config reference, the options' tables, the JSON Schemas and the dashboard, from the code.
 docs: $(VENV)/.dev
-	$(BIN)/python docs/generate.py
+	$(BIN)/python tools/docs/generate.py
 	$(BIN)/python deploy/grafana/dashboard.py
 
 bench: $(VENV)/.bench

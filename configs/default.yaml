@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=server.schema.json
 # trtserve serve --config configs/default.yaml
 # Batches of up to 32 on 4 streams, with activation memory from a shared pool.
-# Paths are relative to this file. docs/reference.md lists every key.
+# Paths are relative to this file. docs/reference/config.md lists every key.
 preset: default
 sources: [../engines]
 

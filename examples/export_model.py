@@ -2,7 +2,7 @@
 
 python export_model.py embed sentence-transformers/all-MiniLM-L6-v2 exports/embedder
 
-It needs the packages in export-requirements.txt, and not trtserve. See docs/exporting.md.
+It needs the packages in export-requirements.txt, and not trtserve. See docs/guide/exporting.md.
 """
 
 import argparse

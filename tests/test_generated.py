@@ -42,8 +42,8 @@ def parse(content):
 
 
 def test_the_generated_files_are_up_to_date(tmp_path):
-    subprocess.run([sys.executable, ROOT / "docs/generate.py", tmp_path], check=True)
-    written = [path.relative_to(tmp_path) for path in tmp_path.glob("*/*")]
+    subprocess.run([sys.executable, ROOT / "tools/docs/generate.py", tmp_path], check=True)
+    written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")]
     assert len(written) == 4
     stale = [
         str(name)
@@ -61,7 +61,7 @@ def test_each_backend_has_a_status_for_exactly_the_36_names(backend):
 
 
 def test_the_page_has_one_row_for_each_name():
-    page = (ROOT / "docs/options.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/backends.md").read_text("utf-8")
     tables = page[page.index("## Device settings") : page.index("## TensorRT-RTX")]
     assert sorted(re.findall(r"(?m)^\| `(\w+)`", tables)) == sorted(NAMES)
 

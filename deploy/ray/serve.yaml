@@ -1,5 +1,5 @@
 # serve run deploy/ray/serve.yaml
-# docs/ray.md has the arguments.
+# docs/operations/ray.md has the arguments.
 http_options:
   host: 127.0.0.1 # Ray's default in a config is every address. Give api_keys before you open it.
   port: 8000

@@ -199,7 +199,7 @@ def test_the_advice_names_real_flags_and_panels_and_the_page_has_each_alert():
     assert flags
     assert flags <= set(re.findall(r"--[a-z-]+", run_command("serve", "--help").stdout))
     assert set() < set(re.findall(r'"(.+?)"', advice)) <= PANELS.keys()
-    page = (DEPLOY.parent / "docs/monitoring.md").read_text("utf-8")
+    page = (DEPLOY.parent / "docs/operations/monitoring.md").read_text("utf-8")
     assert set(re.findall(r"(?m)^\| `(Trtserve\w+)`", page)) == RULES.keys()
 
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 EPILOG = """\
 Of Triton's other flags, those that only tune it are accepted, and listed in one line of the log.
-The rest work or are refused, as --backend-config does for each setting: see docs/triton.md.
+The rest work or are refused, as --backend-config does for each setting: see
+docs/reference/triton.md.
 Flags beat the variables of `trtserve serve`, then the --config file, then Triton's defaults.
 
 example:

@@ -9,7 +9,7 @@ from trtserve.errors import ConfigError
 
 BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
-# None of these changes an answer or a metric. docs/triton.md gives the reasons.
+# None of these changes an answer or a metric. docs/reference/triton.md gives the reasons.
 _TUNING = """
     backend-directory buffer-manager-thread-count cache-config cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access

@@ -1,7 +1,8 @@
 """Sends the same good and bad requests to a real Triton and to `trtserve triton`, and compares.
 
-It fails on a difference that docs/triton-differences.md doesn't list, and on a listed one that no
-longer occurs. Triton needs its python backend, with numpy. Both servers listen on loopback only.
+It fails on a difference that docs/reference/triton-differences.md doesn't list, and on a listed
+one that no longer occurs. Triton needs its python backend, with numpy. Both servers listen on
+loopback only.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from tests.conformance.triton.known import KNOWN
 from tests.conformance.triton.models import MODELS, NOT_PRELOADED, write_repository
 from tests.support.paths import ROOT
 
-PAGE = ROOT / "docs" / "triton-differences.md"
+PAGE = ROOT / "docs" / "reference" / "triton-differences.md"
 STOP_LIMIT_S = 40
 
 

@@ -1,4 +1,4 @@
-"""Where each difference in docs/triton-differences.md shows, by its id there.
+"""Where each difference in docs/reference/triton-differences.md shows, by its id there.
 
 A rule is two globs: of a request's name, and of a line `place: Triton's -> ours`. Each rule must
 match in every run.
