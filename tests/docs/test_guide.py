@@ -27,9 +27,9 @@ from typing import NamedTuple
 
 import pytest
 
-from harness import SERVE, TRITON, Server, run_command, serving
+from tests.support.harness import SERVE, TRITON, Server, run_command, serving
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 GUIDE = sorted(ROOT.glob("docs/guide/*.md"))
 OTHER_PAGES = sorted([*ROOT.glob("docs/operations/*.md"), *ROOT.glob("docs/reference/*.md")])
 LIMIT_S = 240  # of one command, and of a server's life

@@ -1,11 +1,11 @@
 """Links between the Markdown files, and mentions of the manual's pages elsewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 FOLDERS = ["benchmarks", "configs", "deploy", "docs", "examples", "server", "tests", "tools"]
 FILES = sorted([*ROOT.glob("*"), *(path for name in FOLDERS for path in (ROOT / name).rglob("*"))])
 PAGES = [path for path in FILES if path.suffix == ".md"]

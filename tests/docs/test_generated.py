@@ -4,12 +4,12 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
+from tests.support.paths import ROOT
 from trtserve.backends.onnxruntime.support import SUPPORT
 from trtserve.backends.tensorrt.bindings import LIBRARIES
 from trtserve.backends.tensorrt.support import support_of
@@ -20,7 +20,6 @@ from trtserve.config.options import EngineOptions
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 
-ROOT = Path(__file__).parents[1]
 EVERY_FORM = ROOT / "tests/every_form.yaml"
 NAMES = {*DeviceSettings.model_fields, *EngineOptions.model_fields} - {
     "kind",

@@ -1,0 +1,1 @@
+"""Tests of what is shipped: the wheel, images, manifests, dashboards and the Ray fleet."""
