@@ -1,5 +1,6 @@
-# docs/operations/monitoring.md explains each rule. None looks at how full the budget is: a healthy on-demand
-# server keeps it nearly full. Sums use `without`, so that an alert keeps its target's labels.
+# docs/operations/monitoring.md explains each rule. None looks at how full the budget is:
+# a healthy on-demand server keeps it nearly full.
+# Sums use `without`, so that an alert keeps its target's labels.
 groups:
   - name: trtserve
     rules:
