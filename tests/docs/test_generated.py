@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
 from tests.support.paths import ROOT
-from trtserve.backends.onnxruntime.support import SUPPORT
+from trtserve.backends.onnxruntime.backend import SUPPORT
 from trtserve.backends.tensorrt.bindings import LIBRARIES
 from trtserve.backends.tensorrt.support import support_of
 from trtserve.config.device import DeviceSettings

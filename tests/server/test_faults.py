@@ -111,13 +111,13 @@ def test_a_division_of_constants_that_traps_fails_only_its_load(host):
 def test_a_trap_outside_a_run_still_ends_the_process_and_says_where():
     program = """if True:
         import ctypes, faulthandler, resource
-        from trtserve.backends.onnxruntime import blocks
+        from trtserve.backends.onnxruntime import c_api
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable()
-        blocks.create_allocator(None)
-        blocks.begin(None, 0)
+        c_api.create_allocator(None)
+        c_api.begin_block(None, 0)
         ctypes.CDLL(None).div(1, 0)
-        print(blocks.end().bad_divisions, flush=True)
+        print(c_api.end_block().bad_divisions, flush=True)
         ctypes.CDLL(None).div(1, 0)"""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (result.returncode, result.stdout) == (-signal.SIGFPE, b"1\n")

@@ -27,7 +27,7 @@ from tests.support.harness import (
 from tests.support.triton_tools import until
 from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.cli.serve import _require_startable
-from trtserve.compiler.edits import rewriting
+from trtserve.compiler import rewriting
 from trtserve.compiler.precision.materializers import MATERIALIZERS
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.repository.discovery.catalog import Catalog, sources_of

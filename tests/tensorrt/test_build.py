@@ -19,7 +19,7 @@ from tests.support.harness import TRTSERVE, at_once, parse_model, run_command, s
 from tests.support.paths import ROOT
 from tests.support.triton_tools import until
 from tests.support.two_layers import SMALL_AND_LARGE, two_layers
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Description
 from trtserve.backends.tensorrt.bindings import is_installed
 
 MIB = 1 << 20

@@ -177,7 +177,7 @@ def test_threads_that_allocate_and_free_at_once_keep_their_own_bytes(layer, name
 @pytest.mark.parametrize("is_managed", [False, True], ids=["plain", "managed"])
 def test_whatever_would_break_a_capture_holds_captures_off(name, is_managed, monkeypatch):
     with doubled():
-        gate = import_module("trtserve.backends.tensorrt.capture_gate").GATE
+        gate = import_module("trtserve.backends.tensorrt.driver").GATE
         memory, streams = map(import_module, ("fake_gpu.memory", "fake_gpu.streams"))
         seen = []
 

@@ -88,10 +88,10 @@ def context_of(host, use):
             parts = {name: [array] for name, array in inputs.items()}
             return context.run(model.signature.shapes_of(inputs), parts, io, lease, room)
 
-        def foresee(**inputs):
-            return context.foresee(model.signature.shapes_of(inputs), room)
+        def query(**inputs):
+            return context.query(model.signature.shapes_of(inputs), room)
 
-        yield SimpleNamespace(run=run, foresee=foresee)
+        yield SimpleNamespace(run=run, query=query)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_forced_outputs_go_through_the_allocator_and_rule_out_graphs(host, devic
     assert not host.model("m").engine.replays
     assert "without CUDA graphs: force_output_dynamic_alloc is on" in caplog.text
     with context_of(host, Use.PLAIN) as context:
-        assert context.run(x=rows(8)).need == context.foresee(x=rows(8))
+        assert context.run(x=rows(8)).need == context.query(x=rows(8))
     if device == "double":
         gpu = sys.modules["fake_gpu"].gpu
         assert (gpu.output_allocations, gpu.captures) == (gpu.enqueues, 0)
@@ -260,13 +260,13 @@ def test_a_need_is_foreseen_from_shapes_and_values_without_running(host, device)
     with context_of(host, Use.TRIAL) as context:
         gpu = sys.modules["fake_gpu"].gpu if device == "double" else None
         before = gpu and (gpu.enqueues, gpu.waits, gpu.pinned_bytes)
-        small, large = context.foresee(**few), context.foresee(**many)
+        small, large = context.query(**few), context.query(**many)
         with pytest.raises(InvalidRequestError):
-            context.foresee(**too_many)
+            context.query(**too_many)
         assert before == (gpu and (gpu.enqueues, gpu.waits, gpu.pinned_bytes))
         assert small.io_bytes < 4 * 4096 < large.io_bytes
         assert context.run(**many).need[:2] == large[:2]
-        context.foresee(**many)
+        context.query(**many)
         assert context.run(**few).outputs["y"].tolist() == [1, 1]
 
 
@@ -309,9 +309,10 @@ def test_operators_that_a_listed_plugin_has_are_not_missing(tmp_path):
 @real_rtx
 def test_the_operators_that_the_real_rtx_lacks(tmp_path):
     def missing(model):
-        function = "trtserve.backends.tensorrt.task:find_missing_operators"
-        recipe = recipe_of(tmp_path, model)
-        return call_in_child(function, LIBRARIES["tensorrt-rtx"], recipe, activity="asking")
+        start = "trtserve.backends.tensorrt.bindings:call_bound"
+        function = "trtserve.backends.tensorrt.builder:missing_operators"
+        library, recipe = LIBRARIES["tensorrt-rtx"], recipe_of(tmp_path, model)
+        return call_in_child(start, library, function, recipe, activity="asking")
 
     graph = "g (float[2, 2] x) => (float y) {a = Det(x) b = ROIAlign_TRT(a) c = Mine(b) y = Neg(c)}"
     assert missing(graph) == ["Det", "Mine"]

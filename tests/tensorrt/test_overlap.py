@@ -166,7 +166,7 @@ def test_a_context_that_moves_to_another_stream_gets_only_new_addresses(host, gp
 def test_the_layouts_that_are_remembered_are_bounded(host, encode, monkeypatch):
     host.add("m", ENCODER, profiles=SHORT_AND_LONG)
     host.start(streams=1)
-    monkeypatch.setattr("trtserve.backends.tensorrt.shared._MAX_LAYOUTS", 4)
+    monkeypatch.setattr("trtserve.backends.tensorrt.context._MAX_LAYOUTS", 4)
     for length in range(50, 55):
         encode(3, length)
     assert encode(3, 50) >= ASKING

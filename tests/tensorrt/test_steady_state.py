@@ -174,7 +174,7 @@ def test_no_capture_is_broken_by_another_thread_that_frees(host, gpu):
 
 
 def test_a_capture_is_put_off_while_a_context_is_being_made(host, gpu):
-    from trtserve.backends.tensorrt.capture_gate import GATE
+    from trtserve.backends.tensorrt.driver import GATE
 
     host.add("m", two_layers(), strategy="static", contexts=1, **GRAPHS)
     host.start(streams=1)

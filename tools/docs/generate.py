@@ -10,7 +10,7 @@ from typing import get_origin
 
 from schemas import forms, inner_section, schema_of
 
-from trtserve.backends.onnxruntime.support import SUPPORT
+from trtserve.backends.onnxruntime.backend import SUPPORT
 from trtserve.backends.support import Support
 from trtserve.backends.tensorrt.bindings import LIBRARIES
 from trtserve.backends.tensorrt.support import support_of

@@ -16,18 +16,41 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, Self
 
+from pydantic import TypeAdapter
+
 from trtserve.backends.hashed_files import HashedFiles, Stamp
 from trtserve.backends.support import Support
 from trtserve.config.model import ModelConfig
 from trtserve.memory.budget import Allocator, Block, Reservation
 from trtserve.spec.embedding import Embedding
 from trtserve.spec.padding import Padding
-from trtserve.spec.profiles import Profile, Strategy
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
 from trtserve.spec.tensors import Array, InputShapes, Signature
 from trtserve.spec.views import View
 
+_FILE_NAME = "description.json"
+
 MAX_BLOCK_PADDING_BYTES = 1 << 16  # that a library may add to an activation block
 _NO_VIEW = View({}, {}, 0, limits_rows=False, changes_outputs=False)
+
+
+@dataclass(frozen=True)
+class Description:
+    """Its fields, and those of the types in it, are a stored format: add to them, never rename."""
+
+    signature: Signature
+    ranges: tuple[dict[str, tuple[AxisRange, ...]], ...]  # for each profile, by input
+    activation_bytes: tuple[int | None, ...]  # for each profile, one run at its largest shapes
+    weights_bytes: int | None = None
+
+    @staticmethod
+    def read(folder: Path) -> "Description | None":
+        """None if the backend writes none."""
+        path = folder / _FILE_NAME
+        return TypeAdapter(Description).validate_json(path.read_bytes()) if path.exists() else None
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE_NAME).write_bytes(TypeAdapter(Description).dump_json(self, indent=1))
 
 
 @dataclass(frozen=True)
@@ -234,7 +257,7 @@ class Context(Protocol):
         DeviceFullError it must not be used again. In every case the blocks are free again.
         """
 
-    def foresee(self, shapes: InputShapes, reservation: Reservation) -> Need | None:
+    def query(self, shapes: InputShapes, reservation: Reservation) -> Need | None:
         """Sets a user-managed one up for such a run, and computes nothing.
 
         None: only running can tell. It raises as `run` does.

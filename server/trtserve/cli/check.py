@@ -14,7 +14,7 @@ from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.compile import CompiledModel
-from trtserve.compiler.resolve.labels import label_faults
+from trtserve.compiler.resolve.io_mapping import label_faults
 from trtserve.config.files import locating, read_document, read_settings, to_yaml
 from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
@@ -22,7 +22,6 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.repository.compiling import compile_source
 from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
-from trtserve.repository.discovery.checksums import verify_checksums
 from trtserve.repository.discovery.folders import (
     CONFIG_NAMES,
     TRITON_CONFIG_NAME,
@@ -30,7 +29,7 @@ from trtserve.repository.discovery.folders import (
     holds_model,
     version_folders,
 )
-from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.discovery.sources import ModelSource, verify_checksums
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.text.model import open_text
 from trtserve.spec.tensors import TensorSpec

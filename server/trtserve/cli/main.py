@@ -124,7 +124,7 @@ def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 
 def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
-    from trtserve.cli.build_targets import build_for_each_target
+    from trtserve.cli.build import build_for_each_target
 
     try:
         with _settings("build", arguments, flags) as (catalog, config):

@@ -17,12 +17,12 @@ from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
     Compiler,
+    Description,
     Engine,
     MakeRoom,
     ModelFile,
     Recipe,
 )
-from trtserve.backends.description import Description
 from trtserve.backends.hashed_files import FileChangedError, HashedFiles, Stamps, stamps
 from trtserve.backends.onnx.file import store_graph
 from trtserve.compiler.cache.store import BuildCache, CacheEntry, Staging, key_of
@@ -37,8 +37,7 @@ from trtserve.compiler.resolve.config import (
     require_options,
     with_defaults,
 )
-from trtserve.compiler.samples import read_samples
-from trtserve.compiler.warmup_requests import check_warmup
+from trtserve.compiler.samples import check_warmup, read_samples
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, UnsupportedModelError

@@ -174,7 +174,7 @@ class Derivation:
             )
         try:
             return call_in_child(
-                f"trtserve.compiler.edits.rewriting:{function}",
+                f"trtserve.compiler.rewriting:{function}",
                 *arguments,
                 activity=f"{self._source.path}: rewriting or checking it",
                 allowance=allowance,

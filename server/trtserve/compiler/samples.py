@@ -2,28 +2,35 @@
 
 import io
 import logging
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trtserve.backends.contract import Recipe
+from trtserve.compiler.synthetic import constant
 from trtserve.compiler.validation import Fitter
-from trtserve.config.document import decode, read_bytes, too_large
+from trtserve.config.document import decode, read_bytes, refuse_lfs_pointer, too_large
 from trtserve.config.fields import suggest
+from trtserve.config.tensors import WarmupConfig, WarmupInput
 from trtserve.errors import ConfigError, InvalidRequestError
 from trtserve.host_limits import usable_memory_bytes
-from trtserve.profiler.checks.equivalence import Tensors
+from trtserve.protocol import binary_data
 from trtserve.protocol.request import decode_request
 from trtserve.spec.profiles import Profile, Strategy
 from trtserve.spec.tensors import (
     DTYPES,
     FLOAT_DATATYPES,
+    MAX_ELEMENTS,
+    MAX_RANK,
     Array,
     Sample,
+    Tensors,
     TensorSpec,
     missing_batch_axis,
 )
@@ -39,6 +46,9 @@ _ARCHIVE_ERRORS = (
     *(OSError, ValueError, EOFError, AttributeError, RuntimeError, MemoryError),
     *(zipfile.BadZipFile, zlib.error),
 )
+
+# Larger inputs aren't made: that would fill the host before the budget could refuse the run.
+_MAX_ROW_BYTES = 1 << 30
 
 
 def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
@@ -58,8 +68,7 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     except ConfigError as error:
         text = str(error) if path.exists() else f"{error}. Paths are relative to the config"
         raise ConfigError.at((("samples",), text)) from None
-    if content.startswith(b"version https://git-lfs"):
-        raise ConfigError(f"{path}: is a Git LFS pointer, not samples. Run `git lfs pull`")
+    refuse_lfs_pointer(content, path, "samples")
     is_archive = content.startswith(b"PK") or path.suffix.lower() in (".npz", ".npy")
     for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
         try:
@@ -187,3 +196,58 @@ def _cast(path: Path, spec: TensorSpec, array: Array) -> Array:
         f"{path}: '{spec.name}' holds {array.dtype} values that don't fit its datatype, "
         f"{spec.datatype}"
     )
+
+
+def check_warmup(recipe: Recipe) -> None:
+    for index, request in enumerate(recipe.config.warmup):
+        with warmup_faults(index, request):
+            warmup_inputs(recipe, request)
+
+
+@contextmanager
+def warmup_faults(index: int, request: WarmupConfig) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        lead = f"'{request.name}' fails: " if request.name else ""
+        raise ConfigError.at((("warmup", index), f"{lead}{error}")) from None
+
+
+def warmup_inputs(recipe: Recipe, request: WarmupConfig) -> tuple[int, dict[str, Array]]:
+    """The profile, and the inputs in the model's shapes."""
+    view, sent = recipe.view, {}
+    rows = (request.batch_size,) if view.max_batch_size else ()
+    for name, given in request.inputs.items():
+        known = view.inputs[name].spec.datatype if name in view.inputs else "FP32"
+        try:
+            row = _warmup_row(given, given.datatype or known)
+        except InvalidRequestError as error:
+            raise error.within(f"input '{name}'") from None
+        if request.batch_size * row.size > MAX_ELEMENTS:
+            raise InvalidRequestError("its batch_size is larger than any tensor")
+        sent[name] = np.broadcast_to(row, (*rows, *given.dims))
+    fitter = Fitter.of(recipe, view)
+    profile = fitter.choose_profile(fitter.fit(sent).shapes) or 0
+    return profile, {
+        x: sent[x].reshape(view.inputs[x].shape_for_model(sent[x].shape)) for x in sent
+    }
+
+
+def _warmup_row(given: WarmupInput, datatype: str) -> Array:
+    count = math.prod(given.dims)
+    size_bytes = math.prod(size or 1 for size in given.dims) * DTYPES[datatype].itemsize
+    if size_bytes > _MAX_ROW_BYTES or len(given.dims) >= MAX_RANK:
+        raise InvalidRequestError(f"dims is {list(given.dims)}, which is too large")
+    if given.file:
+        try:
+            with given.file.open("rb") as file:  # as in Triton, one row is taken from its start
+                content = memoryview(file.read(None if datatype == "BYTES" else size_bytes))
+        except OSError as error:
+            raise InvalidRequestError(f"{given.file} can't be read: {error.strerror}") from None
+        return binary_data.decode(content, datatype, count).reshape(given.dims)
+    if datatype == "BYTES":
+        return np.full(given.dims, b"", object)
+    if given.data == "zero":
+        return constant(datatype, given.dims, 0)
+    values = np.asarray(np.random.default_rng(0).random(given.dims, np.float32))
+    return np.asarray(values if datatype in FLOAT_DATATYPES else values.round(), DTYPES[datatype])

@@ -84,3 +84,12 @@ def too_large(path: Path, size_bytes: int, max_bytes: int) -> ConfigError:
         f"{path}: holds {format_size(size_bytes)}, and the most for such a file is "
         f"{format_size(max_bytes)}"
     )
+
+
+def refuse_lfs_pointer(content: bytes, origin: object, expected: str | None = None) -> None:
+    """Raises ConfigError if this is the stub that Git LFS leaves in a large file's place."""
+    if not content.startswith(b"version https://git-lfs"):
+        return
+    if expected:
+        raise ConfigError(f"{origin}: is a Git LFS pointer, not {expected}. Run `git lfs pull`")
+    raise ConfigError(f"{origin}: is a Git LFS pointer. Run `git lfs pull` for the file")

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trtserve.config.annotations import section_at
 from trtserve.config.document import KeyPath, read_bytes
-from trtserve.config.fields import Settings, suggest
+from trtserve.config.fields import Settings, section_at, suggest
 from trtserve.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from trtserve.config.fields import AnyCase, Count, Natural, Settings
-from trtserve.config.options import Factor, Number
+from trtserve.config.options import Factor, Number, NumberOrMany
 from trtserve.spec.views import Framing
 
 MAX_SIDE = 1 << 15
@@ -17,10 +17,6 @@ _SPELLINGS = {"center_crop": "crop", "centre_crop": "crop", "gray": "grey"}
 def _word(value: object) -> object:
     word = str(value).strip().lower().replace("-", "_")
     return _SPELLINGS.get(word, word)
-
-
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _size(value: object) -> object:
@@ -102,15 +98,13 @@ class ImageConfig(Settings):
         description="The input gets `(value * scale - mean) / std`. By default the files', or "
         "1/255; 1 for UINT8.",
     )
-    mean: Annotated[tuple[Number, ...], BeforeValidator(_as_list), Field(min_length=1)] | None = (
-        Field(
-            default=None,
-            description="One number, or one for each channel in the input's order. By default the "
-            "files', or 0.",
-        )
+    mean: Annotated[tuple[Number, ...], NumberOrMany, Field(min_length=1)] | None = Field(
+        default=None,
+        description="One number, or one for each channel in the input's order. By default the "
+        "files', or 0.",
     )
-    std: Annotated[tuple[Factor, ...], BeforeValidator(_as_list), Field(min_length=1)] | None = (
-        Field(default=None, description="Likewise. By default the files', or 1.")
+    std: Annotated[tuple[Factor, ...], NumberOrMany, Field(min_length=1)] | None = Field(
+        default=None, description="Likewise. By default the files', or 1."
     )
     background: Colour = Field(
         default=(255, 255, 255), description="The colour behind transparent pixels."

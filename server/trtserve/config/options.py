@@ -37,10 +37,6 @@ def _not_zero(value: float) -> float:
     return value
 
 
-def _one_or_many(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _datatype(value: object) -> object:
     return str(value).strip().lower().replace("float", "fp")
 
@@ -58,6 +54,7 @@ def _described_or_off(value: object) -> object:
 
 Number = Annotated[float, BeforeValidator(_number)]
 Factor = Annotated[Number, AfterValidator(_not_zero)]
+NumberOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Level = Annotated[int, BeforeValidator(auto_or_boolean)]
 
 
@@ -69,10 +66,10 @@ class Preprocess(Settings):
         default="nhwc", description="The order of the axes that clients send. The model's is NCHW."
     )
     scale: Factor = Field(default=1, description="The model gets `(value * scale - mean) / std`.")
-    mean: Annotated[tuple[Number, ...], BeforeValidator(_one_or_many), Field(min_length=1)] = Field(
+    mean: Annotated[tuple[Number, ...], NumberOrMany, Field(min_length=1)] = Field(
         default=(0,), description="One number, or one for each channel."
     )
-    std: Annotated[tuple[Factor, ...], BeforeValidator(_one_or_many), Field(min_length=1)] = Field(
+    std: Annotated[tuple[Factor, ...], NumberOrMany, Field(min_length=1)] = Field(
         default=(1,), description="One number, or one for each channel."
     )
     channels: Count | None = Field(

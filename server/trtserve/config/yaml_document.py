@@ -10,8 +10,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from trtserve.config.annotations import expected_at, is_text
 from trtserve.config.document import IGNORED_KEYS, KeyPath, decode
+from trtserve.config.fields import expected_at, is_text
 from trtserve.errors import ConfigError
 
 _MAX_CHARACTERS_FROM_ALIASES = 2_000_000

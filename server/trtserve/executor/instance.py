@@ -16,12 +16,11 @@ from trtserve.executor import shortcut
 from trtserve.memory.budget import Block, Reservation, Reserve, Span
 from trtserve.memory.ledger import Account, Kind
 from trtserve.profiler.checks.batching import Batching
-from trtserve.profiler.engine import LoadedEngine
+from trtserve.profiler.engine import LoadedEngine, with_reservation
 from trtserve.profiler.measured import Measured
 from trtserve.profiler.needs import RunNeeds
-from trtserve.profiler.room import with_room
+from trtserve.profiler.profile_run import run_synthetic
 from trtserve.profiler.trials import Subject, TrialRunner
-from trtserve.profiler.warm_up import run_made_up
 from trtserve.scheduler.batcher import RequestQueue
 from trtserve.scheduler.contexts import ContextGroup, Slot
 from trtserve.scheduler.footprint import Footprint, group_profiles
@@ -154,11 +153,11 @@ class Model:
             shapes = synthetic.shapes_at(self.signature.required_inputs, profile, "opt")
             get = partial(self._context_at_load, slot, trials.reserve)
             subject = Subject(get, slot.close, profile.strategy is Strategy.USER_MANAGED)
-            trials.foresee(slot.profile, shapes, subject)  # so that one pair of blocks serves all
+            trials.query(slot.profile, shapes, subject)  # so that one pair of blocks serves all
             runs.append((slot, shapes, subject))
         for slot, shapes, subject in runs:
             with suppress(InvalidRequestError):  # the model may take no made-up input
-                run_made_up(recipe, trials, slot.profile, shapes, sample, subject)
+                run_synthetic(recipe, trials, slot.profile, shapes, sample, subject)
             for block in subject.get().blocks:  # some may have come only with that run
                 block.move_to(self.profile_accounts[slot.profile])
 
@@ -171,14 +170,14 @@ class Model:
         loaded, recipe = replace(self._loaded, needs=needs), self._loaded.recipe
         sample = min(read_samples(recipe), key=lambda each: each.size_bytes, default=None)
         indexes = sorted(range(len(self.profiles)), key=lambda x: needs.sizes[x].block_bytes)
-        with loaded.trials(self.device.budget.ledger, reserve) as trials:
+        with TrialRunner(loaded, self.device.budget.ledger, reserve) as trials:
             for index in indexes:
                 shapes = synthetic.shapes_at(
                     self.signature.required_inputs, self.profiles[index], "opt"
                 )
                 excused = (DeviceFullError, OutOfMemoryError) if index != indexes[0] else ()
                 with suppress(InvalidRequestError, *excused):
-                    run_made_up(recipe, trials, index, shapes, sample)
+                    run_synthetic(recipe, trials, index, shapes, sample)
 
     def charge_overhead(self, reservation: Reservation, size_bytes: int) -> None:
         self._overhead = reservation.adopt(size_bytes, Kind.OVERHEAD)
@@ -222,7 +221,7 @@ class Model:
     def _context_at_load(self, slot: Slot, reserve: Reserve) -> Context:
         if slot.context is None:
             profile, block_bytes = self.profiles[slot.profile], slot.load_block_bytes or 0
-            with_room(
+            with_reservation(
                 partial(self.prepare, slot, slot.profile, block_bytes),
                 partial(reserve, span=Span.RUN),
                 self.profile_accounts[slot.profile],

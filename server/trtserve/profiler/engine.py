@@ -1,29 +1,62 @@
 """Loads a compiled model: reserve, load, measure each profile, check its answers, and time it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
-from trtserve.backends.contract import Backend, Capabilities, Engine, Recipe
+import numpy as np
+
+from trtserve.backends.contract import (
+    Backend,
+    Engine,
+    Recipe,
+    RunResult,
+    ShortOfMemoryError,
+)
 from trtserve.compiler.compile import CompiledModel
-from trtserve.compiler.precision.accuracy import measure_deviation
-from trtserve.compiler.precision.materializers import MATERIALIZERS
-from trtserve.compiler.resolve.config import open_max_rows
-from trtserve.compiler.samples import profile_chooser, read_samples
-from trtserve.config.server import ServerConfig
-from trtserve.memory.budget import Reserve, whole_pages
-from trtserve.memory.ledger import Account, Kind, Ledger
-from trtserve.profiler.checks.batching import check_batching
-from trtserve.profiler.checks.padding import check_padding
-from trtserve.profiler.first_run import FirstRunCheck
+from trtserve.errors import UnsupportedModelError
+from trtserve.memory.budget import Reservation, Reserve, whole_pages
+from trtserve.memory.ledger import Account, Ledger
 from trtserve.profiler.measured import Measured
 from trtserve.profiler.needs import ProfileSizes, RunNeeds
-from trtserve.profiler.room import with_room
-from trtserve.profiler.timing import time_profiles
-from trtserve.profiler.trials import TrialRunner
-from trtserve.profiler.warm_up import warm_up
-from trtserve.spec.tensors import Sample
+from trtserve.spec.tensors import FLOAT_DATATYPES, Signature
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class FirstRunCheck:
+    """Two streams may both find it due, which only repeats a warning."""
+
+    def __init__(self, name: str, signature: Signature, *, is_due: bool) -> None:
+        self.is_due = is_due
+        self._name = name
+        self._outputs = signature.outputs
+
+    def look_at(self, result: RunResult) -> None:
+        """Only a trial run can show an unwritten output, so under traffic it never raises."""
+        if result.unwritten:
+            raise UnsupportedModelError(
+                f"its first run left output '{result.unwritten[0]}' unwritten, so callers would "
+                "get whatever the buffer held. Mend the model or its plugin, or set "
+                "`var_sanity_check_first_run: false` under `options`"
+            )
+        self.is_due = False
+        for spec in self._outputs:
+            if (array := result.outputs.get(spec.name)) is None:
+                continue
+            lead = f"model '{self._name}': in its first run, output '{spec.name}'"
+            # No refusal: exporters often declare shapes wrongly, and such models answer well.
+            if not spec.admits(array.shape):
+                logger.warning(
+                    "%s has the shape %s, and declares %s", lead, list(array.shape), spec.wire_shape
+                )
+            if spec.datatype in FLOAT_DATATYPES and not (finite := np.isfinite(array)).all():
+                count = array.size - np.count_nonzero(finite)
+                logger.warning("%s has NaN or infinity in %d of %d values", lead, count, array.size)
 
 
 @dataclass(frozen=True)
@@ -35,13 +68,6 @@ class LoadedEngine:
     first_run: FirstRunCheck
     has_slow_setup: bool  # as in Capabilities
     runs_on_thread: bool  # the calling thread does the computing
-
-    @contextmanager
-    def trials(
-        self, ledger: Ledger, reserve: Reserve, others_wait: Callable[[], bool] = lambda: False
-    ) -> Iterator[TrialRunner]:
-        with closing(TrialRunner(self, ledger, reserve, others_wait)) as runner:
-            yield runner
 
 
 def load_engine(
@@ -59,7 +85,7 @@ def load_engine(
         0 if measured else compiled.memory_plan.weights_bytes + capabilities.load_slack_bytes
     )
     load = partial(
-        with_room,
+        with_reservation,
         lambda reservation: backend.load(compiled.folder, recipe, reservation),
         reserve,
         account,
@@ -77,68 +103,20 @@ def load_engine(
     )
 
 
-def measure(
-    loaded: LoadedEngine,
-    compiled: CompiledModel,
-    capabilities: Capabilities,
-    server: ServerConfig,
-    trials: TrialRunner,
-) -> Measured:
-    """Runs its trials. Raises FileChangedError if their samples or cases have been rewritten."""
-    with compiled.trial_files.reading():
-        return _measure(loaded, compiled, capabilities, server, trials)
-
-
-def _measure(
-    loaded: LoadedEngine,
-    compiled: CompiledModel,
-    capabilities: Capabilities,
-    server: ServerConfig,
-    trials: TrialRunner,
-) -> Measured:
-    recipe, weights_bytes = loaded.recipe, loaded.account.by_kind[Kind.WEIGHTS]
-    samples, choose = read_samples(recipe), profile_chooser(recipe)
-    warnings, deviation = warm_up(recipe, loaded.needs, samples, trials), None
-    if compiled.check:
-        deviation = measure_deviation(compiled.check.cases, lambda x: trials.run(choose(x), x))
-    materializer = MATERIALIZERS.get(compiled.precision)
-    tolerance, checks_values = (
-        materializer.batch_tolerance if materializer else 0,
-        capabilities.checks_values,
-    )
-    is_gpu = capabilities.device_kind == "cuda"
-    batching = check_batching(
-        recipe,
-        samples,
-        server.device.batch_size,
-        trials.run,
-        least_tolerance=tolerance,
-        checks_values=checks_values,
-        has_tensor_cores=is_gpu,
-    )
-    padding = check_padding(
-        recipe,
-        samples,
-        trials.run,
-        least_tolerance=tolerance,
-        checks_values=checks_values,
-        has_tensor_cores=is_gpu,
-    )
-    if padding and not padding.enabled and recipe.config.batching.pad:
-        warnings += (f"batching.pad has no effect: {padding.reason}",)
-    state_bytes, sizes = loaded.engine.context_state_bytes, loaded.needs.sizes
-    measured = Measured(weights_bytes, state_bytes, sizes, batching, warnings, deviation, padding)
-    return with_timings(measured, recipe, samples, server, trials)
-
-
-def with_timings(
-    measured: Measured,
-    recipe: Recipe,
-    samples: Sequence[Sample],
-    server: ServerConfig,
-    trials: TrialRunner,
-) -> Measured:
-    if not measured.batching.enabled:
-        return replace(measured, timings=())
-    most_rows = open_max_rows(recipe.config, server)
-    return replace(measured, timings=time_profiles(recipe, samples, most_rows, trials))
+def with_reservation(
+    work: Callable[[Reservation], T],
+    reserve: Reserve,
+    owner: Account,
+    purpose: str,
+    least_bytes: int,
+    slack_bytes: int = 0,
+) -> T:
+    """Tries again with more, until it fits or the budget refuses. Slack is taken if it is there."""
+    while True:
+        with reserve(owner, purpose, least_bytes, least_bytes + slack_bytes) as reservation:
+            given_bytes = reservation.left_bytes
+            try:
+                return work(reservation)
+            except ShortOfMemoryError as error:
+                least_bytes = given_bytes + error.missing_bytes
+                slack_bytes = max(slack_bytes, least_bytes)

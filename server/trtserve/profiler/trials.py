@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,13 +14,10 @@ from trtserve.backends.contract import Context, Need, RunResult, ShortOfMemoryEr
 from trtserve.errors import DeviceError, InvalidRequestError, OutOfMemoryError
 from trtserve.memory.budget import PAGE_BYTES, Block, Reservation, Reserve, Span, whole_pages
 from trtserve.memory.ledger import Account, Kind, Ledger
+from trtserve.profiler.engine import LoadedEngine, with_reservation
 from trtserve.profiler.needs import least_after
-from trtserve.profiler.room import with_room
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import Array, InputShapes, Shape
-
-if TYPE_CHECKING:
-    from trtserve.profiler.engine import LoadedEngine
 
 # A loop in a model may never end on made-up input.
 TIME_LIMIT_S = 30.0
@@ -53,10 +50,10 @@ class TrialRunner:
 
     def __init__(
         self,
-        loaded: "LoadedEngine",
+        loaded: LoadedEngine,
         ledger: Ledger,
         reserve: Reserve,
-        others_wait: Callable[[], bool],
+        others_wait: Callable[[], bool] = lambda: False,
     ) -> None:
         self.has_slow_setup = loaded.has_slow_setup
         self.runs_on_thread = loaded.runs_on_thread
@@ -73,7 +70,7 @@ class TrialRunner:
         self._held: tuple[int, Context] | None = None  # with its profile
         self._memory: _Memory | None = None
         self._holding = ExitStack()  # frees that memory
-        self._largest = Need()  # of all runs made or foreseen, if blocks are held
+        self._largest = Need()  # of all runs made or queried, if blocks are held
 
     def run(
         self, profile: int, inputs: Mapping[str, Array], subject: Subject | None = None
@@ -102,7 +99,7 @@ class TrialRunner:
                 self._first_run.look_at(result)
             return result.outputs
 
-    def foresee(
+    def query(
         self, profile: int, shapes: Mapping[str, Shape], subject: Subject | None = None
     ) -> Need | None:
         """Learns what such a run needs without making it. None if the backend can't tell."""
@@ -110,7 +107,7 @@ class TrialRunner:
         context = subject.get()
         try:
             with self.reserve(self._owner, "a context", 0, 0, Span.RUN) as room:
-                need = context.foresee(sizes, room)
+                need = context.query(sizes, room)
         except InvalidRequestError:
             return None
         except ShortOfMemoryError:
@@ -139,7 +136,10 @@ class TrialRunner:
             if not is_sound:
                 self._close_context()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._close_context()
         self._free_memory()
 
@@ -179,7 +179,7 @@ class TrialRunner:
             use = Use.CHECKING if self._first_run.is_due else Use.TRIAL
             self._held = (
                 profile,
-                with_room(
+                with_reservation(
                     lambda room: engine.create_context(strategy, profile, 0, room, use),
                     self.reserve,
                     self._owner,
@@ -281,7 +281,7 @@ class TrialRunner:
 
 @dataclass(frozen=True)
 class Stopwatch:
-    _loaded: "LoadedEngine"
+    _loaded: LoadedEngine
     _context: Context
     _memory: _Memory
 

@@ -11,9 +11,8 @@ from trtserve.backends.hashed_files import FileChangedError, stamps
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.compile import Runtime
 from trtserve.compiler.resolve.config import open_max_rows
-from trtserve.compiler.resolve.labels import label_faults
+from trtserve.compiler.resolve.io_mapping import label_faults
 from trtserve.compiler.samples import read_samples
-from trtserve.compiler.warmup_requests import run_warmup
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
 from trtserve.executor.executor import Device
@@ -21,19 +20,17 @@ from trtserve.executor.instance import Model
 from trtserve.executor.pressure import MAX_TRIES
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
-from trtserve.profiler.engine import LoadedEngine, load_engine, measure, with_timings
-from trtserve.profiler.first_run import FirstRunCheck
+from trtserve.profiler.engine import FirstRunCheck, LoadedEngine, load_engine
 from trtserve.profiler.measured import Measured, measured_path, read_measured, write_measured
+from trtserve.profiler.profile_run import measure, run_warmup, warm_up, with_timings
 from trtserve.profiler.trials import TrialRunner
-from trtserve.profiler.warm_up import warm_up
 from trtserve.repository.admission import Room
 from trtserve.repository.compiling import compile_source
-from trtserve.repository.discovery.checksums import checksum_paths, verify_checksums
-from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.discovery.sources import ModelSource, checksum_paths, verify_checksums
 from trtserve.repository.images.processor import preprocessing_paths
 from trtserve.repository.overhead import OverheadGauge
 from trtserve.repository.prepared import Prepared
-from trtserve.repository.text.tokenizer_files import tokenizer_paths
+from trtserve.repository.text.files import tokenizer_paths
 from trtserve.scheduler.footprint import Footprint, work_out_footprint
 from trtserve.scheduler.stats import ModelStats
 from trtserve.units import format_size
@@ -227,8 +224,8 @@ class Loader:
 
     def _trials(self, loaded: LoadedEngine) -> AbstractContextManager[TrialRunner]:
         dispatcher = self.device.dispatcher
-        return loaded.trials(
-            self._ledger, self._room.reserve, lambda: dispatcher.is_short_of_memory
+        return TrialRunner(
+            loaded, self._ledger, self._room.reserve, lambda: dispatcher.is_short_of_memory
         )
 
     def _charge_overhead(self, model: Model, gauge: OverheadGauge) -> int:

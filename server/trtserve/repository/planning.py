@@ -16,7 +16,8 @@ from trtserve.errors import InvalidRequestError, OutOfMemoryError, TrtserveError
 from trtserve.executor.executor import Device, open_devices
 from trtserve.executor.limits import limits_of
 from trtserve.memory.budget import whole_pages
-from trtserve.profiler.warm_up import run_made_up
+from trtserve.profiler.profile_run import run_synthetic
+from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import Room
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.forecast import Planned, Totals, add_up
@@ -280,12 +281,12 @@ class _Planner:
         profile = recipe.profiles[index]
         largest = synthetic.shapes_at(recipe.signature.required_inputs, profile, "max")
         ledger, sample = self.device.budget.ledger, next(iter(read_samples(recipe)), None)
-        with closing(loaded.engine), loaded.trials(ledger, self.room.reserve) as trials:
+        with closing(loaded.engine), TrialRunner(loaded, ledger, self.room.reserve) as trials:
 
             def is_too_large(count: int) -> bool:
                 shapes = {name: (count, *shape[1:]) for name, shape in largest.items()}
                 try:
-                    run_made_up(recipe, trials, index, shapes, sample)
+                    run_synthetic(recipe, trials, index, shapes, sample)
                 except InvalidRequestError:
                     return True
                 need, _ = loaded.needs.expect(index, tuple(shapes.items()), Need())

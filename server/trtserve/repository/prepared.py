@@ -9,11 +9,11 @@ from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.compiler.compile import CompiledModel
 from trtserve.compiler.precision.accuracy import Check
 from trtserve.compiler.samples import read_samples
-from trtserve.profiler.first_run import FirstRunCheck
+from trtserve.profiler.engine import FirstRunCheck
 from trtserve.profiler.measured import Measured
 from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.text.files import tokenizer_paths
 from trtserve.repository.text.model import TextModel
-from trtserve.repository.text.tokenizer_files import tokenizer_paths
 from trtserve.spec.tensors import Sample
 
 

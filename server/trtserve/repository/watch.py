@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.checksums import checksum_paths
-from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.discovery.sources import ModelSource, checksum_paths
 from trtserve.repository.images.processor import preprocessing_paths
-from trtserve.repository.text.tokenizer_files import tokenizer_paths
+from trtserve.repository.text.files import tokenizer_paths
 from trtserve.repository.writes import Probe, Sign, probe
 
 QUIET_S = 2.0  # for which nothing may have changed

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+Tensors = dict[str, Array]  # by name
 # The name and shape of each input of one run, in the signature's order. A shape tensor's own
 # shape never varies, and its values decide what other shapes do, so they stand in its place.
 InputShapes = tuple[tuple[str, Shape], ...]

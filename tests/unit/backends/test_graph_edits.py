@@ -12,7 +12,8 @@ from tests.support.edit_cases import EDITED
 from tests.support.harness import parse_model
 from tests.support.node_cases import as_array, fits_the_protocol, run_directly
 from trtserve.backends.onnx.edits import Editor
-from trtserve.backends.onnx.file import all_graphs, name_nodes
+from trtserve.backends.onnx.file import name_nodes
+from trtserve.backends.onnx.graph import all_graphs
 
 SQUEEZE_IF_ONE = """(float[N, T] x) => (float[] y) {
     s = Shape<start=1>(x) one = Constant<value_ints=[1]>() is_one = Equal(s, one)

@@ -6,8 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tests.support.harness import parse_model
-from trtserve.backends.onnx.file import read_onnx_file
-from trtserve.backends.onnx.skim import skim
+from trtserve.backends.onnx.file import read_onnx_file, skim
 from trtserve.errors import ConfigError
 
 COUNT = 100_000

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from trtserve.backends.onnxruntime import blocks
+from trtserve.backends.onnxruntime import c_api
 from trtserve.backends.onnxruntime.environment import environment
 from trtserve.backends.onnxruntime.host import HostAllocator
 from trtserve.host_limits import HostLimits
@@ -16,7 +16,7 @@ SPAN_BYTES = 64
 
 
 def test_allocations_are_first_fit_and_never_overlap():
-    allocator = blocks.create_allocator(environment().default_allocator)
+    allocator = c_api.create_allocator(environment().default_allocator)
     table = ctypes.cast(allocator, ctypes.POINTER(ctypes.c_void_p))
     allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(table[1])
     free = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(table[2])
@@ -24,7 +24,7 @@ def test_allocations_are_first_fit_and_never_overlap():
     base = host.allocate(1 << 24)
     spans, sizes, peak_bytes, top_bytes = {}, {}, 0, 0  # by offset: a span's end, and its size
 
-    blocks.begin(base, 1 << 24)
+    c_api.begin_block(base, 1 << 24)
     try:
         for _ in range(5000):
             if spans and choices.random() < 0.49:
@@ -45,7 +45,7 @@ def test_allocations_are_first_fit_and_never_overlap():
             peak_bytes = max(peak_bytes, sum(sizes.values()))
             top_bytes = max(top_bytes, spans[start])
     finally:
-        usage = blocks.end()
+        usage = c_api.end_block()
         host.free(base)
     assert (usage.live_bytes, usage.peak_live_bytes) == (sum(sizes.values()), peak_bytes)
     assert usage.needed_bytes == top_bytes + SPAN_BYTES

@@ -21,7 +21,7 @@ from tests.support.harness import TRTSERVE, tensor, write_model
 from tests.support.listening import EXPAND, listening
 from tests.support.triton_tools import NEGATE
 from trtserve.cli.client import bench
-from trtserve.cli.client.tally import Tally
+from trtserve.cli.client.report import Tally
 from trtserve.cli.main import _parse
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.spec.tensors import DTYPES

@@ -15,7 +15,7 @@ from tests.support.builds import RTX, build, real_rtx
 from tests.support.devices import ON_ALL, Host
 from tests.support.harness import parse_model, write_model
 from tests.support.text_models import write_tokenizer
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Description
 from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.compiler.edits.pooling import append_nodes, plan_embedding
 from trtserve.compiler.precision.half import to_fp16, to_mixed

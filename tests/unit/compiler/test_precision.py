@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.harness import parse_model, run_command, serving, tensor, write_model
 from trtserve.backends.onnx.file import read_onnx_file
-from trtserve.compiler.edits import rewriting
+from trtserve.compiler import rewriting
 from trtserve.compiler.precision import half
 from trtserve.compiler.precision.accuracy import measure_deviation, write_case
 from trtserve.compiler.precision.materializers import MATERIALIZERS

@@ -7,7 +7,7 @@ from typing import get_args, get_origin
 
 import pytest
 
-from trtserve.config.annotations import expected_at, section_at
+from trtserve.config.fields import expected_at, section_at
 from trtserve.config.files import dotted, read_settings, validate
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig

@@ -91,7 +91,7 @@ def test_a_model_that_sees_the_padding_serves_without_it_and_says_why(host, capl
     assert [each.outputs["y"].item() for each in answers] == [3, 4] * 8
 
 
-def test_samples_can_show_what_made_up_input_does_not(host):
+def test_samples_can_show_what_synthetic_input_does_not(host):
     graph = """g (int64[N, L] x) => (int64[N, 1] y) <int64[1] axis = {1}, int64 far = {1000}> {
         size = Abs(x) is_far = Greater(size, far) count = Cast<to=7>(is_far)
         length = Shape<start=1>(x) parts = Mul(count, length) sum = Add(parts, x)

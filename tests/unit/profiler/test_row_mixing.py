@@ -231,7 +231,7 @@ def test_large_rows_are_tried_past_the_first_few(host):
     assert 1 < max(each.batch_rows for each in answers) <= 8
 
 
-def test_a_model_that_finds_nothing_in_made_up_input_is_tried_on_louder_input(host):
+def test_a_model_that_finds_nothing_in_synthetic_input_is_tried_on_louder_input(host):
     graph = """g (float[N, 4] x) => (float[N, 4] y) <float limit = {50}> {
         above = Sub(x, limit) y = Relu(above)}"""
     host.add("m", graph)

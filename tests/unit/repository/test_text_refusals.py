@@ -23,9 +23,9 @@ from trtserve.compiler.resolve.config import as_served
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.text.files import tokenizer_paths
 from trtserve.repository.text.model import open_text
 from trtserve.repository.text.settings import with_text_files
-from trtserve.repository.text.tokenizer_files import tokenizer_paths
 
 SENTENCE, MODULE = "config_sentence_transformers.json", "sentence_bert_config.json"
 TOKENIZER = "tokenizer_config.json"

@@ -21,9 +21,9 @@ from tests.support.triton_models import (
     warmup,
 )
 from trtserve.backends.ultralytics import as_literal
-from trtserve.compiler import warmup_requests
 from trtserve.compiler.samples import read_samples
 from trtserve.errors import ConfigError, UnsupportedModelError
+from trtserve.profiler import profile_run
 
 ON_CPU = pytest.mark.parametrize("device", ["cpu"])
 BATCHED = "max_batch_size: 8\n" + declare("input", "x", [4])
@@ -147,7 +147,7 @@ def test_metadata_passes_on_nothing_that_a_client_would_evaluate(text):
 
 @ON_CPU
 def test_warmups_run_as_they_are_written(host, monkeypatch):
-    runs, run_warmup = [], warmup_requests.run_warmup
+    runs, run_warmup = [], profile_run.run_warmup
 
     def watched(name, recipe, trials):
         run = trials.run

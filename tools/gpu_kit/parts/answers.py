@@ -11,8 +11,7 @@ import numpy as np
 
 from gpu_kit.findings import WHOLE_PART
 from gpu_kit.parts import is_rehearsal
-from trtserve.backends.contract import ModelFile
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Description, ModelFile
 from trtserve.compiler.resolve.config import as_served
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig

@@ -8,12 +8,14 @@ import onnx
 import onnx.inliner
 from onnx import NodeProto, helper, numpy_helper
 
-from trtserve.backends.onnx.file import all_graphs, name_nodes, opset_of
+from trtserve.backends.onnx.file import name_nodes
 from trtserve.backends.onnx.graph import (
     Scope,
+    all_graphs,
     is_small,
     is_standard,
     names_read,
+    opset_of,
     replace_nodes,
     rewrite,
     subgraphs,

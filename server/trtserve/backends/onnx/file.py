@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -14,11 +14,12 @@ from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import FileChangedError, Stamp, opened_unchanged, stamp_of
-from trtserve.backends.onnx.skim import skim
-from trtserve.backends.onnx.strings import longest_repeated_constant, repeats_strings
-from trtserve.backends.onnx.timing import is_timed_by_shapes
+from trtserve.backends.onnx.analysis import find_string_copies, is_timed_by_shapes
+from trtserve.backends.onnx.graph import all_nodes
 from trtserve.backends.ultralytics import as_literal
+from trtserve.config.document import refuse_lfs_pointer
 from trtserve.errors import ConfigError, UnsupportedModelError
+from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, varint
 from trtserve.spec.tensors import DATATYPES, Axis, Signature, TensorSpec
 
 # By protocol name, the element type's number in ONNX and in ONNX Runtime's C API alike.
@@ -32,6 +33,15 @@ UNNAMED_NODE_PREFIX = "node_of_"
 _FIRST_IR_WITH_DEFAULTS = 4
 # The server's own checks inline local functions, with no cap on their memory.
 _MAX_INLINED_NODES = 1_000_000
+
+_SMALL_BYTES = 1 << 16
+
+# By field number in onnx.proto: the fields of that message to look into, or None to drop it.
+_Fields = Mapping[int, "_Fields | None"]
+_TENSOR: _Fields = dict.fromkeys((4, 5, 7, 9, 10, 11))  # all data but strings
+_GRAPH: dict[int, _Fields | None] = {5: _TENSOR}
+_GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # a node's attributes: a constant, or a branch
+_MODEL: _Fields = {7: _GRAPH}
 
 
 def read_onnx_file(path: Path) -> ModelFile:
@@ -59,6 +69,7 @@ def read_onnx_file(path: Path) -> ModelFile:
     metadata = as_literal({each.key: each.value for each in model.metadata_props})
     external_files = _external_files(path, graph, nodes)
     constants = weights - {spec.name for spec in inputs}
+    copies = find_string_copies(graph, nodes, constants)
     return ModelFile(
         path,
         signature,
@@ -66,8 +77,8 @@ def read_onnx_file(path: Path) -> ModelFile:
         operators,
         metadata=metadata,
         is_timed_by_shapes=is_timed_by_shapes(model, constants),
-        repeats_strings=repeats_strings(graph, nodes, constants),
-        repeated_constant_bytes=longest_repeated_constant(graph, nodes, constants),
+        repeats_strings=copies.of_inputs,
+        repeated_constant_bytes=copies.constant_bytes,
         sparse_bytes=sum(map(_dense_bytes, _sparse_tensors(graph, nodes))),
         declared=signature,
         stamp=stamp,
@@ -130,8 +141,7 @@ def _parse(
             content, stamp = read(file), stamp_of(os.fstat(file.fileno()))
     except OSError as error:
         raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
-    if content.startswith(b"version https://git-lfs"):
-        raise ConfigError(f"{path}: is a Git LFS pointer, not a model. Run `git lfs pull`")
+    refuse_lfs_pointer(content, path, "a model")
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
@@ -236,26 +246,65 @@ def _require_inlinable(path: Path, model: onnx.ModelProto) -> None:
     )
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
-    return max(versions, default=0)
-
-
-def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """With its branches and loops."""
-    attributes = (each for node in all_nodes(graph.node) for each in node.attribute)
-    return [graph, *(each.g for each in attributes if each.HasField("g"))]
-
-
 def _label(node: onnx.NodeProto) -> str:
     if node.name or not node.output:
         return f"node '{node.name}'"
     return f"the node that gives '{node.output[0]}'"
 
 
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those inside branches and loops."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g.node)
+def skim(file: BinaryIO) -> bytes:
+    """Returns the model without its weights, or if it isn't sound protobuf, the file's start."""
+    size_bytes = os.fstat(file.fileno()).st_size
+    if size_bytes <= _SMALL_BYTES:
+        return file.read()
+    try:
+        return _Reader(file).message(size_bytes, _MODEL)
+    except (ValueError, RecursionError):
+        file.seek(0)
+        return file.read(64) + b"\xff"  # which no parser takes for a whole message
+
+
+class _Reader:
+    """Reads protobuf fields from a file's start.
+
+    It counts its own position, since `tell` gives up the GIL for a system call at every field.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._position = 0
+
+    def message(self, end: int, fields: _Fields) -> bytes:
+        """Returns the message that runs up to `end`, without its large `fields`."""
+        kept = bytearray()
+        while self._position < end:
+            tag = self._varint()
+            number, wire_type = tag >> 3, tag & 7
+            if number == 0:  # as in a file that has been sized, and not yet filled
+                raise ValueError("no field has that number")
+            if wire_type == VARINT:
+                kept += varint(tag) + varint(self._varint())
+                continue
+            is_sized = wire_type == LENGTH_FIRST
+            size_bytes = self._varint() if is_sized else FIXED_BYTES.get(wire_type, end)
+            if (field_end := self._position + size_bytes) > end:
+                raise ValueError("cut short")
+            if size_bytes <= _SMALL_BYTES or number not in fields:
+                content, self._position = self._file.read(size_bytes), field_end
+            elif (inner := fields[number]) is not None:
+                content = self.message(field_end, inner)
+            else:
+                self._position = self._file.seek(field_end)
+                continue
+            kept += varint(tag) + (varint(len(content)) if is_sized else b"") + content
+        return bytes(kept)
+
+    def _varint(self) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            (byte,) = self._file.read(1)  # a ValueError at the end of the file
+            self._position += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise ValueError("no varint")

@@ -2,14 +2,13 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from trtserve.backends.onnx.file import opset_of
 from trtserve.spec.tensors import Array
 
 # Larger constants are weights, which no edit reads or makes.
@@ -97,6 +96,25 @@ def replace_nodes(graph: onnx.GraphProto, nodes: list[NodeProto]) -> None:
     graph.node.extend(copies.node)
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    return max(versions, default=0)
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """With its branches and loops."""
+    attributes = (each for node in all_nodes(graph.node) for each in node.attribute)
+    return [graph, *(each.g for each in attributes if each.HasField("g"))]
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those inside branches and loops."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g.node)
+
+
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
     return [each.g for each in node.attribute if each.HasField("g")]
 
@@ -125,7 +143,7 @@ def renamed(node: NodeProto, rename: Callable[[str], str]) -> NodeProto:
     return copy
 
 
-def attributes(node: NodeProto) -> Mapping[str, Any]:
+def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 

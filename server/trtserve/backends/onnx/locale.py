@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from trtserve.backends.onnx.file import all_nodes
+from trtserve.backends.onnx.graph import all_nodes
 
 OPERATOR = "StringNormalizer"
 _PORTABLE_LOCALE = "C.UTF-8"

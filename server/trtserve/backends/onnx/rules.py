@@ -16,7 +16,7 @@ from trtserve.backends.onnx.graph import (
     MAX_CONSTANT_ELEMENTS,
     Rule,
     Scope,
-    attributes,
+    attributes_of,
     constant_node,
     is_standard,
     renamed,
@@ -89,7 +89,7 @@ def _evaluate(node: NodeProto, inputs: Mapping[str, Array], opset: int) -> list[
 def _fold_shape(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
     if (shape := scope.shape(node.input[0])) is None:
         return None
-    given = attributes(node)
+    given = attributes_of(node)
     shape = shape[given.get("start") : given.get("end")]
     if len(sizes := [size for size in shape if size is not None]) < len(shape):
         return None
@@ -107,7 +107,9 @@ def inline_branch(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
     """Replaces an If whose condition is constant by the branch that it takes."""
     if node.op_type != "If" or (condition := scope.constant(node.input[0])) is None:
         return None
-    branch: onnx.GraphProto = attributes(node)["then_branch" if condition.all() else "else_branch"]
+    branch: onnx.GraphProto = attributes_of(node)[
+        "then_branch" if condition.all() else "else_branch"
+    ]
     nodes = [helper.make_node("Constant", [], [x.name], value=x) for x in branch.initializer]
     nodes += branch.node
     # Another branch, or the graph around it, may use the same names.
@@ -129,7 +131,7 @@ def make_bounds_scalar(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
 def resolve_sequence(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
     """Takes tensors from where a sequence got them. TensorRT has no sequences."""
     if node.op_type == "ConcatFromSequence" and (items := _items(node.input[0], scope)):
-        given, steps = attributes(node), _Steps(node, scope)
+        given, steps = attributes_of(node), _Steps(node, scope)
         if given.get("new_axis"):
             items = [steps.on_axis("Unsqueeze", item, given["axis"]) for item in items]
         return steps.ending(steps.add("Concat", *items, axis=given["axis"]))
@@ -161,7 +163,7 @@ def _items(sequence: str, scope: Scope) -> list[str] | None:
 
 
 def _piece(node: NodeProto, split: NodeProto, index: int, scope: Scope) -> list[NodeProto] | None:
-    given, steps, whole = attributes(split), _Steps(node, scope), split.input[0]
+    given, steps, whole = attributes_of(split), _Steps(node, scope), split.input[0]
     axis: int = given.get("axis", 0)
     if not any(split.input[1:]):
         position = steps.constant([index] if given.get("keepdims", 1) else index)
@@ -189,7 +191,7 @@ def restate(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
             steps.add("Cast", name, to=wider) if scope.element_type(name) == element_type else name
             for name in node.input
         ]
-        result = steps.add(node.op_type, *inputs, **attributes(node))
+        result = steps.add(node.op_type, *inputs, **attributes_of(node))
         return steps.ending(steps.add("Cast", result, to=element_type))
     if node.op_type == "MatMul":
         left, right = (len(scope.shape(name) or ()) for name in node.input)

@@ -19,11 +19,11 @@ from trtserve.backends.contract import (
 from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnx import locale
 from trtserve.backends.onnx.file import read_onnx_file, require_operators
-from trtserve.backends.onnxruntime import blocks, host
+from trtserve.backends.onnxruntime import c_api, host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.backends.onnxruntime.environment import Tuning, environment
-from trtserve.backends.onnxruntime.support import SUPPORT
+from trtserve.backends.support import COMMON, applied, automatic, not_applicable, unavailable
 from trtserve.child import call_in_child
 from trtserve.child_memory import Allowance
 from trtserve.config.device import DeviceSettings
@@ -33,6 +33,54 @@ from trtserve.memory.budget import Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import DTYPES
+
+SUPPORT = {
+    **COMMON,
+    **dict.fromkeys(
+        (
+            "device_id",
+            "enable_multi_gpu",
+            "preferred_gpu_ids",
+            "enable_peer_access",
+            "enable_unified_memory",
+            "enable_async_execution",
+            "kernel_cache_size",
+            "enable_tensor_cores",
+            "comp_node_seq_record_level",
+        ),
+        not_applicable("It is for a GPU."),
+    ),
+    "stream_count": applied(
+        "Streams, each of which uses one core. A preset's count is kept within the allowed cores."
+    ),
+    "optimization_level": applied("`debug` turns graph optimisation off; the rest turn it all on."),
+    "enable_memory_compression": unavailable(
+        "Weights are held as they are computed with. Use `precision: int8`."
+    ),
+    "weight_preprocess": applied("Prepacking: weights are laid out for the kernels at load."),
+    "fake_next_exec": applied("Once the cache has each profile's need, which takes one run."),
+    "var_sanity_check_first_run": applied("It warns of wrong shapes and of values not finite."),
+    "const_shape": applied("The inputs' axes are fixed in the graph, so more of it is folded."),
+    "force_output_dynamic_alloc": automatic("A plain run makes its outputs in its block."),
+    "force_output_use_user_specified_memory": applied(
+        "From a shape's second run on, outputs are written into the response's arrays."
+    ),
+    "no_profiling_on_shape_change": automatic("Kernels are never timed."),
+    "jit_level": unavailable(
+        "No code is generated. Use `graph_opt_level`, whose fusions are on by default."
+    ),
+    "graph_opt_level": applied("Its four levels: none, basic, extended and all."),
+    "async_exec_level": unavailable(
+        "Other threads would allocate outside the run's block. Use `device.stream_count`, which "
+        "runs batches side by side."
+    ),
+    "enable_nchw88": applied("The NCHWc transformer, on x86 with all optimisations on."),
+    **dict.fromkeys(
+        ("enable_nchw4", "enable_nchw32", "enable_nchw64"),
+        unavailable("It is a layout for CUDA. Use `precision: int8`."),
+    ),
+}
+
 
 _MODEL_NAME = "model.onnx"
 _WEIGHTS_NAME = "weights.bin"
@@ -94,7 +142,7 @@ class OnnxRuntimeBackend:
         """Optimises it in a child, whose memory can be capped and whose crash harms no one."""
         file = recipe.file
         said = call_in_child(
-            "trtserve.backends.onnxruntime.optimizing:optimize",
+            "trtserve.backends.onnxruntime.environment:optimize",
             file.read_path,
             site.folder / _MODEL_NAME,
             _WEIGHTS_NAME,
@@ -138,7 +186,7 @@ class OnnxRuntimeBackend:
 
         If they are truncated meanwhile it reads zeros, so the caller must check that they weren't.
         """
-        blocks.begin(None, 0)  # which catches SIGBUS on this thread
+        c_api.begin_block(None, 0)  # which catches SIGBUS on this thread
         try:
             session = self._env.create_session(folder / _MODEL_NAME, prepacks=prepacks)
             try:
@@ -149,7 +197,7 @@ class OnnxRuntimeBackend:
         except OrtError as error:
             raise TrtserveError(f"ONNX Runtime can't load the compiled model: {error}") from None
         finally:
-            blocks.end()
+            c_api.end_block()
         return session
 
     def _refusal(self, file: ModelFile, said: str) -> TrtserveError:
@@ -175,7 +223,7 @@ class OnnxRuntimeBackend:
 @functools.cache
 def _known_operators() -> frozenset[str]:
     operators: frozenset[str] = call_in_child(
-        "trtserve.backends.onnxruntime.operators:known_operators",
+        "trtserve.backends.onnxruntime.environment:known_operators",
         activity="listing ONNX Runtime's operators",
     )
     return operators

@@ -26,6 +26,12 @@ _SOURCE_LOCATION = re.compile(
     r"\S*\w\.(?:cc|cpp|h):\d+ (?:[^()\n]*?::[^()\n]*\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
 )
 
+# These calls are too short to be worth releasing the GIL for.
+_allocator = ctypes.PyDLL(str(Path(__file__).with_name("block_allocator.so")))
+
+create_allocator = ctypes.PYFUNCTYPE(c_void_p, c_void_p)(("block_allocator", _allocator))
+begin_block = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t)(("block_begin", _allocator))
+
 
 class OrtError(Exception):
     """A call returned an error status."""
@@ -127,3 +133,17 @@ def _library_path() -> Path:
             for path in Path(spec.origin).with_name("capi").glob(pattern):
                 return path
     raise TrtserveError("ONNX Runtime's shared library is missing: pip install onnxruntime")
+
+
+class Usage(ctypes.Structure):
+    """What block_allocator.c has counted during one run."""
+
+    _fields_ = (
+        ("needed_bytes", c_size_t),
+        ("peak_live_bytes", c_size_t),
+        ("live_bytes", c_size_t),
+        ("bad_divisions", c_size_t),
+    )
+
+
+end_block = ctypes.PYFUNCTYPE(Usage)(("block_end", _allocator))

@@ -10,13 +10,12 @@ from ctypes import c_char_p, c_void_p
 from typing import NamedTuple
 
 from trtserve.backends.contract import Need, Recipe, RunResult, ShortOfMemoryError, Use
-from trtserve.backends.onnx.strings import STRING_BYTES
-from trtserve.backends.onnxruntime import blocks, values
+from trtserve.backends.onnx.analysis import STRING_BYTES
+from trtserve.backends.onnxruntime import c_api, values
 from trtserve.backends.onnxruntime.c_api import OrtError, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
 from trtserve.backends.onnxruntime.host import HostAllocator
-from trtserve.backends.onnxruntime.inputs import Inputs, c_strings, lay_out
-from trtserve.backends.onnxruntime.outputs import OutputArrays
+from trtserve.backends.onnxruntime.values import Inputs, OutputArrays, c_strings, lay_out
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.heap import release_freed_heap
 from trtserve.memory.budget import Block, Reservation
@@ -138,7 +137,7 @@ class OnnxRuntimeEngine:
             copy_count = run_options.max_output_bytes // longest
             most_bytes = max(copy_count * STRING_BYTES, _LEAST_ROOM_BYTES)
             room_bytes = min(most_bytes, room_bytes)
-        blocks.begin(block.address, room_bytes)
+        c_api.begin_block(block.address, room_bytes)
         try:
             inputs.gather(layout, parts, self._allocator.mapping(io.address), io.address)
             request_count = len(parts[shapes[0][0]]) if shapes else 1
@@ -148,7 +147,7 @@ class OnnxRuntimeEngine:
         finally:
             if layout.has_text:
                 inputs.release()
-            usage = blocks.end()
+            usage = c_api.end_block()
 
         if (needed_bytes := usage.needed_bytes) > room_bytes:
             if most_bytes and needed_bytes > most_bytes:
@@ -248,7 +247,7 @@ class OnnxRuntimeContext:
         block = lease or self.blocks[0]
         return self._engine.run(shapes, parts, io, block, self._run_options, wanted)
 
-    def foresee(self, shapes: InputShapes, reservation: Reservation) -> None:
+    def query(self, shapes: InputShapes, reservation: Reservation) -> None:
         return None
 
     def interrupt(self) -> None:

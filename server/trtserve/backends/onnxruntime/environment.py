@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from trtserve.backends.onnxruntime import blocks
+from trtserve.backends.onnxruntime import c_api
 from trtserve.backends.onnxruntime.c_api import Api, OrtError, encode_path, pointer_from
 
 _LOG_FATAL_ONLY = 4  # errors come back as statuses; logging them too would let callers flood stderr
@@ -33,7 +33,7 @@ class Environment:
         )
         self._env = pointer_from(api.create_env, _LOG_FATAL_ONLY, b"trtserve")
         api.disable_telemetry_events(self._env)
-        api.register_allocator(self._env, blocks.create_allocator(self.default_allocator))
+        api.register_allocator(self._env, c_api.create_allocator(self.default_allocator))
 
     def create_session(self, path: Path, *, prepacks: bool) -> int:
         """For a file from `save_optimized`.
@@ -62,13 +62,13 @@ class Environment:
                 b"session.optimized_model_external_initializers_file_name",
                 weights_name.encode(),
             )
-            blocks.begin(None, 0)  # folding constants runs their operators, which may trap
+            c_api.begin_block(None, 0)  # folding constants runs their operators, which may trap
             try:
                 api.release_session(
                     pointer_from(api.create_session, self._env, encode_path(source), options)
                 )
             finally:
-                usage = blocks.end()
+                usage = c_api.end_block()
         if usage.bad_divisions:
             raise OrtError("an integer division of constants overflowed, or was by zero")
 
@@ -106,3 +106,25 @@ def environment() -> Environment:
     env = Environment()
     env.register_operators()
     return env
+
+
+def optimize(
+    source: Path, target: Path, weights_name: str, tuning: Tuning, edits_locale: bool
+) -> str | None:
+    """Returns ONNX Runtime's words if it fails. With `edits_locale`, `source` is rewritten."""
+    if edits_locale:
+        from trtserve.backends.onnx.locale import use_portable_locale
+
+        use_portable_locale(source)
+    try:
+        Environment().save_optimized(source, target, weights_name, tuning)
+    except OrtError as error:
+        return str(error)
+    return None
+
+
+def known_operators() -> frozenset[str]:
+    """Lists the operators that it has, in a child process: only its Python module can tell."""
+    from onnxruntime.capi import _pybind_state
+
+    return frozenset(schema.name for schema in _pybind_state.get_all_operator_schema())

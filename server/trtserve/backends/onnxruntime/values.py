@@ -3,8 +3,9 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import Array as CArray
+from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from trtserve.backends.onnx.file import ELEMENT_TYPES
 from trtserve.backends.onnxruntime.c_api import Api, pointer_from
 from trtserve.backends.onnxruntime.environment import Environment
 from trtserve.errors import InvalidRequestError
-from trtserve.spec.tensors import DTYPES, Array, Shape, TensorSpec
+from trtserve.spec.tensors import DTYPES, Array, InputShapes, Shape, TensorSpec
 
 # ctypes.memmove, but keeping the GIL.
 _copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(
@@ -22,6 +23,10 @@ _copy = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(
 )
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _LONG_COPY_BYTES = 1 << 20  # from here on, holding the GIL would hold up the event loop
+
+_ALIGNMENT_BYTES = 64
+
+_MAX_REMEMBERED_SHAPES = 4096
 
 
 class Form(NamedTuple):
@@ -119,3 +124,78 @@ def _strings(api: Api, value: int | None, count: int) -> list[bytes]:
     api.get_string_content(value, buffer, total, offsets, count)
     content = buffer.raw
     return [content[start:end] for start, end in pairwise([*offsets, total.value])]
+
+
+class Layout(NamedTuple):
+    names: "CArray[c_char_p]"
+    places: list[tuple[str, int, Form]]  # each input's name and offset
+    io_bytes: int
+    has_text: bool
+
+
+def lay_out(specs: Mapping[str, TensorSpec], shapes: InputShapes) -> Layout:
+    places, offset = [], 0
+    for name, sizes in shapes:
+        form = form_of(specs[name].datatype, specs[name].shape_of(sizes))
+        places.append((name, offset, form))
+        offset += -(-form.size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    has_text = any(form.is_text for _, _, form in places)
+    return Layout(c_strings([name for name, _ in shapes]), places, offset, has_text)
+
+
+def c_strings(names: list[str]) -> "CArray[c_char_p]":
+    return (c_char_p * len(names))(*map(str.encode, names))
+
+
+class Inputs:
+    """One context's. They are kept for its next run, which mostly has the same ones."""
+
+    def __init__(self, env: Environment) -> None:
+        self.values: CArray[c_void_p] = (c_void_p * 0)()
+        self._env = env
+        self._layout: Layout | None = None
+        self._address = 0
+
+    def gather(
+        self, layout: Layout, parts: Mapping[str, Sequence[Array]], block: mmap.mmap, address: int
+    ) -> None:
+        """With text, which the values hold themselves, release them after the run."""
+        if layout is not self._layout or address != self._address:
+            self.release()
+            self.values = (c_void_p * len(layout.places))()
+            for index, (name, offset, form) in enumerate(layout.places):
+                self.values[index] = (
+                    string_tensor(self._env, form, parts[name])
+                    if form.is_text
+                    else tensor_at(self._env, address + offset, form)
+                )
+            self._layout, self._address = layout, address
+        for name, offset, form in layout.places:
+            if not form.is_text:
+                block.seek(offset)
+                write(block, address, parts[name], form.size_bytes)
+
+    def release(self) -> None:
+        held, self.values, self._layout = self.values, (c_void_p * 0)(), None
+        for value in held:
+            self._env.api.release_value(value)
+
+
+class OutputArrays:
+    """All streams use it. A lost update only costs a plain run."""
+
+    def __init__(self, outputs: Sequence[TensorSpec], *, is_on: bool) -> None:
+        self._specs = [spec for spec in outputs if spec.datatype != "BYTES" and not spec.optional]
+        self._shapes: dict[InputShapes, list[Shape]] = {}
+        self.is_on = is_on
+
+    def make(self, shapes: InputShapes) -> dict[str, Array]:
+        if not self.is_on or (known := self._shapes.get(shapes)) is None:
+            return {}
+        pairs = zip(self._specs, known, strict=True)
+        return {spec.name: np.empty(shape, DTYPES[spec.datatype]) for spec, shape in pairs}
+
+    def remember(self, shapes: InputShapes, outputs: Mapping[str, Array]) -> None:
+        if len(self._shapes) >= _MAX_REMEMBERED_SHAPES:
+            self._shapes.clear()
+        self._shapes[shapes] = [outputs[spec.name].shape for spec in self._specs]

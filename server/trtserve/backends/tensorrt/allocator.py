@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.capture_gate import GATE
+from trtserve.backends.tensorrt.driver import GATE
 from trtserve.errors import TrtserveError
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind

@@ -5,6 +5,7 @@ The other modules import `trt` from here, so they can be imported only after `bi
 
 import importlib
 import importlib.util
+import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -95,3 +96,9 @@ def bind(library: Library) -> None:
         raise ConfigError(f"{library.name} {version} is too old. {library.remedy}")
     bound = globals().setdefault("trt", module)
     assert bound is module, "a process uses one library"
+
+
+def call_bound(library: Library, function: str, *arguments: object) -> object:
+    """Binds the library, and then imports and calls "module:name". A child process starts here."""
+    bind(library)
+    return pkgutil.resolve_name(function)(*arguments)

@@ -5,26 +5,33 @@ The file is first given to TensorRT as it is. Only a graph that is refused is ed
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 import onnx
 from tqdm import tqdm
 
-from trtserve.backends.contract import Recipe
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Description, Recipe
 from trtserve.backends.onnx.axis_names import fixed_sizes, with_served_axes
 from trtserve.backends.onnx.edits import Editor
-from trtserve.backends.onnx.file import all_graphs
+from trtserve.backends.onnx.graph import all_graphs
 from trtserve.backends.tensorrt import diagnosis
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.build_log import BuildLog
 from trtserve.backends.tensorrt.diagnosis import Fault, cause_in
+from trtserve.backends.tensorrt.logs import BuildLog
 from trtserve.backends.tensorrt.plugins import load_plugins, plugin_names
 from trtserve.backends.tensorrt.refusal import located, refusal
-from trtserve.backends.tensorrt.task import CRASHING_OPERATORS, PLAN_NAME, Task
+from trtserve.backends.tensorrt.task import (
+    CRASHING_OPERATORS,
+    PLAN_NAME,
+    STEP_PREFIX,
+    TRACE_NAME,
+    Task,
+)
 from trtserve.errors import (
     ConfigError,
     DeviceError,
@@ -136,6 +143,33 @@ class _Progress(trt.IProgressMonitor):
             bar.close()
 
 
+def build_in_child(task: Task) -> None:
+    """Builds the plan, and keeps a trace of its steps that will tell where a crash came."""
+    with _tracing(task.folder / TRACE_NAME) as note_step:
+        description = build(task, BuildLog(note_step))
+    description.write(task.folder)
+
+
+@contextmanager
+def _tracing(path: Path) -> Iterator[Callable[[str], None]]:
+    """Sends what C++ code prints to that file for good. Python's own output stays where it was."""
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+    with path.open("wb", buffering=0) as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+
+        def note_step(step: str) -> None:
+            file.write(f"{STEP_PREFIX}{step}\n".encode())
+
+        try:
+            yield note_step
+        finally:
+            for line in path.read_text(errors="replace").splitlines():
+                if not line.startswith(STEP_PREFIX):
+                    logger.debug("TensorRT: %s", line)
+            path.unlink()
+
+
 def build(task: Task, log: BuildLog) -> Description:
     recipe, attempts = task.recipe, _Attempts(task.recipe, log)
     _require_distinct_names(task)
@@ -157,7 +191,10 @@ def build(task: Task, log: BuildLog) -> Description:
     )
 
 
-def missing_operators(recipe: Recipe, log: BuildLog) -> list[str]:
+def missing_operators(recipe: Recipe) -> list[str]:
+    """Lists the operators that the parser lacks, and that no edit removes. It runs in a child."""
+    log = BuildLog()
+
     def parse(model: bytes) -> None:
         _builder, network = _start(recipe, log)  # the builder must outlive its network
         _parse(trt.OnnxParser(network, log.logger), model, recipe.file.read_path, log)

@@ -4,7 +4,6 @@ A failure is the library's or the device's, unless its report shows that the sha
 """
 
 import logging
-import re
 from collections.abc import Callable
 from typing import NoReturn, Self
 
@@ -12,20 +11,12 @@ from trtserve.backends.contract import ShortOfMemoryError
 from trtserve.backends.tensorrt import driver
 from trtserve.backends.tensorrt.allocator import Draw, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.reports import Report, collect_into
+from trtserve.backends.tensorrt.diagnosis import DEVICE_FULL, RUN_DEVICE_FAULT, RUN_SHAPE_FAULT
+from trtserve.backends.tensorrt.logs import Report, collect_into
 from trtserve.errors import DeviceError, DeviceFullError, InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
-# TensorRT's codes don't tell these apart: both come as internal or unspecified errors too.
-_OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|OUT_OF_MEMORY|CUDA error 2\b|cudaError 2\b|ALLOC_FAILED", re.IGNORECASE
-)
-_SHAPE_FAULT = re.compile(
-    r"Shape Error|shapeMachine|reshape would change volume|shape calculation overflow"
-    r"|Condition '[<=]+' violated|condition\[\d+\] is false"
-)
-_DEVICE_FAULT = re.compile(r"Error Code \d+: (Cuda|Myelin|Cask|Cudnn|Cublas|CuTensor)\b", re.I)
 # From a call that is given nothing but shapes, these codes blame the shapes.
 _ARGUMENT_CODES = (
     trt.ErrorCodeTRT.INVALID_ARGUMENT,
@@ -74,12 +65,12 @@ class Calls:
     def fail_on_shapes(self, action: str) -> NoReturn:
         """For the calls that set the input shapes and work out the rest."""
         is_refusal = any(each.code in _ARGUMENT_CODES for each in self.reports[:1])
-        is_refusal = is_refusal and not _DEVICE_FAULT.search(self._cause)
-        self.fail(action, is_refusal=is_refusal or bool(_SHAPE_FAULT.search(self._cause)))
+        is_refusal = is_refusal and not RUN_DEVICE_FAULT.search(self._cause)
+        self.fail(action, is_refusal=is_refusal or bool(RUN_SHAPE_FAULT.search(self._cause)))
 
     def fail_run(self, action: str) -> NoReturn:
         """The input shapes have passed by now, so only one that the data decides can be wrong."""
-        self.fail(action, is_refusal=bool(_SHAPE_FAULT.search(self._cause)))
+        self.fail(action, is_refusal=bool(RUN_SHAPE_FAULT.search(self._cause)))
 
     def raise_if_starved(self, action: str) -> None:
         """Raises if the device is lost or memory ran out, which TensorRT's words would hide."""
@@ -89,7 +80,7 @@ class Calls:
         if self.draw.missing_bytes:
             raise ShortOfMemoryError(missing_bytes=self.draw.missing_bytes)
         for code, text in self.reports:
-            if code == trt.ErrorCodeTRT.FAILED_ALLOCATION or _OUT_OF_MEMORY.search(text):
+            if code == trt.ErrorCodeTRT.FAILED_ALLOCATION or DEVICE_FULL.search(text):
                 raise DeviceFullError(
                     f"TensorRT failed {action}, because the GPU ran out of memory though the "
                     f"budget had room. Another process may have taken it. TensorRT says: {text}"
@@ -98,7 +89,7 @@ class Calls:
     def raise_if_device_failed(self, action: str) -> None:
         """For a call whose other failures are the fault of a file."""
         self.raise_if_starved(action)
-        if _DEVICE_FAULT.search(self._cause):
+        if RUN_DEVICE_FAULT.search(self._cause):
             self.fail(action)
 
     def pass_on(self) -> None:

@@ -25,6 +25,8 @@ _FIRST_WITHOUT_VOLTA, _FIRST_WITH_BLACKWELL = (10, 5), (10, 8)
 # The members of its ComputeCapability. A later version is asked for its own.
 _RTX_VERSION = (1, 7)
 _RTX_CAPABILITIES = frozenset({(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)})
+# Destroying a runtime that couldn't start CUDA crashes, so a child keeps these until it ends.
+_runtimes: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -110,15 +112,19 @@ def find_installation(library: Library) -> Installation:
 def ask_library(library: Library, cuda_major: int | None) -> Installation:
     """Only for a child process, which may not outlive the answer."""
     bind(library)
-    from trtserve.backends.tensorrt import probe
+    from trtserve.backends.tensorrt.bindings import trt
+    from trtserve.backends.tensorrt.diagnosis import NO_DRIVER
+    from trtserve.backends.tensorrt.logs import LOGGER, collecting
 
-    return Installation(
-        library,
-        probe.version(),
-        cuda_major,
-        probe.refuses_driver(is_rtx=library.is_rtx),
-        probe.listed_capabilities(),
-    )
+    with collecting() as reports:
+        _runtimes.append(runtime := trt.Runtime(LOGGER))
+        if library.is_rtx and not reports:  # it mentions the driver only after some other error
+            runtime.deserialize_cuda_engine(bytes(256))
+    refuses_driver = any(NO_DRIVER.search(each.text) for each in reports)
+    targets = getattr(trt, "ComputeCapability", None)  # only TensorRT-RTX has it
+    names: list[str] = list(targets.__members__) if targets else []
+    listed = frozenset(divmod(int(x[2:]), 10) for x in names if re.fullmatch(r"SM\d+", x))
+    return Installation(library, str(trt.__version__), cuda_major, refuses_driver, listed)
 
 
 def remedy(library: Library, gpu: "Gpu") -> str:

@@ -14,6 +14,7 @@ import sysconfig
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trtserve.backends.contract import BuildSite, Capabilities, DeviceGauges, ModelFile, Recipe
 from trtserve.backends.hashed_files import stamps
@@ -21,9 +22,10 @@ from trtserve.backends.onnx.axis_names import unties_axes
 from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.diagnosis import device_failure
-from trtserve.backends.tensorrt.driver import Gpu, raise_if_lost
+from trtserve.backends.tensorrt.driver import GATE, Gpu, raise_if_lost
 from trtserve.backends.tensorrt.gauges import Gauges
-from trtserve.backends.tensorrt.plans import DATATYPES, read_prefix
+from trtserve.backends.tensorrt.logs import BuildLog, collecting
+from trtserve.backends.tensorrt.plans import DATATYPES, describe_plan, read_prefix
 from trtserve.backends.tensorrt.support import support_of
 from trtserve.backends.tensorrt.task import (
     CRASHING_OPERATORS,
@@ -31,7 +33,6 @@ from trtserve.backends.tensorrt.task import (
     TRACE_NAME,
     Task,
     Tuning,
-    carry_out_here,
 )
 from trtserve.backends.ultralytics import as_literal
 from trtserve.child import call_in_child
@@ -111,13 +112,8 @@ class TensorRtCompiler:
             return []
         if self._is_child_shut_out:
             return []  # the build will name them
-        missing: list[str] = call_in_child(
-            "trtserve.backends.tensorrt.task:find_missing_operators",
-            self._library,
-            recipe,
-            activity=f"{recipe.file.path}: looking up its operators",
-            environ=self._only_our_gpu(),
-        )
+        activity = f"{recipe.file.path}: looking up its operators"
+        missing: list[str] = self._call_in_child("builder:missing_operators", recipe, activity)
         return missing
 
     def build_key(self, recipe: Recipe) -> str:
@@ -183,16 +179,16 @@ class TensorRtCompiler:
             # A crash here would end the server.
             may_crash = not CRASHING_OPERATORS.isdisjoint(task.recipe.file.operators)
             try:
-                carry_out_here(replace(task, avoids_crashes=may_crash and self._library.is_rtx))
+                _carry_out_here(replace(task, avoids_crashes=may_crash and self._library.is_rtx))
             except DeviceError as error:
                 raise_if_lost(str(error))
                 raise
             return
         file, trace = task.recipe.file, task.folder / TRACE_NAME
         activity = f"{file.path}: {'reading' if file.is_prebuilt else 'building'} it"
+        function = "plans:describe_in_child" if file.is_prebuilt else "builder:build_in_child"
         try:
-            function = "trtserve.backends.tensorrt.task:carry_out"
-            call_in_child(function, task, activity=activity, environ=self._only_our_gpu())
+            self._call_in_child(function, task, activity)
         except TrtserveError as error:
             if not trace.exists():
                 raise
@@ -201,6 +197,17 @@ class TensorRtCompiler:
                 raise failure from None
             logger.debug("%s. Trying again, with edits", failure)
             self._carry_out(replace(task, avoids_crashes=True))
+
+    def _call_in_child(self, function: str, argument: object, activity: str) -> Any:
+        """Calls a function of this package in a child that has our library and our GPU."""
+        return call_in_child(
+            f"{__package__}.bindings:call_bound",
+            self._library,
+            f"{__package__}.{function}",
+            argument,
+            activity=activity,
+            environ=self._only_our_gpu(),
+        )
 
     def _crash(self, task: Task, ending: str, trace: Path) -> TrtserveError:
         """Tells what ended the builder's process, from what it had written by then."""
@@ -250,6 +257,18 @@ class TensorRtCompiler:
             return {}
         visible, ordinal = os.environ.get("CUDA_VISIBLE_DEVICES"), self._gpu.ordinal
         return {"CUDA_VISIBLE_DEVICES": visible.split(",")[ordinal] if visible else str(ordinal)}
+
+
+def _carry_out_here(task: Task) -> None:
+    """Does the task in the server, on a thread that has the GPU's context current."""
+    with GATE.disturbing(), collecting() as reports:
+        if task.recipe.file.is_prebuilt:
+            description = describe_plan(task)
+        else:
+            from trtserve.backends.tensorrt.builder import build  # which the lean runtime lacks
+
+            description = build(task, BuildLog(reports=reports))
+    description.write(task.folder)
 
 
 def _read_plugin(path: Path) -> bytes:

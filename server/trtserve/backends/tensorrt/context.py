@@ -1,31 +1,149 @@
 """An execution context: its memory, its profile, and its runs."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError, Use
-from trtserve.backends.tensorrt.allocator import Draw, Held
+from trtserve.backends.tensorrt.allocator import Draw, Held, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
 from trtserve.backends.tensorrt.calls import Calls
-from trtserve.backends.tensorrt.cuda import Stream
-from trtserve.backends.tensorrt.layout import Layout, Place, host_tensor, lay_out
+from trtserve.backends.tensorrt.cuda import Cuda, Stream
+from trtserve.backends.tensorrt.driver import GATE, Graph
 from trtserve.backends.tensorrt.plans import shape_of
-from trtserve.backends.tensorrt.replay import Replay
-from trtserve.backends.tensorrt.shared import Shared
 from trtserve.backends.tensorrt.tail import LateOutputs, Tail, Temporaries
-from trtserve.backends.tensorrt.transfer import Transfer, copy_out, still_marked
+from trtserve.backends.tensorrt.transfer import (
+    Layout,
+    Place,
+    Transfer,
+    copy_out,
+    host_tensor,
+    lay_out,
+    still_marked,
+)
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.spec.profiles import Strategy
-from trtserve.spec.tensors import Array, InputShapes, Shape, describe
+from trtserve.spec.tensors import Array, InputShapes, Shape, TensorSpec, describe
+
+logger = logging.getLogger(__name__)
+
+_MAX_LAYOUTS = 1024
+
+# TensorRT needs one after any change. The second shows that nothing is allocated any more.
+_PLAIN_RUNS_BEFORE_CAPTURE = 2
+_MAX_FAILED_CAPTURES = 3  # in a row
+
+
+@dataclass(eq=False)
+class EngineState:
+    """All streams use it. A lost update to a count here is harmless."""
+
+    name: str
+    cuda: Cuda
+    allocator: LedgerAllocator
+    inputs: Mapping[str, TensorSpec]
+    outputs: Sequence[TensorSpec]
+    on_host: Mapping[str, TensorSpec]  # shape tensors, mostly
+    dynamic_inputs: frozenset[str]  # those whose shapes a context must be told
+    profile_bytes: Sequence[int]
+    static_bytes: int
+    captures: bool
+    allocates_outputs: bool  # all that are on the device are late, whatever their shapes
+    is_stepwise: bool = False  # a run waits after each step, so that a failure names its cause
+    can_capture: Callable[[trt.IExecutionContext, int], bool] = lambda context, stream: True
+    has_one_stream: bool = True
+    failed_captures: int = 0  # in a row
+    state_bytes: int = 0  # the most that a context has held besides its block
+    layouts: dict[tuple[int, InputShapes], Layout] = field(default_factory=dict)  # by profile too
+    _lifecycle_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextmanager
+    def changing_contexts(self) -> Iterator[None]:
+        """Held to make, switch or destroy one.
+
+        Making one releases the GIL and then calls back for it, while the other two keep it: on a
+        lock inside the engine, they would deadlock.
+        """
+        with GATE.disturbing(), self._lifecycle_lock:
+            yield
+
+    def device_inputs(self, shapes: InputShapes) -> list[tuple[TensorSpec, Shape]]:
+        specs = ((self.inputs[name], sizes) for name, sizes in shapes if name not in self.on_host)
+        return [(spec, spec.shape_of(sizes)) for spec, sizes in specs]
+
+    def remember(self, profile: int, shapes: InputShapes, layout: Layout) -> None:
+        if self.on_host:
+            return  # the values there may decide shapes, and inferring those writes outputs there
+        if len(self.layouts) >= _MAX_LAYOUTS:
+            self.layouts.clear()  # in one step, so streams need no lock
+        self.layouts[profile, shapes] = layout
+
+    def stop_capturing(self, reason: str) -> None:
+        if self.captures:
+            self.captures = False
+            logger.warning("%s runs without CUDA graphs: %s", self.name, reason)
+
+
+class Replay:
+    """It keeps no reference to TensorRT's context, which must go when its owner lets it."""
+
+    def __init__(self, shared: EngineState, *, is_wanted: bool) -> None:
+        self.graph: Graph | None = None
+        self._shared = shared
+        self._is_wanted = is_wanted
+        self._plain_runs = 0  # since the last change
+        self._has_tried = False  # likewise
+
+    @property
+    def is_due(self) -> bool:
+        is_warm = self._is_wanted and self._plain_runs >= _PLAIN_RUNS_BEFORE_CAPTURE
+        return is_warm and not self._has_tried and self.graph is None and self._shared.captures
+
+    def count_plain_run(self, *, has_allocated: bool) -> None:
+        # A graph would replay with the addresses of memory that this run took and gave back.
+        self._plain_runs = 1 if has_allocated else self._plain_runs + 1
+
+    def capture(
+        self, stream_handle: int, can_capture: bool, enqueue: Callable[[], bool], calls: Calls
+    ) -> None:
+        """It is put off while another thread would break it."""
+        with GATE.capturing() as may_capture:
+            if may_capture:
+                self._capture(stream_handle, can_capture, enqueue, calls)
+
+    def _capture(
+        self, stream_handle: int, can_capture: bool, enqueue: Callable[[], bool], calls: Calls
+    ) -> None:
+        """A failure leaves no graph, and no trace in `calls`."""
+        shared, draw, self._has_tried = self._shared, calls.draw, True
+        reservation, draw.reservation = draw.reservation, None  # nothing may be allocated in it
+        if can_capture:
+            self.graph = Graph.capture(
+                stream_handle, lambda: enqueue() and not (calls.reports or draw.missing_bytes)
+            )
+        shared.failed_captures = 0 if self.graph else shared.failed_captures + 1
+        if shared.failed_captures >= _MAX_FAILED_CAPTURES:
+            cause = calls.reports[0].text if calls.reports else "it can't be captured"
+            shared.stop_capturing(cause)
+        calls.reports.clear()
+        draw.reservation, draw.missing_bytes = reservation, 0
+
+    def drop(self) -> None:
+        """After any change of profile, shape or address."""
+        if self.graph:
+            self.graph.close()
+        self.graph, self._plain_runs, self._has_tried = None, 0, False
 
 
 class TensorRtContext:
     """Shapes and addresses are set only when they change, and any change drops the graph."""
 
-    def __init__(self, shared: Shared, strategy: Strategy, use: Use) -> None:
+    def __init__(self, shared: EngineState, strategy: Strategy, use: Use) -> None:
         self.block_bytes = 0
         self._shared = shared
         self._strategy = strategy
@@ -123,7 +241,7 @@ class TensorRtContext:
         varying_bytes = need.io_bytes - tail.start if varies else 0
         return RunResult(outputs, need, need.block_bytes, unwritten, varying_bytes)
 
-    def foresee(self, shapes: InputShapes, reservation: Reservation) -> Need:
+    def query(self, shapes: InputShapes, reservation: Reservation) -> Need:
         for name, sizes in shapes:
             if name in self._host and self._shared.inputs[name].is_shape:
                 self._set_values(name, np.array(sizes))

@@ -11,15 +11,39 @@ from contextlib import contextmanager
 import numpy as np
 
 from trtserve.backends.tensorrt import driver
-from trtserve.backends.tensorrt.capture_gate import GATE
+from trtserve.backends.tensorrt.driver import GATE
 from trtserve.backends.tensorrt.layer import Layer, create_layer
-from trtserve.backends.tensorrt.managed import ManagedRoom
 from trtserve.errors import ConfigError, DeviceError, DeviceFullError, TrtserveError
 from trtserve.spec.tensors import Array
 from trtserve.units import format_size
 
 _STAGING_STEP_BYTES = 1 << 20
 _MAX_SPARE_STAGING_BYTES = 64 << 20  # in all the streams that no thread has open
+
+
+class ManagedRoom:
+    """Any thread may call."""
+
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self._gpu = gpu
+        # A page is resident only once it is touched, so the driver's figure misses some of ours.
+        _, self._unclaimed_bytes = driver.total_and_free_bytes(gpu)
+        self._lock = threading.RLock()  # collecting garbage may free something meanwhile
+
+    def claim(self, size_bytes: int) -> None:
+        _, free_bytes = driver.total_and_free_bytes(self._gpu)
+        with self._lock:
+            if size_bytes <= (free_bytes := min(free_bytes, self._unclaimed_bytes)):
+                self._unclaimed_bytes -= size_bytes
+                return
+        raise DeviceFullError(
+            f"{format_size(size_bytes)} of unified memory is needed, and {self._gpu.name} has "
+            f"{format_size(free_bytes)} free, though the budget had room. Lower --memory-budget"
+        )
+
+    def release(self, size_bytes: int) -> None:
+        with self._lock:
+            self._unclaimed_bytes += size_bytes
 
 
 def _failure(layer: Layer, action: str, error: Exception) -> TrtserveError:

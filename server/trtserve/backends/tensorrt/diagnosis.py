@@ -15,10 +15,10 @@ _HOST_FULL = re.compile(
     r"|LLVM ERROR: out of memory|Requested amount of memory \(",
     re.IGNORECASE,
 )
-_DEVICE_FULL = re.compile(
+DEVICE_FULL = re.compile(
     r"out[ _]?of[ _]?memory|(cuda ?error|with error):? 2\b|GPU memory allocation (of .* )?failed"
     r"|Requested amount of GPU memory|allocator error allocating|due to insufficient memory"
-    r"|Failed to allocate weight streaming",
+    r"|Failed to allocate weight streaming|ALLOC_FAILED",
     re.IGNORECASE,
 )
 _WORKSPACE_FULL = re.compile(
@@ -31,7 +31,7 @@ _DEVICE_FAILED = re.compile(
     r"|\bcuda ?error:? \d+|CUDA_ERROR_",
     re.IGNORECASE,
 )
-_NO_DRIVER = re.compile(r"cudaError 35\b|CUDA error 35\b|with error: 35\b")
+NO_DRIVER = re.compile(r"error:? 35\b", re.IGNORECASE)
 _MODEL_AT_FAULT = re.compile(r"API Usage Error|Shape Error|Invalid Node")
 _LACKS_OPERATOR = re.compile(
     r"^false$|plugin (was )?not found|not found in (the )?plugin registry|failed to load \w+ plugin"
@@ -43,6 +43,13 @@ _ABOUT_SHAPES = re.compile(
     r"|overflow|cannot be negative|negative extent|must be equal|violate shape|"
     r"dimensions? (mismatch|must)",
     re.IGNORECASE,
+)
+# For a call on a loaded engine, whose error codes don't tell these apart. They can't be those of a
+# build: there Myelin's errors are about the model, and any word about shapes will do.
+RUN_DEVICE_FAULT = re.compile(r"Error Code \d+: (Cuda|Myelin|Cask|Cudnn|Cublas|CuTensor)\b", re.I)
+RUN_SHAPE_FAULT = re.compile(
+    r"Shape Error|shapeMachine|reshape would change volume|shape calculation overflow"
+    r"|Condition '[<=]+' violated|condition\[\d+\] is false"
 )
 # Each is cut out of a message, in this order.
 _WRAPPING = tuple(
@@ -86,7 +93,7 @@ class Fault(NamedTuple):
 
 def without_driver_noise(errors: Sequence[str]) -> list[str]:
     """For a build that needs no GPU, to which a missing driver is no fault."""
-    return [text for text in errors if not _NO_DRIVER.search(text)]
+    return [text for text in errors if not NO_DRIVER.search(text)]
 
 
 def plugin_lacks_gpu(errors: Sequence[str]) -> bool:
@@ -98,7 +105,7 @@ def cause_in(said: str) -> str:
     """Returns the sentence in one of TensorRT's messages. It is empty if there is only a check."""
     lines = [line for line in said.strip().splitlines() if line.strip()]
     if lines and lines[0].startswith("Invalid Node"):  # the library's own errors follow
-        lines = [line for line in lines[1:] if not _NO_DRIVER.search(line)][:1]
+        lines = [line for line in lines[1:] if not NO_DRIVER.search(line)][:1]
     text = " ".join(lines)
     if found := re.search(r"Error Code:? \d+: [\w ]+? \((.*)\)\s*$", text, re.DOTALL):
         text = found[1]
@@ -112,7 +119,7 @@ def cause_in(said: str) -> str:
 
 
 def blames_model(error: str) -> bool:
-    return bool(_MODEL_AT_FAULT.search(error)) and not _DEVICE_FULL.search(error)
+    return bool(_MODEL_AT_FAULT.search(error)) and not DEVICE_FULL.search(error)
 
 
 def is_short_of_workspace(messages: Sequence[str], limit_bytes: int) -> bool:
@@ -122,7 +129,7 @@ def is_short_of_workspace(messages: Sequence[str], limit_bytes: int) -> bool:
         request = _REQUEST_REFUSED.search(text)
         if _WORKSPACE_FULL.search(text) or (request and int(request[1]) > limit_bytes):
             is_short = True
-        elif _DEVICE_FULL.search(text):
+        elif DEVICE_FULL.search(text):
             return False
     return is_short
 
@@ -138,7 +145,7 @@ def device_failure(
     if errors and blames_model(errors[0]):
         return None
     for text in (*errors, *warnings):
-        is_full = _DEVICE_FULL.search(text)
+        is_full = DEVICE_FULL.search(text)
         if _HOST_FULL.search(text) or (is_full and not has_gpu):
             return OutOfMemoryError(
                 f"{lead}: the host ran out of memory. Free some, or run `trtserve build` on a "

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from cuda.bindings import driver
@@ -17,6 +19,10 @@ OUT_OF_MEMORY = 2
 _FATAL_CODES = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911, 999})
 _MAX_NAME_BYTES = 256
 _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
+
+# An allocator's callback may wait here while TensorRT holds a lock that the capture needs. It then
+# goes ahead, and at worst the capture fails.
+_MAX_WAIT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -185,3 +191,42 @@ def _check(status: driver.CUresult, action: str = "a call to the CUDA driver") -
     if status != driver.CUresult.CUDA_SUCCESS:
         kind = DeviceLostError if status in _FATAL_CODES else DeviceError
         raise kind(f"{action} failed with {status.name}")
+
+
+class CaptureGate:
+    """Any thread may call. `disturbing` nests, inside a thread's own capture too."""
+
+    def __init__(self) -> None:
+        # Its lock is reentrant, since collecting garbage may free something while it is held.
+        self._changed = threading.Condition()
+        self._capturing: set[int] = set()  # threads
+        self._disturbing_count = 0
+
+    @contextmanager
+    def capturing(self) -> Iterator[bool]:
+        """Gives whether this thread may capture now."""
+        thread = threading.get_ident()
+        with self._changed:
+            if may_capture := not self._disturbing_count:
+                self._capturing.add(thread)
+        try:
+            yield may_capture
+        finally:
+            with self._changed:
+                self._capturing.discard(thread)
+                self._changed.notify_all()
+
+    @contextmanager
+    def disturbing(self) -> Iterator[None]:
+        with self._changed:
+            self._disturbing_count += 1
+            if threading.get_ident() not in self._capturing:
+                self._changed.wait_for(lambda: not self._capturing, _MAX_WAIT_S)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._disturbing_count -= 1
+
+
+GATE = CaptureGate()  # one for all GPUs: pinned memory and TensorRT's own state are the process's

@@ -4,18 +4,15 @@ import logging
 import traceback
 from pathlib import Path
 
-from trtserve.backends.contract import Recipe, Use
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Description, Recipe, Use
 from trtserve.backends.tensorrt import plans
 from trtserve.backends.tensorrt.allocator import Draw, Held, LedgerAllocator
 from trtserve.backends.tensorrt.bindings import Library, trt
 from trtserve.backends.tensorrt.calls import Calls
-from trtserve.backends.tensorrt.capture_gate import GATE
-from trtserve.backends.tensorrt.context import TensorRtContext
+from trtserve.backends.tensorrt.context import EngineState, TensorRtContext
 from trtserve.backends.tensorrt.cuda import Cuda
-from trtserve.backends.tensorrt.driver import Gpu
-from trtserve.backends.tensorrt.layout import padded_bytes, tensor_bytes
-from trtserve.backends.tensorrt.shared import Shared
+from trtserve.backends.tensorrt.driver import GATE, Gpu
+from trtserve.backends.tensorrt.transfer import padded_bytes, tensor_bytes
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.memory.budget import Reservation
@@ -187,14 +184,14 @@ def _share(
     allocator: LedgerAllocator,
     recipe: Recipe,
     description: Description,
-) -> Shared:
+) -> EngineState:
     signature = description.signature
     on_host = {
         spec.name: spec
         for spec in (*signature.inputs, *signature.outputs)
         if engine.get_tensor_location(spec.name) == trt.TensorLocation.HOST
     }
-    shared = Shared(
+    shared = EngineState(
         name=str(recipe.file.path),
         cuda=cuda,
         allocator=allocator,

@@ -7,13 +7,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from trtserve.backends.contract import ModelFile
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Description, ModelFile
 from trtserve.backends.hashed_files import FileChangedError
 from trtserve.backends.tensorrt.bindings import Library, trt
-from trtserve.backends.tensorrt.driver import Gpu
+from trtserve.backends.tensorrt.diagnosis import device_failure
+from trtserve.backends.tensorrt.driver import Gpu, find_gpu, total_and_free_bytes
+from trtserve.backends.tensorrt.logs import LOGGER, RECORDER, Report, collecting
 from trtserve.backends.tensorrt.plugins import load_plugins
-from trtserve.backends.tensorrt.reports import LOGGER, RECORDER, Report
+from trtserve.backends.tensorrt.task import Task
+from trtserve.config.document import refuse_lfs_pointer
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.spec.profiles import AxisRange
@@ -52,8 +54,7 @@ def read_hashed_plan(plan_file: ModelFile) -> bytes:
 
 
 def _checked(plan: bytes, path: Path) -> bytes:
-    if plan.startswith(b"version https://git-lfs"):
-        raise ConfigError(f"{path}: is a Git LFS pointer, not a plan. Run `git lfs pull`")
+    refuse_lfs_pointer(plan, path, "a plan")
     if not plan:
         raise ConfigError(f"{path}: is empty. Copy or build the plan again")
     return plan
@@ -112,6 +113,29 @@ def refusal(
         f"{path}: {library.name} {trt.__version__} on {gpu} can't load this plan. {remedy}. "
         f"TensorRT says: {cause}"
     )
+
+
+def describe_in_child(task: Task) -> None:
+    """Writes a prebuilt plan's description into the task's folder."""
+    # This raises if no context can be made. A runtime without one crashes at its first use.
+    total_and_free_bytes(find_gpu(0))
+    describe_plan(task).write(task.folder)
+
+
+def describe_plan(task: Task) -> Description:
+    """Loads a prebuilt plan for as long as it takes to read its description."""
+    assert task.gpu is not None
+    path = task.recipe.file.path
+    with collecting() as reports:
+        runtime = create_runtime(task.recipe.config)
+        engine = runtime.deserialize_cuda_engine(read_hashed_plan(task.recipe.file))
+        if engine is None:
+            failure = device_failure(f"{path}: can't be read", [each.text for each in reports])
+            raise failure or refusal(path, reports, task.library, task.gpu)
+        try:
+            return describe_engine(engine, path)
+        finally:
+            del engine  # before its runtime, and whatever a traceback keeps
 
 
 def describe_engine(engine: trt.ICudaEngine, path: Path) -> Description:

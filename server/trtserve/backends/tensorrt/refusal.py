@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import NodeProto, TensorProto
 
-from trtserve.backends.onnx.file import UNNAMED_NODE_PREFIX, all_graphs
-from trtserve.backends.onnx.graph import Scope, is_standard, rewrite
+from trtserve.backends.onnx.file import UNNAMED_NODE_PREFIX
+from trtserve.backends.onnx.graph import Scope, all_graphs, is_standard, rewrite
 from trtserve.backends.tensorrt.diagnosis import Fault, cause_in
 from trtserve.errors import UnsupportedModelError
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorrt_rtx
 
 from trtserve.backends.contract import Use
-from trtserve.backends.tensorrt.reports import collecting
+from trtserve.backends.tensorrt.logs import collecting
 from trtserve.errors import TrtserveError
 from trtserve.locks import replace_if_writable
 

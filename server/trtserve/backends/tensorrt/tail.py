@@ -6,8 +6,8 @@ allocate and free nothing, however many boxes each finds. TensorRT calls both al
 
 from trtserve.backends.tensorrt.allocator import LedgerAllocator
 from trtserve.backends.tensorrt.bindings import trt
-from trtserve.backends.tensorrt.layout import Place, padded_bytes, tensor_bytes
 from trtserve.backends.tensorrt.plans import shape_of
+from trtserve.backends.tensorrt.transfer import Place, padded_bytes, tensor_bytes
 from trtserve.spec.tensors import Shape, TensorSpec
 
 _TEMPORARY_ALIGNMENT_BYTES = 512  # where TensorRT asks for none, it expects the driver's
@@ -45,9 +45,9 @@ class LateOutputs(trt.IOutputAllocator):
     def clear(self) -> None:
         self._starts, self._shapes = {}, {}
 
-    def place(self, spec: TensorSpec, foreseen: Shape) -> Place | None:
+    def place(self, spec: TensorSpec, queried: Shape) -> Place | None:
         """None if TensorRT didn't write it."""
-        shape = self._shapes.get(spec.name, foreseen)
+        shape = self._shapes.get(spec.name, queried)
         if -1 in shape or not (spec.name in self._starts or 0 in shape):
             return None
         start = self._starts.get(spec.name, 0)

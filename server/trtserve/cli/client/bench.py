@@ -13,11 +13,10 @@ from time import perf_counter, process_time
 from tqdm import tqdm
 
 from trtserve.cli.client import report
-from trtserve.cli.client.bodies import encode_request
 from trtserve.cli.client.inputs import Inputs, parse_sources
 from trtserve.cli.client.load import UNANSWERED, UNSENT, ClosedLoop, FixedRate, Load, http_request
-from trtserve.cli.client.remote import LOAD_TIMEOUT_S, RemoteModel, find_model
-from trtserve.cli.client.tally import Tally
+from trtserve.cli.client.remote import LOAD_TIMEOUT_S, RemoteModel, encode_request, find_model
+from trtserve.cli.client.report import Tally
 from trtserve.cli.endpoint import Endpoint, Json, error_text
 from trtserve.errors import TrtserveError
 
@@ -99,7 +98,7 @@ def _send_first(model: RemoteModel, inputs: Inputs, *, is_binary: bool) -> None:
     first = inputs.as_sent(is_binary=is_binary)[0]
     body = encode_request(first, is_binary=is_binary, timeout_ns=None)
     answer = model.endpoint.call(f"{model.path}/infer", *body, timeout_s=LOAD_TIMEOUT_S)
-    if inputs.made_up and answer.status in (400, 413, 422):
+    if inputs.synthetic and answer.status in (400, 413, 422):
         raise TrtserveError(
             f"the server answers {answer.status}: {error_text(answer.body)}{inputs.advice}"
         )
@@ -109,7 +108,7 @@ def _describe(inputs: Inputs) -> str:
     if len(inputs.requests) > 1:
         return f"{len(inputs.requests)} samples"
     return ", ".join(
-        f"{name} {list(array.shape)}{' (made up)' * (name in inputs.made_up)}"
+        f"{name} {list(array.shape)}{' (made up)' * (name in inputs.synthetic)}"
         for name, array in inputs.requests[0].items()
     )
 

@@ -8,9 +8,15 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from trtserve.cli.client.bodies import Body, decode_response, encode_request
 from trtserve.cli.client.inputs import Inputs, parse_sources
-from trtserve.cli.client.remote import LOAD_TIMEOUT_S, RemoteModel, find_model
+from trtserve.cli.client.remote import (
+    LOAD_TIMEOUT_S,
+    Body,
+    RemoteModel,
+    decode_response,
+    encode_request,
+    find_model,
+)
 from trtserve.cli.endpoint import KEY_VARIABLE, Endpoint, Json, error_text, printable
 from trtserve.cli.tables import table
 from trtserve.errors import TrtserveError
@@ -50,8 +56,8 @@ def infer(arguments: argparse.Namespace, key: str | None) -> None:
     if arguments.json:
         print(json.dumps(response))
         return
-    if inputs.made_up:
-        print(f"Made up: {printable(inputs.describe_made_up())}\n")
+    if inputs.synthetic:
+        print(f"Made up: {printable(inputs.describe_synthetic())}\n")
     print(_describe(response))
 
 

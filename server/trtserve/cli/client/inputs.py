@@ -4,7 +4,7 @@ import io
 import math
 import re
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ import numpy as np
 
 from trtserve.backends.contract import ModelFile, Recipe
 from trtserve.cli.client.remote import RemoteModel
-from trtserve.cli.client.shapes import complete
 from trtserve.compiler import synthetic
 from trtserve.compiler.samples import read_samples
 from trtserve.config.model import ModelConfig
@@ -27,28 +26,34 @@ from trtserve.spec.tensors import (
     MAX_ELEMENTS,
     MAX_RANK,
     Array,
+    Axis,
     Shape,
+    Signature,
     TensorSpec,
     missing_batch_axis,
 )
 from trtserve.spec.views import TensorView, View
 
-_MAX_MADE_UP_ELEMENTS = 1 << 28
+_MAX_SYNTHETIC_ELEMENTS = 1 << 28
 _INDEX_WORDS = {"id", "ids", "idx", "index", "indexes", "indices", "label", "labels", "type"}
+
+# For open-ended axes: the first that keeps a row small. Strided networks need a multiple of 32.
+_OPEN_SIZES = (32, 8, 2)
+_MAX_ROW_ELEMENTS = 1 << 20
 
 
 class Inputs(NamedTuple):
     requests: list[dict[str, Array]]
-    made_up: list[str]  # the names of those that no file gave
+    synthetic: list[str]  # the names of those that no file gave
     images: Sequence[str] = ()  # and of those that are a JPEG, PNG or WebP file
 
     @property
     def advice(self) -> str:
         """To follow a refusal."""
-        if not self.made_up:
+        if not self.synthetic:
             return ""
         return (
-            f"\nMade up: {self.describe_made_up()}. If the model can't take that, give --shape "
+            f"\nMade up: {self.describe_synthetic()}. If the model can't take that, give --shape "
             "INPUT=1x128, INPUT=@FILE.npy or --samples FILE"
         )
 
@@ -59,8 +64,8 @@ class Inputs(NamedTuple):
         (request,) = self.requests
         return [request | {x: np.array([b64encode(request[x][0])], object) for x in self.images}]
 
-    def describe_made_up(self) -> str:
-        return ", ".join(f"{name} {list(self.requests[0][name].shape)}" for name in self.made_up)
+    def describe_synthetic(self) -> str:
+        return ", ".join(f"{name} {list(self.requests[0][name].shape)}" for name in self.synthetic)
 
 
 class Sources(NamedTuple):
@@ -237,7 +242,7 @@ def _checked(spec: TensorSpec, sizes: Shape) -> Shape:
 
 def _make_up(spec: TensorSpec, sizes: Shape) -> Array:
     """0 is the one index that every table has. Ones suit masks, lengths and divisors."""
-    if not spec.is_shape and math.prod(size or 1 for size in sizes) > _MAX_MADE_UP_ELEMENTS:
+    if not spec.is_shape and math.prod(size or 1 for size in sizes) > _MAX_SYNTHETIC_ELEMENTS:
         raise ConfigError(
             f"input '{spec.name}' would have the shape {list(sizes)}, which is too large to make "
             "up. Give a smaller one with --shape"
@@ -248,3 +253,81 @@ def _make_up(spec: TensorSpec, sizes: Shape) -> Array:
     if spec.datatype in FLOAT_DATATYPES and not (is_mask or is_index):
         return np.asarray(synthetic.distinct(spec, sizes or (1,), (0, 1), 1)[0]).reshape(sizes)
     return np.array(synthetic.filled(spec, sizes, 0 if is_index else 1), order="C")
+
+
+def complete(
+    signature: Signature, profiles: tuple[Profile, ...], given: Mapping[str, Shape]
+) -> dict[str, Shape]:
+    """Adds each required input, in the first profile that takes them all.
+
+    If none does, the server will say why. A shape tensor's values stand for its shape.
+    """
+    choices = [_in_profile(signature, profile, given) for profile in profiles]
+    pairs = zip(profiles, choices, strict=True)
+    return next((x for profile, x in pairs if profile.admits(tuple(x.items()))), choices[0])
+
+
+def _in_profile(
+    signature: Signature, profile: Profile, given: Mapping[str, Shape]
+) -> dict[str, Shape]:
+    for open_size in _OPEN_SIZES:
+        chooser = _Chooser(signature, profile, given, open_size)
+        made = [chooser.add(x) for x in signature.required_inputs if x.name not in given]
+        if all(math.prod(shape[1:]) <= _MAX_ROW_ELEMENTS for shape in made):
+            break
+    return chooser.shapes
+
+
+class _Chooser:
+    def __init__(
+        self, signature: Signature, profile: Profile, given: Mapping[str, Shape], open_size: int
+    ) -> None:
+        self.shapes = dict(given)
+        self._specs = {spec.name: spec for spec in signature.inputs}
+        self._profile, self._given, self._open_size = profile, given, open_size
+        self._has_rows = missing_batch_axis(signature) is None
+
+    def add(self, spec: TensorSpec) -> Shape:
+        ranges = self._profile.ranges[spec.name]
+        if spec.is_shape:
+            shape = tuple(bounds.opt if bounds else 1 for bounds in ranges or ())
+        else:
+            ranges = (None,) if ranges is None else ranges
+            axes = (Axis(None),) * len(ranges) if spec.axes is None else spec.axes
+            shape = tuple(
+                self._size(spec, index, axis, bounds) if axis.size is None else axis.size
+                for index, (axis, bounds) in enumerate(zip(axes, ranges, strict=True))
+            )
+        self.shapes[spec.name] = shape
+        return shape
+
+    def _size(self, spec: TensorSpec, index: int, axis: Axis, bounds: AxisRange | None) -> int:
+        for size, other_bounds in self._counterparts(spec, index, axis):
+            if bounds in (None, other_bounds) or (bounds and bounds.min <= size <= bounds.max):
+                return size
+        if bounds is None:
+            return self._open_size if index else 1
+        if self._has_rows and not index:
+            return min(max(bounds.min, 1), bounds.max)
+        return bounds.opt
+
+    def _counterparts(
+        self, spec: TensorSpec, index: int, axis: Axis
+    ) -> Iterator[tuple[int, AxisRange | None]]:
+        """Dynamic axes of the same name; then those in the same place in an input given."""
+        found, own_names = [], {each.name for each in spec.axes or () if each.name}
+        for name, shape in self.shapes.items():
+            other, ranges = self._specs[name], self._profile.ranges[name]
+            if other.is_shape or other.axes is None or ranges is None:
+                continue
+            for place, (other_axis, size) in enumerate(zip(other.axes, shape, strict=True)):
+                is_namesake = axis.name is not None and axis.name == other_axis.name
+                is_beside = (
+                    name in self._given
+                    and place == index
+                    and other.wire_shape[:index] == spec.wire_shape[:index]
+                    and other_axis.name not in own_names
+                )
+                if other_axis.size is None and (is_namesake or is_beside):
+                    found.append(((not is_namesake, place != index), size, ranges[place]))
+        return ((size, bounds) for _, size, bounds in sorted(found, key=lambda each: each[0]))

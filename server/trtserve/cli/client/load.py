@@ -13,8 +13,8 @@ from typing import cast
 
 import httptools
 
-from trtserve.cli.client.bodies import Body
-from trtserve.cli.client.tally import Tally
+from trtserve.cli.client.remote import Body
+from trtserve.cli.client.report import Tally
 from trtserve.cli.endpoint import Endpoint, error_text
 
 # Failures that have no HTTP status.

@@ -17,9 +17,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtserve.backends.hashed_files import FileChangedError, HashedFiles
-from trtserve.compiler.cache.holds import Hold, Holds, holds_of
 from trtserve.compiler.cache.provenance import was_built_from
-from trtserve.compiler.cache.trimming import note_use, remove, trim
+from trtserve.compiler.cache.trimming import Hold, Holds, holds_of, note_use, remove, trim
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.locks import locked, replace_if_writable
 from trtserve.units import format_size

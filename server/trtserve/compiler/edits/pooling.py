@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from trtserve.backends.onnx.file import all_graphs, opset_of
+from trtserve.backends.onnx.graph import all_graphs, opset_of
 from trtserve.config.fields import suggest
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError

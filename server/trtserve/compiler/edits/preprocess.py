@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from trtserve.backends.onnx.file import ELEMENT_TYPES, all_graphs, opset_of
+from trtserve.backends.onnx.file import ELEMENT_TYPES
+from trtserve.backends.onnx.graph import all_graphs, opset_of
 from trtserve.config.fields import suggest
 from trtserve.config.options import Preprocess
 from trtserve.errors import Fault, UnsupportedModelError

@@ -13,7 +13,7 @@ from onnx import helper
 from trtserve.spec.tensors import Array
 
 
-class Spread(NamedTuple):
+class Statistics(NamedTuple):
     """A tensor's values on the samples: the largest magnitude, and the root mean square."""
 
     peak: float
@@ -34,12 +34,12 @@ def open_session(
     )
 
 
-def measure_spreads(
+def measure_statistics(
     model: onnx.ModelProto,
     names: Sequence[str],
     samples: Sequence[Mapping[str, Array]],
     scratch: Path,
-) -> dict[str, Spread]:
+) -> dict[str, Statistics]:
     """Runs the samples, and sums up each named fp32 tensor."""
     if not names:
         return {}
@@ -65,4 +65,4 @@ def measure_spreads(
     runs = [[each.max(initial=0) for each in session.run(probes, dict(feed))] for feed in samples]
     peaks, squares, sizes = np.array(runs, np.float64).reshape(len(samples), -1, 3).T
     rms = np.sqrt(squares.sum(axis=1) / np.maximum(sizes.sum(axis=1), 1))
-    return dict(zip(names, map(Spread, peaks.max(axis=1).tolist(), rms.tolist()), strict=True))
+    return dict(zip(names, map(Statistics, peaks.max(axis=1).tolist(), rms.tolist()), strict=True))

@@ -1,6 +1,5 @@
 """Clean-ups of a graph, before and after it is converted."""
 
-from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 import numpy as np
@@ -8,17 +7,14 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
+from trtserve.backends.onnx.graph import subgraphs
 from trtserve.errors import UnsupportedModelError
-
-
-def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def captures(node: onnx.NodeProto) -> list[str]:
     """The values that the node's bodies read from outside."""
     names = set()
-    for body in bodies(node):
+    for body in subgraphs(node):
         read = {name for inner in body.node for name in [*inner.input, *captures(inner)] if name}
         local = {name for inner in body.node for name in inner.output}
         local |= {value.name for value in body.input} | {each.name for each in body.initializer}

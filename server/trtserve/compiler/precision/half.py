@@ -9,16 +9,10 @@ import onnx.inliner
 from onnx import TensorProto, numpy_helper
 from onnxruntime.transformers import float16
 
-from trtserve.backends.onnx.file import opset_of
+from trtserve.backends.onnx.graph import opset_of, subgraphs
 from trtserve.compiler.edits.pooling import NODE_PREFIX
-from trtserve.compiler.precision.calibration import measure_spreads
-from trtserve.compiler.precision.graphs import (
-    bodies,
-    captures,
-    finished,
-    float_names,
-    tidied,
-)
+from trtserve.compiler.precision.calibration import measure_statistics
+from trtserve.compiler.precision.graphs import captures, finished, float_names, tidied
 from trtserve.errors import UnsupportedModelError
 from trtserve.spec.tensors import Array
 
@@ -64,8 +58,8 @@ def to_mixed(
     floats = float_names(model.graph)
     written = [name for node in model.graph.node for name in node.output]
     names = [name for name in [*samples[0], *written] if name in floats]
-    spreads = measure_spreads(model, names, samples, scratch)
-    large = {name for name, spread in spreads.items() if spread.peak > _SAFE_PEAK}
+    statistics = measure_statistics(model, names, samples, scratch)
+    large = {name for name, stats in statistics.items() if stats.peak > _SAFE_PEAK}
     kept = {node.name for node in model.graph.node if large & {*node.input, *node.output}}
     return _convert(model, kept | _prone_nodes(model.graph, floats))
 
@@ -154,7 +148,7 @@ def _fp32_only_nodes(model: onnx.ModelProto, floats: set[str]) -> set[str]:
             exact.update(node.output)
             if node.op_type not in ("Shape", "Size"):
                 names.add(node.name)
-        if any(bodies(node)) or not _takes_fp16(node, opset, floats):
+        if any(subgraphs(node)) or not _takes_fp16(node, opset, floats):
             names.add(node.name)
     return names
 
@@ -208,7 +202,7 @@ def _skip_round_trips(graph: onnx.GraphProto, own_nodes: set[str]) -> None:
 
 
 def _rename_in_bodies(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
-    for body in bodies(node):
+    for body in subgraphs(node):
         for inner in body.node:
             inner.input[:] = [names.get(name, name) for name in inner.input]
             _rename_in_bodies(inner, names)

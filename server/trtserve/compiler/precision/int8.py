@@ -13,8 +13,8 @@ import onnxruntime
 from onnx import helper
 from onnxruntime import quantization
 
-from trtserve.backends.onnx.file import opset_of
-from trtserve.compiler.precision.calibration import Spread, measure_spreads, open_session
+from trtserve.backends.onnx.graph import opset_of
+from trtserve.compiler.precision.calibration import Statistics, measure_statistics, open_session
 from trtserve.compiler.precision.graphs import finished, tidied
 from trtserve.errors import UnsupportedModelError
 from trtserve.spec.tensors import Array
@@ -53,11 +53,11 @@ def to_int8(
         )
     names = [node.input[0] for node in nodes if node.op_type != "Gather"]
     names += [node.output[0] for node in nodes if node.op_type == "Conv"]
-    spreads = measure_spreads(model, list(dict.fromkeys(names)), samples, scratch)
-    for name, spread in spreads.items():
-        if not math.isfinite(spread.peak + spread.rms):
+    statistics = measure_statistics(model, list(dict.fromkeys(names)), samples, scratch)
+    for name, stats in statistics.items():
+        if not math.isfinite(stats.peak + stats.rms):
             raise UnsupportedModelError(f"the samples give {name!r} no finite range to calibrate")
-    whole = {node.name for node in nodes if _suits_int8(node, spreads)}
+    whole = {node.name for node in nodes if _suits_int8(node, statistics)}
     _split_biases(graph, whole)
 
     # The quantiser would round any output that a quantised node reads or writes. A table's rows
@@ -69,7 +69,7 @@ def to_int8(
     graph.ClearField("output")
     graph.output.extend(value for value in outputs if value.name in shown)
     with _silence():
-        quantizer = _quantizer(model, whole, spreads)
+        quantizer = _quantizer(model, whole, statistics)
         for node in nodes:
             if node.name not in whole:
                 quantizer.quantize_weight_tensor_per_channel(node.input[1], _channel_axis(node))
@@ -90,7 +90,7 @@ def _require_fp32(graph: onnx.GraphProto) -> None:
             raise UnsupportedModelError(f"int8 needs fp32 weights, but {tensor.name!r} is fp16")
 
 
-def _suits_int8(node: onnx.NodeProto, spreads: Mapping[str, Spread]) -> bool:
+def _suits_int8(node: onnx.NodeProto, statistics: Mapping[str, Statistics]) -> bool:
     """Whether its activations can be quantised, as well as its weights."""
     if node.op_type == "Gather":
         return True
@@ -98,8 +98,8 @@ def _suits_int8(node: onnx.NodeProto, spreads: Mapping[str, Spread]) -> bool:
     if any(each.name == "beta" and each.f != 1 for each in node.attribute):
         return False
     # A tensor that was always zero has no known scale.
-    peak, rms = spreads[node.input[0]]
-    if peak == 0 or (node.op_type == "Conv" and spreads[node.output[0]].peak == 0):
+    peak, rms = statistics[node.input[0]]
+    if peak == 0 or (node.op_type == "Conv" and statistics[node.output[0]].peak == 0):
         return False
     return node.op_type in _CONVOLUTIONS or peak <= _MAX_PEAK_RATIO * rms
 
@@ -226,11 +226,11 @@ def _channel_axis(node: onnx.NodeProto) -> int:
 
 
 def _quantizer(
-    model: onnx.ModelProto, chosen: set[str], spreads: Mapping[str, Spread]
+    model: onnx.ModelProto, chosen: set[str], statistics: Mapping[str, Statistics]
 ) -> quantization.QDQQuantizer:
     ranges = {
         name: (np.array(-peak, np.float32), np.array(peak, np.float32))
-        for name, (peak, _) in spreads.items()
+        for name, (peak, _) in statistics.items()
     }
     # On x86 without VNNI, the integer kernels saturate unless weights stay within 64 either way.
     overrides = {

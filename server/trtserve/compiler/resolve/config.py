@@ -3,8 +3,7 @@
 import logging
 from dataclasses import replace
 
-from trtserve.backends.contract import Capabilities, ModelFile, Recipe
-from trtserve.backends.description import Description
+from trtserve.backends.contract import Capabilities, Description, ModelFile, Recipe
 from trtserve.backends.support import review
 from trtserve.compiler.edits.pooling import plan_embedding, text_output
 from trtserve.compiler.edits.preprocess import with_preprocessing

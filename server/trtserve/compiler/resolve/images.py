@@ -3,12 +3,12 @@
 A key of the config comes first, then what the model's own files say, and last a default.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from trtserve.compiler.resolve.framing import fault, framing_of
 from trtserve.config.fields import suggest
 from trtserve.config.images import ImageConfig
 from trtserve.config.model import ModelConfig
@@ -16,11 +16,14 @@ from trtserve.config.options import Preprocess
 from trtserve.errors import ConfigError, Fault
 from trtserve.spec.profiles import Profile
 from trtserve.spec.tensors import DTYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
-from trtserve.spec.views import ImageInput, TensorView, View
+from trtserve.spec.views import Framing, ImageInput, TensorView, View
 
 _CHANNEL_COUNTS = {"rgb": 3, "bgr": 3, "grey": 1}
 _MASK_NAME = "pixel_mask"  # as transformers has it
 _NEUTRAL = {"scale": 1, "mean": 0, "std": 1}
+Size = tuple[int, int]  # height, width
+
+_BARS = (114, 114, 114)  # Ultralytics'
 
 
 def with_images(
@@ -30,7 +33,7 @@ def with_images(
     for name, image in config.images.items():
         try:
             if name not in view.inputs:
-                raise fault(None, f"the model has no such input. {suggest(name, [*view.inputs])}")
+                raise _fault(None, f"the model has no such input. {suggest(name, [*view.inputs])}")
             fused = config.options.fuse_preprocess.get(name)
             settled = _settle(image, view.inputs[name], profiles, fused)
             images[name] = replace(settled, mask=_mask(view, config, settled))
@@ -53,7 +56,7 @@ def _settle(
 ) -> ImageInput:
     spec = tensor.spec
     if spec.datatype not in {*FLOAT_DATATYPES, "UINT8"} or len(spec.axes or ()) not in (3, 4):
-        raise fault(
+        raise _fault(
             None,
             f"that input is {spec.datatype} {spec.wire_shape}, expected floats or UINT8, with "
             "axes for channels, height and width, and at most one more for rows",
@@ -61,7 +64,7 @@ def _settle(
     if own := image.own:
         for key, why in own.refusals.items():
             if getattr(image, key) is None:
-                raise fault(None, f"{why}. Give {_listed(image)} here, or send tensors")
+                raise _fault(None, f"{why}. Give {_listed(image)} here, or send tensors")
         image = image.model_copy(update={"channels": image.channels or own.channels})
     shape = _fixed_sizes(tensor, profiles)
     axes = _axis_letters(image, shape, fused)
@@ -72,8 +75,8 @@ def _settle(
     count = _CHANNEL_COUNTS[channels]
     if sizes.get("c", 1) not in (count, -1):
         key = "channels" if sizes.get("c") in (1, 3) else "layout"
-        raise fault(key, f"{channels} has {count} channel{'s' * (count > 1)}, and {has}")
-    framing = framing_of(image, (sizes["h"], sizes["w"]), has)
+        raise _fault(key, f"{channels} has {count} channel{'s' * (count > 1)}, and {has}")
+    framing = _framing(image, (sizes["h"], sizes["w"]), has)
     height, width = framing.size or (-1, -1)
     sizes |= {"c": count, "h": height, "w": width}
     row_shape = tuple(sizes[axis] for axis in axes if axis != "n")
@@ -82,7 +85,7 @@ def _settle(
     gains, biases = _normalisation(image, spec.datatype, count, fused)
     if framing.fill is None and _takes_levels(spec.datatype, fused):
         if framing.size and framing.name != "stretch":
-            raise fault(
+            raise _fault(
                 "fill",
                 "is needed: the model's files pad with zeros after normalising, and this input "
                 "takes the levels as they are",
@@ -134,7 +137,7 @@ def _axis_letters(image: ImageConfig, shape: list[int], fused: Preprocess | None
     places = {"nchw": shape[-3], "nhwc": shape[-1]}
     layout = image.layout or _evident(places, counts) or _evident(places, [3, 1])
     if layout is None:
-        raise fault(
+        raise _fault(
             "layout",
             f"the input's shape is {shape}, which doesn't show one axis of 3 channels, or of 1. "
             "Write nchw or nhwc",
@@ -155,7 +158,7 @@ def _require_profile(tensor: TensorView, profiles: Sequence[Profile], row_shape:
         if all(not x or size == -1 or x.min <= size <= x.max for x, size in pairs):
             return
     taken = "; ".join(f"profile '{each.name}' takes {each.describe(name)}" for each in profiles)
-    raise fault("size", f"no profile takes the shape {list(shape)}: {taken}")
+    raise _fault("size", f"no profile takes the shape {list(shape)}: {taken}")
 
 
 def _takes_levels(datatype: str, fused: Preprocess | None) -> bool:
@@ -176,7 +179,7 @@ def _normalisation(
         if len(values) not in (1, count) and (is_given or not takes_levels):
             each = f", or one for each of {count} channels" * (count > 1)
             where = f" in {own.origin}" if own and not is_given else ""
-            raise fault(key, f"has {len(values)} numbers{where}, expected one{each}")
+            raise _fault(key, f"has {len(values)} numbers{where}, expected one{each}")
     if takes_levels:
         _require_no_more(image, fused)
         return (1.0,) * count, (0.0,) * count
@@ -185,7 +188,7 @@ def _normalisation(
         gains, biases = scale / divisors, -np.array(mean) / divisors
         ends = np.array([biases, biases + 255 * gains]).astype(DTYPES[datatype])
     if not np.isfinite(ends).all():
-        raise fault(None, f"scale, mean and std give values beyond {datatype}")
+        raise _fault(None, f"scale, mean and std give values beyond {datatype}")
     return tuple(gains.tolist()), tuple(biases.tolist())
 
 
@@ -200,7 +203,7 @@ def _require_no_more(image: ImageConfig, fused: Preprocess | None) -> None:
         if (given := getattr(image, key)) is None:
             own = image.own if fused and key not in fused.model_fields_set else None
             if own and not _is_same(wanted := np.array(getattr(own, key)), done):
-                raise fault(
+                raise _fault(
                     None,
                     f"{own.origin} gives the {key} {wanted.tolist()}, and "
                     "options.fuse_preprocess has none. Give it there",
@@ -212,9 +215,75 @@ def _require_no_more(image: ImageConfig, fused: Preprocess | None) -> None:
             text = f"differs from that of options.fuse_preprocess, {done.tolist()}. Give it there"
         else:
             text = "the input is UINT8, which takes the levels as they are. Leave this out"
-        raise fault(key, text)
+        raise _fault(key, text)
 
 
 def _is_same(first: Array, second: Array) -> bool:
     is_paired = 1 in (first.size, second.size) or first.size == second.size
     return is_paired and np.allclose(first, second, rtol=1e-4, atol=0)
+
+
+def _fault(key: str | None, text: str) -> ConfigError:
+    """Returns the error for a key of one input's `images` entry, or for the whole entry."""
+    return ConfigError.at(((key,) if key else (), text))
+
+
+def _framing(image: ImageConfig, sides: Size, has: str) -> Framing:
+    """Returns the framing for an input with these sides, of which an open one is -1.
+
+    `has` describes the input, for messages.
+    """
+    own = image.own.framing if image.own and "resize" not in image.own.refusals else None
+    resize = image.resize or (own.name if own else "stretch")
+    if image.crop_share not in (None, 1) and resize != "crop":
+        raise _fault("crop_share", f"only `resize: crop` has one, and this is `{resize}`")
+    if image.size and not _admits(sides, image.size):
+        height, width = image.size
+        raise _fault("size", f"got the height {height} and the width {width}, and {has}")
+
+    if own and own.name == resize and not (resize == "crop" and image.crop_share):
+        framing = _of_files(image, sides, has)
+    else:
+        size = sides if min(sides) > 0 else image.size or (own.size if own else None)
+        if size is None or not _admits(sides, size):
+            raise _fault("size", f"is needed, as [height, width]: {has}")
+        framing = _of_config(resize, size, image.crop_share or 1)
+    return framing._replace(fill=image.fill) if image.fill else framing
+
+
+def _admits(sides: Size, size: Size) -> bool:
+    return all(side in (wanted, -1) for side, wanted in zip(sides, size, strict=True))
+
+
+def _of_config(resize: str, size: Size, crop_share: float) -> Framing:
+    if resize == "letterbox":
+        return Framing("fit", size, size, fill=_BARS)
+    if resize == "crop":
+        height, width = (math.floor(side / crop_share) for side in size)
+        return Framing("cover", (height, width), size)
+    return Framing("stretch", size, size)
+
+
+def _of_files(image: ImageConfig, sides: Size, has: str) -> Framing:
+    """Returns the files' own framing, scaled to another size if the config asks for one."""
+    assert image.own is not None
+    own, origin = image.own.framing, image.own.origin
+    size = image.size or (sides if image.resize and min(sides) > 0 else own.size)
+    if own.size is None:
+        # A fixed input can take pictures that aren't resized: those that have its size.
+        if size or (max(sides) > 0 and own.rule != "none"):
+            raise _fault(
+                "resize",
+                f"is needed: {origin} gives each picture a size of its own, and "
+                + (f"`size` is {list(size)}" if size else has),
+            )
+        return own
+    assert size is not None
+    if not _admits(sides, size):
+        raise _fault("size", f"is needed: {origin} makes pictures of {list(size)}, and {has}")
+    if size == own.size:
+        return own
+    if own.rule == "bounded":
+        raise _fault("resize", f"is needed: {origin} sets bounds that are for {list(own.size)}")
+    height, width = (x * new // old for x, new, old in zip(own.to, size, own.size, strict=True))
+    return own._replace(to=(max(height, 1), max(width, 1)), size=size)

@@ -5,12 +5,12 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
-from trtserve.config.triton import profiles
-
 # By `backend`, its `platform`.
 PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 CHECKSUM_AGENT = "checksum"
 STRATEGY_PARAMETER = "execution_context_allocation_strategy"
+# By the point of a range that each gives.
+PROFILE_PARAMETERS = {point: f"trt_profile_{point}_shapes" for point in ("min", "opt", "max")}
 
 # Serving a model without one of these would give other answers.
 _LACKING = {
@@ -30,7 +30,7 @@ _LACKING_WITH_BATCHES = dict.fromkeys(
     "shape tensors are served only with a max_batch_size of 0",
 )
 _ACCELERATORS = "optimization.execution_accelerators"
-_TRANSLATED = ("precision_mode", *profiles.PARAMETERS.values())  # of the TensorRT accelerator
+_TRANSLATED = ("precision_mode", *PROFILE_PARAMETERS.values())  # of the TensorRT accelerator
 _BY_LEVEL = ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy")
 _WITHOUT_EFFECT = (
     "cc_model_filenames",

@@ -1,7 +1,8 @@
 """The one place where a Triton config becomes a model config."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
@@ -12,8 +13,13 @@ from trtserve.config.document import KeyPath
 from trtserve.config.files import dotted, validate
 from trtserve.config.model import ModelConfig
 from trtserve.config.queue import QueuePolicy
-from trtserve.config.triton.profiles import read_profiles
-from trtserve.config.triton.review import PLATFORMS, STRATEGY_PARAMETER, lacking, without_effect
+from trtserve.config.triton.review import (
+    PLATFORMS,
+    PROFILE_PARAMETERS,
+    STRATEGY_PARAMETER,
+    lacking,
+    without_effect,
+)
 from trtserve.errors import ConfigError, UnsupportedModelError
 
 Keys = dict[str, Any]  # as config.yaml would have them
@@ -43,6 +49,8 @@ _INNER_FIELDS = {
     "default_priority": "default_priority_level",
     "by_priority": "priority_queue_policy",
 }
+
+_Sizes = list[int]
 
 
 @dataclass(frozen=True)
@@ -224,3 +232,41 @@ def _policy(policy: Any) -> Keys:
         "timeout": f"{policy.default_timeout_microseconds}us",
         "on_timeout": "delay" if policy.timeout_action == ModelQueuePolicy.DELAY else "reject",
     }
+
+
+def read_profiles(parameters: Mapping[str, str]) -> list[dict[str, dict[str, _Sizes]]]:
+    """Reads the TensorRT provider's profiles, in the form of `gpu_profiles`. Raises ValueError.
+
+    Each of three parameters is a list such as `ids:1x8,mask:1x8`. An input that is listed again
+    starts its next profile.
+    """
+    lists = {
+        point: _read_list(key, parameters.get(key, "")) for point, key in PROFILE_PARAMETERS.items()
+    }
+    names = dict.fromkeys(name for each in lists.values() for name in each)
+    count = max((len(shapes) for each in lists.values() for shapes in each.values()), default=0)
+    for point, each in lists.items():
+        for name in names:
+            if (own := len(each.get(name, ()))) != count:
+                raise ValueError(
+                    f"{PROFILE_PARAMETERS[point]}: got {own} shapes for '{name}', expected "
+                    f"{count}. The min, opt and max lists must each have every input, once for "
+                    "each profile"
+                )
+    return [
+        {name: {point: each[name][index] for point, each in lists.items()} for name in names}
+        for index in range(count)
+    ]
+
+
+def _read_list(key: str, text: str) -> dict[str, list[_Sizes]]:
+    shapes: dict[str, list[_Sizes]] = {}
+    for entry in filter(None, map(str.strip, text.split(","))):
+        name, _, sizes = entry.rpartition(":")  # TensorFlow's names have colons
+        numbers = sizes.lower().split("x")
+        if not name or not all(re.fullmatch(r"\s*-?[0-9]{1,19}\s*", each) for each in numbers):
+            raise ValueError(
+                f"{key}: got {entry[:120]!r}, expected a form such as input:1x3x224x224"
+            )
+        shapes.setdefault(name.strip().strip("'"), []).append(list(map(int, numbers)))
+    return shapes

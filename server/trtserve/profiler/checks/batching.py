@@ -22,12 +22,11 @@ from trtserve.profiler.checks.equivalence import (
     ChangesAnswersError,
     InconclusiveError,
     Run,
-    Tensors,
 )
 from trtserve.profiler.checks.noise import Noise, Pair
 from trtserve.profiler.checks.row_mixing import read_row_mixing
 from trtserve.spec.profiles import Profile
-from trtserve.spec.tensors import Array, Sample, TensorSpec, missing_batch_axis
+from trtserve.spec.tensors import Array, Sample, Tensors, TensorSpec, missing_batch_axis
 
 # Trials can miss these behind a coarse output, such as a class, so they are looked for by name.
 _BATCH_WIDE_OPERATORS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
@@ -86,8 +85,8 @@ def check_batching(
         tried_rows.append(trial.check() if is_thorough else trial.check_largest())
         trial.require_distinct_answers()
 
-    def on_made_up(index: int) -> None:
-        requests = _made_up_requests(
+    def on_synthetic(index: int) -> None:
+        requests = _synthetic_requests(
             specs, profiles[index], rows[index].start, partial(run, index), checks_values
         )
         try:
@@ -104,7 +103,7 @@ def check_batching(
     widest = min(roomy, key=lambda each: (-rows[each][-1], _row_elements(specs, profiles[each])))
     indexes = [cheapest, widest] if rows[widest][-1] > rows[cheapest][-1] else [cheapest]
     # Both: real rows may be all that a model takes, and made-up ones are further apart.
-    checks: list[Callable[[], None]] = [partial(on_made_up, x) for x in indexes]
+    checks: list[Callable[[], None]] = [partial(on_synthetic, x) for x in indexes]
     if real := _real_requests(model, samples, {index: rows[index] for index in roomy}):
         checks.append(partial(check, *real, "sample", is_thorough=True))
     outcome = equivalence.judge(checks)
@@ -129,7 +128,7 @@ def check_batching(
     )
 
 
-def _made_up_requests(
+def _synthetic_requests(
     specs: Sequence[TensorSpec],
     profile: Profile,
     rows: int,

@@ -7,9 +7,8 @@ import numpy as np
 
 from trtserve.compiler import synthetic
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
-from trtserve.spec.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, TensorSpec
+from trtserve.spec.tensors import DATATYPES, FLOAT_DATATYPES, Array, Shape, Tensors, TensorSpec
 
-Tensors = dict[str, Array]
 Run = Callable[[int, Mapping[str, Array]], Tensors]  # on that profile
 
 REQUEST_COUNT = 3

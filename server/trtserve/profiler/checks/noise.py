@@ -20,8 +20,8 @@ from typing import Protocol, Self
 import numpy as np
 
 from trtserve.profiler.checks import equivalence
-from trtserve.profiler.checks.equivalence import ChangesAnswersError, InconclusiveError, Tensors
-from trtserve.spec.tensors import Array
+from trtserve.profiler.checks.equivalence import ChangesAnswersError, InconclusiveError
+from trtserve.spec.tensors import Array, Tensors
 
 Pair = tuple[Tensors, Tensors]
 

@@ -20,15 +20,10 @@ from trtserve.compiler import synthetic
 from trtserve.compiler.validation import Fitter, length_range, with_rows
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.profiler.checks import equivalence
-from trtserve.profiler.checks.equivalence import (
-    ChangesAnswersError,
-    InconclusiveError,
-    Run,
-    Tensors,
-)
+from trtserve.profiler.checks.equivalence import ChangesAnswersError, InconclusiveError, Run
 from trtserve.profiler.checks.noise import Noise, Pair
 from trtserve.spec.padding import Padding
-from trtserve.spec.tensors import FLOAT_DATATYPES, Array, InputShapes, Sample
+from trtserve.spec.tensors import FLOAT_DATATYPES, Array, InputShapes, Sample, Tensors
 
 _SHORT_LENGTH = 9  # odd, since strides and windows show their edges there
 _LENGTH_NAME = re.compile(r"(?<![a-z])(seq)?len(gth)?s?(?![a-z])", re.IGNORECASE)
@@ -77,7 +72,7 @@ def check_padding(
         return None
     noise = Noise(least_tolerance, has_tensor_cores=has_tensor_cores)
     trial = _Trial(model, model.padding, run, noise)
-    checks: list[Callable[[], None]] = [partial(trial.check_made_up, checks_values)]
+    checks: list[Callable[[], None]] = [partial(trial.check_synthetic, checks_values)]
     if samples:
         checks.append(partial(trial.check_samples, samples))
     outcome = equivalence.judge(checks)
@@ -124,7 +119,7 @@ class _Trial:
                 return spec.name
         return None
 
-    def check_made_up(self, checks_values: bool) -> None:
+    def check_synthetic(self, checks_values: bool) -> None:
         specs, shapes = self._model.signature.required_inputs, dict(self._short_shapes())
         held = {x.name: synthetic.filled(x, shapes[x.name], 0) for x in specs if x.is_shape}
         requests = equivalence.varied_requests(

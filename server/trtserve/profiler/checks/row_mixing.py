@@ -13,7 +13,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,16 +22,38 @@ from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Recipe
 from trtserve.backends.onnx.file import read_graph
+from trtserve.backends.onnx.graph import attributes_of
 from trtserve.compiler import synthetic
-from trtserve.profiler.checks import flat_graph, row_operators
-from trtserve.profiler.checks.flat_graph import FlatGraph
-from trtserve.profiler.checks.graph_shapes import GraphShapes
+from trtserve.profiler.checks import graph_shapes
+from trtserve.profiler.checks.graph_shapes import FlatGraph, GraphShapes
 from trtserve.spec.profiles import Profile
 from trtserve.spec.tensors import Shape
 
 TIME_LIMIT_S = 20.0
 
 _MAX_ROWS = 1 << 16  # so that no count of elements overflows
+
+# These take only the shape and the type of their input.
+MEASURING = {"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
+SIZED_BY_VALUES = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+# Every input of these goes into the result. None is an index or a size.
+ARITHMETIC = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
+
+_FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
+_SOFTMAXES = {"Hardmax", "LogSoftmax", "Softmax"}
+_ALONG_LAST_AXIS = {*_SOFTMAXES, "LpNormalization", "TopK"}  # unless `axis` says otherwise
+_WITHIN_ONE_ITEM = {
+    "AveragePool",
+    "Conv",
+    "ConvTranspose",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "LpPool",
+    "LRN",
+    "MaxPool",
+}
+_PICKING_ALONG_AN_AXIS = {"Concat", "Gather", "GatherElements", "ScatterElements", "Split"}
+_PICKING_ANYWHERE = {"Compress", "MaxRoiPool", "ReverseSequence", "RoiAlign", "ScatterND", "Trilu"}
 
 
 class RowMixing(NamedTuple):
@@ -82,9 +104,9 @@ class _ValueFlow:
         for node in graph.nodes:
             for name in filter(None, node.input[:1] if node.op_type == "CastLike" else node.input):
                 self._readers[name].append(node)
-        direct = self.downstream(inputs, lambda node: node.op_type not in row_operators.MEASURING)
+        direct = self.downstream(inputs, lambda node: node.op_type not in MEASURING)
         # Past one of these, a shape tells of values too.
-        sizing = (x for x in graph.nodes if x.op_type in row_operators.SIZED_BY_VALUES)
+        sizing = (x for x in graph.nodes if x.op_type in SIZED_BY_VALUES)
         sized = [name for node in sizing for name in node.output if name in direct]
         self.valued = direct | self.downstream(sized, lambda _: True)
 
@@ -120,36 +142,36 @@ class _Reading:
 
         def keeps_numbers(node: onnx.NodeProto) -> bool:
             is_valued = flow.valued.intersection(node.output)
-            return not is_valued and row_operators.passes_numbers_on(node, small, large)
+            return not is_valued and passes_numbers_on(node, small, large)
 
-        numbering = (x for x in flow.graph.nodes if row_operators.numbers_rows(x, small, large))
+        numbering = (x for x in flow.graph.nodes if numbers_rows(x, small, large))
         starts = [node.output[0] for node in numbering if node.output[0] not in flow.valued]
         self._numbered = flow.downstream(starts, keeps_numbers)  # these differ from row to row
 
     def verdict(self) -> RowMixing:
         for name, node in self._flow.tensors:
             if how := self._mixing(name, node):
-                return RowMixing(f"'{flat_graph.name_in_file(name)}', from {node.op_type}, {how}")
+                return RowMixing(f"'{graph_shapes.name_in_file(name)}', from {node.op_type}, {how}")
         return RowMixing(None, all(self._is_plain(*each) for each in self._flow.tensors))
 
     def _mixing(self, name: str, node: onnx.NodeProto) -> str | None:
         small, large, few, most = self._small, self._large, self._few, self._most
-        if node.domain == flat_graph.JOINS:
-            deciding = {flat_graph.IF: node.input[:1], flat_graph.LOOP: node.input[2:]}
+        if node.domain == graph_shapes.JOINS:
+            deciding = {graph_shapes.IF: node.input[:1], graph_shapes.LOOP: node.input[2:]}
             if self._flow.valued.intersection(deciding.get(node.op_type, ())):
                 return "is steered by the values of the whole batch"
         if (shapes := self._shapes(name)) is None:
             is_along_rows = self._shapes(node.input[0]) is None
-            is_along_rows &= row_operators.works_along_axis_0(node, large)
+            is_along_rows &= works_along_axis_0(node, large)
             return "is computed along the axis of the rows" if is_along_rows else None
         if math.prod(shapes[0]) * most != math.prod(shapes[1]) * few:
             return (
                 f"has the shape {list(shapes[0])} for {few} rows and {list(shapes[1])} for {most}"
             )
-        spans = {row_operators.span(node, each) for each in (small, large)}
+        spans = {span(node, each) for each in (small, large)}
         if len(spans) > 1 and None not in spans:
             return "is computed along the axis of the rows"
-        is_arithmetic = node.op_type in row_operators.ARITHMETIC and large.is_float(name)
+        is_arithmetic = node.op_type in ARITHMETIC and large.is_float(name)
         if is_arithmetic and any(map(self._tells_of_the_batch, node.input)):
             return "depends on a row's place in the batch, or on the number of rows"
         return None
@@ -162,14 +184,12 @@ class _Reading:
             or self._numbered.intersection(node.input)
         ):
             return False
-        if node.domain == flat_graph.JOINS:
-            return node.op_type == flat_graph.IF
-        if node.op_type in row_operators.ARITHMETIC and any(
-            map(self._tells_of_the_batch, node.input)
-        ):
+        if node.domain == graph_shapes.JOINS:
+            return node.op_type == graph_shapes.IF
+        if node.op_type in ARITHMETIC and any(map(self._tells_of_the_batch, node.input)):
             return False
         has_rows_first = node.input[0] in self._flow.valued or node.op_type == "Concat"
-        return not (has_rows_first and row_operators.may_move_rows(node, self._large))
+        return not (has_rows_first and may_move_rows(node, self._large))
 
     def _tells_of_the_batch(self, name: str) -> bool:
         """Whether a tensor holds each row's number, or something made from their count."""
@@ -181,3 +201,119 @@ class _Reading:
     def _shapes(self, name: str) -> tuple[Shape, Shape] | None:
         one, other = self._small.shape(name), self._large.shape(name)
         return None if one is None or other is None else (one, other)
+
+
+def span(node: onnx.NodeProto, shapes: GraphShapes) -> int | None:
+    """How many values an operator combines into each of its own. None if it doesn't, or unknown.
+
+    It is for those whose output can keep the size of the axes that they work along.
+    """
+    operator = node.op_type
+    if not (shape := shapes.shape(node.input[0]) if node.input else None):
+        return None
+    attributes = attributes_of(node)
+    axis = attributes.get("axis")
+    if operator in _SOFTMAXES and shapes.opset < _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS:
+        return math.prod(shape[1 if axis is None else axis :])
+    if operator in _ALONG_LAST_AXIS:
+        return _size_of(shape, [-1 if axis is None else axis])
+    if operator in _WITHIN_ONE_ITEM:
+        return math.prod(shape[1:])
+    match operator:
+        case "LayerNormalization" | "RMSNormalization":
+            return math.prod(shape[-1 if axis is None else axis :])
+        case "BatchNormalization" if attributes.get("training_mode") or any(node.output[1:]):
+            return math.prod(shape)
+        case "MeanVarianceNormalization":
+            return _size_of(shape, attributes.get("axes", [0, 2, 3]))
+        case "CumSum":
+            return _size_of(shape, _argument(node, 1, "axis", shapes))
+        case "MatMul" | "MatMulInteger":
+            return shape[-1]
+        case "Gemm":
+            return shape[0 if attributes.get("transA") else -1]
+        case "GRU" | "LSTM" | "RNN":
+            return _size_of(shape, [attributes.get("layout", 0)])
+        case "Einsum":
+            return _summed_size(node, attributes["equation"].decode(), shapes)
+        case "Slice":
+            steps = _argument(node, 4, "steps", shapes) or []
+            axes = _argument(node, 3, "axes", shapes) or range(len(steps))
+            return _size_of(shape, [x for x, step in zip(axes, steps, strict=False) if step < 0])
+    return None
+
+
+def works_along_axis_0(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
+    """For a tensor of unknown shape, whose rows are taken to lie where the inputs' do."""
+    operator = node.op_type
+    if operator.startswith("Reduce"):
+        attributes = attributes_of(node)
+        if any(node.input[1:]) or "axes" in attributes:
+            return 0 in (_argument(node, 1, "axes", shapes) or [])
+        return not attributes.get("noop_with_empty_axes")
+    if operator == "CumSum":
+        return _argument(node, 1, "axis", shapes) == [0]
+    if operator in ("ArgMax", "ArgMin"):
+        return not attributes_of(node).get("axis")
+    return operator in _ALONG_LAST_AXIS and attributes_of(node).get("axis") == 0
+
+
+def may_move_rows(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
+    """Whether it could put values of one row of its first input into another, along axis 0."""
+    operator, attributes = node.op_type, attributes_of(node)
+    before, after = shapes.shape(node.input[0]), shapes.shape(node.output[0])
+    if not (before and after) or operator in _PICKING_ANYWHERE:
+        return True
+    if operator in _PICKING_ALONG_AN_AXIS:
+        return not attributes.get("axis", 0) % len(before)
+    if operator == "GatherND":
+        return not attributes.get("batch_dims")
+    if operator == "Pad" and min(_argument(node, 1, "pads", shapes) or [-1]) < 0:
+        return True
+    return operator in ("Pad", "Resize", "Slice", "Tile") and before[0] != after[0]
+
+
+def numbers_rows(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
+    """Whether it gives each row a value of its own, with no regard to the inputs' values."""
+    if node.op_type == "CumSum":
+        return span(node, small) != span(node, large)
+    if node.op_type not in ("EyeLike", "Range", "Slice"):
+        return False
+    if node.op_type == "Slice" and small.shape(node.input[0]) != large.shape(node.input[0]):
+        return False
+    return small.shape(node.output[0]) != large.shape(node.output[0])
+
+
+def passes_numbers_on(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
+    """Whether its result differs from row to row if an input does.
+
+    Exporters use the rows' numbers to pick each row's own part of a tensor that has rows.
+    """
+    if node.op_type.startswith("Gather"):
+        return small.shape(node.input[0]) == large.shape(node.input[0])
+    return node.op_type not in MEASURING
+
+
+def _argument(node: onnx.NodeProto, place: int, name: str, shapes: GraphShapes) -> list[int] | None:
+    """Integers that newer opsets give as an input, and older ones as an attribute."""
+    if len(node.input) > place and node.input[place]:
+        value = shapes.value(node.input[place])
+        return None if value is None else [int(each) for each in value.ravel()]
+    given: Any = attributes_of(node).get(name)
+    return None if given is None else list(given)
+
+
+def _size_of(shape: Shape, axes: list[int] | None) -> int | None:
+    return None if axes is None else math.prod(shape[axis % len(shape)] for axis in axes)
+
+
+def _summed_size(node: onnx.NodeProto, equation: str, shapes: GraphShapes) -> int:
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for term, name in zip(terms.split(","), node.input, strict=False):
+        shape = shapes.shape(name) or ()
+        head, _, tail = term.partition("...")
+        sizes |= zip(head, shape, strict=False)
+        sizes |= zip(reversed(tail), reversed(shape), strict=False)
+    kept = result if arrow else [letter for letter in sizes if terms.count(letter) == 1]
+    return math.prod(size for letter, size in sizes.items() if letter not in kept)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from trtserve.config.document import refuse_lfs_pointer
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.protocol.json_data import show
 from trtserve.repository.discovery.hub import HubFile
@@ -161,8 +162,7 @@ def read_file(file: Location, max_bytes: int) -> bytes:
         content = path.read_bytes()
     except (OSError, ValueError) as error:
         raise _unreadable(file, error) from None
-    if content.startswith(b"version https://git-lfs"):
-        raise ConfigError(f"{file}: is a Git LFS pointer. Run `git lfs pull` for the file")
+    refuse_lfs_pointer(content, file)
     return content
 
 

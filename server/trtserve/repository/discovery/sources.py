@@ -1,12 +1,13 @@
 """Reads a model's configs, and picks its versions and their files. No model file is opened."""
 
+import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from trtserve.config.document import KeyPath
+from trtserve.config.document import KeyPath, open_file
 from trtserve.config.files import dotted, locating
 from trtserve.config.model import ModelConfig
 from trtserve.errors import ConfigError
@@ -223,3 +224,29 @@ def _source_key(source: str, base: Path, origin: str) -> Path | HubFile:
         return locate(source, base)
     except ConfigError as error:
         raise error.within(f"{origin}: source") from None
+
+
+def checksum_paths(source: ModelSource) -> list[Path]:
+    """Returns the files that its config gives checksums for."""
+    return [path for _, path, _ in _listed(source)]
+
+
+def verify_checksums(source: ModelSource) -> None:
+    """Raises ConfigError, in the agent's words, if a file doesn't have its checksum."""
+    for name, path, expected in _listed(source):
+        with open_file(path) as file:
+            digest = hashlib.md5(usedforsecurity=False)
+            while block := file.read(1 << 20):
+                digest.update(block)
+        if digest.hexdigest() != expected:
+            raise ConfigError(
+                f"Mismatched MD5 hash for file {name}, expect: {expected[:120]}, got: "
+                f"{digest.hexdigest()}. Copy the file again, or correct model_repository_agents"
+            )
+
+
+def _listed(source: ModelSource) -> list[tuple[str, Path, str]]:
+    if not (source.triton and source.own_config_path):
+        return []
+    folder = source.own_config_path.parent
+    return [(name, folder / name, digest) for name, digest in source.triton.checksums]

@@ -9,7 +9,7 @@ from trtserve.config.text import TextConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery.model_files import Fact, Location, read_file
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.text.files import TextFiles
+from trtserve.repository.text.files import TextFiles, find_tokenizer
 from trtserve.repository.text.inputs import TextInputs
 from trtserve.repository.text.layers import Layer, read_layers
 from trtserve.repository.text.settings import (
@@ -20,7 +20,6 @@ from trtserve.repository.text.settings import (
     settle_text,
 )
 from trtserve.repository.text.tokenizer import Tokenizer, open_tokenizer
-from trtserve.repository.text.tokenizer_files import find_tokenizer
 from trtserve.spec.embedding import FINISHED_OUTPUT, Embedding
 from trtserve.spec.tensors import FLOAT_DATATYPES, TensorSpec
 

@@ -12,10 +12,9 @@ from trtserve.errors import ConfigError
 from trtserve.protocol.json_data import show
 from trtserve.repository.discovery.model_files import Fact
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.text.files import TextFiles
+from trtserve.repository.text.files import TextFiles, find_text_files
 from trtserve.repository.text.layers import require_supported
 from trtserve.repository.text.modules import Module, PoolingConfig, read_pooling
-from trtserve.repository.text.tokenizer_files import find_text_files
 from trtserve.spec.embedding import (
     FINISHED_OUTPUT,
     TOKEN_OUTPUTS,
