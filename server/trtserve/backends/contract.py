@@ -36,7 +36,10 @@ _NO_VIEW = View({}, {}, 0, limits_rows=False, changes_outputs=False)
 
 @dataclass(frozen=True)
 class Description:
-    """Its fields, and those of the types in it, are a stored format: add to them, never rename."""
+    """What a cache entry records of its engine, which can so be told without loading it.
+
+    Its fields, and those of the types in it, are a stored format: add to them, never rename.
+    """
 
     signature: Signature
     ranges: tuple[dict[str, tuple[AxisRange, ...]], ...]  # for each profile, by input
@@ -45,7 +48,7 @@ class Description:
 
     @staticmethod
     def read(folder: Path) -> "Description | None":
-        """None if the backend writes none."""
+        """Reads the description in an entry's folder. Returns None if the backend writes none."""
         path = folder / _FILE_NAME
         return TypeAdapter(Description).validate_json(path.read_bytes()) if path.exists() else None
 
@@ -85,13 +88,13 @@ class DeviceInfo:
 
     @property
     def ordinal(self) -> int | None:
-        """A GPU's."""
+        """The GPU's number, or None for the CPU."""
         return int(number) if (number := self.id.partition(":")[2]) else None
 
 
 @dataclass(frozen=True)
 class DeviceGauges:
-    """What the device itself reports."""
+    """A device's memory, as the device itself reports it."""
 
     total_bytes: int
     free_bytes: int
@@ -101,7 +104,7 @@ class DeviceGauges:
 
 @dataclass(frozen=True)
 class DeviceActivity:
-    """Of the whole device, whoever uses it. None: it doesn't say."""
+    """How busy the whole device is, whoever uses it. A figure that it doesn't give is None."""
 
     busy_share: float | None = None
     power_w: float | None = None
@@ -111,6 +114,8 @@ class DeviceActivity:
 
 @dataclass(frozen=True)
 class ModelFile:
+    """What inspecting a model's file has shown."""
+
     path: Path  # as messages name it. It may hold other bytes by now.
     signature: Signature
     external_files: tuple[str, ...]  # weights kept apart, relative to the file's folder
@@ -133,7 +138,7 @@ class ModelFile:
 
     @property
     def read_path(self) -> Path:
-        """What a build opens. The external weights lie beside it."""
+        """The path that a build opens. The external weights lie beside it."""
         return self.copy or self.path
 
     @property
@@ -182,11 +187,16 @@ class Recipe:
 
 class MakeRoom(Protocol):
     def __call__(self, least_bytes: int, takes_more: bool, /) -> AbstractContextManager[int | None]:
-        """Holds that much of the budget, or more. It gives how much, or None for no limit."""
+        """Reserves that much for a build, or more.
+
+        The block gets how much, or None for no limit.
+        """
 
 
 @dataclass(frozen=True)
 class BuildSite:
+    """Where a build writes, and how it gets its memory."""
+
     folder: Path  # empty, for all that `load` will need
     shared_folder: Path  # for what builds share, those of other processes too
     make_room: MakeRoom
@@ -202,6 +212,8 @@ class Use(Enum):
 
 
 class Need(NamedTuple):
+    """The memory that one run takes."""
+
     block_bytes: int = 0  # the smallest activation block in which the run works
     io_bytes: int = 0
     spare_bytes: int = 0  # what the library allocates by itself while it runs
@@ -229,16 +241,21 @@ class ShortOfMemoryError(Exception):
 
 
 class Context(Protocol):
+    """Runs an engine, one batch at a time."""
+
     @property
     def blocks(self) -> Sequence[Block]:
-        """What it owns now: its state and, unless user-managed, its activation block."""
+        """The memory that it owns now: its state and, unless user-managed, its activation block."""
 
     @property
     def block_bytes(self) -> int:
-        """The activation block that it was last asked to have."""
+        """The size of the activation block that it was last asked to have."""
 
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
-        """The reservation covers a new block. If it raises, the context must not be used again."""
+        """Switches to that profile, with an activation block of that size.
+
+        The reservation covers a new block. If it raises, the context must not be used again.
+        """
 
     def run(
         self,
@@ -249,7 +266,7 @@ class Context(Protocol):
         reservation: Reservation,
         wanted: Collection[str] = (),
     ) -> RunResult:
-        """Joins the elements of each input's contiguous parts in `io`, runs, and waits.
+        """Runs the model once: joins each input's contiguous parts in `io`, computes, and waits.
 
         If any outputs are `wanted`, it may leave the others out. Its needs are the same either way.
         Only a user-managed context takes a lease. Raises ShortOfMemoryError, or
@@ -258,19 +275,25 @@ class Context(Protocol):
         """
 
     def query(self, shapes: InputShapes, reservation: Reservation) -> Need | None:
-        """Sets a user-managed one up for such a run, and computes nothing.
+        """Returns what a run of these shapes needs, or None if only running can tell.
 
-        None: only running can tell. It raises as `run` does.
+        It is for a user-managed context, which it sets up for that run. It raises as `run` does.
         """
 
     def interrupt(self) -> None:
-        """From any thread: fails its run early, if the library can. It is not run again."""
+        """Fails the current run early, if the library can.
+
+        Any thread may call it, and the context is not run again.
+        """
 
     def close(self) -> None: ...
 
 
 class Engine(Protocol):
-    """Any thread may ask for its sizes, which never waits."""
+    """A loaded model: its weights, which its contexts share.
+
+    Any thread may ask for its sizes, which never waits.
+    """
 
     @property
     def replays(self) -> bool:
@@ -281,18 +304,18 @@ class Engine(Protocol):
         """The most that a context has been seen to hold besides its activation block."""
 
     def creation_bytes(self, strategy: Strategy, profile: int) -> int:
-        """What to reserve for a new context, besides its activation block."""
+        """Returns the bytes to reserve for a new context, besides its activation block."""
 
     def activation_bytes(self, profile: int) -> int | None:
-        """One run at the profile's largest shapes. None: only running it can tell."""
+        """Returns the block for a profile's largest shapes, or None if only a run can tell."""
 
     def io_bytes(self, shapes: InputShapes) -> int:
-        """The least that the I/O block of such a run must have."""
+        """Returns the least size of the I/O block for a run of these shapes."""
 
     def create_context(
         self, strategy: Strategy, profile: int, block_bytes: int, reservation: Reservation, use: Use
     ) -> Context:
-        """A context on that profile. `block_bytes` is 0 for a user-managed one."""
+        """Creates a context on that profile. `block_bytes` is 0 for a user-managed one."""
 
     def save_kernels(self) -> None:
         """Keeps what it has compiled on the device for its next load. No context may be running."""
@@ -302,31 +325,34 @@ class Engine(Protocol):
 
 
 class Compiler(Protocol):
-    """The part of a backend that runs nothing."""
+    """The part of a backend that reads and builds models, and runs none."""
 
     @property
     def capabilities(self) -> Capabilities: ...
 
     def gauges(self) -> DeviceGauges | None:
-        """None if it builds without its device."""
+        """Reads the device's memory. Returns None if it builds without its device."""
 
     def inspect(self, path: Path, suffix: str = "") -> ModelFile:
-        """`suffix` says what the file is, in place of its own."""
+        """Reads a model file's signature and operators. `suffix` overrides the file's own."""
 
     def missing_operators(self, recipe: Recipe) -> Collection[str]:
-        """Those of the file that neither the library nor a plugin has. It takes a second or so."""
+        """Lists the file's operators that neither the library nor a plugin has.
+
+        It takes a second or so.
+        """
 
     def build_key(self, recipe: Recipe) -> str:
-        """All that a compiled model depends on, besides its source's content."""
+        """Returns all that a compiled model depends on, besides its source's content."""
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None: ...
 
     def close(self) -> None:
-        """Last, on the thread that opened it."""
+        """Releases the library. Call it last, on the thread that opened it."""
 
 
 class Backend(Compiler, Protocol):
-    """One library on one device."""
+    """One inference library on one device, which compiles models and loads them."""
 
     @property
     def device(self) -> DeviceInfo: ...

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Stamp(NamedTuple):
-    """What changes when a file does."""
+    """The parts of a file's status that change when the file does."""
 
     inode: int
     size_bytes: int
@@ -79,7 +79,7 @@ def opened_unchanged(path: Path, stamp: Stamp | None) -> Iterator[BufferedReader
 
 
 def again_if_changed(work: Callable[[], T]) -> T:
-    """Does the work. If a file changes under it, it starts again once that file is left alone."""
+    """Calls `work`, and again if a file changed under it, once that file is left alone."""
     for _ in range(_MAX_TRIES - 1):
         try:
             return work()
@@ -98,7 +98,7 @@ def _wait_until_quiet(paths: list[Path]) -> None:
 
 @dataclass
 class HashedFiles:
-    """Used by one thread at a time."""
+    """A set of files, each with its digest and its stamp. One thread uses it at a time."""
 
     digests: Mapping[Path, bytes]
     stamps: Stamps  # when they were last seen to have those digests
@@ -134,7 +134,10 @@ class HashedFiles:
         )
 
     def are_intact(self) -> bool:
-        """Whether they still have their content. They are read only if a stamp has changed."""
+        """Tells whether the files still have their content.
+
+        They are read only if a stamp has changed.
+        """
         now = stamps(self.digests)
         if now not in (self.stamps, self._other_stamps):
             try:
@@ -149,9 +152,10 @@ class HashedFiles:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Raises FileChangedError unless they are intact before, and untouched until the end.
+        """Guards a block that reads the files.
 
-        That error replaces any other, which a half-written file may have caused.
+        It raises FileChangedError unless they are intact before, and untouched until the end. That
+        error replaces any other, which a half-written file may have caused.
         """
         if not self.are_intact():
             raise FileChangedError.of(_first_changed(self.stamps) or next(iter(self.digests)))

@@ -50,7 +50,7 @@ def detach_mappings(path: Path) -> None:
 
 
 def _readable_mappings(path: Path) -> Iterator[tuple[int, int, int]]:
-    """Gives each one's start, end and protection."""
+    """Yields the start, end and protection of each readable mapping of the file."""
     name = os.fsencode(path.resolve()).replace(b"\n", rb"\012")
     bits = mmap.PROT_READ, mmap.PROT_WRITE, mmap.PROT_EXEC
     for line in Path("/proc/self/maps").read_bytes().split(b"\n"):

@@ -27,7 +27,7 @@ C = TypeVar("C", bound=Compiler)
 def open_backends(
     config: ServerConfig, models: Sequence[ModelConfig] = (), *, needs_builder: bool = False
 ) -> AbstractContextManager[list[Backend]]:
-    """The GPUs in the order of preference, and then the CPU if there is none, or a model asks.
+    """Opens the GPUs in the order of preference, then the CPU if there is none or a model asks.
 
     `needs_builder` says that no model is a plan, so that `auto` passes over the lean runtime.
     """
@@ -39,14 +39,14 @@ def open_backends(
 def open_compilers(
     config: ServerConfig, models: Sequence[ModelConfig], *, needs_builder: bool = False
 ) -> AbstractContextManager[list[Compiler]]:
-    """Those of the backends which would serve. TensorRT-RTX needs no GPU for it."""
+    """Opens the compilers of the backends that would serve. TensorRT-RTX needs no GPU for it."""
     choice = _choose(config, models, will_run=False, needs_builder=needs_builder)
     gpus = choice.open_compilers(config.device) if choice else ()
     return _kept_open(chain(gpus, _cpu(config, models, choice)), config)
 
 
 def builder_for_absent_gpus(config: ServerConfig) -> ServerConfig | None:
-    """The config that builds for GPUs elsewhere, if `auto` finds TensorRT-RTX here and no GPU."""
+    """Returns a config that builds for GPUs elsewhere, if `auto` finds TensorRT-RTX and no GPU."""
     from trtserve.backends.tensorrt.bindings import is_installed
     from trtserve.backends.tensorrt.choice import has_gpu
 
@@ -90,7 +90,10 @@ def _require_settings(capabilities: Capabilities, config: ServerConfig) -> None:
 def _choose(
     config: ServerConfig, models: Sequence[ModelConfig], *, will_run: bool, needs_builder: bool
 ) -> "Choice | None":
-    """None: ONNX Runtime. Only `auto` with no backend named ever falls back to it."""
+    """Chooses a TensorRT library and its GPUs, or returns None for ONNX Runtime.
+
+    Only `auto` with no backend named ever falls back to that.
+    """
     kind, name, device = config.device.kind, config.backend, f"cuda:{config.device.device_id}"
     if name and kind == ("cuda" if name == "onnxruntime" else "cpu"):
         raise ConfigError(

@@ -56,7 +56,7 @@ COMMON = {
 
 
 class Review(NamedTuple):
-    """Of the settings that the user gave, by their keys."""
+    """The keys that the user gave and that a backend doesn't apply, sorted by why not."""
 
     refused: dict[str, str]  # each with its reason
     not_applicable: list[str]

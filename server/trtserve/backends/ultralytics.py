@@ -1,4 +1,4 @@
-"""The metadata that Ultralytics puts in its ONNX files and before its engines.
+"""Passes on the metadata that Ultralytics puts in its ONNX files and before its engines.
 
 Its client reads that from the model's config as a Python literal, and some versions evaluate it,
 and then the text under some of its keys too. So nothing is passed on as the file has it.
@@ -13,7 +13,7 @@ _MAX_CHARACTERS = 1 << 22
 
 
 def as_literal(metadata: Mapping[str, object]) -> str | None:
-    """None unless it names classes, as Ultralytics' always does."""
+    """Returns the metadata as a safe Python literal, or None unless it names classes."""
     if "names" not in metadata:
         return None
     fresh: dict[str, object] = {}
@@ -37,7 +37,10 @@ def _parsed(text: str) -> object:
 
 
 def _plain(value: object) -> object:
-    """Only what reads back from its `repr`. JSON has made text of the classes' numbers."""
+    """Returns a value as plain data, or raises ValueError.
+
+    Only what reads back from its `repr`. JSON has made text of the classes' numbers.
+    """
     if isinstance(value, dict):
         return {_key(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -25,7 +25,10 @@ _MOST_BUDGETS_ON_CPU = 4
 
 
 def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
-    """Returns the exit status. A failure doesn't stop the rest, which may be hours of work."""
+    """Compiles each model, and returns the exit status.
+
+    A failure doesn't stop the rest, which may be hours of work.
+    """
     status, sources = 0, sources_of(models)
     for name, found in models.items():
         if isinstance(found, ConfigError):
@@ -52,7 +55,10 @@ def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
 
 
 def runtime_of(compiler: Compiler, cache: BuildCache, config: ServerConfig) -> Runtime:
-    """With nothing loaded, a build that can use more than its least gets the whole budget."""
+    """Returns a Runtime for compiling outside a server.
+
+    With nothing loaded, a build that can use more than its least gets the whole budget.
+    """
     budget_count = _MOST_BUDGETS_ON_CPU if compiler.capabilities.device_kind == "cpu" else 1
 
     def make_room(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
@@ -95,7 +101,7 @@ def _describe(source: ModelSource, model: CompiledModel, compiler: Compiler) -> 
 
 
 def build_for_each_target(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
-    """Returns the exit status, which is that of the device that `serve` would take here.
+    """Builds for the device that `serve` would take here, and returns that exit status.
 
     With TensorRT-RTX and no GPU, `auto` can't tell where the cache will be used. So it builds for
     the CPU, and then for GPUs too.

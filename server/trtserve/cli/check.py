@@ -115,7 +115,10 @@ def _locating_in(path: Path | None) -> AbstractContextManager[None]:
 def _check_triton_config(
     path: Path, config: ServerConfig, config_path: Path | None
 ) -> tuple[Report, str]:
-    """With the keys of Triton's /config. Beside its model, it is checked and completed by that."""
+    """Checks a config.pbtxt, and reports it with the keys of Triton's /config.
+
+    Beside its model, it is checked and completed by that.
+    """
     from trtserve.config.triton.message import read_message, to_json
     from trtserve.config.triton.translation import translate
 
@@ -137,7 +140,7 @@ def _check_triton_config(
 
 
 def _is_server_config(path: Path) -> bool:
-    """By which kind's keys it has more of. Two keys are in both, and a misspelt one in neither."""
+    """Tells a server's config from a model's, by which kind's keys it has more of."""
     keys = set(read_document(path))
     server, model = (len(keys & set(schema.keys())) for schema in (ServerConfig, ModelConfig))
     return server > model or (server == model and path.name not in CONFIG_NAMES)
@@ -171,7 +174,7 @@ def _check_model(
     cache: BuildCache,
     kept: list[CompiledModel],
 ) -> tuple[Report, str]:
-    """It compiles the model: only the backend can say whether it takes every operator."""
+    """Checks a model by compiling it: only the backend can say if it takes every operator."""
     report: Report = {"name": source.name, "version": source.version, "file": str(source.location)}
     title = f"{source.name} version {source.version}"
     ignored = source.triton.ignored if source.triton else []

@@ -1,5 +1,7 @@
-"""`trtserve doctor`: what is installed, and whether it works here. Each line is printed as soon
-as it is known, so that a crash in a library still leaves a report."""
+"""`trtserve doctor`: says what is installed, and whether it works here.
+
+Each line is printed as soon as it is known, so that a crash in a library still leaves a report.
+"""
 
 import faulthandler
 import logging

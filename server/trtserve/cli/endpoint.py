@@ -25,7 +25,7 @@ class Answer(NamedTuple):
 
 
 class Endpoint:
-    """Any thread may call it."""
+    """Calls one server over HTTP. Any thread may use it."""
 
     def __init__(self, url: str, key: str | None, *, is_direct: bool = False) -> None:
         """Unless it is direct or on this machine, calls go through the environment's proxy."""
@@ -51,7 +51,10 @@ class Endpoint:
         headers: Mapping[str, str] | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> Answer:
-        """A POST if it has a body. It raises only if there is no answer, or the key is refused."""
+        """Sends a GET, or with a body a POST.
+
+        Raises only if there is no answer, or the key is refused.
+        """
         proxies = urllib.request.ProxyHandler({} if self.is_direct else None)
         try:
             request = urllib.request.Request(self.url + path, body, dict(headers or {}))
@@ -85,7 +88,7 @@ class Endpoint:
         return document
 
     def read_if_there(self, path: str) -> Json:
-        """For a route that a server may lack. Empty if it does."""
+        """Reads a route that a server may lack, and returns an empty object if it does."""
         try:
             return self.read(path, _ASIDE_TIMEOUT_S)
         except TrtserveError:
@@ -99,13 +102,13 @@ class Endpoint:
 
 
 def error_text(body: bytes) -> str:
-    """What the body of a refusal says, on one line."""
+    """Returns what the body of a refusal says, on one line."""
     text = str((_json_object(body) or {}).get("error") or body.decode(errors="replace"))
     return printable(" ".join(text[:_MAX_ERROR_CHARACTERS].split())) or "(no message)"
 
 
 def printable(text: str) -> str:
-    """A server's text must not steer the terminal."""
+    """Escapes a server's text if it has control characters, which could steer the terminal."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 

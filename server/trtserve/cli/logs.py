@@ -14,7 +14,10 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _JsonFormatter(logging.Formatter):
-    """A record's `fields`, given through `extra`, become keys of its object."""
+    """Writes a record as one JSON object.
+
+    A record's `fields`, given through `extra`, become keys of its object.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         entry = {
@@ -29,7 +32,10 @@ class _JsonFormatter(logging.Formatter):
 
 
 class _PlainFormatter(logging.Formatter):
-    """A message may quote a caller, who must not steer a terminal or start a record of its own."""
+    """Writes a record as text, with control characters escaped.
+
+    A message may quote a caller, who must not steer a terminal or start a record of its own.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], super().format(record))

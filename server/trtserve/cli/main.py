@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _stop_quietly_until_serving() -> None:
-    """Nothing has been accepted yet, so it is a clean stop."""
+    """Has SIGTERM exit with status 0: nothing has been accepted yet, so it is a clean stop."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
@@ -201,7 +201,10 @@ def _check(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Older versions of argparse leave over an INPUT=@FILE that follows a flag."""
+    """Parses the command line.
+
+    Older versions of argparse leave over an INPUT=@FILE that follows a flag.
+    """
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if "files" in arguments and not any(each.startswith("-") for each in rest):

@@ -52,7 +52,10 @@ def add_internal_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def translate_internals(given: argparse.Namespace) -> Internals:
-    """Raises ConfigError for a flag that asks for something that can't be done here."""
+    """Turns those flags into settings.
+
+    Raises ConfigError for a flag that asks for something that can't be done here.
+    """
 
     def values(flag: str) -> list[str]:
         return getattr(given, flag.replace("-", "_")) or []
@@ -77,7 +80,10 @@ def translate_internals(given: argparse.Namespace) -> Internals:
 
 
 def _read_backend_config(texts: list[str], found: Internals) -> None:
-    """Settings of other backends can't matter, since their models are refused by name."""
+    """Reads `--backend-config`.
+
+    Settings of other backends can't matter, since their models are refused by name.
+    """
     plugins: list[Path] = []
     for text in texts:
         match _setting("backend-config", text):

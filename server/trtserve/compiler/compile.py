@@ -51,7 +51,7 @@ _GRAPH_NAME = "graph.zlib"
 
 
 class MemoryPlan(NamedTuple):
-    """What can be told without loading it. A load measures the rest."""
+    """The memory that a model needs, as far as that is known before a load measures it."""
 
     weights_bytes: int  # an estimate
     activation_bytes: tuple[int | None, ...]  # for each profile, one run at its largest shapes
@@ -66,7 +66,7 @@ class CompiledModel:
     source_stamps: Stamps = field(default_factory=dict)  # of the user's files, as they were read
     precision: str = "native"
     check: Check | None = None  # which its answers must pass on the device too
-    other_entries: tuple[CacheEntry, ...] = ()  # which compiling it again would need
+    other_entries: tuple[CacheEntry, ...] = ()  # held, since compiling it again would need them
     sample_digests: tuple[bytes, ...] = ()
     # What its trials read: the samples, and the cases of its check.
     trial_files: HashedFiles = field(default_factory=lambda: HashedFiles({}, {}))
@@ -109,7 +109,7 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Runtime:
-    """A backend's compiler, with its catalog and its operators; the materializers; the cache."""
+    """Compiles models for one backend, through the build cache."""
 
     compiler: Compiler
     cache: BuildCache
@@ -119,9 +119,10 @@ class Runtime:
     def compile_model(
         self, file: ModelFile, config: ModelConfig, rejected: Collection[str] = ()
     ) -> CompiledModel:
-        """Compiles it, or finds it in the cache. Raises FileChangedError if it must start again.
+        """Compiles a model, or finds it in the cache.
 
-        `rejected` has the precisions that `adaptive` has seen fail on the device.
+        Raises FileChangedError if it must start again. `rejected` has the precisions that
+        `adaptive` has seen fail on the device.
         """
         require_options(self.compiler.capabilities, file, config, self.server)
         config = for_device(self.compiler.capabilities, file, config)
@@ -148,7 +149,7 @@ class Runtime:
         )
 
     def _read_plan(self, file: ModelFile, config: ModelConfig) -> CompiledModel:
-        """A plan must be read first, since it brings its signature and its profiles."""
+        """Reads a prebuilt plan, and then resolves its config, since it brings its own profiles."""
         compiled = self._build(Recipe(file, with_defaults(file, config, self.server)))
         recipe = as_served(file, config, self.server, compiled.description)
         _, samples_file = _hashed_samples(recipe)
@@ -205,7 +206,11 @@ class Runtime:
     def _smallest(
         self, derivation: Derivation, recipe: Recipe, rejected: Collection[str]
     ) -> _Candidate:
-        """By what is compiled, where that is quick: a CPU widens FP16 weights as it loads them."""
+        """Chooses the smallest precision that is within the tolerance, for `adaptive`.
+
+        It compares what is compiled, where that is quick: a CPU widens FP16 weights as it loads
+        them.
+        """
 
         def size_bytes(file: ModelFile) -> int:
             if self.compiler.capabilities.compiles_quickly:

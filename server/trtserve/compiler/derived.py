@@ -1,4 +1,4 @@
-"""What is derived from a source before it is compiled, each made in a child and kept in the cache.
+"""Derives files from a source before it is compiled, each in a child and through the cache.
 
 That is its edited graph, the cases that it is checked on, and its copies in lower precision.
 """
@@ -58,7 +58,10 @@ def room_for(staging: Staging, compiler: Compiler, make_room: MakeRoom) -> MakeR
 
 
 class Derivation:
-    """One model's. `served` is its recipe, with the source's path and the clients' signature."""
+    """Makes one model's derived files, as they are asked for.
+
+    `served` is its recipe, with the source's path and the clients' signature.
+    """
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class Derivation:
 
     @cached_property
     def exact(self) -> ModelFile:
-        """In its own precision: the source itself, unless its config edits it."""
+        """The model in its own precision: the source itself, unless its config edits it."""
         options, inputs = self._served.config.options, self._served.signature.inputs
         steps = options.fuse_preprocess
         changed = [spec for spec in inputs if spec.name in steps]
@@ -104,7 +107,7 @@ class Derivation:
 
     @cached_property
     def cases(self) -> CacheEntry:
-        """The samples, or else synthetic inputs, with the outputs of `exact`, unoptimised."""
+        """The entry with the samples or synthetic inputs, and their unoptimised outputs."""
         served = self._served
         if served.config.samples:
             choices = [[sample.inputs for sample in self._samples]]
@@ -122,7 +125,10 @@ class Derivation:
         return self._entry(key_of(digests, f"cases {_METHOD_VERSION} {libraries} {shapes}"), build)
 
     def converted(self, materializer: Materializer) -> tuple[ModelFile | None, Deviation]:
-        """As checked on the CPU. No file if no tolerance covers it. A failure is kept too."""
+        """Returns the model in a lower precision, and how far its answers move on the CPU.
+
+        There is no file if no tolerance covers that. A failure is cached too.
+        """
         if self._source.size_bytes > _MAX_CONVERTED_BYTES:
             return None, Deviation(None, "it is over 2 GB, which is more than the converters take")
         cases = self.cases

@@ -148,7 +148,7 @@ def _raise_if_out_of_memory(error: Exception) -> None:
 
 
 def _converted(tensors: Tensors, convert_text: Callable[..., object]) -> Tensors:
-    """The Python module has `str` where the protocol has bytes."""
+    """Converts each string, since the Python module has `str` where the protocol has bytes."""
     each_element = np.vectorize(convert_text, otypes=[object])
     return {name: each_element(x) if x.dtype == object else x for name, x in tensors.items()}
 

@@ -1,4 +1,4 @@
-"""Reads a model's sample inputs: request bodies as JSON Lines, or an .npz."""
+"""Reads the inputs that a config gives: its `samples` file, and its `warmup` requests."""
 
 import io
 import logging
@@ -52,13 +52,16 @@ _MAX_ROW_BYTES = 1 << 30
 
 
 def profile_chooser(recipe: Recipe) -> Callable[[Mapping[str, Array]], int]:
-    """What it returns raises InvalidRequestError for inputs that the server would refuse."""
+    """Returns a function that gives inputs their profile, and refuses as the server would."""
     fitter = Fitter.of(recipe)
     return lambda inputs: fitter.choose_profile(fitter.fit(inputs).shapes) or 0
 
 
 def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
-    """Each must suit the model. Those outside its profiles are left out, unless all are."""
+    """Reads the samples: request bodies as JSON Lines, or an .npz.
+
+    Each must suit the model. Those outside its profiles are left out, unless all are.
+    """
     if (path := recipe.config.samples) is None:
         return []
     check, choose = profile_chooser(_without_ranges(recipe)), profile_chooser(recipe)
@@ -155,7 +158,7 @@ def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str,
 
 
 def _for_model(array: Array, tensor: TensorView) -> Array:
-    """If it has the shape that clients send, with or without an extra first axis."""
+    """Reshapes an array that is as clients send it, perhaps with an extra axis, for the model."""
     for start in (0, 1):
         if tensor.spec.admits(sent := array.shape[start:]):
             return array.reshape(array.shape[:start] + tensor.shape_for_model(sent))
@@ -163,7 +166,7 @@ def _for_model(array: Array, tensor: TensorView) -> Array:
 
 
 def _split(array: Array, spec: TensorSpec, recipe: Recipe) -> Sequence[Array]:
-    """By an extra first axis; or else its rows, as few at a time as the model takes."""
+    """Splits an array into samples: by an extra first axis, or into the fewest rows that run."""
     if spec.axes is not None and array.ndim == len(spec.axes) + 1:
         return [array[index, ...] for index in range(len(array))]
     rows = spec.axes[0].size if spec.axes else None
@@ -181,7 +184,7 @@ def _split(array: Array, spec: TensorSpec, recipe: Recipe) -> Sequence[Array]:
 
 
 def _cast(path: Path, spec: TensorSpec, array: Array) -> Array:
-    """NumPy's own types are 64 bits wide, so a narrower one is taken where the values fit it."""
+    """Converts an array to an input's datatype, or raises if its values don't fit that."""
     if spec.datatype == "BYTES" and array.dtype.kind in "SU":
         return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
     if spec.datatype != "BYTES" and array.dtype.kind in "biuf":
@@ -214,7 +217,7 @@ def warmup_faults(index: int, request: WarmupConfig) -> Iterator[None]:
 
 
 def warmup_inputs(recipe: Recipe, request: WarmupConfig) -> tuple[int, dict[str, Array]]:
-    """The profile, and the inputs in the model's shapes."""
+    """Returns a warm-up request's profile, and its inputs in the model's shapes."""
     view, sent = recipe.view, {}
     rows = (request.batch_size,) if view.max_batch_size else ()
     for name, given in request.inputs.items():

@@ -1,4 +1,4 @@
-"""Made-up inputs, for the runs at load time."""
+"""Makes synthetic inputs, for the runs at load time."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +36,10 @@ def shapes_at(
     point: Literal["opt", "max"],
     open_sizes: Sequence[int] = _OPEN_SIZES,
 ) -> dict[str, Shape]:
-    """One size serves all open-ended axes, so that those which must be equal are."""
+    """Returns the inputs' shapes at a profile's `opt` or `max`.
+
+    One size serves all open-ended axes, so that those which must be equal are.
+    """
     for open_size in open_sizes:
         shapes = {
             spec.name: tuple(
@@ -51,7 +54,7 @@ def shapes_at(
 
 
 def shape_choices(specs: Sequence[TensorSpec], profile: Profile) -> list[dict[str, Shape]]:
-    """Its `opt` shapes, and then others to try if it has open-ended axes."""
+    """Returns a profile's `opt` shapes, and then others to try if it has open-ended axes."""
     choices = [shapes_at(specs, profile, "opt")]
     for size in _ROUND_OPEN_SIZES:
         shapes = shapes_at(specs, profile, "opt", [size])
@@ -62,20 +65,24 @@ def shape_choices(specs: Sequence[TensorSpec], profile: Profile) -> list[dict[st
 
 
 def constant(datatype: str, shape: Shape, value: int) -> Array:
-    """A view of one element: a profile too large for the budget must not fill the host first."""
+    """Returns an array of one value.
+
+    It is a view of one element, since a profile too large for the budget must not fill the host
+    first.
+    """
     element = str(value).encode() if datatype == "BYTES" else value
     return np.broadcast_to(np.array(element, DTYPES[datatype]), shape)
 
 
 def filled(spec: TensorSpec, sizes: Shape, value: int) -> Array:
-    """An input of these sizes. A shape tensor holds them, and any other holds the value."""
+    """Returns an input of these sizes. A shape tensor holds them, and any other holds the value."""
     if spec.is_shape:
         return np.array(sizes, DTYPES[spec.datatype]).reshape(spec.wire_shape)
     return constant(spec.datatype, sizes, value)
 
 
 def stretched(spec: TensorSpec, array: Array, sizes: Shape) -> Array:
-    """The array, repeated or cut along each axis to these sizes."""
+    """Returns the array, repeated or cut along each axis to these sizes."""
     if spec.is_shape or array.ndim != len(sizes) or not array.size:
         return filled(spec, sizes, 1)
     for axis, size in enumerate(sizes):
@@ -86,7 +93,7 @@ def stretched(spec: TensorSpec, array: Array, sizes: Shape) -> Array:
 def makers(
     specs: Sequence[TensorSpec], sample: Sample | None
 ) -> list[Callable[[Mapping[str, Shape]], dict[str, Array]]]:
-    """Ways to fill inputs of any sizes, to be tried in turn: ones, the sample stretched, zeros."""
+    """Returns ways to fill inputs of any size, to try in turn: ones, the sample, zeros."""
 
     def of_value(value: int, shapes: Mapping[str, Shape]) -> dict[str, Array]:
         return {spec.name: filled(spec, shapes[spec.name], value) for spec in specs}
@@ -99,7 +106,7 @@ def makers(
 
 
 def cases(specs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> list[list[dict[str, Array]]]:
-    """Sets of requests in the smallest `opt` shapes, from the most telling values to the safest."""
+    """Returns sets of requests in the smallest `opt` shapes, from the most varied to the safest."""
     shapes = min(
         (shapes_at(specs, profile, "opt") for profile in profiles),
         key=lambda each: sum(map(math.prod, each.values())),
@@ -124,7 +131,7 @@ def cases(specs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> list[list
 
 
 def extremes(array: Array) -> list[Array]:
-    """Far from the usual: silent and loud floats, a padded sequence, empty and long text."""
+    """Returns unusual forms of an array: zero or huge floats, padding, empty or long text."""
     datatype = DATATYPES[array.dtype]
     if datatype in FLOAT_DATATYPES:
         return [(array * factor).astype(array.dtype) for factor in (0, _LOUD_FACTOR)]
@@ -136,7 +143,7 @@ def extremes(array: Array) -> list[Array]:
 
 
 def louder(request: Mapping[str, Array]) -> dict[str, Array]:
-    """The same, with its floats far larger."""
+    """Returns the request with its floats far larger."""
     return {
         name: extremes(array)[-1] if DATATYPES[array.dtype] in FLOAT_DATATYPES else array
         for name, array in request.items()
@@ -144,7 +151,7 @@ def louder(request: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def remixed(requests: Sequence[Mapping[str, Array]], seed: int) -> dict[str, Array]:
-    """A request of their shape, with each value taken from the same place in one of them."""
+    """Returns a new request, with each value taken from the same place in one of these."""
     random, mixed = default_rng(seed), {}
     for name, array in requests[0].items():
         choices = np.stack([each[name] for each in requests])
@@ -154,9 +161,10 @@ def remixed(requests: Sequence[Mapping[str, Array]], seed: int) -> dict[str, Arr
 
 
 def value_ranges(datatype: str, *, are_checked: bool) -> tuple[tuple[int, int], ...]:
-    """From the most telling to the safest. An integer may be an index, a token type or a mask.
+    """Returns ranges of values to try, from the widest to the safest.
 
-    Where a bad index isn't refused, it would give nonsense, so only the safest are tried.
+    An integer may be an index, a token type or a mask. Where a bad index isn't refused, it would
+    give nonsense, so only the safest are tried.
     """
     if datatype in FLOAT_DATATYPES:
         return (-1, 1), (0, 1), (1, 1)
@@ -166,7 +174,7 @@ def value_ranges(datatype: str, *, are_checked: bool) -> tuple[tuple[int, int], 
 
 
 def distinct(spec: TensorSpec, shape: Shape, bounds: tuple[int, int], count: int) -> list[Array]:
-    """Arrays that differ from each other as far as the bounds allow. The same at every load."""
+    """Returns arrays that differ as far as the bounds allow, and are the same at every load."""
     datatype, (low, high) = spec.datatype, bounds
     if low == high:
         return [constant(datatype, shape, low)] * count

@@ -36,6 +36,8 @@ _MAX_PIECES = 1 << 16  # of a split request. Each is a run, however few its rows
 
 
 class Fit(NamedTuple):
+    """How a valid request will run: its shapes, and what it may be batched with."""
+
     shapes: InputShapes  # as it would run alone, which may be padded
     rows: int  # 1 where there is no batch axis
     key: Hashable  # requests with equal keys have equal shapes, apart from their rows
@@ -61,7 +63,10 @@ _NO_LEEWAY = Leeway()
 
 
 class Fitter:
-    """Any thread may call it."""
+    """Validates requests, and selects their profile, padding and batch size.
+
+    Any thread may call it.
+    """
 
     def __init__(
         self,
@@ -90,10 +95,11 @@ class Fitter:
 
     @classmethod
     def of(cls, recipe: Recipe, view: View | None = None) -> Self:
-        """For runs at load, which are never padded, split or merged."""
+        """Returns one for runs at load, which are never padded, split or merged."""
         return cls(recipe.signature, recipe.profiles, [0] * len(recipe.profiles), 1, view)
 
     def fit(self, inputs: Mapping[str, Array]) -> Fit:
+        """Validates a request's inputs, and says how it will run. Raises InvalidRequestError."""
         if not self._shape_inputs:
             return self._fit(*[(name, array.dtype, array.shape) for name, array in inputs.items()])
         tensors = {name: (name, array.dtype, array.shape) for name, array in inputs.items()}
@@ -104,7 +110,7 @@ class Fitter:
         return self._fit(*tensors.values())
 
     def piece(self, whole: Fit, left_rows: int) -> Fit:
-        """The next of a request that is split: those rows, or as near as a profile takes."""
+        """Returns a split request's next chunk: those rows, or as near as a profile takes."""
         shapes, names = whole.shapes, [name for name, _ in whole.shapes]
         if self._leeway.padding and whole.length:
             shapes = self._leeway.padding.at_length(shapes, whole.run_length)
@@ -124,7 +130,7 @@ class Fitter:
                 raise _unexpected("output", name, list(self._outputs))
 
     def _nearest_profile(self, shapes: InputShapes) -> int | None:
-        """Of those that admit the shapes, the nearest to its `opt`, then the smallest."""
+        """Selects the profile that admits the shapes: the nearest by `opt`, then the smallest."""
         return min(
             (index for index, profile in enumerate(self._profiles) if profile.admits(shapes)),
             key=lambda index: (self._profiles[index].distance(shapes), self._profile_bytes[index]),
@@ -170,7 +176,7 @@ class Fitter:
         raise self._outside_profiles(own)
 
     def _lengthened(self, shapes: InputShapes, length: int) -> Iterator[tuple[InputShapes, int]]:
-        """As they are, and then padded to where each longer profile starts."""
+        """Yields the shapes as they are, and then padded to where each longer profile starts."""
         yield shapes, length
         if length and (padding := self._leeway.padding):
             for least in sorted({length_range(padding, each)[0] for each in self._profiles}):
@@ -221,7 +227,7 @@ def with_rows(shapes: InputShapes, rows: int) -> InputShapes:
 
 
 def length_range(padding: Padding, profile: Profile) -> tuple[int, int | None]:
-    """The least and the most that it takes along the padded axis. None: it is open-ended."""
+    """Returns the least and the most length that a profile takes. None: it is open-ended."""
     axes = padding.input_axes.items()
     ranges = [each[index] for x, own in axes if (each := profile.ranges[x]) for index in own]
     bounds = list(filter(None, ranges))

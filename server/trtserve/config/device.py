@@ -16,7 +16,7 @@ from trtserve.config.fields import (
 
 
 def _listed(value: object) -> object:
-    """`0,1`, as CUDA_VISIBLE_DEVICES has them, or one id alone."""
+    """Makes a list of `0,1`, as CUDA_VISIBLE_DEVICES has them, or of one id alone."""
     if isinstance(value, str):
         return value.split(",")
     return [value] if isinstance(value, int) else value

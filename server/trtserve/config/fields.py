@@ -1,4 +1,4 @@
-"""The base of every settings model, and the field types that they share."""
+"""The base of every settings model, the field types that they share, and the type at each key."""
 
 import difflib
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +39,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _skip_empty_keys(cls, data: Any) -> Any:
-        """A key with nothing after it, such as a section all commented out, means the default."""
+        """Drops empty keys, such as a section all commented out, so that the default holds."""
         if not isinstance(data, dict):
             return data
         empty = {key for key, value in data.items() if value is None and key in cls.keys()}  # noqa: SIM118
@@ -52,7 +52,7 @@ class Settings(BaseModel):
 
     @classmethod
     def key_names(cls) -> list[list[str]]:
-        """For each field, the keys that give it in a file."""
+        """Lists, for each field, the keys that give it in a file."""
         return [
             list(map(str, field.validation_alias.choices))
             if isinstance(field.validation_alias, AliasChoices)
@@ -61,12 +61,12 @@ class Settings(BaseModel):
         ]
 
     def under(self, overlay: Self) -> Self:
-        """Each top-level key that the overlay gives replaces this one's."""
+        """Returns a copy in which each top-level key that the overlay gives replaces this one's."""
         given = {name: getattr(overlay, name) for name in overlay.model_fields_set}
         return self.model_copy(update=given) if given else self
 
     def merged_under(self, overlay: Self) -> Self:
-        """The same, but sections and maps of them are merged key by key."""
+        """Returns a copy with the overlay's keys. Sections and maps are merged key by key."""
         names = overlay.model_fields_set
         merged = {name: _merged(getattr(self, name), getattr(overlay, name)) for name in names}
         return self.model_copy(update=merged)
@@ -81,7 +81,7 @@ def _merged(own: object, overlay: object) -> object:
 
 
 def suggest(word: str, choices: list[str]) -> str:
-    """The remedy for a name that isn't among the choices."""
+    """Returns the remedy for a name that isn't among the choices."""
     folded = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), folded, n=1):
         return f"Did you mean '{folded[nearest[0]]}'?"
@@ -91,7 +91,10 @@ def suggest(word: str, choices: list[str]) -> str:
 def validate_beside(
     handler: Callable[[Any], T], value: object, problems: Mapping[tuple[int | str, ...], str]
 ) -> T:
-    """Reports these problems too. Pydantic skips a check of the whole once a part has failed."""
+    """Validates a value, and reports these problems beside its own.
+
+    Pydantic skips a check of the whole once a part has failed.
+    """
     faults: list[Any] = [
         {"type": "value_error", "loc": keys, "input": value, "ctx": {"error": ValueError(problem)}}
         for keys, problem in problems.items()
@@ -114,7 +117,7 @@ def _underscored(value: object) -> str:
 
 
 def _strategy(value: object) -> object:
-    """Any letter case, hyphens, and TensorRT's kSTATIC spellings."""
+    """Accepts a strategy in any letter case, with hyphens, or as TensorRT spells it: kSTATIC."""
     return _underscored(value).removeprefix("k")
 
 
@@ -123,7 +126,7 @@ def _precision(value: object) -> object:
 
 
 def auto_or_boolean(value: object) -> object:
-    """Words for true and false become booleans, and all else stays for its own type to judge."""
+    """Turns words for true and false into booleans, and leaves all else as it is."""
     return BOOLEAN_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 

@@ -39,7 +39,10 @@ _EXPECTED = {
 
 
 def read_settings(path: Path | None, schema: type[S], override: Override = lambda _: {}) -> S:
-    """`override` may change the file's data. It says where each value that it adds is from."""
+    """Reads and validates a file, or with no path, only what `override` gives.
+
+    `override` may change the file's data. It says where each value that it adds is from.
+    """
     if path is None:
         data: dict[str, Any] = {}
         origins = override(data)
@@ -71,7 +74,7 @@ def read_document(path: Path) -> dict[Any, Any]:
 
 
 def locate(path: Path, keys: KeyPath) -> str | None:
-    """`FILE:LINE: dotted.key`, for a fault found later. None if the file lacks the first key."""
+    """Returns `FILE:LINE: dotted.key` for a later fault, or None if the file lacks the key."""
     try:
         line = _document(path, read_bytes(path, _MAX_BYTES)).line(keys)
     except ConfigError:  # it has changed, or is a pipe, which can't be read a second time
@@ -107,7 +110,7 @@ def dotted(keys: KeyPath) -> str:
 
 
 def to_yaml(settings: object) -> str:
-    """Innermost lists and maps go on one line, as people write them."""
+    """Writes YAML with the innermost lists and maps on one line, as people write them."""
     from ruamel.yaml import YAML
 
     yaml, text = YAML(), io.StringIO()
@@ -136,7 +139,7 @@ def _document(
 def _read(
     path: Path, document: "Document", schema: type[S], override: Override
 ) -> tuple[S | None, list[tuple[int, str]]]:
-    """The settings, or their faults by line. A flag's faults come first, as line 0."""
+    """Returns the settings, or their faults by line. A flag's faults come first, as line 0."""
     data = dict(document.data)
     origins = override(data)
     try:
@@ -185,7 +188,7 @@ def _repeated(keys: KeyPath, first_line: int) -> str:
 
 
 def _as_written(keys: KeyPath, data: Any) -> KeyPath:
-    """One value may stand for a list, whose indexes the user then never wrote."""
+    """Cuts a key's path at an index that was never written, as one value stood for a list."""
     for depth, key in enumerate(keys):
         if isinstance(key, int) and not isinstance(data, list | tuple):
             return keys[:depth]
@@ -212,7 +215,7 @@ def _explain(fault: ErrorDetails) -> str:
 
 
 def _nearest(key: str, section: type[Settings]) -> str:
-    """A key that has lost its indentation is spelt right, and belongs one level down."""
+    """Suggests a key in place of an unknown one, which may only have lost its indentation."""
     for name, *_ in section.key_names():
         if (inner := section_at(section, (name,))) and key in inner.keys():  # noqa: SIM118
             return f"Did you mean '{name}.{key}'?"

@@ -1,4 +1,4 @@
-"""The server's settings, gathered: flags beat TRTSERVE_* variables, the file, and the preset."""
+"""Gathers the server's settings: flags beat TRTSERVE_* variables, the file, and the preset."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -16,8 +16,9 @@ def load_server_config(
     environ: Mapping[str, str],
     defaults: Mapping[str, object] | None = None,
 ) -> ServerConfig:
-    """`flags` has every flag of the command by its name with underscores; None if not given.
+    """Returns the server's config.
 
+    `flags` has every flag of the command by its name with underscores; None if not given.
     `defaults` has the command's own, for the keys that nothing else gives.
     """
     given: dict[str, tuple[object, str]] = {}  # by flag: its value, and where that was written
@@ -68,7 +69,10 @@ def _overriding(
 
 
 def _as_section(value: object) -> object:
-    """What is wrong is left as it is, for validation to report with the rest."""
+    """Expands `cuda:1` and the like.
+
+    What is wrong stays, for validation to report with the rest.
+    """
     try:
         return device_section(value)
     except ValueError:

@@ -60,7 +60,10 @@ class Preprocessing:
 
 
 class ImageConfig(Settings):
-    """A key that is left out is None, since the model's own files come before any default."""
+    """How pictures become one input.
+
+    A key that is left out is None, since the model's own files come before any default.
+    """
 
     size: Size | None = Field(
         default=None,

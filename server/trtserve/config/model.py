@@ -268,7 +268,7 @@ class ModelConfig(Settings):
 
     @property
     def gpu_keys(self) -> list[str]:
-        """Those that are turned on, of the keys that mean nothing on a CPU."""
+        """The keys that are turned on, of those that mean nothing on a CPU."""
         settings = {
             "device": self.device not in (None, "cpu"),
             "replicas": self.replicas > 1,
@@ -291,7 +291,7 @@ class ModelConfig(Settings):
         return list(filter(None, paths))
 
     def with_paths(self, found: Callable[[Path], Path]) -> Self:
-        """With each of those paths, and each plugin's, replaced."""
+        """Returns a copy with each of its data paths, and each plugin's, replaced by `found`."""
 
         def moved(section: Settings, key: str) -> Any:
             path = getattr(section, key)
@@ -344,7 +344,7 @@ class ModelConfig(Settings):
 
 
 def _identities(profiles: object) -> Iterator[tuple[int, int, str]]:
-    """The place, index and name of each profile that has no fault in those two keys."""
+    """Yields the place, index and name of each profile that has no fault in those two keys."""
     for place, entry in enumerate(profiles if isinstance(profiles, list | tuple) else ()):
         if isinstance(entry, dict):
             entry = {key: entry.get(key) for key in ("index", "name")}

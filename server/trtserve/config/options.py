@@ -21,7 +21,7 @@ _OUTPUT_OPTIONS = ("force_output_dynamic_alloc", "force_output_use_user_specifie
 
 
 def _number(value: object) -> object:
-    """Or a fraction, since 1/255 is how a scale is known."""
+    """Parses a number or a fraction, since 1/255 is how a scale is known."""
     try:
         number = float(Fraction(str(value).replace(" ", "")))
     except (ValueError, ZeroDivisionError, OverflowError):
@@ -146,7 +146,10 @@ class EngineOptions(Settings):
         return self.comp_node_seq_record_level > 0
 
     def with_defaults(self, defaults: Self) -> Self:
-        """The way that these choose for outputs beats the other one in the defaults."""
+        """Lays these options over the defaults.
+
+        The way that these choose for outputs beats the other one in the defaults.
+        """
         if any(getattr(self, name) for name in _OUTPUT_OPTIONS):
             turned_off = {name: False for name in _OUTPUT_OPTIONS if getattr(defaults, name)}
             defaults = defaults.model_copy(update=turned_off)

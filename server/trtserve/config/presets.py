@@ -12,7 +12,10 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 class Preset(Settings):
-    """Its fields are the server config's. None changes precision, which would change answers."""
+    """Defaults for some of the server's settings.
+
+    None changes precision, which would change answers.
+    """
 
     strategy: Strategy = Strategy.USER_MANAGED
     log_level: LogLevel = "info"

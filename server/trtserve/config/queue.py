@@ -94,7 +94,7 @@ class QueueConfig(QueuePolicy):
         return self if own is None else QueuePolicy.under(self, own)
 
     def terms(self, priority: int) -> tuple[int, int, int]:
-        """A request's level, and the waits after which it is rejected and delayed. 0: never."""
+        """Returns a request's level, and the waits until it is rejected and delayed. 0: never."""
         policy = self.policy(level := self.level_of(priority))
         delays = policy.on_timeout == "delay"
         return (level, 0, policy.timeout_ns) if delays else (level, policy.timeout_ns, 0)

@@ -56,7 +56,7 @@ MetricGroup = Literal["inference", "gpu", "cpu"]
 
 
 def device_section(value: object) -> object:
-    """`cuda:1` is short for `{kind: cuda, device_id: 1}`."""
+    """Expands a device's name into its section: `cuda:1` into `{kind: cuda, device_id: 1}`."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(auto|cpu|cuda)(?:(?<=cuda):(\d+))?", value.strip().lower())
@@ -283,7 +283,10 @@ class ServerConfig(Settings):
     )
 
     def model_post_init(self, context: object) -> None:
-        """A preset's values don't count as given, so a backend that lacks one says nothing."""
+        """Fills in the preset's values, and the default limits on host memory.
+
+        A preset's values don't count as given, so a backend that lacks one says nothing.
+        """
         for name, preset in PRESETS[self.preset]:
             if isinstance(own := getattr(self, name), Settings):
                 given = set(own.model_fields_set)
@@ -324,7 +327,10 @@ class ServerConfig(Settings):
     def _pool_within_budget(
         cls, device: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> object:
-        """Where both are sizes. Otherwise only the open device can tell."""
+        """Refuses a pool above the budget, where both are sizes.
+
+        Otherwise only the device can tell.
+        """
         section = device if isinstance(device, dict) else getattr(device, "__dict__", {})
         pool, budget = section.get("memory_pool_size"), info.data.get("memory_budget")
         problems: dict[KeyPath, str] = {}

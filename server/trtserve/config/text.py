@@ -69,7 +69,7 @@ class TextConfig(Settings):
 
 
 class SettledTextConfig(TextConfig):
-    """The same keys, with the steps that they and the model's own files add to its graph."""
+    """A `text:` section, with the steps that it and the model's own files add to the graph."""
 
     steps: GraphSteps
 

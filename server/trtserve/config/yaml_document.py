@@ -33,12 +33,15 @@ class _Entry(NamedTuple):
 
 class _Yaml(YAML):
     def official_plug_ins(self) -> list[str]:
-        """It would search the disk for them, once for every file that is read."""
+        """Lists no plug-ins: the library would search the disk for them at every file."""
         return []
 
 
 class Document:
-    """It works on the library's nodes, whose own loader would stop at the first repeated key."""
+    """A parsed YAML file.
+
+    It works on the library's nodes, whose own loader would stop at the first repeated key.
+    """
 
     def __init__(
         self, path: Path, content: bytes, schema: Any = None, *, prefer_last: bool = False
@@ -71,7 +74,7 @@ class Document:
         }
 
     def line(self, keys: KeyPath) -> int | None:
-        """Of the last of these keys that the file gives. Through an alias, it is the anchor's."""
+        """Returns the line of the last of these keys that is given, or of an alias's anchor."""
         line, node = None, self._root
         for key in keys:
             if entry := self._maps.get(node, {}).get(str(key)):
@@ -97,7 +100,7 @@ class Document:
         return roots[0]
 
     def _measure(self, node: Node, sizes: dict[Node, int | None], limit: int) -> int:
-        """About how long it is with its aliases written out, without writing them out."""
+        """Estimates a node's length with its aliases written out, and refuses a huge one."""
         if isinstance(node, ScalarNode):
             return len(node.value) + 1
         if node not in sizes:
@@ -144,7 +147,10 @@ class Document:
             raise self._fault(node, "holds an escape that is only half of a character") from None
 
     def _entries(self, node: Node, keys: KeyPath) -> dict[str, _Entry]:
-        """Its own keys beat merged ones, and an earlier merge beats a later."""
+        """Returns a mapping's entries.
+
+        Its own keys beat merged ones, and an earlier merge beats a later.
+        """
         if node in self._maps:
             return self._maps[node]
         own: dict[str, _Entry] = {}

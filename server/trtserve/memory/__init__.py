@@ -1,1 +1,1 @@
-"""The books on a device's memory: ledger, budget and pool."""
+"""Accounts for a device's memory: the ledger, the budget and the pool."""

@@ -54,13 +54,16 @@ class Budget:
         return self.limit_bytes - self.withheld_bytes
 
     def withhold(self, size_bytes: int) -> None:
-        """In place of what it withheld before. Reservations stand, so free bytes may be < 0."""
+        """Sets how much of the limit is out of use.
+
+        Reservations stand, so free bytes may be < 0.
+        """
         with self._lock:
             self._free_bytes += self.withheld_bytes - size_bytes
             self.withheld_bytes = size_bytes
 
     def committed_beside(self, read: Callable[[], T]) -> tuple[int, T]:
-        """The committed bytes, and a reading of the device from a moment when they stood still.
+        """Returns the committed bytes, and a reading of the device while they stood still.
 
         Under traffic that never stops allocating, it settles for the last reading.
         """
@@ -106,7 +109,7 @@ class Budget:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """While the device and the ledger disagree."""
+        """Marks an allocation or a free, during which the device and the ledger disagree."""
         with self._lock:
             self._changes_begun += 1
         try:
@@ -136,7 +139,10 @@ class Block:
         self.kept = True
 
     def free(self, into: "Reservation | None" = None) -> None:
-        """With `into`, the room goes to that reservation, and no one else can take it."""
+        """Frees the block.
+
+        With `into`, the room goes to that reservation, and no one else can take it.
+        """
         with self._budget._changing():
             if self.address is not None:
                 self._budget.allocator.free(self.address)
@@ -182,7 +188,7 @@ class Reservation:
         return more is not None
 
     def another(self) -> "Reservation":
-        """An empty one, for the same owner."""
+        """Returns an empty reservation for the same owner."""
         return Reservation(self._budget, 0, self.owner)
 
     def adopt(self, size_bytes: int, kind: Kind) -> Block:
@@ -228,7 +234,7 @@ class Reserve(Protocol):
         wanted_bytes: int = 0,
         span: Span = Span.KEPT,
     ) -> Reservation:
-        """How a load gets memory: at least `least_bytes`, and up to `wanted_bytes` if it is there.
+        """Reserves for a load: at least `least_bytes`, and up to `wanted_bytes` if it is there.
 
         It makes room and waits where that helps, and otherwise raises OutOfMemoryError.
         """

@@ -21,7 +21,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Figures:
-    """Requested is what the work needs; committed is what is held for it.
+    """An account's sizes: requested is what the work needs, and committed is what is held for it.
 
     The first four are high-water marks: at any moment (peak), and of what outlives a run
     (persisting). The last two are current.
@@ -59,7 +59,7 @@ class _Level:
 
 
 class Account:
-    """Changed only by its ledger."""
+    """One holder's totals in the ledger, which alone changes them."""
 
     def __init__(self, parent: "Account | None") -> None:
         # This account and those above it, the device last.
@@ -87,7 +87,7 @@ class Ledger:
             _hold(new, kind, size_bytes, kept)
 
     def keep(self, account: Account, kind: Kind, size_bytes: int) -> None:
-        """Memory that was entered for one run turns out to outlive it."""
+        """Notes that memory which was entered for one run outlives it."""
         with self._lock:
             _hold(account, kind, -size_bytes, kept=False)
             _hold(account, kind, size_bytes, kept=True)
@@ -135,7 +135,7 @@ class Ledger:
             return self.device.committed.now
 
     def kept_bytes_outside(self, *accounts: Account) -> int:
-        """What the device keeps between runs now, leaving out these accounts."""
+        """Returns what the device keeps between runs now, leaving out these accounts."""
         with self._lock:
             left_out_bytes = sum(account.kept_committed.now for account in accounts)
             return self.device.kept_committed.now - left_out_bytes
@@ -152,7 +152,7 @@ class Ledger:
                     level.mark = level.now
 
     def statements(self, accounts: list[Account]) -> dict[Account, Statement]:
-        """All of one instant, so that they add up under traffic too."""
+        """Reads these accounts at one instant, so that they add up under traffic too."""
         with self._lock:
             return {account: _statement(account) for account in accounts}
 

@@ -21,10 +21,10 @@ def pool_refusal(purpose: str, needed_bytes: int, limit_bytes: int) -> OutOfMemo
 
 
 class Pool:
-    """A stream's block is replaced only when it must be, so its address stays put under traffic.
+    """Keeps a block for each stream.
 
-    It has no lock: a stream that runs in its block alone changes it, and the dispatcher changes
-    only the others.
+    It is replaced only when it must be, so its address stays put under traffic. It has no lock: a
+    stream that runs in its block alone changes it, and the dispatcher changes only the others.
     """
 
     def __init__(
@@ -41,14 +41,14 @@ class Pool:
         return block.size_bytes if block else 0
 
     def growth_bytes(self, stream: int, size_bytes: int) -> int:
-        """What must be reserved before the stream can have a block of this size."""
+        """Returns what must be reserved before the stream can have a block of this size."""
         return max(size_bytes - self.size_bytes(stream), 0)
 
     def is_oversized(self, stream: int) -> bool:
         return self._small_runs[stream] >= _RUNS_UNTIL_OVERSIZED
 
     def block(self, stream: int, size_bytes: int, reservation: Reservation) -> Block:
-        """The stream's block, replaced first if it is smaller than `size_bytes`."""
+        """Returns the stream's block, replaced first if it is smaller than `size_bytes`."""
         block = self._blocks[stream]
         if block is None or block.size_bytes < size_bytes:
             self.trim(stream, into=reservation)

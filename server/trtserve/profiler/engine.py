@@ -1,4 +1,4 @@
-"""Loads a compiled model: reserve, load, measure each profile, check its answers, and time it."""
+"""Loads a compiled model's weights inside the budget, and watches its first run."""
 
 import logging
 from collections.abc import Callable
@@ -29,7 +29,10 @@ T = TypeVar("T")
 
 
 class FirstRunCheck:
-    """Two streams may both find it due, which only repeats a warning."""
+    """Checks a model's first outputs, at load or under traffic: `var_sanity_check_first_run`.
+
+    Two streams may both find it due, which only repeats a warning.
+    """
 
     def __init__(self, name: str, signature: Signature, *, is_due: bool) -> None:
         self.is_due = is_due
@@ -37,7 +40,10 @@ class FirstRunCheck:
         self._outputs = signature.outputs
 
     def look_at(self, result: RunResult) -> None:
-        """Only a trial run can show an unwritten output, so under traffic it never raises."""
+        """Warns of wrong shapes and of values that aren't finite, and refuses an unwritten output.
+
+        Only a trial run can show that, so under traffic it never raises.
+        """
         if result.unwritten:
             raise UnsupportedModelError(
                 f"its first run left output '{result.unwritten[0]}' unwritten, so callers would "
@@ -61,6 +67,8 @@ class FirstRunCheck:
 
 @dataclass(frozen=True)
 class LoadedEngine:
+    """A loaded engine, with its account and what its runs are known to need."""
+
     engine: Engine
     account: Account
     recipe: Recipe
@@ -78,7 +86,10 @@ def load_engine(
     ledger: Ledger,
     reserve: Reserve,
 ) -> LoadedEngine:
-    """Called inside the backend's stream. The caller closes the engine."""
+    """Reserves room for the weights, and loads them.
+
+    Call it inside the backend's stream. The caller closes the engine.
+    """
     recipe, capabilities, account = compiled.recipe, backend.capabilities, Account(ledger.device)
     # The estimate is no lower bound: a plan holds code too, and may stream its weights.
     estimate_bytes = (
@@ -111,7 +122,10 @@ def with_reservation(
     least_bytes: int,
     slack_bytes: int = 0,
 ) -> T:
-    """Tries again with more, until it fits or the budget refuses. Slack is taken if it is there."""
+    """Does work whose size only the library knows, in a reservation.
+
+    It tries again with more, until it fits or the budget refuses. Slack is taken if it is there.
+    """
     while True:
         with reserve(owner, purpose, least_bytes, least_bytes + slack_bytes) as reservation:
             given_bytes = reservation.left_bytes

@@ -69,7 +69,7 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
 
 
 def read_measured(path: Path) -> Measured | None:
-    """None if it is absent or damaged: the model is then measured again."""
+    """Reads the stored findings, or returns None if they are absent or damaged."""
     try:
         return _ADAPTER.validate_json(path.read_bytes())
     except (OSError, ValueError):

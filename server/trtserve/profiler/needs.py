@@ -1,4 +1,4 @@
-"""How much memory a model's runs need, learned from the runs themselves."""
+"""Learns how much memory a model's runs need, from the runs themselves."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _RUNS_UNTIL_HALVED = 256  # in a row, that would have been content with under ha
 
 @dataclass(frozen=True)
 class ProfileSizes:
+    """The memory that runs on one profile have needed."""
+
     at_max_bytes: int | None  # one run at its largest shapes. None: open-ended, or it can't be run
     largest_bytes: int = PAGE_BYTES  # the largest block that a run has needed so far
     largest_elements: int = 0  # in the inputs of that run
@@ -33,7 +35,10 @@ class ProfileSizes:
 
 
 class RunNeeds:
-    """Not thread-safe: the loader uses it, and after that the dispatcher."""
+    """Remembers the memory that each shape has needed, and guesses it for new ones.
+
+    It is not thread-safe: the loader uses it, and after that the scheduler.
+    """
 
     def __init__(self, sizes: Sequence[ProfileSizes], *, are_told: bool) -> None:
         self._sizes = list(sizes)
@@ -50,12 +55,12 @@ class RunNeeds:
         return tuple(self._sizes)
 
     def mark_at_max(self, profile: int) -> None:
-        """It has now run at its largest shapes."""
+        """Notes that a profile has now run at its largest shapes."""
         sizes = self._sizes[profile]
         self._sizes[profile] = replace(sizes, at_max_bytes=sizes.block_bytes)
 
     def seen(self, profile: int, shapes: InputShapes) -> tuple[int, int, int] | None:
-        """The block, I/O and live bytes of the last such run, where those are all that it needs."""
+        """Returns the block, I/O and live bytes of the last such run, if it needs no more."""
         if self._sizes[profile].spare_bytes:
             return None
         seen = self._seen.get((profile, shapes))
@@ -64,9 +69,10 @@ class RunNeeds:
         return seen
 
     def expect(self, profile: int, shapes: InputShapes, least: Need) -> tuple[Need, int]:
-        """What to try, and the live bytes of the last such run. `least` is from earlier tries.
+        """Returns the sizes to try, and the live bytes of the last such run.
 
-        A guess is safe either way: too small, and the run is tried again with more.
+        `least` is from earlier tries. A guess is safe either way: too small, and the run is tried
+        again with more.
         """
         block_bytes, io_bytes, live_bytes = self._seen.get((profile, shapes)) or (
             self._guess_bytes(profile, shapes),
@@ -136,7 +142,10 @@ class RunNeeds:
         return grown_bytes
 
     def _guess_bytes(self, profile: int, shapes: InputShapes) -> int:
-        """Only ever down from the largest run: up, a fixed overhead would be multiplied too."""
+        """Guesses a block for new shapes, by scaling the largest run's down, and never up.
+
+        Upwards, a fixed overhead would be multiplied too.
+        """
         if self._are_told:
             return PAGE_BYTES  # too little costs no run, and too much would grow the pool
         sizes = self._sizes[profile]
@@ -147,7 +156,7 @@ class RunNeeds:
 
 
 def least_after(least: Need, spare_bytes: int, shortage: ShortOfMemoryError) -> Need:
-    """The least that a run needs, now that it has failed with `spare_bytes` reserved."""
+    """Returns the least that a run needs, now that it has failed with `spare_bytes` reserved."""
     spare_bytes = spare_bytes + shortage.missing_bytes if shortage.missing_bytes else 0
     return Need(*map(max, least, (shortage.block_bytes, shortage.io_bytes, spare_bytes)))
 

@@ -1,4 +1,4 @@
-"""Runs each profile at load, which also shows what it needs."""
+"""A model's runs at load: they warm it up, measure its memory, check its answers and time it."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,10 @@ def measure(
     server: ServerConfig,
     trials: TrialRunner,
 ) -> Measured:
-    """Runs its trials. Raises FileChangedError if their samples or cases have been rewritten."""
+    """Runs all of a first load's trials, and returns what they found.
+
+    Raises FileChangedError if their samples or cases have been rewritten.
+    """
     with compiled.trial_files.reading():
         recipe, weights_bytes = loaded.recipe, loaded.account.by_kind[Kind.WEIGHTS]
         samples, choose = read_samples(recipe), profile_chooser(recipe)
@@ -90,7 +93,10 @@ def with_timings(
 def warm_up(
     recipe: Recipe, needs: RunNeeds, samples: Sequence[Sample], trials: TrialRunner
 ) -> tuple[str, ...]:
-    """On its largest sample, and if it is bounded, at its largest shapes. Returns warnings."""
+    """Runs each profile on its largest sample and, if bounded, its largest shapes.
+
+    Returns warnings.
+    """
     warnings, specs = [], recipe.signature.required_inputs
     if trials.has_slow_setup:  # all sizes first, so that the trials' blocks are allocated once
         warnings += _query_all(recipe, trials)
@@ -125,7 +131,10 @@ def warm_up(
 
 
 def _query_all(recipe: Recipe, trials: TrialRunner) -> list[str]:
-    """Returns a warning if a pooled profile needs as large a block for its smallest shapes."""
+    """Asks what each profile needs.
+
+    Returns a warning if a pooled one needs as large a block for its smallest shapes.
+    """
     specs, rigid = recipe.signature.required_inputs, []
     for index, profile in enumerate(recipe.profiles):
         most = synthetic.shapes_at(specs, profile, "max")
@@ -160,7 +169,10 @@ def run_synthetic(
 
 
 def run_warmup(name: str, recipe: Recipe, trials: TrialRunner) -> None:
-    """Sizes that were written for a GPU may take a CPU too long, which is no fault."""
+    """Runs the requests that the config lists under `warmup`, which must succeed.
+
+    Sizes that were written for a GPU may take a CPU too long, which is no fault.
+    """
     for index, request in enumerate(recipe.config.warmup):
         with warmup_faults(index, request):
             profile, inputs = warmup_inputs(recipe, request)

@@ -31,7 +31,7 @@ _Make = Callable[[Mapping[str, tuple[int, ...]]], dict[str, Array]]
 def time_profiles(
     recipe: Recipe, samples: Sequence[Sample], open_max_rows: int, trials: TrialRunner
 ) -> tuple[tuple[Timing, ...], ...]:
-    """Of a model that is batched. What can't be timed is left out."""
+    """Times each profile of a model that is batched. What can't be timed is left out."""
     specs = recipe.signature.required_inputs
     makers = synthetic.makers(specs, next(iter(samples), None))
     found: list[tuple[Timing, ...]] = []
@@ -75,7 +75,7 @@ def _near(known: Sequence[Timing], shapes: InputShapes) -> Timing | None:
 
 
 def _ladder(specs: Sequence[TensorSpec], profile: Profile) -> Iterator[InputShapes]:
-    """Every axis grows at once, as far as the profile lets it."""
+    """Yields ever larger rows to time. Every axis grows at once, as far as the profile lets it."""
 
     def shape(name: str, size: int) -> tuple[int, ...]:
         ranges = profile.ranges[name] or ()
@@ -90,7 +90,7 @@ def _ladder(specs: Sequence[TensorSpec], profile: Profile) -> Iterator[InputShap
 def _time(
     watch: Stopwatch, makers: Sequence[_Make], shapes: InputShapes, rows: range
 ) -> Timing | None:
-    """On the first kind of input that the model takes."""
+    """Times rows of one size, on the first kind of input that the model takes."""
     for make in makers:
         with suppress(InvalidRequestError):
             return _time_on(watch, make, shapes, rows)

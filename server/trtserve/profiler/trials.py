@@ -1,4 +1,4 @@
-"""Runs at load time: on the loader's thread, outside the streams, inside the budget."""
+"""Makes trial runs at load time: on the loader's thread, outside the streams, in the budget."""
 
 import threading
 import time
@@ -19,7 +19,7 @@ from trtserve.profiler.needs import least_after
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import Array, InputShapes, Shape
 
-# A loop in a model may never end on made-up input.
+# A loop in a model may never end on synthetic input.
 TIME_LIMIT_S = 30.0
 
 
@@ -42,10 +42,11 @@ class _Memory(NamedTuple):
 
 
 class TrialRunner:
-    """Between runs it holds one user-managed context, since making one can be slow.
+    """Runs a loaded engine, and finds the memory for each run.
 
-    Where a free stalls the device it holds its blocks too, unless `others_wait` for memory. It lets
-    them go before it reserves, since an eviction waits for runs that may need their room.
+    Between runs it holds one user-managed context, since making one can be slow. Where a free
+    stalls the device it holds its blocks too, unless `others_wait` for memory. It lets them go
+    before it reserves, since an eviction waits for runs that may need their room.
     """
 
     def __init__(
@@ -75,9 +76,10 @@ class TrialRunner:
     def run(
         self, profile: int, inputs: Mapping[str, Array], subject: Subject | None = None
     ) -> dict[str, Array]:
-        """Raises InvalidRequestError if the model refuses the inputs, or OutOfMemoryError.
+        """Runs the inputs on a profile, with more memory until they fit, and returns the outputs.
 
-        A failure of the device is raised only if it comes again on a new context.
+        Raises InvalidRequestError if the model refuses them, or OutOfMemoryError. A failure of the
+        device is raised only if it comes again on a new context.
         """
         is_trial, subject = subject is None, subject or self._own(profile)
         shapes, least, has_failed = self._signature.shapes_of(inputs), Need(), False
@@ -120,7 +122,7 @@ class TrialRunner:
 
     @contextmanager
     def stopwatch(self, profile: int) -> Iterator["Stopwatch"]:
-        """In no more memory than the profile's runs have needed so far, so no size changes."""
+        """Gives a Stopwatch, in the memory that the profile has needed, so no size changes."""
         sizes = self._needs.sizes[profile]
         need = Need(sizes.block_bytes, whole_pages(sizes.io_bytes), sizes.spare_bytes)
         was_cut_short, self.was_cut_short = self.was_cut_short, True  # unless it gets its room
@@ -163,7 +165,10 @@ class TrialRunner:
         wanted_bytes: int = 0,
         span: Span = Span.KEPT,
     ) -> Reservation:
-        """For whoever makes a subject's context, too."""
+        """Frees the blocks that it holds, and then reserves.
+
+        Whoever makes a subject's context calls it too.
+        """
         self._free_memory()
         return self._reserve(owner, purpose, least_bytes, wanted_bytes, span)
 
@@ -190,7 +195,7 @@ class TrialRunner:
         return self._held[1]
 
     def _empty_room(self) -> Reservation:
-        """An empty reservation, which can still grow by what is free."""
+        """Returns an empty reservation, which can still grow by what is free."""
         if self._memory:
             return self._memory.room.another()
         return self.reserve(self._owner, "a context", 0, 0, Span.RUN)
@@ -205,7 +210,10 @@ class TrialRunner:
 
     @contextmanager
     def _memory_for(self, least: Need, wanted: Need) -> Iterator[_Memory]:
-        """The sizes of blocks are whole pages. What is wanted is taken as far as there is room."""
+        """Gives the blocks for one run.
+
+        The sizes of blocks are whole pages. What is wanted is taken as far as there is room.
+        """
         self._raise_largest(wanted)
         held = self._memory
         if (
@@ -246,7 +254,7 @@ class TrialRunner:
         inputs: Mapping[str, Array],
         least: Need,
     ) -> RunResult | Need:
-        """The result, or the least that the next try needs."""
+        """Makes one try at a run. Returns its result, or the least that the next try needs."""
         context = subject.get()
         need, _ = self._needs.expect(profile, shapes, least)
         # On a GPU what is expected includes headroom, which is no reason to refuse.
@@ -281,6 +289,8 @@ class TrialRunner:
 
 @dataclass(frozen=True)
 class Stopwatch:
+    """Times runs on one context, in blocks that stay as they are."""
+
     _loaded: LoadedEngine
     _context: Context
     _memory: _Memory
@@ -294,7 +304,7 @@ class Stopwatch:
         return self._loaded.engine.io_bytes(shapes) <= self._memory.io.size_bytes
 
     def run_ns(self, inputs: Mapping[str, Array]) -> int | None:
-        """None if it outgrows the blocks."""
+        """Times one run. Returns None if it outgrows the blocks."""
         shapes = self._loaded.recipe.signature.shapes_of(inputs)
         parts = {name: [np.ascontiguousarray(array)] for name, array in inputs.items()}
         started_ns, used_ns = time.perf_counter_ns(), time.thread_time_ns()

@@ -1,1 +1,1 @@
-"""Open Inference Protocol bodies to and from arrays. No I/O."""
+"""Converts Open Inference Protocol bodies to and from arrays. It does no I/O."""

@@ -13,7 +13,7 @@ _LENGTH = struct.Struct("<I")  # before each BYTES element
 
 
 def decode(content: memoryview, datatype: str, count: int) -> Array:
-    """A flat array of `count` elements. Numbers are a view of the content, not a copy."""
+    """Decodes a flat array of `count` elements. Numbers are a view of the content, not a copy."""
     if datatype == "BYTES":
         array = np.empty(min(count, len(content)), dtype=object)
         finish(fill_strings(array, count, content))
@@ -48,7 +48,10 @@ def encode_in_steps(array: Array, datatype: str) -> Steps[list[bytes | memoryvie
 
 
 def fill_strings(flat: Array, count: int, content: memoryview) -> Steps[None]:
-    """`flat` may be short only if the content can't fill it."""
+    """Decodes BYTES elements into `flat`, in steps.
+
+    `flat` may be short only if the content can't fill it.
+    """
     filled = offset = step_start = 0
     while filled < len(flat) and offset + _LENGTH.size <= len(content):
         start = offset + _LENGTH.size

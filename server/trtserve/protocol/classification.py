@@ -13,7 +13,10 @@ _LEAST_SIFTED_WIDTH = 512  # below it, sorting whole rows at once is as fast
 
 
 def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_row: bool) -> Array:
-    """Of equal values the first comes first, and NaN comes last."""
+    """Returns an output's `count` largest values as text.
+
+    Of equal values the first comes first, and NaN comes last.
+    """
     datatype = DATATYPES[array.dtype]
     if datatype in ("BOOL", "BYTES"):
         raise InvalidRequestError(
@@ -42,7 +45,10 @@ def classify(name: str, array: Array, count: int, labels: Sequence[str], *, by_r
 
 
 def _places_of_least(rows: Array, count: int) -> Array:
-    """This may run on the event loop: of a long row only the few that can be wanted are sorted."""
+    """Returns the indexes of each row's least values, in order.
+
+    This may run on the event loop, so of a long row only the few that can be wanted are sorted.
+    """
     if rows.shape[1] < max(_LEAST_SIFTED_WIDTH, 2 * count):
         return np.argsort(rows, axis=1, kind="stable")[:, :count]
     order = np.empty((len(rows), count), np.intp)

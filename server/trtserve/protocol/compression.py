@@ -30,7 +30,7 @@ def request_encoding(header: bytes) -> bytes | None:
 
 @functools.lru_cache(64)
 def response_encoding(accept_header: bytes) -> bytes | None:
-    """The one with the highest weight, and of equals the first."""
+    """Chooses from Accept-Encoding: the one of the highest weight, and of equals the first."""
     if _LIBRARY_DEFAULT.fullmatch(accept_header):
         return None
     best, best_weight = None, 0.0
@@ -47,7 +47,7 @@ def compress(parts: Iterable[bytes | memoryview], encoding: bytes) -> list[bytes
 
 
 def decompress(body: bytes | bytearray, encoding: bytes) -> Iterator[bytes]:
-    """A little at a time, so that the caller can stop however far the body would unpack."""
+    """Unpacks a body a little at a time, so that the caller can stop however large it would get."""
     lead = f"the body is not valid {encoding.decode()}"
     offset = 0
     for _ in range(_MAX_GZIP_MEMBERS if encoding == b"gzip" else 1):

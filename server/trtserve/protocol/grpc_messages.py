@@ -40,7 +40,7 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 def decode_in_steps(
     message: Any, message_bytes: int, raw: Sequence[bytes | memoryview] | None = None
 ) -> Steps[InferRequest]:
-    """Its arguments are the fields of a `Received`."""
+    """Decodes a ModelInferRequest. Its arguments are the fields of a `Received`."""
     request, raw = InferRequest({}, {}, message.id), raw or message.raw_input_contents
     require_few(message.inputs, "inputs")
     is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step
@@ -84,7 +84,10 @@ def encode_in_steps(
     outputs: Mapping[str, Array],
     parameters: Mapping[str, object] | None,
 ) -> Steps[Parts]:
-    """Serialized, and always raw: tritonclient can't read typed contents."""
+    """Serializes a ModelInferResponse.
+
+    Its tensors are raw: tritonclient can't read typed contents.
+    """
     message = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=request.id)
     raw: Parts = []
     for name, array in outputs.items():
@@ -103,7 +106,7 @@ def encode_in_steps(
 
 
 def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A map of one-of messages, as JSON would have it."""
+    """Converts a map of one-of messages to plain values, as JSON would have them."""
     require_few(list(islice(parameters, MAX_TENSORS + 1)), "or more parameters")
     kinds = ((key, each, each.WhichOneof("parameter_choice")) for key, each in parameters.items())
     return {key: getattr(each, kind) if kind else None for key, each, kind in kinds}

@@ -1,4 +1,4 @@
-"""The top level of gRPC's inference messages, as bytes.
+"""Reads and writes the top level of gRPC's inference messages, as bytes.
 
 The protobuf library would copy each raw tensor twice on its way in and three times on its way out,
 holding the GIL. So those fields are stepped over or added here, and it gets the rest.
@@ -37,7 +37,7 @@ class _Field(NamedTuple):
     body: memoryview
 
     def holds(self, number: int) -> bool:
-        """Whether it is that field, with bytes or a message."""
+        """Tells whether this is that field, with bytes or a message."""
         return self.tag == number << 3 | LENGTH_FIRST
 
 
@@ -48,7 +48,10 @@ class Received(NamedTuple):
 
 
 def parse_request(content: bytes) -> Received:
-    """Raises DecodeError, or TooLargeError."""
+    """Parses a ModelInferRequest, without copying a large one's raw tensors.
+
+    Raises DecodeError, or TooLargeError.
+    """
     if len(content) <= STEP_BYTES:
         return Received(service_pb2.ModelInferRequest.FromString(content), len(content))
     fields = list(islice(_fields(memoryview(content)), _MAX_FIELDS + 1))
@@ -69,7 +72,7 @@ def parse_request(content: bytes) -> Received:
 
 
 def _plain_bytes(fields: list[_Field]) -> int:
-    """Of typed contents that are parsed by copying: packed floats, and long strings."""
+    """Counts the bytes of typed contents that are parsed by copying: packed floats, and strings."""
     inner = (x for each in fields if each.holds(_INPUTS) for x in _fields(each.body))
     contents = (each.body for each in islice(inner, _MAX_FIELDS) if each.holds(_CONTENTS))
     values = islice(chain.from_iterable(map(_fields, contents)), _MAX_FIELDS)
@@ -94,12 +97,12 @@ def _fields(view: memoryview) -> Iterator[_Field]:
 
 
 def field(number: int, parts: Parts) -> Parts:
-    """One of bytes, or a message."""
+    """Encodes a field that holds bytes, or a message."""
     return [varint(number << 3 | LENGTH_FIRST) + varint(sum(map(len, parts))), *parts]
 
 
 def stream_answer(response: Parts) -> Parts:
-    """A ModelStreamInferResponse, of a ModelInferResponse. Messages that are joined are merged."""
+    """Wraps a ModelInferResponse for a stream, as its last. Messages that are joined are merged."""
     return field(_INFER_RESPONSE, [*response, _FINAL])
 
 
@@ -110,7 +113,7 @@ def stream_failure(request_id: str, text: str) -> Parts:
 
 
 def _read_varint(view: memoryview, start: int) -> tuple[int, int]:
-    """With where it ends."""
+    """Returns the varint at `start`, and where it ends."""
     value = 0
     for index, byte in enumerate(view[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

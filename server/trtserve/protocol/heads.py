@@ -20,13 +20,16 @@ class _Layout(NamedTuple):
 
 
 class KnownHeads:
-    """For one thread. `header_length` is as for `decode_request`."""
+    """Decodes binary requests whose JSON it has seen before, for one thread.
+
+    `header_length` is as for `decode_request`.
+    """
 
     def __init__(self) -> None:
         self._layouts: dict[tuple[bytes, bytes], _Layout] = {}
 
     def decode(self, body: Text, header_length: bytes) -> InferRequest | None:
-        """None unless a body with this very JSON, and of this size, has been decoded before."""
+        """Decodes a body, or returns None unless this JSON and size have been seen before."""
         layout = self._layouts.get(_key(body, header_length))
         if layout is None or layout.body_bytes != len(body):
             return None
@@ -36,7 +39,7 @@ class KnownHeads:
         return InferRequest(inputs, *layout.fields)
 
     def remember(self, body: Text, header_length: bytes | None, request: InferRequest) -> None:
-        """Only if all its inputs are in binary, and any bytes are valid values for them."""
+        """Remembers a request's JSON, if its inputs are binary and any bytes are valid there."""
         if header_length is None or request.id:
             return
         key, offset, tensors = _key(body, header_length), int(header_length), []
@@ -54,7 +57,7 @@ class KnownHeads:
 
 
 def _key(body: Text, header_length: bytes) -> tuple[bytes, bytes]:
-    """With no JSON in it, unless that is short."""
+    """Returns the header and the JSON, which is left empty unless it is short."""
     is_short = len(header_length) <= 4 and header_length.isdigit()
     size_bytes = int(header_length) if is_short else 0
     return header_length, bytes(body[:size_bytes]) if size_bytes <= _MAX_HEAD_BYTES else b""

@@ -23,7 +23,7 @@ def media_type(content: bytes | bytearray) -> str | None:
 
 
 def unwrapped(element: bytes) -> bytes:
-    """The file in a BYTES element: itself, its base64, or a data: URL. No file looks like those."""
+    """Returns the file in a BYTES element: itself, its base64, or a data: URL."""
     if media_type(element):
         return element
     if _URL.match(element):
@@ -38,7 +38,7 @@ def unwrapped(element: bytes) -> bytes:
 
 
 def _from_base64(text: bytes) -> bytes:
-    """In either alphabet, with or without line breaks and padding."""
+    """Decodes base64 in either alphabet, with or without line breaks and padding."""
     text = text.translate(_FROM_URL_SAFE, delete=b" \t\r\n=")
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)

@@ -58,7 +58,7 @@ class Piece(NamedTuple):
 
 
 def decode(data: object, datatype: str, count: int) -> Array:
-    """A flat array of `count` elements, from a flat or nested list."""
+    """Decodes a flat array of `count` elements, from a flat or nested list."""
     is_flat = type(data) is list and _JSON_TYPES[datatype].issuperset(map(type, data))
     if is_flat and len(data) == count and (array := _convert(data, datatype)) is not None:  # type: ignore[arg-type]
         return array
@@ -69,7 +69,7 @@ def decode(data: object, datatype: str, count: int) -> Array:
 
 
 def fill(flat: Array, count: int, pieces: Iterator[Steps[Piece]], datatype: str) -> Steps[None]:
-    """The same, from the pieces of a DataList. `flat` may be short only if they can't fill it."""
+    """Decodes a DataList's pieces into `flat`, which may be short only if they can't fill it."""
     nesting, filled, effort = _Nesting(), 0, 0
     for steps in pieces:
         content, start_depth, end_depth, long_string = yield from steps
@@ -130,7 +130,7 @@ class _Nesting:
 
 
 def encode(array: Array, datatype: str) -> object:
-    """What orjson writes as a flat list, with `null` for any value that isn't finite."""
+    """Returns what orjson writes as a flat list, with `null` for any value that isn't finite."""
     flat = array.ravel()
     if datatype == "BYTES":
         try:
@@ -141,7 +141,10 @@ def encode(array: Array, datatype: str) -> object:
 
 
 def with_nonfinite_tokens(encoded: object) -> object:
-    """The same list with NaN and Infinity bare, as Triton writes them. Slower than `encode`."""
+    """Returns that list with NaN and Infinity bare, as Triton writes them.
+
+    It is slower than `encode`.
+    """
     if not isinstance(encoded, np.ndarray) or (is_finite := np.isfinite(encoded)).all():
         return encoded
     tokens = json.dumps(encoded[~is_finite].tolist())[1:-1].encode().split(b", ")
@@ -150,7 +153,7 @@ def with_nonfinite_tokens(encoded: object) -> object:
 
 
 def encode_pieces(array: Array, datatype: str) -> Iterator[bytes]:
-    """The text between its list's brackets, a little at a time."""
+    """Yields the text between the brackets of an array's list, a little at a time."""
     flat = array.ravel()
     runs = (flat[start : start + STEP_NUMBERS] for start in range(0, flat.size, STEP_NUMBERS))
     for number, run in enumerate(runs_of_strings(flat) if datatype == "BYTES" else runs):
@@ -180,7 +183,7 @@ def too_deep() -> InvalidRequestError:
 
 
 def show(value: object) -> str:
-    """A caller's value in a message: spelled as in JSON, and short whatever its size."""
+    """Quotes a caller's value for a message: spelled as in JSON, and short whatever its size."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     return _SHORT.repr(value)
@@ -227,7 +230,7 @@ def _packer(count: int, datatype: str) -> Callable[..., bytes]:
 
 
 def _convert(values: list[Any], datatype: str) -> Array | None:
-    """None if a value is out of the datatype's range."""
+    """Packs values into an array, or returns None if one is out of the datatype's range."""
     try:
         if datatype == "BYTES":
             return np.array([text.encode() for text in values], dtype=object)
@@ -243,7 +246,7 @@ def _convert(values: list[Any], datatype: str) -> Array | None:
 
 
 def _first_fault(values: list[Any], datatype: str) -> int:
-    """By halving, since converting millions of values one at a time would take seconds."""
+    """Finds the first bad value by halving, since millions would take seconds one by one."""
     start, end = 0, len(values)
     while end - start > 1:
         middle = (start + end) // 2

@@ -34,7 +34,7 @@ class Numbers(NamedTuple):
 
 
 def read(text: bytes, datatype: str) -> Numbers | None:
-    """None unless it has only finite numbers that the datatype holds, all at one depth."""
+    """Parses a list, or returns None unless all are finite numbers that fit, at one depth."""
     if not HAS_SIMDJSON or datatype not in _BUFFER_TYPES or _may_be_slow(text):
         return None
     code, wide_type = _BUFFER_TYPES[datatype]
@@ -49,7 +49,10 @@ def read(text: bytes, datatype: str) -> Numbers | None:
 
 
 def _may_be_slow(text: bytes) -> bool:
-    """Over 19 significant digits and a large exponent take simdjson 500 times as long as usual."""
+    """Tells whether a number may have over 19 significant digits and a large exponent.
+
+    Such a one takes simdjson 500 times as long as usual.
+    """
     if b"E" not in text:  # most texts have few exponents, or none, which are looked at one by one
         end = -1
         for _ in range(_FEW_EXPONENTS):
@@ -79,7 +82,10 @@ def _narrowed(wide: Array, datatype: str) -> Array | None:
 
 
 def _lengths(outer: Any, text: bytes) -> list[list[int]]:
-    """`as_buffer` flattens any nesting. TypeError: a number stands beside a list."""
+    """Returns the lists' lengths by level, since `as_buffer` flattens any nesting.
+
+    Raises TypeError if a number stands beside a list.
+    """
     lists: Iterable[Any] = [outer]
     lengths = [[len(outer)]]
     if text.find(b"[", 1) < 0:

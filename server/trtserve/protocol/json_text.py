@@ -43,7 +43,7 @@ class Cut(NamedTuple):
 
 
 class DataList(NamedTuple):
-    """One that hasn't been parsed, so it may not be valid."""
+    """A `data` list that has been found but not parsed, so it may not be valid."""
 
     text: Text
     start: int
@@ -54,7 +54,10 @@ class DataList(NamedTuple):
         return self.cuts[-1].position - self.start
 
     def pieces(self, datatype: str = "") -> Iterator[Steps[Piece]]:
-        """The caller ends a step after them. With a datatype, some may come as its Numbers."""
+        """Yields the steps that parse each piece.
+
+        The caller ends a step after them. With a datatype, some may come as its Numbers.
+        """
         start, depth = self.start, 0
         for end, end_depth in self.cuts:
             yield _piece(self.text, start, end, depth, end_depth, datatype)
@@ -79,7 +82,7 @@ def parse(text: Text, subject: str = "the body") -> Any:
 
 
 def outline(text: Text, end: int) -> Steps[tuple[bytes, dict[str, DataList]]]:
-    """The text up to `end`, with a string in place of each `data` list; and the lists by those."""
+    """Returns the text up to `end` with a string in place of each `data` list, and those lists."""
     kept = bytearray()
     lists: dict[str, DataList] = {}
     start, left_bytes = 0, MAX_OUTLINE_BYTES
@@ -104,7 +107,10 @@ def outline(text: Text, end: int) -> Steps[tuple[bytes, dict[str, DataList]]]:
 
 
 def _cuts(text: Text, start: int, end: int) -> Steps[list[Cut]]:
-    """At each window's last comma, and at the list's end. A list with an object has none."""
+    """Finds where to cut a list: at each window's last comma, and at its end.
+
+    A list with an object has no cuts.
+    """
     cuts: list[Cut] = []
     depth = bracket_count = 0
     for number, (position, window) in enumerate(_windows(text, start, end)):
@@ -135,7 +141,7 @@ def _cuts(text: Text, start: int, end: int) -> Steps[list[Cut]]:
 
 
 def _windows(text: Text, start: int, end: int) -> Iterator[tuple[int, Text]]:
-    """The text a little at a time, each with its position. What is inside a string is blanked."""
+    """Yields the text a window at a time, each with its position, and with strings blanked."""
     size_bytes, is_in_string = min(_FIRST_WINDOW_BYTES, STEP_BYTES), False
     while start < end:
         window, skipped_bytes = text[start : min(start + size_bytes, end)], 0
@@ -155,7 +161,10 @@ def _windows(text: Text, start: int, end: int) -> Iterator[tuple[int, Text]]:
 def _piece(
     text: Text, start: int, end: int, depth: int, end_depth: int, datatype: str
 ) -> Steps[Piece]:
-    """Only its first element can be longer than a window, since that would have had a cut."""
+    """Parses one piece of a list.
+
+    Only its first element can be longer than a window, since that would have had a cut.
+    """
     lead, long_string = b"", None
     if end - start > 2 * STEP_BYTES and (
         found := _UP_TO_STRING.match(text, start, min(start + MAX_PIECE_BYTES, end))
@@ -174,7 +183,7 @@ def _piece(
 
 
 def _read_string(text: Text, start: int, end: int) -> Steps[tuple[bytes, int]]:
-    """From after its opening quote. Returns it in UTF-8, and where its closing quote is."""
+    """Reads a string, from after its opening quote. Returns it in UTF-8, and where it ends."""
     content = io.BytesIO()  # which gives it up without a copy
     while text[start] != ord('"'):
         limit = min(start + STEP_BYTES + _LONGEST_CHARACTER_BYTES, end - 1)

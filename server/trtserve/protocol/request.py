@@ -68,7 +68,10 @@ class InferRequest:
             raise error.within(f"output {show(name)}") from None
 
     def set_parameters(self, parameters: dict[str, Any]) -> None:
-        """Others are for a model's own code, which no model here has."""
+        """Takes the request's parameters.
+
+        Unknown ones are for a model's own code, which none here has.
+        """
         self.all_binary = _field(parameters, "binary_data_output", bool, False)
         self.explain = _field(parameters, "explain", bool, False)
         self.timeout_us = _field(parameters, "timeout", int, 0)
@@ -84,7 +87,7 @@ class _Later:
 
 
 def decode_request(body: Text, header_length: bytes | None) -> InferRequest:
-    """`header_length` is the value of the header of that name: where JSON ends in the body."""
+    """Decodes a body at once. `header_length` is the header that says where its JSON ends."""
     if header_length is None:
         return _decode_document(body, None, len(body), None)
     json_bytes = _json_length(header_length, len(body))
@@ -177,7 +180,7 @@ def require_few(tensors: Sequence[Any], role: str) -> Sequence[Any]:
 
 
 def decode_raw(body: Text, view: View) -> InferRequest:
-    """A body with no JSON: one row of a model's only input, whose length decides its shape."""
+    """Decodes a body with no JSON: one row of a model's only input, shaped by its length."""
     # Clients match Triton's phrases in these messages.
     lead = f"{HEADER_LENGTH} is 0"
     specs = [each.spec for each in view.inputs.values() if not each.spec.optional]
@@ -224,7 +227,10 @@ def _json_length(header: bytes, body_bytes: int) -> int:
 
 
 def _field(parent: dict[str, Any], key: str, expected: type, default: object = None) -> Any:
-    """Required unless it has a default. `null` counts as absent."""
+    """Returns a key's value, of that type.
+
+    It is required unless it has a default, and `null` counts as absent.
+    """
     value: Any = parent.get(key)
     if type(value) is expected and (expected is not int or 0 <= value < 1 << 64):  # type: ignore[operator]
         return value
@@ -290,7 +296,7 @@ def _add_inputs(
 
 
 def _form(entry: dict[str, Any]) -> tuple[str, Shape, int]:
-    """An input's datatype, shape and count of values."""
+    """Returns an input's datatype, shape and count of values."""
     datatype, sizes = entry.get("datatype"), entry.get("shape")
     if type(datatype) is str and type(sizes) is list:
         try:
@@ -309,7 +315,7 @@ def _checked_form(datatype: str, *sizes: Any) -> tuple[str, Shape, int]:
 def _binary_content(
     entry: dict[str, Any], binary: memoryview | None, offset: int
 ) -> memoryview | None:
-    """None if the input has `data`."""
+    """Returns an input's part of the binary data, or None if it has `data`."""
     data, parameters = entry.get("data"), tensor_parameters(entry)
     if parameters.get("binary_data_size") is None:
         if data is None:

@@ -23,7 +23,10 @@ def encode_response(
     outputs: Mapping[str, Array],
     parameters: Mapping[str, object] | None,
 ) -> tuple[bytes, int | None]:
-    """Returns the body and, if binary tensors follow the JSON, the JSON's length."""
+    """Encodes a response at once.
+
+    Returns it and, if binary tensors follow the JSON, the JSON's length.
+    """
     entries: list[dict[str, Any]] = []
     binary: Parts = []
     for name, array in outputs.items():
@@ -58,7 +61,7 @@ def encode_in_steps(
     parameters: Mapping[str, object] | None,
     max_bytes: int,
 ) -> Steps[tuple[Parts, int | None]]:
-    """The same for outputs of any size. The body is in parts, of which numbers aren't copied."""
+    """Encodes a response of any size, in steps. The body is in parts, and numbers aren't copied."""
     entries: list[dict[str, Any]] = []
     lists: list[Parts] = []
     binary: Parts = []
@@ -83,7 +86,7 @@ def encode_in_steps(
 
 
 def _list_in_steps(name: str, array: Array, max_bytes: int) -> Steps[Parts]:
-    """It stops early once it has passed the limit."""
+    """Encodes an output's `data` list, and stops early once it has passed the limit."""
     parts: Parts = []
     try:
         for piece in json_data.encode_pieces(array, DATATYPES[array.dtype]):

@@ -27,7 +27,7 @@ def finish(steps: Steps[T]) -> T:
 
 
 def runs_of_strings(flat: Array) -> Iterator[Array]:
-    """Each is one step's work, or else a single string that is longer than STEP_BYTES."""
+    """Splits strings into runs: each is one step's work, or one string longer than STEP_BYTES."""
     start = size_bytes = 0
     for index, element in enumerate(flat):
         size_bytes += len(element)

@@ -17,7 +17,7 @@ _SHORT_RUN_NS = 5_000_000  # up to here they join anyway: a stream can wait this
 
 
 class Timing(NamedTuple):
-    """Measured at load, on one profile."""
+    """What a run costs for rows of one size, as measured at load on one profile."""
 
     row_elements: int  # in one row of all inputs
     fixed_ns: int
@@ -30,7 +30,7 @@ class RunCost(NamedTuple):
 
     @property
     def paying_rows(self) -> int:
-        """The most that it pays to gather."""
+        """The most rows that it pays to gather into one run."""
         rows_ns = max(self.fixed_ns * (1 / _LEAST_FIXED_SHARE - 1), _SHORT_RUN_NS)
         return math.ceil(rows_ns / max(self.row_ns, 1))
 
@@ -42,9 +42,9 @@ def row_elements(shapes: InputShapes) -> int:
 def estimate(
     timings: Sequence[Sequence[Timing]], profile: int, shapes: InputShapes
 ) -> RunCost | None:
-    """Along a line between the nearest timings, and outside them in proportion to the row.
+    """Estimates what a run costs: along a line between the nearest timings, or else in proportion.
 
-    A profile with none of its own borrows the others'. None if there are none at all.
+    A profile with no timings of its own borrows the others'. Returns None if there are none at all.
     """
     if not (known := sorted(timings[profile] or chain(*timings)) if timings else []):
         return None

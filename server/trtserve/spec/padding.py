@@ -37,7 +37,10 @@ class Padding:
         return True
 
     def length_of(self, shapes: InputShapes) -> int:
-        """0 if the inputs disagree, since the model then gives the axes separate meanings."""
+        """Returns a request's length along the axis.
+
+        It is 0 if the inputs disagree, since the model then gives the axes separate meanings.
+        """
         axes = self.input_axes
         lengths = {shape[index] for name, shape in shapes for index in axes.get(name, ())}
         return lengths.pop() if len(lengths) == 1 else 0
@@ -46,7 +49,7 @@ class Padding:
         return tuple((name, self._shape_at(name, shape, length)) for name, shape in shapes)
 
     def pad(self, name: str, array: Array, shape: Shape, length: int) -> Array:
-        """An input of that length, to that shape apart from axis 0, which stays its own."""
+        """Pads an input of that length to that shape, apart from axis 0, which stays its own."""
         if name not in self.input_axes:
             return array
         array = array.reshape(self._shape_at(name, (-1, *shape[1:]), length))

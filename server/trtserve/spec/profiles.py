@@ -48,7 +48,7 @@ class Profile:
         return all(each is not None and None not in each for each in ranges)
 
     def row_range(self, input_names: Iterable[str], open_max_rows: int) -> range:
-        """The sizes that axis 0 may have in all these inputs at once."""
+        """Returns the sizes that axis 0 may have in all these inputs at once."""
         firsts = [ranges[0] for name in input_names if (ranges := self.ranges[name]) and ranges[0]]
         return range(
             max([1, *(bounds.min for bounds in firsts)]),
@@ -56,7 +56,11 @@ class Profile:
         )
 
     def distance(self, shapes: InputShapes) -> tuple[bool, int, int]:
-        """A fallback comes last, then a profile with open-ended axes; else by L1 from `opt`."""
+        """Ranks the profile for these shapes: the lower, the better.
+
+        A fallback comes last, then a profile with open-ended axes; the rest go by L1 distance from
+        `opt`.
+        """
         pairs = list(self._beside(shapes))
         return (
             self.is_fallback,

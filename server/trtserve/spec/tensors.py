@@ -70,11 +70,11 @@ class TensorSpec:
     is_shape: bool = False  # an input whose values are a shape. Profiles bound those values.
 
     def sizes_of(self, array: Array) -> Shape:
-        """What stands for this input in InputShapes."""
+        """Returns this input's entry in InputShapes: its shape, or a shape tensor's values."""
         return tuple(array.ravel().tolist()) if self.is_shape else array.shape
 
     def shape_of(self, sizes: Shape) -> Shape:
-        """Its own shape, from what stands for it in InputShapes."""
+        """Returns its own shape, from what stands for it in InputShapes."""
         return tuple(self.wire_shape) if self.is_shape else sizes
 
     @property
@@ -106,7 +106,7 @@ class Signature:
 
 
 def missing_batch_axis(signature: Signature) -> str | None:
-    """Why the signature alone rules batching out, if it does."""
+    """Says why the signature alone rules batching out, if it does."""
     if not signature.required_inputs:
         return "the model has no required input"
     for spec in signature.required_inputs:

@@ -28,7 +28,7 @@ class TensorView:
         return self.labels if fits else ()
 
     def shape_for_model(self, shape: Shape) -> Shape:
-        """Of a shape that the spec admits."""
+        """Translates a shape that clients may send into the model's."""
         if self.model_shape is None:
             return shape
         return _paired(shape, tuple(self.spec.wire_shape), self.model_shape)
@@ -78,7 +78,7 @@ class Framing(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageInput:
-    """How a picture's file becomes a row of an input: its `images` entry, with all settled."""
+    """How a picture's file becomes a row of an input: its `images` entry, fully resolved."""
 
     datatype: str
     row_shape: Shape
@@ -101,7 +101,7 @@ class ImageInput:
         return self.framing.name
 
     def sized(self, height: int, width: int) -> Self:
-        """Returns it for the pictures of one request, where its size follows them."""
+        """Returns a copy for the pictures of one request, where the input's size follows them."""
         sides = iter((height, width))
         row_shape = tuple(next(sides) if size == -1 else size for size in self.row_shape)
         return replace(self, row_shape=row_shape, height=height, width=width)

@@ -1,14 +1,11 @@
-"""Whether a caller can have a graph make many copies of a string, the caller's or its own.
-
-ONNX Runtime keeps a string's characters on the heap, where no budget sees them. One long string
-and one large number would then ask for any amount of memory.
-"""
+"""Finds what a caller's values can make an ONNX graph do: copy strings, or run for longer."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import onnx
 
+# What operators do with strings.
 _REPEATING = {"Expand", "Loop", "Tile"}
 # These repeat one input as often as the size of another says, which matters if a caller sets both.
 _PAIRING = {"Gather", "GatherElements", "GatherND", "StringConcat", "Where"}
@@ -22,6 +19,7 @@ _KEY_ATTRIBUTES = {"keys_strings", "keys_tensor"}
 # An element takes this much of the run's block, so copies of no more than it can only double that.
 STRING_BYTES = 32
 
+# Operators whose time follows from their shapes. The second kind takes sizes after its data.
 _ANY_VALUES = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
     BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Celu Clip Concat Constant

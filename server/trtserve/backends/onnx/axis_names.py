@@ -1,4 +1,4 @@
-"""The names that TensorRT's parser gets for the inputs' axes. It makes those with one name equal.
+"""Names the inputs' axes for TensorRT's parser, which makes axes of one name equal.
 
 A file's own are often wrong for that: "?" for any axis, or one name for height and width.
 """
@@ -42,7 +42,7 @@ def with_served_axes(recipe: Recipe) -> onnx.ModelProto:
 
 
 def unties_axes(recipe: Recipe) -> bool:
-    """Whether two axes that the file names alike are served as independent."""
+    """Tells whether two axes that the file names alike are served as independent."""
     served = _served_names(recipe)
     if not recipe.config.axes and served == dict(_names(recipe.signature)):
         return False
@@ -55,7 +55,7 @@ def unties_axes(recipe: Recipe) -> bool:
 
 
 def fixed_sizes(recipe: Recipe) -> dict[str, list[int | None]]:
-    """Gives, by input, the size of each axis for which all the profiles allow only one."""
+    """Returns, by input, the size of each axis for which all the profiles allow only one."""
     sizes: dict[str, list[int | None]] = {}
     for spec in (each for each in recipe.signature.inputs if not each.is_shape):
         sizes[spec.name] = []
@@ -66,7 +66,10 @@ def fixed_sizes(recipe: Recipe) -> dict[str, list[int | None]]:
 
 
 def _served_names(recipe: Recipe) -> dict[_Place, str]:
-    """Axes keep a shared name only while every profile gives them the same range."""
+    """Names each dynamic axis.
+
+    Axes keep a shared name only while every profile gives them the same range.
+    """
     names = {}
     seen: dict[str, list[object]] = {}  # by name: each distinct set of ranges that it has
     for (input_name, index), name in _names(recipe.signature):

@@ -121,7 +121,7 @@ class Editor:
         return is_changed
 
     def serialized(self) -> bytes:
-        """The whole model, with external weights left where they are."""
+        """Serializes the whole model, with external weights left where they are."""
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         graph = model.graph
@@ -162,7 +162,7 @@ class Editor:
 
 
 def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's inference, without the sizes that it rounds differently from the runtimes.
+    """Infers shapes as ONNX does, except for sizes that it rounds differently from the runtimes.
 
     Those nodes are hidden from a second pass, so that nothing is derived from their sizes.
     """
@@ -193,7 +193,7 @@ def _with_inferred_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _has_rounded_sizes(node: NodeProto) -> bool:
-    """A pool that rounds up, or a resize by scales."""
+    """Tells whether a node is a pool that rounds up, or a resize by scales."""
     if node.op_type in ("Resize", "Upsample"):
         return is_standard(node) and not any(node.input[3:])
     return is_standard(node) and any(x.name == "ceil_mode" and x.i for x in node.attribute)

@@ -1,4 +1,4 @@
-"""Reads an ONNX file's signature, its operators and the names of its external weights."""
+"""Reads ONNX files: their signatures, operators and graphs, mostly without their weights."""
 
 import functools
 import math
@@ -34,7 +34,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 # The server's own checks inline local functions, with no cap on their memory.
 _MAX_INLINED_NODES = 1_000_000
 
-_SMALL_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 16  # `skim` keeps any field up to this size
 
 # By field number in onnx.proto: the fields of that message to look into, or None to drop it.
 _Fields = Mapping[int, "_Fields | None"]
@@ -101,7 +101,10 @@ def read_graph(file: ModelFile) -> bytes:
 
 
 def store_graph(file: ModelFile, target: Path) -> None:
-    """Writes what `read_graph` needs. It is compressed, mostly for the checksum that this adds."""
+    """Stores the graph for `read_graph`.
+
+    It is compressed, mostly for the checksum that this adds.
+    """
     with file.read_path.open("rb") as opened:
         target.write_bytes(zlib.compress(skim(opened), 1))
 
@@ -119,14 +122,14 @@ def require_operators(compiler: Compiler, recipe: Recipe) -> None:
 
 
 def read_model(file: ModelFile) -> onnx.ModelProto:
-    """Reads all but its external weights, and names the nodes that have no name."""
+    """Reads a model, all but its external weights, and names the nodes that have no name."""
     model, _ = _parse(file.read_path, lambda opened: opened.read(), file.path)
     name_nodes(model)
     return model
 
 
 def name_nodes(model: onnx.ModelProto) -> None:
-    """Names them as TensorRT's parser would, so that its messages lead back to them."""
+    """Names unnamed nodes as TensorRT's parser would, so that its messages lead back to them."""
     for node in all_nodes(model.graph.node):
         node.name = node.name or UNNAMED_NODE_PREFIX + next(filter(None, node.output), "")
 
@@ -253,7 +256,11 @@ def _label(node: onnx.NodeProto) -> str:
 
 
 def skim(file: BinaryIO) -> bytes:
-    """Returns the model without its weights, or if it isn't sound protobuf, the file's start."""
+    """Reads a model without its weights' data. If it isn't sound protobuf, returns its start.
+
+    The protobuf library can only parse it all, which takes twice the file's size in memory that the
+    budget knows nothing of. So the large fields are stepped over here, and it gets the rest.
+    """
     size_bytes = os.fstat(file.fileno()).st_size
     if size_bytes <= _SMALL_BYTES:
         return file.read()

@@ -1,4 +1,4 @@
-"""Rewrites an ONNX graph node by node, with the types and constants that each node sees."""
+"""Walks an ONNX graph, and rewrites it node by node with the types and constants in scope."""
 
 import math
 from collections import ChainMap
@@ -29,13 +29,13 @@ class Scope(NamedTuple):
     sources: MutableMapping[str, NodeProto | TensorProto | None]  # None: a graph's input
 
     def element_type(self, name: str) -> int:
-        """Returns 0 if it isn't known."""
+        """Returns a tensor's element type, or 0 if it isn't known."""
         if isinstance(source := self.sources.get(name), TensorProto):
             return source.data_type
         return self.types[name].tensor_type.elem_type if name in self.types else 0
 
     def shape(self, name: str) -> list[int | None] | None:
-        """Returns None for an unknown rank, and None in the place of each unknown size."""
+        """Returns a tensor's shape with None for each unknown size, or None for any rank."""
         if isinstance(source := self.sources.get(name), TensorProto):
             return list(source.dims)
         if name not in self.types or not self.types[name].tensor_type.HasField("shape"):
@@ -48,7 +48,7 @@ class Scope(NamedTuple):
         return source if isinstance(source, NodeProto) else None
 
     def constant(self, name: str) -> Array | None:
-        """Returns None unless it is a constant, and a small one."""
+        """Returns a tensor's value if it is a small constant, and otherwise None."""
         source = self.sources.get(name)
         if isinstance(source, NodeProto) and source.op_type == "Constant" and source.attribute:
             value = source.attribute[0]
@@ -102,13 +102,13 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """With its branches and loops."""
+    """Lists the graph, and the bodies of all its branches and loops."""
     attributes = (each for node in all_nodes(graph.node) for each in node.attribute)
     return [graph, *(each.g for each in attributes if each.HasField("g"))]
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those inside branches and loops."""
+    """Yields the nodes, and those inside their branches and loops."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -120,7 +120,7 @@ def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
 
 
 def names_read(node: NodeProto) -> Iterator[str]:
-    """Yields its inputs, and every name that its branches or its body read."""
+    """Yields a node's inputs, and every name that its branches or its body read."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
         yield from (output.name for output in graph.output)

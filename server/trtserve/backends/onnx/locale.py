@@ -18,7 +18,10 @@ _OWN_CASE_LANGUAGES = frozenset({b"az", b"crh", b"ku", b"tr", b"tt"})  # for the
 
 
 def use_portable_locale(path: Path) -> None:
-    """Rewrites the file, which must be a private copy. Its external weights aren't read."""
+    """Gives a model's StringNormalizer nodes a locale that every Linux has, where that is safe.
+
+    It rewrites the file, which must be a private copy. Its external weights aren't read.
+    """
     if sys.platform != "linux":
         return
     model = onnx.load(path, "protobuf", load_external_data=False)

@@ -181,7 +181,7 @@ def _piece(node: NodeProto, split: NodeProto, index: int, scope: Scope) -> list[
 
 
 def restate(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
-    """Says in other operators, or in a wider type, what TensorRT refuses in this form."""
+    """Rewrites a node that TensorRT refuses with other operators, or in a wider type."""
     if not (is_standard(node) and node.input):
         return None
     steps, first = _Steps(node, scope), node.input[0]
@@ -219,7 +219,10 @@ def expand_definition(node: NodeProto, scope: Scope) -> list[NodeProto] | None:
 
 
 def _definition(schema: Any, call: NodeProto, scope: Scope) -> onnx.FunctionProto | None:
-    """`schema` is an OpSchema, whose type stubs lack these members."""
+    """Returns the function that defines an operator, or None.
+
+    `schema` is an OpSchema, whose type stubs lack these members.
+    """
 
     def usable(opsets: Iterable[int]) -> int:
         return max((each for each in opsets if each <= scope.opset), default=0)
@@ -252,7 +255,7 @@ def _called(function: onnx.FunctionProto, call: NodeProto) -> list[NodeProto]:
 
 
 def _bind(nodes: Iterable[NodeProto], given: Mapping[str, onnx.AttributeProto]) -> None:
-    """Gives the attributes that refer to the call's their values."""
+    """Fills in the attributes of a function's nodes that refer to those of its call."""
     for node in nodes:
         for each in [each for each in node.attribute if each.ref_attr_name]:
             if each.ref_attr_name in given:

@@ -1,4 +1,4 @@
-"""The backend: it compiles by saving the optimised graph, and loads that as a session."""
+"""The ONNX Runtime backend: it compiles by saving the optimised graph, and loads that."""
 
 import functools
 import platform
@@ -131,7 +131,10 @@ class OnnxRuntimeBackend:
         return recipe.file.operators.keys() - _known_operators()
 
     def build_key(self, recipe: Recipe) -> str:
-        """The optimised graph runs every shape, but its layouts depend on the processor."""
+        """Names the library, the processor and the tuning.
+
+        The optimised graph runs every shape, but its layouts depend on the processor.
+        """
         key = f"{self.capabilities.name} {self.capabilities.version} {host.instruction_sets()}"
         if locale.OPERATOR in recipe.file.operators:
             key += " portable locale"
@@ -139,7 +142,7 @@ class OnnxRuntimeBackend:
         return key if tuning == Tuning() else f"{key} {list(tuning)}"  # stored keys stay valid
 
     def compile(self, recipe: Recipe, site: BuildSite) -> None:
-        """Optimises it in a child, whose memory can be capped and whose crash harms no one."""
+        """Optimises the graph in a child, which can be capped in memory and crash harmlessly."""
         file = recipe.file
         said = call_in_child(
             "trtserve.backends.onnxruntime.environment:optimize",
@@ -179,7 +182,7 @@ class OnnxRuntimeBackend:
         return OnnxRuntimeEngine(self._env, self.allocator, session, recipe, weights)
 
     def close(self) -> None:
-        """The environment is the process's, and stays."""
+        """Does nothing: the environment belongs to the process, and stays."""
 
     def _open_session(self, folder: Path, *, prepacks: bool) -> int:
         """Returns a session that no longer depends on its files.

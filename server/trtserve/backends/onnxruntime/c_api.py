@@ -1,4 +1,4 @@
-"""ONNX Runtime's C API, through ctypes.
+"""Binds ONNX Runtime's C API, and block_allocator.c, through ctypes.
 
 The `onnxruntime` Python module is never imported: it holds a second copy of the runtime, which
 can't be given our allocator. Only the shared library in its wheel is used.
@@ -103,7 +103,7 @@ class Api:
         return call
 
     def _unfailing(self, position: int, *argtypes: Any) -> Callable[..., None]:
-        """For one that only reads what a checked call has given."""
+        """Binds a function that can't fail, since it only reads what a checked call has given."""
         return cast(
             "Callable[..., None]", _prototype(False)(None, *argtypes)(self._table[position])
         )

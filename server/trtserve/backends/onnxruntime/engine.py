@@ -1,4 +1,4 @@
-"""One session as an engine. A context is little more than the block in which the session runs."""
+"""An ONNX Runtime session as an engine. A context is little more than a block to run in."""
 
 import functools
 import logging
@@ -73,7 +73,7 @@ class OnnxRuntimeEngine:
         return None
 
     def io_bytes(self, shapes: InputShapes) -> int:
-        """Inputs only: outputs are made inside the activation block."""
+        """Returns the bytes of the inputs alone: outputs are made inside the activation block."""
         return self._layout(shapes).io_bytes
 
     def create_context(
@@ -86,7 +86,7 @@ class OnnxRuntimeEngine:
         )
 
     def save_kernels(self) -> None:
-        """It compiles none."""
+        """Does nothing, since it compiles no kernels at run time."""
 
     def close(self) -> None:
         self._env.api.release_session(self._session)
@@ -102,7 +102,10 @@ class OnnxRuntimeEngine:
         run_options: _RunOptions,
         wanted: Collection[str],
     ) -> RunResult:
-        """The session makes every output, so that a run's block depends only on its shapes."""
+        """Runs the session in that block.
+
+        It makes every output, wanted or not, so that a run's block depends only on its shapes.
+        """
         if not self._arrays.is_on:
             return self._run(shapes, parts, io, block, run_options, {}, wanted)
         if arrays := self._arrays.make(shapes):

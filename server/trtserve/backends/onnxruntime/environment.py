@@ -1,4 +1,7 @@
-"""ONNX Runtime's environment, and the sessions made in it."""
+"""ONNX Runtime's environment, and the sessions made in it.
+
+Every compile starts a child that imports this module, so it imports little.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ class Tuning(NamedTuple):
 
 
 class Environment:
-    """Our allocator, for every session. It lasts as long as the process."""
+    """The process's ONNX Runtime environment, in which every session uses our allocator."""
 
     def __init__(self) -> None:
         self.api = api = Api()
@@ -36,7 +39,7 @@ class Environment:
         api.register_allocator(self._env, c_api.create_allocator(self.default_allocator))
 
     def create_session(self, path: Path, *, prepacks: bool) -> int:
-        """For a file from `save_optimized`.
+        """Opens a session on a file from `save_optimized`, as it is.
 
         Optimising it again would fuse more, and answers would drift from a plain session's.
         """
@@ -47,7 +50,10 @@ class Environment:
             return pointer_from(self.api.create_session, self._env, encode_path(path), options)
 
     def save_optimized(self, source: Path, target: Path, weights_name: str, tuning: Tuning) -> None:
-        """Large weights go into a file beside `target`, which later sessions map."""
+        """Optimises a graph, and saves it.
+
+        Large weights go into a file beside `target`, which later sessions map.
+        """
         api = self.api
         with self._session_options() as options:
             api.set_graph_optimization_level(options, _LEVELS[tuning.level])
@@ -73,7 +79,7 @@ class Environment:
             raise OrtError("an integer division of constants overflowed, or was by zero")
 
     def register_operators(self) -> None:
-        """The first session does that, for about 8 MiB that belong to no model.
+        """Opens a trivial session: the first registers all operators, in 8 MiB that are no model's.
 
         Paid now, they stay out of the growth that `observed_bytes` sets beside the ledger.
         """
@@ -111,7 +117,10 @@ def environment() -> Environment:
 def optimize(
     source: Path, target: Path, weights_name: str, tuning: Tuning, edits_locale: bool
 ) -> str | None:
-    """Returns ONNX Runtime's words if it fails. With `edits_locale`, `source` is rewritten."""
+    """Optimises a graph, in a child process.
+
+    Returns ONNX Runtime's message if it fails. With `edits_locale`, `source` is rewritten.
+    """
     if edits_locale:
         from trtserve.backends.onnx.locale import use_portable_locale
 
@@ -124,7 +133,7 @@ def optimize(
 
 
 def known_operators() -> frozenset[str]:
-    """Lists the operators that it has, in a child process: only its Python module can tell."""
+    """Lists ONNX Runtime's operators, in a child process: only its Python module can tell."""
     from onnxruntime.capi import _pybind_state
 
     return frozenset(schema.name for schema in _pybind_state.get_all_operator_schema())

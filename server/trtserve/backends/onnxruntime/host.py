@@ -14,7 +14,10 @@ from trtserve.errors import OutOfMemoryError
 
 
 class HostAllocator:
-    """Each block is a mapping of its own, so freeing it gives the memory back to the system."""
+    """Allocates blocks of host memory.
+
+    Each block is a mapping of its own, so freeing it gives the memory back to the system.
+    """
 
     def __init__(self) -> None:
         self._mappings: dict[int, mmap.mmap] = {}

@@ -46,7 +46,7 @@ def form_of(datatype: str, shape: Shape) -> Form:
 
 
 def tensor_at(env: Environment, address: int, form: Form) -> int | None:
-    """A tensor over memory that the caller keeps."""
+    """Creates a tensor over memory that the caller keeps."""
     (dims, rank, element_type, size_bytes, _), value = form, c_void_p()
     env.api.create_tensor_with_data(
         env.memory_info, address, size_bytes, dims, rank, element_type, byref(value)
@@ -55,7 +55,7 @@ def tensor_at(env: Environment, address: int, form: Form) -> int | None:
 
 
 def write(mapping: mmap.mmap, address: int, parts: Sequence[Array], size_bytes: int) -> None:
-    """At its position, as `mapping.write` does. `address` is the mapping's."""
+    """Copies arrays into a mapping, at its position. `address` is where the mapping starts."""
     for part in parts:
         if size_bytes < _LONG_COPY_BYTES or part.nbytes < _LONG_COPY_BYTES:
             mapping.write(part)  # type: ignore[arg-type]
@@ -80,7 +80,7 @@ def string_tensor(env: Environment, form: Form, parts: Sequence[Array]) -> int:
 def copy_out(
     api: Api, value: int | None, spec: TensorSpec, max_bytes: int | None, request_count: int
 ) -> Array | None:
-    """None for an optional output that the run left empty."""
+    """Copies an output into a new array. Returns None for an optional one that was left empty."""
     if spec.optional:
         present = c_int()
         api.has_value(value, byref(present))
@@ -148,7 +148,10 @@ def c_strings(names: list[str]) -> "CArray[c_char_p]":
 
 
 class Inputs:
-    """One context's. They are kept for its next run, which mostly has the same ones."""
+    """A context's input values, which point into the I/O block.
+
+    They are kept for its next run, which mostly has the same shapes.
+    """
 
     def __init__(self, env: Environment) -> None:
         self.values: CArray[c_void_p] = (c_void_p * 0)()
@@ -159,7 +162,10 @@ class Inputs:
     def gather(
         self, layout: Layout, parts: Mapping[str, Sequence[Array]], block: mmap.mmap, address: int
     ) -> None:
-        """With text, which the values hold themselves, release them after the run."""
+        """Copies a run's inputs into the block, and points the values at them.
+
+        Values hold their own copy of text, so after a run with text, call `release`.
+        """
         if layout is not self._layout or address != self._address:
             self.release()
             self.values = (c_void_p * len(layout.places))()
@@ -182,7 +188,10 @@ class Inputs:
 
 
 class OutputArrays:
-    """All streams use it. A lost update only costs a plain run."""
+    """Makes arrays for a run to write its outputs into, sized by an earlier run of those shapes.
+
+    All streams use it. A lost update only costs a plain run.
+    """
 
     def __init__(self, outputs: Sequence[TensorSpec], *, is_on: bool) -> None:
         self._specs = [spec for spec in outputs if spec.datatype != "BYTES" and not spec.optional]

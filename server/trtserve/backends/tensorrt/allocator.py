@@ -37,15 +37,18 @@ class Draw:
 
     @property
     def passing_bytes(self) -> int:
-        """Of its peak, what it has given back: the next such call will need that again."""
+        """The part of its peak that the call gave back, which the next will need again."""
         return self.peak_bytes and self.peak_bytes - self.new_bytes
 
 
 class LedgerAllocator(trt.IGpuAllocator):
-    """Any thread may call. Whoever holds the lock never calls TensorRT."""
+    """Allocates for TensorRT, inside the budget.
+
+    Any thread may call. Whoever holds the lock never calls TensorRT.
+    """
 
     def __init__(self, reservation: Reservation, held: Held) -> None:
-        """An allocation that is no known call's goes to `held`, and that reservation's owner."""
+        """Books allocations outside any known call to `held`, and the reservation's owner."""
         super().__init__()
         self._reservation, self._held = reservation.another(), held
         self._holders: dict[int, Held] = {}  # by address
@@ -58,13 +61,16 @@ class LedgerAllocator(trt.IGpuAllocator):
             self._draws[threading.get_ident()] = draw
 
     def end_draw(self) -> None:
-        """What this thread's call has allocated and not freed is kept, as the holder's."""
+        """Ends this thread's call. What it has allocated and not freed is kept, as the holder's."""
         with self._lock:
             for block in self._draws.pop(threading.get_ident()).new.values():
                 block.keep()
 
     def allocate(self, size: int, alignment: int, flags: int) -> int:
-        """The driver's own alignment is the most that TensorRT asks for."""
+        """Allocates a block, or returns 0.
+
+        The driver's own alignment is the most that TensorRT asks for.
+        """
         if size == 0:
             return 0
         with GATE.disturbing(), self._lock:
@@ -80,7 +86,10 @@ class LedgerAllocator(trt.IGpuAllocator):
             return address
 
     def deallocate(self, memory: int) -> bool:
-        """The driver's free waits for the device, so no queued work can still use the memory."""
+        """Frees a block.
+
+        The driver's free waits for the device, so no queued work can still use the memory.
+        """
         with GATE.disturbing(), self._lock:
             if (held := self._holders.pop(memory, None)) is None:
                 return memory == 0
@@ -122,7 +131,10 @@ class LedgerAllocator(trt.IGpuAllocator):
         return block.address
 
     def _draw(self) -> Draw | None:
-        """On a thread of TensorRT's own, it can be told only if one call is under way."""
+        """Returns the call that an allocation belongs to.
+
+        On a thread of TensorRT's own, that can be told only if just one is under way.
+        """
         if draw := self._draws.get(threading.get_ident()):
             return draw
         return next(iter(self._draws.values())) if len(self._draws) == 1 else None

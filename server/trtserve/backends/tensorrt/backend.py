@@ -1,4 +1,4 @@
-"""The backend: a compiler that also has a GPU to run on."""
+"""The TensorRT backend: a compiler that also has a GPU to run on."""
 
 import hashlib
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""Which of NVIDIA's three libraries this process uses. They have nearly the same API.
+"""Binds this process to one of NVIDIA's three TensorRT libraries, which have nearly one API.
 
 The other modules import `trt` from here, so they can be imported only after `bind`.
 """
@@ -47,7 +47,7 @@ class Library:
 
     @property
     def remedy(self) -> str:
-        """Where the driver isn't known."""
+        """How to install it, for a message where the driver's version isn't known."""
         return (
             f"In a clone of trtserve, run `pip install '.[{self.extra}]'`, or for a driver older "
             f"than 580 `pip install '.[{self.extra}-cu12]'`"
@@ -87,7 +87,10 @@ def require(module: str, remedy: str) -> None:
 
 
 def bind(library: Library) -> None:
-    """Importing is safe with no driver. Making a `trt.Runtime` is not: its first use crashes."""
+    """Imports the library as `trt`.
+
+    Importing is safe with no driver. Making a `trt.Runtime` is not: its first use crashes.
+    """
     for name in (library.module, "cuda.bindings.driver", "pynvml"):
         require(name, library.remedy)
     module = importlib.import_module(library.module)

@@ -70,7 +70,7 @@ class _Attempts:
 
     @property
     def model(self) -> onnx.ModelProto:
-        """As it was last refused. It is empty if it is too malformed to edit."""
+        """The model as it was last refused. It is empty if it is too malformed to edit."""
         return self._editor.model if self._editor else onnx.ModelProto()
 
     def avoid(self, operators: Collection[str]) -> None:
@@ -78,7 +78,7 @@ class _Attempts:
         self._replace(operators)
 
     def until_taken(self, attempt: Callable[[bytes], None]) -> None:
-        """Raises the last _RefusedError, once no edit is left to try."""
+        """Makes attempts until one succeeds. Raises the last _RefusedError once no edit is left."""
         while True:
             try:
                 if self._editor and self.is_edited:
@@ -124,7 +124,10 @@ class _Attempts:
 
 
 class _Progress(trt.IProgressMonitor):
-    """A bar for each phase under way, on a terminal. To cancel, the parent ends this process."""
+    """Shows a bar for each phase of a build, on a terminal.
+
+    To cancel, the parent ends this process.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -283,7 +286,7 @@ def _lead(task: Task) -> str:
 
 
 def _raise_if_device_failed(task: Task, log: BuildLog) -> list[str]:
-    """Otherwise returns the errors that are about the model."""
+    """Raises if the device or its memory failed the build, or else returns the model's errors."""
     has_gpu = task.gpu is not None
     errors = log.errors if has_gpu else diagnosis.without_driver_noise(log.errors)
     if not has_gpu and diagnosis.plugin_lacks_gpu(errors):
@@ -330,7 +333,7 @@ def _require_known_inputs(network: trt.INetworkDefinition, task: Task) -> None:
 
 
 def _require_value_ranges(network: trt.INetworkDefinition, signature: Signature) -> None:
-    """Only the parser can tell which inputs are shape tensors."""
+    """Raises NeedsRangesError if a shape tensor has no ranges. Only the parser can tell one."""
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     names = {tensor.name for tensor in tensors if tensor.is_shape_tensor}
     if specs := [spec for spec in signature.inputs if spec.name in names and not spec.is_shape]:
@@ -399,12 +402,12 @@ def _add_profile(
 
 
 def _bounded(profile: Profile) -> dict[str, tuple[AxisRange, ...]]:
-    """None of its ranges is open-ended by now."""
+    """Returns a profile's ranges, of which none is open-ended by now."""
     return {name: tuple(filter(None, axes or ())) for name, axes in profile.ranges.items()}
 
 
 def _load_timings(config: trt.IBuilderConfig, path: Path) -> trt.ITimingCache | None:
-    """Timings only save time, so those that are damaged or foreign are started afresh."""
+    """Gives the builder the stored timing cache, or a new one if that is damaged or foreign."""
     stored = b""
     with suppress(FileNotFoundError):
         stored = path.read_bytes()

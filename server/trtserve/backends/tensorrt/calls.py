@@ -27,7 +27,10 @@ _ARGUMENT_CODES = (
 
 
 class Calls:
-    """Inside its `with`, this thread's allocations go to the draw and its errors to `reports`."""
+    """Checks a group of calls into TensorRT.
+
+    Inside its `with`, this thread's allocations go to the draw and its errors to `reports`.
+    """
 
     def __init__(
         self,
@@ -63,13 +66,16 @@ class Calls:
         raise kind(f"TensorRT failed {action}: {self._cause}")
 
     def fail_on_shapes(self, action: str) -> NoReturn:
-        """For the calls that set the input shapes and work out the rest."""
+        """Raises for a failure to set input shapes. It blames the request if the report does."""
         is_refusal = any(each.code in _ARGUMENT_CODES for each in self.reports[:1])
         is_refusal = is_refusal and not RUN_DEVICE_FAULT.search(self._cause)
         self.fail(action, is_refusal=is_refusal or bool(RUN_SHAPE_FAULT.search(self._cause)))
 
     def fail_run(self, action: str) -> NoReturn:
-        """The input shapes have passed by now, so only one that the data decides can be wrong."""
+        """Raises for a failed enqueue.
+
+        The input shapes have passed by now, so only one that the data decides can be wrong.
+        """
         self.fail(action, is_refusal=bool(RUN_SHAPE_FAULT.search(self._cause)))
 
     def raise_if_starved(self, action: str) -> None:
@@ -87,7 +93,7 @@ class Calls:
                 )
 
     def raise_if_device_failed(self, action: str) -> None:
-        """For a call whose other failures are the fault of a file."""
+        """Raises if the device is at fault, for a call whose other failures are those of a file."""
         self.raise_if_starved(action)
         if RUN_DEVICE_FAULT.search(self._cause):
             self.fail(action)

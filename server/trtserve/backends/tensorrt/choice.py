@@ -24,7 +24,10 @@ class UnfitGpuError(ConfigError):
 
 @dataclass(frozen=True)
 class Choice:
-    """Its imports are late, since they need the library bound."""
+    """A TensorRT library, and the GPUs to use it on.
+
+    Its imports are late, since they need the library bound.
+    """
 
     library: Library
     gpus: "list[Gpu]"  # in the order of preference
@@ -42,7 +45,7 @@ class Choice:
         return (TensorRtBackend(self.library, gpu, settings) for gpu in self.gpus)
 
     def open_compilers(self, settings: DeviceSettings) -> Iterator[Compiler]:
-        """One for each model of GPU, since those share their plans."""
+        """Opens a compiler for each model of GPU, since GPUs of one model share their plans."""
         from trtserve.backends.tensorrt.compiler import TensorRtCompiler
 
         gpus: list[Gpu | None] = [*{gpu.name: gpu for gpu in self.gpus}.values()]
@@ -50,7 +53,10 @@ class Choice:
 
 
 def choose_gpus(config: ServerConfig, *, needs_gpu: bool, will_run: bool) -> Choice:
-    """Raises ConfigError. Only TensorRT-RTX can do without a GPU, and only to build."""
+    """Chooses a library and the GPUs that it fits, or raises ConfigError.
+
+    Only TensorRT-RTX can do without a GPU, and only to build.
+    """
     if not (libraries := installed_libraries(config)):
         raise _not_installed(LIBRARIES[config.backend or "tensorrt"], config.device)
     first = libraries[0]
@@ -67,13 +73,13 @@ def choose_gpus(config: ServerConfig, *, needs_gpu: bool, will_run: bool) -> Cho
 
 
 def installed_libraries(config: ServerConfig) -> list[Library]:
-    """Of those that the config allows, in the order of preference."""
+    """Lists the installed libraries that the config allows, in the order of preference."""
     allowed = [LIBRARIES[config.backend]] if config.backend else LIBRARIES.values()
     return [each for each in allowed if bindings.is_installed(each.module)]
 
 
 def has_gpu() -> bool:
-    """Whether CUDA sees any, as far as can be told with what is installed."""
+    """Tells whether CUDA sees a GPU, as far as can be told with what is installed."""
     try:
         bindings.require("cuda.bindings.driver", "")
         from trtserve.backends.tensorrt.driver import require_gpu
@@ -96,7 +102,10 @@ def _not_installed(library: Library, settings: DeviceSettings) -> ConfigError:
 
 
 class _Matching:
-    """One search. A GPU is asked only when it is needed, since that may make a context on it."""
+    """One search for a library and GPUs that fit.
+
+    A GPU is asked only when it is needed, since that may make a context on it.
+    """
 
     def __init__(self, config: ServerConfig, *, will_run: bool) -> None:
         from trtserve.backends.tensorrt.driver import gpu_count, require_gpu
@@ -119,7 +128,7 @@ class _Matching:
         self._usable_gpu = cache(self._open_gpu)
 
     def choose(self, libraries: Sequence[Library]) -> Choice:
-        """The first library that fits all the GPUs wanted, or else the one that fits most.
+        """Binds the first library that fits all the GPUs wanted, or else the one that fits most.
 
         The lean runtime comes last whatever it fits, since it builds nothing.
         """

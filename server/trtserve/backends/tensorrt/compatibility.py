@@ -1,4 +1,4 @@
-"""Whether an installed library can work with a driver and a GPU, and what to install if not.
+"""Tells whether an installed library fits a driver and a GPU, and what to install if not.
 
 The library isn't imported for this: a process can use only one, and one that doesn't fit may crash.
 """
@@ -43,7 +43,7 @@ class Installation:
 
     @property
     def least_cuda(self) -> Version | None:
-        """What the driver must support. Within a major version, an older minor one will do."""
+        """The CUDA version that the driver must support. An older minor version will mostly do."""
         if self.cuda_major == 12 and major_and_minor(self.version) >= (11, 0):
             return 12, 2
         return (self.cuda_major, 0) if self.cuda_major else None
@@ -66,11 +66,11 @@ class Installation:
         return f"compute capability {_dotted(self.least_capability)} or higher"
 
     def lists(self, gpu: "Gpu") -> bool:
-        """TensorRT-RTX names each architecture, where TensorRT has a range of them."""
+        """Tells whether it lists the GPU's architecture. Only TensorRT-RTX has such a list."""
         return not self.library.is_rtx or gpu.compute_capability in self.rtx_capabilities
 
     def objection(self, gpu: "Gpu", *, may_be_unlisted: bool = False) -> str:
-        """Why it can't work with this GPU and its driver, or nothing."""
+        """Says why it can't work with this GPU and its driver, or returns "" if it can."""
         capability, version = gpu.compute_capability, major_and_minor(self.version)
         where = f"cuda:{gpu.ordinal} is {gpu}"
         if capability < self.least_capability or not (may_be_unlisted or self.lists(gpu)):
@@ -86,7 +86,10 @@ class Installation:
 
 
 def find_installation(library: Library) -> Installation:
-    """From the names of its wheels, or else by asking it in a child process. Raises ConfigError."""
+    """Finds a library's version and needs from its wheels' names, or else by asking it in a child.
+
+    Raises ConfigError.
+    """
     pattern = re.compile(rf"{library.name}-cu(\d+)-libs")
     builds = [
         Installation(library, version, int(match[1]))
@@ -110,7 +113,7 @@ def find_installation(library: Library) -> Installation:
 
 
 def ask_library(library: Library, cuda_major: int | None) -> Installation:
-    """Only for a child process, which may not outlive the answer."""
+    """Asks a library what its wheels' names don't tell. It is for a child, which must then end."""
     bind(library)
     from trtserve.backends.tensorrt.bindings import trt
     from trtserve.backends.tensorrt.diagnosis import NO_DRIVER
@@ -128,7 +131,7 @@ def ask_library(library: Library, cuda_major: int | None) -> Installation:
 
 
 def remedy(library: Library, gpu: "Gpu") -> str:
-    """The install that fits this GPU and driver, with this library unless the GPU rules it out."""
+    """Says what to install for this GPU and driver: this library, unless the GPU rules it out."""
     capability, cuda = gpu.compute_capability, major_and_minor(gpu.cuda_version)
     if capability < _VOLTA:
         return "No release of TensorRT that trtserve supports runs on that GPU"
@@ -148,7 +151,7 @@ def remedy(library: Library, gpu: "Gpu") -> str:
 
 
 def _wheels(library: Library) -> dict[str, str]:
-    """The version of each of its wheels, of those that lie beside the module that would load."""
+    """Returns the versions of a library's wheels that lie beside the module that would load."""
     spec = importlib.util.find_spec(library.module)
     if spec is None or spec.origin is None:
         return {}

@@ -1,4 +1,4 @@
-"""Compiling: a plan from an ONNX file, or the description of a prebuilt one. It needs no pycuda.
+"""Builds a plan from an ONNX file, or describes a prebuilt one. It needs no pycuda.
 
 Both happen in a child process. The builder would keep its libraries and their device memory in
 the server for good, and a plan that isn't sound can crash whoever reads it. The exception is a GPU
@@ -107,7 +107,10 @@ class TensorRtCompiler:
         return replace(file, signature=Signature(inputs, file.signature.outputs))
 
     def missing_operators(self, recipe: Recipe) -> list[str]:
-        """It times nothing and holds no weights on the GPU, so it needs no lock and no room."""
+        """Asks the parser, in a child.
+
+        It times nothing and holds no weights on the GPU, so it needs no lock and no room.
+        """
         if not (recipe.file.operators and self._library.has_builder):
             return []
         if self._is_child_shut_out:
@@ -117,7 +120,7 @@ class TensorRtCompiler:
         return missing
 
     def build_key(self, recipe: Recipe) -> str:
-        """Not the profiles' names and strategies, which can change without a new build."""
+        """Describes all that shapes a plan, which the profiles' names and strategies don't."""
         inputs, config = recipe.signature.inputs, recipe.config
         # Present only then, so that stored keys stay valid.
         untied = {"untied": True} if not recipe.file.is_prebuilt and unties_axes(recipe) else {}
@@ -210,7 +213,7 @@ class TensorRtCompiler:
         )
 
     def _crash(self, task: Task, ending: str, trace: Path) -> TrtserveError:
-        """Tells what ended the builder's process, from what it had written by then."""
+        """Returns the error for a crash of the builder, from what it had written by then."""
         last = trace.read_text(errors="replace").rpartition(STEP_PREFIX)[2]
         trace.unlink()
         step, *printed = last.splitlines() or ["starting"]
@@ -242,17 +245,17 @@ class TensorRtCompiler:
         return self._library.is_rtx and fits_gpu and not recipe.file.is_prebuilt
 
     def _target(self, recipe: Recipe) -> str:
-        """With the GPU's model, since its kernels are chosen by timing them on it."""
+        """Names the library, the platform and the GPU's model, whose timings choose kernels."""
         gpu = "any" if self._is_portable(recipe) else self._gpu
         return f"{self._name} {sysconfig.get_platform()} {gpu}"
 
     def _clamped(self, size_bytes: int) -> int:
-        """TensorRT rejects a limit above the device's size, which a budget may be."""
+        """Limits a workspace to the GPU's free memory. TensorRT rejects one above its size."""
         gauges = self.gauges()
         return max(min(size_bytes, gauges.free_bytes), 1) if gauges else size_bytes
 
     def _only_our_gpu(self) -> dict[str, str]:
-        """The builder takes the first GPU that it sees."""
+        """Returns variables that hide the other GPUs, since the builder takes the first."""
         if self._gpu is None:
             return {}
         visible, ordinal = os.environ.get("CUDA_VISIBLE_DEVICES"), self._gpu.ordinal

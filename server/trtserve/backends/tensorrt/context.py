@@ -1,4 +1,4 @@
-"""An execution context: its memory, its profile, and its runs."""
+"""A TensorRT execution context: its memory, its profile, its runs and its CUDA graph."""
 
 import logging
 import threading
@@ -41,7 +41,10 @@ _MAX_FAILED_CAPTURES = 3  # in a row
 
 @dataclass(eq=False)
 class EngineState:
-    """All streams use it. A lost update to a count here is harmless."""
+    """What an engine's contexts have in common.
+
+    All streams use it. A lost update to a count here is harmless.
+    """
 
     name: str
     cuda: Cuda
@@ -64,7 +67,7 @@ class EngineState:
 
     @contextmanager
     def changing_contexts(self) -> Iterator[None]:
-        """Held to make, switch or destroy one.
+        """Guards a block that makes, switches or destroys a context.
 
         Making one releases the GIL and then calls back for it, while the other two keep it: on a
         lock inside the engine, they would deadlock.
@@ -90,7 +93,10 @@ class EngineState:
 
 
 class Replay:
-    """It keeps no reference to TensorRT's context, which must go when its owner lets it."""
+    """A context's CUDA graph: when it is captured, and when it is dropped.
+
+    It keeps no reference to TensorRT's context, which must go when its owner lets it.
+    """
 
     def __init__(self, shared: EngineState, *, is_wanted: bool) -> None:
         self.graph: Graph | None = None
@@ -111,7 +117,7 @@ class Replay:
     def capture(
         self, stream_handle: int, can_capture: bool, enqueue: Callable[[], bool], calls: Calls
     ) -> None:
-        """It is put off while another thread would break it."""
+        """Captures an enqueue as a graph, unless another thread would break that just now."""
         with GATE.capturing() as may_capture:
             if may_capture:
                 self._capture(stream_handle, can_capture, enqueue, calls)
@@ -119,7 +125,7 @@ class Replay:
     def _capture(
         self, stream_handle: int, can_capture: bool, enqueue: Callable[[], bool], calls: Calls
     ) -> None:
-        """A failure leaves no graph, and no trace in `calls`."""
+        """Tries the capture. A failure leaves no graph, and no trace in `calls`."""
         shared, draw, self._has_tried = self._shared, calls.draw, True
         reservation, draw.reservation = draw.reservation, None  # nothing may be allocated in it
         if can_capture:
@@ -134,14 +140,17 @@ class Replay:
         draw.reservation, draw.missing_bytes = reservation, 0
 
     def drop(self) -> None:
-        """After any change of profile, shape or address."""
+        """Forgets the graph, as it must after any change of profile, shape or address."""
         if self.graph:
             self.graph.close()
         self.graph, self._plain_runs, self._has_tried = None, 0, False
 
 
 class TensorRtContext:
-    """Shapes and addresses are set only when they change, and any change drops the graph."""
+    """Runs an engine, one batch at a time.
+
+    Shapes and addresses are set only when they change, and any change drops the graph.
+    """
 
     def __init__(self, shared: EngineState, strategy: Strategy, use: Use) -> None:
         self.block_bytes = 0
@@ -184,7 +193,10 @@ class TensorRtContext:
             calls.check(True, f"creating a {self._strategy} context")
 
     def select_profile(self, profile: int, block_bytes: int, reservation: Reservation) -> None:
-        """TensorRT sizes the block itself, as the engine has said it would."""
+        """Switches to that profile.
+
+        TensorRT sizes the block itself, as the engine has said it would.
+        """
         self.block_bytes = block_bytes
         if profile == self._profile:
             return
@@ -250,7 +262,7 @@ class TensorRtContext:
         return Need(need.block_bytes, need.io_bytes, calls.draw.passing_bytes)
 
     def interrupt(self) -> None:
-        """Nothing stops a kernel that has started."""
+        """Does nothing, since nothing stops a kernel that has started."""
 
     def close(self) -> None:
         self._unbind()
@@ -270,7 +282,10 @@ class TensorRtContext:
             self._shared.state_bytes = max(self._shared.state_bytes, state_bytes)
 
     def _await_block(self) -> None:
-        """Where it is allocated isn't documented: in this call, or as late as the next enqueue."""
+        """Tells the allocator which size of allocation will be the activation block.
+
+        When that comes isn't documented: in this call, or as late as the next enqueue.
+        """
         if self._strategy is Strategy.STATIC:
             self._awaited_block_bytes = self._shared.static_bytes
         elif self._strategy is Strategy.ON_PROFILE_CHANGE:
@@ -306,7 +321,10 @@ class TensorRtContext:
         return self._shapes[1:]
 
     def _tell_shapes(self, shapes: InputShapes, *, are_new: bool) -> bool:
-        """Whether TensorRT takes them. Those that it has taken before needn't be checked."""
+        """Sets the input shapes, and returns whether TensorRT takes them.
+
+        Only new ones are checked.
+        """
         try:
             for name, shape in shapes:
                 if name in self._shared.dynamic_inputs and shape != self._input_shapes.get(name):
@@ -375,7 +393,7 @@ class TensorRtContext:
         calls: Calls,
         wanted: Collection[str],
     ) -> dict[str, Place]:
-        """Leaves the wanted outputs in the staging buffer, at these places."""
+        """Copies in, enqueues and copies out. Returns the outputs' places in the staging buffer."""
         assert io.address is not None
         marks_end = 0
         if self._is_checking:

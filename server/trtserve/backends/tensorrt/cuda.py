@@ -22,7 +22,11 @@ _MAX_SPARE_STAGING_BYTES = 64 << 20  # in all the streams that no thread has ope
 
 
 class ManagedRoom:
-    """Any thread may call."""
+    """Keeps managed memory within what a GPU has free.
+
+    The driver would hand out more and page it in and out, which can hang the device. Any thread may
+    call.
+    """
 
     def __init__(self, gpu: driver.Gpu) -> None:
         self._gpu = gpu
@@ -58,7 +62,10 @@ def _failure(layer: Layer, action: str, error: Exception) -> TrtserveError:
 
 @contextmanager
 def _translated(layer: Layer, action: str) -> Iterator[None]:
-    """The calls of every run use a plain `try`, which costs nothing."""
+    """Turns the layer's errors into ours.
+
+    The calls of every run use a plain `try`, which costs nothing.
+    """
     try:
         yield
     except layer.error_type as error:
@@ -76,7 +83,7 @@ class Stream:
         self.staging: Array = np.empty(0, np.uint8)  # a view of it is good until it grows
 
     def grow_staging(self, size_bytes: int) -> None:
-        """If it has to grow, its content is lost."""
+        """Makes the staging buffer at least this large. If it has to grow, its content is lost."""
         if size_bytes > self.staging.size:
             # Each growth stalls every stream, so batches that creep up mustn't cause many.
             size_bytes = max(size_bytes, self.staging.size * 3 // 2)
@@ -88,7 +95,7 @@ class Stream:
                 self.staging = self._layer.allocate_pinned(size_bytes)
 
     def free_staging(self) -> None:
-        """With nothing queued."""
+        """Frees the staging buffer. Nothing may be queued."""
         pinned, self.staging = self.staging, np.empty(0, np.uint8)
         if pinned.size:
             with GATE.disturbing():
@@ -116,7 +123,7 @@ class Stream:
             raise _failure(self._layer, action, error) from None
 
     def close(self) -> None:
-        """With nothing queued."""
+        """Frees the buffer and destroys the stream. Nothing may be queued."""
         self.free_staging()
         with GATE.disturbing():
             self._stream.close()
@@ -155,7 +162,7 @@ class Cuda:
 
     @property
     def stream(self) -> Stream:
-        """The calling thread's, inside `open_stream`."""
+        """The calling thread's stream, inside `open_stream`."""
         return self._streams[threading.get_ident()]
 
     @property
@@ -165,7 +172,10 @@ class Cuda:
 
     @contextmanager
     def open_stream(self) -> Iterator[None]:
-        """These nest, across GPUs too. An inner one on the same GPU shares the outer's stream."""
+        """Makes the context current, and gives this thread a stream.
+
+        These nest, across GPUs too. An inner one on the same GPU shares the outer's stream.
+        """
         thread = threading.get_ident()
         with self._current():
             if thread in self._streams:
@@ -178,7 +188,10 @@ class Cuda:
                 self._put_stream_back(thread)
 
     def allocate(self, size_bytes: int) -> int:
-        """From any thread, since TensorRT may call back on one of its own."""
+        """Allocates device memory.
+
+        Any thread may call, since TensorRT may call back on one of its own.
+        """
         action = f"allocating {format_size(size_bytes)}"
         with self._current(), _translated(self._layer, action), GATE.disturbing():
             if self._managed is None:
@@ -201,7 +214,10 @@ class Cuda:
             self._managed.release(managed_bytes)
 
     def close(self) -> None:
-        """Last, on the thread that made it."""
+        """Destroys the streams and releases the context.
+
+        Call it last, on the thread that made it.
+        """
         try:
             if self._spares:
                 with self._current():
@@ -231,7 +247,10 @@ class Cuda:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """pycuda aborts the process if a thread ends with a context still pushed."""
+        """Makes the context current for a block.
+
+        pycuda aborts the process if a thread ends with a context still pushed.
+        """
         if (outer := _thread.current) is self:
             yield
             return

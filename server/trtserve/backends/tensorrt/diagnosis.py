@@ -1,4 +1,4 @@
-"""Tells why a build failed, from TensorRT's messages: the device, the library, or which node.
+"""Tells from TensorRT's messages what failed: the device, the library, or which node.
 
 Those messages wrap their cause in assertions and places in NVIDIA's source, and with no driver a
 line about that follows most of them. Only the cause is kept.
@@ -92,12 +92,12 @@ class Fault(NamedTuple):
 
 
 def without_driver_noise(errors: Sequence[str]) -> list[str]:
-    """For a build that needs no GPU, to which a missing driver is no fault."""
+    """Drops the errors about a missing driver, which is no fault in a build that needs no GPU."""
     return [text for text in errors if not NO_DRIVER.search(text)]
 
 
 def plugin_lacks_gpu(errors: Sequence[str]) -> bool:
-    """Whether a plugin failed for want of a driver, which some need even to be made."""
+    """Tells whether a plugin failed for want of a driver, which some need even to be made."""
     return any(re.search(r"Cuda Error in \w+: 35\b", text) for text in errors)
 
 
@@ -123,7 +123,7 @@ def blames_model(error: str) -> bool:
 
 
 def is_short_of_workspace(messages: Sequence[str], limit_bytes: int) -> bool:
-    """Whether a build met its workspace's limit, with no word that the device itself ran out."""
+    """Tells whether a build met its workspace's limit, with no word that the device ran out."""
     is_short = False
     for text in messages:
         request = _REQUEST_REFUSED.search(text)

@@ -1,4 +1,4 @@
-"""The CUDA driver through cuda-bindings, under either layer: finding GPUs, graphs, error codes."""
+"""Calls the CUDA driver through cuda-bindings: finding GPUs, error codes, and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def find_gpu(ordinal: int) -> Gpu:
 
 
 def gpu_count() -> int:
-    """How many CUDA sees. It needs the driver started, as `require_gpu` leaves it."""
+    """Counts the GPUs that CUDA sees. It needs the driver started, as `require_gpu` leaves it."""
     status, count = driver.cuDeviceGetCount()
     _check(status)
     return int(count)
@@ -103,7 +103,7 @@ def has_managed_memory(gpu: Gpu) -> bool:
 
 
 def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:
-    """From any thread."""
+    """Asks the driver for a GPU's total and free memory. Any thread may call it."""
     device = _device(gpu.ordinal)
     status, context = driver.cuDevicePrimaryCtxRetain(device)
     _check(status)
@@ -118,7 +118,7 @@ def total_and_free_bytes(gpu: Gpu) -> tuple[int, int]:
 
 
 def fatal_status_in(message: str) -> int | None:
-    """The fatal code whose description, in the driver's words, ends the message."""
+    """Returns the fatal code whose description, in the driver's words, ends the message."""
     for status in driver.CUresult.__members__.values():
         if status in _FATAL_CODES:
             words: bytes | None = driver.cuGetErrorString(status)[1]
@@ -128,7 +128,7 @@ def fatal_status_in(message: str) -> int | None:
 
 
 def raise_if_lost(failure: str, code: int | None = None) -> None:
-    """After any failure, asks whether the device has survived. It doesn't wait for the device.
+    """Raises DeviceLostError if the device hasn't survived a failure. It doesn't wait for it.
 
     `code` is the failed call's own, where that is known.
     """
@@ -147,7 +147,10 @@ class Graph:
 
     @classmethod
     def capture(cls, stream_handle: int, enqueue: Callable[[], bool]) -> Graph | None:
-        """Nothing runs. None if the work can't be captured; the stream is then as it was."""
+        """Records what `enqueue` queues, without running it.
+
+        Returns None if that can't be captured, and the stream is then as it was.
+        """
         # In any other mode, another stream's allocation would break the capture.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         if driver.cuStreamBeginCapture(stream_handle, mode)[0] != driver.CUresult.CUDA_SUCCESS:
@@ -194,7 +197,13 @@ def _check(status: driver.CUresult, action: str = "a call to the CUDA driver") -
 
 
 class CaptureGate:
-    """Any thread may call. `disturbing` nests, inside a thread's own capture too."""
+    """Keeps the capture of a CUDA graph apart from the calls that would break it.
+
+    Those are allocating and freeing, and making or destroying an engine, a context or a stream, on
+    any other thread. A capture never waits: it is put off until a later run. The other calls wait
+    for the captures under way, each of which lasts one enqueue. Any thread may call. `disturbing`
+    nests, inside a thread's own capture too.
+    """
 
     def __init__(self) -> None:
         # Its lock is reentrant, since collecting garbage may free something while it is held.
@@ -204,7 +213,7 @@ class CaptureGate:
 
     @contextmanager
     def capturing(self) -> Iterator[bool]:
-        """Gives whether this thread may capture now."""
+        """Tells its block whether it may capture, and if so holds other threads' calls off."""
         thread = threading.get_ident()
         with self._changed:
             if may_capture := not self._disturbing_count:

@@ -31,7 +31,10 @@ _STRATEGIES = {
 
 
 class TensorRtEngine:
-    """TensorRT frees an object with its last reference, so each has just one: an attribute."""
+    """A loaded plan.
+
+    TensorRT frees an object with its last reference, so each has just one: an attribute.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,10 @@ class TensorRtEngine:
         return self._shared.state_bytes
 
     def creation_bytes(self, strategy: Strategy, profile: int) -> int:
-        """A new context starts on profile 0, and may hold that block until it has its own."""
+        """Returns the bytes to reserve for a new context.
+
+        A new context starts on profile 0, and may hold that block until it has its own.
+        """
         has_detour = strategy is Strategy.ON_PROFILE_CHANGE and profile != 0
         return self._shared.state_bytes + (self.activation_bytes(0) if has_detour else 0)
 
@@ -100,7 +106,7 @@ class TensorRtEngine:
         return self._shared.profile_bytes[profile]
 
     def io_bytes(self, shapes: InputShapes) -> int:
-        """The inputs' share: only a context can tell the outputs' shapes."""
+        """Returns the bytes of the inputs alone: only a context can tell the outputs' shapes."""
         tensors = self._shared.device_inputs(shapes)
         return sum(padded_bytes(tensor_bytes(spec, shape)) for spec, shape in tensors)
 
@@ -137,7 +143,10 @@ class TensorRtEngine:
 
 
 def _budget_weights(engine: trt.ICudaEngine, config: ModelConfig, calls: Calls) -> bool:
-    """Returns whether some weights stay on the host. It can be set only before any context."""
+    """Sets the budget for weight streaming, and returns whether some weights stay on the host.
+
+    It can be set only before any context is made.
+    """
     streamable_bytes = engine.streamable_weights_size
     if not streamable_bytes:
         if config.weight_streaming is not None:
@@ -159,7 +168,10 @@ def _budget_weights(engine: trt.ICudaEngine, config: ModelConfig, calls: Calls) 
 
 
 def _require_same(description: Description, recipe: Recipe, path: Path) -> None:
-    """Requests are checked against the recipe, and then copied without another look."""
+    """Refuses an engine whose tensors or profiles aren't the recipe's.
+
+    Requests are checked against the recipe, and then copied without another look.
+    """
 
     def types(signature: Signature) -> set[tuple[str, str]]:
         return {(spec.name, spec.datatype) for spec in (*signature.inputs, *signature.outputs)}

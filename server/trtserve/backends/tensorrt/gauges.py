@@ -22,7 +22,7 @@ def _is_sliced(handle: object) -> bool:
 
 
 class Gauges:
-    """Any thread may read."""
+    """Reads one GPU's memory and activity. Any thread may call."""
 
     def __init__(self, gpu: driver.Gpu) -> None:
         self._gpu = gpu
@@ -73,7 +73,10 @@ class Gauges:
         return driver.total_and_free_bytes(self._gpu)
 
     def _observed_bytes(self) -> int | None:
-        """None in most containers, where NVML lists processes by the host's ids."""
+        """Returns this process's use of the GPU.
+
+        It is None in most containers, where NVML lists processes by the host's ids.
+        """
         if self._handle is not None:
             with suppress(*_REFUSALS):
                 for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle):

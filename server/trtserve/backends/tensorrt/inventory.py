@@ -1,4 +1,4 @@
-"""What this machine has of all that the TensorRT backends need, and what it lacks."""
+"""Lists what is installed for the TensorRT backends, and what is missing, for `doctor`."""
 
 import importlib
 import importlib.metadata
@@ -20,7 +20,10 @@ class Finding(NamedTuple):
 
 
 def take_inventory() -> Iterator[Finding]:
-    """Each in a process of its own: one that is broken may crash, or spoil the next."""
+    """Yields the state of each package, and the GPUs.
+
+    Each is asked in a process of its own: one that is broken may crash, or spoil the next.
+    """
     one_will_do = " (one of the three libraries is enough)"
     has_library = any(is_installed(each.module) for each in LIBRARIES.values())
     packages = [(x.name, x.module, one_will_do if has_library else "") for x in LIBRARIES.values()]
@@ -42,7 +45,7 @@ def take_inventory() -> Iterator[Finding]:
 
 
 def what_is_missing(config: ServerConfig) -> str:
-    """For serving on a GPU, with the config's backend and GPU if it names them."""
+    """Says what serving on a GPU lacks, with the config's backend and GPU if it names them."""
     return _ask("judge", config, if_failed="")
 
 

@@ -22,7 +22,10 @@ class LayerStream(Protocol):
     def download(self, pinned: Array, address: int) -> None: ...
 
     def wait(self) -> None:
-        """Sleeps on an event. Waiting on the stream would spin, and cost a core for each."""
+        """Waits for all queued work, asleep on an event.
+
+        Waiting on the stream would spin a core.
+        """
 
     def close(self) -> None: ...
 
@@ -37,7 +40,7 @@ class Layer(Protocol):
     error_type: type[Exception]  # of a call that CUDA has failed
 
     def status_of(self, error: Exception) -> int | None:
-        """CUDA's code for such an error, at least where it is fatal or means out of memory."""
+        """Returns CUDA's code for an error, at least where it is fatal or means out of memory."""
 
     def open(self, ordinal: int) -> None: ...
 
@@ -48,7 +51,10 @@ class Layer(Protocol):
     def allocate(self, size_bytes: int) -> int: ...
 
     def allocate_managed(self, size_bytes: int) -> int:
-        """Any stream may use it. The host mustn't: on some GPUs that is fatal during a kernel."""
+        """Allocates managed memory.
+
+        Any stream may use it. The host mustn't: on some GPUs that is fatal during a kernel.
+        """
 
     def free(self, address: int) -> None: ...
 
@@ -59,7 +65,7 @@ class Layer(Protocol):
     def create_stream(self) -> LayerStream: ...
 
     def close(self) -> None:
-        """On the thread that opened it, with nothing pushed."""
+        """Releases the context. Call it on the thread that opened it, with nothing pushed."""
 
 
 def choose_layer(setting: str) -> tuple[str, str]:

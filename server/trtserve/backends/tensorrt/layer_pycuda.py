@@ -40,7 +40,10 @@ class PycudaLayer:
         self._allocations: dict[int, pycuda.DeviceAllocation] = {}  # by address
 
     def status_of(self, error: Exception) -> int | None:
-        """pycuda keeps no code, but its message has the driver's words for it."""
+        """Works out CUDA's code for an error.
+
+        pycuda keeps no code, but its message has the driver's words for it.
+        """
         if isinstance(error, pycuda.MemoryError):
             return driver.OUT_OF_MEMORY
         return driver.fatal_status_in(str(error))

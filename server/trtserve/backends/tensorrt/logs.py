@@ -1,4 +1,4 @@
-"""TensorRT's logger and error recorder. Most of its calls say why they failed only through these.
+"""Collects TensorRT's messages. Most of its calls say why they failed only through these.
 
 Streams share an engine, so an error belongs to the thread on which it is reported.
 """
@@ -38,7 +38,7 @@ def collect_into(reports: list[Report] | None) -> list[Report] | None:
 
 @contextmanager
 def collecting() -> Iterator[list[Report]]:
-    """This thread's errors. The first is the cause; the rest often only follow from it."""
+    """Collects this thread's errors. The first is the cause; the rest often only follow from it."""
     reports: list[Report] = []
     outer = collect_into(reports)
     try:
@@ -65,7 +65,7 @@ class _Logger(trt.ILogger):
 
 
 class _Recorder(trt.IErrorRecorder):
-    """With a recorder attached, errors come with their codes, and skip the logger."""
+    """Takes TensorRT's errors with their codes. With it attached, they skip the logger."""
 
     def report_error(self, code: trt.ErrorCodeTRT, text: str) -> bool:
         _report(code, text)
@@ -94,7 +94,7 @@ RECORDER = _Recorder()
 
 
 class _BuilderLogger(trt.ILogger):
-    """For all the builder's threads."""
+    """Passes the messages of all the builder's threads to the current BuildLog."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,7 +108,7 @@ _CHILD_LOGGER = _BuilderLogger()  # TensorRT keeps it for the life of the proces
 
 
 class BuildLog:
-    """The messages since the last step began."""
+    """What TensorRT has logged since a build's last step began, kept to tell why it failed."""
 
     def __init__(
         self, on_step: Callable[[str], None] | None = None, reports: list[Report] | None = None
@@ -139,7 +139,7 @@ class BuildLog:
 
     @property
     def cause(self) -> str:
-        """The first error. The rest often only follow from it."""
+        """The gist of the first error. The rest often only follow from it."""
         return (cause_in(self.errors[0]) if self._reports else "") or "it gave no reason"
 
     @property
@@ -147,7 +147,10 @@ class BuildLog:
         return self._notes[-_LAST_NOTE_COUNT:]
 
     def sizes_bytes(self, title: str) -> list[int]:
-        """With no GPU to load the plan on, the log is the only source of its sizes."""
+        """Returns the sizes that the builder logged under that title.
+
+        With no GPU to load the plan on, the log is the only source of its sizes.
+        """
         found = (re.match(rf"Total {title} Memory: (\d+)", note) for note in self._notes)
         return [int(match[1]) for match in found if match]
 

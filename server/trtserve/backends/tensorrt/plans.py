@@ -67,7 +67,7 @@ def read_prefix(path: Path) -> dict[str, object]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[dict[str, object], BinaryIO]]:
-    """The JSON that Ultralytics writes first, after its length; and the file, at the plan."""
+    """Opens a plan. Gives the JSON that Ultralytics may put first, and the file just after it."""
     try:
         with path.open("rb") as file:
             length, prefix = int.from_bytes(file.read(_LENGTH_BYTES), "little"), None
@@ -82,7 +82,10 @@ def _opened(path: Path) -> Iterator[tuple[dict[str, object], BinaryIO]]:
 
 
 def create_runtime(config: ModelConfig) -> trt.Runtime:
-    """Only where `find_gpu` has succeeded: with no driver, its first use crashes the process."""
+    """Creates a runtime, with the config's plugins.
+
+    Call it only where `find_gpu` has succeeded: with no driver, its first use crashes the process.
+    """
     load_plugins(LOGGER, config.plugins)
     runtime = trt.Runtime(LOGGER)
     runtime.error_recorder = RECORDER
@@ -93,7 +96,7 @@ def create_runtime(config: ModelConfig) -> trt.Runtime:
 def refusal(
     path: Path, reports: Sequence[Report], library: Library, gpu: Gpu
 ) -> UnsupportedModelError:
-    """Why a plan didn't load. The only way to tell is by TensorRT's words."""
+    """Returns the error for a plan that didn't load. Only TensorRT's words can tell why."""
     said = " ".join(report.text for report in reports).lower()
     if "hostcodeallowed" in said:
         remedy = (
@@ -139,7 +142,10 @@ def describe_plan(task: Task) -> Description:
 
 
 def describe_engine(engine: trt.ICudaEngine, path: Path) -> Description:
-    """Raises UnsupportedModelError if the protocol can't carry one of its tensors."""
+    """Reads an engine's signature, profiles and sizes.
+
+    Raises UnsupportedModelError if the protocol can't carry one of its tensors.
+    """
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
@@ -158,7 +164,7 @@ def describe_engine(engine: trt.ICudaEngine, path: Path) -> Description:
 
 
 def shape_of(dims: trt.Dims) -> Shape:
-    """A copy: TensorRT may reuse the original."""
+    """Copies dimensions into a tuple, since TensorRT may reuse the original."""
     return tuple(dims[axis] for axis in range(len(dims)))
 
 

@@ -14,7 +14,7 @@ _libraries: dict[Path, tuple[ctypes.CDLL, bytes]] = {}
 
 
 def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
-    """The stock plugins, which the lean runtime lacks, and the listed libraries."""
+    """Registers the stock plugins, which the lean runtime lacks, and the listed libraries."""
     load_stock = getattr(trt, "init_libnvinfer_plugins", None)
     if load_stock and not load_stock(logger, ""):
         raise TrtserveError("TensorRT's stock plugins can't be registered")
@@ -29,7 +29,7 @@ def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
 
 
 def plugin_names() -> set[str]:
-    """Of all that are registered, in any version and namespace."""
+    """Returns the names of all registered plugins, in any version and namespace."""
     registry: trt.IPluginRegistry = trt.get_plugin_registry()
     creators: list[trt.IPluginCreatorV3One] = registry.all_creators or []
     return {creator.name for creator in creators}
@@ -41,7 +41,10 @@ def _digest(path: Path) -> bytes:
 
 
 def _load(path: Path) -> ctypes.CDLL:
-    """Older libraries register themselves as they load. Newer ones export their creators."""
+    """Loads a plugin library.
+
+    Older libraries register themselves as they load. Newer ones export their creators.
+    """
     try:
         library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     except OSError as error:

@@ -27,7 +27,7 @@ _USE_FLOAT = "Serve the float model, and quantise it with `precision: int8`"
 
 
 def located(fault: Fault, model: onnx.ModelProto) -> Fault:
-    """Adds the node that a message of the builder's is about, which only its text tells."""
+    """Adds to a fault the node that it is about, which only the text of the message tells."""
     if fault.operator:
         return fault
     nodes = [node for graph in all_graphs(model.graph) for node in graph.node]
@@ -45,7 +45,10 @@ def located(fault: Fault, model: onnx.ModelProto) -> Fault:
 
 
 def _mentions(said: str, name: str) -> bool:
-    """A layer is named for its node, perhaps with a suffix. A short name may be a mere word."""
+    """Tells whether a message names a node.
+
+    A layer is named for its node, perhaps with a suffix. A short name may be a mere word.
+    """
     own = rf"{re.escape(name)}(_\w+)?"
     return bool(re.search(rf"(Layer |[(\[]|for node ){own}[:\].]|\s{own} has no runners", said))
 
@@ -59,10 +62,10 @@ def refusal(
     *,
     has_ranges: bool,
 ) -> UnsupportedModelError:
-    """`model` has inferred types. `origins` and `earlier` tell of the nodes that edits replaced.
+    """Returns the error that lists each node that TensorRT refuses, with the cause.
 
-    The first has the file's node for each new one, and the second each operator's own fault. If
-    an edit didn't help, that fault is the cause.
+    `model` has inferred types. `origins` has the file's node for each one that an edit made, and
+    `earlier` each replaced operator's own fault. If an edit didn't help, that fault is the cause.
     """
     causes: dict[str, str] = {}
     by_node = {(each.node, each.operator): each for each in faults}
@@ -145,7 +148,7 @@ def _shape_cause(node: NodeProto, scope: Scope) -> str | None:
 
 
 def _unplaced(fault: Fault, model: onnx.ModelProto) -> str:
-    """For a fault at no node of the graph."""
+    """Words a fault that is at no node of the graph."""
     if fault.operator:
         lacked = f"this library lacks the operator {fault.operator}"
         return f"a {fault.operator} node: {lacked if fault.lacks_operator else _quoted(fault)}"

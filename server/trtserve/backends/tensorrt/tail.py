@@ -1,4 +1,4 @@
-"""The tail of a run's I/O block, which holds what only the data can size.
+"""Allocators for what only the data can size, which lies in the tail of a run's I/O block.
 
 Late outputs are cut from its start, and TensorRT's temporaries from its end. So a detector's runs
 allocate and free nothing, however many boxes each finds. TensorRT calls both allocators in enqueue.
@@ -14,7 +14,10 @@ _TEMPORARY_ALIGNMENT_BYTES = 512  # where TensorRT asks for none, it expects the
 
 
 class Tail:
-    """One context's, for its current run. Offsets count from the start of the block."""
+    """How much of the tail a context's current run has taken.
+
+    Offsets count from the start of the block.
+    """
 
     def __init__(self) -> None:
         self.begin(0, 0, 0)
@@ -46,7 +49,7 @@ class LateOutputs(trt.IOutputAllocator):
         self._starts, self._shapes = {}, {}
 
     def place(self, spec: TensorSpec, queried: Shape) -> Place | None:
-        """None if TensorRT didn't write it."""
+        """Returns where an output lies, or None if TensorRT didn't write it."""
         shape = self._shapes.get(spec.name, queried)
         if -1 in shape or not (spec.name in self._starts or 0 in shape):
             return None
@@ -70,9 +73,10 @@ class LateOutputs(trt.IOutputAllocator):
 
 
 class Temporaries(trt.IGpuAllocator):
-    """A stack that grows down. TensorRT frees all of it before the enqueue returns.
+    """Allocates TensorRT's temporaries, as a stack that grows down.
 
-    One that doesn't fit is really allocated, since a refusal would cost the context.
+    TensorRT frees all of it before the enqueue returns. One that doesn't fit is really allocated,
+    since a refusal would cost the context.
     """
 
     def __init__(self, tail: Tail, overflow: LedgerAllocator, *, has_one_stream: bool) -> None:

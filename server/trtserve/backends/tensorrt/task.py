@@ -1,4 +1,7 @@
-"""What the compiler's child process is told, and where it starts."""
+"""What a build, or the reading of a prebuilt plan, is told to do.
+
+A child unpickles it before it has bound a library, so it imports none.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

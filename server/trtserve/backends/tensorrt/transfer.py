@@ -1,4 +1,7 @@
-"""The steps of a run on its stream: one copy in, the work, one copy out, and the waiting."""
+"""Lays a run's tensors out, and copies them to and from the GPU.
+
+Each lies at the same offset in the I/O block and in the staging buffer.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -23,7 +26,7 @@ _MAX_BYTES_UNDER_GIL = 128 << 10
 
 
 def padded_bytes(size_bytes: int) -> int:
-    """Never 0: even an empty tensor needs an address of its own."""
+    """Rounds a size up to the alignment, and never to 0: an empty tensor needs an address too."""
     return max(-(-size_bytes // _ALIGNMENT_BYTES), 1) * _ALIGNMENT_BYTES
 
 
@@ -32,7 +35,10 @@ def tensor_bytes(spec: TensorSpec, shape: Shape) -> int:
 
 
 def host_tensor(spec: TensorSpec) -> Array:
-    """For one that TensorRT reads or writes on the host. Its shape is fixed."""
+    """Makes the array for a tensor that TensorRT reads or writes on the host.
+
+    Its shape is fixed.
+    """
     size_bytes = tensor_bytes(spec, tuple(spec.wire_shape))
     memory = np.zeros(size_bytes + _ALIGNMENT_BYTES, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT_BYTES
@@ -47,7 +53,7 @@ class Place(NamedTuple):
 
 
 def side_by_side(tensors: list[tuple[TensorSpec, Shape]], start: int) -> tuple[list[Place], int]:
-    """Their places, and the offset after the last."""
+    """Places tensors one after another. Returns their places, and the offset after the last."""
     places = []
     for spec, shape in tensors:
         size_bytes = tensor_bytes(spec, shape)
@@ -57,7 +63,10 @@ def side_by_side(tensors: list[tuple[TensorSpec, Shape]], start: int) -> tuple[l
 
 
 class Layout(NamedTuple):
-    """The inputs, then the outputs, so that each takes one copy; then the late outputs."""
+    """Where a run's tensors lie.
+
+    First come the inputs, then the outputs, so that each takes one copy; then the late outputs.
+    """
 
     inputs: list[Place]
     outputs: list[Place]
@@ -72,7 +81,7 @@ def lay_out(
     early: list[tuple[TensorSpec, Shape]],
     late: list[tuple[TensorSpec, Shape, int]],
 ) -> Layout:
-    """Each late output comes with TensorRT's bound on its bytes."""
+    """Places a run's tensors. Each late output comes with TensorRT's bound on its bytes."""
     input_places, outputs_start = side_by_side(inputs, 0)
     output_places, late_start = side_by_side(early, outputs_start)
     late_bytes = sum(
@@ -92,7 +101,10 @@ def lay_out(
 
 
 class Transfer:
-    """For one run. Leaving it waits, even after a failure: the blocks go to another run next."""
+    """One run's copies on its stream.
+
+    Leaving it waits, even after a failure: the blocks go to another run next.
+    """
 
     def __init__(self, stream: Stream, block_address: int, *, is_stepwise: bool) -> None:
         self._stream = stream
@@ -107,13 +119,16 @@ class Transfer:
         self._stream.wait(self._action)
 
     def begin_step(self, action: str) -> None:
-        """If stepwise, it waits for the step before, whose name a failure then carries."""
+        """Starts the next step.
+
+        If stepwise, it waits for the last, whose name a failure then carries.
+        """
         if self._is_stepwise:
             self._stream.wait(self._action)
             self._action = action
 
     def send(self, layout: Layout, parts: Mapping[str, Sequence[Array]], marks_end: int) -> None:
-        """The inputs, and then marks where the outputs will be, as far as that offset."""
+        """Uploads the inputs, and up to `marks_end` a pattern that shows unwritten outputs."""
         self._stream.grow_staging(max(layout.io_bytes, marks_end))
         staging = self._stream.staging
         for place in layout.inputs:
@@ -125,7 +140,7 @@ class Transfer:
     def fetch(
         self, layout: Layout, late: Sequence[Place], late_end: int, wanted: Collection[str]
     ) -> None:
-        """Those outputs, or else all, come to the same places in the staging buffer."""
+        """Downloads the wanted outputs, or else all, to the same places in the staging buffer."""
         self.begin_step("copying the outputs from the GPU")
         self._stream.grow_staging(late_end)
         if wanted:

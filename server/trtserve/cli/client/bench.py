@@ -1,4 +1,4 @@
-"""`trtserve bench`: loads a running server, a run at a time."""
+"""`trtserve bench`: puts a running server under load, and measures it."""
 
 import argparse
 import asyncio
@@ -27,7 +27,7 @@ _SPARE_FILES = 64
 
 
 def bench(arguments: argparse.Namespace, key: str | None) -> bool:
-    """Whether it ran to its end, which Ctrl-C prevents. It raises if no request succeeded."""
+    """Runs the command, and returns False if Ctrl-C ended it. Raises if no request succeeded."""
     sources = parse_sources(arguments.samples, arguments.files, arguments.shapes)
     endpoint = Endpoint(arguments.url, key, is_direct=True)
     model = find_model(endpoint, arguments.model, arguments.model_version)
@@ -94,7 +94,7 @@ def _allow_connections(count: int) -> int:
 
 
 def _send_first(model: RemoteModel, inputs: Inputs, *, is_binary: bool) -> None:
-    """It waits for a model that loads on demand, and saves a run on inputs made up wrongly."""
+    """Sends one request ahead, to wait for a model that loads on demand and to catch bad inputs."""
     first = inputs.as_sent(is_binary=is_binary)[0]
     body = encode_request(first, is_binary=is_binary, timeout_ns=None)
     answer = model.endpoint.call(f"{model.path}/infer", *body, timeout_s=LOAD_TIMEOUT_S)
@@ -124,7 +124,7 @@ class _Runner:
 
     @contextmanager
     def taking_interrupts(self) -> Iterator[None]:
-        """The first Ctrl-C ends the measuring, and a second one the process."""
+        """Handles Ctrl-C: the first ends the measuring, and a second one the process."""
 
         def interrupt(*_: object) -> None:
             self.is_interrupted = True
@@ -145,7 +145,7 @@ class _Runner:
         return [each for each in runs if each]
 
     async def _run(self, load: Load) -> Json | None:
-        """None if it was interrupted in its warm-up."""
+        """Makes one run, and returns its figures, or None if it was interrupted in its warm-up."""
         bar = tqdm(
             total=self._warm_up_s + self._duration_s,
             desc=report.title(_setting(load)),

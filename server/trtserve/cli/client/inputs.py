@@ -1,4 +1,4 @@
-"""The tensors to send: from a samples file, from .npy files, or made up."""
+"""The tensors to send: from a samples file, from .npy files, or synthetic."""
 
 import io
 import math
@@ -49,7 +49,7 @@ class Inputs(NamedTuple):
 
     @property
     def advice(self) -> str:
-        """To follow a refusal."""
+        """The hint to print after a refusal, if any input was synthetic."""
         if not self.synthetic:
             return ""
         return (
@@ -58,7 +58,7 @@ class Inputs(NamedTuple):
         )
 
     def as_sent(self, *, is_binary: bool) -> list[dict[str, Array]]:
-        """The requests. JSON carries an image as base64."""
+        """Returns the requests as they are to be encoded. JSON carries an image as base64."""
         if is_binary or not self.images:
             return self.requests
         (request,) = self.requests
@@ -124,7 +124,7 @@ def parse_sources(
 
 
 def _from_samples(model: RemoteModel, path: Path) -> list[dict[str, Array]]:
-    """Whether a profile takes a sample is for the server to say."""
+    """Reads a samples file. Whether a profile takes a sample is for the server to say."""
     signature = model.signature
     ranges: dict[str, tuple[AxisRange | None, ...] | None] = {
         x.name: None for x in signature.inputs
@@ -210,7 +210,7 @@ def _from_npy(spec: TensorSpec, path: Path, content: bytes) -> Array:
 
 
 def _cast(array: Array, datatype: str) -> Array | None:
-    """Floats may be rounded to other floats. No other value may change."""
+    """Converts an array, or returns None if a value would change. Floats may be rounded."""
     kind, dtype = array.dtype.kind, DTYPES[datatype]
     if datatype == "BYTES":
         if kind == "U":
@@ -241,7 +241,10 @@ def _checked(spec: TensorSpec, sizes: Shape) -> Shape:
 
 
 def _make_up(spec: TensorSpec, sizes: Shape) -> Array:
-    """0 is the one index that every table has. Ones suit masks, lengths and divisors."""
+    """Makes a synthetic input, by its name. 0 is the one index that every table has.
+
+    Ones suit masks, lengths and divisors.
+    """
     if not spec.is_shape and math.prod(size or 1 for size in sizes) > _MAX_SYNTHETIC_ELEMENTS:
         raise ConfigError(
             f"input '{spec.name}' would have the shape {list(sizes)}, which is too large to make "
@@ -258,7 +261,7 @@ def _make_up(spec: TensorSpec, sizes: Shape) -> Array:
 def complete(
     signature: Signature, profiles: tuple[Profile, ...], given: Mapping[str, Shape]
 ) -> dict[str, Shape]:
-    """Adds each required input, in the first profile that takes them all.
+    """Adds a shape for each required input, in the first profile that takes them all.
 
     If none does, the server will say why. A shape tensor's values stand for its shape.
     """
@@ -314,7 +317,11 @@ class _Chooser:
     def _counterparts(
         self, spec: TensorSpec, index: int, axis: Axis
     ) -> Iterator[tuple[int, AxisRange | None]]:
-        """Dynamic axes of the same name; then those in the same place in an input given."""
+        """Yields the sizes that an axis may have to equal.
+
+        First come the dynamic axes of the same name, then those in the same place in an input that
+        was given.
+        """
         found, own_names = [], {each.name for each in spec.axes or () if each.name}
         for name, shape in self.shapes.items():
             other, ranges = self._specs[name], self._profile.ranges[name]

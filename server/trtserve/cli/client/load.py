@@ -33,7 +33,10 @@ def http_request(endpoint: Endpoint, path: str, body: Body) -> bytes:
 
 
 class _Connection(asyncio.Protocol):
-    """It carries one request at a time. The `on_` methods are the parser's callbacks."""
+    """An HTTP connection that carries one request at a time.
+
+    The `on_` methods are the parser's callbacks.
+    """
 
     _transport: asyncio.Transport
 
@@ -122,11 +125,11 @@ class Load:
 
     @property
     def unanswered(self) -> list[float]:
-        """When each was due."""
+        """When each request that still has no answer was due."""
         return [*self._opening.values(), *(x.due_s for x in self._open if x.due_s is not None)]
 
     async def close(self) -> None:
-        """What is unanswered goes uncounted."""
+        """Closes all connections. What is unanswered goes uncounted."""
         self._is_sending = False
         opening = list(self._opening)
         for task in opening:
@@ -141,7 +144,7 @@ class Load:
         self._idle[connection] = None
 
     def on_closed(self, connection: _Connection | None, has_failed: bool) -> None:
-        """None: it never opened."""
+        """Forgets a connection that has ended. None stands for one that never opened."""
         if connection:
             self._open.discard(connection)
             self._idle.pop(connection, None)
@@ -171,7 +174,7 @@ class Load:
 
 
 class ClosedLoop(Load):
-    """Each connection sends its next request when the last one is answered."""
+    """A load in which each connection sends its next request when the last one is answered."""
 
     def __init__(
         self, endpoint: Endpoint, requests: Sequence[bytes], tls: ssl.SSLContext | None, count: int
@@ -197,7 +200,7 @@ class ClosedLoop(Load):
 
 
 class FixedRate(Load):
-    """Requests are due at even intervals, and their latency counts from then, sent or not."""
+    """A load whose requests are due at even intervals. Latency counts from then, sent or not."""
 
     def __init__(
         self,
@@ -230,7 +233,10 @@ class FixedRate(Load):
 
     @property
     def _count(self) -> int:
-        """Of those due in the window. Rounding keeps a float's error from adding one."""
+        """The number of requests due in the window.
+
+        Rounding keeps a float's error from adding one.
+        """
         return math.ceil(round((self.tally.end_s - self.tally.start_s) * self.rate_per_s, 3)) or 1
 
     def _tick(self) -> None:

@@ -1,4 +1,4 @@
-"""A model on a running server, as far as its metadata and its other routes tell."""
+"""A model on a running server: what its routes tell of it, and the bodies sent to and from it."""
 
 import math
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class RemoteModel:
 
     @property
     def is_undescribed(self) -> bool:
-        """MLServer lists only what its settings declare. trtserve's profiles all have names."""
+        """Whether the server lists no inputs, as with MLServer if its settings declare none."""
         return not (self.signature.inputs or self.profiles[0].name)
 
     def input(self, name: str) -> TensorSpec:
@@ -46,7 +46,7 @@ class RemoteModel:
         return specs[name]
 
     def rows_and_runs(self) -> tuple[int, int] | None:
-        """Since the server started, from Triton's statistics extension."""
+        """Reads the rows and runs since the server started, from Triton's statistics extension."""
         with suppress(*_ODD_DOCUMENT):
             versions = self.endpoint.read_if_there(f"{self.path}/stats")["model_stats"]
             return (
@@ -56,7 +56,7 @@ class RemoteModel:
         return None
 
     def peak_memory(self) -> list[Json]:
-        """For each device that holds it. Only trtserve tells."""
+        """Reads the peak memory on each device that holds the model. Only trtserve tells."""
         with suppress(*_ODD_DOCUMENT):
             report = self.endpoint.read_if_there("/v2/memory")
             peaks = {each["device"]: each["peak_committed_bytes"] for each in report["devices"]}
@@ -121,7 +121,7 @@ def _with_ranges(listed: list[TensorSpec], optional: list[Json], ranges: Json) -
 
 
 def _with_config(specs: list[TensorSpec], config: Json) -> list[TensorSpec]:
-    """Triton's metadata doesn't say which inputs are optional."""
+    """Marks the inputs that Triton's config calls optional, since its metadata doesn't say."""
     optional = {each["name"] for each in config.get("input", []) if each.get("optional")}
     return [replace(spec, optional=spec.name in optional) for spec in specs]
 
@@ -184,7 +184,7 @@ def encode_request(
 
 
 def decode_response(answer: Answer) -> Json:
-    """As the server would have written it in JSON: each output has a flat list of `data`."""
+    """Decodes a response into its JSON form, in which each output has a flat list of `data`."""
     try:
         offset = int(answer.headers.get(HEADER_LENGTH) or len(answer.body))
         response: Json = json_text.parse(answer.body[:offset], "it")

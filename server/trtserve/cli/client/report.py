@@ -1,4 +1,4 @@
-"""The result of `trtserve bench`, for people."""
+"""Counts a run of `trtserve bench`, and prints its result for people."""
 
 from array import array
 from collections import Counter
@@ -16,10 +16,11 @@ _BUSY_SHARE = 0.9
 
 
 class Tally:
-    """Throughput counts what was answered within the window, so a backlog can't raise it.
+    """The counts of one run, and the figures that follow from them. It has no clock of its own.
 
-    Latencies and failures count what was due within it, however late that ended, so the slowest
-    requests can't escape them.
+    Throughput counts what was answered within the window, so a backlog can't raise it. Latencies
+    and failures count what was due within it, however late that ended, so the slowest requests
+    can't escape them.
     """
 
     def __init__(self, start_s: float, end_s: float, timeout_s: float | None) -> None:
@@ -47,7 +48,10 @@ class Tally:
         return status in self._first_errors
 
     def add_sending(self, due_s: float, now_s: float) -> None:
-        """At a fixed rate. What the warm-up has left waiting counts too."""
+        """Notes how late a request was sent, at a fixed rate.
+
+        What the warm-up left waiting counts too.
+        """
         if now_s >= self.start_s:
             self._lags_s.append(now_s - due_s)
 
@@ -74,7 +78,7 @@ class Tally:
 
 
 def _percentiles_ms(times_s: Sequence[float]) -> dict[str, float | None]:
-    """Each is a time that was measured, never one between two."""
+    """Returns percentiles of which each is a time that was measured, never one between two."""
     if not times_s:
         return dict.fromkeys(_PERCENTILES)
     found = np.percentile(times_s, list(_PERCENTILES.values()), method="inverted_cdf")
@@ -114,7 +118,7 @@ def title(run: Json) -> str:
 
 
 def client_warning(run: Json) -> str | None:
-    """If the figures may say more about this client than about the server."""
+    """Returns a warning if the figures may say more about this client than about the server."""
     if run.get("kept_rate") is False:
         cause = (
             "Every connection that it may open was waiting: raise --max-connections"

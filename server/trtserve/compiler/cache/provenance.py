@@ -16,7 +16,7 @@ _LEAST_BUILD_NS = 100_000_000
 
 
 def was_built_from(entry: Path, sources: Iterable[Path]) -> bool:
-    """Whether the sources, which have the entry's key now, were in place before its build began.
+    """Tells whether the sources, which have the entry's key now, were in place before its build.
 
     A build begins by taking the entry's lock. A file's ctime moves when it is written, renamed or
     linked, and no program can set it back.
@@ -35,7 +35,7 @@ def was_built_from(entry: Path, sources: Iterable[Path]) -> bool:
 
 
 def _steps_to(path: Path) -> Iterator[os.stat_result]:
-    """Gives the status of the file, and of each folder and link on the way to it."""
+    """Yields the status of the file, and of each folder and link on the way to it."""
     path.stat()  # which refuses a loop of links
     for step in (path, *path.parents):
         yield step.lstat()
@@ -51,7 +51,7 @@ def _has_moved_since(status: os.stat_result, time_ns: int) -> bool:
 
 
 def _has_twin(entry: Path) -> bool:
-    """Whether another key has the same largest file, as the model that replaced it would."""
+    """Tells whether another key has the same largest file, as the model that replaced it would."""
     own = _largest_digest(entry)
     others = (each.parent for each in entry.parent.glob("*/manifest.json"))
     return own is not None and any(_largest_digest(x) == own for x in others if x != entry)

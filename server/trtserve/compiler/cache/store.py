@@ -58,7 +58,10 @@ class Staging:
 
 
 class BuildCache:
-    """Used by one thread. Several processes may share its folder."""
+    """Finds compiled models by their keys, and builds those that are missing.
+
+    Used by one thread. Several processes may share its folder.
+    """
 
     def __init__(
         self,
@@ -116,7 +119,7 @@ class BuildCache:
         return found
 
     def start_trimming(self) -> None:
-        """Trims it now, and lets `trim` do so from now on.
+        """Trims the cache now, and lets `trim` do so from now on.
 
         Called once start-up has loaded its models, whose entries would look unused before that.
         """
@@ -124,7 +127,7 @@ class BuildCache:
         self.trim()
 
     def trim(self) -> None:
-        """Brings it under its size, if anything has been built since the last time."""
+        """Brings the cache under its size, if anything has been built since the last time."""
         if not (self._is_trimming and self._has_grown) or self._max_bytes is None:
             return
         self._has_grown = False
@@ -153,7 +156,7 @@ class BuildCache:
         return self._holds_in(root).hold(key)
 
     def _read(self, root: Path, key: str) -> CacheEntry | None:
-        """Returns None if it is absent or damaged. The digests are optional in this format."""
+        """Reads an entry, or returns None if it is absent or damaged. Its digests are optional."""
         hold, folder = self._hold(root, key), root / key / "files"
         try:
             stored = json.loads((root / key / _MANIFEST_NAME).read_bytes())
@@ -174,7 +177,10 @@ class BuildCache:
         unverified: CacheEntry | None,
         hold: Hold,
     ) -> CacheEntry:
-        """If it comes out as the unverified entry is, that one stays, with its kernels."""
+        """Builds an entry.
+
+        If it comes out as the unverified one is, that one stays, with its kernels.
+        """
         partial, self._has_grown = entry.with_suffix(".partial"), True
         staging = Staging(partial / "files", partial / "scratch", unverified)
         remove(partial)
@@ -215,7 +221,10 @@ class BuildCache:
 
 
 def require_space(folder: Path) -> None:
-    """Raises OSError if its largest file couldn't grow. ONNX Runtime doesn't say why it failed."""
+    """Raises OSError if a folder's largest file couldn't grow.
+
+    ONNX Runtime doesn't say why it failed.
+    """
     with tempfile.TemporaryFile(dir=folder) as probe:
         probe.seek(max((path.stat().st_size for path in folder.rglob("*")), default=0))
         probe.write(os.urandom(_PROBE_BYTES))  # which no file system compresses

@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 FILE_NAME = "holds.lock"
 
-_by_root_mutex = threading.Lock()
 
 _KEY = re.compile("[0-9a-f]{32}")
 _TIMINGS = re.compile("timings-[0-9a-f]{16}")
@@ -34,7 +33,13 @@ class Hold:
 
 
 class Holds:
-    """One folder's, for any thread. Get it from `holds_of`."""
+    """Tells which entries of a build cache are in use, by this process or by another.
+
+    A process holds a shared lock on one byte of `holds.lock` for each key that it uses. So any
+    number of entries cost one descriptor, and a process that is killed leaves nothing behind.
+    Windows has no such locks, and there only this process's own holds are seen. Any thread may call
+    it. Get it from `holds_of`.
+    """
 
     def __init__(self, root: Path) -> None:
         self._path = root / FILE_NAME
@@ -44,7 +49,7 @@ class Holds:
         self._mutex = threading.Lock()
 
     def hold(self, key: str) -> Hold:
-        """Waits if another process is just removing that entry."""
+        """Marks an entry as in use. Waits if another process is just removing that entry."""
         with self._mutex:
             hold = self._holds.setdefault(_byte_of(key), Hold())
             self._update_locks()
@@ -108,16 +113,20 @@ class Holds:
 
 
 _by_root: WeakValueDictionary[Path, Holds] = WeakValueDictionary()
+_by_root_mutex = threading.Lock()
 
 
 def holds_of(root: Path) -> Holds:
-    """Returns the process's only one for that folder: closing any descriptor drops all locks."""
+    """Returns the process's one Holds for that folder: closing any descriptor drops all locks."""
     with _by_root_mutex:
         return _by_root.setdefault(Path(os.path.realpath(root)), Holds(root))
 
 
 def _byte_of(key: str) -> int:
-    """Two keys that share a byte only keep each other a while longer."""
+    """Returns the byte to lock for a key.
+
+    Two keys that share a byte only keep each other a while longer.
+    """
     return zlib.crc32(key.encode())
 
 
@@ -178,7 +187,10 @@ def _used_ns(path: Path) -> int:
 
 
 def _size_bytes(path: Path) -> int:
-    """As on disk, where even a small file takes a block. Others may remove files meanwhile."""
+    """Returns the space that a file or a folder takes on disk.
+
+    Others may remove files meanwhile.
+    """
     size_bytes = 0
     with suppress(OSError):
         status = path.lstat()

@@ -1,4 +1,4 @@
-"""`text:` laid over a model's signature, and the nodes that make one vector of a text's tokens."""
+"""Adds pooling to a text model: the nodes that make one vector of a text's tokens."""
 
 from dataclasses import dataclass
 from itertools import count
@@ -46,7 +46,7 @@ class Pooling:
 
 
 def text_output(signature: Signature, config: ModelConfig) -> TensorSpec | None:
-    """The model's own output that its `text` task rests on."""
+    """Returns the model's own output that its `text` task uses, or None if it has no such task."""
     if config.text is None:
         return None
     outputs = {spec.name: spec for spec in signature.outputs}
@@ -62,7 +62,10 @@ def text_output(signature: Signature, config: ModelConfig) -> TensorSpec | None:
 def plan_embedding(
     signature: Signature, config: ModelConfig, *, is_plan: bool
 ) -> tuple[Embedding | None, Pooling | None]:
-    """From the model's own signature. There is no Pooling if its graph stays as it is."""
+    """Works out where a model's vectors come from, and which nodes must be added for them.
+
+    The signature is the model's own. There is no Pooling if its graph stays as it is.
+    """
     spec, text = text_output(signature, config), config.text
     if spec is None or text is None or text.task != "embed":
         return None, None
@@ -171,7 +174,7 @@ def _mask_of(signature: Signature, method: str | None) -> str | None:
 
 
 def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """A signature doesn't show a graph's inner values and weights, and one may have the name."""
+    """Renames a tensor everywhere, since an inner value or a weight may have the output's name."""
     for each in all_graphs(graph):
         for node in each.node:
             for names in (node.input, node.output):

@@ -1,4 +1,4 @@
-"""`fuse_preprocess`: what an input then takes, and the nodes that make the model's input of it."""
+"""Carries out `fuse_preprocess`: changes what an input takes, and adds nodes to convert it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ _FIRST_OPSET_WITH_PADS_AS_INPUT = 11
 def with_preprocessing(
     signature: Signature, steps: Mapping[str, Preprocess], faults: list[Fault]
 ) -> Signature:
-    """The signature that clients see."""
+    """Returns the signature that clients see, once the steps are fused."""
     inputs = {spec.name: spec for spec in signature.inputs}
     for name, step in steps.items():
         if name not in inputs:
@@ -37,7 +37,10 @@ def with_preprocessing(
 
 
 def add_nodes(model: onnx.ModelProto, spec: TensorSpec, step: Preprocess) -> None:
-    """`spec` is the model's own input. It keeps its name, and its users get a new one."""
+    """Puts the steps' nodes before an input.
+
+    `spec` is the model's own input. It keeps its name, and its users get a new one.
+    """
     opset = opset_of(model)
     if opset < _FIRST_OPSET_WITH_BROADCASTING:
         raise UnsupportedModelError(
@@ -67,7 +70,7 @@ def add_nodes(model: onnx.ModelProto, spec: TensorSpec, step: Preprocess) -> Non
 def _operations(
     spec: TensorSpec, step: Preprocess, opset: int
 ) -> Iterator[tuple[str, Array | None, dict[str, object]]]:
-    """In the order in which a client would do them, so that they round alike."""
+    """Yields the steps as operators, in a client's order, so that they round alike."""
     working = "FP64" if spec.datatype == "FP64" else "FP32"
 
     def by_channel(values: Iterable[float]) -> Array:
@@ -125,7 +128,7 @@ def _channel_axis(spec: TensorSpec) -> Axis:
 
 
 def _sent_channels(spec: TensorSpec, step: Preprocess) -> int | None:
-    """None: any number."""
+    """Returns how many channels clients send, or None for any number."""
     longest = max(len(step.mean), len(step.std))
     return step.channels or _channel_axis(spec).size or (longest if longest > 1 else None)
 

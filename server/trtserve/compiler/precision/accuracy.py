@@ -1,4 +1,4 @@
-"""How far a model's outputs are from the original's, on cases that are kept in the cache."""
+"""Measures how far a model's outputs are from the original's, on cases kept in the cache."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ Tensors = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Deviation:
-    """The worst over all outputs and cases. Its fields are a stored format."""
+    """A model's worst error over all outputs and cases. Its fields are a stored format."""
 
     error: float | None  # None: no tolerance covers it
     detail: str
@@ -30,6 +30,8 @@ class Deviation:
 
 @dataclass(frozen=True)
 class Check:
+    """The cases on which a converted model must keep its answers, and how well it did."""
+
     cases: Path
     sample_count: int  # 0: the cases are synthetic
     deviation: Deviation | None  # None: it hasn't been run yet
@@ -57,7 +59,7 @@ class Check:
 
 
 def write_case(folder: Path, index: int, inputs: Tensors, outputs: Tensors) -> None:
-    """As ONNX's own tensors, since an .npz holds neither BF16 nor bytes."""
+    """Stores one case as ONNX's own tensors, since an .npz holds neither BF16 nor bytes."""
     for role, tensors in (("inputs", inputs), ("outputs", outputs)):
         protos = map(onnx.numpy_helper.from_array, tensors.values(), tensors)
         graph = onnx.GraphProto(initializer=protos)
@@ -69,10 +71,11 @@ def read_inputs(folder: Path) -> Iterator[Tensors]:
 
 
 def measure_deviation(folder: Path, run: Callable[[Tensors], Tensors]) -> Deviation:
-    """`run` raises InvalidRequestError if the model fails.
+    """Runs the stored cases, and returns the worst error.
 
-    A float output's error is its worst case's, in relative L2. Any other output, such as a class,
-    has no distances, so its error is the share of its values that differ.
+    `run` raises InvalidRequestError if the model fails. A float output's error is its worst case's,
+    in relative L2. Any other output, such as a class, has no distances, so its error is the share
+    of its values that differ.
     """
     # By output, for each case: its squared distance, its squared size and its count of values.
     sums: defaultdict[str, list[tuple[float, float, int]]] = defaultdict(list)

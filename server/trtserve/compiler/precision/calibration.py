@@ -1,4 +1,4 @@
-"""How large a model's inner tensors get on its samples."""
+"""Takes calibration statistics: how large a model's inner tensors get on its samples."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,7 +40,7 @@ def measure_statistics(
     samples: Sequence[Mapping[str, Array]],
     scratch: Path,
 ) -> dict[str, Statistics]:
-    """Runs the samples, and sums up each named fp32 tensor."""
+    """Runs the samples, and returns the statistics of each named fp32 tensor."""
     if not names:
         return {}
     graph = model.graph

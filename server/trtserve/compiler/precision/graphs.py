@@ -12,7 +12,7 @@ from trtserve.errors import UnsupportedModelError
 
 
 def captures(node: onnx.NodeProto) -> list[str]:
-    """The values that the node's bodies read from outside."""
+    """Returns the values that the node's bodies read from outside."""
     names = set()
     for body in subgraphs(node):
         read = {name for inner in body.node for name in [*inner.input, *captures(inner)] if name}
@@ -30,7 +30,7 @@ def float_names(graph: onnx.GraphProto) -> set[str]:
 
 
 def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With no functions, weights as initializers, unique node names and inferred types."""
+    """Inlines functions, makes weights initializers, names nodes uniquely and infers types."""
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     graph = model.graph
@@ -65,7 +65,10 @@ def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def finished(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Sorted, with nothing unused, and checked. ONNX Runtime's own sort overlooks bodies."""
+    """Sorts a graph, drops what is unused, and checks it.
+
+    ONNX Runtime's own sort overlooks bodies.
+    """
     graph = model.graph
     nodes = list(graph.node)
     reads = [[name for name in [*node.input, *captures(node)] if name] for node in nodes]

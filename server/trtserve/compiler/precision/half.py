@@ -46,14 +46,14 @@ _FP32_ONLY = {"Range", "BitCast", "EyeLike"}
 def to_fp16(
     model: onnx.ModelProto, samples: Sequence[Mapping[str, Array]], scratch: Path
 ) -> onnx.ModelProto:
-    """Constants beyond fp16's range are clamped to it."""
+    """Converts a model to fp16. Constants beyond fp16's range are clamped to it."""
     return _convert(tidied(model), set())
 
 
 def to_mixed(
     model: onnx.ModelProto, samples: Sequence[Mapping[str, Array]], scratch: Path
 ) -> onnx.ModelProto:
-    """Keeps in fp32 what is prone to overflow, and what comes near it on the samples."""
+    """Converts a model to fp16, except for what is prone to overflow or nears it on the samples."""
     model = tidied(model)
     floats = float_names(model.graph)
     written = [name for node in model.graph.node for name in node.output]
@@ -65,7 +65,7 @@ def to_mixed(
 
 
 def _prone_nodes(graph: onnx.GraphProto, floats: set[str]) -> set[str]:
-    """Found without the samples, which may never pad a row or reach an extreme."""
+    """Finds the nodes prone to overflow from the graph, as samples may reach no extreme."""
     extreme = {tensor.name for tensor in graph.initializer if _is_extreme(tensor)}
     prone = set()
     for node in graph.node:
@@ -83,7 +83,7 @@ def _prone_nodes(graph: onnx.GraphProto, floats: set[str]) -> set[str]:
 
 
 def _is_extreme(tensor: TensorProto) -> bool:
-    """Such as a mask's -3.4e38, or an epsilon of 1e-12."""
+    """Tells whether a constant is beyond fp16, as a mask's -3.4e38 or an epsilon of 1e-12 is."""
     if tensor.data_type != TensorProto.FLOAT:
         return False
     values = np.abs(numpy_helper.to_array(tensor))
@@ -132,7 +132,7 @@ def _convert(model: onnx.ModelProto, kept: set[str]) -> onnx.ModelProto:
 
 
 def _fp32_only_nodes(model: onnx.ModelProto, floats: set[str]) -> set[str]:
-    """Those with bodies, those that compute sizes or indices, and those with no fp16 form."""
+    """Finds the nodes that have bodies, compute sizes or indices, or have no fp16 form."""
     opset = opset_of(model)
     names = set()
     # fp16 holds whole numbers only up to 2048, and a scale's rounding can change a shape.
@@ -167,7 +167,10 @@ def _takes_fp16(node: onnx.NodeProto, opset: int, floats: set[str]) -> bool:
 
 
 def _copy_shared_weights(graph: onnx.GraphProto, kept: set[str]) -> None:
-    """The converter rounds a weight for all its readers if one of them is in fp16."""
+    """Gives the fp32 nodes their own copies of shared weights.
+
+    The converter rounds a weight for all its readers if one of them is in fp16.
+    """
     rounded = {name for node in graph.node if node.name not in kept for name in node.input}
     read_whole = {name for node in graph.node if node.name in kept for name in node.input}
     inputs = {value.name for value in graph.input}
@@ -183,7 +186,7 @@ def _copy_shared_weights(graph: onnx.GraphProto, kept: set[str]) -> None:
 
 
 def _skip_round_trips(graph: onnx.GraphProto, own_nodes: set[str]) -> None:
-    """The converter casts to fp16 and back between two fp32 nodes, which would overflow."""
+    """Removes the casts to fp16 and back between two fp32 nodes, which would overflow."""
     casts = [node for node in graph.node if node.name not in own_nodes]
     sources = {
         cast.output[0]: cast.input[0]

@@ -91,7 +91,7 @@ def _require_fp32(graph: onnx.GraphProto) -> None:
 
 
 def _suits_int8(node: onnx.NodeProto, statistics: Mapping[str, Statistics]) -> bool:
-    """Whether its activations can be quantised, as well as its weights."""
+    """Tells whether a node's activations can be quantised, as well as its weights."""
     if node.op_type == "Gather":
         return True
     # The quantiser would lose this factor.
@@ -105,7 +105,10 @@ def _suits_int8(node: onnx.NodeProto, statistics: Mapping[str, Statistics]) -> b
 
 
 def _split_biases(graph: onnx.GraphProto, quantised: set[str]) -> None:
-    """ONNX Runtime's integer Gemm takes only an int32 bias, which TensorRT refuses."""
+    """Moves a Gemm's bias into an Add.
+
+    ONNX Runtime's integer Gemm takes only an int32 bias, which TensorRT refuses.
+    """
     for node in list(graph.node):
         if node.name in quantised and node.op_type == "Gemm" and any(node.input[2:]):
             product = f"{node.output[0]}#product"
@@ -115,7 +118,7 @@ def _split_biases(graph: onnx.GraphProto, quantised: set[str]) -> None:
 
 
 def _spare_other_readers(graph: onnx.GraphProto, quantised: set[str]) -> None:
-    """A residual connection, for one, should get the value from before it was rounded."""
+    """Gives other readers of a tensor, such as a residual connection, its value before rounding."""
     writers = {name: node for node in graph.node for name in node.output}
     integral = {
         node.output[0]
@@ -134,7 +137,7 @@ def _spare_other_readers(graph: onnx.GraphProto, quantised: set[str]) -> None:
 
 
 def _steer_onnxruntime(graph: onnx.GraphProto) -> None:
-    """Two edits that change no value, but decide which kernels ONNX Runtime picks on x86.
+    """Makes two edits that change no value, but decide which kernels ONNX Runtime picks on x86.
 
     It rewrites as uint8 each QuantizeLinear that feeds one DequantizeLinear and nothing else.
     """
@@ -194,7 +197,10 @@ def _copy_signature(source: onnx.GraphProto, target: onnx.GraphProto) -> None:
 
 
 def _nodes_with_weights(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """A weight counts if it is constant and all of its readers want the same scales."""
+    """Finds the nodes to quantise.
+
+    A weight counts if it is constant and all of its readers want the same scales.
+    """
     exposed = {value.name for value in [*graph.input, *graph.output]}
     weights = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in exposed}
     sizes = {name: math.prod(tensor.dims) for name, tensor in weights.items()}
@@ -263,7 +269,7 @@ def _quantizer(
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """The quantiser gives its advice through the root logger."""
+    """Mutes warnings, since the quantiser gives its advice through the root logger."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

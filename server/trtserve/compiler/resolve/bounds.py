@@ -1,4 +1,4 @@
-"""For a backend that needs a range for every dynamic axis: the default one, or what to write."""
+"""Bounds every dynamic axis, for a backend that needs it, or suggests the ranges to write."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -46,7 +46,10 @@ def with_ranks(recipe: Recipe) -> Recipe:
 
 
 def bound_profiles(recipe: Recipe, batch_size: int) -> tuple[Profile, ...]:
-    """Only the batch axis has a default. Any other guess would waste memory or refuse requests."""
+    """Bounds each profile, or raises NeedsRangesError.
+
+    Only the batch axis has a default. Any other guess would waste memory or refuse requests.
+    """
     bounded = tuple(_with_rows(recipe, profile, batch_size) for profile in recipe.profiles)
     for given, profile in zip(recipe.profiles, bounded, strict=True):
         if not profile.is_bounded(profile.ranges):
@@ -68,7 +71,7 @@ def bound_profiles(recipe: Recipe, batch_size: int) -> tuple[Profile, ...]:
 def suggest_profiles(
     recipe: Recipe, batch_size: int, shape_tensors: Mapping[str, int]
 ) -> list[dict[str, Any]]:
-    """All of the config's `profiles`, with example numbers wherever a range is missing."""
+    """Returns all of the config's `profiles`, with example numbers wherever a range is missing."""
     entries, given_entries = [], recipe.config.profiles or [ProfileConfig()]
     for given, profile in zip(given_entries, recipe.profiles, strict=True):
         entry: dict[str, Any] = {"name": profile.name}
@@ -98,14 +101,14 @@ def _with_rows(recipe: Recipe, profile: Profile, batch_size: int) -> Profile:
 
 
 def _lacks_rows(recipe: Recipe, profile: Profile) -> bool:
-    """Whether all inputs have a dynamic axis 0, and the profile bounds it in none."""
+    """Tells whether all inputs have a dynamic axis 0, and the profile bounds it in none."""
     if missing_batch_axis(recipe.signature):
         return False
     return not any(axes and axes[0] for axes in profile.ranges.values())
 
 
 def _why_no_batch(recipe: Recipe) -> str | None:
-    """What shows that the inputs' dynamic axis 0 isn't a batch, if anything does.
+    """Returns what shows that the inputs' dynamic axis 0 isn't a batch, if anything does.
 
     The config's word that it is one, or the model's, settles it.
     """
@@ -134,7 +137,10 @@ def _why_no_batch(recipe: Recipe) -> str | None:
 
 
 def _has_rows(output: TensorSpec, name: str | None) -> bool:
-    """Whether its axis 0 may be the inputs', which has that name. Exporters often rename it."""
+    """Tells whether an output's axis 0 may be the inputs', of that name.
+
+    Exporters often rename it.
+    """
     if output.axes is None:
         return True
     if not output.axes or output.axes[0].size is not None:

@@ -1,4 +1,4 @@
-"""Settles what a model's config means here: the server's defaults, and what the backend lacks."""
+"""Resolves a model's config: adds the server's defaults, and refuses what the backend lacks."""
 
 import logging
 from dataclasses import replace
@@ -73,7 +73,7 @@ def for_device(capabilities: Capabilities, file: ModelFile, config: ModelConfig)
 
 
 def with_defaults(file: ModelFile, config: ModelConfig, server: ServerConfig) -> ModelConfig:
-    """From here on, `precision` is never None."""
+    """Lays a model's config over the server's defaults. From here on, `precision` is never None."""
     options = config.options.with_defaults(server.options)
     precision = config.precision or server.device.precision_mode
     if file.is_prebuilt:
@@ -91,7 +91,10 @@ def with_defaults(file: ModelFile, config: ModelConfig, server: ServerConfig) ->
 def as_served(
     file: ModelFile, own: ModelConfig, server: ServerConfig, plan: Description | None = None
 ) -> Recipe:
-    """With its signature, profiles and view. A prebuilt `plan` brings the first two."""
+    """Returns a model's recipe: its signature, profiles and view.
+
+    A prebuilt `plan` brings the first two.
+    """
     config, faults = with_defaults(file, own, server), _conflicts(own)
     options = config.options
     strategy = Strategy.USER_MANAGED if options.force_dynamic_alloc else server.strategy
@@ -132,7 +135,7 @@ def as_served(
 
 
 def open_max_rows(config: ModelConfig, server: ServerConfig) -> int:
-    """The largest batch where a profile sets none."""
+    """Returns the size of the largest batch, for profiles that set none."""
     size = config.max_batch_size
     return size if size and isinstance(size, int) else server.device.batch_size
 

@@ -1,4 +1,4 @@
-"""Checks `images` against a model's inputs, and settles what it leaves out.
+"""Checks `images` against a model's inputs, and fills in what it leaves out.
 
 A key of the config comes first, then what the model's own files say, and last a default.
 """
@@ -110,13 +110,13 @@ def _settle(
 
 
 def _listed(image: ImageConfig) -> str:
-    """Names the keys that would take the place of what the files can't be followed in."""
+    """Names the keys that the config must give, since the files' own steps can't be followed."""
     assert image.own is not None
     return " and ".join(f"`{key}`" for key in image.own.refusals if getattr(image, key) is None)
 
 
 def _fixed_sizes(tensor: TensorView, profiles: Sequence[Profile]) -> list[int]:
-    """Its shape, with the axes on which all profiles agree to one size."""
+    """Returns an input's shape, with the axes fixed on which all profiles agree to one size."""
     shape = tensor.spec.wire_shape
     ranges = [each.ranges[tensor.spec.name] or () for each in profiles]
     if tensor.model_shape is None and all(len(each) == len(shape) for each in ranges):
@@ -128,7 +128,7 @@ def _fixed_sizes(tensor: TensorView, profiles: Sequence[Profile]) -> list[int]:
 
 
 def _axis_letters(image: ImageConfig, shape: list[int], fused: Preprocess | None) -> str:
-    """Such as nchw, hwc, or nhw for grey pictures with no axis for their channel."""
+    """Returns the input's layout, such as nchw, hwc, or nhw for grey with no channel axis."""
     if fused:  # `layout` can only describe the model behind it
         return fused.layout
     if len(shape) == 3 and image.channels == "grey" and 1 not in (shape[0], shape[2]):

@@ -24,7 +24,7 @@ _MAX_BYTES = 64 << 20
 
 
 class Declarations:
-    """A config's, checked against the signature of the model's own file."""
+    """The tensors that a config declares, checked against the signature of the model's own file."""
 
     def __init__(
         self, signature: Signature, config: ModelConfig, faults: list[Fault], *, is_plan: bool
@@ -46,13 +46,13 @@ class Declarations:
 
     @property
     def max_batch_size(self) -> int | None:
-        """The config's, with `auto` settled. None: there is no limit."""
+        """The config's limit on rows, with `auto` resolved. None: there is no limit."""
         if (size := self._config.max_batch_size) == "auto":
             return None if self._is_batched else 0
         return size
 
     def narrow(self, profile: Profile) -> Profile:
-        """Each open-ended axis that `dims` fixes gets that size, so it needs no range."""
+        """Gives each open-ended axis that `dims` fixes that size, so that it needs no range."""
         ranges = dict(profile.ranges)
         for name, tensor in self._inputs().items():
             if (shape := self._model_shape(tensor)) is not None and name in ranges:
@@ -66,7 +66,10 @@ class Declarations:
         return replace(profile, ranges=ranges)
 
     def view(self, served: ModelFile, profiles: Sequence[Profile], open_max_rows: int) -> View:
-        """`served` has the signature as the options have left it."""
+        """Returns the model as its clients see it.
+
+        `served` has the signature as the options have left it.
+        """
         config, signature, inputs = self._config, self._visible(served.signature), self._inputs()
         outputs = {x.name: self._output(x, config.outputs.get(x.name)) for x in signature.outputs}
         rows = self.max_batch_size or 0
@@ -88,7 +91,7 @@ class Declarations:
         return replace(signature, outputs=tuple(listed)) if self._hides_outputs else signature
 
     def _inputs(self) -> dict[str, InputConfig]:
-        """Less those for which `fuse_preprocess` decides what clients send."""
+        """Returns the declared inputs, less those that `fuse_preprocess` changes."""
         fused = self._config.options.fuse_preprocess
         return {
             name: tensor
@@ -187,7 +190,10 @@ def _all_have_open_rows(signature: Signature) -> bool:
 
 
 def _without_batch_axis(signature: Signature, max_batch_size: int) -> Iterator[Fault]:
-    """A fixed axis of 1 will do for batches of 1."""
+    """Yields a fault if a tensor has no axis to batch on.
+
+    A fixed axis of 1 will do for batches of 1.
+    """
     for spec in (*signature.required_inputs, *signature.outputs):
         sizes = (None, 1) if max_batch_size == 1 else (None,)
         if spec.axes is not None and not (spec.axes and spec.axes[0].size in sizes):

@@ -14,7 +14,10 @@ _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids"
 
 
 def resolve_padding(signature: Signature, config: PadConfig, faults: list[Fault]) -> Padding:
-    """Its output axes are those of that name. The check at load finds the real ones."""
+    """Returns the padding that the config declares.
+
+    Its output axes are those of that name, and the check at load finds the real ones.
+    """
     specs = {spec.name: spec for spec in signature.required_inputs if not spec.is_shape}
     input_axes = _axes_named(config.axis, specs.values())
     if not input_axes:
@@ -41,7 +44,7 @@ def resolve_padding(signature: Signature, config: PadConfig, faults: list[Fault]
 
 
 def token_padding(signature: Signature) -> Padding | None:
-    """Zeros along axis 1 of the token inputs. None if there are none, or their length is fixed."""
+    """Returns zero padding for axis 1 of the token inputs, or None unless that is dynamic."""
     specs = [spec for spec in signature.required_inputs if spec.name in _TOKEN_INPUTS]
     if not specs or any(spec.wire_shape[1:2] != [-1] for spec in specs):
         return None
@@ -68,7 +71,7 @@ def _axes_named(name: str, specs: Iterable[TensorSpec]) -> Axes:
 
 
 def _scalar(datatype: str, value: object) -> Array:
-    """By the rules for a request's values, except that 0 and 1 do for a BOOL."""
+    """Converts a pad value as a request's would be, except that 0 and 1 do for a BOOL."""
     if datatype == "BYTES":
         value = "" if value is None else str(value)
     elif value is None:

@@ -32,7 +32,7 @@ def noting(faults: list[Fault]) -> Iterator[None]:
 
 
 def name_axes(signature: Signature, config: ModelConfig, faults: list[Fault]) -> Signature:
-    """It also marks the inputs that the profiles say hold a shape."""
+    """Gives axes the config's names, and marks the inputs that the profiles say hold a shape."""
     tensors = [spec.name for spec in (*signature.inputs, *signature.outputs)]
     faults += [
         (("axes", name), f"the model has no such tensor. {suggest(name, tensors)}")
@@ -59,7 +59,10 @@ def name_axes(signature: Signature, config: ModelConfig, faults: list[Fault]) ->
 def resolve_profiles(
     signature: Signature, config: ModelConfig, default_strategy: Strategy, faults: list[Fault]
 ) -> tuple[Profile, ...]:
-    """A dynamic axis that a profile gives no range is open-ended in it."""
+    """Returns the config's profiles.
+
+    A dynamic axis that a profile gives no range is open-ended in it.
+    """
     names = config.profile_names or [DEFAULT_PROFILE_NAME]
     profiles = []
     for index, entry in enumerate(config.profiles or [ProfileConfig()]):
@@ -107,7 +110,10 @@ def gpu_profiles(signature: Signature, config: ModelConfig) -> tuple[ProfileConf
 
 
 def _shape_range(spec: TensorSpec, given: ValueRange, key: KeyPath) -> ShapeRange:
-    """A fixed axis keeps the model's size, whatever is written for it."""
+    """Converts one input's range.
+
+    A fixed axis keeps the model's size, whatever is written for it.
+    """
     axes = _axes_of_rank(spec, len(given.min), key)
     least, usual, most = (
         tuple(size if x.size is None else x.size for x, size in zip(axes, sizes, strict=True))
@@ -119,7 +125,7 @@ def _shape_range(spec: TensorSpec, given: ValueRange, key: KeyPath) -> ShapeRang
 
 
 def _holds_values(spec: TensorSpec, given: ValueRange | None) -> bool:
-    """Whether these are the values of an input that could hold a shape, and not its own shape."""
+    """Tells whether a range is of the values of a possible shape tensor, not of its shape."""
     shape = tuple(spec.wire_shape)
     if given is None or spec.datatype not in ("INT32", "INT64") or len(shape) > 1:
         return False
@@ -132,7 +138,7 @@ def adopt_profiles(
     default_strategy: Strategy,
     faults: list[Fault],
 ) -> tuple[Profile, ...]:
-    """All of a prebuilt plan's profiles. The config may give each a name and a strategy."""
+    """Returns all of a prebuilt plan's profiles. The config may give each a name and a strategy."""
     entries = dict(zip(config.profile_indexes, config.profiles, strict=True))
     for place, (index, entry) in enumerate(entries.items()):
         if index >= len(plan_ranges):
@@ -158,7 +164,10 @@ def adopt_profiles(
 def prefer_profiles(
     profiles: Sequence[Profile], config: ModelConfig, faults: list[Fault], *, is_plan: bool
 ) -> tuple[Profile, ...]:
-    """An ONNX model may stand in for the plan that the config was written for."""
+    """Marks the profiles that aren't preferred as fallbacks.
+
+    Only a plan must have all that are named, since an ONNX model may stand in for it.
+    """
     preferred = config.preferred_profiles
     if is_plan and (last := max(preferred, default=0)) >= len(profiles):
         text = f"the plan has no profile {last}. It has {len(profiles)}, numbered from 0"
@@ -170,7 +179,7 @@ def prefer_profiles(
 
 
 def fix_shapes(signature: Signature, profiles: Sequence[Profile]) -> tuple[Signature, Profile]:
-    """For `const_shape`: every input gets the shape that is the one profile's `opt`."""
+    """Fixes every input at the shape that is the one profile's `opt`, for `const_shape`."""
     key = ("options", "const_shape")
     if len(profiles) > 1:
         raise ConfigError.at((key, f"needs one profile, and there are {len(profiles)}. Keep one"))

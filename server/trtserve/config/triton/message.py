@@ -51,7 +51,7 @@ def parse_json(text: str, origin: str) -> Any:
 
 
 def to_json(message: Message) -> dict[str, Any]:
-    """As Triton writes it. protobuf's own printer would quote 64-bit integers.
+    """Returns a message as Triton writes it. protobuf's own printer would quote 64-bit integers.
 
     Defaults are there, but an unset message is absent: perf_analyzer goes by a key's presence.
     """

@@ -1,4 +1,4 @@
-"""The fields of a Triton config that aren't translated: those refused, and those with no effect."""
+"""Finds the fields of a Triton config that are refused, and those that have no effect."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -55,7 +55,7 @@ _WITHOUT_EFFECT = (
 
 
 def lacking(config: Any) -> Iterator[str]:
-    """Each field that changes what the model means, and that this server lacks."""
+    """Yields a refusal for each field that would change the answers, and that we lack."""
     known = {
         "backend": list(PLATFORMS),
         "platform": list(PLATFORMS.values()),
@@ -78,7 +78,7 @@ def lacking(config: Any) -> Iterator[str]:
 
 
 def without_effect(config: Any) -> list[str]:
-    """Each field that is given, and only tunes something that this server doesn't have."""
+    """Lists the fields that are given, and only tune something that this server doesn't have."""
     paths = [path for path in _WITHOUT_EFFECT if _is_set(config, path)]
     if not config.dynamic_batching.max_queue_delay_microseconds:
         paths += filter(lambda x: _is_set(config, x), ["dynamic_batching.preferred_batch_size"])
@@ -100,7 +100,7 @@ def without_effect(config: Any) -> list[str]:
 
 
 def _is_set(message: Any, path: str) -> bool:
-    """In any element, where the path goes through a list."""
+    """Tells whether a dotted field is set: in any element, where the path goes through a list."""
     name, _, rest = path.partition(".")
     for field, value in message.ListFields():
         if field.name == name:

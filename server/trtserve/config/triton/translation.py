@@ -66,7 +66,10 @@ class TritonConfig:
 
 
 def translate(message: Any, origin: str, *, is_trusted: bool = True) -> TritonConfig:
-    """A config that isn't trusted comes from a caller, and may name only files in the folder."""
+    """Translates a Triton config, or refuses it.
+
+    A config that isn't trusted comes from a caller, and may name only files in the folder.
+    """
     if faults := [f"{origin}: {each}" for each in lacking(message)]:
         raise UnsupportedModelError("\n".join(faults))
     file = _file_name if is_trusted else _within_folder
@@ -186,7 +189,10 @@ def _warmup(sample: Any, file: Callable[[str], str]) -> Keys:
 
 
 def _instances(groups: Any) -> Keys:
-    """An instance runs one batch at a time, as a context does. A model is on one kind of device."""
+    """Translates `instance_group`.
+
+    An instance runs one batch at a time, as a context does. A model is on one kind of device.
+    """
     active = [group for group in groups if not group.passive]
     on_gpus = [group for group in active if group.kind != ModelInstanceGroup.KIND_CPU]
     counts: Counter[int | None] = Counter()  # by GPU; under None, those on every device
@@ -203,7 +209,10 @@ def _instances(groups: Any) -> Keys:
 
 
 def _scheduling(config: Any) -> Keys:
-    """With no `dynamic_batching`, requests are still merged if the batching check passes."""
+    """Translates `dynamic_batching`.
+
+    With no `dynamic_batching`, requests are still merged if the batching check passes.
+    """
     if not config.HasField("dynamic_batching"):
         return {"queue": {"priority_levels": 1}}
     dynamic = config.dynamic_batching
@@ -226,7 +235,7 @@ def _scheduling(config: Any) -> Keys:
 
 
 def _policy(policy: Any) -> Keys:
-    """Triton's queue has no bound by default, and ours always has."""
+    """Translates a queue policy. Triton's queue has no bound by default, and ours always has."""
     return {
         "max_size": policy.max_queue_size or QueuePolicy().max_size,
         "timeout": f"{policy.default_timeout_microseconds}us",

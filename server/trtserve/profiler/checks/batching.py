@@ -1,4 +1,4 @@
-"""The load-time check that batching leaves a model's answers as they are.
+"""Checks at load that batching leaves a model's answers as they are.
 
 A request's answer must be the same alone and in a batch, within a tolerance or the engine's noise,
 since kernels differ by batch size. In batches of one size it must be exactly the same, whoever its
@@ -38,6 +38,8 @@ _LARGE_BATCH_LEAST_REQUESTS = 8
 
 @dataclass(frozen=True)
 class Batching:
+    """Whether a model's requests may share a run, and why."""
+
     enabled: bool
     reason: str
     max_rows: int | None = None  # of the largest batch that was tried
@@ -53,7 +55,7 @@ def check_batching(
     checks_values: bool,
     has_tensor_cores: bool,
 ) -> Batching:
-    """Whether requests may share a run, and be split.
+    """Decides whether requests may share a run, and be split.
 
     Where the trials can't judge, `enabled: by_graph` leaves it to the graph, and `true` vouches for
     the model. Neither overrules a failure.
@@ -102,7 +104,7 @@ def check_batching(
     cheapest = min(roomy, key=lambda each: _row_elements(specs, profiles[each]))
     widest = min(roomy, key=lambda each: (-rows[each][-1], _row_elements(specs, profiles[each])))
     indexes = [cheapest, widest] if rows[widest][-1] > rows[cheapest][-1] else [cheapest]
-    # Both: real rows may be all that a model takes, and made-up ones are further apart.
+    # Both kinds are tried: a model may take only real rows, and synthetic ones differ more.
     checks: list[Callable[[], None]] = [partial(on_synthetic, x) for x in indexes]
     if real := _real_requests(model, samples, {index: rows[index] for index in roomy}):
         checks.append(partial(check, *real, "sample", is_thorough=True))
@@ -148,7 +150,10 @@ def _synthetic_requests(
 def _real_requests(
     model: Recipe, samples: Sequence[Sample], rows: Mapping[int, range]
 ) -> tuple[int, list[Tensors]] | None:
-    """The first distinct ones of one shape that are cut from the samples, with their profile."""
+    """Cuts the first distinct requests of one shape from the samples.
+
+    Returns them with their profile.
+    """
     names = [spec.name for spec in model.signature.required_inputs]
     found: dict[object, list[Tensors]] = {}
     for sample in sorted(samples, key=lambda each: each.size_bytes):
@@ -192,7 +197,7 @@ class _Trial:
         self._alone: list[Tensors] = []
 
     def check(self) -> int:
-        """Returns the rows of the largest batch that it ran."""
+        """Tries batches in several orders and mixes, and returns the rows of the largest."""
         self._run_alone()
         first, size = self.requests[0], min(REQUEST_COUNT, self.max_rows // self.request_rows)
         rows = size * self.request_rows
@@ -220,11 +225,11 @@ class _Trial:
         return self._check_largest()
 
     def require_distinct_answers(self) -> None:
-        """A model whose answer is always the same would pass every trial, and prove nothing."""
+        """Raises InconclusiveError if all answers are the same, which would pass every trial."""
         self.noise.require_distinct(self._alone, self._origin)
 
     def run(self, requests: Sequence[Tensors], rows: int) -> Tensors:
-        """Runs them as one batch, repeated or cut to that many rows."""
+        """Runs the requests as one batch, repeated or cut to that many rows."""
         joined = {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
         picks = np.arange(rows) % (self.request_rows * len(requests))
         try:
@@ -240,7 +245,7 @@ class _Trial:
         return outputs
 
     def rows_at(self, place: int, rows: int) -> Array:
-        """Those of one request in a batch. The last may have been cut short."""
+        """Returns the row numbers of one request in a batch. The last may have been cut short."""
         return np.arange(place * self.request_rows, min((place + 1) * self.request_rows, rows))
 
     def _run_alone(self) -> None:
@@ -296,7 +301,7 @@ class _Trial:
         )
 
     def _places_that_differ(self, copies: Tensors, rows: int) -> list[int]:
-        """The first, and each whose answer isn't the one before it."""
+        """Lists the first place among copies, and each whose answer isn't the one before it."""
         step = self.request_rows
         changed = {0}
         for array in copies.values():
@@ -305,7 +310,7 @@ class _Trial:
         return sorted(changed)
 
     def _extremes(self, sample: Tensors) -> list[Tensors]:
-        """Batch-mates far from the samples, as far as the model takes them."""
+        """Returns batch-mates far from the samples, as far as the model takes them."""
         mates = [
             sample | {name: extreme}
             for name, array in sample.items()
@@ -333,7 +338,10 @@ class _AmongCopies:
         return True  # the trial fails if other batch-mates give another answer
 
     def steps(self) -> Iterator[Pair]:
-        """Always at the first place, or an effect of the place would count as its own noise."""
+        """Yields its answers in batches of neighbouring sizes.
+
+        It is always at the first place, or an effect of the place would count as its own noise.
+        """
         trial, own = self.trial, self.trial.rows_at(self.place, self.rows)
         return trial.noise.steps(
             lambda rows: _rows_of(trial.run([self.request], rows), own - own[0]),

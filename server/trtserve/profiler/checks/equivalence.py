@@ -1,4 +1,4 @@
-"""What the checks of batching and padding share: telling inputs, and when answers are the same."""
+"""What the batching and padding checks share: varied inputs, and when answers are the same."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
@@ -27,7 +27,7 @@ class InconclusiveError(Exception):
 
 
 class Outcome(NamedTuple):
-    """Of a model's trials together."""
+    """The result of all of a model's trials together."""
 
     has_passed: bool  # one at least, and none has failed
     has_failed: bool
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def judge(checks: Iterable[Callable[[], None]]) -> Outcome:
-    """Runs them until one fails. A failure of the device or the library is raised, not judged."""
+    """Runs checks until one fails. A failure of the device or the library is raised, not judged."""
     has_passed, doubt = False, ""
     for check in checks:
         try:
@@ -55,7 +55,7 @@ def varied_requests(
     run: Callable[[Tensors], Tensors],
     checks_values: bool,
 ) -> list[Tensors]:
-    """Of the most varied values that the model takes, found input by input."""
+    """Returns requests with the most varied values that the model takes, found input by input."""
     requests = [
         {spec.name: synthetic.constant(spec.datatype, shapes[spec.name], 1) for spec in specs}
     ] * REQUEST_COUNT
@@ -81,7 +81,7 @@ def takes(run: Callable[[Tensors], Tensors], request: Tensors, max_nonfinite: fl
 
 
 def difference(expected: Tensors, got: Tensors, least_tolerance: float | None) -> str | None:
-    """The name of the first tensor that differs. With no tolerance, they must be equal."""
+    """Returns the name of the first tensor that differs. With no tolerance, they must be equal."""
     for name in expected | got:
         one, other = expected.get(name), got.get(name)
         if one is None or other is None or one.shape != other.shape:
@@ -102,7 +102,7 @@ def tolerance_of(array: Array) -> float:
 
 
 def typical_size(array: Array) -> float:
-    """The median magnitude, without zeros and infinities."""
+    """Returns the median magnitude, without zeros and infinities."""
     values = array.astype(np.float64, copy=False)
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     middle = [(sizes.size - 1) // 2, sizes.size // 2]  # np.median would import numpy.ma

@@ -33,6 +33,12 @@ _RESHAPING = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "
 
 
 class FlatGraph:
+    """A graph and the bodies of its If, Loop and Scan nodes, laid out as one list of nodes.
+
+    Both branches of an If are kept, and a loop's body once, so the list is the same for every
+    input. Nodes of the domain `JOINS` stand where values enter or leave a body.
+    """
+
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.weights = list(graph.initializer)
@@ -170,7 +176,7 @@ def _shape_of(declared: onnx.TypeProto) -> Shape | None:
 
 
 class GraphShapes:
-    """What is known of each tensor so far. It is given a flat graph's nodes in order."""
+    """Infers what can be known of each tensor, as it is given a flat graph's nodes in order."""
 
     def __init__(
         self,

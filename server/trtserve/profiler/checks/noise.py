@@ -46,16 +46,16 @@ class Reshaping(Protocol):
     """One request, run at its own shape and at a larger one."""
 
     def answers(self) -> Pair:
-        """At its own shape, and at the larger."""
+        """Returns its answers at its own shape, and at the larger."""
 
     def is_sealed(self) -> bool:
-        """Whether the values that fill the larger shape have been shown not to reach its answer."""
+        """Tells whether the values that fill the larger shape are shown not to affect it."""
 
     def steps(self) -> Iterator[Pair]:
-        """Its answers at neighbouring shapes, between which only noise should differ."""
+        """Yields its answers at neighbouring shapes, between which only noise should differ."""
 
     def remixed(self, seed: int) -> Self:
-        """The same, for another request of this shape."""
+        """Returns the same pair of runs, for another request of this shape."""
 
 
 class Noise:
@@ -72,7 +72,7 @@ class Noise:
 
     @property
     def remark(self) -> str:
-        """What was put down to noise, to follow a verdict."""
+        """A phrase to follow a verdict, which says what was put down to noise."""
         parts = [f"rounding noise of {self._largest_excused:.1e}"] if self._largest_excused else []
         if self._has_excused_flips:
             parts.append("near-ties")
@@ -86,7 +86,7 @@ class Noise:
                 self._typical[name] = equivalence.typical_size(np.concatenate(values))
 
     def distance(self, name: str, one: Array, other: Array) -> float:
-        """The root mean square of the differences, each relative to its value plus a typical one.
+        """Returns the RMS of the differences, each relative to its value plus a typical one.
 
         A change in a few values counts too: it is at least a tenth of the worst.
         """
@@ -104,7 +104,7 @@ class Noise:
         return max(math.sqrt(np.square(shares).mean()), float(shares.max()) / _WORST_FACTOR)
 
     def require_repeatable(self, answer: Tensors, run: Callable[[], Tensors]) -> None:
-        """Exactly, or within noise: kernels that add with atomics don't quite repeat themselves."""
+        """Requires a run to repeat its answer: exactly, or within the noise of atomic additions."""
         when, again = "between two equal runs", run()
         if (name := equivalence.difference(answer, again, None)) is None:
             return
@@ -130,7 +130,10 @@ class Noise:
             raise ChangesAnswersError.of_output(name, when)
 
     def inequality(self, pair: Pair, again: Callable[[], Pair]) -> str | None:
-        """The first output that differs between two runs of equal shapes. `again` repeats both."""
+        """Names the first output that differs between two runs of equal shapes.
+
+        `again` repeats both.
+        """
         first = equivalence.difference(*pair, None)
         if first is None or not self.has_tensor_cores:
             return first
@@ -171,7 +174,7 @@ class Noise:
         return max(_CEILING, self._least_tolerance, equivalence.tolerance_of(array))
 
     def _overlap(self, name: str, ones: list[Array], others: list[Array]) -> bool:
-        """Whether the repeats of one run are about as near to the other's as to each other."""
+        """Tells whether one run's repeats are about as near to the other's as to each other."""
         if not equivalence.is_float(ones[0]):
             return bool(np.any([one == other for one, other in product(ones, others)], 0).all())
         repeats = (pair for side in (ones, others) for pair in combinations(side, 2))
@@ -198,7 +201,7 @@ class Noise:
         return True
 
     def _is_near_tie(self, name: str, reshaping: Reshaping) -> bool:
-        """A class or an index has no distance, so this counts how often it flips on like inputs."""
+        """Tells whether a changed class or index is noise, by how often it flips on like inputs."""
 
         def flips(pair: Pair) -> Array:
             one, other = (each[name] for each in pair)
@@ -223,7 +226,7 @@ class Noise:
     def steps(
         self, answer_at: Callable[[int], Tensors | None], least: int, most: int
     ) -> Iterator[Pair]:
-        """Answers at neighbouring sizes: the first few, and then where the kernels change.
+        """Yields answers at neighbouring sizes: the first few, and then where the kernels change.
 
         `answer_at` gives None for a size that can't be run.
         """
@@ -244,7 +247,7 @@ class Noise:
             yield one, other
 
     def _gap(self, one: Tensors, other: Tensors) -> float:
-        """Over all outputs. It only steers the search for a step."""
+        """Sums the distances of all outputs. It only steers the search for a step."""
         return sum(
             self.distance(name, array, other[name])
             if equivalence.is_float(array)

@@ -1,4 +1,4 @@
-"""The load-time check that padding leaves a model's answers as they are.
+"""Checks at load that padding leaves a model's answers as they are.
 
 It also finds which axes of the outputs have the length, since exporters often misname them.
 """
@@ -46,7 +46,7 @@ class PaddingVerdict:
     counts: tuple[str, ...] = ()
 
     def apply(self, declared: Padding) -> Padding | None:
-        """The padding that requests may be given."""
+        """Returns the padding that requests may be given, or None if the check failed."""
         if not self.enabled:
             return None
         return replace(
@@ -67,7 +67,10 @@ def check_padding(
     checks_values: bool,
     has_tensor_cores: bool,
 ) -> PaddingVerdict | None:
-    """None if it declares none. The arguments are those of `check_batching`."""
+    """Decides whether requests may be padded.
+
+    Returns None if the model declares no padding. The arguments are those of `check_batching`.
+    """
     if model.padding is None:
         return None
     noise = Noise(least_tolerance, has_tensor_cores=has_tensor_cores)
@@ -112,7 +115,7 @@ class _Trial:
         self._has_found_axes = False
 
     def unknown_output(self) -> str | None:
-        """One that may have the length, though neither a trial nor a name says where."""
+        """Names an output that may have the length, though no trial or name says where."""
         for spec in () if self._has_found_axes else self._model.signature.outputs:
             is_named = spec.name in self.padding.output_axes or spec.name in self._model.config.axes
             if not is_named and (spec.axes is None or -1 in spec.wire_shape[1:]):
@@ -148,7 +151,7 @@ class _Trial:
         return array.dtype.kind == "i" and name in self.padding.input_axes and array.max() > 1
 
     def _check_coarse_outputs(self, requests: list[Tensors]) -> None:
-        """A class hides most changes, so more requests are tried if the model gives one."""
+        """Tries more requests if the model gives a class or the like, which hides most changes."""
         outputs = self._model.signature.outputs
         if all(spec.datatype in FLOAT_DATATYPES for spec in outputs):
             return
@@ -159,7 +162,7 @@ class _Trial:
                 self._compare(request, self.run(request), length)
 
     def _find_masks(self, request: Tensors) -> None:
-        """Adds the inputs of another name that hide the padding only while they show something."""
+        """Finds masks by other names: inputs that hide padding only if they show something."""
         length = self._longer(self._shapes(request))[0]
         for name in self.padding.input_axes.keys() - self.masks:
             if _is_binary(request[name]):
@@ -177,7 +180,7 @@ class _Trial:
         self._check(list(islice(paddable, equivalence.REQUEST_COUNT)), "sample")
 
     def _check(self, requests: list[Tensors], origin: str, short: Sequence[Tensors] = ()) -> None:
-        """Each is padded a little, and the first also as far as the profiles go."""
+        """Pads each request a little, and the first also as far as the profiles go."""
         if not requests:
             raise InconclusiveError(f"no profile takes a longer form of any {origin} input")
         try:
@@ -201,7 +204,7 @@ class _Trial:
             self.noise.require_distinct(answers[: len(requests)], origin)
 
     def _pad_furthest(self, request: Tensors, answer: Tensors) -> None:
-        """As far as the profiles go, or by halves to what the model and the budget take."""
+        """Pads a request as far as the profiles go, or by halves to what still runs."""
         shapes, length = self._shapes(request), self.longest(request)
         while length > max(self.max_length, self.length_of(request)):
             if self._choose(self.padding.at_length(shapes, length)) is not None:
@@ -235,7 +238,7 @@ class _Trial:
         return self._longer(self._shapes(request))[-1]
 
     def answer_if_taken(self, request: Tensors, length: int) -> Tensors | None:
-        """Cut to that length. None if no profile takes the request, or the model refuses it."""
+        """Returns a request's answer, cut to that length, or None if it can't be run."""
         if self._choose(self._shapes(request)) is not None:
             with suppress(InvalidRequestError):
                 return self.padding.trim(self.run(request), length)
@@ -250,7 +253,7 @@ class _Trial:
         self.padding, self._has_found_axes = replace(self.padding, output_axes=found), True
 
     def _short_shapes(self) -> InputShapes:
-        """Of a short request that some profile takes at a greater length too."""
+        """Returns the shapes of a short request that some profile takes at a greater length too."""
         for shapes in sorted(self._starts(), key=self.padding.length_of):
             if self._choose(shapes) is not None and self._longer(shapes):
                 return shapes
@@ -269,9 +272,9 @@ class _Trial:
             yield self.padding.at_length(shapes, max(length, least))
 
     def _shortest(self, request: Tensors) -> Iterator[Tensors]:
-        """It, cut shorter: a window over the first few positions sees padding only then."""
+        """Yields shorter cuts of a request, in which a window at its start sees the padding."""
         own_length = self.padding.length_of(self._shapes(request))
-        # Not 1, where a made-up index of 1 is out of range, and TensorRT wouldn't say so.
+        # Not 1, where a synthetic index of 1 is out of range, and TensorRT wouldn't say so.
         least = max(min(length_range(self.padding, x)[0] for x in self._model.profiles), 2)
         cutter = replace(self.padding, output_axes=self.padding.input_axes)
         for length in range(least, min(least + 2, own_length)):
@@ -281,7 +284,7 @@ class _Trial:
                 yield short
 
     def _longer(self, shapes: InputShapes) -> list[int]:
-        """Lengths to which these could be padded: the nearest, about double, and the longest."""
+        """Returns lengths to pad these shapes to: the nearest, about double, and the longest."""
         if not (length := self.padding.length_of(shapes)):
             return []
         lengths = {length + 1, 2 * length + 1}
@@ -296,7 +299,7 @@ class _Trial:
         return taken if len(taken) <= 3 else [*taken[:2], taken[-1]]
 
     def _without_padding(self, request: Tensors) -> Tensors:
-        """Only a request whose masks and counts hide the padding is ever padded."""
+        """Sets a request's masks and counts to cover all of it, so that they hide padding."""
         real, length = dict(request), self.padding.length_of(self._shapes(request))
         for name in self.counts:
             array = request[name]
@@ -333,7 +336,7 @@ class _Padded:
         return self.answer, self.padded_answer
 
     def is_sealed(self) -> bool:
-        """Whether its answer stays exactly as it is with its own values in the padding's place."""
+        """Tells whether its answer is exactly the same with its own values as the padding."""
         padded = self.trial.padded(self.request, self.length)
         filled = padded | self._picked(np.arange(self.length) % self._own_length)
         if equivalence.difference(padded, filled, None) is None:
@@ -376,7 +379,7 @@ class _Padded:
         return default_rng(seed).integers(self._own_length, size=self._own_length)
 
     def _picked(self, positions: Array) -> Tensors:
-        """The inputs that have the length, apart from masks, made of these positions of theirs."""
+        """Returns the inputs that have the length, apart from masks, at these positions."""
         picked = {}
         for name, axes in self.trial.padding.input_axes.items():
             if not _is_mask(name):
@@ -386,7 +389,7 @@ class _Padded:
         return picked
 
     def _beside(self, first: Tensors, second: Tensors) -> Tensors | None:
-        """The answer of the first, from a run of both."""
+        """Runs two requests as one batch, and returns the answer of the first."""
         batch = {name: np.concatenate([first[name], second[name]]) for name in first}
         outputs = self.trial.answer_if_taken(batch, self._own_length)
         if not outputs or not all(array.ndim for array in outputs.values()):

@@ -34,10 +34,10 @@ TIME_LIMIT_S = 20.0
 _MAX_ROWS = 1 << 16  # so that no count of elements overflows
 
 # These take only the shape and the type of their input.
-MEASURING = {"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
-SIZED_BY_VALUES = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_MEASURING = {"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
+_SIZED_BY_VALUES = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 # Every input of these goes into the result. None is an index or a size.
-ARITHMETIC = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
+_ARITHMETIC = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
 
 _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
 _SOFTMAXES = {"Hardmax", "LogSoftmax", "Softmax"}
@@ -62,7 +62,10 @@ class RowMixing(NamedTuple):
 
 
 def read_row_mixing(model: Recipe, profile: Profile, rows: range) -> RowMixing:
-    """Compares the graph at a few rows and at the most. A prebuilt plan has none to read."""
+    """Looks for mixing, by comparing the graph at a few rows and at the most.
+
+    A prebuilt plan has no graph to read.
+    """
     if model.file.is_prebuilt:
         return RowMixing(None)
     most = min(rows[-1], _MAX_ROWS * rows.start)
@@ -104,9 +107,9 @@ class _ValueFlow:
         for node in graph.nodes:
             for name in filter(None, node.input[:1] if node.op_type == "CastLike" else node.input):
                 self._readers[name].append(node)
-        direct = self.downstream(inputs, lambda node: node.op_type not in MEASURING)
+        direct = self.downstream(inputs, lambda node: node.op_type not in _MEASURING)
         # Past one of these, a shape tells of values too.
-        sizing = (x for x in graph.nodes if x.op_type in SIZED_BY_VALUES)
+        sizing = (x for x in graph.nodes if x.op_type in _SIZED_BY_VALUES)
         sized = [name for node in sizing for name in node.output if name in direct]
         self.valued = direct | self.downstream(sized, lambda _: True)
 
@@ -122,7 +125,7 @@ class _ValueFlow:
     def downstream(
         self, names: Iterable[str], passes: Callable[[onnx.NodeProto], bool]
     ) -> set[str]:
-        """These tensors, and all that are computed from them by nodes that `passes` lets by."""
+        """Returns these tensors, and all computed from them by nodes that `passes` lets by."""
         found, waiting = set(), list(names)
         while waiting:
             if (name := waiting.pop()) and name not in found:
@@ -142,9 +145,9 @@ class _Reading:
 
         def keeps_numbers(node: onnx.NodeProto) -> bool:
             is_valued = flow.valued.intersection(node.output)
-            return not is_valued and passes_numbers_on(node, small, large)
+            return not is_valued and _passes_numbers_on(node, small, large)
 
-        numbering = (x for x in flow.graph.nodes if numbers_rows(x, small, large))
+        numbering = (x for x in flow.graph.nodes if _numbers_rows(x, small, large))
         starts = [node.output[0] for node in numbering if node.output[0] not in flow.valued]
         self._numbered = flow.downstream(starts, keeps_numbers)  # these differ from row to row
 
@@ -162,16 +165,16 @@ class _Reading:
                 return "is steered by the values of the whole batch"
         if (shapes := self._shapes(name)) is None:
             is_along_rows = self._shapes(node.input[0]) is None
-            is_along_rows &= works_along_axis_0(node, large)
+            is_along_rows &= _works_along_axis_0(node, large)
             return "is computed along the axis of the rows" if is_along_rows else None
         if math.prod(shapes[0]) * most != math.prod(shapes[1]) * few:
             return (
                 f"has the shape {list(shapes[0])} for {few} rows and {list(shapes[1])} for {most}"
             )
-        spans = {span(node, each) for each in (small, large)}
+        spans = {_span(node, each) for each in (small, large)}
         if len(spans) > 1 and None not in spans:
             return "is computed along the axis of the rows"
-        is_arithmetic = node.op_type in ARITHMETIC and large.is_float(name)
+        is_arithmetic = node.op_type in _ARITHMETIC and large.is_float(name)
         if is_arithmetic and any(map(self._tells_of_the_batch, node.input)):
             return "depends on a row's place in the batch, or on the number of rows"
         return None
@@ -186,13 +189,13 @@ class _Reading:
             return False
         if node.domain == graph_shapes.JOINS:
             return node.op_type == graph_shapes.IF
-        if node.op_type in ARITHMETIC and any(map(self._tells_of_the_batch, node.input)):
+        if node.op_type in _ARITHMETIC and any(map(self._tells_of_the_batch, node.input)):
             return False
         has_rows_first = node.input[0] in self._flow.valued or node.op_type == "Concat"
-        return not (has_rows_first and may_move_rows(node, self._large))
+        return not (has_rows_first and _may_move_rows(node, self._large))
 
     def _tells_of_the_batch(self, name: str) -> bool:
-        """Whether a tensor holds each row's number, or something made from their count."""
+        """Tells whether a tensor holds each row's number, or something made from their count."""
         one, other = self._small.value(name), self._large.value(name)
         if one is None or other is None or one.shape != other.shape:
             return name in self._numbered
@@ -203,8 +206,8 @@ class _Reading:
         return None if one is None or other is None else (one, other)
 
 
-def span(node: onnx.NodeProto, shapes: GraphShapes) -> int | None:
-    """How many values an operator combines into each of its own. None if it doesn't, or unknown.
+def _span(node: onnx.NodeProto, shapes: GraphShapes) -> int | None:
+    """Counts the values that an operator combines into each of its own, or returns None.
 
     It is for those whose output can keep the size of the axes that they work along.
     """
@@ -243,8 +246,8 @@ def span(node: onnx.NodeProto, shapes: GraphShapes) -> int | None:
     return None
 
 
-def works_along_axis_0(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
-    """For a tensor of unknown shape, whose rows are taken to lie where the inputs' do."""
+def _works_along_axis_0(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
+    """Tells whether a node works along axis 0, where a tensor of unknown shape has its rows."""
     operator = node.op_type
     if operator.startswith("Reduce"):
         attributes = attributes_of(node)
@@ -258,8 +261,8 @@ def works_along_axis_0(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
     return operator in _ALONG_LAST_AXIS and attributes_of(node).get("axis") == 0
 
 
-def may_move_rows(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
-    """Whether it could put values of one row of its first input into another, along axis 0."""
+def _may_move_rows(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
+    """Tells whether a node could put values of one row of its first input into another."""
     operator, attributes = node.op_type, attributes_of(node)
     before, after = shapes.shape(node.input[0]), shapes.shape(node.output[0])
     if not (before and after) or operator in _PICKING_ANYWHERE:
@@ -273,10 +276,10 @@ def may_move_rows(node: onnx.NodeProto, shapes: GraphShapes) -> bool:
     return operator in ("Pad", "Resize", "Slice", "Tile") and before[0] != after[0]
 
 
-def numbers_rows(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
-    """Whether it gives each row a value of its own, with no regard to the inputs' values."""
+def _numbers_rows(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
+    """Tells whether a node gives each row a value of its own, whatever the inputs' values are."""
     if node.op_type == "CumSum":
-        return span(node, small) != span(node, large)
+        return _span(node, small) != _span(node, large)
     if node.op_type not in ("EyeLike", "Range", "Slice"):
         return False
     if node.op_type == "Slice" and small.shape(node.input[0]) != large.shape(node.input[0]):
@@ -284,18 +287,18 @@ def numbers_rows(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -
     return small.shape(node.output[0]) != large.shape(node.output[0])
 
 
-def passes_numbers_on(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
-    """Whether its result differs from row to row if an input does.
+def _passes_numbers_on(node: onnx.NodeProto, small: GraphShapes, large: GraphShapes) -> bool:
+    """Tells whether a node's result differs from row to row if an input does.
 
     Exporters use the rows' numbers to pick each row's own part of a tensor that has rows.
     """
     if node.op_type.startswith("Gather"):
         return small.shape(node.input[0]) == large.shape(node.input[0])
-    return node.op_type not in MEASURING
+    return node.op_type not in _MEASURING
 
 
 def _argument(node: onnx.NodeProto, place: int, name: str, shapes: GraphShapes) -> list[int] | None:
-    """Integers that newer opsets give as an input, and older ones as an attribute."""
+    """Reads integers that newer opsets give as an input, and older ones as an attribute."""
     if len(node.input) > place and node.input[place]:
         value = shapes.value(node.input[place])
         return None if value is None else [int(each) for each in value.ravel()]

@@ -1,4 +1,4 @@
-"""Which models the command line and the server config name. It looks again each time."""
+"""Finds the models that the command line and the server config name, afresh at each call."""
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
@@ -50,12 +50,12 @@ class Catalog:
 
     @property
     def paths(self) -> list[Path]:
-        """Those that it was given, whether they exist or not."""
+        """The paths that it was given, whether they exist or not."""
         given = [path for source in self._sources for path in source.paths]
         return given + ([self._config_path] if self._config_path else [])
 
     def read_all(self) -> list[ModelSource]:
-        """The first fault is raised."""
+        """Reads every model, and raises the first fault."""
         models = self.read_each()
         for found in models.values():
             if isinstance(found, ConfigError):
@@ -94,7 +94,7 @@ class Catalog:
         return list(self._places())
 
     def read(self, name: str, triton_json: str | None = None) -> list[ModelSource]:
-        """One model, whatever state the others are in. The JSON replaces its config.pbtxt."""
+        """Reads one model, whatever state the others are in. The JSON replaces its config.pbtxt."""
         places = self._places()
         if name not in places:
             raise ConfigError(f"no source holds a model '{name}' any more")
@@ -157,7 +157,7 @@ class Catalog:
 
 
 def sources_of(models: Found) -> list[ModelSource]:
-    """Each model's versions together, in numeric order, without those that have a fault."""
+    """Lists each model's versions together, in numeric order. Faulty models are left out."""
     return [source for found in models.values() if isinstance(found, list) for source in found]
 
 

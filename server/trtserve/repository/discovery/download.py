@@ -75,7 +75,10 @@ class _Repository:
             return cached
 
     def fetch(self, commit: str, path: str, is_optional: bool) -> bool:
-        """Returns False if the commit has no such file, and raises if that can't be told."""
+        """Downloads a file.
+
+        Returns False if the commit lacks it, and raises if that can't be told.
+        """
         cached = hub.try_to_load_from_cache(self._id, path, revision=commit)
         if isinstance(cached, str):
             return True

@@ -1,4 +1,4 @@
-"""A model's folder: its configs, its versions and its model files. No model file is opened."""
+"""Reads a model's folder: its configs, its versions and its files. No model file is opened."""
 
 # pathlib's tests raise for a name that is too long or forbidden, where os.path's say no.
 # ruff: noqa: PTH110, PTH112
@@ -45,7 +45,7 @@ def has_config(folder: Path) -> bool:
 
 
 def is_model_folder(folder: Path) -> bool:
-    """As against a repository, or a flat folder of model files."""
+    """Tells a model's folder from a repository, and from a flat folder of model files."""
     return (
         has_config(folder)
         or any(
@@ -58,7 +58,7 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def config_path(folder: Path) -> Path:
-    """Where its YAML is, or would be."""
+    """Returns where a folder's YAML config is, or would be."""
     paths = [folder / each for each in CONFIG_NAMES if os.path.lexists(folder / each)]
     if len(paths) > 1:
         raise ConfigError(f"{folder}: has both {' and '.join(CONFIG_NAMES)}. Keep one")
@@ -66,7 +66,10 @@ def config_path(folder: Path) -> Path:
 
 
 def read_config(path: Path) -> ModelConfig | None:
-    """Returns None only if nothing has that name: a broken link must not serve as no config."""
+    """Reads a YAML config.
+
+    Returns None only if nothing has that name, since a broken link must not serve as no config.
+    """
     config: ModelConfig | None = _read_parsed(path, _parse_yaml) if os.path.lexists(path) else None
     return config
 
@@ -74,7 +77,10 @@ def read_config(path: Path) -> ModelConfig | None:
 def read_triton_config(
     folder: Path, variant: str | None, *, completes: bool
 ) -> "TritonConfig | None":
-    """With `completes`, a missing file counts as an empty one, as it does for Triton."""
+    """Reads and translates a folder's config.pbtxt, if it has one.
+
+    With `completes`, a missing file counts as an empty one, as it does for Triton.
+    """
     path = _triton_config_path(folder, variant)
     if not (path or completes):
         return None
@@ -141,12 +147,12 @@ def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Those directly in it."""
+    """Lists the model files that lie directly in a folder."""
     return [_inside(path) for path in entries(folder) if path.suffix.lower() in MODEL_SUFFIXES]
 
 
 def version_folders(folder: Path) -> list[Path]:
-    """In numeric order. As in Triton, 0 is a version, and 01 isn't."""
+    """Lists the version folders in numeric order. As in Triton, 0 is a version, and 01 isn't."""
     versions = [path for path in entries(folder) if re.fullmatch(r"0|[1-9][0-9]*", path.name)]
     return sorted(filter(os.path.isdir, versions), key=lambda path: int(path.name))
 
@@ -213,5 +219,5 @@ def _foreign_files(folder: Path) -> list[Path]:
 
 
 def _inside(path: Path) -> Path:
-    """Triton lets `model.onnx` be a folder holding one."""
+    """Returns the model's file, since Triton lets `model.onnx` be a folder that holds one."""
     return path / "model.onnx" if os.path.isdir(path) else path

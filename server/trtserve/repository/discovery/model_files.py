@@ -101,7 +101,7 @@ def _up_to_saved_model(below: Sequence[Path], above: Sequence[Path]) -> Sequence
 
 @contextmanager
 def needing_the_hub(key: str) -> Iterator[None]:
-    """Says what to do if a file that may not exist can't be asked for. `key` ends the search."""
+    """Adds a remedy to a failure to ask the hub for an optional file: to set `key` to false."""
     try:
         yield
     except ConfigError:
@@ -198,7 +198,10 @@ class JsonObject:
         return (self.members or {}).get(key)
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        """Returns None for a key that is left out or null, and raises for another kind of value."""
+        """Returns a key's value, or None if it is left out or null.
+
+        Raises for another kind of value.
+        """
         if (value := self.raw(key)) is not None and type(value) is not kind:
             raise self.unexpected(key, _KINDS[kind])
         return value

@@ -48,19 +48,19 @@ class ModelSource:
 
     @property
     def config_path(self) -> Path | None:
-        """Where `profiles` would count. None: in the server config."""
+        """The file in which `profiles` would count. None: the server config."""
         return None if self.overlay and self.overlay.config.profiles else self.own_config_path
 
     @cached_property
     def usual_terms(self) -> tuple[int, int, int]:
-        """The queue's, for a request with no priority."""
+        """The queue's level and time limits, for a request with no priority."""
         return self.config.queue.terms(0)
 
     def locating_faults(self) -> AbstractContextManager[None]:
         return locating(self._places_of, self._unwritten_place)
 
     def suffix_of(self, path: Path) -> str:
-        """The one that says what its file is. Plans in particular go by many."""
+        """Returns the suffix that says what kind its file is. Plans in particular go by many."""
         if (suffix := path.suffix.lower()) in MODEL_SUFFIXES or not self.config.platform:
             return suffix
         return PLATFORM_SUFFIXES[self.config.platform]
@@ -104,7 +104,7 @@ def read(
     server_config_path: Path | None,
     triton: "TritonConfig | None",
 ) -> list[ModelSource]:
-    """The versions that its config selects, in numeric order."""
+    """Reads one model's configs, and returns the versions that they select, in numeric order."""
     location, folder = place.location if place else None, place.folder if place else None
     config, origin, own_path = _NO_CONFIG, str(location), None
     if folder:
@@ -183,7 +183,7 @@ def _under_yaml(
 def _without_absent_versions(
     triton: "TritonConfig", config: ModelConfig, versions: list[str]
 ) -> tuple["TritonConfig", ModelConfig]:
-    """Triton serves those of the listed ones that are there."""
+    """Drops the listed versions that aren't there, as Triton does, unless none is."""
     listed = config.versions if isinstance(config.versions, tuple) else ()
     if not (present := tuple(each for each in listed if str(each) in versions)):
         return triton, config
@@ -208,7 +208,10 @@ def _select(versions: list[str], config: ModelConfig, origin: str) -> list[str]:
 
 
 def _with_paths_found(config: ModelConfig, base: Path, origin: str) -> ModelConfig:
-    """Resolves its paths. A missing one is left to its reader: on the CPU no plugin matters."""
+    """Resolves a config's paths.
+
+    A missing one is left to its reader: on the CPU no plugin matters.
+    """
     return config.with_paths(lambda x: _plain(existing(str(x), base) or base / x, origin))
 
 
@@ -232,7 +235,7 @@ def checksum_paths(source: ModelSource) -> list[Path]:
 
 
 def verify_checksums(source: ModelSource) -> None:
-    """Raises ConfigError, in the agent's words, if a file doesn't have its checksum."""
+    """Does the work of Triton's `checksum` agent: raises ConfigError if a file's MD5 is wrong."""
     for name, path, expected in _listed(source):
         with open_file(path) as file:
             digest = hashlib.md5(usedforsecurity=False)

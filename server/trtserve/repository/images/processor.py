@@ -41,7 +41,7 @@ _TIMM_DEFAULTS = {
 
 
 def read_preprocessing(folders: Sequence[Location]) -> Preprocessing | None:
-    """Returns what the nearest folder that says anything says, or None if none does.
+    """Returns the steps that the nearest folder with such files gives, or None if none has any.
 
     It raises if a file is wrong, or can't be read. It needs no model and no server.
     """

@@ -26,7 +26,10 @@ class _NoSuchStepError(ConfigError):
 
 
 def read_processor(file: JsonObject, kind: ProcessorClass, kind_origin: str) -> Preprocessing:
-    """Returns its steps. One that can't be made is listed under the key that can replace it."""
+    """Returns a processor's steps.
+
+    One that can't be made is listed under the key that can replace it.
+    """
     return _Processor(file, kind).steps(kind_origin)
 
 

@@ -247,7 +247,7 @@ def read_text_files(
 
 
 def _with_transformer_folder(folders: list[Location], modules: Modules | None) -> list[Location]:
-    """Puts it before the root and an exporter's copies, which sentence-transformers never reads."""
+    """Adds the Transformer module's folder, before the root and an exporter's copies."""
     if modules is None:
         return folders
     root, own = modules.root, modules.transformer.folder

@@ -52,7 +52,7 @@ class TextInputs:
         return max(each.lengths[-1] for each in self.sizes)
 
     def run_length(self, length: int) -> int:
-        """Itself, or the next that a profile takes."""
+        """Returns the length at which a text runs: its own, or the next that a profile takes."""
         return min(max(x.lengths.start, length) for x in self.sizes if x.lengths.stop > length)
 
     def first_padded_length(self, lengths: range) -> int | None:
@@ -61,7 +61,7 @@ class TextInputs:
         return min((x for x in candidates if x in lengths and self.run_length(x) > x), default=None)
 
     def run_rows(self, run_length: int, wanted: int) -> int:
-        """The fewest that hold so many, or else the most that a profile takes."""
+        """Returns the fewest rows that hold so many, or else the most that a profile takes."""
         choices = [each.rows for each in self.sizes if run_length in each.lengths]
         enough = (max(rows.start, wanted) for rows in choices if rows.stop > wanted)
         return min(enough, default=max(rows[-1] for rows in choices))

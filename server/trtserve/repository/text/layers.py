@@ -78,7 +78,7 @@ def require_supported(modules: Sequence[Module]) -> None:
 
 
 def read_layers(modules: Sequence[Module], width: int | None) -> tuple[Layer, ...]:
-    """Reads their weights, and checks that each takes the width that the one before it gives."""
+    """Reads the modules' weights, and checks that each takes the width that it will get."""
     layers = tuple(_READERS[module.kind](module) for module in modules)
     for layer in layers:
         if width and layer.in_width not in (None, width):

@@ -38,7 +38,7 @@ class Vectors:
 
 @dataclass(frozen=True, eq=False)
 class TextModel:
-    """Any thread may use it."""
+    """A model's tokenizer, limits and pooling, ready to serve text. Any thread may use it."""
 
     config: TextConfig
     tokenizer: Tokenizer
@@ -152,7 +152,10 @@ def _require_harmless_padding(
     vectors: Vectors | None,
     recipe: Recipe,
 ) -> None:
-    """Text is padded on the right, wherever no profile takes its own length."""
+    """Refuses a model whose answers padding would change.
+
+    Text is padded on the right, wherever no profile takes its own length.
+    """
     length = inputs.first_padded_length(range(max(tokenizer.template.size, 1), max_length + 1))
     if length is None:
         return

@@ -73,7 +73,7 @@ class PoolingConfig:
 
 
 def find_modules(folders: Sequence[Location]) -> Modules | None:
-    """Returns None for a model that has none of sentence-transformers' modules."""
+    """Finds a model's sentence-transformers modules, or returns None if it has none."""
     if file := find_nearest(folders, MODULES_NAME):
         first, *later = read_module_list(file)
         if first.kind != "Transformer":

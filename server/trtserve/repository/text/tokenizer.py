@@ -48,7 +48,11 @@ class Edits(NamedTuple):
 
 
 def edited(content: bytes, edits: Edits) -> bytes | None:
-    """Returns the file with the edits made, or None if they change nothing."""
+    """Makes the edits that transformers and sentence-transformers make to a tokenizer.json.
+
+    Returns None if they change nothing. They are made to the JSON, since that is the same for every
+    release of `tokenizers`.
+    """
     document = json.loads(content)
     if not isinstance(document, dict):
         raise ValueError("it is not a JSON object")
@@ -170,7 +174,7 @@ class Tokenizer:
 
 
 def open_tokenizer(content: bytes, edits: Edits, text_count: Literal[1, 2]) -> Tokenizer:
-    """Tries the file in a child process first: on some broken ones the library aborts."""
+    """Opens a tokenizer, after a trial in a child: on some broken files the library aborts."""
     digest = hashlib.sha256(content + ascii((edits, text_count)).encode()).digest()
     if (is_edited := _passed.get(digest)) is None:
         try:

@@ -53,7 +53,10 @@ def upright_size(element: bytes, max_pixels: int) -> tuple[int, int]:
 def decode_into(
     row: Array, element: bytes, target: ImageInput, memory: DecodingMemory
 ) -> Placement:
-    """Fills `row`, which is contiguous and has the target's `row_shape`. Any thread may call it."""
+    """Decodes a picture into `row`, which is contiguous and has the target's `row_shape`.
+
+    Any thread may call it.
+    """
     source = Source(essentials(element, target.max_pixels))
     placed = place(*source.upright_size, target)
     resize = _plan_resize(placed, target)

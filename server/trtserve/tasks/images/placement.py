@@ -1,4 +1,4 @@
-"""Where a picture goes in its tensor. The rounding is that of the libraries that train models."""
+"""Places a picture in its tensor, with the rounding of the libraries that train models."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ class Placement(NamedTuple):
     top: int
 
     def parameters(self, prefix: str) -> dict[str, int | float]:
-        """A point of the picture is at `point * scale + offset` in the tensor."""
+        """Returns the response parameters that describe it.
+
+        A point of the picture is at `point * scale + offset` in the tensor.
+        """
         return {
             f"{prefix}.width": self.width,
             f"{prefix}.height": self.height,

@@ -66,7 +66,10 @@ class Source:
         return [picture]
 
     def _open(self, filler: bytes = b"") -> ImageFile.ImageFile:
-        """Avoids `Image.open`, which has a limit of its own. An MPO file begins with a JPEG."""
+        """Opens the file, but not with `Image.open`, which has a limit of its own.
+
+        An MPO file begins with a JPEG.
+        """
         kind = self.file.kind
         content = b"".join([*self.file.parts, filler, _JPEG_END if kind == "JPEG" else b""])
         with _refusing(kind):
@@ -84,7 +87,10 @@ class Source:
         return picture
 
     def _whole_jpeg(self) -> Image.Image:
-        """Decodes a doubtful one again with other bits after it, which a whole one never reads."""
+        """Decodes a JPEG, and refuses one that is cut short.
+
+        A doubtful one is decoded again with other bits after it, which a whole one never reads.
+        """
         picture = self._decode()
         corner = picture.crop((picture.width - 1, picture.height - 1, *picture.size)).tobytes()
         is_grey = self.file.is_huffman and all(level in _MADE_UP_LEVELS for level in corner)
@@ -142,7 +148,7 @@ def _refusing(kind: str) -> Iterator[None]:
 
 
 def _orientation(picture: Image.Image) -> int:
-    """Returns EXIF's number for it, 1 to 8."""
+    """Returns EXIF's number for a picture's orientation, 1 to 8."""
     if len(picture.info.get("exif", b"")) > _MAX_EXIF_BYTES:
         return 1
     with suppress(Exception):  # broken EXIF fails in many ways, and the picture is still good

@@ -112,7 +112,10 @@ def _chunks(content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _webp(content: memoryview, max_pixels: int) -> Essentials:
-    """libwebp parses no metadata, and checks its frames against the size that is read here."""
+    """Checks a WebP file.
+
+    libwebp parses no metadata, and checks its frames against the size that is read here.
+    """
     length, first = struct.unpack_from("<I4x4s", content, 4)
     if first == b"VP8X":
         width, height = (
@@ -213,7 +216,10 @@ def _has_all_scans(frame: memoryview, scans: Iterable[memoryview]) -> bool:
 
 
 def _jpeg_pixel_bytes(frame: memoryview, first_scan: memoryview) -> float:
-    """Unless one scan has the whole picture, libjpeg keeps two bytes for each sample too."""
+    """Estimates the memory that decoding takes for each pixel.
+
+    Unless one scan has the whole picture, libjpeg keeps two bytes for each sample too.
+    """
     samples = [max((factors >> 4) * (factors & 0xF), 1) for factors in frame[11::3]]
     size_bytes = 1 if len(samples) == 1 else 4
     if frame[1] in _PROGRESSIVE_FRAMES or first_scan[4] < len(samples):
@@ -222,7 +228,7 @@ def _jpeg_pixel_bytes(frame: memoryview, first_scan: memoryview) -> float:
 
 
 def _segments(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
-    """Those of the first picture: each one's marker, where it starts, and its bytes."""
+    """Yields the first picture's segments: each one's marker, where it starts, and its bytes."""
     offset = 2
     for _ in range(_MAX_PARTS):
         while not (found := _MARKER.search(content, offset, offset + _SEARCH_BYTES + 1)):

@@ -1,4 +1,4 @@
-"""From a model's output to vectors or scores. It may run in a thread."""
+"""Turns a model's output into vectors or scores. It may run in a thread."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def require_answerable(model: TextModel, call: Embed) -> None:
 
 
 def vectors(model: TextModel, call: Embed, part: Part, output: Array) -> Array:
-    """Does those of the model's steps that its graph hasn't done."""
+    """Makes vectors of an output, by those of the model's steps that its graph hasn't done."""
     assert model.vectors is not None
     settings, embedding = model.vectors.settings, model.vectors.embedding
     leading = part.inputs["input_ids"].shape[: 1 if embedding.is_pooled else 2]
@@ -56,7 +56,10 @@ def vectors(model: TextModel, call: Embed, part: Part, output: Array) -> Array:
 
 
 def logits(model: TextModel, part: Part, output: Array) -> Array:
-    """One for each pair, as a column. The sigmoid of two's difference is their softmax."""
+    """Returns a column with one logit for each pair.
+
+    The sigmoid of two's difference is their softmax.
+    """
     if output.shape not in [(len(part.inputs["input_ids"]), *x) for x in ((), (1,), (2,))]:
         raise _misshapen(model, output, "one or two logits for each pair")
     rows = _finite(output.reshape(len(output), -1)[: len(part.indexes)])

@@ -39,7 +39,10 @@ def parse_in_steps(body: Text) -> Steps[Any]:
 
 
 class _Parser:
-    """It finds the structure, and leaves strings and numbers to the usual parser."""
+    """Parses JSON in steps.
+
+    It finds the structure, and leaves strings and numbers to the usual parser.
+    """
 
     def __init__(self, body: Text) -> None:
         self._body = body
@@ -52,7 +55,7 @@ class _Parser:
         )
 
     def peek(self) -> Steps[Text]:
-        """The next byte that isn't a space. It is empty at the end."""
+        """Returns the next byte that isn't a space, or nothing at the end."""
         while True:
             if self._at - self._step_start >= STEP_BYTES:
                 self._step_start = self._at
@@ -102,7 +105,10 @@ class _Parser:
         return members
 
     def _string(self) -> Steps[str]:
-        """From after its opening quote. Of one that is too long, enough to show that is kept."""
+        """Reads a string, from after its opening quote.
+
+        Of one that is too long, it keeps only enough to show that.
+        """
         pieces, count = list[str](), 0
         while not self._body.startswith(b'"', self._at):
             if pieces:

@@ -168,7 +168,10 @@ def _inputs(given: Any) -> list[Any]:
 
 
 def _document(given: object, index: int) -> str:
-    """Other keys beside `text` are the caller's own, except Jina's `image`, which it would rank."""
+    """Returns a document's text.
+
+    Other keys beside `text` are the caller's own, except Jina's `image`, which it would rank.
+    """
     text = given.get("text") if isinstance(given, dict) and not given.get("image") else given
     if not isinstance(text, str):
         raise FieldError(

@@ -35,7 +35,7 @@ def _embeddings(call: Embed, vectors: Array) -> Iterator[object]:
 
 
 def _ranked(call: Rerank, logits: Array) -> Iterator[object]:
-    """By their logits, which still differ where the scores have reached 0 or 1."""
+    """Yields the results by their logits, which still differ where scores are 0 or 1."""
     exact = logits.astype(np.float64)
     scores = (exact if call.returns_logits else np.exp(-np.logaddexp(0, -exact))).tolist()
     for index in np.argsort(-logits, kind="stable")[: call.top_n].tolist():
@@ -51,7 +51,7 @@ def _ranked(call: Rerank, logits: Array) -> Iterator[object]:
 
 
 def _with_items(head: object, items: Iterable[object], max_bytes: int) -> Steps[Parts]:
-    """They go into the empty list that `head` ends with."""
+    """Encodes `head`, with the items in the empty list that it ends with."""
     parts: Parts = []
     piece, size_bytes = bytearray(orjson.dumps(head)[:-2]), 0
     for index, item in enumerate(items):
