@@ -6,6 +6,7 @@ The other modules import `trt` from here, so they can be imported only after `bi
 import importlib
 import importlib.util
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -101,7 +102,8 @@ def bind(library: Library) -> None:
     assert bound is module, "a process uses one library"
 
 
-def call_bound(library: Library, function: str, *arguments: object) -> object:
+def call_bound(library: Library, function: str, argument: object) -> object:
     """Binds the library, and then imports and calls "module:name". A child process starts here."""
     bind(library)
-    return pkgutil.resolve_name(function)(*arguments)
+    resolved: Callable[[object], object] = pkgutil.resolve_name(function)
+    return resolved(argument)
