@@ -38,9 +38,10 @@ def call_in_child(
     """Calls `function`, given as "module:name", which only the child imports.
 
     `activity` leads a message. The child is ended with an OutOfMemoryError before it exhausts the
-    host, or if it outgrows an `allowance` that can't be raised.
+    host, or if it outgrows an `allowance` that can't be raised. A cancelled load ends it too.
     """
-    from trtserve.child_memory import POLL_S, MemoryCap  # which a child does without
+    from trtserve import cancellation  # a child does without these two
+    from trtserve.child_memory import POLL_S, MemoryCap
 
     call = function, arguments, logging.getLogger(__package__).getEffectiveLevel()
     with ExitStack() as held:
@@ -60,6 +61,7 @@ def call_in_child(
             talk.start()
             try:
                 while talk.is_alive():
+                    cancellation.check()
                     cap.enforce(child.pid)
                     talk.join(POLL_S)
                 if not answers:

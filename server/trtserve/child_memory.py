@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from trtserve.errors import OutOfMemoryError
+from trtserve.errors import HostFullError, OutOfMemoryError
 from trtserve.host_limits import free_memory_bytes
 from trtserve.units import format_size
 
@@ -64,7 +64,7 @@ class MemoryCap:
             return
         self._checked_bytes = used_bytes
         if free_memory_bytes() < _HOST_MARGIN_BYTES:
-            raise OutOfMemoryError(
+            raise HostFullError(
                 f"{self._activity} was stopped at {format_size(used_bytes)}, since the host or the "
                 "container has no more memory. Free some, or run `trtserve build` on a larger "
                 "machine"

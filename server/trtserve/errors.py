@@ -20,11 +20,11 @@ class TrtserveError(Exception):
         return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
     def within(self, subject: str) -> Self:
-        """The same error, led by what it is about: a model, a tensor."""
+        """Returns the same error, led by what it is about: a model, a tensor."""
         return type(self)(f"{subject}: {self}")
 
     def again(self) -> Self:
-        """A copy to raise, which keeps no traceback alive."""
+        """Returns a copy to raise, which keeps no traceback alive."""
         return type(self)(str(self))
 
 
@@ -36,7 +36,7 @@ class ConfigError(TrtserveError):
 
     @classmethod
     def at(cls, *faults: Fault) -> Self:
-        """For faults in a model's config. Whoever knows its files adds their lines."""
+        """Makes one of faults in a model's config. Whoever knows its files adds their lines."""
         error = cls("\n".join(f"{'.'.join(map(str, keys))}: {text}" for keys, text in faults))
         error.faults = faults
         return error
@@ -120,6 +120,10 @@ class OutOfMemoryError(UnavailableError):
     """The budget has no room."""
 
     needed_bytes = 0  # where the budget has refused
+
+
+class HostFullError(OutOfMemoryError):
+    """The host has no memory left for a child process, though the budget had room."""
 
 
 class DeviceFullError(UnavailableError):

@@ -18,6 +18,7 @@ from tests.support.properties import (
     DEVICES,
     MOST_ROWS,
     ROW_BYTES,
+    check_admitted,
     check_books,
     check_headroom,
     gain_of,
@@ -53,7 +54,7 @@ class Serving(RuleBasedStateMachine):
         # A second answer to a request would be raised in a callback.
         self.loop.set_exception_handler(lambda _, context: self.loop_errors.append(context))
         self.sent = []  # each request's name, inputs, reply and allowed outcomes
-        self.audits = []
+        self.repository = None
         self.known = set()  # have been loaded, so they can come back whatever their files hold
         self.staying = set()  # loaded, and not to be evicted
 
@@ -98,7 +99,9 @@ class Serving(RuleBasedStateMachine):
     def load(self, name, change, burst):
         """Perhaps of changed files, and with a burst that races it."""
         if change is not None:
-            self.on_loader(partial(self.change, name, change)).result(PATIENCE_S)
+            self.repository.workers.submit(name, partial(self.change, name, change)).result(
+                PATIENCE_S
+            )
         gain, is_sound = self.on_disk[name].gain, self.is_sound[name]
         may_fail = not is_sound or self.mode == "explicit"  # where nothing can be evicted for it
         self.allow(name, {gain})
@@ -125,7 +128,7 @@ class Serving(RuleBasedStateMachine):
         self.send([(name, 1), *burst])
         done.result(PATIENCE_S)
         self.allowed[name] = {ABSENT}
-        assert not self.repository.entries[name].models
+        assert not self.repository.servables[name].instances
 
     @rule()
     def trim(self):
@@ -145,37 +148,34 @@ class Serving(RuleBasedStateMachine):
                 self.known.add(name)
                 self.staying |= {name} & {self.pinned}
         self.sent.clear()
-        for audit in [*self.audits, self.on_loader(partial(self.audit, set(), is_idle=True))]:
-            audit.result(PATIENCE_S)
+        assert self.repository.workers.wait_until_idle(PATIENCE_S)
+        self.audit(is_idle=True)
         assert not self.loop_errors
 
     @invariant()
-    def audit_between_two_loads(self):
-        """It isn't waited for here, or no load would ever be in flight at the next step."""
-        self.audits.append(self.on_loader(partial(self.audit, set(self.staying))))
-
-    def audit(self, staying, *, is_idle=False):
-        entries, budget = self.repository.entries, self.site.device.budget
-        models = [model for entry in entries.values() for model in entry.models]
-        assert staying <= {model.name for model in models}
-        assert not self.pinned or not entries[self.pinned].stats["1"].evictions
+    def audit(self, *, is_idle=False):
+        """Checks the books between two decisions of admission, with loads still under way."""
+        device, servables = self.site.device, self.repository.servables
+        budget, memory = device.budget, device.scheduler.memory
+        assert not self.pinned or not servables[self.pinned].stats["1"].evictions
         assert budget.ledger.device.committed.mark <= budget.limit_bytes
-        with self.site.device.still() as holdings:
-            check_headroom(budget, holdings, models)
+        with (admission := self.repository.manager.admission).changed, device._lock:
+            models = [model for servable in servables.values() for model in servable.instances]
+            assert self.staying <= {model.name for model in models}
+            check_admitted(budget, models)
+            if not (admission.tickets or admission.leaving):
+                check_headroom(budget, memory, models)
             if is_idle:
-                check_books(budget, holdings, models)
+                check_books(budget, memory, models)
                 assert budget.free_bytes + budget.ledger.device.committed.now == budget.limit_bytes
 
     def teardown(self):
         try:
-            if self.audits and not sys.exception():
+            if self.repository and not sys.exception():
                 self.every_request_gets_its_answer()
         finally:
             self.site.close()  # which requires empty books
             self.loop.close()
-
-    def on_loader(self, task):
-        return self.repository._worker.submit(task)
 
     def change(self, name, change):
         """Between two loads, so that none reads half a file."""
@@ -198,7 +198,10 @@ class Serving(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("load", ["on-demand", "explicit"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_accepted_requests_are_answered_through_loads_and_evictions(device, load, tmp_path):
+def test_accepted_requests_are_answered_through_loads_and_evictions(
+    device, load, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trtserve.repository.manager.UNLOAD_PATIENCE_S", PATIENCE_S)
     settings = seeded(8, stateful_step_count=25, has_threads=True)
     with open_site(device, tmp_path) as site:
         run_state_machine_as_test(lambda: Serving(site, device, load), settings=settings)

@@ -188,7 +188,8 @@ def test_any_scribble_leaves_the_bystander_and_the_reports_working(tmp_path, mon
     with listening(root, tmp_path / "cache", **settings) as server, bystander_answering(server.url):
 
         def poll():
-            server.repository._worker.submit(server.repository._poll).result(60)
+            server.repository.poll()
+            assert server.repository.workers.wait_until_idle(60)
 
         for _ in range(100):
             scribble(root, draw)

@@ -316,4 +316,4 @@ def test_a_caller_that_leaves_takes_its_whole_pipeline_along(server):
     until(lambda: not server.intake.call_count)
     rows = json.dumps({"inputs": [tensor("x", "FP32", [2, 4], [0] * 8)]})
     assert server.http.post("/v2/models/held/infer", content=rows).status_code == 200
-    assert server.repository.entries["held"].queue_depths().total() == 0
+    assert server.repository.servables["held"].queue_depths().total() == 0

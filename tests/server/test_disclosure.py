@@ -121,7 +121,7 @@ def test_a_bug_shows_no_traceback(server, monkeypatch):
     def fail(*_):
         raise ValueError("private")
 
-    monkeypatch.setattr(server.repository, "find", fail)
+    monkeypatch.setattr(server.core.repository, "find", fail)
     monkeypatch.setattr(logging.getLogger(), "handlers", [logging.NullHandler()])
     for method, rest in (("GET", ""), ("POST", "/infer")):
         response = server.http.request(
@@ -173,7 +173,7 @@ def test_a_loads_config_names_no_source_or_library(server, root):
         {"runtime": outside},
     ):
         if (status := load_with(server, config).status_code) != 400:
-            source = server.repository.entries["negate"].source(None)
+            source = server.repository.servables["negate"].source(None)
             assert (status, "outside" in f"{source.location} {source.config}") == (200, False)
     assert server.http.post("/v2/repository/models/negate/load").status_code == 200
 

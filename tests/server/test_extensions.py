@@ -33,7 +33,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, QueueTimeoutError, TooLargeError, UnavailableError
 from trtserve.protocol import compression
 from trtserve.protocol.classification import MAX_CLASSES, classify
-from trtserve.scheduler.batcher import RequestQueue
+from trtserve.scheduler.batcher import DynamicBatcher
 from trtserve.scheduler.requests import Request
 
 MIB = 1 << 20
@@ -568,13 +568,13 @@ class Line:
     def __init__(self, **config):
         config = ModelConfig.model_validate(config)
         self.config = config.queue
-        self.queue = RequestQueue(config.queue, config.batching, lambda shapes: 0)
+        self.queue = DynamicBatcher(config.queue, config.batching, lambda shapes: 0)
         self.clock_ns = 0
 
     def add(self, priority=0, rows=1, width=4):
         self.clock_ns += 1
         fit = Fit((("x", (rows, width)),), rows, width, max_rows=8)
-        request = Request({}, self.clock_ns, None, level=self.config.level_of(priority), fit=fit)
+        request = Request({}, self.clock_ns, level=self.config.level_of(priority), fit=fit)
         self.queue.add(request)
         return request
 
@@ -692,13 +692,13 @@ def test_reject_answers_at_the_levels_own_timeout_and_nothing_runs(host):
 
 def test_delay_puts_a_late_request_behind_the_others_and_still_answers_it(host):
     async def work(send):
-        entry, x = host.repository.find("m"), np.ones((1, 4), np.float32)
-        late = host.repository.infer(entry, {"x": x})
-        await asyncio.to_thread(until, lambda: late.is_delayed)
+        late = send()
+        ((_, _, queued),) = host.core._open.values()
+        await asyncio.to_thread(until, lambda: queued.is_delayed)
         # Behind the late one, this would overflow that one's batch and so send it first.
         assert (await send(rows=2)).batch_rows == 2
-        assert (late.reply.done(), host.model("m").queue.depth) == (False, 1)
-        return await asyncio.gather(late.reply, send())
+        assert (late.done(), host.model("m").queue.depth) == (False, 1)
+        return await asyncio.gather(late, send())
 
     answers = scheduled(host, work, timeout="1s", on_timeout="delay")
     assert [each.batch_rows for each in answers] == [2, 2]

@@ -227,7 +227,7 @@ def test_on_a_stop_a_request_that_waited_for_a_load_waits_for_no_company(host):
         calling(server) as callers,
         callers.stream() as idle,
     ):
-        host.repository._worker.submit(lambda: can_load.wait(60))
+        host.repository.workers.submit("m", lambda: can_load.wait(60))
         accepted = callers.queue("http", "m", 1)
         server.supervisor.stop()
         assert idle.code() is grpc.StatusCode.UNAVAILABLE

@@ -54,7 +54,7 @@ def test_the_tensors_of_json_are_charged_before_they_are_filled():
     body = json.dumps({"inputs": [tensor("x", "INT64", [100_000], [0] * 100_000)]}).encode()
 
     def decode(reader):
-        return asyncio.run(intake.pace(decode_in_steps(body, None, reader.hold_tensors)))
+        return asyncio.run(intake.pace(decode_in_steps(body, None, reader.tensors.grow)))
 
     with Body(intake, MIB) as first, Body(intake, MIB) as second:
         assert decode(first).size_bytes == intake.pending.held_bytes == 800_000

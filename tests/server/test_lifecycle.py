@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 import psutil
 import pytest
-from filelock import FileLock
 from tritonclient.utils import InferenceServerException
 
+from tests.support.builds import held_build
 from tests.support.harness import at_once, run_command, serving, tensor, write_model
 from tests.support.lookups import MIB, UP_TO_FOUR, X, control, lookup, write_lookups
 
@@ -50,16 +50,6 @@ def steady_traffic(server, name):
             stop.set()
         for sender in senders:
             sender.result()
-
-
-@contextmanager
-def held_build(path, cache):
-    """Until it is released, compiling that file waits, as it would behind another process."""
-    run_command("check", path, "--cache-dir", cache)
-    (manifest,) = cache.glob("*/*/manifest.json")
-    manifest.unlink()
-    with FileLock(manifest.parent.with_suffix(".lock"), thread_local=False) as lock:
-        yield lock
 
 
 def test_on_demand_loads_once_and_evicts_the_least_recently_used(tmp_path):

@@ -17,6 +17,7 @@ from tests.support.callers import ALONE, ON_BOTH, SLOW, VECTOR, Runs, calling, l
 from tests.support.harness import tensor
 from tests.support.triton_tools import until
 from trtserve.errors import QueueTimeoutError
+from trtserve.spec.messages import CoreRequest
 
 # Its block grows with its input's value, which no shape foretells.
 FILL = """g (int64[1] x) => (float y) {
@@ -156,23 +157,23 @@ def test_the_work_of_a_caller_who_left_never_runs(host, busy, runs, padding_byte
 @pytest.mark.parametrize("fate", ["waits", "leaves", "expires"])
 def test_a_run_that_outgrew_its_block_runs_again_only_for_a_waiting_caller(host, monkeypatch, fate):
     async def send():
-        entry = host.repository.find("fill")
         timeout_ns = 200_000_000 * (fate == "expires")
-        request = host.repository.infer(entry, x(SLOW, np.int64), timeout_ns=timeout_ns)
+        request = CoreRequest("fill", x(SLOW, np.int64), timeout_ns=timeout_ns)
+        reply, _ = host.client.submit(request)
         first.wait_for_slow()
         second = Runs(monkeypatch)
         other = host.send("m", x(SLOW))  # it takes the stream before the retry can
         if fate == "leaves":
-            entry.abandon(request)
+            host.client.abort(request.id)
         first.release()
         second.wait_for_slow()
         if fate == "expires":
             with pytest.raises(QueueTimeoutError):
-                await request.reply
+                await reply
         second.release()
         await other
         if fate == "waits":
-            assert (await request.reply).outputs["y"] == 1
+            assert (await reply).outputs["y"] == 1
         until(lambda: not host.model("fill").in_flight)
         return second.seen.count(SLOW) - 1
 
@@ -210,7 +211,7 @@ def test_priorities_hold_among_requests_that_waited_for_a_load(host, monkeypatch
     host.start(load="on-demand")
     can_load, handed_over, real_submit = threading.Event(), [], host.device.submit
     monkeypatch.setattr(host.device, "submit", submit)
-    host.repository._worker.submit(lambda: can_load.wait(60))
+    host.repository.workers.submit("m", lambda: can_load.wait(60))
     asyncio.run(send())
     assert handed_over == [301, 302, 303]
 
@@ -231,13 +232,14 @@ def test_thousands_of_requests_leave_nothing_behind_and_both_streams_working(hos
     async def caller(values):
         for value in values:
             timeout_ns = choices.choice([0, 1, 100_000, 1_000_000, 10**10])
-            request = host.repository.infer(entry, x(value), timeout_ns=timeout_ns)
+            request = CoreRequest("m", x(value), timeout_ns=timeout_ns)
+            reply, _ = host.client.submit(request)
             if choices.random() < 0.1:
-                request.reply.cancel()
-                entry.abandon(request)
+                reply.cancel()
+                host.client.abort(request.id)
                 continue
             try:
-                answer = await request.reply
+                answer = await reply
             except QueueTimeoutError:
                 expired.add(value)
             else:
@@ -248,7 +250,7 @@ def test_thousands_of_requests_leave_nothing_behind_and_both_streams_working(hos
         await asyncio.gather(*(caller(range(1000 + n, 5000, 50)) for n in range(50)))
         until(lambda: not host.model("m").in_flight)
         assert (host.model("m").queue.depth, host.memory("m").by_kind["activation"]) == (0, 0)
-        assert not host.device.dispatcher.jobs
+        assert not host.device.scheduler.jobs
         slow = []
         for count in (1, 2):
             slow.append(host.send("m", x(SLOW)))
@@ -257,7 +259,7 @@ def test_thousands_of_requests_leave_nothing_behind_and_both_streams_working(hos
         await asyncio.gather(*slow)
 
     host.add("m", VECTOR, batching={"max_delay": "500us"})
-    entry = host.start(streams=2).repository.find("m")
+    host.start(streams=2)
     choices, expired, batch_rows = random.Random(0), set(), Counter()
     runs.seen.clear()
     asyncio.run(send())
@@ -277,4 +279,4 @@ def test_pinned_to_one_core_it_has_one_stream_and_no_other_compute_thread(host):
         os.sched_setaffinity(0, cores)
     host.infer("m", x=np.ones((32, 32), np.float32))
     assert host.device.info.stream_count == 1
-    until(lambda: len({x.id for x in psutil.Process().threads()} - before) == 2)  # and the loader
+    until(lambda: len({x.id for x in psutil.Process().threads()} - before) == 1)

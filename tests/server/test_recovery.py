@@ -221,7 +221,7 @@ def test_one_corrupt_model(host, monkeypatch, damaged, exit_on_error, load):
         host.infer("broken", x=ONE)
     with pytest.raises(ConfigError, match=damaged):
         repository.load("broken").result()
-    assert damaged in repository.entries["broken"].reason
+    assert damaged in repository.servables["broken"].reason
     assert repository.why_not_ready is None
     path.write_bytes(sound)
     for name in ("a", "broken", "z"):

@@ -32,8 +32,7 @@ from tests.support.triton_tools import until
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.cli.check import check
 from trtserve.errors import InvalidRequestError, OutOfMemoryError
-from trtserve.repository.admission import retire
-from trtserve.repository.placer import Placer
+from trtserve.repository.placement import Placer
 from trtserve.tasks.text import tokens
 
 SWAPPED = [*WORDS[:4], *reversed(WORDS[4:])]  # "l" gets the id of "a"
@@ -79,7 +78,7 @@ def assert_embeds(response, texts):
 
 
 def outcomes(host):
-    stats = host.repository.entries["m"].stats["1"]
+    stats = host.repository.servables["m"].stats["1"]
     return {name: count for name, count in stats.outcomes.items() if count}
 
 
@@ -107,17 +106,17 @@ def test_after_an_eviction_a_list_fills_half_the_queue_for_the_next_load(
     host, monkeypatch, threads
 ):
     def evict():
-        retire(entry, "evicted")
-        until(lambda: len(entry.waiting) == 20)
+        host.repository.manager.admission.evict(servable, "evicted")
+        until(lambda: len(servable.waiting) == 20)
 
     write_text_model(host.folder, "m", config=ALONE | {"queue": {"max_size": 40}})
     with listening(host, streams=1, load="on-demand") as server:
         assert_embeds(post(server, "a"), ["a"])
-        runs, entry = HeldRuns(monkeypatch), host.repository.entries["m"]
+        runs, servable = HeldRuns(monkeypatch), host.repository.servables["m"]
         call = threads.submit(post, server, texts := sentences(100))
         until(lambda: runs.seen)
-        eviction = host.repository._worker.submit(evict)
-        until(lambda: not entry.copies)
+        eviction = host.repository.workers.submit("m", evict)
+        until(lambda: not servable.copies)
         runs.released.set()
         eviction.result()
         assert_embeds(call.result(), texts)
@@ -189,12 +188,12 @@ def test_a_call_under_way_is_finished_when_the_server_stops(host, monkeypatch, t
 def test_a_reload_under_a_call_leaves_no_mixed_answer(host, monkeypatch, threads):
     tokenizer = write_text_model(host.folder, "m", config=ALONE)
     with listening(host, streams=1) as server:
-        runs, entry = HeldRuns(monkeypatch), host.repository.entries["m"]
-        call, old = threads.submit(post, server, ["l"] * 20), entry.text
+        runs, servable = HeldRuns(monkeypatch), host.repository.servables["m"]
+        call, old = threads.submit(post, server, ["l"] * 20), servable.text
         until(lambda: runs.seen)
         write_tokenizer(tokenizer, SWAPPED)
         load = host.repository.load("m")
-        until(lambda: entry.has_replaced(old))
+        until(lambda: servable.text not in (None, old))
         runs.released.set()
         load.result()
         assert_embeds(call.result(), ["a"] * 20)
@@ -203,24 +202,24 @@ def test_a_reload_under_a_call_leaves_no_mixed_answer(host, monkeypatch, threads
 def test_polling_follows_the_tokenizer_and_a_broken_one_leaves_the_old(host):
     tokenizer = write_text_model(host.folder, "m")
     with listening(host, poll_interval="20ms") as server:
-        entry = host.repository.entries["m"]
+        servable = host.repository.servables["m"]
         tokenizer.write_text("[1]")
-        until(lambda: "is not a valid tokenizer.json" in entry.reason)
+        until(lambda: "is not a valid tokenizer.json" in servable.status.reason)
         assert_embeds(post(server, "a"), ["a"])
-        old = entry.text
+        old = servable.text
         write_tokenizer(tokenizer, SWAPPED)
-        until(lambda: entry.has_replaced(old))
+        until(lambda: servable.text not in (None, old))
         assert_embeds(post(server, "l"), ["a"])
 
 
 def test_the_tokenizer_comes_on_demand_and_goes_with_its_model(host):
     write_text_model(host.folder, "m")
     with listening(host, load="on-demand") as server:
-        entry = host.repository.entries["m"]
+        servable = host.repository.servables["m"]
         assert [each["id"] for each in server.http.get("/v1/models").json()["data"]] == ["m"]
-        assert entry.text is None
+        assert servable.text is None
         assert_embeds(post(server, sentences(30)), sentences(30))
-        text = weakref.ref(entry.text)
+        text = weakref.ref(servable.text)
         host.repository.unload("m").result()
         until(lambda: text() is None)
         assert post(server, "a").json()["error"]["code"] == "model_not_found"
@@ -239,9 +238,11 @@ def write_swapped(folder):
 def test_an_evicted_model_does_not_come_back_with_its_successors_tokenizer(host):
     write_text_model(host.folder, "m")
     with listening(host, load="on-demand", idle_timeout="50ms") as server:
-        entry = host.repository.entries["m"]
+        servable = host.repository.servables["m"]
         assert_embeds(post(server, "a b"), ["a b"])
-        until(lambda: not entry.copies and not any(x.text() for x in entry.prepared.values()))
+        until(
+            lambda: not servable.copies and not any(x.text() for x in servable.artifacts.values())
+        )
         write_swapped(host.folder)
         assert_embeds(post(server, "a b"), ["a b"])
 
@@ -249,7 +250,7 @@ def test_an_evicted_model_does_not_come_back_with_its_successors_tokenizer(host)
 def test_a_swap_that_fails_brings_back_the_old_tokenizer_too(host, monkeypatch):
     def fail_once_the_old_has_gone(*_, **__):
         monkeypatch.undo()
-        retire(host.repository.entries["m"], "swapped")
+        host.repository.manager.admission.evict(host.repository.servables["m"], "swapped")
         raise OutOfMemoryError("it doesn't fit")
 
     write_text_model(host.folder, "m")
@@ -323,7 +324,7 @@ def test_a_prebuilt_plan_is_pooled_on_the_host(host, tmp_path):
     shutil.move(next((tmp_path / "cache").rglob("model.plan")), host.folder / "m/1")
     with listening(host) as server:
         texts = sentences(200, most_words=20)
-        assert not host.repository.entries["m"].text.vectors.embedding.is_pooled
+        assert not host.repository.servables["m"].text.vectors.embedding.is_pooled
         assert_embeds(post(server, texts), texts)
 
 

@@ -124,7 +124,7 @@ class _ServerInProcess(Server):
 def listening(host, **settings):
     """The host's models on real ports, from a thread of this process."""
     host.start(port=0, grpc_port=0, **settings)
-    supervisor, opened = Supervisor(host.repository, None, None), Future()
+    supervisor, opened = Supervisor(host.core, None, None), Future()
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(supervisor.run, opened.set_result)
         try:

@@ -23,7 +23,7 @@ def ask(host, *names):
 
 
 def loaded(host):
-    return {name for name, entry in host.repository.entries.items() if entry.copies}
+    return {name for name, servable in host.repository.servables.items() if servable.copies}
 
 
 def leave_free(gpu, size_bytes):

@@ -10,12 +10,14 @@ from tests.support.doubles.activation import doubled
 from tests.support.harness import write_model
 from trtserve.backends.selection import open_backends
 from trtserve.config.server import ServerConfig
+from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
 from trtserve.errors import ConfigError
 from trtserve.executor.executor import open_devices
 from trtserve.observability.memory_report import memory_report
 from trtserve.repository.discovery.catalog import Catalog
 from trtserve.repository.planning import make_plans
-from trtserve.repository.repository import Repository
+from trtserve.spec.messages import CoreRequest
 
 # "double" is the TensorRT adapter on tests/support/doubles. Only "gpu" is the real thing.
 ON_CUDA = ["double", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -47,7 +49,7 @@ class Host:
     """Real streams and a real loader. When it closes, nothing may be left in the ledger."""
 
     def __init__(self, folder, device, cache_dir):
-        self.folder = folder
+        self.folder, self.sources = folder, [str(folder)]
         self._settings = {"device": device, "cache_dir": cache_dir}
         self._open = ExitStack()
 
@@ -66,14 +68,14 @@ class Host:
     def plans(self, *counts, **settings):
         """It also builds and measures whatever the cache lacks."""
         config = self.config(*counts, **settings)
-        sources = Catalog([str(self.folder)], config, None).read_all()
+        sources = Catalog(self.sources, config, None).read_all()
         with open_backends(config, [each.config for each in sources]) as backends:
             return make_plans(sources, config, backends)
 
-    def start(self, streams=2, graphs=64, **settings):
+    def start(self, streams=2, graphs=64, wait=True, **settings):
         self.close()
         config = self.config(streams, graphs, **settings)
-        catalog = Catalog([str(self.folder)], config, None)
+        catalog = Catalog(self.sources, config, None)
         sources = catalog.read_all()
         backends = self._open.enter_context(
             open_backends(config, [each.config for each in sources])
@@ -82,17 +84,33 @@ class Host:
         self._open.callback(lambda: [self._require_empty_books(x.budget) for x in self.devices])
         self.devices = self._open.enter_context(open_devices(backends, config))
         self.backend, self.device = backends[0], self.devices[0]
-        self.repository = Repository(catalog.read_each(), config, self.devices, catalog)
+        self.core = Core(catalog.read_each(), config, self.devices, catalog)
+        self.repository, self._clients = self.core.repository, {}
+        self._open.callback(self._close_clients)
         self._open.callback(self.repository.close)
-        self.repository.start().result()
+        self.started = self.repository.start()
+        if wait:
+            self.started.result()
         return self
 
     def model(self, name):
-        return self.repository.entries[name].loaded(None)
+        return self.repository.servables[name].loaded(None)
 
     def send(self, name, inputs, **options):
-        """From an event loop."""
-        return self.repository.infer(self.repository.find(name), inputs, **options).reply
+        """Sends a request from an event loop, and returns the future of its answer."""
+        return self.client.submit(CoreRequest(name, inputs, **options))[0]
+
+    @property
+    def client(self):
+        """The running event loop's own."""
+        if (loop := asyncio.get_running_loop()) not in self._clients:
+            self._clients = {x: each for x, each in self._clients.items() if not x.is_closed()}
+            self._clients[loop] = CoreClient(self.core)
+        return self._clients[loop]
+
+    def _close_clients(self):
+        for client in self._clients.values():
+            client.close()
 
     def at_once(self, requests):
         """For each (model, inputs), its answer or its error."""

@@ -32,11 +32,11 @@ NO_PROXY = [("grpc.enable_http_proxy", 0)]
 class Listening:
     """Nothing times out over HTTP until the test calls `sweep`."""
 
-    def __init__(self, repository, loop, stack):
-        config = repository.config
-        self.repository, self.intake, self._loop = repository, Intake(config), loop
+    def __init__(self, core, loop, stack):
+        self.core, config = core, core.config
+        self.repository, self.intake, self._loop = core.repository, Intake(config), loop
         keys = KeyFile(config.api_keys) if config.api_keys else None
-        self.listeners = Listeners(repository, self.intake, keys, read_tls(config))
+        self.listeners = Listeners(core, self.intake, keys, read_tls(config))
         self.run(self.listeners.open())
         self.addresses = self.listeners.addresses
         self.url = self.addresses["url"]
@@ -80,7 +80,7 @@ def listening(source, cache_dir, **settings):
         thread.start()
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, loop.stop)
-        server = Listening(host.repository, loop, stack)
+        server = Listening(host.core, loop, stack)
         try:
             yield server
         finally:

@@ -142,9 +142,9 @@ def open_site(device, folder):
         yield site
 
 
-def check_books(budget, holdings, models):
+def check_books(budget, memory, models):
     """The rules of the ledger, at an instant when no other thread writes in it."""
-    device, pools = budget.ledger.device, [holdings.pool.account, holdings.buffers.account]
+    device, pools = budget.ledger.device, [memory.pool.account, memory.buffers.account]
     assert device.committed.mark <= budget.limit_bytes
     assert device.committed.now == sum(
         each.committed.now for each in [*pools, *(model.account for model in models)]
@@ -167,8 +167,13 @@ def check_books(budget, holdings, models):
             assert figures.persisting_committed_bytes <= figures.peak_committed_bytes
 
 
-def check_headroom(budget, holdings, models):
+def check_admitted(budget, models):
     """What persists, and the largest single run of any loaded model, fit the budget."""
     run_bytes = max((model.footprint.run_bytes for model in models), default=0)
     assert sum(model.footprint.kept_bytes for model in models) + run_bytes <= budget.limit_bytes
-    assert run_bytes <= holdings.room_bytes()
+    return run_bytes
+
+
+def check_headroom(budget, memory, models):
+    """That run also fits beside what the ledger shows, while nothing is loading or leaving."""
+    assert check_admitted(budget, models) <= memory.room_bytes()

@@ -3,7 +3,6 @@
 import asyncio
 
 from tests.support.harness import write_model
-from trtserve.api.model_config import served_config
 from trtserve.config.triton.message import to_json
 
 NEGATE = "g (float[N, 4] x) => (float[N, 4] y) {y = Neg(x)}"
@@ -38,4 +37,4 @@ def accelerator(precision):
 
 def config_of(host, name):
     """The body of its /config."""
-    return to_json(asyncio.run(served_config(host.repository, name, None)))
+    return to_json(asyncio.run(host.core.triton_config(name, None)))

@@ -238,7 +238,7 @@ def test_builds_of_different_models_take_turns(tmp_path, cache, gpu):
         FileLock(cache / "builder.lock") as others_build,
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
     ):
-        has_waited = any("waiting for another process's build" in line for line in process.stderr)
+        has_waited = any("waiting for another build" in line for line in process.stderr)
         others_build.release()
         assert process.wait(timeout=60) == 0
     assert has_waited

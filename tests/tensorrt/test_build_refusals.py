@@ -20,7 +20,7 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceError, DeviceFullError, OutOfMemoryError, TrtserveError
 from trtserve.repository import admission
-from trtserve.repository.compiling import compile_source
+from trtserve.repository.artifact import compile_source
 from trtserve.repository.discovery.catalog import Catalog
 
 EXCLUSIVE_PROCESS = 3
@@ -212,16 +212,16 @@ def test_a_failure_of_the_device_or_library_is_not_the_models(tmp_path, said, ki
 
 
 def test_a_build_that_fills_the_gpu_evicts_and_is_made_again(host, gpu, monkeypatch):
-    def retire_and_mend(entry, reason):
+    def retire_and_mend(self, instances):
         gpu.build_error = None
-        retire(entry, reason)
+        retire(self, instances)
 
     add_heavy(host, "idle")
     host.add("new", "g (float[2] x) => (float[2] y) {y = Sinh(x)}")
     ask(host.start(load="on-demand"), "idle")
     leave_free(gpu, 40 << 20)
-    gpu.build_error, retire = "Cuda Runtime (out of memory)", admission.retire
-    monkeypatch.setattr(admission, "retire", retire_and_mend)
+    gpu.build_error, retire = "Cuda Runtime (out of memory)", admission.Admission.retire
+    monkeypatch.setattr(admission.Admission, "retire", retire_and_mend)
     assert host.infer("new", x=np.zeros(2, np.float32)).outputs["y"].tolist() == [0, 0]
     assert loaded(host) == {"new"}
 

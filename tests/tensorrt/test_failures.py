@@ -77,16 +77,16 @@ def test_a_model_that_stops_running_is_not_ready_until_it_runs_again(
 ):
     monkeypatch.setattr("trtserve.repository.recovery.PERIOD_S", 0.05)
     host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
-    entry = host.start().repository.entries["m"]
+    servable = host.start().repository.servables["m"]
     gpu.enqueue_error = failure
     with pytest.raises((DeviceError, DeviceFullError)) as caught:
         host.infer("m", x=rows(1))
     assert caught.value.http_status == (503 if failure == "memory" else 500)
-    wait_until(lambda: not entry.copies and entry.has_failed)
+    wait_until(lambda: not servable.copies and servable.status.has_failed)
     with pytest.raises(NotFoundError, match="no available versions"):
         host.repository.find_available("m", None)
     gpu.enqueue_error = None
-    wait_until(lambda: entry.state is State.READY)
+    wait_until(lambda: servable.status.state is State.READY)
     assert_right(host.infer("m", x=rows(1)), rows(1))
 
 

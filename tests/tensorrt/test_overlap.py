@@ -51,9 +51,11 @@ def _no_passing_failures(gpu):
 def start_with_grown_blocks(host, streams):
     """Growing one takes a free, which would wait for a run that a test holds on another stream."""
     device = host.start(streams=streams).device
-    with device.loading(), device.still() as holdings:
+    memory = device.scheduler.memory
+    with device.loading(), device.budget.reserve(streams << 21, memory.pool.account) as room:
         for stream in range(streams):
-            holdings.provide(stream, 1 << 20, 1 << 20)
+            memory.pool.block(stream, 1 << 20, room)
+            memory.buffers.block(stream, 1 << 20, room)
 
 
 @pytest.fixture

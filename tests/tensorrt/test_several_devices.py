@@ -35,8 +35,8 @@ def one_each(host, gpu):
 
 
 def places(host):
-    entries = host.repository.entries.values()
-    return {each.name: [device.info.id for device in each.copies] for each in entries}
+    servables = host.repository.servables.values()
+    return {each.name: [device.info.id for device in each.copies] for each in servables}
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_the_next_goes_where_there_is_room_as_planned(host, one_each):
     assert [(x.fits, [m.model for m in x.models]) for x in plans] == [(True, ["a"]), (True, ["b"])]
     assert places(host.start(device=BOTH, **one_each)) == {"a": ["cuda:0"], "b": ["cuda:1"]}
     assert_right(host.infer("b", x=rows(2)), rows(2))
-    assert [each.dispatcher.memory_refusals for each in host.devices] == [0, 0]
+    assert [each.scheduler.memory_refusals for each in host.devices] == [0, 0]
 
     host.add("c", two_layers(), **SMALL)
     with pytest.raises(OutOfMemoryError, match=r"(?s)on cuda:0, .*needs.*on cuda:1, .*needs"):
@@ -91,7 +91,7 @@ def test_replicas_share_the_traffic_and_leave_together(host, gpu, one_each):
     requests = [("a", {"x": rows(2, seed)}) for seed in range(40)]
     for (_, inputs), answer in zip(requests, host.at_once(requests), strict=True):
         assert_right(answer, inputs["x"])
-    runs = host.repository.entries["a"].stats["1"].runs
+    runs = host.repository.servables["a"].stats["1"].runs
     assert sorted(device for device, _, _ in runs) == ["cuda:0", "cuda:1"]
     host.infer("b", x=rows(1))
     assert places(host) == {"a": [], "b": ["cuda:1"]}
@@ -182,7 +182,7 @@ def test_every_replica_comes_back_after_a_failed_reload(host, gpu, one_each):
     gpu.unwritten_output = "y"
     with pytest.raises(UnsupportedModelError, match="unwritten"):
         host.repository.load("a").result()
-    assert host.repository.entries["a"].stats["1"].loads == 2
+    assert host.repository.servables["a"].stats["1"].loads == 2
     assert places(host) == {"a": ["cuda:0", "cuda:1"]}
 
 

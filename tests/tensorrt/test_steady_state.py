@@ -118,7 +118,7 @@ def test_a_load_frees_a_few_times_however_many_runs_it_makes(host, gpu, tmp_path
     assert gpu.frees == 5  # two blocks and a context for the trials, and two blocks to warm up
     host.start(cache_dir=tmp_path / "cache", load="on-demand")
     frees = gpu.frees
-    host.repository.entries["m"].loads_on_demand = True
+    host.repository.servables["m"].loads_on_demand = True
     host.infer("m", x=rows(1))
     assert gpu.frees - frees <= 3  # and perhaps the stream's first buffer
 

@@ -1,11 +1,14 @@
-"""Triton's model repository extension, for HTTP and gRPC alike: index, load and unload."""
+"""The calls besides inference that HTTP and gRPC share: server metadata, index, load and unload."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 
-from trtserve.api.http import schemas
+from pydantic import BaseModel
+
+from trtserve import __version__
+from trtserve.core.core import Core
+from trtserve.core.metadata import IndexRow, State
 from trtserve.errors import (
     ConfigError,
     InvalidRequestError,
@@ -15,19 +18,36 @@ from trtserve.errors import (
     UnsupportedRequestError,
 )
 from trtserve.protocol.json_data import show
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import State
 
 NO_UPLOADS = "files can't be uploaded with a load. Put them in the model's folder, and load it"
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+]
 
 
-async def index(repository: Repository, *, only_ready: bool) -> list[schemas.IndexRow]:
-    rows = await asyncio.to_thread(lambda: list(_rows(repository)))
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+def describe_server(core: Core) -> ServerMetadata:
+    return ServerMetadata(name=core.config.server_name, version=__version__, extensions=_EXTENSIONS)
+
+
+async def index(core: Core, *, only_ready: bool) -> list[IndexRow]:
+    rows = await asyncio.to_thread(core.index)
     return [row for row in rows if row.state is State.READY or not only_ready]
 
 
-async def load(repository: Repository, name: str, parameters: Mapping[str, object]) -> None:
-    _require_allowed(repository)
+async def load(core: Core, name: str, parameters: Mapping[str, object]) -> None:
+    _require_allowed(core)
     if any(key.startswith("file:") for key in parameters):
         raise UnsupportedRequestError(NO_UPLOADS)
     if unknown := [key for key in parameters if key != "config"]:
@@ -40,46 +60,29 @@ async def load(repository: Repository, name: str, parameters: Mapping[str, objec
         )
     lead = f"load failed for model {show(name)}"  # Triton's words, which clients match on
     try:
-        await _finished(repository.load(name, config or None), lead)
+        await _finished(core.load(name, config or None), lead)
     except (ConfigError, NotFoundError) as error:  # 400, as in Triton
-        raise InvalidRequestError(repository.public_text(error)) from None
+        raise InvalidRequestError(core.public_text(error)) from None
 
 
-async def unload(repository: Repository, name: str) -> None:
-    _require_allowed(repository)
+async def unload(core: Core, name: str) -> None:
+    _require_allowed(core)
     with suppress(NotFoundError):  # as in Triton
-        await _finished(repository.unload(name), f"failed to unload {show(name)}")
+        await _finished(core.unload(name), f"failed to unload {show(name)}")
 
 
-def _require_allowed(repository: Repository) -> None:
-    if repository.is_stopping:
+def _require_allowed(core: Core) -> None:
+    if core.is_stopping:
         raise UnavailableError("the server is stopping")
-    if not repository.config.allow_load_calls:
+    if not core.config.allow_load_calls:
         raise UnavailableError(
             "explicit model load / unload is not allowed if polling is enabled, or load calls are "
             "off. Start the server with --model-control-mode=explicit, or with allow_load_calls"
         )
 
 
-async def _finished(task: Future[None], lead: str) -> None:
+async def _finished(task: Awaitable[None], lead: str) -> None:
     try:
-        await asyncio.wrap_future(task)
+        await task
     except TrtserveError as error:
         raise error.within(lead) from None
-
-
-def _rows(repository: Repository) -> Iterator[schemas.IndexRow]:
-    for name in repository.names():
-        entry = repository.entries.get(name)
-        if entry is None or entry.state is None:
-            yield schemas.IndexRow(name=name)
-            continue
-        sources, stats = entry.sources, entry.stats
-        for version in stats or [None]:
-            if version is None or version in sources:
-                state, reason = entry.state, entry.reason or None
-            else:
-                state, reason = State.UNAVAILABLE, "unloaded"
-                if not stats[version].loads:  # a new one, which has failed
-                    reason = entry.reason or reason
-            yield schemas.IndexRow(name=name, version=version, state=state, reason=reason)

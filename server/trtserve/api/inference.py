@@ -1,30 +1,27 @@
-"""An inference request's way through the server, over HTTP and gRPC alike. On the event loop."""
+"""Takes a request for tensors through the server, over HTTP and gRPC alike. On the event loop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Protocol, TypeVar
 
-from trtserve.api.image_inference import read_with_images
-from trtserve.api.intake import Intake
+from trtserve.api.intake import Call
+from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.errors import InvalidRequestError, TrtserveError
-from trtserve.executor.instance import Model
+from trtserve.errors import ConfigError, InvalidRequestError, QueueTimeoutError, UnavailableError
+from trtserve.memory.host import HostReservation
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.steps import STEP_STRINGS, Steps
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
-from trtserve.scheduler.requests import Answer, Request
+from trtserve.spec.messages import MAX_WAIT_NS, Answer, CoreRequest
 from trtserve.spec.tensors import Array
-
-logger = logging.getLogger(__name__)
+from trtserve.spec.views import View
+from trtserve.tasks.images.request import Files, Parameters, has_files, request_of_file
 
 T_co = TypeVar("T_co", covariant=True)
 
 _CLASSIFIED_ON_THE_LOOP = 1 << 12  # values
-_LARGE_BYTES = 1 << 17
 _TEXT_FACTOR = 5  # about the most that a value grows by in JSON, or in gRPC's copies of a message
 _CLASS_BYTES = 160  # of Python objects, while a class is made into text
 
@@ -35,7 +32,7 @@ Result = tuple[str, str, InferRequest, Mapping[str, Array], Mapping[str, object]
 
 
 class Exchange(Protocol[T_co]):
-    """One request and its response, as a transport has them.
+    """Reads one request and writes its response, in a transport's own format.
 
     The calls that end in `at_once` spare a small one a coroutine. They give None for any other.
     """
@@ -44,131 +41,121 @@ class Exchange(Protocol[T_co]):
 
     def read_at_once(self) -> InferRequest | None: ...
 
-    async def read(self, entry: Entry, version: str | None) -> InferRequest: ...
+    async def read(self, call: Call) -> InferRequest: ...
 
-    async def read_image(self, entry: Entry, version: str | None) -> bytearray | None:
-        """The body, if it is declared to be an image. Otherwise nothing is read."""
-
-    def watch(self, reply: asyncio.Future[Any]) -> None:
-        """Sees to it that this is cancelled if the caller leaves."""
+    async def read_image(self, call: Call) -> bytearray | None:
+        """Reads the body, if it is declared to be an image. Otherwise nothing is read."""
 
     def write_at_once(self, result: Result, size_bytes: int) -> T_co | None: ...
 
     async def write(self, result: Result, size_bytes: int) -> T_co: ...
 
-    def has_expired(self) -> bool:
-        """Whether it is the caller's deadline that has cancelled it."""
 
-
-class Job(Protocol):
-    """A call that the server has already let in, and that makes its own requests of the model."""
-
-    started_ns: int
-
-    def start(self, entry: Entry) -> Request:
-        """What stands for them all. They are withdrawn when its reply is done."""
-
-
-async def infer(
-    repository: Repository,
-    intake: Intake,
-    name: str,
-    version: str | None,
-    exchange: Exchange[T_co],
-    job: Job | None = None,
-) -> T_co:
-    """It raises only TrtserveError, or on being cancelled. Each call counts as one outcome."""
-    started_ns, queued, held_bytes = job.started_ns if job else time.monotonic_ns(), None, 0
-    stats, is_its_own, pending = repository.unknown_stats, False, intake.pending
-    intake.call_count += 1
-    try:
-        entry = repository.find(name)
-        stats = entry.stats[(source := entry.source(version)).version]
-        if intake.refusal and not job:
-            raise intake.refusal.again()
-        entry.require_available(version)
-        is_its_own = True
-        if source.config.images:
-            request, placed = await read_with_images(repository, intake, entry, version, exchange)
+async def infer(call: Call, name: str, version: str | None, exchange: Exchange[T_co]) -> T_co:
+    """Reads a request, has the core run it, and returns the encoded response."""
+    with call:
+        config, server = call.name_model(name, version), call.client.core.config
+        call.require_open()
+        call.require_available()
+        if config.images:
+            request, placed = await _read_with_images(call, config, exchange)
         else:
-            request, placed = exchange.read_at_once() or await exchange.read(entry, version), None
-            pending.require(request.size_bytes)
-        if intake.is_given_up and intake.refusal:
-            raise intake.refusal.again()
+            request, placed = exchange.read_at_once() or await exchange.read(call), None
+            call.memory.grow(request.size_bytes)
 
-        timeout_ns, held_bytes = request.timeout_us * 1000, request.size_bytes
-        pending.held_bytes += held_bytes
-        if held_bytes > _LARGE_BYTES:
-            intake.large_count += 1
-        queued = (
-            job.start(entry)
-            if job
-            else repository.infer(
-                entry,
+        call.answer = answer = await call.submit(
+            CoreRequest(
+                name,
                 request.inputs,
                 version,
                 request.outputs,
-                timeout_ns,
+                request.timeout_us * 1000,
                 request.priority,
-                held_bytes,
+                request.size_bytes,
                 exchange.is_alone,
             )
         )
-        intake.replies.add(queued.reply)
-        exchange.watch(queued.reply)
-        answer = await queued.reply
 
-        model, outputs = queued.model, answer.outputs
-        assert model is not None
-        if request.outputs or model.view.changes_outputs:
-            outputs = model.view.outputs_for_client(outputs, request.outputs)
+        outputs, view = answer.outputs, answer.view
+        if request.outputs or view.changes_outputs:
+            outputs = view.outputs_for_client(outputs, request.outputs)
         if request.classes:
-            classes_bytes = _classes_bytes(model, outputs, request.classes)
-            if classes_bytes > repository.config.max_response_bytes:
-                raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
-            intake.hold_response(classes_bytes, held_bytes)
-            held_bytes += classes_bytes
-            outputs = await _classified(model, outputs, request.classes)
+            classes_bytes = _classes_bytes(view, outputs, request.classes)
+            if classes_bytes > server.max_response_bytes:
+                raise InvalidRequestError.of_outputs(server.max_response_bytes)
+            _hold_response(call, classes_bytes)
+            outputs = await _classified(view, outputs, request.classes)
         size_bytes = 0
         for array in outputs.values():
             size_bytes += array.nbytes
             if array.dtype.hasobject:  # of which those are only the pointers
-                size_bytes += await intake.pace(_content_bytes(array))
-        if size_bytes > repository.config.max_response_bytes:
-            raise InvalidRequestError.of_outputs(repository.config.max_response_bytes)
+                size_bytes += await call.intake.pace(_content_bytes(array))
+        if size_bytes > server.max_response_bytes:
+            raise InvalidRequestError.of_outputs(server.max_response_bytes)
         parameters = _explain(answer) | (placed or {}) if request.explain else placed
-        result = model.name, model.version, request, outputs, parameters
+        result = name, answer.version, request, outputs, parameters
         if (response := exchange.write_at_once(result, size_bytes)) is None:
-            response_bytes = size_bytes + _text_bytes(request, size_bytes, repository.config)
-            intake.hold_response(response_bytes, held_bytes)
-            held_bytes += response_bytes
+            _hold_response(call, size_bytes + _text_bytes(request, size_bytes, server))
             response = await exchange.write(result, size_bytes)
-    except asyncio.CancelledError:
-        if queued:
-            entry.abandon(queued)
-        outcome = "timeout" if exchange.has_expired() else "cancelled"
-        stats.record_failure(outcome, time.monotonic_ns() - started_ns, was_queued=bool(queued))
-        raise
-    except TrtserveError as error:
-        if queued and intake.is_given_up:
-            entry.abandon(queued)
-        failure = error.within(f"model '{name}'") if is_its_own else error.again()
-    except Exception:
-        logger.exception("model %r: a request failed", name)
-        failure = TrtserveError("the request failed; the server's log has the cause")
-    else:
-        request_ns = time.monotonic_ns() - started_ns
-        model.stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
         return response
-    finally:
-        intake.call_count -= 1
-        pending.held_bytes -= held_bytes
-        if queued:
-            intake.replies.discard(queued.reply)
-    stats.record_failure(failure.outcome, time.monotonic_ns() - started_ns, was_queued=bool(queued))
-    # A failed reply refers to this frame, whose tensors would wait for the cycle collector.
-    request = queued = None  # type: ignore[assignment]
-    raise failure.again()
+
+
+def _hold_response(call: Call, size_bytes: int) -> None:
+    """Reserves for a response. A short request can ask for a long one, so this may refuse it."""
+    call.memory.grow(size_bytes, call.intake.responding_bytes)
+
+
+async def _read_with_images(
+    call: Call, config: ModelConfig, exchange: Exchange[object]
+) -> tuple[InferRequest, Parameters]:
+    """Reads a request to a model that has `images`, and turns its files into tensors.
+
+    It also returns the response's parameters. The request's timeout is what that work has left.
+    """
+    if (content := await exchange.read_image(call)) is None:
+        request = exchange.read_at_once() or await exchange.read(call)
+    else:
+        with HostReservation(call.intake.reading) as memory:
+            memory.adopt(len(content))
+            request = request_of_file(content, await _view(call))
+    call.memory.grow(request.size_bytes)
+    if not has_files(request, config.images):
+        return request, {}
+
+    limits_ns = (request.timeout_us * 1000, config.queue.terms(request.priority)[1])
+    timeout_ns, started_ns = min(filter(None, limits_ns), default=0), time.monotonic_ns()
+    try:
+        async with asyncio.timeout(min(timeout_ns, MAX_WAIT_NS) / 1e9 or None):
+            parameters = await _decode_images(call, request)
+    except TimeoutError:
+        raise QueueTimeoutError(
+            f"Request timeout expired after {timeout_ns / 1e6:g} ms, before its images were decoded"
+        ) from None
+    if timeout_ns:
+        request.timeout_us = max((started_ns + timeout_ns - time.monotonic_ns()) // 1000, 1)
+    return request, parameters
+
+
+async def _decode_images(call: Call, request: InferRequest) -> Parameters:
+    """Replaces the request's files by tensors. Whatever would refuse those is asked first."""
+    core, files = call.client.core, Files(request.inputs, await _view(call))
+    outlines = await files.outline(core.config.max_request_bytes, call.watch)
+    core.validate(call.name, call.version, request.inputs | outlines, request.outputs)
+    tensors_bytes = sum(each.nbytes for each in outlines.values())
+    request.size_bytes += tensors_bytes
+    require_room = partial(core.require_room, call.name, call.version, request.size_bytes)
+    require_room()
+    call.memory.grow(tensors_bytes)
+    tensors, parameters = await files.decode(call.intake.decoding, call.watch, require_room)
+    request.inputs |= tensors
+    return parameters
+
+
+async def _view(call: Call) -> View:
+    try:
+        return await call.client.core.view(call.name, call.version)
+    except ConfigError as error:  # of a model that loads on demand
+        raise UnavailableError(f"'{call.name}' failed to load: {error}") from None
 
 
 def _text_bytes(request: InferRequest, size_bytes: int, config: ServerConfig) -> int:
@@ -178,20 +165,20 @@ def _text_bytes(request: InferRequest, size_bytes: int, config: ServerConfig) ->
     return min(size_bytes * _TEXT_FACTOR, config.max_response_bytes)
 
 
-def _classes_bytes(model: Model, outputs: Mapping[str, Array], classes: Mapping[str, int]) -> int:
+def _classes_bytes(view: View, outputs: Mapping[str, Array], classes: Mapping[str, int]) -> int:
     """Estimates the memory that the classes which a request asks for take as text."""
     total = 0
     for name, count in classes.items():
         if (array := outputs.get(name)) is not None:
-            rows = len(array) if model.view.max_batch_size and array.ndim else 1
+            rows = len(array) if view.max_batch_size and array.ndim else 1
             total += min(rows * count, array.size)
     return total * _CLASS_BYTES
 
 
 async def _classified(
-    model: Model, outputs: Mapping[str, Array], classes: Mapping[str, int]
+    view: View, outputs: Mapping[str, Array], classes: Mapping[str, int]
 ) -> dict[str, Array]:
-    view, by_row = model.view, model.view.max_batch_size > 0
+    by_row = view.max_batch_size > 0
 
     def classified(name: str, count: int) -> Array:
         array = outputs[name]

@@ -1,42 +1,37 @@
-"""What the server has taken on, over all its ports. Only the event loop touches it."""
+"""What the front end has taken on, over all its ports. Only the event loop touches it."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import TracebackType
+from typing import Any, Self, TypeVar
 
+from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.errors import UnavailableError
+from trtserve.core.client import CoreClient
+from trtserve.errors import TrtserveError, UnavailableError
+from trtserve.memory.host import HostBudget, HostReservation
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
+from trtserve.spec.messages import Answer, CoreRequest
 from trtserve.tasks.images.memory import DecodingMemory
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _AHEAD_S = 0.1
-
-
-class Allowance:
-    """Bytes of host memory that callers can make the server hold. Takers add to `held_bytes`."""
-
-    def __init__(self, limit_bytes: int, purpose: str) -> None:
-        self.limit_bytes = limit_bytes
-        self.held_bytes = 0
-        self._purpose = purpose
-
-    def require(self, size_bytes: int) -> None:
-        """With nothing held, any size is let in."""
-        if self.held_bytes and self.held_bytes + size_bytes > self.limit_bytes:
-            raise UnavailableError(
-                f"the server is full: it may hold {self.limit_bytes} bytes of {self._purpose}"
-            )
+_LARGE_BYTES = 1 << 17
 
 
 class Intake:
     def __init__(self, config: ServerConfig) -> None:
-        self.reading = Allowance(config.reading_bytes, "bodies being read")
-        self.pending = Allowance(config.max_pending_bytes, "unanswered requests")
+        self.reading = HostBudget(config.reading_bytes, "bodies being read")
+        self.pending = HostBudget(config.max_pending_bytes, "unanswered requests")
         self.decoding = DecodingMemory(config.max_decoding_bytes)  # for the pictures' threads
-        self._responding_bytes = config.responding_bytes
+        # Responses may go past `pending` by this, or a flood would leave no room to answer any.
+        self.responding_bytes = config.responding_bytes
         self.call_count = 0  # of inference, from their headers until their responses are made
         self.replies: set[asyncio.Future[Any]] = set()  # that those wait for
         self.refusal: UnavailableError | None = None  # for every new request
@@ -47,21 +42,8 @@ class Intake:
         self._turn = asyncio.Lock()
         self._retry_turn = asyncio.Lock()
 
-    def hold_response(self, size_bytes: int, own_bytes: int) -> None:
-        """Charges a response to `pending`, of which its request already holds `own_bytes`.
-
-        A short request can ask for a long answer, so being let in is not enough. Responses may go
-        past the limit, or a flood of requests would leave no room to answer any.
-        """
-        others_bytes = self.pending.held_bytes - own_bytes
-        limit_bytes = self.pending.limit_bytes + self._responding_bytes
-        if others_bytes and others_bytes + size_bytes > limit_bytes:
-            raise UnavailableError(
-                f"the server is full: it may hold {limit_bytes} bytes of requests and responses"
-            )
-        self.pending.held_bytes += size_bytes
-
     def close(self, refusal: UnavailableError) -> None:
+        """Refuses all new requests."""
         self.refusal = refusal
         self.closed.set()
 
@@ -74,19 +56,19 @@ class Intake:
                 reply.set_exception(refusal.again())
 
     async def await_retry_turn(self) -> None:
-        """One refused caller comes back in each turn of the loop, however many want to."""
+        """Lets one refused caller come back in each turn of the loop, however many want to."""
         async with self._retry_turn:
             await asyncio.sleep(0)
 
     async def run_ahead(self, work: Callable[[], T]) -> T:
-        """In a thread, with the steps held back: after each system call it would wait for one."""
+        """Does work in a thread, with `pace` held back: after each system call it would wait."""
         task = asyncio.create_task(asyncio.to_thread(work))
         async with self._turn:
             await asyncio.wait([task], timeout=_AHEAD_S)
         return await task
 
     async def pace(self, steps: Steps[T]) -> T:
-        """However many are under way, a turn of the event loop has only one of their steps."""
+        """Does work in steps. However many are under way, a turn of the loop has only one step."""
         try:
             next(steps)
             while True:
@@ -96,3 +78,128 @@ class Intake:
         except StopIteration as end:
             result: T = end.value
             return result
+
+
+class Call:
+    """The bookkeeping of one inference call, of any kind and on any transport.
+
+    Leaving its `with` gives back its host memory, aborts what it still waits for, and counts it as
+    one outcome. Only a TrtserveError or a cancellation comes out of it.
+    """
+
+    __slots__ = (
+        "_awaited",
+        "_has_expired",
+        "_is_its_own",
+        "_request_id",
+        "_served_version",
+        "_started_ns",
+        "_was_queued",
+        "_watch",
+        "answer",
+        "client",
+        "intake",
+        "memory",
+        "name",
+        "version",
+    )
+
+    def __init__(
+        self,
+        client: CoreClient,
+        intake: Intake,
+        watch: Callable[[asyncio.Future[Any]], None],
+        has_expired: Callable[[], bool] | None = None,  # whether a deadline has cancelled it
+    ) -> None:
+        """Starts the call's clock. `watch` has a future cancelled if the caller leaves."""
+        self.client = client
+        self.intake = intake
+        self.memory = HostReservation(intake.pending)
+        self.name = ""
+        self.version: str | None = None  # as it was asked for
+        self.answer: Answer | None = None  # which its owner sets, for the model's counts
+        self._watch = watch
+        self._has_expired = has_expired
+        self._started_ns = time.monotonic_ns()
+        self._served_version: str | None = None  # None: it counts for an unknown model
+        self._is_its_own = self._was_queued = False
+        self._awaited: asyncio.Future[Any] | None = None
+        self._request_id: int | None = None
+
+    def __enter__(self) -> Self:
+        self.intake.call_count += 1
+        return self
+
+    def name_model(self, name: str, version: str | None) -> ModelConfig:
+        """Finds the model that the call counts for, and returns its config."""
+        self._served_version, config = self.client.core.resolve(name, version)
+        self.name, self.version = name, version
+        return config
+
+    def require_open(self) -> None:
+        """Raises if the server takes no new calls."""
+        if self.intake.refusal:
+            raise self.intake.refusal.again()
+
+    def require_available(self) -> None:
+        """Raises unless the model takes requests. Later errors are led by the model's name."""
+        self.client.core.require_available(self.name, self.version)
+        self._is_its_own = True
+
+    def submit(self, request: CoreRequest) -> asyncio.Future[Answer]:
+        """Sends the call's one request to the core, and returns the future to wait for."""
+        if self.intake.is_given_up:
+            self.require_open()
+        if request.size_bytes > _LARGE_BYTES:
+            self.intake.large_count += 1
+        answer, _ = self.client.submit(request)
+        self._request_id = request.id
+        return self.await_answer(answer)
+
+    def await_answer(self, answer: asyncio.Future[Answer]) -> asyncio.Future[Answer]:
+        """Notes that the call has been accepted, and now waits for this."""
+        self._was_queued = True
+        return self.watch(answer)
+
+    def watch(self, awaited: asyncio.Future[T]) -> asyncio.Future[T]:
+        """Has a future cancelled if the caller leaves, and failed if the server gives up."""
+        intake = self.intake
+        if self._awaited:
+            intake.replies.discard(self._awaited)
+        self._awaited = awaited
+        intake.replies.add(awaited)
+        self._watch(awaited)
+        if intake.is_given_up and intake.refusal and not awaited.done():
+            awaited.set_exception(intake.refusal.again())
+        return awaited
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        core, request_ns = self.client.core, time.monotonic_ns() - self._started_ns
+        self.intake.call_count -= 1
+        self.memory.release()
+        if self._awaited:
+            self.intake.replies.discard(self._awaited)
+            self._awaited = None  # a failed one refers to the frames that hold the tensors
+        if error is None:
+            assert self.answer is not None
+            core.record_success(self.name, request_ns, self.answer)
+            return
+        if self._request_id is not None:
+            self.client.abort(self._request_id)
+        if isinstance(error, TrtserveError):
+            outcome = error.outcome
+        elif isinstance(error, Exception):
+            logger.error("model %r: a request failed", self.name, exc_info=error)
+            outcome = "error"
+        else:
+            outcome = "timeout" if self._has_expired and self._has_expired() else "cancelled"
+        version = self._served_version
+        name = self.name if version else None
+        core.record_failure(name, version or "", outcome, request_ns, was_queued=self._was_queued)
+        if isinstance(error, TrtserveError):
+            if self._is_its_own:
+                raise error.within(f"model '{self.name}'") from None
+        elif isinstance(error, Exception):
+            raise TrtserveError("the request failed; the server's log has the cause") from None

@@ -5,7 +5,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,8 +18,9 @@ from trtserve.api.grpc.stopping import GrpcPort
 from trtserve.api.http.app import create_app, create_metrics_app
 from trtserve.api.http.connection import KEEP_ALIVE_S, STOPPING_STALL_S, Connection
 from trtserve.api.intake import Intake
+from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
 from trtserve.errors import TrtserveError
-from trtserve.repository.repository import Repository
 
 logger = logging.getLogger(__name__)
 
@@ -45,35 +46,35 @@ class _HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """There may be two of them, so signals are left to whoever runs them."""
+        """Leaves signals to whoever runs the servers, since there may be two."""
         yield
 
 
 class Listeners:
-    """Only the event loop calls it."""
+    """Opens, watches and closes the ports. Only the event loop calls it."""
 
-    def __init__(
-        self, repository: Repository, intake: Intake, keys: KeyFile | None, tls: Tls | None
-    ) -> None:
+    def __init__(self, core: Core, intake: Intake, keys: KeyFile | None, tls: Tls | None) -> None:
         self.addresses: dict[str, str] = {}  # those that are open, of url, grpc and metrics_url
-        self._repository = repository
+        self._core = core
         self._intake = intake
         self._keys = keys
         self._tls = tls
         self._http: dict[_HttpServer, asyncio.Task[None]] = {}
+        self._client: CoreClient | None = None
         self._grpc: GrpcPort | None = None
         self._stopping_s: float | None = None  # when a sweep first saw the server stopping
 
     async def open(self) -> None:
-        """All of them, or none."""
-        repository, config = self._repository, self._repository.config
+        """Opens all the ports, or none."""
+        core, config = self._core, self._core.config
         servers: dict[_HttpServer, socket.socket] = {}
         with ExitStack() as undo:
+            client = self._client = undo.enter_context(closing(CoreClient(core)))
             if config.allow_http:
                 listener = _listen(config.host, config.port, "HTTP", config.reuse_port)
                 undo.enter_context(listener)
                 context = self._tls.context if self._tls and not config.tls_grpc_only else None
-                app = create_app(repository, self._intake, self._gate(listener))
+                app = create_app(client, self._intake, self._gate(listener))
                 servers[_HttpServer(app, context)] = listener
                 self.addresses["url"] = f"http{'s' * bool(context)}://{_address_of(listener)}"
             if config.metrics_port is not None:
@@ -82,11 +83,11 @@ class Listeners:
                 # This port takes no key, even where the others do.
                 address = listener.getsockname()[0]
                 hosts = HostCheck(config.allowed_hosts, address, host, has_keys=False)
-                app = create_metrics_app(repository, self._intake, hosts)
+                app = create_metrics_app(core, self._intake, hosts)
                 servers[_HttpServer(app, None)] = listener
                 self.addresses["metrics_url"] = f"http://{_address_of(listener)}"
             if config.grpc_port is not None:
-                await self._open_grpc(config.grpc_host or config.host, config.grpc_port)
+                await self._open_grpc(client, config.grpc_host or config.host, config.grpc_port)
             undo.pop_all()
         self._http = {each: asyncio.create_task(each.serve([servers[each]])) for each in servers}
 
@@ -94,7 +95,7 @@ class Listeners:
         """Ends the connections that have stalled. Raises if a listener has failed."""
         now_s, limit_s = (
             asyncio.get_running_loop().time(),
-            self._repository.config.read_timeout_ns / 1e9,
+            self._core.config.read_timeout_ns / 1e9,
         )
         if self._intake.refusal and self._stopping_s is None:
             self._stopping_s = now_s
@@ -107,25 +108,27 @@ class Listeners:
                 connection.sweep(now_s, limit_s, is_hurried=is_hurried)
 
     async def close(self, grace_s: float) -> None:
-        """Responses that are being sent get that long."""
+        """Closes the ports. Responses that are being sent get that long."""
         for server in self._http:
             server.should_exit = True
-        closing = [
+        ending = [
             *self._http.values(),
             *([asyncio.create_task(self._grpc.stop(grace_s))] if self._grpc else []),
         ]
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
-                while (await asyncio.wait(closing, timeout=_CLOSING_SWEEP_S))[1]:
+                while (await asyncio.wait(ending, timeout=_CLOSING_SWEEP_S))[1]:
                     self.sweep()
         for server in self._http:
             server.force_exit = True
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
-        await asyncio.gather(*closing)
+        await asyncio.gather(*ending)
+        if self._client:
+            self._client.close()
 
     def _gate(self, listener: socket.socket) -> Gate:
-        config, address = self._repository.config, listener.getsockname()[0]
+        config, address = self._core.config, listener.getsockname()[0]
         is_local = is_loopback(address)
         if config.allow_remote_admin and config.allow_load_calls and not (is_local or self._keys):
             logger.warning(
@@ -135,16 +138,14 @@ class Listeners:
         hosts = HostCheck(config.allowed_hosts, address, config.host, has_keys=bool(self._keys))
         return Gate(self._keys, hosts, trusts_callers=is_local or config.allow_remote_admin)
 
-    async def _open_grpc(self, host: str, port: int) -> None:
+    async def _open_grpc(self, client: CoreClient, host: str, port: int) -> None:
         from trtserve.api.grpc.server import create_server
 
         # gRPC doesn't say why it can't listen, and would listen on every address of a name.
-        with _listen(host, port, "gRPC", self._repository.config.grpc.reuse_port) as probe:
+        with _listen(host, port, "gRPC", self._core.config.grpc.reuse_port) as probe:
             address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe)
         try:
-            self._grpc = create_server(
-                self._repository, self._intake, gate, f"{address}:{port}", self._tls
-            )
+            self._grpc = create_server(client, self._intake, gate, f"{address}:{port}", self._tls)
         except RuntimeError:
             raise TrtserveError(f"can't listen for gRPC on {host} port {port}") from None
         await self._grpc.server.start()

@@ -1,4 +1,4 @@
-"""The event loop's own life: it opens the ports, keeps watch, and stops in order."""
+"""Runs the event loop: it opens the ports, keeps watch, and stops in order."""
 
 import asyncio
 import faulthandler
@@ -13,10 +13,9 @@ from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import Tls
 from trtserve.api.intake import Intake
 from trtserve.api.listeners import Listeners
+from trtserve.core.core import Core
 from trtserve.errors import UnavailableError
-from trtserve.executor.executor import MAX_WAIT_NS
-from trtserve.executor.replies import yielding_reply
-from trtserve.repository.repository import Repository
+from trtserve.spec.messages import MAX_WAIT_NS
 
 _TICK_S = 0.05
 _SWEEP_S = 0.25
@@ -29,18 +28,18 @@ _FROZEN_S = 30.0  # past the watchdog's limit
 
 
 class Supervisor:
-    """`stop` and `force` may be called from any thread, or from a signal handler."""
+    """Serves until told to stop. Any thread or signal handler may call `stop` and `force`."""
 
-    def __init__(self, repository: Repository, keys: KeyFile | None, tls: Tls | None) -> None:
+    def __init__(self, core: Core, keys: KeyFile | None, tls: Tls | None) -> None:
         self.is_forced = False
-        self._repository = repository
-        self._intake = Intake(repository.config)
-        self._listeners = Listeners(repository, self._intake, keys, tls)
+        self._core = core
+        self._intake = Intake(core.config)
+        self._listeners = Listeners(core, self._intake, keys, tls)
         self._swept_s = 0.0
         self._keeps_heap_until_s: float | None = None
 
     def run(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
-        """Until it is stopped or a device fails. `on_open` is given the addresses."""
+        """Serves until it is stopped or a device fails. `on_open` is given the addresses."""
         with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
             runner.get_loop().call_soon(self._pulse)
             try:
@@ -49,60 +48,56 @@ class Supervisor:
                 faulthandler.cancel_dump_traceback_later()
 
     def stop(self) -> None:
-        """Readiness fails from this moment."""
-        self._repository.is_stopping = True
+        """Begins an orderly stop. Readiness fails from this moment."""
+        self._core.begin_stop()
 
     def force(self) -> None:
         self.is_forced = True
 
     async def _serve(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
-        repository, intake, config = self._repository, self._intake, self._repository.config
-        reply_when_idle = yielding_reply(asyncio.get_running_loop())
-        for device in repository.devices:
-            device.reply_when_idle = reply_when_idle
+        core, intake, config = self._core, self._intake, self._core.config
         await self._listeners.open()
         gc.freeze()  # a full collection would go through every library's objects, and hold the loop
         gc.set_threshold(_YOUNG_OBJECTS)
         on_open(self._listeners.addresses)
-        await self._watch(lambda: repository.is_stopping)
+        await self._watch(lambda: core.is_stopping)
         await self._watch(lambda: False, config.shutdown_delay_ns / 1e9)
 
         deadline_s = time.monotonic() + config.grace_period_ns / 1e9
         intake.close(UnavailableError("the server is stopping"))
         await self._watch(self._is_drained, config.grace_period_ns / 1e9)
 
-        failure = repository.failure
+        failure = core.failure
         intake.give_up(failure or UnavailableError("the server has stopped before its turn"))
+        core.cancel_loads()
         if failure:
             await asyncio.sleep(_LAST_ANSWERS_S)
         left_s = 0 if failure or self.is_forced else deadline_s - time.monotonic()
         await self._close(max(left_s, _LAST_ANSWERS_S))
 
     def _is_drained(self) -> bool:
-        self._repository.hurry()  # each time, since a model may load for an accepted request
+        self._core.flush()  # each time, since a model may load for an accepted request
         return not self._intake.call_count
 
     def _pulse(self) -> None:
-        """If these stop, the process prints its threads' stacks and exits with status 1.
+        """Rearms a timer that prints all stacks and exits with status 1 if Python stops running.
 
         On a GPU, a free behind a hung run never returns, and holds the GIL. No Python runs after
         that, so the watchdog doesn't either.
         """
-        limit_ns, devices = self._repository.config.watchdog_ns, self._repository.devices
-        if limit_ns and any(each.backend.capabilities.device_kind == "cuda" for each in devices):
+        if (limit_ns := self._core.config.watchdog_ns) and self._core.has_gpu:
             limit_s = min(limit_ns, MAX_WAIT_NS) / 1e9 + _FROZEN_S
             faulthandler.dump_traceback_later(limit_s, exit=True)
             asyncio.get_running_loop().call_later(_PULSE_S, self._pulse)
 
     async def _watch(self, is_over: Callable[[], bool], limit_s: float = float("inf")) -> None:
-        """Until then at the most, or until a device has failed or the stop is forced."""
-        repository, config = self._repository, self._repository.config
+        """Keeps watch until it `is_over`, the time is up, a device fails or the stop is forced."""
+        core = self._core
         deadline_s = time.monotonic() + limit_s
-        while not (is_over() or repository.failure or self.is_forced):
+        while not (is_over() or core.failure or self.is_forced):
             if (now_s := time.monotonic()) >= deadline_s:
                 return
-            for device in repository.devices:
-                device.watch(config.run_timeout_ns, config.watchdog_ns)
+            core.watch_runs()
             if now_s - self._swept_s > _SWEEP_S:
                 self._swept_s = now_s
                 self._listeners.sweep()
@@ -110,7 +105,7 @@ class Supervisor:
             await asyncio.sleep(_TICK_S)
 
     def _tend_heap(self, now_s: float) -> None:
-        """Freed memory is kept for reuse only while large requests keep coming."""
+        """Has freed memory kept for reuse only while large requests keep coming."""
         large_count, self._intake.large_count = self._intake.large_count, 0
         if large_count > 1:
             heap.keep_freed_heap()

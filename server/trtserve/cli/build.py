@@ -11,7 +11,7 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.compile import CompiledModel, Runtime
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
-from trtserve.repository.compiling import compile_source
+from trtserve.repository.artifact import compile_source
 from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for

@@ -20,7 +20,7 @@ from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
-from trtserve.repository.compiling import compile_source
+from trtserve.repository.artifact import compile_source
 from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.folders import (
     CONFIG_NAMES,
@@ -194,8 +194,8 @@ def _check_model(
     signature, view = compiled.recipe.signature, compiled.recipe.view
     inputs, outputs = ([each.spec for each in x.values()] for x in (view.inputs, view.outputs))
     if source.triton:
-        from trtserve.api.model_config import completed
         from trtserve.config.triton.message import to_json
+        from trtserve.core.model_config import completed
 
         report["triton_config"] = to_json(completed(source, view, compiler.capabilities.platform))
     report |= {

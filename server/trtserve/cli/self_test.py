@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ import onnx
 from trtserve.backends.contract import Backend, DeviceGauges
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
+from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
 from trtserve.errors import TrtserveError
-from trtserve.executor.executor import Device
+from trtserve.executor.executor import DeviceExecutor
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
+from trtserve.spec.messages import CoreRequest
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import Array
 from trtserve.units import format_size
@@ -45,24 +46,24 @@ def run_self_test(backend: Backend, config: ServerConfig) -> Iterator[Check]:
         cases = _write_model(path)
         config = config.model_copy(update={"cache_dir": Path(folder)})
         sources = _sources(path, with_graphs=backend.capabilities.device_kind == "cuda")
-        with _serving(sources, config, backend) as repository:
-            for entry in repository.entries.values():
-                yield _check_answers(repository, entry, cases)
+        with _serving(sources, config, backend) as core:
+            for source in sources:
+                yield _check_answers(core, source.name, cases)
 
         # A second time: what the libraries set up once, such as kernels, is now in the baseline.
         before = backend.gauges()
-        with _serving(sources, config, backend) as repository:
-            for name, entry in repository.entries.items():
-                check = _check_answers(repository, entry, cases)
+        with _serving(sources, config, backend) as core:
+            for name in (each.name for each in sources):
+                check = _check_answers(core, name, cases)
                 if not check.has_passed:
                     yield check._replace(name="after a reload", detail=f"{name}: {check.detail}")
-            books = repository.devices[0].budget.ledger.device.committed
+            books = core.repository.devices[0].budget.ledger.device.committed
             yield _check_ledger(books.now, before, backend.gauges())
         yield Check("unloading", books.now == 0, f"{format_size(books.now)} left in the ledger")
 
 
 def _write_model(path: Path) -> list[Case]:
-    """All its numbers are small integers, so every precision gives exactly the same answer."""
+    """Writes a model of small integers, so that every precision gives exactly the same answer."""
     random = np.random.default_rng(0)
 
     def draw(*shape: int) -> Array:
@@ -98,25 +99,22 @@ def _sources(path: Path, *, with_graphs: bool) -> list[ModelSource]:
 
 
 @contextmanager
-def _serving(
-    sources: list[ModelSource], config: ServerConfig, backend: Backend
-) -> Iterator[Repository]:
-    device = Device(backend, config)
-    repository = Repository({each.name: [each] for each in sources}, config, [device])
+def _serving(sources: list[ModelSource], config: ServerConfig, backend: Backend) -> Iterator[Core]:
+    device = DeviceExecutor(backend, config)
+    core = Core({each.name: [each] for each in sources}, config, [device])
     try:
-        repository.start().result()
-        yield repository
+        core.repository.start().result()
+        yield core
     finally:
-        repository.close()
+        core.repository.close()
         device.close()
 
 
-def _check_answers(repository: Repository, entry: Entry, cases: list[Case]) -> Check:
-    name = entry.name
-
+def _check_answers(core: Core, name: str, cases: list[Case]) -> Check:
     async def count_wrong_and_merged() -> tuple[int, int]:
-        replies = [repository.infer(entry, {"x": x}).reply for x, _ in cases]
-        answers = await asyncio.gather(*replies, return_exceptions=True)
+        with closing(CoreClient(core)) as client:
+            replies = [client.infer(CoreRequest(name, {"x": x})) for x, _ in cases]
+            answers = await asyncio.gather(*replies, return_exceptions=True)
         wrong = merged = 0
         for answer, (_, y) in zip(answers, cases, strict=True):
             if isinstance(answer, BaseException):
@@ -132,7 +130,7 @@ def _check_answers(repository: Repository, entry: Entry, cases: list[Case]) -> C
     detail = f"{len(cases) - wrong} of {len(cases)} answers equal NumPy's"
     if name != _BATCHED:
         return Check(name, not wrong, detail)
-    if not merged and (model := entry.loaded(None)):
+    if not merged and (model := core.repository.find(name).loaded(None)):
         return Check(name, False, f"{detail}, but none shared a run: {model.batching.reason}")
     return Check(name, not wrong and merged > 0, f"{detail}, and {merged} shared a run")
 

@@ -17,12 +17,14 @@ from trtserve.backends.selection import open_backends
 from trtserve.cli.summary import log_listening, log_summary
 from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
+from trtserve.core.core import Core
 from trtserve.errors import ConfigError, DeviceLostError, UnsupportedModelError
 from trtserve.executor.executor import open_devices
 from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
-from trtserve.repository.repository import Repository
 
 logger = logging.getLogger(__name__)
+
+_CANCELLED_LOADS_S = 0.5  # for them to end
 
 
 def serve(catalog: Catalog, config: ServerConfig) -> None:
@@ -40,13 +42,13 @@ def serve(catalog: Catalog, config: ServerConfig) -> None:
         if backends[0].capabilities.device_kind == "cpu":
             gauges = backends[0].gauges()
             config = config.beside_host_budget(gauges.total_bytes, gauges.free_bytes)
-        repository = Repository(models, config, devices, catalog)
-        _run(repository, Supervisor(repository, keys, tls))
+        core = Core(models, config, devices, catalog)
+        _run(core, Supervisor(core, keys, tls))
     logger.info("stopped")
 
 
 def _require_startable(models: Found, config: ServerConfig) -> None:
-    """What would stop the start-up does so before any device is opened."""
+    """Raises for whatever would stop the start-up, before any device is opened."""
     if not config.allow_http and config.grpc_port is None:
         raise ConfigError("allow_http is false and there is no grpc_port, so nothing is served")
     parse_allowed_hosts(config.allowed_hosts)
@@ -65,12 +67,12 @@ def _require_startable(models: Found, config: ServerConfig) -> None:
                 raise type(found)(f"model '{name}': {found}{remedy}")
 
 
-def _run(repository: Repository, supervisor: Supervisor) -> None:
-    devices = repository.devices
+def _run(core: Core, supervisor: Supervisor) -> None:
+    repository, devices = core.repository, core.repository.devices
     start: Future[None] = Future()
 
     def on_signal(number: int, frame: object) -> None:
-        if repository.is_stopping and number == signal.SIGINT:
+        if core.is_stopping and number == signal.SIGINT:
             supervisor.force()
         supervisor.stop()
 
@@ -78,7 +80,7 @@ def _run(repository: Repository, supervisor: Supervisor) -> None:
         def on_started(start: Future[None]) -> None:
             if start.exception():
                 supervisor.force()
-            elif not repository.is_stopping:
+            elif not core.is_stopping:
                 log_summary(repository, addresses)
 
         nonlocal start
@@ -94,7 +96,8 @@ def _run(repository: Repository, supervisor: Supervisor) -> None:
     if isinstance(failure, DeviceLostError):
         logger.critical("%s", failure)
         os._exit(failure.exit_status)  # nothing on a lost device can be closed
-    if repository.is_loading or any(each.dispatcher.jobs for each in devices):
+    repository.workers.wait_until_idle(_CANCELLED_LOADS_S)
+    if repository.is_loading or any(each.scheduler.jobs for each in devices):
         # A build or a run may be inside the library, and the interpreter can't shut down safely
         # around one. What a load leaves in the caches is made to be picked up again.
         logger.info("stopped with work under way")
@@ -108,7 +111,7 @@ def _run(repository: Repository, supervisor: Supervisor) -> None:
 
 
 def _allow_more_files() -> None:
-    """The usual limit of 1024 is a thousand callers, after which no model could be loaded."""
+    """Raises the limit on open files. At the usual 1024, callers could block all loads."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
@@ -117,6 +120,6 @@ def _allow_more_files() -> None:
 
 
 def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
-    """A server that has lost a stream would look alive, and leave its callers waiting."""
+    """Ends the process. A server that has lost a thread would look alive, and answer no one."""
     logger.critical("a thread of the server failed", exc_info=failure.exc_value)
     os._exit(1)

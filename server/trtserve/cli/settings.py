@@ -47,6 +47,7 @@ SETTINGS = {
     "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
     "tls_key": ("FILE", "its private key"),
     "read_timeout": ("TIME", "the time that a caller has to send a request (default: 60s)"),
+    "load_timeout": ("TIME", "for each step of a load, such as its build (default: 1h)"),
     "watchdog": ("TIME", "a longer run ends the server, as a failed device (default: 5min)"),
     "grace_period": ("TIME", "for accepted requests to finish, after SIGTERM (default: 30s)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
@@ -77,6 +78,7 @@ BESIDE_TRITON = [
     "tls_cert",
     "tls_key",
     "read_timeout",
+    "load_timeout",
     "watchdog",
 ]
 

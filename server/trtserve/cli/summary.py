@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from trtserve.cli.tables import table
 from trtserve.compiler.compile import CompiledModel
-from trtserve.executor.executor import Device
-from trtserve.executor.instance import Model
+from trtserve.executor.executor import DeviceExecutor
+from trtserve.executor.instance import ModelInstance
 from trtserve.observability.memory_report import ModelMemory, memory_report
 from trtserve.repository.repository import Repository
 from trtserve.spec.profiles import Profile
@@ -17,7 +17,7 @@ from trtserve.units import format_size
 logger = logging.getLogger(__name__)
 
 
-def log_listening(devices: Sequence[Device], addresses: Mapping[str, str]) -> None:
+def log_listening(devices: Sequence[DeviceExecutor], addresses: Mapping[str, str]) -> None:
     described = (
         f"{each.backend.capabilities.name} {each.backend.capabilities.version} on {each.info.id} "
         f"(streams: {each.info.stream_count})"
@@ -39,12 +39,12 @@ def _listed(addresses: Mapping[str, str]) -> str:
 def log_summary(repository: Repository, addresses: Mapping[str, str]) -> None:
     report, config = memory_report(repository), repository.config
     for memory in report.models:
-        if model := repository.entries[memory.model].loaded(memory.version):
+        if model := repository.servables[memory.model].loaded(memory.version):
             fields = asdict(memory) | {"batching": asdict(model.batching)}
             logger.info("%s", _describe_model(model, memory), extra={"fields": fields})
     if config.load != "all":
         when = "its first request" if config.load == "on-demand" else "its load call"
-        logger.info("found %d models; each loads at %s", len(repository.entries), when)
+        logger.info("found %d models; each loads at %s", len(repository.servables), when)
     for device in report.devices:
         logger.info(
             "device %s: %s committed, of a budget of %s",
@@ -62,7 +62,7 @@ def log_summary(repository: Repository, addresses: Mapping[str, str]) -> None:
 
 
 def describe_precision(model: CompiledModel) -> str:
-    """A line, unless it is as its file has it and no other was asked for."""
+    """Returns a line on a model's precision, or nothing if its config leaves that alone."""
     if model.check and model.check.deviation:
         found = f"checked on {model.check.inputs}, {model.check.deviation.detail}"
         return f"    precision {model.precision}: on the CPU, {found}\n"
@@ -70,7 +70,7 @@ def describe_precision(model: CompiledModel) -> str:
 
 
 def describe_ranges(signature: Signature, profile: Profile) -> str:
-    """Inputs with the same ranges are listed together."""
+    """Describes a profile's ranges. Inputs with the same ones are listed together."""
     names: dict[str, list[str]] = {}
     for spec in signature.required_inputs:
         names.setdefault(profile.describe(spec.name), []).append(spec.name)
@@ -79,7 +79,7 @@ def describe_ranges(signature: Signature, profile: Profile) -> str:
     return "; ".join(f"{', '.join(inputs)} {ranges}" for ranges, inputs in names.items())
 
 
-def _describe_model(model: Model, memory: ModelMemory) -> str:
+def _describe_model(model: ModelInstance, memory: ModelMemory) -> str:
     rows = [("profile", "strategy", "input shapes", "largest run", "held now")]
     rows += [
         (

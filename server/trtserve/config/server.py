@@ -201,6 +201,12 @@ class ServerConfig(Settings):
         alias="run_timeout",
         description="On the CPU, a longer run is stopped, and fails its request. 0: no limit.",
     )
+    load_timeout_ns: DurationNs = Field(
+        default=3600 * 10**9,
+        alias="load_timeout",
+        description="A step of a load that takes longer, such as its download, build or warm-up, "
+        "is stopped, and fails that load. 0: no limit.",
+    )
     watchdog_ns: DurationNs = Field(
         default=300 * 10**9,
         alias="watchdog",

@@ -1,56 +1,54 @@
-"""A device: its streams, and the lock under which they and the event loop share the dispatcher.
+"""Runs one device: a thread for each stream, which asks the scheduler what to do and does it.
 
-The lock is held for deciding, and for the frees of a trim. Allocating, copying and running happen
-outside it.
+The streams, the event loop and the loads share the scheduler under one lock. That lock is held only
+for deciding. Allocating, freeing, copying and running all happen outside it.
 """
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
-from trtserve.backends.contract import Backend, RunResult, ShortOfMemoryError
+from trtserve.backends.contract import Backend, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
-from trtserve.errors import (
-    DeviceError,
-    DeviceFullError,
-    DeviceLostError,
-    OutOfMemoryError,
-    TrtserveError,
-)
-from trtserve.executor import shortcut
-from trtserve.executor.instance import Model
-from trtserve.executor.limits import Limits, limits_of
-from trtserve.executor.outcomes import RUN_FAILED, UNSPLITTABLE, Ending
-from trtserve.executor.pieces import Pieces
-from trtserve.executor.pressure import MAX_TRIES, Pressure
-from trtserve.executor.replies import Outcomes, Reply, reply, settle
-from trtserve.executor.run import execute
+from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, OutOfMemoryError
+from trtserve.executor.instance import ModelInstance
+from trtserve.executor.limits import MAX_TRIES, Limits, Pressure, limits_of
+from trtserve.executor.run import BatchResult
 from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
-from trtserve.scheduler.holdings import Holdings
-from trtserve.scheduler.jobs import Job, Refusal
+from trtserve.scheduler.decisions import Decision, Free, Job, Refusal
 from trtserve.scheduler.requests import Request
-from trtserve.scheduler.scheduler import Dispatcher
+from trtserve.scheduler.scheduler import Scheduler
+from trtserve.spec.messages import MAX_WAIT_NS, Response
 from trtserve.units import format_duration
 
 logger = logging.getLogger(__name__)
 
-MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
+
+class Respond(Protocol):
+    def __call__(self, responses: Sequence[Response], is_idle: bool = False, /) -> None:
+        """Delivers responses, from any thread. `is_idle`: that thread is about to sleep."""
 
 
 @contextmanager
-def open_devices(backends: Sequence[Backend], config: ServerConfig) -> Iterator[list["Device"]]:
+def open_devices(
+    backends: Sequence[Backend], config: ServerConfig
+) -> Iterator[list["DeviceExecutor"]]:
     with ExitStack() as stack:
         yield [
-            stack.enter_context(closing(Device(each, config, limits_of(each, config, backends[0]))))
-            for each in backends
+            stack.enter_context(
+                closing(DeviceExecutor(x, config, limits_of(x, config, backends[0])))
+            )
+            for x in backends
         ]
 
 
-class Device:
+class DeviceExecutor:
     """Streams belong to the device, so a thousand models cost no more threads than one."""
 
     def __init__(
@@ -61,7 +59,7 @@ class Device:
         self.info = backend.device
         self.budget = Budget(budget_bytes, backend.allocator)
         self.pressure = Pressure(self.budget, backend.gauges, self.fail)
-        self.dispatcher = Dispatcher(
+        self.scheduler = Scheduler(
             self.budget,
             self.info.stream_count,
             config.device.kernel_cache_size,
@@ -69,157 +67,229 @@ class Device:
             shrinks_batches=config.device.dynamic_batch_sizing,
         )
         self.failure: DeviceLostError | None = None  # whoever sees one ends the server
-        # Offered a request that doesn't fit, on a stream's thread. If it takes it, it answers it.
-        self.take_refused: Callable[[Request], bool] = lambda _: False
-        # Told of a model on which the device keeps failing a request, on a stream's thread.
-        self.report_suspect: Callable[[Model], None] = lambda _: None
-        self.reply_when_idle: Reply = reply  # for a stream that is about to sleep
+        self.build_count = 0  # that have begun
+        self.load_turn = threading.Lock()
+        # The repository sets these three, which are called on a stream's thread.
+        self.respond: Respond = lambda *_: None
+        # It is offered a request that doesn't fit. If it takes it, it sees to its response.
+        self.take_refused: Callable[[ModelInstance, Request, Exception], bool] = lambda *_: False
+        # It is told of an instance on which the device keeps failing a request.
+        self.report_suspect: Callable[[ModelInstance], None] = lambda _: None
+        self._instances: dict[int, ModelInstance] = {}  # that have had a request, until they retire
         self._lock = threading.Lock()
-        self._progress = threading.Condition(self._lock)  # only the loader waits on it
+        self._progress = threading.Condition(self._lock)  # for loads and unloads to wait on
         # A stream sleeps until something is put in its own.
         self._alarms = [SimpleQueue[None]() for _ in range(self.info.stream_count)]
         # The stream that ran last is woken first, so light traffic grows only one pool block.
         self._sleepers: list[int] = []
         self._waking: int | None = None
-        self._is_load_waiting = False
+        self._waiting_loads = self._builds_under_way = 0
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
         self._used_ns: int | None = None  # None: its pools are as the last idle trim left them
         self._streams = [
-            threading.Thread(
-                target=self._run_stream, args=(stream,), name=f"stream-{stream}", daemon=True
-            )
-            for stream in range(self.info.stream_count)
+            threading.Thread(target=self._run_stream, args=(x,), name=f"stream-{x}", daemon=True)
+            for x in range(self.info.stream_count)
         ]
         for thread in self._streams:
             thread.start()
 
     def submit(
-        self, model: Model, request: Request, *, is_accepted: bool = False, is_alone: bool = False
+        self,
+        instance: ModelInstance,
+        request: Request,
+        *,
+        is_accepted: bool = False,
+        is_alone: bool = False,
     ) -> bool:
-        """False if the model is being retired. Raises if the request doesn't suit it.
+        """Queues a request that has been validated. Returns False if the instance is retiring.
 
-        `is_alone`: the caller is the event loop, with nothing else to do. A short run is then made
-        at once, in a sleeping stream's name.
+        `is_alone`: the caller has nothing else to do. A run as short as the last one is then made
+        at once on the caller's thread, in a sleeping stream's name.
         """
-        if request.outputs:
-            model.fitter.check_outputs(request.outputs)
-        if request.pieces is None:
-            request.fit = model.fit(request.inputs)
-        elif request.model is not model:  # a reload has come between, so it starts again
-            request.timeout_ns *= not request.has_begun
-            request.inputs, request.pieces = request.pieces.inputs, None
-            request.fit = model.fit(request.inputs)
-        if request.fit.piece_rows:
-            request.pieces = Pieces(model, request.inputs, request.fit)
-            request.pieces.cut_next(request)
         with self._lock:
-            if not model.takes_requests:
+            if not instance.takes_requests:
                 return False
-            dispatcher, work = self.dispatcher, None
-            is_alone = is_alone and request.fit.shapes == model.short_shapes and not request.pieces
-            is_idle = (
-                is_alone and not (dispatcher.turns or dispatcher.jobs) and self._waking is None
+            scheduler, work = self.scheduler, None
+            is_inline = (
+                is_alone
+                and request.fit.shapes == instance.short_shapes
+                and not (scheduler.turns or scheduler.jobs)
+                and self._waking is None
             )
-            dispatcher.submit(model, request, is_accepted=is_accepted)
-            if is_idle and self._sleepers:
+            scheduler.submit(instance, request, is_accepted=is_accepted)
+            self._instances[instance.id], request.device_id = instance, self.info.id
+            if is_inline and self._sleepers:
                 work = self._take_work(self._sleepers[-1])
             if work is None:
                 self._wake_a_stream()
                 return True
-        self._work_on_the_loop(work)
+        if responses := self._carry_out(work):
+            self.respond(responses)
+        if scheduler.turns:  # a retry, or what a load has queued meanwhile
+            with self._lock:
+                self._wake_a_stream()
         return True
 
-    def withdraw(self, model: Model, request: Request) -> bool:
+    def withdraw(self, request: Request, *, has_expired: bool = False) -> bool:
+        """Takes a request out of its queue. Returns False if it isn't waiting there."""
         with self._lock:
-            is_withdrawn = self.dispatcher.withdraw(model, request)
-            self._wake_a_stream()  # others may have been waiting behind it
-            self._progress.notify()
-            return is_withdrawn
+            instance = self._instances.get(request.model_id)
+            if not (instance and self.scheduler.withdraw(instance, request)):
+                return False
+            if has_expired:
+                instance.queue.expired_ns = time.monotonic_ns()
+            self._note_progress()  # others may have been waiting behind it
+            return True
 
-    def delay(self, model: Model, request: Request) -> None:
+    def delay(self, request: Request) -> None:
+        """Puts a request behind the others of its priority."""
         with self._lock:
-            is_waiting = self.dispatcher.withdraw(model, request)
+            instance = self._instances.get(request.model_id)
+            is_waiting = instance and self.scheduler.withdraw(instance, request)
             request.is_delayed = True
-            if is_waiting:
-                self.dispatcher.submit(model, request, is_accepted=True)
+            if instance and is_waiting:
+                self.scheduler.submit(instance, request, is_accepted=True)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Lets the calling thread load models beside the traffic. One thread at a time."""
+        """Lets the calling thread load models on this device, beside the traffic."""
         try:
             with self.backend.stream():
                 yield
         finally:
             with self._lock:
-                self._wake_a_stream()  # a batch may have been waiting for what the load held
+                self._note_progress()  # a batch may have been waiting for what the load held
 
     @contextmanager
-    def still(self) -> Iterator[Holdings]:
-        """No job starts or ends meanwhile, so be brief."""
+    def building(self) -> Iterator[None]:
+        """Notes a build for this device, whose process may take some of its memory."""
         with self._lock:
-            yield self.dispatcher.holdings
+            self.build_count += 1
+            self._builds_under_way += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._builds_under_way -= 1
+                self._note_progress()
+
+    @property
+    def is_building(self) -> bool:
+        return self._builds_under_way > 0
 
     def room_bytes(self) -> int:
-        """For a load, which leaves a margin on a device that has run out."""
+        """Returns the room for a load, which leaves a margin on a device that has run out."""
         with self._lock:
-            return self.dispatcher.holdings.room_bytes() - self.pressure.margin_bytes
+            return self.scheduler.memory.room_bytes() - self.pressure.margin_bytes
+
+    def survey(self, accounts: Iterable[Account]) -> tuple[int, dict[Account, int]]:
+        """Returns the room for a load, and what each account keeps that can't give way.
+
+        No job starts or ends between the two.
+        """
+        with self._lock:
+            memory = self.scheduler.memory
+            yielding = Counter({x.account: n for x, n in memory.yielding_bytes_by_model().items()})
+            kept = {each: each.kept_committed.now - yielding[each] for each in accounts}
+            return memory.room_bytes() - self.pressure.margin_bytes, kept
+
+    def reserve(
+        self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
+    ) -> Reservation:
+        """Reserves memory for a load, inside `loading`. It waits for runs, and evicts nothing."""
+        with self._lock:
+            self._waiting_loads += 1  # no job starts meanwhile, so traffic can't starve the load
+        try:
+            while True:
+                with self._lock:
+                    ask = owner, purpose, least_bytes, wanted_bytes
+                    while not (outcome := self.scheduler.reserve_for_load(*ask)):
+                        self._progress.wait()
+                if isinstance(outcome, Reservation):
+                    return outcome
+                self._free(outcome)
+        finally:
+            with self._lock:
+                self._waiting_loads -= 1
+                self._wake_a_stream()
+
+    def count_refusal(self) -> None:
+        with self._lock:
+            self.scheduler.memory_refusals += 1
 
     def note_full(self, earlier_tries: int) -> None:
-        """The device has run out, though the budget had room. Called with no lock held."""
+        """Shrinks the budget, since the device has run out though the budget had room."""
         if earlier_tries:
             with suppress(DeviceLostError, DeviceError):  # the next try meets it again
                 self.trim()
         self.pressure.note_full(earlier_tries)
 
-    def refuse(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
+    def flush(self, instance: ModelInstance) -> None:
+        """Has an instance's batches run at once from now on, without waiting to fill."""
         with self._lock:
-            self.dispatcher.memory_refusals += 1
-        return self.budget.refusal(purpose, needed_bytes, free_bytes)
-
-    def hurry(self, model: Model) -> None:
-        with self._lock:
-            model.is_draining = True
+            instance.is_draining = True
             self._wake_a_stream()
 
-    def drain(self, model: Model) -> None:
-        """On the loader's thread, with nothing reserved: waits until it has no work."""
-        self.hurry(model)
+    def drain(self, instance: ModelInstance) -> None:
+        """Waits until an instance has no work. The caller must have nothing reserved."""
+        self.flush(instance)
         with self._lock:
-            self._progress.wait_for(lambda: not (model.in_flight or self._refusals_in_hand))
+            self._progress.wait_for(lambda: not (instance.in_flight or self._refusals_in_hand))
 
-    def retire(self, model: Model) -> None:
-        """Takes no more requests for it, drains it and closes it."""
+    def retire(self, instance: ModelInstance) -> None:
+        """Takes no more requests for an instance, drains it and closes it."""
         with self._lock:
-            model.takes_requests = False
-        self.drain(model)
+            instance.takes_requests = False
+        self.drain(instance)
         with self.loading():
             with self._lock:
-                self.dispatcher.forget(model)
-            model.close()
+                self._instances.pop(instance.id, None)
+                frees = self.scheduler.forget(instance)
+            self._free(frees)
+            with self._lock:  # a stream may be closing one of its contexts
+                self._progress.wait_for(lambda: not self.scheduler.memory.is_freeing(instance))
+            instance.close()
 
     def trim(self) -> int:
-        """Returns how much it gave back."""
-        with self.backend.stream(), self._lock:
-            return self.dispatcher.trim()
+        """Frees all that is idle and can give way. Returns how much that was."""
+        with self.backend.stream():
+            with self._lock:
+                frees = self.scheduler.trim()
+            self._free(frees)
+        return sum(each.size_bytes for each in frees)
 
     def trim_if_idle(self, idle_ns: int) -> None:
         with self._lock:
             used_ns = self._used_ns
-            if self.dispatcher.jobs or used_ns is None or time.monotonic_ns() - used_ns < idle_ns:
+            if self.scheduler.jobs or used_ns is None or time.monotonic_ns() - used_ns < idle_ns:
                 return
             self._used_ns = None
         self.trim()
 
-    def provide(self, lease_bytes: int, io_bytes: int) -> None:
-        with self.backend.stream(), self._lock, suppress(OutOfMemoryError, DeviceFullError):
+    def preallocate(self, lease_bytes: int, io_bytes: int) -> None:
+        """Grows an idle stream's blocks ahead of a run, with memory that is free."""
+        memory = self.scheduler.memory
+        with self._lock:
             self._used_ns = time.monotonic_ns()
-            self.dispatcher.supply.provide(lease_bytes, io_bytes)
+            if (planned := memory.plan_preallocation(lease_bytes, io_bytes)) is None:
+                return
+        try:
+            with self.backend.stream(), planned.reservation as room:
+                memory.buffers.block(planned.stream, planned.io_bytes, room)
+                if planned.lease_bytes:
+                    memory.pool.block(planned.stream, planned.lease_bytes, room)
+        except (OutOfMemoryError, DeviceFullError):
+            return  # its first run will allocate them
+        finally:
+            with self._lock:
+                memory.finish(planned)
+                self._note_progress()
 
     def watch(self, run_timeout_ns: int, watchdog_ns: int) -> None:
-        """Called now and then. It stops long runs, and gives the device up if one doesn't end."""
+        """Stops long runs, and gives the device up if one doesn't end. Called now and then."""
         now_ns = time.monotonic_ns()
-        for stream, job in self.dispatcher.jobs.copy().items():
+        for stream, job in self.scheduler.jobs.copy().items():
             if not job.started_ns:
                 continue
             if 0 < watchdog_ns < now_ns - job.started_ns:
@@ -231,7 +301,7 @@ class Device:
                 )
             elif 0 < run_timeout_ns < now_ns - job.started_ns and not job.is_interrupted:
                 with self._lock:
-                    if self.dispatcher.jobs.get(stream) is job and (context := job.slot.context):
+                    if self.scheduler.jobs.get(stream) is job and (context := job.slot.context):
                         job.is_interrupted = True
                         context.interrupt()
 
@@ -249,45 +319,28 @@ class Device:
         self.trim()
         self.budget.withhold(0)
 
-    def reserve(
-        self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int = 0
-    ) -> Reservation:
-        """Inside `loading`. It evicts nothing."""
-        with self._lock:
-            # No new job starts meanwhile, so steady traffic can't starve the load.
-            self._is_load_waiting = True
-            try:
-                while not (
-                    reservation := self.dispatcher.reserve_for_load(
-                        owner, purpose, least_bytes, wanted_bytes
-                    )
-                ):
-                    self._progress.wait()
-            finally:
-                self._is_load_waiting = False
-                self._wake_a_stream()
-            return reservation
+    def _note_progress(self) -> None:
+        self._wake_a_stream()
+        self._progress.notify_all()
 
     def _wake_a_stream(self) -> None:
-        """One at a time: a stream that finds work wakes the next if there is more."""
-        if self._waking is None and self._sleepers and self.dispatcher.turns:
+        """Wakes one, if there is work. A stream that finds work wakes the next."""
+        if self._waking is None and self._sleepers and self.scheduler.turns:
             self._waking = self._sleepers[-1]
             self._alarms[self._waking].put(None)
 
     def _run_stream(self, stream: int) -> None:
-        """It has its next work, or is asleep, before it answers: a caller may be straight back."""
+        """Runs a stream. It takes its next work before it responds: a caller may be right back."""
         alarm = self._alarms[stream]
-        answered: tuple[Sequence[Request], Outcomes] | None = None
+        responses: Sequence[Response] = ()
         with self.backend.stream():
             while True:
                 work, sleep_s = self._find_work(stream)
-                if answered and answered[1]:
-                    (reply if work else self.reply_when_idle)(*answered)
-                answered = None  # or a sleeping stream would keep the last request's tensors
-                if isinstance(work, Job):
-                    answered = work.batch.requests, self._run_job(work)
-                elif work:
-                    self._refuse(work)
+                if responses:
+                    self.respond(responses, work is None)
+                responses = ()  # or a sleeping stream would keep the last request's tensors
+                if work:
+                    responses = self._carry_out(work)
                 elif self._is_closing:
                     return
                 else:
@@ -296,8 +349,8 @@ class Device:
                     except Empty:
                         continue
 
-    def _find_work(self, stream: int) -> tuple[Job | Refusal | None, float | None]:
-        """With none, it counts as asleep from here on, for at most that many seconds."""
+    def _find_work(self, stream: int) -> tuple[Decision | None, float | None]:
+        """Returns work, or else how long to sleep. The stream then counts as asleep already."""
         with self._lock:
             if stream in self._sleepers:
                 self._sleepers.remove(stream)
@@ -307,142 +360,139 @@ class Device:
                 self._wake_a_stream()
                 return work, None
             self._sleepers.append(stream)
-            if (due_ns := self.dispatcher.due_ns) is None:
+            if (due_ns := self.scheduler.due_ns) is None:
                 return None, None
             return None, max(min(due_ns - time.monotonic_ns(), MAX_WAIT_NS), 0) / 1e9
 
-    def _take_work(self, stream: int) -> Job | Refusal | None:
-        dispatcher = self.dispatcher
-        dispatcher.due_ns = None
-        if (
-            not dispatcher.turns
-            or stream in dispatcher.jobs
-            or self._is_load_waiting
-            or self._is_closing
-        ):
+    def _take_work(self, stream: int) -> Decision | None:
+        scheduler = self.scheduler
+        scheduler.due_ns = None
+        is_held = self._waiting_loads or self._is_closing
+        if not scheduler.turns or stream in scheduler.jobs or is_held:
             return None
-        work = dispatcher.next_job(stream, time.monotonic_ns())
-        self._refusals_in_hand += isinstance(work, Refusal)
+        work = scheduler.schedule(stream, time.monotonic_ns())
+        if isinstance(work, Refusal):
+            self._refusals_in_hand += 1
         return work
 
-    def _work_on_the_loop(self, work: Job | Refusal) -> None:
+    def _carry_out(self, work: Decision) -> Sequence[Response]:
+        if isinstance(work, Job):
+            return self._run_job(work)
         if isinstance(work, Refusal):
-            self._refuse(work)
-        elif outcomes := self._run_job(work):
-            settle(work.batch.requests, outcomes)
-        if self.dispatcher.turns:  # a retry, or what the loader has queued meanwhile
-            with self._lock:
-                self._wake_a_stream()
+            return self._refuse(work)
+        self._free([work])
+        return ()
 
-    def _refuse(self, refusal: Refusal) -> None:
-        request, is_full = refusal.request, isinstance(refusal.error, DeviceFullError)
-        is_too_large = is_full or isinstance(refusal.error, OutOfMemoryError)
+    def _free(self, frees: Sequence[Free]) -> None:
+        """Gives memory back. A device on which that fails can't be trusted with more work."""
+        for free in frees:
+            try:
+                if free.block:
+                    free.block.free()
+                elif free.context:
+                    free.context.close()
+            except Exception as error:
+                self.fail(DeviceLostError(f"a free on {self.info.id} failed: {error}"))
+            finally:
+                with self._lock:
+                    self.scheduler.memory.finish(free)
+                    self._note_progress()
+
+    def _refuse(self, refusal: Refusal) -> Sequence[Response]:
+        """Fails a request, unless room for it has come back or the repository can make some."""
+        request, error, instance = refusal.request, refusal.error, self._instances[refusal.model.id]
+        is_full = isinstance(error, DeviceFullError)
+        is_too_large = is_full or isinstance(error, OutOfMemoryError)
         has_room = is_too_large and not is_full and self._has_regained_room(request)
-        is_taken = is_too_large and not has_room and self.take_refused(request)
+        is_taken = is_too_large and not has_room and self.take_refused(instance, request, error)
         tries_again = has_room or (is_full and not is_taken)
         with self._lock:
             self._refusals_in_hand -= 1
-            if tries_again and request.model and not request.is_abandoned:
-                self.dispatcher.submit(request.model, request, is_accepted=True)
-            self.dispatcher.memory_refusals += is_too_large and not (is_taken or tries_again)
-            self._progress.notify()
-        if not (is_taken or tries_again):
-            reply([request], [refusal.error])
+            if tries_again and not request.is_abandoned:
+                self.scheduler.submit(instance, request, is_accepted=True)
+            if is_too_large and not (is_taken or tries_again):
+                self.scheduler.memory_refusals += 1
+            self._progress.notify_all()
+        return () if is_taken or tries_again else [(request.id, error)]
 
     def _has_regained_room(self, request: Request) -> bool:
-        """Whoever took the device's memory may have given it back."""
+        """Says whether another process has given back enough of the device's memory."""
         if not (withheld_bytes := self.budget.withheld_bytes):
             return False
         self.pressure.refresh()
-        with self.still() as holdings:
-            fits = 0 < request.needed_bytes <= holdings.room_bytes()
+        with self._lock:
+            fits = 0 < request.needed_bytes <= self.scheduler.memory.room_bytes()
         return fits and self.budget.withheld_bytes < withheld_bytes
 
-    def _run_job(self, job: Job) -> Outcomes:
-        """One for each of its requests, or none if they are back in their queue."""
-        dispatcher, model, batch = self.dispatcher, job.model, job.batch
-        started_ns = time.monotonic_ns()
-        ending = Ending(job, self._try(job), started_ns)
-        result, error, shares = ending.result, ending.error, ending.shares
+    def _run_job(self, job: Job) -> Sequence[Response]:
+        """Returns a response for each request, or none if they are back in their queue."""
+        scheduler, instance, batch = self.scheduler, self._instances[job.model.id], job.batch
+        if job.free:
+            self._free([job.free])
+        run = BatchResult(job, instance)
+        if self.failure:
+            with job.reservation:
+                run.error = self.failure
+        else:
+            run.compute(self.budget.ledger, scheduler.memory)
+        error = run.error
         if isinstance(error, DeviceLostError):
             self.fail(error)
         elif isinstance(error, DeviceError | DeviceFullError):
-            return self._after_device_failure(job, ending, error)
+            return self._after_device_failure(job, run, error)
         with self._lock:
-            if job.is_interrupted:
-                job.slot.close()
-            dispatcher.release(job, result, time.time())
-            self._used_ns = started_ns + ending.compute_ns
-            if model.may_take_shortcut:
-                is_short = result and shortcut.is_short(result, ending.compute_ns)
-                model.short_shapes = batch.shapes if is_short else None
-            if self._is_load_waiting or model.is_draining:
-                self._progress.notify()
-            if shares:
-                count = len(shares) - ending.goes_on
-                model.stats.record_batch(batch.rows, count, ending.steps_ns, model.last_used_s)
-            elif ending.is_unsplittable:
-                model.stop_batching(UNSPLITTABLE)
+            spoilt, is_retried = self._release(job, run), True
             if isinstance(error, ShortOfMemoryError):
-                dispatcher.retry(job, error)
-                return ()
-            if error and len(batch.requests) > 1 and not isinstance(error, DeviceLostError):
-                dispatcher.retry_apart(model, batch)
-                return ()
-            if ending.goes_on:
-                dispatcher.continue_with(model, batch.requests[0])
-                return ()
-        return ending.outcomes()
+                scheduler.retry(job, error)
+            elif error and len(batch.requests) > 1 and not isinstance(error, DeviceLostError):
+                scheduler.retry_apart(instance, batch)
+            else:
+                is_retried = False
+        if spoilt:
+            self._free([spoilt])
+        return () if is_retried else run.responses()
+
+    def _release(self, job: Job, run: BatchResult) -> Free | None:
+        now_s, self._used_ns = time.time(), run.started_ns + run.compute_ns
+        run.record(now_s)
+        if self._waiting_loads or job.model.is_draining:
+            self._progress.notify_all()
+        return self.scheduler.release(job, run.result, now_s)
 
     def _after_device_failure(
-        self, job: Job, ending: Ending, error: DeviceError | DeviceFullError
-    ) -> Outcomes:
-        """The batch gets another try on a new context, and then each request one of its own.
+        self, job: Job, run: BatchResult, error: DeviceError | DeviceFullError
+    ) -> Sequence[Response]:
+        """Gives the batch another try on a new context, and then each request one of its own.
 
         On a full device a request gets several, each after more room has been made.
         """
-        dispatcher, model, requests = self.dispatcher, job.model, job.batch.requests
-        is_full, refusal = isinstance(error, DeviceFullError), None
-        earlier_tries = max(each.count_failure(is_full=is_full) for each in requests)
-        is_last = len(requests) == 1 and earlier_tries >= (MAX_TRIES - 1 if is_full else 1)
-        logger.log(
-            logging.ERROR if is_last else logging.WARNING, "model '%s': %s", model.name, error
-        )
+        scheduler, instance, batch = self.scheduler, self._instances[job.model.id], job.batch
+        is_full, refusal, is_new_suspect = isinstance(error, DeviceFullError), None, False
+        earlier_tries = max(each.count_failure(is_full=is_full) for each in batch.requests)
+        is_last = len(batch.requests) == 1 and earlier_tries >= (MAX_TRIES - 1 if is_full else 1)
+        level = logging.ERROR if is_last else logging.WARNING
+        logger.log(level, "model '%s': %s", instance.name, error)
         if is_full and is_last:
             self.pressure.give_up()
         elif is_full:
             self.note_full(earlier_tries)
         with self._lock:
-            dispatcher.release(job, None, time.time())
-            self._progress.notify()
+            spoilt = self._release(job, run)
             if is_last:
-                dispatcher.memory_refusals += is_full
-                is_new_suspect, model.is_suspect = not model.is_suspect, True
+                scheduler.memory_refusals += 1 if is_full else 0
+                is_new_suspect, instance.is_suspect = not instance.is_suspect, True
             elif not earlier_tries:
-                dispatcher.retry_as_it_was(model, job.batch)
-            elif len(requests) > 1:
-                dispatcher.retry_apart(model, job.batch)
+                scheduler.retry(job)
+            elif len(batch.requests) > 1:
+                scheduler.retry_apart(instance, batch)
             elif isinstance(error, DeviceFullError):  # only an eviction can help now
-                requests[0].least, requests[0].needed_bytes = job.batch.least, job.sizes.whole_bytes
-                refusal = Refusal(requests[0], error)
+                (request,) = batch.requests
+                request.least, request.needed_bytes = batch.least, job.sizes.whole_bytes
+                refusal = Refusal(request, instance, error)
                 self._refusals_in_hand += 1
-        if refusal:
-            self._refuse(refusal)
-        if not is_last:
-            return ()
+        self._free([spoilt] if spoilt else [])
         if is_new_suspect:
-            self.report_suspect(model)
-        return ending.outcomes()
-
-    def _try(self, job: Job) -> RunResult | ShortOfMemoryError | TrtserveError:
-        """A stream outlives any failure of its job."""
-        if self.failure:
-            with job.reservation:
-                return self.failure
-        try:
-            return execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
-        except (ShortOfMemoryError, TrtserveError) as error:
-            return error.with_traceback(None)
-        except Exception:
-            logger.exception("model '%s': a run failed", job.model.name)
-            return TrtserveError(RUN_FAILED)
+            self.report_suspect(instance)
+        if refusal:
+            return self._refuse(refusal)
+        return run.responses() if is_last else ()

@@ -1,101 +1,76 @@
-"""A model on a device: its engine, contexts, accounts and queue."""
+"""A model instance: one version of a model, loaded on one device."""
 
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
-from trtserve.backends.contract import MAX_BLOCK_PADDING_BYTES, Context, Use
+from trtserve.backends.contract import Backend, Context
 from trtserve.compiler import synthetic
 from trtserve.compiler.samples import read_samples
 from trtserve.compiler.validation import Fit, Fitter, Leeway
 from trtserve.errors import DeviceFullError, InvalidRequestError, OutOfMemoryError
-from trtserve.executor import shortcut
+from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import Block, Reservation, Reserve, Span
-from trtserve.memory.ledger import Account, Kind
+from trtserve.memory.ledger import Kind, Ledger
 from trtserve.profiler.checks.batching import Batching
 from trtserve.profiler.engine import LoadedEngine, with_reservation
 from trtserve.profiler.measured import Measured
 from trtserve.profiler.needs import RunNeeds
 from trtserve.profiler.profile_run import run_synthetic
 from trtserve.profiler.trials import Subject, TrialRunner
-from trtserve.scheduler.batcher import RequestQueue
-from trtserve.scheduler.contexts import ContextGroup, Slot
-from trtserve.scheduler.footprint import Footprint, group_profiles
-from trtserve.scheduler.requests import Batch
-from trtserve.scheduler.stats import ModelStats
+from trtserve.scheduler.footprint import Footprint
+from trtserve.scheduler.model import ScheduledModel, Slot
+from trtserve.spec.messages import Split
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import Array, InputShapes, Sample
 
-if TYPE_CHECKING:
-    from trtserve.executor.executor import Device
 
-
-class Model:
-    """Owns the engine and its contexts. Once it serves, it changes under its device's lock."""
+class ModelInstance(ScheduledModel):
+    """Adds to what the scheduler sees the engine itself, and the making of its contexts."""
 
     def __init__(
         self,
         name: str,
         version: str,
-        device: "Device",
+        revision: int,
+        backend: Backend,
         loaded: LoadedEngine,
         measured: Measured,
         footprint: Footprint,
         open_max_rows: int,
         stats: ModelStats,
     ) -> None:
-        config = loaded.recipe.config
-        context_count = config.contexts or device.info.stream_count
-        self.name = name
+        recipe, config = loaded.recipe, loaded.recipe.config
         self.version = version
-        self.device = device
+        self.revision = revision
+        self.device_info = backend.device
+        self.engine = loaded.engine
+        self.signature = recipe.signature
+        self.view = recipe.view
         self.pinned = config.pinned
-        self.frees_leases = config.options.force_dynamic_alloc
         self.first_run = loaded.first_run
         self.stats = stats
-        self.engine = loaded.engine
-        self.signature = loaded.recipe.signature
-        self.view = loaded.recipe.view
-        self.profiles = loaded.recipe.profiles
-        self.needs = loaded.needs
         self.batching = measured.batching
-        declared, verdict = loaded.recipe.padding, measured.padding
+        declared, verdict = recipe.padding, measured.padding
         self.padding = verdict.apply(declared) if declared and verdict else None
-        self.max_output_bytes = loaded.recipe.max_output_bytes
         self.footprint = footprint
         self.wanted_run_bytes = footprint.run_bytes  # more, once traffic has asked for more
-        self.account = loaded.account
-        self.profile_accounts = [Account(self.account) for _ in self.profiles]
         self.takes_requests = True
-        self.is_draining = False  # its batches no longer wait for company
-        self.running_requests = 0
-        self.may_take_shortcut = shortcut.may_ever_take(loaded)
-        self.short_shapes: InputShapes | None = None  # of its last run, if that could have taken it
-        self.used_ns = time.monotonic_ns()  # its load, or the last request that it took
+        has_strings = any(each.datatype == "BYTES" for each in self.signature.inputs)
+        self.is_sized_by_shapes = recipe.file.is_timed_by_shapes and not has_strings
+        self.may_run_inline = _may_run_inline(loaded)
+        self.short_shapes: InputShapes | None = None  # of its last run, if that was very short
         self.last_used_s: float | None = None  # its last run, in Unix time
-        self.has_slow_setup = loaded.has_slow_setup
-        self.is_suspect = False  # a request has failed on it, and the loader is to find out why
+        self.is_suspect = False  # a request has failed on it, and the repository is to find out why
+        self._backend = backend
         self._loaded = loaded
         self._overhead: Block | None = None
 
-        profile_bytes = [sizes.block_bytes for sizes in self.needs.sizes]
-        # For each profile, the block that a context on it owns. A static one is for the largest
-        # of all profiles, whichever it serves: that is TensorRT's rule.
-        self.own_block_bytes = [
-            {Strategy.STATIC: max(profile_bytes), Strategy.ON_PROFILE_CHANGE: size_bytes}.get(
-                profile.strategy, 0
-            )
-            for profile, size_bytes in zip(self.profiles, profile_bytes, strict=True)
-        ]
-        groups: dict[int, ContextGroup] = {}
-        for indexes in group_profiles(self.profiles):
-            groups |= dict.fromkeys(indexes, self._new_group(indexes[0], context_count))
-        self.groups = [groups[index] for index in range(len(self.profiles))]
+        profile_bytes = [sizes.block_bytes for sizes in loaded.needs.sizes]
         self._new_fitter = partial(
-            Fitter, self.signature, self.profiles, profile_bytes, open_max_rows, self.view
+            Fitter, self.signature, recipe.profiles, profile_bytes, open_max_rows
         )
         # Whoever sets a delay has asked for full batches.
         self._leeway = Leeway(
@@ -105,15 +80,23 @@ class Model:
             config.batching.max_delay_ns > 0,
             self.batching.max_rows,
         )
-        self.fitter = self._new_fitter(self._leeway)
-        self.queue = RequestQueue(config.queue, config.batching, self.fitter.choose_profile)
-
-    @property
-    def in_flight(self) -> int:
-        return self.queue.depth + self.queue.retry_count + self.running_requests
+        self.fitter = self._new_fitter(self.view, self._leeway)
+        self._slice_fitter: Fitter | None = None  # which few models ever need
+        super().__init__(
+            name,
+            config,
+            recipe.profiles,
+            loaded.engine,
+            loaded.needs,
+            loaded.account,
+            self.fitter.choose_profile,
+            stream_count=backend.device.stream_count,
+            has_slow_setup=loaded.has_slow_setup,
+        )
+        self.merges_requests, self.used_ns = self.batching.enabled, time.monotonic_ns()
 
     def fit(self, inputs: Mapping[str, Array]) -> Fit:
-        """How a request would run. It shares a run with longer ones only where that is proven."""
+        """Validates a request. It may share a run with longer ones only where that is proven."""
         fit = self.fitter.fit(inputs)
         if not (fit.family and (padding := self.padding)):
             return fit
@@ -122,55 +105,54 @@ class Model:
             return fit
         return fit._replace(key=(fit.key, "never padded"), family=None)
 
+    def split(self, whole: Fit, arrived_ns: int) -> Split:
+        """Says how to slice a request that has more rows than any profile holds."""
+        last = self.fitter.piece(whole, whole.rows % whole.piece_rows or whole.piece_rows)
+        return Split(whole.shapes, whole.piece_rows, last.rows, self.revision, arrived_ns)
+
+    def fit_slice(self, inputs: Mapping[str, Array]) -> Fit:
+        """Validates a slice, which has the model's own shapes and always runs alone."""
+        if self._slice_fitter is None:
+            self._slice_fitter = self._new_fitter(None, Leeway(self.padding))
+        fit = self._slice_fitter.fit(inputs)
+        return fit._replace(key=fit.shapes, max_rows=0)
+
     def stop_batching(self, reason: str) -> None:
-        """Splitting rests on the same finding, so it stops too."""
-        self.batching = Batching(False, reason)
-        self.fitter = self._new_fitter(self._leeway._replace(splits=False))
-
-    def is_as_loaded(self, slot: Slot) -> bool:
-        """By what it really holds too: a library may keep a larger block than it was asked for."""
-        if slot.load_block_bytes is None or slot.block_bytes != slot.load_block_bytes:
-            return False
-        if not (slot.context and slot.context.blocks):
-            return True
-        most_bytes = (
-            slot.load_block_bytes + self.engine.context_state_bytes + MAX_BLOCK_PADDING_BYTES
-        )
-        return slot.held_bytes <= most_bytes
-
-    def idle_slot(self, batch: Batch, stream: int) -> Slot | None:
-        return self.groups[batch.profile].best_idle(batch.profile, stream, batch.shapes)
+        """Turns batching off. Splitting rests on the same finding, so it stops too."""
+        self.batching, self.merges_requests = Batching(False, reason), False
+        self.fitter = self._new_fitter(self.view, self._leeway._replace(splits=False))
 
     def create_contexts(self, reserve: Reserve) -> None:
         for slot in self._slots_made_at_load:
             self._context_at_load(slot, reserve)
 
     def run_contexts(self, trials: TrialRunner, sample: Sample | None) -> None:
-        """Runs each once before it serves, since a context's first run is slow and may fail."""
+        """Runs each context once before it serves, since a first run is slow and may fail."""
         recipe, runs = self._loaded.recipe, []
         for slot in self._slots_made_at_load:
             profile = self.profiles[slot.profile]
             shapes = synthetic.shapes_at(self.signature.required_inputs, profile, "opt")
             get = partial(self._context_at_load, slot, trials.reserve)
-            subject = Subject(get, slot.close, profile.strategy is Strategy.USER_MANAGED)
+            is_leased = profile.strategy is Strategy.USER_MANAGED
+            subject = Subject(get, partial(close_context, slot), is_leased)
             trials.query(slot.profile, shapes, subject)  # so that one pair of blocks serves all
             runs.append((slot, shapes, subject))
         for slot, shapes, subject in runs:
-            with suppress(InvalidRequestError):  # the model may take no made-up input
+            with suppress(InvalidRequestError):  # the model may take no synthetic input
                 run_synthetic(recipe, trials, slot.profile, shapes, sample, subject)
             for block in subject.get().blocks:  # some may have come only with that run
                 block.move_to(self.profile_accounts[slot.profile])
 
-    def try_running(self, reserve: Reserve) -> None:
+    def try_running(self, ledger: Ledger, reserve: Reserve) -> None:
         """Runs each profile on a context of its own, beside the traffic.
 
         Raises if the device fails one, or has no memory even for the smallest.
         """
-        needs = RunNeeds(self.needs.sizes, are_told=True)  # its own are the dispatcher's by now
+        needs = RunNeeds(self.needs.sizes, are_told=True)  # its own are the scheduler's by now
         loaded, recipe = replace(self._loaded, needs=needs), self._loaded.recipe
         sample = min(read_samples(recipe), key=lambda each: each.size_bytes, default=None)
         indexes = sorted(range(len(self.profiles)), key=lambda x: needs.sizes[x].block_bytes)
-        with TrialRunner(loaded, self.device.budget.ledger, reserve) as trials:
+        with TrialRunner(loaded, ledger, reserve) as trials:
             for index in indexes:
                 shapes = synthetic.shapes_at(
                     self.signature.required_inputs, self.profiles[index], "opt"
@@ -186,7 +168,7 @@ class Model:
     def prepare(self, slot: Slot, profile: int, block_bytes: int, reservation: Reservation) -> None:
         """Gives the slot a context that is on the profile, with a block of its own of that size.
 
-        For whoever has taken the slot, who needs no lock.
+        It is for whoever has taken the slot, who needs no lock.
         """
         if slot.context is None:
             strategy = self.profiles[profile].strategy
@@ -197,17 +179,16 @@ class Model:
             try:
                 slot.context.select_profile(profile, block_bytes, reservation)
             except BaseException:
-                slot.close()
+                close_context(slot)
                 raise
             for block in slot.context.blocks:
                 block.move_to(self.profile_accounts[profile])
         slot.profile = profile
 
     def close(self) -> None:
-        with self.device.backend.stream():
-            for group in dict.fromkeys(self.groups):
-                for slot in group.slots:
-                    slot.close()
+        with self._backend.stream():
+            for slot in self.slots:
+                close_context(slot)
             self.engine.close()
         overhead, self._overhead = self._overhead, None
         if overhead:
@@ -215,8 +196,7 @@ class Model:
 
     @property
     def _slots_made_at_load(self) -> list[Slot]:
-        slots = (slot for group in dict.fromkeys(self.groups) for slot in group.slots)
-        return [slot for slot in slots if slot.load_block_bytes is not None]
+        return [slot for slot in self.slots if slot.load_block_bytes is not None]
 
     def _context_at_load(self, slot: Slot, reserve: Reserve) -> Context:
         if slot.context is None:
@@ -231,18 +211,23 @@ class Model:
         assert slot.context is not None
         return slot.context
 
-    def _new_group(self, profile: int, count: int) -> ContextGroup:
-        """They start on that profile.
 
-        Of user-managed ones only the first is made at load, or where that is slow, as many as can
-        run at once.
-        """
-        strategy = self.profiles[profile].strategy
-        if strategy is Strategy.USER_MANAGED:  # for graphs, it gets further contexts
-            made_count = min(count, self.device.info.stream_count) if self.has_slow_setup else 1
-            sizes, use = [0 if index < made_count else None for index in range(count)], Use.PLAIN
-        else:
-            sizes = [self.own_block_bytes[profile]] * count
-            use = Use.REPLAYING if self.engine.replays else Use.PLAIN
-        slots = [Slot(profile, size_bytes, use) for size_bytes in sizes]
-        return ContextGroup(strategy, slots, keeps_shapes=self.has_slow_setup)
+def close_context(slot: Slot) -> None:
+    if context := slot.detach():
+        context.close()
+
+
+def _may_run_inline(loaded: LoadedEngine) -> bool:
+    """Says whether the event loop may ever make this model's runs itself, to spare a hand-over.
+
+    Nothing can interrupt such a run, and nothing else is served meanwhile. So its time must follow
+    from its inputs' shapes, whatever values a caller sends.
+    """
+    recipe, signature = loaded.recipe, loaded.recipe.signature
+    return (
+        loaded.runs_on_thread
+        and all(each.strategy is Strategy.USER_MANAGED for each in recipe.profiles)
+        and not recipe.config.options.force_dynamic_alloc
+        and recipe.file.is_timed_by_shapes
+        and all(spec.datatype != "BYTES" for spec in (*signature.inputs, *signature.outputs))
+    )

@@ -51,7 +51,8 @@ class Pool:
         """Returns the stream's block, replaced first if it is smaller than `size_bytes`."""
         block = self._blocks[stream]
         if block is None or block.size_bytes < size_bytes:
-            self.trim(stream, into=reservation)
+            if old := self.detach(stream):
+                old.free(into=reservation)
             block = reservation.allocate(size_bytes, self.kind, owner=self.account)
             self._blocks[stream] = block
         is_small = 2 * size_bytes < block.size_bytes
@@ -66,7 +67,7 @@ class Pool:
         blocks[stream], blocks[other] = blocks[other], blocks[stream]
         runs[stream], runs[other] = runs[other], runs[stream]
 
-    def trim(self, stream: int, into: Reservation | None = None) -> None:
+    def detach(self, stream: int) -> Block | None:
+        """Takes the stream's block out of the pool, and returns it for the caller to free."""
         block, self._blocks[stream], self._small_runs[stream] = self._blocks[stream], None, 0
-        if block:
-            block.free(into)
+        return block

@@ -7,12 +7,11 @@ and absent on the wire.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trtserve.executor.executor import Device
-from trtserve.executor.instance import Model
+from trtserve.executor.executor import DeviceExecutor
+from trtserve.executor.instance import ModelInstance
 from trtserve.memory.ledger import Account, Figures, Kind, Statement
-from trtserve.repository.admission import is_evictable
 from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
+from trtserve.repository.servable import Servable
 from trtserve.scheduler.scheduler import Growth
 from trtserve.spec.profiles import Strategy
 
@@ -62,22 +61,26 @@ class MemoryReport:
 
 
 def memory_report(repository: Repository) -> MemoryReport:
-    """Any thread may call it."""
+    """Reads the ledger. Any thread may call it."""
     report = MemoryReport(schema_version=1, devices=[], models=[])
     for device in repository.devices:
-        whole, models = _device_memory(device, repository.entries.values())
+        whole, models = _device_memory(device, repository.servables.values())
         report.devices.append(whole)
         report.models.extend(models)
     return report
 
 
 def _device_memory(
-    device: Device, entries: Iterable[Entry]
+    device: DeviceExecutor, servables: Iterable[Servable]
 ) -> tuple[DeviceMemory, list[ModelMemory]]:
-    ledger, dispatcher = device.budget.ledger, device.dispatcher
-    loaded = [(each, entry) for entry in entries for each in entry.copies.get(device, {}).values()]
+    ledger, memory = device.budget.ledger, device.scheduler.memory
+    loaded = [
+        (each, servable)
+        for servable in servables
+        for each in servable.copies.get(device, {}).values()
+    ]
     models = [model for model, _ in loaded]
-    accounts = [ledger.device, dispatcher.pool.account, dispatcher.buffers.account]
+    accounts = [ledger.device, memory.pool.account, memory.buffers.account]
     for model in models:
         accounts += [model.account, *model.profile_accounts]
     statements = ledger.statements(accounts)
@@ -85,7 +88,9 @@ def _device_memory(
     whole, pool, buffers = (statements[account] for account in accounts[:3])
     held_bytes = {model: statements[model.account].figures.committed_bytes for model in models}
     idle_bytes = pool.figures.committed_bytes + buffers.figures.committed_bytes
-    evictable = (model for model, entry in loaded if is_evictable(entry) and not model.in_flight)
+    evictable = (
+        model for model, servable in loaded if servable.is_evictable and not model.in_flight
+    )
     gauges = device.backend.gauges()
     device_memory = DeviceMemory(
         **vars(whole.figures),
@@ -102,18 +107,18 @@ def _device_memory(
         idle_io_bytes=buffers.figures.committed_bytes,
         in_transit_bytes=whole.figures.committed_bytes - idle_bytes - sum(held_bytes.values()),
         by_kind=whole.by_kind,
-        pool_grown_by=dispatcher.pool_grown_by,
+        pool_grown_by=device.scheduler.pool_grown_by,
     )
     return device_memory, [_model_memory(each, statements) for each in models]
 
 
-def _model_memory(model: Model, statements: dict[Account, Statement]) -> ModelMemory:
+def _model_memory(model: ModelInstance, statements: dict[Account, Statement]) -> ModelMemory:
     statement = statements[model.account]
     return ModelMemory(
         **vars(statement.figures),
         model=model.name,
         version=model.version,
-        device=model.device.info.id,
+        device=model.device_info.id,
         weights_bytes=statement.by_kind[Kind.WEIGHTS],
         by_kind=statement.by_kind,
         pinned=model.pinned,

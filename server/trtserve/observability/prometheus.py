@@ -14,10 +14,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from trtserve import __version__
+from trtserve.executor.stats import Histogram, ModelStats
 from trtserve.observability.memory_report import MemoryReport, memory_report
 from trtserve.repository.discovery.sources import UNKNOWN_MODEL
 from trtserve.repository.repository import Repository
-from trtserve.scheduler.stats import Histogram, ModelStats
 
 Labels = tuple[str, ...]
 
@@ -78,24 +78,28 @@ class ServerCollector(Collector):
             "memory_waits",
             "Times that a batch had to wait for memory.",
             _DEVICE,
-            {(each.info.id,): each.dispatcher.memory_waits for each in devices},
+            {(each.info.id,): each.scheduler.memory_waits for each in devices},
         )
         yield _counter(
             "memory_refusals",
             "Requests and loads that could never fit the budget.",
             _DEVICE,
-            {(each.info.id,): each.dispatcher.memory_refusals for each in devices},
+            {(each.info.id,): each.scheduler.memory_refusals for each in devices},
         )
 
     def _models(self) -> Iterator[Metric]:
         repository = self._repository
-        entries = list(repository.entries.values())
+        servables = list(repository.servables.values())
         stats: dict[Labels, ModelStats] = {
-            (entry.name, version): each
-            for entry in entries
-            for version, each in entry.stats.items()
+            (servable.name, version): each
+            for servable in servables
+            for version, each in servable.stats.items()
         }
-        loaded = [((each.name, each.version), each) for entry in entries for each in entry.models]
+        loaded = [
+            ((each.name, each.version), each)
+            for servable in servables
+            for each in servable.instances
+        ]
 
         outcomes = {
             (*labels, outcome): count
@@ -104,7 +108,7 @@ class ServerCollector(Collector):
         }
         yield _counter("requests", "Inference requests.", (*_MODEL, "outcome"), outcomes)
         runs: dict[Labels, int] = {
-            (model.device.info.id, *labels, profile.name, str(profile.strategy)): 0
+            (model.device_info.id, *labels, profile.name, str(profile.strategy)): 0
             for labels, model in loaded
             for profile in model.profiles
         }
@@ -117,9 +121,9 @@ class ServerCollector(Collector):
         ready = dict.fromkeys(stats, 0) | {labels: 1 for labels, _ in loaded}
         yield _gauge("model_ready", "1 if it is loaded.", _MODEL, ready)
         depths = {
-            (entry.name, version): depth
-            for entry in entries
-            for version, depth in entry.queue_depths().items()
+            (servable.name, version): depth
+            for servable in servables
+            for version, depth in servable.queue_depths().items()
         }
         yield _gauge("queue_depth", "Requests waiting for a stream or a load.", _MODEL, depths)
 
@@ -190,7 +194,7 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[Any
 def _add_histograms(
     family: Metric, histograms: Mapping[Labels, Histogram], per_unit: float
 ) -> None:
-    """Most of a scrape's samples are these, so they are made directly, not by `add_metric`."""
+    """Adds histograms' samples directly, not by `add_metric`, since they are most of a scrape."""
     bucket, count, total = (f"{family.name}_{part}" for part in ("bucket", "count", "sum"))
     bounds: list[str] = []
     for (model, version), histogram in histograms.items():

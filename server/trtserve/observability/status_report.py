@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from trtserve import __version__
+from trtserve.executor.stats import BOUNDS_NS, ModelStats
 from trtserve.observability.memory_report import MemoryReport, memory_report
 from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry, State
-from trtserve.scheduler.stats import BOUNDS_NS, ModelStats
+from trtserve.repository.servable import Servable, State, Status
 from trtserve.spec.profiles import Strategy
 
 _INSTANCE = uuid.uuid4().hex
 
 
 class Standing(StrEnum):
-    """Triton's UNAVAILABLE would say the same of a broken model and of one that is evicted."""
+    """A model's state on the status page, where a broken model and an evicted one must differ."""
 
     READY = "ready"
     LOADING = "loading"
@@ -64,7 +64,7 @@ class StatusReport:
 
 
 def status_report(repository: Repository) -> StatusReport:
-    """Any thread may call it."""
+    """Takes a snapshot of the server. Any thread may call it."""
     return StatusReport(
         schema_version=1,
         version=__version__,
@@ -79,42 +79,40 @@ def status_report(repository: Repository) -> StatusReport:
             for each in repository.devices
         ],
         models=[
-            _model_status(entry, version)
-            for entry in repository.entries.values()
-            for version in entry.sources or [None]
+            _model_status(servable, version)
+            for servable in repository.servables.values()
+            for version in servable.sources or [None]
         ],
         memory=memory_report(repository),
     )
 
 
-def _model_status(entry: Entry, version: str | None) -> ModelStatus:
-    stats = entry.stats_of(version) if version else ModelStats()
-    prepared = entry.any_prepared(version) if version else None
-    profiles = prepared.compiled.recipe.profiles if prepared else ()
-    standing, reason = _standing(entry), entry.reason
-    if standing is Standing.READY and not entry.has_failed:
-        reason = ""  # an eviction may have begun between the two reads
+def _model_status(servable: Servable, version: str | None) -> ModelStatus:
+    stats = servable.stats_of(version) if version else ModelStats()
+    artifact = servable.artifact(version) if version else None
+    profiles = artifact.compiled.recipe.profiles if artifact else ()
+    status = servable.status
     return ModelStatus(
-        model=entry.name,
+        model=servable.name,
         version=version,
-        state=standing,
-        reason=reason or None,
+        state=_standing(status, servable.loads_on_demand),
+        reason=status.reason or None,
         strategies={each.name: each.strategy for each in profiles},
-        queue_depth=entry.queue_depths()[version] if version else 0,
+        queue_depth=servable.queue_depths()[version] if version else 0,
         requests=stats.outcomes.copy(),
         latency_counts=stats.request_ns.counts.copy(),
         latency_total_ns=stats.request_ns.total,
     )
 
 
-def _standing(entry: Entry) -> Standing:
-    state, is_swapping = entry.state, entry.is_swapping
-    if state and state is not State.UNAVAILABLE:
-        return Standing[state.name]
-    if is_swapping:  # its old copy has gone first, to make room
+def _standing(status: Status, loads_on_demand: bool) -> Standing:
+    if status.state in (State.READY, State.RELOADING):
+        return Standing.READY
+    if status.state is State.UNLOADING:
+        return Standing.UNLOADING
+    awaits_start = status.state is State.NEW and status.reason
+    if awaits_start or status.state in (State.LOADING, State.SWAPPING):
         return Standing.LOADING
-    if entry.has_failed:
+    if status.has_failed:
         return Standing.FAILED
-    if state is None and entry.reason:  # it waits for its turn at start-up
-        return Standing.LOADING
-    return Standing.ON_DEMAND if entry.loads_on_demand else Standing.UNLOADED
+    return Standing.ON_DEMAND if loads_on_demand else Standing.UNLOADED

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import psutil
 
+from trtserve.executor.stats import ModelStats
 from trtserve.repository.repository import Repository
-from trtserve.scheduler.stats import ModelStats
 
 Labels = Mapping[str, str]
 Series = Iterable[tuple[Labels, float | None]]
@@ -45,7 +45,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelStats], int]]] = {
 
 
 class TritonMetrics:
-    """Any thread may scrape."""
+    """Writes the groups of series that the config asks for. Any thread may scrape."""
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
@@ -63,15 +63,17 @@ class TritonMetrics:
     def _inference(self) -> Iterator[str]:
         models: list[tuple[Labels, ModelStats]] = []
         pending: list[tuple[Labels, float]] = []
-        for entry in self._repository.entries.values():
-            depths: Counter[str] = entry.queue_depths()
-            for version, stats in entry.stats.items():
-                source = entry.sources.get(version)
+        for servable in self._repository.servables.values():
+            depths: Counter[str] = servable.queue_depths()
+            for version, stats in servable.stats.items():
+                source = servable.sources.get(version)
                 tags = source.triton.message.metric_tags if source and source.triton else {}
                 labels = {
                     "_" + re.sub(r"[^a-zA-Z0-9_]", "_", key): tags[key] for key in sorted(tags)
                 }
-                models.append((labels := labels | {"model": entry.name, "version": version}, stats))
+                models.append(
+                    (labels := labels | {"model": servable.name, "version": version}, stats)
+                )
                 pending.append((labels, depths[version]))
         for name, (text, read) in _COUNTERS.items():
             series = ((labels, read(stats)) for labels, stats in models)
@@ -132,14 +134,14 @@ class TritonMetrics:
 
 
 def _cpu_seconds() -> tuple[float, float]:
-    """Idle, and in all. Linux counts a guest's time under `user` or `nice` too."""
+    """Returns the idle and the total time. Linux counts a guest's under `user` or `nice` too."""
     times: dict[str, float] = psutil.cpu_times()._asdict()
     total_s = sum(seconds for name, seconds in times.items() if not name.startswith("guest"))
     return times["idle"] + times.get("iowait", 0), total_s
 
 
 def _family(name: str, kind: str, text: str, series: Series) -> Iterator[str]:
-    """A figure that can't be given is absent."""
+    """Yields one metric's lines. A figure that can't be given is left out."""
     lines = [
         f"{name}{_labels(labels)} {value if isinstance(value, int) else format(value, 'f')}\n"
         for labels, value in series

@@ -1,4 +1,4 @@
-"""Makes trial runs at load time: on the loader's thread, outside the streams, in the budget."""
+"""Makes trial runs at load time: on the load's own thread, outside the streams, in the budget."""
 
 import threading
 import time
@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from trtserve import cancellation
 from trtserve.backends.contract import Context, Need, RunResult, ShortOfMemoryError, Use
 from trtserve.errors import DeviceError, InvalidRequestError, OutOfMemoryError
 from trtserve.memory.budget import PAGE_BYTES, Block, Reservation, Reserve, Span, whole_pages
@@ -325,7 +326,8 @@ def _time_limit(context: Context) -> Iterator[None]:
     deadline_s = time.monotonic() + TIME_LIMIT_S
     timer.start()
     try:
-        yield
+        with cancellation.interrupting(context.interrupt):
+            yield
     except InvalidRequestError:
         if time.monotonic() < deadline_s:
             raise

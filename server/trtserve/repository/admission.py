@@ -1,87 +1,203 @@
-"""Makes room in the budget, by evicting where that is allowed. Only the loader's thread does."""
+"""Admission: decides which load may have which memory, and evicts models to make room.
 
+Several loads may be under way at once. Each has a ticket, and on each device a claim, which counts
+as used. Only the decisions are serial: they are made under one lock, which no slow step holds and
+the event loop never takes.
+
+A load that fits only once another has ended waits for it. If it holds memory itself and the other
+is older, it lets go of everything first and starts again. So no two loads wait for each other, and
+the oldest always gets through.
+"""
+
+import itertools
 import logging
-from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NoReturn
 
-from trtserve.executor.executor import Device
+from trtserve import cancellation
+from trtserve.errors import OutOfMemoryError
+from trtserve.executor.executor import DeviceExecutor
+from trtserve.executor.instance import ModelInstance
 from trtserve.memory.budget import Reservation, Span
 from trtserve.memory.ledger import Account
 from trtserve.repository.eviction import Resident, Verdict, choose_victims
-from trtserve.repository.servable import Entry, State
+from trtserve.repository.servable import Servable
 
 logger = logging.getLogger(__name__)
 
-
-def is_evictable(entry: Entry) -> bool:
-    """Only a model that a request can bring back."""
-    return entry.loads_on_demand and not any(each.config.pinned for each in entry.sources.values())
+# A build in less room may give a slower plan, so it waits for one that is under way.
+_ROOMY_BUILD_BYTES = 1 << 30
 
 
-def retire(entry: Entry, reason: str) -> None:
-    """Returns when its accepted work has ended and its memory is back."""
-    entry.state, entry.reason, entry.has_failed = State.UNLOADING, reason, False
-    for model in entry.unpublish():
-        model.device.retire(model)
-    entry.state = State.UNAVAILABLE
+class ContendedError(Exception):
+    """A load must let go of all that it holds, and start again when these loads have ended."""
+
+    def __init__(self, elders: Collection["Ticket"]) -> None:
+        super().__init__()
+        self.elders = elders
 
 
-class Room:
-    """For one model's sake: its load, its swap, or a request of its own that doesn't fit."""
+class Admission:
+    """What all loads share. `changed` guards it, and is taken before a servable's lock."""
 
     def __init__(
-        self,
-        device: Device,
-        entries: Callable[[], Iterable[Entry]],
-        entry: Entry,
-        *,
-        is_swap: bool = False,
-        is_last_resort: bool = True,
+        self, devices: Sequence[DeviceExecutor], servables: Callable[[], Iterable[Servable]]
     ) -> None:
-        """Only a last resort evicts, and only its refusals count as such."""
-        self._is_last_resort = is_last_resort
-        self._device = device
-        self._entries = entries
-        self._entry = entry
-        self._replaced = entry.name if is_swap and is_last_resort else None
+        self.changed = threading.Condition()
+        self.servables = servables
+        self.tickets: dict[Ticket, None] = {}  # the oldest first
+        self.leaving: dict[ModelInstance, Servable] = {}  # out of service, and not yet closed
+        # At least what each device's models can still ask for. Beyond it, no survey is needed.
+        self.demand_bytes: Counter[DeviceExecutor] = Counter()
+        self._devices = {each.info.id: each for each in devices}
 
-    def make(
+    def wait(self) -> None:
+        """Waits for a change, with `changed` held. A released reservation gives no notice."""
+        self.changed.wait(cancellation.POLL_S)
+        cancellation.check()
+
+    def withdraw(self, servable: Servable, reason: str) -> list[ModelInstance]:
+        """Takes a model out of service. The caller must pass what it returns to `retire`."""
+        with self.changed:
+            instances = servable.unpublish(reason)
+            self.leaving |= dict.fromkeys(instances, servable)
+            return instances
+
+    def retire(self, instances: Sequence[ModelInstance]) -> None:
+        """Returns when their accepted work has ended and their memory is back."""
+        try:
+            for instance in instances:
+                self._devices[instance.device_info.id].retire(instance)
+        finally:
+            with self.changed:
+                for instance in instances:
+                    del self.leaving[instance]
+                self.changed.notify_all()
+
+    def evict(self, servable: Servable, reason: str) -> None:
+        """Takes a model out of service. Returns when its memory is back, whoever took it out."""
+        self.retire(self.withdraw(servable, reason))
+        with self.changed:
+            self.changed.wait_for(lambda: servable not in self.leaving.values())
+
+    def most_room_bytes(self, device: DeviceExecutor, servable: Servable) -> int:
+        """Returns what a model could have of a device if all others went that may. No lock."""
+        staying = (x for x in self.servables() if x is not servable and not x.is_evictable)
+        instances = (each for x in staying for each in x.copies.get(device, {}).values())
+        return device.budget.limit_bytes - sum(each.footprint.kept_bytes for each in instances)
+
+
+class Ticket:
+    """One load's place among those under way. Each thread that works on the load enters it."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, admission: Admission, servable: Servable, *, is_at_start: bool) -> None:
+        self.admission = admission
+        self.servable = servable
+        self.is_at_start = is_at_start
+        self.claims: dict[DeviceExecutor, Claim] = {}
+        self.started_s: float | None = None  # None: it waits for its turn
+        self.is_paused = False  # it waits for other loads, and so uses no core
+        self._entries = 0
+        with admission.changed:
+            self.number = next(self._numbers)
+            admission.tickets[self] = None
+
+    @property
+    def others(self) -> list["Ticket"]:
+        return [each for each in self.admission.tickets if each is not self]
+
+    @property
+    def is_short_of_room(self) -> bool:
+        return any(claim.shortage for claim in self.claims.values())
+
+    def claim(self, device: DeviceExecutor, *, may_evict: bool, replaces: bool = False) -> "Claim":
+        """Returns its claim on a device. With `replaces`, the model's own old copy may go too."""
+        with self.admission.changed:
+            claim = self.claims.get(device) or self.claims.setdefault(device, Claim(self, device))
+        claim.may_evict, claim.replaces = may_evict, replaces and may_evict
+        return claim
+
+    def await_end_of(self, elders: Collection["Ticket"]) -> None:
+        """Drops its claims, which must hold nothing by now, and waits until those loads end."""
+        with self.admission.changed:
+            self.claims, self.is_paused = {}, True
+            self.admission.changed.notify_all()
+            while any(each in self.admission.tickets for each in elders):
+                self.admission.wait()
+            self.is_paused = False
+
+    def close(self) -> None:
+        """Ends its claims. What they held is free again, or belongs to a model that serves."""
+        with self.admission.changed:
+            self.admission.tickets.pop(self, None)
+            claims, self.claims = self.claims, {}
+            for device, claim in claims.items():
+                self.admission.demand_bytes[device] += claim.promised_bytes + claim.run_bytes
+            self.admission.changed.notify_all()
+
+    def __enter__(self) -> "Ticket":
+        with self.admission.changed:
+            self._entries += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.admission.changed:
+            self._entries -= 1
+            if not self._entries:
+                self.close()
+
+
+class Claim:
+    """What one load holds of one device and has been promised there. Its own thread calls it."""
+
+    def __init__(self, ticket: Ticket, device: DeviceExecutor) -> None:
+        self.device = device
+        self.may_evict = True  # only then do its refusals count as such
+        self.replaces = False
+        self.holds_unseen = False  # a child process has memory, for which it is asking again
+        self.promised_bytes = 0  # that it may keep, in all
+        self.run_bytes = 0  # for which others must leave room
+        # While it waits for other loads: how much it asks for, and who is in its way.
+        self.shortage: tuple[int, Collection[Claim]] | None = None
+        self._ticket = ticket
+        self._admission = ticket.admission
+        self._accounts: set[Account] = set()
+        self._reservations: list[tuple[Reservation, Span]] = []
+        self._asked = 0, Span.RUN  # granted or being evicted for, and not yet reserved
+
+    def make_room(
         self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0, wanted_bytes: int = 0
     ) -> int:
-        """Returns how much more there is, up to what is wanted at least.
+        """Makes sure of that much room, and returns how much more there is.
 
-        If evicting can't help, nothing is evicted.
+        What is kept must also leave room for a run of `run_bytes`. If evicting can't help, nothing
+        is evicted, and it raises OutOfMemoryError. It may raise ContendedError too.
         """
-        self._device.pressure.refresh()
-        if span is Span.RUN and (more_bytes := self._device.room_bytes() - size_bytes) >= 0:
-            return more_bytes
-        ample_bytes = self._device.room_bytes() - self._claims_bytes - run_bytes
-        if ample_bytes >= max(size_bytes, wanted_bytes):
-            return ample_bytes - size_bytes
-        while True:
-            victims, more_bytes = self.find_victims(purpose, size_bytes, span, run_bytes)
-            if not victims:
-                return more_bytes
-            for victim in victims:
-                self._evict(victim)
-            self._device.pressure.refresh()
-
-    def find_victims(
-        self, purpose: str, size_bytes: int, span: Span, run_bytes: int
-    ) -> tuple[list[Entry], int]:
-        """Who must go, and how much more there then is. Raises OutOfMemoryError if none helps."""
-        loaded = self._loaded()
-        victims, needed_bytes, free_bytes = self._choose(size_bytes, span, run_bytes)
-        if victims is None:
-            if needed_bytes > size_bytes:
-                purpose += ", with room left for the largest run of any model,"
-            refuse = self._device.refuse if self._is_last_resort else self._device.budget.refusal
-            raise refuse(purpose, needed_bytes, free_bytes)
-        return [loaded[name] for name in victims], free_bytes - needed_bytes
-
-    def could_keep(self, size_bytes: int, run_bytes: int) -> bool:
-        """Once all had gone that may. It evicts nothing, and a no counts as no refusal."""
-        return self._choose(size_bytes, Span.KEPT, run_bytes).victims is not None
+        admission = self._admission
+        try:
+            while True:
+                cancellation.check()
+                self.device.pressure.refresh()
+                with admission.changed:
+                    self._asked = 0, span
+                    outcome = self._decide(purpose, size_bytes, span, run_bytes, wanted_bytes)
+                    if outcome is None:
+                        admission.wait()
+                        continue
+                    victims, more_bytes = outcome
+                    self.shortage, self._ticket.is_paused = None, False
+                    self._asked = max(min(wanted_bytes, size_bytes + more_bytes), size_bytes), span
+                    if not victims:
+                        self._promise(size_bytes, span, run_bytes)
+                        return more_bytes
+                    instances = [each for victim in victims for each in self._withdraw(victim)]
+                admission.retire(instances)
+        finally:
+            self.shortage, self._ticket.is_paused = None, False
 
     def reserve(
         self,
@@ -91,56 +207,221 @@ class Room:
         wanted_bytes: int = 0,
         span: Span = Span.KEPT,
     ) -> Reservation:
-        most_bytes = least_bytes + self.make(purpose, least_bytes, span, 0, wanted_bytes)
-        return self._device.reserve(owner, purpose, least_bytes, min(wanted_bytes, most_bytes))
+        """Makes room, and reserves it. This is the `Reserve` that a load's steps are given."""
+        while True:
+            more_bytes = self.make_room(purpose, least_bytes, span, 0, wanted_bytes)
+            wanted_bytes = min(wanted_bytes, least_bytes + more_bytes)
+            try:
+                reservation = self.device.reserve(owner, purpose, least_bytes, wanted_bytes)
+            except OutOfMemoryError:
+                with self._admission.changed:
+                    self._asked = 0, span
+                    if not (rivals := self._rivals()):
+                        self.device.count_refusal()
+                        raise
+                    self._contend(rivals, least_bytes)  # one has grown since the decision
+                    self._admission.wait()
+                continue
+            with self._admission.changed:
+                self._asked = 0, span
+                self._reservations = [x for x in self._reservations if x[0].left_bytes]
+                self._reservations.append((reservation, span))
+                self._accounts.update(owner.lineage[-2:-1])  # a build's owner is the device
+            return reservation
 
-    @cached_property
-    def _claims_bytes(self) -> int:
-        """More than the loaded models can still ask for. Beyond it, no survey is needed."""
-        here = [x for each in self._entries() for x in each.copies.get(self._device, {}).values()]
-        run_bytes = max((model.wanted_run_bytes for model in here), default=0)
-        return sum(model.footprint.kept_bytes for model in here) + run_bytes
+    def could_keep(self, size_bytes: int, run_bytes: int) -> bool:
+        """Says whether that much would fit once all had gone that may. It evicts nothing."""
+        return self._at_best(size_bytes, Span.KEPT, run_bytes).victims is not None
 
-    def _loaded(self) -> dict[str, Entry]:
-        return {each.name: each for each in self._entries() if self._device in each.copies}
+    def require_room(self, purpose: str, size_bytes: int, run_bytes: int) -> None:
+        """Raises OutOfMemoryError unless it `could_keep` that much."""
+        if (verdict := self._at_best(size_bytes, Span.KEPT, run_bytes)).victims is None:
+            self._refuse(purpose, size_bytes, verdict)
 
-    def _choose(self, size_bytes: int, span: Span, run_bytes: int) -> Verdict:
-        room_bytes, residents = self._survey(self._loaded().values())
-        return choose_victims(
-            residents, room_bytes, size_bytes, span, run_bytes=run_bytes, replaced=self._replaced
+    def forget_promise(self) -> None:
+        """Gives up the room for what it had meant to keep, and has closed again."""
+        with self._admission.changed:
+            self.promised_bytes, self.run_bytes, self._asked = 0, 0, (0, Span.RUN)
+
+    def _kept_bytes(self) -> int:
+        return sum(each.kept_committed.now for each in self._accounts)
+
+    def _passing_bytes(self) -> int:
+        """Returns what it holds besides: reservations, and the blocks of its trial runs."""
+        in_runs_bytes = sum(x.committed.now - x.kept_committed.now for x in self._accounts)
+        return in_runs_bytes + sum(each.left_bytes for each, _ in self._reservations)
+
+    def _due_bytes(self) -> int:
+        """Returns what others must count as used, beyond what the ledger shows as kept."""
+        sizes = [self._asked, *((each.left_bytes, span) for each, span in self._reservations)]
+        to_keep_bytes = sum(size_bytes for size_bytes, span in sizes if span is Span.KEPT)
+        unasked_bytes = max(self.promised_bytes - self._kept_bytes() - to_keep_bytes, 0)
+        return self._passing_bytes() + self._asked[0] + unasked_bytes
+
+    def _is_holding(self) -> bool:
+        claims = self._ticket.claims.values()
+        return any(x.holds_unseen or x._kept_bytes() or x._passing_bytes() for x in claims)
+
+    def _neighbours(self) -> list["Claim"]:
+        return [x.claims[self.device] for x in self._ticket.others if self.device in x.claims]
+
+    def _rivals(self) -> list["Claim"]:
+        """Lists the other loads that hold memory on this device, or have been promised some."""
+        return [each for each in self._neighbours() if each._kept_bytes() or each._due_bytes()]
+
+    def _promise(self, size_bytes: int, span: Span, run_bytes: int) -> None:
+        self.run_bytes = max(self.run_bytes, run_bytes)
+        if span is Span.KEPT:
+            self.promised_bytes = max(self.promised_bytes, self._kept_bytes() + size_bytes)
+
+    def _decide(
+        self, purpose: str, size_bytes: int, span: Span, run_bytes: int, wanted_bytes: int
+    ) -> tuple[list[Servable], int] | None:
+        """Returns who must go and how much more there then is, or None if it must wait."""
+        ticket, rivals = self._ticket, self._rivals()
+        due_bytes = sum(each._due_bytes() for each in rivals)
+        any_run_bytes = max([run_bytes, *(x.run_bytes for x in rivals if span is Span.KEPT)])
+        if self._must_give_way(rivals, size_bytes, span, run_bytes):
+            self._contend([], size_bytes)
+            return None
+        room_bytes = self.device.room_bytes() - due_bytes
+        if span is Span.RUN and room_bytes >= size_bytes:
+            return [], room_bytes - size_bytes
+        ample_bytes = room_bytes - self._admission.demand_bytes[self.device] - any_run_bytes
+        if ample_bytes >= max(size_bytes, wanted_bytes):
+            return [], ample_bytes - size_bytes
+
+        victims, needed_bytes, free_bytes = self._choose(
+            size_bytes, span, any_run_bytes, -due_bytes
         )
+        more_bytes = free_bytes - needed_bytes
+        if victims != [] and self._is_memory_coming_back():
+            return None
+        # At start-up there is no hurry, so nothing is evicted for what another load will give back.
+        is_premature = bool(victims and rivals and ticket.is_at_start)
+        if victims is not None and not is_premature:
+            if not self._would_be_cramped(rivals, span, more_bytes):
+                loaded = self._loaded()
+                return [loaded[name] for name in victims], more_bytes
+        else:
+            kept_bytes = sum(each._kept_bytes() for each in rivals)
+            verdict = self._choose(size_bytes, span, run_bytes, kept_bytes)
+            may_wait = (
+                self.may_evict or ticket.is_at_start
+            ) and not self._ticket.servable.is_in_hand
+            if verdict.victims is None:
+                self._refuse(purpose, size_bytes, verdict)
+            if not may_wait:
+                self._refuse(purpose, size_bytes, Verdict(None, needed_bytes, free_bytes))
+        self._contend(rivals, size_bytes)
+        return None
 
-    def _survey(self, loaded: Collection[Entry]) -> tuple[int, list[Resident]]:
-        """A model counts with all that it was admitted with, even what it doesn't hold just now."""
-        here = {entry: entry.copies[self._device].values() for entry in loaded}
-        with self._device.still() as holdings:
-            room_bytes = holdings.room_bytes() - self._device.pressure.margin_bytes
-            yielding = holdings.yielding_bytes_by_model()
-            held = {
-                model: model.account.kept_committed.now - yielding[model]
-                for models in here.values()
-                for model in models
-            }
-        due = {model: max(model.footprint.kept_bytes, size) for model, size in held.items()}
+    def _must_give_way(
+        self, rivals: list["Claim"], size_bytes: int, span: Span, run_bytes: int
+    ) -> bool:
+        """Says whether starting now would make an older load wait longer for its room."""
+        number = self._ticket.number
+        waiting = [x.shortage for x in self._neighbours() if x._ticket.number < number]
+        if not any(waiting) or self._is_holding() or self._ticket.servable.is_in_hand:
+            return False
+        for asked_bytes, blockers in filter(None, waiting):
+            change_bytes = sum(
+                x._kept_bytes() if x in blockers else -x._due_bytes() for x in rivals
+            )
+            if (
+                self._choose(size_bytes, span, run_bytes, change_bytes - asked_bytes).victims
+                is None
+            ):
+                return self._at_best(size_bytes, span, run_bytes).victims is not None
+        return False
+
+    def _would_be_cramped(self, rivals: list["Claim"], span: Span, more_bytes: int) -> bool:
+        is_on_gpu = self.device.info.ordinal is not None
+        if not (is_on_gpu and span is Span.LONG_BUILD and more_bytes < _ROOMY_BUILD_BYTES):
+            return False
+        spans = (x for each in rivals for held, x in each._reservations if held.left_bytes)
+        return Span.LONG_BUILD in {*spans, *(x._asked[1] for x in rivals if x._asked[0])}
+
+    def _contend(self, rivals: list["Claim"], size_bytes: int) -> None:
+        """Prepares to wait for other loads, or raises ContendedError if it must let go first."""
+        ticket = self._ticket
+        if not self._is_holding():
+            for claim in ticket.claims.values():
+                claim.forget_promise()
+        elif elders := [x._ticket for x in rivals if x._ticket.number < ticket.number]:
+            raise ContendedError(elders)
+        if rivals and not self.shortage:
+            self.shortage = size_bytes, rivals
+        if not ticket.is_paused:
+            ticket.is_paused = True
+            self._admission.changed.notify_all()
+
+    def _is_memory_coming_back(self) -> bool:
+        """Says whether a model is leaving the device, or may be about to.
+
+        A model that is in hand is waited for by others, so its own claims never wait for those.
+        """
+        if any(each.device_info is self.device.info for each in self._admission.leaving):
+            return True
+        is_awaited = self._ticket.servable.is_in_hand
+        return not is_awaited and any(each.is_in_hand for each in self._loaded().values())
+
+    def _refuse(self, purpose: str, size_bytes: int, verdict: Verdict) -> NoReturn:
+        if verdict.needed_bytes > size_bytes:
+            purpose += ", with room left for the largest run of any model,"
+        if self.may_evict:
+            self.device.count_refusal()
+        raise self.device.budget.refusal(purpose, verdict.needed_bytes, verdict.free_bytes)
+
+    def _loaded(self) -> dict[str, Servable]:
+        return {x.name: x for x in self._admission.servables() if self.device in x.copies}
+
+    def _at_best(self, size_bytes: int, span: Span, run_bytes: int) -> Verdict:
+        """Chooses as if all other loads had failed, and all that is leaving had gone."""
+        with self._admission.changed:
+            leaving = (x for x in self._admission.leaving if x.device_info is self.device.info)
+            back_bytes = sum(each.account.kept_committed.now for each in leaving)
+            back_bytes += sum(each._kept_bytes() for each in self._rivals())
+            return self._choose(size_bytes, span, run_bytes, back_bytes)
+
+    def _choose(self, size_bytes: int, span: Span, run_bytes: int, change_bytes: int) -> Verdict:
+        """Surveys the device, and chooses victims as if its room differed by `change_bytes`.
+
+        A model counts with all that it was admitted with, even what it doesn't hold just now.
+        """
+        own = self._ticket.servable
+        here = {x: x.copies[self.device].values() for x in self._loaded().values()}
+        instances = [each for group in here.values() for each in group]
+        room_bytes, held = self.device.survey(each.account for each in instances)
+        due = {x: max(x.footprint.kept_bytes, held[x.account]) for x in instances}
+        wanted_bytes = max((each.wanted_run_bytes for each in instances), default=0)
+        self._admission.demand_bytes[self.device] = sum(due.values()) + wanted_bytes
         residents = [
             Resident(
-                entry.name,
-                sum(due[model] for model in models),
-                max(model.footprint.run_bytes for model in models),
-                max(model.wanted_run_bytes for model in models),
-                any(model.in_flight for model in models),
-                max(model.used_ns for model in models),
-                self._is_last_resort and is_evictable(entry) and entry is not self._entry,
+                servable.name,
+                sum(due[each] for each in group),
+                max(each.footprint.run_bytes for each in group),
+                max(each.wanted_run_bytes for each in group),
+                servable.is_busy,
+                max(each.used_ns for each in group),
+                self.may_evict
+                and servable.is_evictable
+                and servable is not own
+                and not servable.is_in_hand,
             )
-            for entry, models in here.items()
+            for servable, group in here.items()
         ]
-        return room_bytes - sum(due.values()) + sum(held.values()), residents
+        room_bytes += change_bytes - sum(due.values()) + sum(held.values())
+        replaced = own.name if self.replaces else None
+        return choose_victims(
+            residents, room_bytes, size_bytes, span, run_bytes=run_bytes, replaced=replaced
+        )
 
-    def _evict(self, victim: Entry) -> None:
-        if victim is self._entry:
-            logger.info("model '%s': two copies don't fit, so the old one goes first", victim.name)
-            return retire(victim, "it is being reloaded")
-        logger.info("evicting model '%s', to make room for '%s'", victim.name, self._entry.name)
-        for version in victim.sources:
-            victim.stats[version].evictions += 1
-        return retire(victim, "evicted; its next request loads it")
+    def _withdraw(self, victim: Servable) -> list[ModelInstance]:
+        if victim is (own := self._ticket.servable):
+            logger.info("model '%s': two copies don't fit, so the old one goes first", own.name)
+        else:
+            logger.info("evicting model '%s', to make room for '%s'", victim.name, own.name)
+            for version in victim.sources:
+                victim.stats_of(version).evictions += 1
+        return self._admission.withdraw(victim, "evicted; its next request loads it")

@@ -32,7 +32,7 @@ def choose_victims(
     run_bytes: int = 0,
     replaced: str | None = None,
 ) -> Verdict:
-    """The fewest that must go: the copy being replaced, then idle models, the least recent first.
+    """Chooses the fewest that must go: the copy being replaced, then the least recently used.
 
     Memory that is kept must leave room for the largest run of every model that stays, and for
     `run_bytes`. That is what lets every accepted request run in the end.

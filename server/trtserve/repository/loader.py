@@ -1,11 +1,12 @@
-"""Takes one model from its source to serving: compile, load, measure, admit, create contexts."""
+"""Takes one model onto one device: it compiles, loads, measures, admits, and creates contexts."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
+from trtserve import cancellation
 from trtserve.backends.contract import Recipe
 from trtserve.backends.hashed_files import FileChangedError, stamps
 from trtserve.compiler.cache.store import BuildCache
@@ -15,31 +16,30 @@ from trtserve.compiler.resolve.io_mapping import label_faults
 from trtserve.compiler.samples import read_samples
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
-from trtserve.executor.executor import Device
-from trtserve.executor.instance import Model
-from trtserve.executor.pressure import MAX_TRIES
+from trtserve.executor.executor import DeviceExecutor
+from trtserve.executor.instance import ModelInstance
+from trtserve.executor.limits import MAX_TRIES
+from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import Span
 from trtserve.memory.pool import pool_refusal
 from trtserve.profiler.engine import FirstRunCheck, LoadedEngine, load_engine
 from trtserve.profiler.measured import Measured, measured_path, read_measured, write_measured
 from trtserve.profiler.profile_run import measure, run_warmup, warm_up, with_timings
 from trtserve.profiler.trials import TrialRunner
-from trtserve.repository.admission import Room
-from trtserve.repository.compiling import compile_source
+from trtserve.repository.admission import Claim
+from trtserve.repository.artifact import Artifact, compile_source
 from trtserve.repository.discovery.sources import ModelSource, checksum_paths, verify_checksums
 from trtserve.repository.images.processor import preprocessing_paths
-from trtserve.repository.overhead import OverheadGauge
-from trtserve.repository.prepared import Prepared
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.scheduler.footprint import Footprint, work_out_footprint
-from trtserve.scheduler.stats import ModelStats
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
 
 # A build can take minutes, and the models that have loaded must have room to run meanwhile.
 _BUILD_SHARE_OF_FREE = 0.75
-_MAX_CONTEXTS = 1024  # each is made at load, while other models' loads wait
+_TURN_PATIENCE_S = 2.0
+_MAX_CONTEXTS = 1024  # each is made at load, however small the budget finds it
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,29 +65,29 @@ def _again_if_device_is_full(
 
 
 class Loader:
-    """Used inside `Device.loading`. If a call raises, nothing of it stays held."""
+    """A load's steps, inside `DeviceExecutor.loading`. If one raises, nothing of it stays held."""
 
-    def __init__(self, config: ServerConfig, device: Device, cache: BuildCache, room: Room) -> None:
+    def __init__(self, config: ServerConfig, cache: BuildCache, claim: Claim) -> None:
         self._config = config
-        self.device = device
-        self._ledger = device.budget.ledger
+        self.device = claim.device
+        self._ledger = claim.device.budget.ledger
         self._cache = cache
-        self._room = room
+        self._claim = claim
 
     @_again_if_device_is_full
-    def prepare(self, source: ModelSource) -> Prepared:
-        """What `adaptive` chooses on the CPU may fail on the device, so that is tried here."""
+    def compile(self, source: ModelSource) -> Artifact:
+        """Compiles a source. What `adaptive` chooses on the CPU is then tried on the device."""
         logger.info("reading model '%s' from %s", source.name, source.location)
         rejected: list[str] = []
         while True:
-            prepared = self._compile(source, rejected)
-            config, precision = prepared.compiled.recipe.config, prepared.compiled.precision
+            artifact = self._compile(source, rejected)
+            config, precision = artifact.compiled.recipe.config, artifact.compiled.precision
             if config.precision != "adaptive" or precision == "native":
-                return prepared
-            deviation = self._measured(prepared).deviation
+                return artifact
+            deviation = self._measured(artifact).deviation
             assert deviation is not None
             if deviation.is_within(config.tolerance):
-                return prepared
+                return artifact
             logger.info(
                 "model '%s': not %s after all: on %s, %s",
                 source.name,
@@ -98,20 +98,21 @@ class Loader:
             rejected.append(precision)
 
     @_again_if_device_is_full
-    def measure(self, prepared: Prepared) -> Measured:
-        """If its sizes aren't known yet, it is loaded for that and let go."""
-        measured = self._measured(prepared)
-        self._require_accuracy(prepared)
+    def measure(self, artifact: Artifact) -> Measured:
+        """Returns a model's sizes. If they aren't known yet, it is loaded for that and let go."""
+        measured = self._measured(artifact)
+        self._require_accuracy(artifact)
         return measured
 
-    def load_engine(self, prepared: Prepared) -> LoadedEngine:
+    def load_engine(self, artifact: Artifact) -> LoadedEngine:
+        cancellation.begin_step("loading its weights")
         return load_engine(
             self.device.backend,
-            prepared.compiled,
-            prepared.measured,
-            prepared.first_run,
+            artifact.compiled,
+            artifact.measured,
+            artifact.first_run,
             self._ledger,
-            self._room.reserve,
+            self._claim.reserve,
         )
 
     def footprint(self, measured: Measured, recipe: Recipe) -> Footprint:
@@ -126,44 +127,56 @@ class Loader:
             has_slow_setup=capabilities.has_slow_setup,
         )
 
-    def require_room(self, versions: Sequence[Prepared]) -> None:
-        """That they would fit, once all had gone that may. It evicts nothing."""
+    def require_room(self, versions: Sequence[Artifact]) -> None:
+        """Raises unless they would fit once all had gone that may. It evicts nothing."""
         footprints = [self.footprint(self.measure(x), x.compiled.recipe) for x in versions]
         size_bytes = sum(each.kept_bytes for each in footprints)
         run_bytes = max(each.run_bytes for each in footprints)
-        self._room.find_victims("holding it", size_bytes, Span.KEPT, run_bytes)
+        self._claim.require_room("holding it", size_bytes, run_bytes)
 
     @_again_if_device_is_full
     def load_all(
-        self, versions: Sequence[Prepared], stats: Mapping[str, ModelStats], *, warms_up: bool
-    ) -> dict[str, Model]:
-        models: dict[str, Model] = {}
-        with ExitStack() as undo:
+        self,
+        versions: Sequence[Artifact],
+        stats: Mapping[str, ModelStats],
+        revisions: Mapping[str, int],
+        *,
+        warms_up: bool,
+    ) -> dict[str, ModelInstance]:
+        """Loads each version, and returns their instances. The mappings are by version too."""
+        instances: dict[str, ModelInstance] = {}
+        with _taking_turns(self.device), ExitStack() as undo:
             for each in versions:
                 version = each.source.version
-                models[version] = self._load(each, stats[version], warms_up=warms_up)
-                undo.callback(models[version].close)
-            self._admit(models.values())
+                instances[version] = self._load(
+                    each, stats[version], revisions[version], warms_up=warms_up
+                )
+                undo.callback(instances[version].close)
+            self._admit(instances.values())
             undo.pop_all()
-        for each, model in zip(versions, models.values(), strict=True):
+        for each, instance in zip(versions, instances.values(), strict=True):
             if each.compiled.recipe.config.options.fake_next_exec:
-                self.device.provide(model.footprint.lease_bytes, model.footprint.io_bytes)
-        return models
+                self.device.preallocate(instance.footprint.lease_bytes, instance.footprint.io_bytes)
+        return instances
 
-    def _compile(self, source: ModelSource, rejected: Collection[str]) -> Prepared:
+    def _compile(self, source: ModelSource, rejected: Collection[str]) -> Artifact:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
         early = stamps([source.location] if isinstance(source.location, Path) else [])
         early |= stamps([*tokenizer_paths(source), *preprocessing_paths(source)])
         verified = stamps(checksum_paths(source))
+        cancellation.begin_step("verifying its checksums")
         verify_checksums(source)
         runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)
-        compiled = compile_source(source, runtime, rejected)
+        try:
+            compiled = compile_source(source, runtime, rejected)
+        finally:
+            self._claim.holds_unseen = False
         for file, stamp in stamps(verified).items():
             if stamp != verified[file]:
                 raise FileChangedError.of(file)
         is_checked = compiled.recipe.config.options.var_sanity_check_first_run
         path = measured_path(compiled, self.device.info, self._config.device.batch_size)
-        return Prepared(
+        return Artifact(
             source,
             compiled,
             early | verified | compiled.source_stamps,
@@ -172,36 +185,39 @@ class Loader:
             read_measured(path),
         )
 
-    def _load(self, prepared: Prepared, stats: ModelStats, *, warms_up: bool) -> Model:
-        source, recipe, measured = prepared.source, prepared.compiled.recipe, prepared.measured
+    def _load(
+        self, artifact: Artifact, stats: ModelStats, revision: int, *, warms_up: bool
+    ) -> ModelInstance:
+        source, recipe, measured = artifact.source, artifact.compiled.recipe, artifact.measured
         if measured:  # so that nothing is evicted for a model that can't serve
-            self._require_accuracy(prepared)
+            self._require_accuracy(artifact)
             self._make_room(self.footprint(measured, recipe), with_weights=True)
         gauge = OverheadGauge(self.device)
-        loaded = self.load_engine(prepared)
+        loaded = self.load_engine(artifact)
         with ExitStack() as undo:
             undo.callback(loaded.engine.close)
             if measured is None:
-                measured = self._measure(prepared, loaded)
-                self._require_accuracy(prepared)
+                measured = self._measure(artifact, loaded)
+                self._require_accuracy(artifact)
             elif warms_up and not recipe.config.options.fake_next_exec:
                 with self._trials(loaded) as trials:
                     warm_up(recipe, loaded.needs, read_samples(recipe), trials)
             if measured.timings is None:
-                measured = self._measure(prepared, loaded)
-            if warms_up or not prepared.has_been_loaded:
+                measured = self._measure(artifact, loaded)
+            if warms_up or not artifact.has_been_loaded:
                 if recipe.config.warmup:
                     with source.locating_faults(), self._trials(loaded) as trials:
                         run_warmup(source.name, recipe, trials)
-                _log_findings(prepared, measured)
-                prepared.has_been_loaded = True
+                _log_findings(artifact, measured)
+                artifact.has_been_loaded = True
             footprint = self.footprint(measured, recipe)
             self._make_room(footprint, with_weights=False)
             _require_few_contexts(source)
-            model = Model(
+            instance = ModelInstance(
                 source.name,
                 source.version,
-                self.device,
+                revision,
+                self.device.backend,
                 loaded,
                 measured,
                 footprint,
@@ -209,95 +225,119 @@ class Loader:
                 stats,
             )
             undo.pop_all()
-            undo.callback(model.close)
-            model.create_contexts(self._room.reserve)
-            skips_runs = recipe.config.options.fake_next_exec and not prepared.has_stopped_running
+            undo.callback(instance.close)
+            cancellation.begin_step("creating its contexts")
+            instance.create_contexts(self._claim.reserve)
+            skips_runs = recipe.config.options.fake_next_exec and not artifact.has_stopped_running
             if loaded.has_slow_setup and not skips_runs:
                 with self._trials(loaded) as trials:
-                    model.run_contexts(trials, prepared.smallest_sample)
+                    instance.run_contexts(trials, artifact.smallest_sample)
             loaded.engine.save_kernels()
-            prepared.overhead_bytes = self._charge_overhead(model, gauge)
+            artifact.overhead_bytes = self._charge_overhead(instance, gauge)
             undo.pop_all()
         # Otherwise the warm-up would top the marks out before the first request.
-        self._ledger.restart_marks([model.account, *model.profile_accounts])
-        return model
+        self._ledger.restart_marks([instance.account, *instance.profile_accounts])
+        return instance
 
-    def _trials(self, loaded: LoadedEngine) -> AbstractContextManager[TrialRunner]:
-        dispatcher = self.device.dispatcher
+    def _trials(
+        self, loaded: LoadedEngine, step: str = "its warm-up"
+    ) -> AbstractContextManager[TrialRunner]:
+        cancellation.begin_step(step)
+        scheduler = self.device.scheduler
         return TrialRunner(
-            loaded, self._ledger, self._room.reserve, lambda: dispatcher.is_short_of_memory
+            loaded, self._ledger, self._claim.reserve, lambda: scheduler.is_short_of_memory
         )
 
-    def _charge_overhead(self, model: Model, gauge: OverheadGauge) -> int:
-        """A model is refused only for what it has surely taken."""
+    def _charge_overhead(self, instance: ModelInstance, gauge: "OverheadGauge") -> int:
+        """Enters what the load took outside the allocator. Only a sure figure can refuse it."""
         size_bytes, sure_bytes = gauge.growth()
-        if size_bytes and not self._room.could_keep(size_bytes, model.footprint.run_bytes):
+        if size_bytes and not self._claim.could_keep(size_bytes, instance.footprint.run_bytes):
             size_bytes = sure_bytes
         if size_bytes:
             purpose = "what it takes outside the allocator"
-            with self._room.reserve(model.account, purpose, size_bytes) as reservation:
-                model.charge_overhead(reservation, size_bytes)
+            with self._claim.reserve(instance.account, purpose, size_bytes) as reservation:
+                instance.charge_overhead(reservation, size_bytes)
         return size_bytes
 
-    def _admit(self, models: Collection[Model]) -> None:
-        """The last word, on what they really hold."""
-        run_bytes = max(model.footprint.run_bytes for model in models)
+    def _admit(self, instances: Collection[ModelInstance]) -> None:
+        """Makes the last check of the room, on what the instances really hold."""
+        run_bytes = max(instance.footprint.run_bytes for instance in instances)
         due_bytes = sum(
-            max(model.footprint.kept_bytes - model.account.kept_committed.now, 0)
-            for model in models
+            max(instance.footprint.kept_bytes - instance.account.kept_committed.now, 0)
+            for instance in instances
         )
-        self._room.make("serving it", due_bytes, Span.KEPT, run_bytes)
+        self._claim.make_room("serving it", due_bytes, Span.KEPT, run_bytes)
 
-    def _require_accuracy(self, prepared: Prepared) -> None:
-        if check := prepared.check:
-            compiled = prepared.compiled
-            with prepared.source.locating_faults():
+    def _require_accuracy(self, artifact: Artifact) -> None:
+        if check := artifact.check:
+            compiled = artifact.compiled
+            with artifact.source.locating_faults():
                 check.require(compiled.precision, compiled.recipe.config, self.device.info.id)
 
     def _make_room(self, footprint: Footprint, *, with_weights: bool) -> None:
-        if footprint.least_pool_bytes > (limit_bytes := self.device.dispatcher.pool.limit_bytes):
+        if footprint.least_pool_bytes > (
+            limit_bytes := self.device.scheduler.memory.pool.limit_bytes
+        ):
             raise pool_refusal("its largest run", footprint.least_pool_bytes, limit_bytes)
         purpose = f"holding {format_size(footprint.contexts_bytes)} of contexts"
         size_bytes = footprint.contexts_bytes
         if with_weights:
             purpose += f" and {format_size(footprint.weights_bytes)} of weights"
             size_bytes += footprint.weights_bytes
-        self._room.make(purpose, size_bytes, Span.KEPT, footprint.run_bytes)
+        self._claim.make_room(purpose, size_bytes, Span.KEPT, footprint.run_bytes)
 
-    def _measured(self, prepared: Prepared) -> Measured:
-        if prepared.measured:
-            return prepared.measured
-        loaded = self.load_engine(prepared)
+    def _measured(self, artifact: Artifact) -> Measured:
+        if artifact.measured:
+            return artifact.measured
+        loaded = self.load_engine(artifact)
         with closing(loaded.engine):
-            return self._measure(prepared, loaded)
+            return self._measure(artifact, loaded)
 
-    def _measure(self, prepared: Prepared, loaded: LoadedEngine) -> Measured:
+    def _measure(self, artifact: Artifact, loaded: LoadedEngine) -> Measured:
         capabilities, config = self.device.backend.capabilities, self._config
-        with self._trials(loaded) as trials:
-            if prepared.measured:  # its file lacks the timings
+        with self._trials(loaded, "measuring and checking it") as trials:
+            if artifact.measured:  # its file lacks the timings
                 recipe, samples = loaded.recipe, read_samples(loaded.recipe)
-                measured = with_timings(prepared.measured, recipe, samples, config, trials)
+                measured = with_timings(artifact.measured, recipe, samples, config, trials)
             else:
-                measured = measure(loaded, prepared.compiled, capabilities, config, trials)
+                measured = measure(loaded, artifact.compiled, capabilities, config, trials)
         if not trials.was_cut_short:
-            write_measured(prepared.measured_path, measured)
+            write_measured(artifact.measured_path, measured)
         elif self.device.budget.withheld_bytes:  # then its findings are about the neighbour
             raise DeviceFullError("the device has too little memory left to check the model")
-        prepared.measured = measured
+        artifact.measured = measured
         return measured
 
     @contextmanager
     def _room_to_build(self, least_bytes: int, takes_more: bool) -> Iterator[int]:
+        """Reserves for a build. On the CPU, `takes_more` means that its process needs more."""
         wanted_bytes = int(self.device.room_bytes() * _BUILD_SHARE_OF_FREE) if takes_more else 0
+        if takes_more and self.device.info.ordinal is None:
+            wanted_bytes, self._claim.holds_unseen = min(wanted_bytes, 2 * least_bytes), True
         span = Span.LONG_BUILD if takes_more else Span.BUILD
         try:
-            reservation = self._room.reserve(
+            reservation = self._claim.reserve(
                 self._ledger.device, "compiling it", least_bytes, wanted_bytes, span
             )
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"{error}. Or compile it first, with `trtserve build`") from None
-        with reservation:
+        with self.device.building(), reservation:
             yield reservation.left_bytes
+
+
+@contextmanager
+def _taking_turns(device: DeviceExecutor) -> Iterator[None]:
+    """Keeps loads on one GPU apart, since each would count the other's overhead as its own.
+
+    It doesn't wait long, for the other may never end.
+    """
+    is_gpu = device.info.ordinal is not None
+    has_turn = is_gpu and device.load_turn.acquire(timeout=_TURN_PATIENCE_S)
+    try:
+        yield
+    finally:
+        if has_turn:
+            device.load_turn.release()
 
 
 def _require_few_contexts(source: ModelSource) -> None:
@@ -307,19 +347,59 @@ def _require_few_contexts(source: ModelSource) -> None:
             raise ConfigError.at((("contexts",), f"got {count}, expected at most {_MAX_CONTEXTS}"))
 
 
-def _log_findings(prepared: Prepared, measured: Measured) -> None:
-    name = prepared.source.name
-    for warning in (*measured.warnings, *(x for _, x in label_faults(prepared.compiled.recipe))):
+def _log_findings(artifact: Artifact, measured: Measured) -> None:
+    name = artifact.source.name
+    for warning in (*measured.warnings, *(x for _, x in label_faults(artifact.compiled.recipe))):
         logger.warning("model '%s': %s", name, warning)
-    padding, is_declared = measured.padding, prepared.compiled.recipe.config.batching.pad
+    padding, is_declared = measured.padding, artifact.compiled.recipe.config.batching.pad
     if padding and not (padding.enabled or is_declared):
         logger.info("model '%s': only texts of one length share a run: %s", name, padding.reason)
-    if (check := prepared.check) and check.deviation:
+    if (check := artifact.check) and check.deviation:
         logger.log(
             logging.INFO if check.sample_count else logging.WARNING,
             "model '%s': in %s precision, checked on %s, %s",
             name,
-            prepared.compiled.precision,
+            artifact.compiled.precision,
             check.inputs,
             check.deviation.detail,
         )
+
+
+# With no figure for this process, what a neighbour takes during a load looks like the model's.
+_MAX_UNSURE_BYTES = 256 << 20
+# The driver rounds to 2 MiB, which is also done to the two blocks of a stream that grows meanwhile.
+_ROUNDING_BYTES = 4 << 20
+
+
+class Overhead(NamedTuple):
+    size_bytes: int
+    sure_bytes: int  # of those, what neither traffic nor another process can have caused
+
+
+class OverheadGauge:
+    """Measures what a load takes from a GPU outside our allocator: kernels, driver state, rounding.
+
+    It is made before the load, and compares the device's figure with the ledger's, so what runs
+    allocate meanwhile cancels out.
+    """
+
+    def __init__(self, device: DeviceExecutor) -> None:
+        self._device = device
+        # A CPU's resident memory moves with every request's body.
+        is_gpu = device.backend.capabilities.device_kind == "cuda"
+        self._builds = None if device.is_building else device.build_count
+        self._start = device.budget.committed_beside(device.backend.gauges) if is_gpu else None
+
+    def growth(self) -> Overhead:
+        if self._start is None:
+            return Overhead(0, 0)
+        old_bytes, old = self._start
+        new_bytes, new = self._device.budget.committed_beside(self._device.backend.gauges)
+        entered_bytes = new_bytes - old_bytes
+        if old.observed_bytes is not None and new.observed_bytes is not None:
+            size_bytes = new.observed_bytes - old.observed_bytes - entered_bytes
+            return Overhead(max(size_bytes, 0), max(size_bytes - _ROUNDING_BYTES, 0))
+        if self._builds != self._device.build_count:
+            return Overhead(0, 0)  # the device's figure has another model's build in it
+        size_bytes = old.free_bytes - new.free_bytes - entered_bytes
+        return Overhead(min(max(size_bytes, 0), _MAX_UNSURE_BYTES), 0)

@@ -1,251 +1,384 @@
-"""Loads, swaps, evicts and unloads. All of it runs on the loader's thread, one thing at a time."""
+"""Loads, reloads and unloads servables.
+
+Each call runs on that model's own worker thread, which alone records how a load has ended. The slow
+part runs on a further thread, as a task that can be cancelled and has a time limit for each step.
+"""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import NamedTuple, TypeVar
 from weakref import ref
 
+from trtserve import cancellation
 from trtserve.backends.hashed_files import again_if_changed
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, OutOfMemoryError, TrtserveError
-from trtserve.executor.executor import Device
-from trtserve.executor.replies import reply
+from trtserve.errors import DeviceLostError, HostFullError, OutOfMemoryError, TrtserveError
+from trtserve.executor.executor import DeviceExecutor
 from trtserve.memory.budget import Span
-from trtserve.repository.admission import Room, is_evictable, retire
+from trtserve.repository import pacing
+from trtserve.repository.admission import Admission, ContendedError, Ticket
+from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.placement import devices_for
-from trtserve.repository.placer import Placer
-from trtserve.repository.prepared import Prepared
-from trtserve.repository.servable import Copies, Entry, State
+from trtserve.repository.placement import Placer, devices_for
+from trtserve.repository.servable import Artifacts, Copies, Servable
 from trtserve.repository.text.model import TextModel, open_text
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _MAX_REASON_CHARACTERS = 8000  # every refusal and every status report repeats it
+# A load that an unload finds under way gets this long, so that a quick one answers its callers.
+UNLOAD_PATIENCE_S = 5.0
+_DRAIN_POLL_S = 0.002
 
 # It is called once a load has read the model's files, and raises if they are not to be served.
 FileCheck = Callable[[], None] | None
 
 
-class Lifecycle:
+class _Loaded(NamedTuple):
+    """A load that has succeeded, and doesn't serve yet."""
+
+    copies: Copies
+    artifacts: Artifacts
+    text: TextModel | None
+
+    def close(self) -> None:
+        for versions in self.copies.values():
+            for instance in versions.values():
+                instance.close()
+
+
+class Manager:
     def __init__(
         self,
         config: ServerConfig,
-        devices: Sequence[Device],
+        devices: Sequence[DeviceExecutor],
         cache: BuildCache,
-        entries: Callable[[], Iterable[Entry]],
+        servables: Callable[[], Iterable[Servable]],
         without_paths: Callable[[str], str],
     ) -> None:
+        self.admission = Admission(devices, servables)
+        self.width = pacing.load_width()
         self._without_paths = without_paths
         self._config = config
         self._devices = devices
         self._cache = cache
-        self._entries = entries
+        self._lock = threading.Lock()  # for the three below
+        self._tasks: dict[str, cancellation.Task] = {}
+        self._unloads: Counter[str] = Counter()  # that have been asked for, and haven't ended
+        self._stop_reason: str | None = None
 
     def load(
-        self, entry: Entry, sources: Sequence[ModelSource], check_files: FileCheck = None
+        self,
+        servable: Servable,
+        sources: Sequence[ModelSource],
+        check_files: FileCheck = None,
+        ticket: Ticket | None = None,
     ) -> None:
-        """Loads a model, or swaps it if it has changed. If that fails, the old copy serves on."""
-        old_devices, old_sources = list(entry.copies), list(entry.sources.values())
-        is_same = old_devices and old_sources == list(sources)
-        if is_same and all(each.is_current() for each in entry.prepared.values()):
-            entry.reason, entry.has_failed = "", False
-            entry.drop_former(sources)
+        """Loads a model, or swaps it if it has changed. If that fails, the old copy serves on.
+
+        The caller records a failure. A load at start-up brings its own ticket.
+        """
+        old_sources = list(servable.sources.values())
+        is_same = servable.copies and old_sources == list(sources)
+        if is_same and all(each.is_current() for each in servable.artifacts.values()):
+            servable.note_load(None)
+            servable.drop_former(sources)
             return
-        if not entry.sources:
-            entry.set_sources(sources)
-        entry.is_swapping = bool(old_devices)
-        _old_text = entry.text  # kept alive, in case the old copy has to come back
+        if not servable.sources:
+            servable.set_sources(sources)
+        _old_text = servable.text  # kept alive, in case the old copy has to come back
+        old_devices = servable.begin_load()
         try:
-            self._load(entry, sources, is_demanded=False, check_files=check_files)
+            self._load(servable, sources, is_demanded=False, check_files=check_files, ticket=ticket)
         except TrtserveError:
-            if old_devices and not entry.copies:
+            if old_devices and not servable.copies:
                 # From the build cache, since its source has been replaced.
                 with suppress(TrtserveError):  # the first failure is the one to report
-                    self._bring_up(
-                        entry, old_sources, old_devices, len(old_devices), is_demanded=True
-                    )
+                    self._load(servable, old_sources, is_demanded=True, devices=old_devices)
             raise
         finally:
-            entry.is_swapping = False
-            entry.drop_former(sources)
+            servable.drop_former(sources)
 
-    def record_failure(self, entry: Entry, error: TrtserveError) -> None:
-        if isinstance(error, DeviceLostError):
-            self._devices[0].fail(error)  # it ends the process, whichever it was
-        text = str(error)[:_MAX_REASON_CHARACTERS]
-        entry.reason, entry.has_failed = self._without_paths(text), True  # callers see it
-        if not entry.copies:
-            entry.state = State.UNAVAILABLE
+    def load_as_it_was(self, servable: Servable) -> None:
+        """Brings back a model that is out of service, without looking for changes to its files."""
+        servable.begin_load()
+        try:
+            self._load(servable, list(servable.sources.values()), is_demanded=True)
+        except TrtserveError as error:
+            self._fail_demand(servable, error)
 
-    def serve_waiting(self, entry: Entry) -> None:
-        """Requests wait because it isn't loaded, or because they didn't fit."""
-        if not entry.attend():
-            return
-        sources = list(entry.sources.values())
-        if entry.copies:
-            self._publish(entry, entry.copies, sources, entry.text)
+    def serve_waiting(self, servable: Servable) -> None:
+        """Sees to the requests that wait because it isn't loaded, or because they didn't fit."""
+        if not servable.acknowledge():
             return
         try:
-            entry.require_loadable(None)
+            if copies := servable.copies:
+                with self.ticket(servable) as ticket:
+                    self.run(ticket, partial(_make_room_for_waiting, ticket, copies))
+                    if servable.requeue():
+                        return
+            servable.require_available(None)
         except TrtserveError as error:
-            entry.fail_waiting(error)
-            return
-        self.load_as_it_was(entry)
+            servable.fail_waiting(error.again())
+        else:
+            self.load_as_it_was(servable)
 
-    def load_as_it_was(self, entry: Entry) -> None:
+    def compile(self, servable: Servable, source: ModelSource) -> Artifact:
+        """Compiles a model, without loading it."""
+        devices, _ = devices_for(source, self._devices)
+        with self.ticket(servable) as ticket:
+            placer = Placer(self._config, self._cache, ticket, devices[:1])
+            self.run(ticket, partial(placer.compile, [source], is_demanded=True))
+        if not servable.copies and servable.sources.get(source.version) == source:
+            servable.artifacts = servable.artifacts | placer.artifacts
+        (artifact,) = placer.artifacts.values()
+        return artifact
+
+    def text_model(self, servable: Servable) -> tuple[TextModel, int] | None:
+        """Returns a model's text model and revision, for a call that must tokenise before a load.
+
+        That load then shares it. None if the model takes no text.
+        """
+        if servable.copies:
+            return servable.loaded_text()
+        servable.require_available(None)
+        source = servable.source(None)
         try:
-            self._load(entry, list(entry.sources.values()), is_demanded=True)
+            artifact = self.compile(servable, source)
+            with self.ticket(servable) as ticket:
+                text = self.run(ticket, partial(_text_of, [artifact], source))
         except TrtserveError as error:
-            self._fail_demand(entry, error)
+            self._fail_demand(servable, error)
+            raise servable.load_failure() from None
+        return (text, artifact.revision) if text else None
 
-    def text_model(self, entry: Entry) -> TextModel | None:
-        """For a call that has to tokenise before it can wait for the load, which then shares it."""
-        if entry.copies:
-            return entry.text
-        entry.require_loadable(None)
-        source = entry.source(None)
-        try:
-            return _text_of([self.prepare(entry, source)], source)
-        except TrtserveError as error:
-            self._fail_demand(entry, error)
-            raise entry.load_failure() from None
-
-    def unload(self, entry: Entry) -> None:
-        entry.is_unloading = True
-        try:
-            # An accepted request may wait for a load, and come back again for want of room.
-            while True:
-                self.serve_waiting(entry)
-                for model in entry.models:
-                    model.device.drain(model)
-                if not entry.waiting:
-                    break
-            entry.loads_on_demand, devices = False, list(entry.copies) or self._devices
-            retire(entry, "unloaded")
-        finally:
-            entry.is_unloading = False
-        for device in devices:
+    def unload(self, servable: Servable) -> None:
+        """Finishes a model's accepted work, and gives its memory back."""
+        while not servable.begin_unload():
+            self.serve_waiting(servable)
+            time.sleep(_DRAIN_POLL_S)
+        copies = servable.copies
+        while copies:  # a request may come back for want of room, or with its next slice
+            self.serve_waiting(servable)
+            for device, versions in copies.items():
+                for instance in versions.values():
+                    device.drain(instance)
+            if servable.is_drained():
+                break
+            time.sleep(_DRAIN_POLL_S)
+        self.admission.evict(servable, "unloaded")
+        servable.end_unload()
+        for device in copies or self._devices:
             device.trim()  # the pool may have grown for this model alone
-        logger.info("unloaded model '%s'", entry.name)
+        logger.info("unloaded model '%s'", servable.name)
 
     def unload_idle(self, idle_ns: int) -> None:
+        """Unloads every model that has been unused that long. Any thread may call it."""
         since_ns = time.monotonic_ns() - idle_ns
-        devices: set[Device] = set()
-        for entry in self._entries():
-            is_idle = all(each.used_ns < since_ns and not each.in_flight for each in entry.models)
-            if entry.copies and is_idle and is_evictable(entry):
-                devices.update(entry.copies)
-                retire(entry, "idle; its next request loads it")
-                logger.info("unloaded model '%s', which was idle", entry.name)
+        devices: set[DeviceExecutor] = set()
+        for servable in self.admission.servables():
+            with self.admission.changed:
+                is_used = any(each.used_ns >= since_ns for each in servable.instances)
+                is_kept = is_used or servable.is_busy or servable.is_in_hand
+                if is_kept or not (servable.copies and servable.is_evictable):
+                    continue
+                devices.update(servable.copies)
+                instances = self.admission.withdraw(servable, "idle; its next request loads it")
+            self.admission.retire(instances)
+            logger.info("unloaded model '%s', which was idle", servable.name)
         for device in devices:
             device.trim()
 
-    def prepare(self, entry: Entry, source: ModelSource) -> Prepared:
-        """Compiles it, without loading it."""
-        devices, _ = devices_for(source, self._devices)
-        placer = Placer(self._config, self._cache, self._entries, entry, devices[:1])
-        placer.prepare([source], is_demanded=True)
-        if not entry.copies and entry.sources.get(source.version) == source:
-            entry.prepared = entry.prepared | placer.prepared
-        (prepared,) = placer.prepared.values()
-        return prepared
-
-    def _fail_demand(self, entry: Entry, error: TrtserveError) -> None:
-        logger.error("model '%s' failed to load: %s", entry.name, error)
-        self.record_failure(entry, error)
-        entry.failed_at_s = time.monotonic()
-        entry.fail_waiting(entry.load_failure())
-
-    def _load(
-        self,
-        entry: Entry,
-        sources: Sequence[ModelSource],
-        *,
-        is_demanded: bool,
-        check_files: FileCheck = None,
+    def record_failure(
+        self, servable: Servable, error: TrtserveError, *, must_wait: bool = False
     ) -> None:
-        started_s = time.monotonic()
-        if not entry.copies:
-            entry.state, entry.reason = State.LOADING, "it is still loading"
-        entry.add_stats(sources)
-        if (triton := sources[0].triton) and triton.ignored != entry.ignored:
-            if triton.ignored:
-                logger.info(
-                    "%s: these have no effect here: %s", triton.origin, ", ".join(triton.ignored)
-                )
-            entry.ignored = triton.ignored
+        if isinstance(error, DeviceLostError):
+            self._devices[0].fail(error)  # it ends the process, whichever it was
+        reason = self._without_paths(str(error)[:_MAX_REASON_CHARACTERS])  # callers see it
+        servable.note_load(reason, must_wait=must_wait)
+
+    def cancel(self, name: str, reason: str) -> None:
+        """Cancels the load that a model has under way, if any. Any thread may call it."""
+        with self._lock:
+            if task := self._tasks.get(name):
+                task.cancel(reason)
+
+    def cancel_all(self, reason: str) -> None:
+        """Cancels every load, and all later ones. Any thread may call it."""
+        with self._lock:
+            self._stop_reason = self._stop_reason or reason
+            for task in self._tasks.values():
+                task.cancel(reason)
+
+    def announce_unload(self, name: str) -> Callable[[], None]:
+        """Has a model's loads cancelled from now on, until what it returns is called."""
+
+        def end() -> None:
+            with self._lock:
+                self._unloads -= Counter([name])
+
+        with self._lock:
+            self._unloads[name] += 1
+            if task := self._tasks.get(name):
+                self._heed_cancellations(name, task)
+        return end
+
+    def ticket(self, servable: Servable, *, is_at_start: bool = False) -> Ticket:
+        return Ticket(self.admission, servable, is_at_start=is_at_start)
+
+    def run(
+        self, ticket: Ticket, work: Callable[[], T], discard: Callable[[T], None] = lambda _: None
+    ) -> T:
+        """Does slow work for a model as a task, in its turn. It raises only TrtserveError."""
+        name = ticket.servable.name
         try:
-            devices, count = devices_for(sources[0], self._devices)
-            bring_up = partial(self._bring_up, entry, sources, devices, count)
-            again_if_changed(partial(bring_up, is_demanded=is_demanded, check_files=check_files))
+            with self._task(name) as task:
+                return task.run(partial(self._work_in_turn, ticket, work), discard)
         except TrtserveError:
             raise
         except OSError as error:  # its files may be changing or going
             raise TrtserveError(f"a file can't be used: {error}") from None
         except Exception:
-            logger.exception("model '%s': its load failed", entry.name)
+            logger.exception("model '%s': its load failed", name)
             raise TrtserveError("an unexpected error; the server's log has the cause") from None
-        load_s = time.monotonic() - started_s
-        for each in sources:
-            entry.stats[each.version].load_s = load_s
-        logger.info("loaded model '%s' in %.0f ms", entry.name, load_s * 1e3)
 
-    def _bring_up(
+    @contextmanager
+    def _task(self, name: str) -> Iterator[cancellation.Task]:
+        task = cancellation.Task(self._config.load_timeout_ns)
+        with self._lock:
+            self._tasks[name] = task
+            self._heed_cancellations(name, task)
+        try:
+            yield task
+        finally:
+            with self._lock:
+                del self._tasks[name]
+
+    def _heed_cancellations(self, name: str, task: cancellation.Task) -> None:
+        if self._stop_reason:
+            task.cancel(self._stop_reason)
+        elif self._unloads[name]:
+            task.cancel("its load was cancelled by an unload", after_s=UNLOAD_PATIENCE_S)
+
+    def _work_in_turn(self, ticket: Ticket, work: Callable[[], T]) -> T:
+        """Repeats the work for as long as other loads are what keeps it from its memory."""
+        with ticket:  # which keeps its claims counted even if this thread is left behind
+            pacing.await_turn(ticket, self.width)
+            has_had_host = False
+            while True:
+                cancellation.begin_step("waiting for memory")
+                try:
+                    return work()
+                except ContendedError as contended:
+                    elders = contended.elders
+                except HostFullError:
+                    with self.admission.changed:
+                        working = [x for x in ticket.others if x.started_s]
+                    elders = [each for each in working if each.number < ticket.number]
+                    if not working or (has_had_host and not elders):
+                        raise
+                    has_had_host = not elders
+                cancellation.begin_step("waiting for another model's load to end")
+                ticket.await_end_of(elders)
+
+    def _fail_demand(self, servable: Servable, error: TrtserveError) -> None:
+        logger.error("model '%s' failed to load: %s", servable.name, error)
+        self.record_failure(servable, error, must_wait=True)
+        servable.fail_waiting(servable.load_failure())
+
+    def _load(
         self,
-        entry: Entry,
+        servable: Servable,
         sources: Sequence[ModelSource],
-        devices: Sequence[Device],
-        count: int,
         *,
         is_demanded: bool,
         check_files: FileCheck = None,
+        ticket: Ticket | None = None,
+        devices: Sequence[DeviceExecutor] = (),
     ) -> None:
-        """On `count` of the devices. If it is demanded, the caller's own run warms it up."""
-        placer = Placer(self._config, self._cache, self._entries, entry, devices)
-        placer.prepare(sources, is_demanded=is_demanded)
+        """Loads a model on the devices that its config asks for, or on all of those given."""
+        started_s = time.monotonic()
+        servable.add_stats(sources)
+        if (triton := sources[0].triton) and triton.ignored != servable.ignored:
+            if ignored := ", ".join(triton.ignored):
+                logger.info("%s: these have no effect here: %s", triton.origin, ignored)
+            servable.ignored = triton.ignored
+        suited, count = (
+            (devices, len(devices)) if devices else devices_for(sources[0], self._devices)
+        )
+        with ticket or self.ticket(servable) as ticket:
+            bring_up = partial(
+                self._bring_up, ticket, sources, suited, count, is_demanded, check_files
+            )
+            loaded = self.run(ticket, partial(again_if_changed, bring_up), _Loaded.close)
+            for each in sources:
+                servable.stats[each.version].loads += 1
+                servable.stats[each.version].load_s = time.monotonic() - started_s
+            servable.loads_on_demand = self._config.load == "on-demand"
+            with self.admission.changed:  # so that no load counts it twice, or not at all
+                replaced = servable.publish(loaded.copies, sources, loaded.artifacts, loaded.text)
+                self.admission.leaving |= dict.fromkeys(replaced, servable)
+                ticket.close()
+        load_s = time.monotonic() - started_s
+        self.admission.retire(replaced)
+        logger.info("loaded model '%s' in %.0f ms", servable.name, load_s * 1e3)
+
+    def _bring_up(
+        self,
+        ticket: Ticket,
+        sources: Sequence[ModelSource],
+        devices: Sequence[DeviceExecutor],
+        count: int,
+        is_demanded: bool,
+        check_files: FileCheck,
+    ) -> _Loaded:
+        """Compiles and loads a model. One that is demanded is warmed up by its caller's own run."""
+        servable, placer = ticket.servable, Placer(self._config, self._cache, ticket, devices)
+        placer.compile(sources, is_demanded=is_demanded)
+        cancellation.begin_step("reading its tokenizer")
         if is_demanded:  # even if it doesn't fit now, its sizes will be known
-            entry.prepared = placer.prepared
-        text = _text_of(placer.prepared.values(), sources[-1])
+            servable.artifacts = placer.artifacts
+        text = _text_of(placer.artifacts.values(), sources[-1])
         if check_files:
             check_files()
-        copies = placer.load(count, warms_up=not is_demanded)
-        old_models, entry.prepared, entry.reason = entry.models, placer.prepared, ""
-        entry.loads_on_demand, entry.has_failed = self._config.load == "on-demand", False
-        for each in sources:
-            entry.stats[each.version].loads += 1
-        if old_models:
-            entry.publish(copies, sources, text)
-            for model in old_models:
-                model.device.retire(model)
+        loaded = _Loaded(placer.load(count, warms_up=not is_demanded), placer.artifacts, text)
+        with ExitStack() as undo:
+            undo.callback(loaded.close)
+            if not servable.copies:
+                _make_room_for_waiting(ticket, loaded.copies)
+            pacing.await_earlier_loads(ticket)
+            undo.pop_all()
+        return loaded
+
+
+def _make_room_for_waiting(ticket: Ticket, copies: Copies) -> None:
+    """Evicts for the waiting requests that have been too large, and fails those it can't help."""
+    servable = ticket.servable
+    for request in servable.waiting:
+        if not (needed_bytes := request.needed_bytes):
+            continue
+        try:
+            for device in copies:
+                claim = ticket.claim(device, may_evict=True)
+                claim.make_room("this request", needed_bytes, Span.RUN)
+                claim.run_bytes = max(claim.run_bytes, needed_bytes)
+        except OutOfMemoryError as error:
+            servable.fail_waiting(error.with_traceback(None), [request])
         else:
-            self._publish(entry, copies, sources, text)
-
-    def _publish(
-        self, entry: Entry, copies: Copies, sources: Sequence[ModelSource], text: TextModel | None
-    ) -> None:
-        """First it makes room for the waiting requests that have been too large."""
-        for request in entry.waiting:
-            if not request.needed_bytes:
-                continue
-            try:
-                for device in copies:
-                    room = Room(device, self._entries, entry)
-                    room.make("this request", request.needed_bytes, Span.RUN)
-            except OutOfMemoryError as error:
-                if entry.withdraw(request):
-                    reply([request], [error.with_traceback(None)])
-            else:
-                for model in (each for versions in copies.values() for each in versions.values()):
-                    model.wanted_run_bytes = max(model.wanted_run_bytes, request.needed_bytes)
-        entry.publish(copies, sources, text)
+            for instance in (each for versions in copies.values() for each in versions.values()):
+                instance.wanted_run_bytes = max(instance.wanted_run_bytes, needed_bytes)
 
 
-def _text_of(prepared: Iterable[Prepared], source: ModelSource) -> TextModel | None:
-    own = [each for each in prepared if each.source.version == source.version]
+def _text_of(artifacts: Iterable[Artifact], source: ModelSource) -> TextModel | None:
+    own = [each for each in artifacts if each.source.version == source.version]
     known = next(filter(None, (each.text and each.text() for each in own)), None)
     if text := known or open_text(source, own[0].compiled.recipe):
         for each in own:

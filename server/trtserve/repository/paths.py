@@ -18,7 +18,7 @@ _OTHER_PATH = re.compile(
 
 class PathHider:
     def __init__(self, known: Iterable[Path]) -> None:
-        """A path in a known one keeps what follows from that one's name on; others, their name."""
+        """Paths inside the `known` ones will start at that one's name; others at their own."""
         paths = _forms(known)
         self._known = _leading(paths, r"(?={}(?![\w.-]))")
         # What has the shape of no path above still mustn't show where the server keeps things.
@@ -40,7 +40,7 @@ def _forms(paths: Iterable[Path]) -> set[Path]:
 
 
 def _leading(paths: set[Path], then: str) -> re.Pattern[str]:
-    """It matches their folders, the longest first, before `then` with a path's name put in."""
+    """Makes a pattern for their folders, the longest first, before `then` with a name put in."""
     choices = [
         re.escape(f"{path.parent}{os.sep}") + then.format(re.escape(path.name))
         for path in sorted(paths, key=lambda each: -len(str(each.parent)))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 from trtserve.backends.contract import Backend, Need, Recipe
 from trtserve.compiler import synthetic
@@ -13,22 +14,85 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.samples import read_samples
 from trtserve.config.server import ServerConfig
 from trtserve.errors import InvalidRequestError, OutOfMemoryError, TrtserveError
-from trtserve.executor.executor import Device, open_devices
+from trtserve.executor.executor import DeviceExecutor, open_devices
 from trtserve.executor.limits import limits_of
+from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import whole_pages
 from trtserve.profiler.profile_run import run_synthetic
 from trtserve.profiler.trials import TrialRunner
-from trtserve.repository.admission import Room
+from trtserve.repository.admission import Admission, Claim, Ticket
+from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.forecast import Planned, Totals, add_up
 from trtserve.repository.loader import Loader
 from trtserve.repository.placement import devices_for
-from trtserve.repository.prepared import Prepared
-from trtserve.repository.servable import Entry
+from trtserve.repository.servable import Servable
 from trtserve.scheduler.footprint import Footprint
-from trtserve.scheduler.stats import ModelStats
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import missing_batch_axis
+
+
+class Totals(NamedTuple):
+    least_bytes: int  # the smallest budget that admits them
+    most_bytes: int  # what the ledger can reach if the budget doesn't stop it
+    least_pool_bytes: int
+
+
+class Planned(NamedTuple):
+    """All that loads under one name."""
+
+    versions: Sequence[Footprint]
+    is_pinned: bool
+    is_provided: bool = False  # its load leaves a stream with blocks for its largest run
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(each.kept_bytes for each in self.versions)
+
+    @property
+    def run_bytes(self) -> int:
+        return max(each.run_bytes for each in self.versions)
+
+
+def add_up(
+    models: Sequence[Planned], stream_count: int, pool_limit_bytes: int | None, *, on_demand: bool
+) -> Totals:
+    """Works out what a set of models will take of a budget, from their footprints."""
+    footprints = [each for model in models for each in model.versions]
+    kept_bytes = load_peak_bytes = 0
+    for each in footprints:  # in the order in which they load
+        load_peak_bytes = max(load_peak_bytes, kept_bytes + each.weights_bytes + each.warm_up_bytes)
+        kept_bytes += each.kept_bytes
+    # A block serves any run, so each of those in use at once can grow to the largest.
+    lease_count = min(stream_count, sum(each.lease_count for each in footprints))
+    run_count = min(stream_count, sum(each.run_count for each in footprints))
+    most_bytes = sum(x.weights_bytes + x.most_contexts_bytes + x.overhead_bytes for x in footprints)
+    least_pool_bytes = max(each.least_pool_bytes for each in footprints)
+    pool_bytes = lease_count * max(each.lease_bytes for each in footprints)
+    most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))
+    for field in ("io_bytes", "spare_bytes", "switch_bytes"):
+        most_bytes += run_count * max(getattr(each, field) for each in footprints)
+    # Such blocks stay while the next model loads, unless it needs their room.
+    provided = [each for model in models[:-1] if model.is_provided for each in model.versions]
+    provided_bytes = sum(
+        max((getattr(each, field) for each in provided), default=0)
+        for field in ("lease_bytes", "io_bytes")
+    )
+    most_bytes = max(most_bytes, load_peak_bytes + provided_bytes)
+    if not on_demand:
+        least_bytes = kept_bytes + max(each.run_bytes for each in footprints)
+        return Totals(max(least_bytes, load_peak_bytes), most_bytes, least_pool_bytes)
+
+    # Any one model must fit beside all those that are pinned.
+    pinned = [model for model in models if model.is_pinned]
+    pinned_bytes = sum(model.kept_bytes for model in pinned)
+    run_bytes = max((model.run_bytes for model in pinned), default=0)
+    least_bytes = max(
+        pinned_bytes
+        + (0 if model.is_pinned else model.kept_bytes)
+        + max(run_bytes, model.run_bytes)
+        for model in models
+    )
+    return Totals(least_bytes, most_bytes, least_pool_bytes)
 
 
 @dataclass(frozen=True)
@@ -78,18 +142,19 @@ class Plan:
 def make_plans(
     sources: Sequence[ModelSource], config: ServerConfig, backends: Sequence[Backend]
 ) -> list[Plan]:
-    """One for each device that gets a model, placed as `serve` would place them at start-up."""
+    """Makes a plan for each device that gets a model, placing them as `serve` would."""
     limits = [limits_of(backend, config, backends[0]) for backend in backends]
     # It measures in all that a device has, so that it can say by how much a model is too large.
     settings = config.device.model_copy(update={"memory_pool_size": None})
     roomy = config.model_copy(update={"memory_budget": None, "device": settings})
     cache = BuildCache(config.cache_dir, config.max_cache_bytes)
     with open_devices(backends, roomy) as devices, closing(cache):
-        planners = {}
+        nobody = Servable("", {}, lambda *_: None, loads_on_demand=False)
+        planners, ticket = {}, Ticket(Admission(devices, list), nobody, is_at_start=False)
         for device, limit in zip(devices, limits, strict=True):
-            room = Room(device, list, Entry("", loads_on_demand=False))
-            loader = Loader(roomy, device, cache, room)
-            planners[device] = _Planner([], config, *limit, loader, device, room)
+            claim = ticket.claim(device, may_evict=True)
+            loader = Loader(roomy, cache, claim)
+            planners[device] = _Planner([], config, *limit, loader, device, claim)
         groups = [list(group) for _, group in groupby(sources, key=lambda source: source.name)]
         on_demand = config.load == "on-demand"
         if on_demand and len(devices) > 1:  # the others have to fit beside those that stay
@@ -115,26 +180,26 @@ def _naming(source: ModelSource) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Planner:
-    models: list[Prepared]
+    models: list[Artifact]
     config: ServerConfig
     budget_bytes: int
     pool_bytes: int | None
     loader: Loader
-    device: Device
-    room: Room
+    device: DeviceExecutor
+    claim: Claim
 
     def add(self, versions: Sequence[ModelSource], *, even_if_full: bool) -> bool:
         try:
             with self.device.loading():
-                prepared = [self.loader.prepare(source) for source in versions]
-                for each in prepared:
+                artifacts = [self.loader.compile(source) for source in versions]
+                for each in artifacts:
                     self.loader.measure(each)
                     self._measure_overhead(each)
         except OutOfMemoryError:
             if even_if_full:
                 raise
             return False
-        self.models.extend(prepared)
+        self.models.extend(artifacts)
         if not (is_added := even_if_full or self._fits()):
             del self.models[-len(versions) :]
         return is_added
@@ -178,12 +243,13 @@ class _Planner:
             models=models,
         )
 
-    def _measure_overhead(self, model: Prepared) -> None:
-        """Only a whole load shows it. One that doesn't fit the device is too large without it."""
+    def _measure_overhead(self, model: Artifact) -> None:
+        """Loads a model whole, to see its overhead. One that doesn't fit is too large anyway."""
         if self.device.backend.capabilities.device_kind == "cuda":
             with suppress(OutOfMemoryError):
-                stats = {model.source.version: ModelStats()}
-                for each in self.loader.load_all([model], stats, warms_up=False).values():
+                stats, revisions = {model.source.version: ModelStats()}, {model.source.version: 0}
+                loaded = self.loader.load_all([model], stats, revisions, warms_up=False)
+                for each in loaded.values():
                     each.close()
             self.device.trim()
 
@@ -202,8 +268,8 @@ class _Planner:
             planned[name] = Planned(footprints, config.pinned, config.options.fake_next_exec)
         return planned
 
-    def _footprint(self, model: Prepared, strategy: Strategy | None) -> Footprint:
-        """As configured, or with that strategy for every profile."""
+    def _footprint(self, model: Artifact, strategy: Strategy | None) -> Footprint:
+        """Returns its footprint as configured, or with that strategy for every profile."""
         recipe = model.compiled.recipe
         profiles = (replace(each, strategy=strategy or each.strategy) for each in recipe.profiles)
         footprint = self.loader.footprint(
@@ -227,7 +293,7 @@ class _Planner:
         graphs_bytes = self.config.device.kernel_cache_size * max(graph_states, default=0)
         return totals._replace(most_bytes=totals.most_bytes + graphs_bytes)
 
-    def _model_plan(self, model: Prepared, footprint: Footprint, free_bytes: int) -> ModelPlan:
+    def _model_plan(self, model: Artifact, footprint: Footprint, free_bytes: int) -> ModelPlan:
         recipe, source, profiles = model.compiled.recipe, model.source, []
         names = [spec.name for spec in recipe.signature.required_inputs]
         for index, profile in enumerate(recipe.profiles):
@@ -267,21 +333,21 @@ class _Planner:
         )
 
     def _has_room(self, recipe: Recipe, index: int, need: Need, free_bytes: int) -> bool:
-        """A context with a block of its own needs room only for inputs and outputs."""
+        """Says whether a run fits. A context with its own block needs room only for its I/O."""
         lease_bytes = need.block_bytes * (recipe.profiles[index].strategy is Strategy.USER_MANAGED)
         pool_bytes = None if recipe.config.options.force_dynamic_alloc else self.pool_bytes
         fits_pool = lease_bytes <= (pool_bytes or math.inf)
         return fits_pool and whole_pages(need.io_bytes) + lease_bytes <= free_bytes
 
-    def _most_rows_within(self, model: Prepared, index: int, rows: range, free_bytes: int) -> int:
-        """By real runs, with every other axis at its largest."""
+    def _most_rows_within(self, model: Artifact, index: int, rows: range, free_bytes: int) -> int:
+        """Finds the most rows that fit, by real runs with every other axis at its largest."""
         if free_bytes <= 0:
             return 0
         recipe, loaded = model.compiled.recipe, self.loader.load_engine(model)
         profile = recipe.profiles[index]
         largest = synthetic.shapes_at(recipe.signature.required_inputs, profile, "max")
         ledger, sample = self.device.budget.ledger, next(iter(read_samples(recipe)), None)
-        with closing(loaded.engine), TrialRunner(loaded, ledger, self.room.reserve) as trials:
+        with closing(loaded.engine), TrialRunner(loaded, ledger, self.claim.reserve) as trials:
 
             def is_too_large(count: int) -> bool:
                 shapes = {name: (count, *shape[1:]) for name, shape in largest.items()}

@@ -1,107 +1,172 @@
-"""A model's name: the versions that serve under it, and the requests that wait for them."""
+"""A servable: a model's name, with its versions, its state, and the requests that wait for it."""
 
 import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from enum import StrEnum
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 from trtserve.errors import NotFoundError, TrtserveError, UnavailableError
-from trtserve.executor.executor import Device
-from trtserve.executor.instance import Model
-from trtserve.executor.replies import reply
+from trtserve.executor.executor import DeviceExecutor, Respond
+from trtserve.executor.instance import ModelInstance
+from trtserve.executor.stats import ModelStats
 from trtserve.protocol.json_data import show
+from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.prepared import Prepared
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, queue_full
-from trtserve.scheduler.stats import ModelStats
+from trtserve.spec.messages import Response
 
-# A broken model under traffic would otherwise keep the loader busy, and evict others for nothing.
+# A broken model under traffic would otherwise be loaded over and over, evicting others.
 RETRY_AFTER_FAILURE_S = 5.0
 # Triton words its refusal of a version differently if it once served it.
 _MAX_FORMER_VERSIONS = 64
 _MAX_FORMER_STATS = 2
 
-# For each device that it is on, its versions.
-Copies = dict[Device, dict[str, Model]]
+# For each device that it is on, its instances by version.
+Copies = dict[DeviceExecutor, dict[str, ModelInstance]]
+# By the device's name and the version: GPUs of one model share what is compiled and measured.
+Artifacts = dict[tuple[str, str], Artifact]
 
 
-class State(StrEnum):
-    """Triton's words."""
+class State(Enum):
+    NEW = auto()  # it has never been loaded
+    LOADING = auto()
+    READY = auto()
+    RELOADING = auto()  # the old copy serves while the new one loads
+    SWAPPING = auto()  # the old copy has made way, and requests wait for the new one
+    UNLOADING = auto()  # by a call. It finishes what it has accepted, and takes nothing new.
+    UNLOADED = auto()  # by a call, an eviction or idleness, or a load call has failed
+    FAILED = auto()  # a request's load has failed, or it no longer runs. The next try must wait.
 
-    READY = "READY"
-    UNAVAILABLE = "UNAVAILABLE"
-    LOADING = "LOADING"
-    UNLOADING = "UNLOADING"
+
+_TRANSITIONS = {
+    State.NEW: {State.LOADING, State.UNLOADED, State.FAILED},
+    State.LOADING: {State.READY, State.UNLOADED, State.FAILED},
+    State.READY: {State.RELOADING, State.UNLOADING, State.UNLOADED},
+    State.RELOADING: {State.READY, State.SWAPPING},
+    State.SWAPPING: {State.READY, State.UNLOADED},
+    State.UNLOADING: {State.UNLOADED},
+    State.UNLOADED: {State.LOADING, State.FAILED},
+    State.FAILED: {State.LOADING, State.UNLOADED},
+}
 
 
-class Entry:
+class Status(NamedTuple):
+    """Where a servable stands. It is replaced whole, so any thread reads it without a lock."""
+
+    state: State
+    reason: str = ""  # for callers
+    has_failed: bool = False  # its last load, which the reason is then about
+    since_s: float = 0.0  # on the monotonic clock
+
+
+class Servable:
     """Its versions and its replicas load and unload together.
 
-    Only the loader's thread changes what is loaded, and it replaces each dict whole, so any thread
-    reads them. A model leaves `copies` before it stops taking requests. The lock guards the
-    handover of waiting requests, and is taken before the device's.
+    Its own loads and unloads come one at a time, but another model's load may evict it at any
+    moment. So every change of state is made under its lock, which is taken before a device's. The
+    event loop takes that lock too, so nothing slow happens under it. Each dict is replaced whole.
     """
 
-    def __init__(self, name: str, *, loads_on_demand: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        devices: Mapping[str, DeviceExecutor],
+        respond: Respond,
+        *,
+        loads_on_demand: bool,
+        status: Status = Status(State.NEW),  # noqa: B008
+    ) -> None:
         self.name = name
+        self.status = status
+        self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
         self.sources: dict[str, ModelSource] = {}  # by version, the highest last, like the rest
-        # By the device's name too: GPUs of one model share what is compiled and measured.
-        self.prepared: dict[tuple[str, str], Prepared] = {}
-        self.copies: Copies = {}
+        self.artifacts: Artifacts = {}
+        self.copies: Copies = {}  # an instance leaves these before it stops taking requests
         self.text: TextModel | None = None  # of its highest version, while that is loaded
         self.stats: dict[str, ModelStats] = {}  # of a few former versions too
-        self.state: State | None = None  # None: it has never been loaded
-        self.reason = ""
-        self.has_failed = False  # its last load, which the reason is then about
         self.ignored: list[str] = []  # the fields of its Triton config that the log has named
-        self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
-        self.is_swapping = False
-        self.is_unloading = False
-        self.failed_at_s: float | None = None  # its last load, on the monotonic clock
+        self._devices = devices
+        self._respond = respond
         self._highest: ModelSource | None = None
         self._former_versions: tuple[str, ...] = ()  # the most recent last
-        self._waiting: dict[Request, None] = {}
-        self._has_told_loader = False
+        self._waiting: dict[Request, None] = {}  # for a load, or for room
+        self._splits: set[Request] = set()  # whose senders are running them in slices
+        self._has_asked_manager = False
         self._lock = threading.Lock()
 
     @property
-    def models(self) -> list[Model]:
-        """All that are loaded."""
-        return [model for versions in self.copies.values() for model in versions.values()]
+    def instances(self) -> list[ModelInstance]:
+        return [each for versions in self.copies.values() for each in versions.values()]
 
-    def loaded(self, version: str | None) -> Model | None:
-        """Of that version, or the highest, the replica with the least work."""
-        best = None
-        for versions in self.copies.values():
-            model = next(reversed(versions.values())) if version is None else versions.get(version)
-            if best is None or (model and model.in_flight < best.in_flight):
-                best = model
-        return best
+    @property
+    def is_evictable(self) -> bool:
+        """Whether it isn't pinned, and a request could bring it back."""
+        return self.loads_on_demand and not any(x.config.pinned for x in self.sources.values())
 
-    def has_replaced(self, text: TextModel) -> bool:
-        """Whether what serves is no longer the model that this belongs to."""
-        with self._lock:
-            return bool(self.copies) and self.text is not text
+    @property
+    def is_in_hand(self) -> bool:
+        """Whether its own worker is unloading or examining it, so that no other may evict it."""
+        return self.status.state is State.UNLOADING or any(x.is_suspect for x in self.instances)
 
-    def any_prepared(self, version: str) -> Prepared | None:
-        """The one that serves, if it is loaded."""
-        names = [device.info.name for device in self.copies] + [name for name, _ in self.prepared]
-        return next(filter(None, (self.prepared.get((name, version)) for name in names)), None)
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has requests in hand, or is being reloaded."""
+        is_reloading = self.status.state is State.RELOADING
+        return is_reloading or bool(self._splits) or any(x.in_flight for x in self.instances)
 
     @property
     def waiting(self) -> list[Request]:
         with self._lock:
             return list(self._waiting)
 
+    def loaded(self, version: str | None) -> ModelInstance | None:
+        """Returns the replica with the least work, of that version or of the highest."""
+        best = None
+        for versions in self.copies.values():
+            own = next(reversed(versions.values())) if version is None else versions.get(version)
+            if best is None or (own and own.in_flight < best.in_flight):
+                best = own
+        return best
+
+    def loaded_text(self) -> tuple[TextModel, int] | None:
+        """Returns its text model, with the revision that it belongs to, if that is loaded."""
+        with self._lock:
+            instance = self.loaded(None)
+            return (self.text, instance.revision) if self.text and instance else None
+
+    def artifact(self, version: str) -> Artifact | None:
+        """Returns a version's artifact: the one that serves, if it is loaded."""
+        artifacts = self.artifacts
+        names = [device.info.name for device in self.copies] + [name for name, _ in artifacts]
+        return next(filter(None, (artifacts.get((name, version)) for name in names)), None)
+
     def queue_depths(self) -> Counter[str]:
-        """By version: the requests that wait for a stream or a load."""
+        """Counts the requests that wait for a stream or a load, by version."""
         depths = Counter(each.version or max(self.sources, key=int) for each in self.waiting)
-        for model in self.models:
-            depths[model.version] += model.queue.depth
+        for instance in self.instances:
+            depths[instance.version] += instance.queue.depth
         return depths
+
+    def source(self, version: str | None) -> ModelSource:
+        """Returns a version's source. The errors are in Triton's words, which clients match on."""
+        if version is None and self._highest:
+            return self._highest
+        sources = self.sources
+        if not sources or version is None:
+            raise self._not_ready(None, self.status.reason)
+        if version in sources:
+            return sources[version]
+        only = f"only version {', '.join(sources)}"
+        if version in self._former_versions:
+            raise self._not_ready(version, f"there is now {only}")
+        shown = version if re.fullmatch(r"-?[0-9]{1,20}", version) else show(version)
+        raise NotFoundError(
+            f"Request for unknown model: '{self.name}' version {shown} is not found, {only}"
+        )
 
     def set_sources(self, sources: Sequence[ModelSource]) -> None:
         self.add_stats(sources)
@@ -115,6 +180,10 @@ class Entry:
         stats = {each.version: ModelStats() for each in sources} | self.stats
         self.stats = dict(sorted(stats.items(), key=lambda item: int(item[0])))
 
+    def stats_of(self, version: str) -> ModelStats:
+        """Returns a version's counts, or zeros if a load has just dropped that version."""
+        return self.stats.get(version) or ModelStats()
+
     def drop_former(self, latest: Sequence[ModelSource]) -> None:
         """Drops the counts of versions and profiles that it no longer has, after a load.
 
@@ -125,140 +194,179 @@ class Entry:
         stored = [x for x in self.stats if x in latest[0].stored_versions and x not in current]
         kept = current.union(stored[-_MAX_FORMER_STATS:])
         self.stats = {version: each for version, each in self.stats.items() if version in kept}
-        for model in self.models:
-            profiles, runs = {(x.name, x.strategy) for x in model.profiles}, model.stats.runs
+        for instance in self.instances:
+            profiles, runs = {(x.name, x.strategy) for x in instance.profiles}, instance.stats.runs
             for key in list(runs):
-                if key[0] == model.device.info.id and key[1:] not in profiles:
+                if key[0] == instance.device_info.id and key[1:] not in profiles:
                     del runs[key]
 
-    def stats_of(self, version: str) -> ModelStats:
-        """Returns a version's counts, or zeros if the loader has just dropped that version."""
-        return self.stats.get(version) or ModelStats()
+    # Requests
 
-    def source(self, version: str | None) -> ModelSource:
-        """The statuses and words here and below are Triton's, which clients match on."""
-        if version is None and self._highest:
-            return self._highest
-        sources = self.sources
-        if not sources or version is None:
-            raise self._not_ready(None, self.reason)
-        if version in sources:
-            return sources[version]
-        only = f"only version {', '.join(sources)}"
-        if version in self._former_versions:
-            raise self._not_ready(version, f"there is now {only}")
-        shown = version if re.fullmatch(r"-?[0-9]{1,20}", version) else show(version)
-        raise NotFoundError(
-            f"Request for unknown model: '{self.name}' version {shown} is not found, {only}"
-        )
-
-    def require_available(self, version: str | None) -> None:
-        """That it takes a new request."""
-        if self.is_unloading:
-            raise self._not_ready(version, "it is being unloaded")
-        if not self.copies:
-            self.require_loadable(version)
-
-    def require_loadable(self, version: str | None) -> None:
-        """That it is loaded, or that a request may wait until it is."""
-        if self.copies or self.is_swapping:
-            return
-        if self.loads_on_demand:
-            failed_at_s = self.failed_at_s
-            if failed_at_s is None or time.monotonic() - failed_at_s > RETRY_AFTER_FAILURE_S:
-                return
-            raise self.load_failure()
-        raise self._not_ready(version, self.reason or "it isn't loaded")
+    def require_available(self, version: str | None, *, is_accepted: bool = False) -> None:
+        """Raises unless it is loaded, or a request may wait until it is."""
+        state, reason, _, since_s = self.status
+        if state is State.UNLOADING:
+            if not (is_accepted and self.copies):
+                raise self._not_ready(version, "it is being unloaded")
+        elif state not in (State.READY, State.RELOADING, State.SWAPPING):
+            if not self.loads_on_demand:
+                raise self._not_ready(version, reason or "it isn't loaded")
+            if state is State.FAILED and time.monotonic() - since_s <= RETRY_AFTER_FAILURE_S:
+                raise self.load_failure()
 
     def load_failure(self) -> UnavailableError:
-        return UnavailableError(f"'{self.name}' failed to load: {self.reason}")
+        return UnavailableError(f"'{self.name}' failed to load: {self.status.reason}")
+
+    def require_room(self, version: str | None, size_bytes: int = 0) -> None:
+        """Refuses early if its queue is full. Only queueing a request can tell for sure."""
+        queue, instance = self.source(version).config.queue, self.loaded(version)
+        if instance and (queue.priority_levels or 1) == 1:
+            max_size = queue.policy(1).max_size
+            if instance.queue.depth >= max_size:
+                raise queue_full(max_size)
+        if instance and not instance.queue.has_room_for(size_bytes):
+            raise queue_full(queue.max_bytes, "bytes")
 
     def submit(self, request: Request, is_alone: bool = False) -> bool:
-        """Queues it, or lets it wait for a load. True: the loader must now be told."""
-        model = None if self.is_unloading else self.loaded(request.version)
-        if model and model.device.submit(model, request, is_alone=is_alone):
+        """Queues a request, or lets it wait for a load. True: the manager must now be told."""
+        is_accepted = request.is_continuation
+        if self.status.state is State.READY and self._queue(request, is_accepted, is_alone, None):
             return False
+        responses: list[Response] = []
         with self._lock:
-            self.require_available(request.version)
-            if self._try_submit(request):
-                return False
-            queue, waiting = self.source(request.version).config.queue, self._waiting
-            if len(waiting) >= queue.max_size:
-                raise queue_full(queue.max_size)
-            if waiting and sum(x.size_bytes for x in (request, *waiting)) > queue.max_bytes:
-                raise queue_full(queue.max_bytes, "bytes")
-            return self._add_waiting(request)
+            self.require_available(request.version, is_accepted=request.is_slice)
+            if not self._queue(request, is_accepted, False, responses):
+                if not is_accepted:
+                    self._require_room_to_wait(request)
+                return self._add_waiting(request)
+        if responses:
+            self._respond(responses)
+        return False
 
     def take_back(self, request: Request) -> bool:
-        """An accepted request, for which the loader has to make room. It returns as `submit`."""
+        """Lets a request wait until room has been made for it. It returns as `submit` does."""
         with self._lock:
             return not request.is_abandoned and self._add_waiting(request)
 
-    def attend(self) -> bool:
-        """The loader has come. Returns whether anyone still waits."""
-        with self._lock:
-            self._has_told_loader = False
-            return bool(self._waiting)
-
-    def withdraw(self, request: Request) -> bool:
-        """False if it is running, or has been answered."""
+    def withdraw(self, request: Request, *, has_expired: bool = False) -> bool:
+        """Takes a request out of wherever it waits. False if it is running, or is answered."""
         with self._lock:
             if request in self._waiting:
                 del self._waiting[request]
                 return True
-            return request.model is not None and request.model.device.withdraw(
-                request.model, request
-            )
+            device = self._devices.get(request.device_id)
+            return device is not None and device.withdraw(request, has_expired=has_expired)
 
     def abandon(self, request: Request) -> None:
-        """If it is running, that run is its last."""
+        """Drops a request whose caller has left. If it is running, that run is its last."""
         request.is_abandoned = True
+        self._splits.discard(request)
         self.withdraw(request)
-
-    def require_room(self, version: str | None, size_bytes: int = 0) -> None:
-        """A first look, before a large body is read. Only queueing it can tell for sure."""
-        queue, model = self.source(version).config.queue, self.loaded(version)
-        if model and (queue.priority_levels or 1) == 1:
-            max_size = queue.policy(1).max_size
-            if model.queue.depth >= max_size:
-                raise queue_full(max_size)
-        if model and not model.queue.has_room_for(size_bytes):
-            raise queue_full(queue.max_bytes, "bytes")
 
     def delay(self, request: Request) -> None:
         with self._lock:
-            if request.model is None:
-                request.is_delayed = True
+            if device := self._devices.get(request.device_id):
+                device.delay(request)
             else:
-                request.model.device.delay(request.model, request)
+                request.is_delayed = True
+
+    def acknowledge(self) -> bool:
+        """Notes that the manager has come for the waiting requests. Returns whether any wait."""
+        with self._lock:
+            self._has_asked_manager = False
+            return bool(self._waiting)
+
+    def requeue(self) -> bool:
+        """Moves the waiting requests to its instances' queues. False if it isn't loaded."""
+        with self._lock:
+            if not self.copies:
+                return False
+            responses = self._queue_waiting()
+        self._respond(responses)
+        return True
+
+    def fail_waiting(self, error: TrtserveError, requests: Sequence[Request] | None = None) -> None:
+        """Fails those of the waiting requests, or all."""
+        with self._lock:
+            failed = [x for x in requests or list(self._waiting) if self._waiting.pop(x, 1) is None]
+        self._respond([(each.id, error) for each in failed])
+
+    # Changes of state
+
+    def begin_load(self) -> list[DeviceExecutor]:
+        """Notes that a load has begun. Returns the devices on which it serves meanwhile."""
+        with self._lock:
+            if self.copies:
+                self._move(State.RELOADING, self.status.reason, self.status.has_failed)
+            else:
+                self._move(State.LOADING, "it is still loading")
+            return list(self.copies)
 
     def publish(
-        self, copies: Copies, sources: Sequence[ModelSource], text: TextModel | None
-    ) -> None:
-        """The waiting requests go straight to the queues, so no eviction can come between."""
+        self,
+        copies: Copies,
+        sources: Sequence[ModelSource],
+        artifacts: Artifacts,
+        text: TextModel | None,
+    ) -> list[ModelInstance]:
+        """Puts a load into service, and returns the instances that it replaces.
+
+        The waiting requests go straight to the new queues, so no eviction can come between.
+        """
+        _freed_after_the_lock = self.text, self.artifacts
         with self._lock:
-            self.copies, self.state, self.failed_at_s = copies, State.READY, None
-            self.text = text
+            replaced = self.instances
+            self.copies, self.artifacts, self.text = copies, artifacts, text
             self.set_sources(sources)
-            waiting, self._waiting = self._waiting, {}
-            for request in sorted(waiting, key=Request.place):  # a stream may start each at once
-                try:
-                    self.source(request.version)
-                    is_queued = self._try_submit(request, is_accepted=True)
-                    assert is_queued, "a model takes requests for as long as it is published"
-                except TrtserveError as error:
-                    reply([request], [error.with_traceback(None)])
+            self._move(State.READY)
+            responses = self._queue_waiting()
+        self._respond(responses)
+        return replaced
 
-    def unpublish(self) -> list[Model]:
-        with self._lock:
-            models, self.copies, self.text = self.models, {}, None
-        return models
+    def note_load(self, failure: str | None, *, must_wait: bool = False) -> None:
+        """Notes a load that has changed nothing, because it failed or had nothing to do.
 
-    def fail_waiting(self, error: TrtserveError) -> None:
+        With `must_wait`, requests are refused for a while rather than starting another.
+        """
         with self._lock:
-            waiting, self._waiting, self._has_told_loader = self._waiting, {}, False
-        for request in waiting:
-            reply([request], [error])
+            if self.copies:
+                self._move(State.READY, failure or "", failure is not None)
+            elif failure is not None:
+                self._move(State.FAILED if must_wait else State.UNLOADED, failure, True)
+
+    def begin_unload(self) -> bool:
+        """Stops taking new requests. False if accepted ones still need it to be loaded first."""
+        with self._lock:
+            if not self.copies and (self._waiting or self._splits):
+                return False
+            self.loads_on_demand = False
+            self._move(State.UNLOADING if self.copies else State.UNLOADED, "unloaded")
+            return True
+
+    def is_drained(self) -> bool:
+        with self._lock:
+            return not (self._waiting or self.is_busy)
+
+    def unpublish(self, reason: str) -> list[ModelInstance]:
+        """Takes its instances out of service, and returns them for the caller to retire."""
+        _freed_after_the_lock = self.text
+        with self._lock:
+            instances, state = self.instances, self.status.state
+            if state is State.RELOADING:
+                self._move(State.SWAPPING, "it is being reloaded")
+            elif state is State.READY:
+                self._move(State.UNLOADED, reason)
+            self.copies, self.text = {}, None
+        return instances
+
+    def end_unload(self) -> None:
+        with self._lock:
+            self._move(State.UNLOADED, "unloaded")
+
+    def _move(self, state: State, reason: str = "", has_failed: bool = False) -> None:
+        old = self.status.state
+        assert state is old or state in _TRANSITIONS[old], f"'{self.name}': {old} to {state}"
+        self.status = Status(state, reason, has_failed, time.monotonic())
 
     def _not_ready(self, version: str | None, why: str) -> TrtserveError:
         lead = f"Request for unknown model: '{self.name}'"
@@ -266,11 +374,50 @@ class Entry:
             return NotFoundError(f"{lead} has no available versions: {why}")
         return UnavailableError(f"{lead} version {version} is not at ready state: {why}")
 
+    def _require_room_to_wait(self, request: Request) -> None:
+        queue, waiting = self.source(request.version).config.queue, self._waiting
+        if len(waiting) >= queue.max_size:
+            raise queue_full(queue.max_size)
+        if waiting and sum(x.size_bytes for x in (request, *waiting)) > queue.max_bytes:
+            raise queue_full(queue.max_bytes, "bytes")
+
     def _add_waiting(self, request: Request) -> bool:
         self._waiting[request] = None
-        has_told, self._has_told_loader = self._has_told_loader, True
-        return not has_told
+        has_asked, self._has_asked_manager = self._has_asked_manager, True
+        return not has_asked
 
-    def _try_submit(self, request: Request, *, is_accepted: bool = False) -> bool:
-        model = self.loaded(request.version)
-        return model is not None and model.device.submit(model, request, is_accepted=is_accepted)
+    def _queue_waiting(self) -> list[Response]:
+        waiting, self._waiting = self._waiting, {}
+        responses: list[Response] = []
+        for request in sorted(waiting, key=Request.place):  # a stream may start each at once
+            try:
+                self.source(request.version)
+                is_queued = self._queue(request, True, False, responses)
+                assert is_queued, "an instance takes requests for as long as it is published"
+            except TrtserveError as error:
+                responses.append((request.id, error.with_traceback(None)))
+        return responses
+
+    def _queue(
+        self, request: Request, is_accepted: bool, is_alone: bool, splits: list[Response] | None
+    ) -> bool:
+        """Validates a request and queues it on an instance. False if none takes it.
+
+        One that must be split is noted instead, which needs the lock. Whoever holds that gives
+        `splits`, and sends what is appended there afterwards.
+        """
+        if (instance := self.loaded(request.version)) is None:
+            return False
+        if request.outputs:
+            instance.fitter.check_outputs(request.outputs)
+        request.fit = (instance.fit_slice if request.is_slice else instance.fit)(request.inputs)
+        if not request.fit.piece_rows:
+            device = self._devices[instance.device_info.id]
+            return device.submit(instance, request, is_accepted=is_accepted, is_alone=is_alone)
+        if splits is None:
+            return False
+        self._splits.add(request)
+        if request.is_abandoned:  # checked second, since `abandon` sets it first
+            self._splits.discard(request)
+        splits.append((request.id, instance.split(request.fit, request.arrived_ns)))
+        return True

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -31,7 +31,7 @@ class _State(NamedTuple):
 
 
 class Watch:
-    """Follows one model, on the loader's thread. Its callers give it the time."""
+    """Follows one model, for one thread at a time. Its callers give it the time."""
 
     def __init__(self) -> None:
         self.is_waiting = False  # for a change to come to rest
@@ -81,11 +81,16 @@ class Watch:
         self._taken, self._seen, self._others, self.is_waiting = state, None, {}, False
         return True
 
-    def require_unchanged(self) -> None:
-        """Raises if a file has changed since it was taken, as a load may have read half of it."""
-        for path, stamp in stamps(self._taken.stamps).items():
-            if stamp != self._taken.stamps[path]:
-                raise ConfigError(f"{path} changed during the load, which will be made again")
+    def unchanged_check(self) -> Callable[[], None]:
+        """Returns a check that the files are as last taken, as a load may have read half of one."""
+        taken = self._taken.stamps
+
+        def check() -> None:
+            for path, stamp in stamps(taken).items():
+                if stamp != taken[path]:
+                    raise ConfigError(f"{path} changed during the load, which will be made again")
+
+        return check
 
     def _state(self, reading: Reading) -> _State:
         if isinstance(reading, ConfigError):

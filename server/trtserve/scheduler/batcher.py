@@ -1,15 +1,16 @@
-"""One model's waiting requests, and the batches that they form. No clock, thread or device."""
+"""The dynamic batcher: one model's waiting requests, and the batches that they form."""
 
 from bisect import bisect_left, insort, insort_left
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 from trtserve.backends.contract import Need
 from trtserve.compiler.validation import with_rows
 from trtserve.config.queue import BatchingConfig, QueueConfig
-from trtserve.scheduler.grouping import Waiting, cheapest_groups
 from trtserve.scheduler.requests import Batch, Request, queue_full
+from trtserve.spec.costs import RunCost
 from trtserve.spec.tensors import InputShapes
 
 _NEAR_LENGTHS = 32  # that are weighed for one batch, which bounds the time that takes
@@ -17,12 +18,17 @@ _NEAR_LENGTHS = 32  # that are weighed for one batch, which bounds the time that
 _Groups = dict[Hashable, list[deque[Request]]]
 
 
-class RequestQueue:
+ChooseProfile = Callable[[InputShapes], int | None]
+
+
+class DynamicBatcher:
+    """Groups requests by shape, priority and cost. It has no clock, thread or device."""
+
     def __init__(
         self,
         config: QueueConfig,
         batching: BatchingConfig,
-        choose_profile: Callable[[InputShapes], int | None],
+        choose_profile: ChooseProfile,
     ) -> None:
         # The limits are on those that wait to start. A retry has the place of the run that it was.
         self.depth = 0
@@ -61,7 +67,7 @@ class RequestQueue:
         return not self.depth or self._waiting_bytes + size_bytes <= self._max_bytes
 
     def withdraw(self, request: Request) -> bool:
-        """False if it isn't here."""
+        """Removes a request. Returns False if it isn't waiting here."""
         if request in self._lines.get(request.fit.key, ()):
             self._remove(request)
             return True
@@ -73,9 +79,9 @@ class RequestQueue:
         return False
 
     def candidates(self, merge: bool) -> Iterable[Batch]:
-        """What could run next: retries, then a batch for each shape, the most urgent first.
+        """Lists what could run next: retries, then a batch for each shape, the most urgent first.
 
-        A batch starts with its shape's first request, so none waits for better company.
+        A batch starts with its shape's oldest request, so none is passed over for a fuller batch.
         """
         if self.depth == 1 and not (self._retries or self._max_delay_ns):
             (line,) = self._lines.values()
@@ -99,7 +105,7 @@ class RequestQueue:
             yield from self._offers(line, fit.max_rows)
 
     def defer_late(self, batch: Batch, now_ns: int) -> bool:
-        """While requests are timing out, one that has used half its time goes behind the rest.
+        """Moves requests that have used half their time to the back, while others are timing out.
 
         In plain order each would start just before its timeout, and no answer would be in time.
         Returns whether it moved any.
@@ -108,7 +114,7 @@ class RequestQueue:
             each
             for each in batch.requests
             if now_ns - self.expired_ns < each.timeout_ns < 2 * (now_ns - each.arrived_ns)
-            and not (each.is_late or each.has_begun or batch in self._retries)
+            and not (each.is_late or batch in self._retries)
         ]
         for request in late:
             self._remove(request)
@@ -120,7 +126,7 @@ class RequestQueue:
         return batch in self._retries
 
     def first_half(self, batch: Batch) -> Batch | None:
-        """A candidate in its place. None if it has only one request."""
+        """Returns a batch of the first half of its requests, or None if it has only one."""
         if len(batch.requests) < 2:
             return None
         half = self._batch_of(batch.requests[: len(batch.requests) // 2])
@@ -145,7 +151,7 @@ class RequestQueue:
         self.retry_count += len(batch.requests)
 
     def retry_apart(self, batch: Batch) -> None:
-        """Each request runs alone, so that only the one at fault fails."""
+        """Queues each of its requests as a batch of its own."""
         for request in batch.requests:
             self.retry(self._batch_of([request]), Need())
 
@@ -167,7 +173,7 @@ class RequestQueue:
             self._waiting_bytes += request.size_bytes
 
     def _preferred_part(self, batch: Batch) -> Batch | None:
-        """The start of it that needn't wait, by Triton's rule.
+        """Returns the start of a batch that needn't wait for more requests, by Triton's rule.
 
         That is the longest of a preferred size. With none, once the largest preferred size has been
         passed, it is as many as stay within that size, and one at least.
@@ -189,7 +195,7 @@ class RequestQueue:
             del self._lines[request.fit.key]
 
     def _groups_near(self, line: deque[Request], placed: Container[Hashable]) -> _Groups:
-        """For this line and those of the nearest lengths that aren't yet in a group."""
+        """Groups this line and those of the nearest lengths that aren't yet in a group."""
         family, free = line[0].fit.family, (x for k, x in self._lines.items() if k not in placed)
         lines = sorted((x for x in free if x[0].fit.family == family), key=_length)
         place = bisect_left(lines, _length(line), key=_length)
@@ -204,7 +210,7 @@ class RequestQueue:
         return {each[0].fit.key: group for group in groups for each in group}
 
     def _offers(self, waiting: Sequence[Request], max_rows: int) -> Iterator[Batch]:
-        """As many from the start as one run takes. If those must wait, fewer that needn't."""
+        """Yields a batch of as many as one run takes. If it must wait, also one that needn't."""
         requests: list[Request] = []
         rows, is_late = 0, waiting[0].is_late
         for request in waiting:
@@ -221,7 +227,7 @@ class RequestQueue:
             yield part
 
     def _batch_of(self, requests: list[Request]) -> Batch:
-        """Profiles may leave gaps, so some may be left out. The first alone always fits."""
+        """Makes a batch of as many of them as a profile takes. The first alone always fits."""
         fit = requests[0].fit
         while len(requests) > 1:
             rows, longest = sum([each.fit.rows for each in requests]), fit
@@ -242,3 +248,41 @@ def _urgency(line: deque[Request]) -> tuple[int, bool, int]:
 
 def _length(line: deque[Request]) -> int:
     return line[0].fit.run_length
+
+
+class Waiting(NamedTuple):
+    """The requests of one length."""
+
+    rows: int
+    max_rows: int  # in one run of that length
+    cost: RunCost
+
+
+def cheapest_groups(lengths: Sequence[Waiting]) -> list[range]:
+    """Divides lengths, shortest first, into the groups that take least time when padded together.
+
+    Padding saves a run's fixed cost, and adds to each row's. Judging each pair alone wouldn't do:
+    thirty short requests may each be cheaper beside a long one than alone, yet cheapest together.
+    """
+    totals_ns, starts = [0.0], []  # for each count of lengths: its cost, and its last group
+    for end, (_, max_rows, (fixed_ns, row_ns)) in enumerate(lengths):
+        best_ns, best_start, rows = float("inf"), end, 0
+        for start in range(end, -1, -1):
+            own = lengths[start]
+            if own.rows * (row_ns - own.cost.row_ns) > own.cost.fixed_ns * _runs(own.rows, own):
+                break  # its padding costs more than runs of its own would
+            rows += own.rows
+            total_ns = totals_ns[start] + -(-rows // max_rows) * fixed_ns + rows * row_ns
+            if total_ns < best_ns:
+                best_ns, best_start = total_ns, start
+        totals_ns.append(best_ns)
+        starts.append(best_start)
+    groups, end = [], len(lengths)
+    while end:
+        groups.append(range(starts[end - 1], end))
+        end = starts[end - 1]
+    return groups
+
+
+def _runs(rows: int, length: Waiting) -> int:
+    return -(-rows // length.max_rows)

@@ -30,9 +30,9 @@ class Footprint:
 
 
 def group_profiles(profiles: Sequence[Profile]) -> list[list[int]]:
-    """All static profiles share their contexts, and so do all on_profile_change ones.
+    """Groups the profiles that share contexts: all static ones, and all on_profile_change ones.
 
-    Each user-managed profile has its own, which therefore never switch.
+    Each user-managed profile has its own contexts, which therefore never switch.
     """
     groups: dict[Strategy | int, list[int]] = {}
     for index, profile in enumerate(profiles):
@@ -51,7 +51,7 @@ def work_out_footprint(
     frees_leases: bool,
     has_slow_setup: bool,
 ) -> Footprint:
-    """An open-ended profile counts with the largest run that it made at load."""
+    """Adds up a model's sizes. An open-ended profile counts with its largest run at load."""
     sizes, state_bytes = measured.profiles, measured.state_bytes
     blocks = [each.block_bytes for each in sizes]
     besides = [whole_pages(each.io_bytes) + each.spare_bytes + state_bytes for each in sizes]

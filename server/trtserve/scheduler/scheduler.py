@@ -1,34 +1,43 @@
-"""Decides what a free stream runs next.
+"""Decides what an idle stream does next: run a batch, free memory, or refuse a request.
 
-It has no clock and no thread: its device holds a lock around every call.
+It only decides. It has no clock, thread or backend, and its executor holds a lock around each call.
 """
 
 import sys
 from dataclasses import dataclass
 
-from trtserve.backends.contract import RunResult, ShortOfMemoryError
+from trtserve.backends.contract import RunResult, ShortOfMemoryError, Use
 from trtserve.errors import OutOfMemoryError
-from trtserve.executor.instance import Model
 from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.profiler.needs import least_after
-from trtserve.scheduler.contexts import Slot
-from trtserve.scheduler.graphs import GraphSlots
-from trtserve.scheduler.holdings import Holdings
-from trtserve.scheduler.jobs import Job, Refusal
+from trtserve.scheduler.decisions import Decision, Free, Job, Refusal
+from trtserve.scheduler.memory_plan import MemoryPlan
+from trtserve.scheduler.model import ScheduledModel, Slot
 from trtserve.scheduler.requests import Batch, Request, timed_out
-from trtserve.scheduler.supply import Supply
 from trtserve.spec.profiles import Strategy
+from trtserve.spec.tensors import InputShapes
+
+_GraphKey = tuple[ScheduledModel, int, InputShapes]  # with the stream
+
+_RUNS_BEFORE_OWN_CONTEXT = 2
+# A context is replaced only once it has gone unused for this many runs for each that is kept.
+# Otherwise, traffic of more shapes than there are places would make and close them all the time.
+_IDLE_RUNS_PER_SLOT = 32
 
 
 @dataclass(frozen=True)
 class Growth:
+    """The run that last made the pool grow."""
+
     model: str
     profile: str
     time: float  # Unix time
 
 
-class Dispatcher:
+class Scheduler:
+    """Schedules one device's models onto its streams, within its memory budget."""
+
     def __init__(
         self,
         budget: Budget,
@@ -39,182 +48,193 @@ class Dispatcher:
         shrinks_batches: bool = False,
     ) -> None:
         self.budget = budget
-        self.holdings = Holdings(budget, stream_count, pool_limit_bytes)
-        self._shrinks_batches = shrinks_batches
-        self.pool, self.buffers = self.holdings.pool, self.holdings.buffers
+        self.jobs: dict[int, Job] = {}  # those running, by stream
+        self.memory = MemoryPlan(budget, self.jobs, stream_count, pool_limit_bytes)
+        self.turns: dict[ScheduledModel, None] = {}  # models with work, in the order of their turns
+        self.due_ns: int | None = None  # after `schedule` found nothing: when to ask again
         self.pool_grown_by: Growth | None = None
         self.memory_waits = 0
         self.memory_refusals = 0
-        self.due_ns: int | None = None  # after `next_job` found none: when to ask again
-        self.jobs: dict[int, Job] = {}  # those running, by stream
-        self.supply = Supply(budget, self.holdings, self.jobs, stream_count)
-        self.turns: dict[Model, None] = {}  # models with work, in the order of their turns
+        self._shrinks_batches = shrinks_batches
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
-        self._graphs = GraphSlots(graph_count)
+        self._graphs = _GraphSlots(graph_count, self.memory)
 
     @property
     def is_short_of_memory(self) -> bool:
-        """A batch waits for it. Any thread may ask."""
+        """Whether a batch is waiting for memory. Any thread may ask."""
         return self._waiting_for_memory is not None
 
-    def submit(self, model: Model, request: Request, *, is_accepted: bool = False) -> None:
+    def submit(self, model: ScheduledModel, request: Request, *, is_accepted: bool = False) -> None:
+        """Queues a request. Unless it `is_accepted` already, a full queue refuses it."""
         model.queue.add(request, is_accepted=is_accepted)
-        request.model = model
+        request.model_id = model.id
         if request.arrived_ns > model.used_ns:
             model.used_ns = request.arrived_ns
         self.turns[model] = None
 
-    def withdraw(self, model: Model, request: Request) -> bool:
+    def withdraw(self, model: ScheduledModel, request: Request) -> bool:
+        """Takes a request out of its queue. Returns False if it isn't waiting there."""
         withdrawn = model.queue.withdraw(request)
         if not model.queue:
             self.turns.pop(model, None)
         return withdrawn
 
-    def next_job(self, stream: int, now_ns: int) -> Job | Refusal | None:
-        """Models take turns, so none starves another.
+    def schedule(self, stream: int, now_ns: int) -> Decision | None:
+        """Returns what the stream should do now, or None if it should sleep.
 
-        No new work overtakes a batch that waits for memory, or small runs could starve a large
-        one. Only a retry of its own model's goes first, which costs that model one turn.
+        Models take turns, so none starves another. No new work overtakes a batch that waits for
+        memory, or small runs could starve a large one. Only a retry of its own model's goes first,
+        which costs that model one turn.
         """
         self.due_ns = None
+        if self.memory.changes and self.memory.is_growing(stream):
+            return None
         while found := self._next_ready(stream, now_ns):
             model, batch, slot = found
             # Its timer does this too, but the event loop may be late.
             for request in batch.requests:
-                if 0 < request.timeout_ns < now_ns - request.arrived_ns and not (
-                    model.queue.is_retry(batch) or request.has_begun
-                ):
+                is_late = 0 < request.timeout_ns < now_ns - request.arrived_ns
+                if is_late and not model.queue.is_retry(batch):
                     self.withdraw(model, request)
                     model.queue.expired_ns = now_ns
-                    return Refusal(request, timed_out(request))
+                    return Refusal(request, model, timed_out(request))
             if model.queue.expired_ns and model.queue.defer_late(batch, now_ns):
                 continue
             refusal = None
             try:
-                job = self._claim(stream, model, batch, slot)
+                work = self._claim(stream, model, batch, slot)
             except OutOfMemoryError as error:
-                job, refusal = None, error.with_traceback(None)
-            if job := job or self._claim_part(stream, model, batch):
-                job.started_ns = now_ns
-                return job
-            if refusal is None:
-                self.memory_waits += self._waiting_for_memory is not batch.requests[0]
-                self._waiting_for_memory = batch.requests[0]
-                self.turns = {model: None} | self.turns
-                return None
+                work, refusal = None, error.with_traceback(None)
+            if work is None and not self.memory.changes:
+                work = self._claim_part(stream, model, batch)
+            if isinstance(work, Job):
+                work.started_ns = now_ns
+                return work
+            if work or refusal is None:
+                self._wait(model, batch)
+                return work
             self._take(model, batch)
             if len(batch.requests) == 1:
                 (request,) = batch.requests
                 request.least, request.needed_bytes = batch.least, refusal.needed_bytes
-                return Refusal(request, refusal)
+                return Refusal(request, model, refusal)
             self.retry_apart(model, batch)
         return None
 
-    def release(self, job: Job, result: RunResult | None, now_s: float) -> None:
-        """Takes back the job's context and stream. `result` is None if the run failed."""
-        model, batch = job.model, job.batch
+    def release(self, job: Job, result: RunResult | None, now_s: float) -> Free | None:
+        """Takes back a job's context and stream. `result` is None if the run failed.
+
+        A context that was interrupted must not run again, and is returned to be freed.
+        """
+        model, batch, slot = job.model, job.batch, job.slot
         del self.jobs[job.stream]
         if result:
-            job.slot.stream, job.slot.shapes = job.stream, batch.shapes
-        model.groups[batch.profile].idle.append(job.place)
-        if model.is_as_loaded(job.slot):
-            self.holdings.unmark(job.slot)
-        else:
-            self.holdings.mark(job.slot, model, job.slot.held_bytes)
-        model.running_requests -= len(batch.requests)
-        model.last_used_s = now_s
-        model.stats.profile_switches += job.switches_profile
-        profile = model.profiles[batch.profile]
-        if job.grows_pool:
-            self.pool_grown_by = Growth(model.name, profile.name, now_s)
-        if result:
+            slot.stream, slot.shapes = job.stream, batch.shapes
             model.needs.record(batch.profile, batch.shapes, result)
-            model.stats.runs[model.device.info.id, profile.name, profile.strategy] += 1
-            model.stats.batch_rows.observe(batch.rows)
+        free = self.memory.take_context(model, slot) if job.is_interrupted else None
+        model.groups[batch.profile].idle.append(job.place)
+        if model.is_as_loaded(slot):
+            self.memory.unmark(slot)
+        else:
+            self.memory.mark(slot, model, slot.held_bytes)
+        model.running_requests -= len(batch.requests)
+        if job.grows_pool:
+            self.pool_grown_by = Growth(model.name, model.profiles[batch.profile].name, now_s)
+        return free
 
-    def retry(self, job: Job, shortage: ShortOfMemoryError) -> None:
-        model, batch, spare_bytes = job.model, job.batch, job.sizes.spare_bytes
-        model.queue.retry(batch, least_after(batch.least, spare_bytes, shortage))
+    def retry(self, job: Job, shortage: ShortOfMemoryError | None = None) -> None:
+        """Queues a batch again, with more memory if it has outgrown what it had."""
+        model, batch = job.model, job.batch
+        spare_bytes = job.sizes.spare_bytes
+        least = least_after(batch.least, spare_bytes, shortage) if shortage else batch.least
+        model.queue.retry(batch, least)
         self._resume(model, batch)
 
-    def retry_as_it_was(self, model: Model, batch: Batch) -> None:
-        model.queue.retry(batch, batch.least)
-        self._resume(model, batch)
-
-    def retry_apart(self, model: Model, batch: Batch) -> None:
+    def retry_apart(self, model: ScheduledModel, batch: Batch) -> None:
+        """Queues each request of a batch to run alone, so that only the one at fault fails."""
         model.queue.retry_apart(batch)
         self._resume(model, batch)
 
-    def continue_with(self, model: Model, request: Request) -> None:
-        """A split request's next piece."""
-        if request.pieces and not request.is_abandoned:
-            request.pieces.cut_next(request)
-            request.needed_bytes = request.failure_count = request.full_count = 0
-            self.submit(model, request, is_accepted=True)
-
     def reserve_for_load(
         self, owner: Account, purpose: str, least_bytes: int, wanted_bytes: int
-    ) -> Reservation | None:
-        """None: ask again when a job has ended. Raises OutOfMemoryError if that can't help."""
-        room_bytes = self.holdings.room_bytes()
+    ) -> Reservation | list[Free]:
+        """Reserves memory for a load, or lists what must be freed first.
+
+        With an empty list, ask again when a job or a free has ended. Raises OutOfMemoryError if
+        that can't help.
+        """
+        if self.memory.changes:
+            return self.budget.reserve(max(least_bytes, wanted_bytes), owner) or []
+        room_bytes = self.memory.room_bytes()
         if least_bytes <= room_bytes:
             size_bytes = max(least_bytes, min(wanted_bytes, room_bytes))
-            self.supply.free_up(size_bytes)
-            reservation = self.budget.reserve(size_bytes, owner)
-            if reservation or self.jobs:
-                return reservation
-        self.memory_refusals += 1
+            outcome = self.budget.reserve(size_bytes, owner) or self.memory.take_idle(size_bytes)
+            if outcome or self.jobs:
+                return outcome
         raise self.budget.refusal(purpose, least_bytes, room_bytes)
 
-    def trim(self) -> int:
-        """Frees the blocks of idle streams, and idle contexts that give way. Returns their size."""
-        return self.supply.free_up(sys.maxsize)
+    def trim(self) -> list[Free]:
+        """Lists all that is idle and can give way: streams' blocks, and further contexts."""
+        return self.memory.take_idle(sys.maxsize)
 
-    def forget(self, model: Model) -> None:
-        """Once it has no work left, and before it is closed."""
+    def forget(self, model: ScheduledModel) -> list[Free]:
+        """Drops a model that has no work left. Returns the contexts that traffic made for it."""
         self._graphs.forget(model)
-        self.holdings.forget(model)
+        return self.memory.take_contexts_of(model)
 
-    def _resume(self, model: Model, batch: Batch) -> None:
+    def _wait(self, model: ScheduledModel, batch: Batch) -> None:
+        """Keeps a batch first in line, while memory is freed for it or until a job ends."""
+        self.turns = {model: None} | self.turns
+        if not self.memory.changes and self._waiting_for_memory is not batch.requests[0]:
+            self._waiting_for_memory = batch.requests[0]
+            self.memory_waits += 1
+
+    def _resume(self, model: ScheduledModel, batch: Batch) -> None:
         self.turns[model] = None
         for request in [each for each in batch.requests if each.is_abandoned]:
             self.withdraw(model, request)
 
-    def _next_ready(self, stream: int, now_ns: int) -> tuple[Model, Batch, Slot] | None:
+    def _next_ready(self, stream: int, now_ns: int) -> tuple[ScheduledModel, Batch, Slot] | None:
         for model in self.turns:
             if model.running_requests and not any(group.idle for group in model.groups):
                 continue  # without forming its batches, which takes long when many shapes wait
-            for batch in model.queue.candidates(merge=model.batching.enabled):
+            for batch in model.queue.candidates(merge=model.merges_requests):
                 if batch.due_ns > now_ns and not model.is_draining:
                     self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
                 elif slot := model.idle_slot(batch, stream):
                     return model, batch, slot
         return None
 
-    def _claim(self, stream: int, model: Model, batch: Batch, place: Slot) -> Job | None:
+    def _claim(
+        self, stream: int, model: ScheduledModel, batch: Batch, place: Slot
+    ) -> Job | Free | None:
         """Takes the context and the memory together, or neither."""
-        if self._waiting_for_memory and self.pool.is_oversized(stream):
-            self.pool.trim(stream)  # small runs are queueing for the room that a past one took
+        memory = self.memory
+        if self._waiting_for_memory and memory.pool.is_oversized(stream):
+            # Small runs are queueing for the room that a past large one took.
+            return memory.take_block(memory.pool, stream)
         graph_key, graph_slot = None, None
         if (
-            model.engine.replays
+            model.sizes.replays
             and not model.frees_leases
             and model.groups[batch.profile].strategy is Strategy.USER_MANAGED
         ):
             graph_key = model, stream, batch.shapes
-            graph_slot = self._graphs.find(graph_key, batch.profile, self.supply.may_close)
+            graph_slot = self._graphs.find(graph_key, batch.profile)
         slot, growth_bytes = graph_slot or place, 0
-        if (sizes := self.supply.sizes_if_held(stream, model, batch, slot)) is None:
+        if (sizes := memory.sizes_if_held(stream, model, batch, slot)) is None:
+            if memory.changes:
+                return None
             # A graph is worth memory that is free, but not a wait or a refusal.
-            if not (
-                graph_slot and (sizes := self.supply.sizes_if_free(stream, model, batch, slot))
-            ):
-                graph_slot, sizes = None, self.supply.sizes_with_room(stream, model, batch, place)
+            if not (graph_slot and (sizes := memory.sizes_if_free(stream, model, batch, slot))):
+                if isinstance(found := memory.sizes_or_free(stream, model, batch, place), Free):
+                    return found
+                graph_slot, sizes = None, found
             if sizes.likely_spare_bytes:
-                left_bytes = self.budget.free_bytes - self.holdings.growth_bytes(stream, sizes)
+                left_bytes = self.budget.free_bytes - memory.growth_bytes(stream, sizes)
                 sizes.spare_bytes += max(min(sizes.likely_spare_bytes, left_bytes), 0)
-            slot, growth_bytes = graph_slot or place, self.holdings.growth_bytes(stream, sizes)
-            if not self.supply.fits_pool(stream, sizes.lease_bytes):
+            slot, growth_bytes = graph_slot or place, memory.growth_bytes(stream, sizes)
+            if not memory.fits_pool(stream, sizes.lease_bytes):
                 return None
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
@@ -223,11 +243,9 @@ class Dispatcher:
         self._take(model, batch)
         model.groups[batch.profile].idle.remove(place)
         model.running_requests += len(batch.requests)
-        if graph_key and (replaced := self._graphs.record(graph_key, graph_slot)):
-            self.holdings.close(replaced)
         if sizes.context_growth_bytes:
-            self.holdings.mark(slot, model, slot.held_bytes + sizes.context_growth_bytes)
-        self.jobs[stream] = Job(
+            memory.mark(slot, model, slot.held_bytes + sizes.context_growth_bytes)
+        job = self.jobs[stream] = Job(
             stream,
             model,
             batch,
@@ -237,20 +255,71 @@ class Dispatcher:
             reservation,
             makes_context=slot.context is None,
             switches_profile=slot.profile != batch.profile,
-            grows_pool=growth_bytes > 0 and self.pool.growth_bytes(stream, sizes.lease_bytes) > 0,
+            grows_pool=growth_bytes > 0 and memory.pool.growth_bytes(stream, sizes.lease_bytes) > 0,
+            free=self._graphs.record(graph_key, graph_slot) if graph_key else None,
         )
-        return self.jobs[stream]
+        return job
 
-    def _claim_part(self, stream: int, model: Model, batch: Batch) -> Job | None:
-        """The largest of its first half, quarter and so on that fits what is free now."""
+    def _claim_part(self, stream: int, model: ScheduledModel, batch: Batch) -> Job | Free | None:
+        """Claims the largest of a batch's first half, quarter and so on that fits what is free."""
         while self._shrinks_batches and (half := model.queue.first_half(batch)):
             batch, place = half, model.idle_slot(half, stream)
-            if place and self.supply.sizes_if_free(stream, model, batch, place):
+            if place and self.memory.sizes_if_free(stream, model, batch, place):
                 return self._claim(stream, model, batch, place)
         return None
 
-    def _take(self, model: Model, batch: Batch) -> None:
+    def _take(self, model: ScheduledModel, batch: Batch) -> None:
         model.queue.take(batch)
         del self.turns[model]
         if model.queue:
             self.turns[model] = None
+
+
+class _GraphSlots:
+    """Chooses which user-managed runs get a context of their own, to keep a CUDA graph in.
+
+    A graph belongs to one context, one set of shapes and one stream's addresses, and a context
+    keeps only its latest. So keeping many graphs means keeping as many contexts.
+    """
+
+    def __init__(self, max_count: int, memory: MemoryPlan) -> None:
+        self._max_count = max_count
+        self._memory = memory
+        self._run_count = 0
+        # Both have the most recently used last. A slot stands with the count at its last use.
+        self._slots: dict[_GraphKey, tuple[Slot, int]] = {}
+        self._recent_runs: dict[_GraphKey, int] = {}
+
+    def find(self, key: _GraphKey, profile: int) -> Slot | None:
+        """Returns the run's own slot, or a new one if it recurs. Nothing changes until `record`."""
+        if key in self._slots:
+            return self._slots[key][0]
+        if self._recent_runs.get(key, 0) < _RUNS_BEFORE_OWN_CONTEXT:
+            return None
+        if len(self._slots) >= self._max_count:
+            (model, _, _), (oldest, used) = next(iter(self._slots.items()))
+            is_stale = self._run_count - used >= _IDLE_RUNS_PER_SLOT * self._max_count
+            if not (is_stale and self._memory.may_close(model, oldest)):
+                return None
+        return Slot(profile, None, Use.REPLAYING)
+
+    def record(self, key: _GraphKey, slot: Slot | None) -> Free | None:
+        """Notes a run, in its own slot or in none. Returns the context that it displaces."""
+        self._run_count += 1
+        runs = self._recent_runs.pop(key, 0)
+        if slot is None:
+            self._recent_runs[key] = runs + 1
+            if len(self._recent_runs) > self._max_count:
+                del self._recent_runs[next(iter(self._recent_runs))]
+            return None
+        self._slots.pop(key, None)
+        self._slots[key] = slot, self._run_count
+        if len(self._slots) <= self._max_count:
+            return None
+        oldest = next(iter(self._slots))
+        return self._memory.take_context(oldest[0], self._slots.pop(oldest)[0])
+
+    def forget(self, model: ScheduledModel) -> None:
+        for keyed in (self._slots, self._recent_runs):
+            for key in [key for key in keyed if key[0] is model]:
+                del keyed[key]

@@ -31,7 +31,7 @@ from trtserve.cli.build import runtime_of
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
-from trtserve.repository.compiling import compile_source
+from trtserve.repository.artifact import compile_source
 from trtserve.repository.discovery.catalog import Catalog
 
 # The first that matches a refusal is its cause, in our words or in TensorRT's.

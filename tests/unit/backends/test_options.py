@@ -38,7 +38,7 @@ def device():
 
 
 def compiled_operators(host, name="m"):
-    folder = host.repository.entries[name].any_prepared("1").compiled.folder
+    folder = host.repository.servables[name].artifact("1").compiled.folder
     graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
     return [f"{node.domain}.{node.op_type}".lstrip(".") for node in graph.node]
 
@@ -202,7 +202,7 @@ def test_the_pool_keeps_within_its_size(host):
     answers = host.start(streams=3, device=limit).at_once(requests)
     for (_, inputs), answer in zip(requests, answers, strict=True):
         assert_right(answer, inputs["x"])
-    assert host.device.dispatcher.pool.account.kept_committed.mark <= free.least_pool_bytes
+    assert host.device.scheduler.memory.pool.account.kept_committed.mark <= free.least_pool_bytes
 
     (small,) = host.plans(device={"memory_pool_size": "1MiB"})
     assert not small.fits
@@ -265,7 +265,7 @@ def test_const_shape_fixes_every_axis_at_opt(host, device):
         assert "Shape" in compiled_operators(host, "free")
         assert "Shape" not in compiled_operators(host)
     else:
-        built = host.repository.entries["m"].any_prepared("1").compiled.description
+        built = host.repository.servables["m"].artifact("1").compiled.description
         assert built.ranges == ({"x": ((2, 2, 2), (4, 4, 4))},)
 
 
@@ -430,4 +430,4 @@ def test_blocks_that_are_set_up_ahead_keep_to_the_plan_and_the_pool(host):
     host.add("b", two_layers(), profiles=SMALL_AND_LARGE, options={"force_dynamic_alloc": True})
     limit = {"memory_pool_size": "8KiB"}
     assert host.start(device=limit).memory().pool_bytes <= 8 << 10
-    assert host.plans(device=limit)[0].models[1].profiles[1].optimal_batch_size == 2048
+    assert host.plans(device=limit)[0].instances[1].profiles[1].optimal_batch_size == 2048

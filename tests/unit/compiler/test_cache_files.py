@@ -159,7 +159,7 @@ def test_cases_come_from_the_samples_that_were_hashed(cache, host, monkeypatch):
 def test_a_prebuilt_plan_that_is_replaced_during_its_load(host, monkeypatch):
     def plan_of(factor):
         host.add("m", scaling(factor))
-        (prepared,) = host.start().repository.entries["m"].prepared.values()
+        (prepared,) = host.start().repository.servables["m"].artifacts.values()
         return (prepared.compiled.folder / "model.plan").read_bytes()
 
     first, second = plan_of(2), plan_of(4)
@@ -167,7 +167,7 @@ def test_a_prebuilt_plan_that_is_replaced_during_its_load(host, monkeypatch):
     path.with_suffix(".onnx").unlink()
     once_around(monkeypatch, loader, "compile_source", after=lambda: path.write_bytes(second))
     assert factor_of(host.start()) == pytest.approx(4, rel=0.01)
-    (prepared,) = host.repository.entries["m"].prepared.values()
+    (prepared,) = host.repository.servables["m"].artifacts.values()
     assert prepared.compiled.files.digests == HashedFiles.of([path]).digests
 
 
@@ -177,7 +177,7 @@ def test_an_unverified_entry_that_matches_its_source_is_kept(cache, host):
     unmark(cache)
     (weights,) = cache.glob("*/files/weights.bin")
     inode = weights.stat().st_ino
-    (prepared,) = host.start().repository.entries["m"].prepared.values()
+    (prepared,) = host.start().repository.servables["m"].artifacts.values()
     assert (prepared.compiled.was_cached, weights.stat().st_ino) == (True, inode)
     assert json.loads(weights.parent.with_name("manifest.json").read_bytes())["verified"]
 
@@ -236,7 +236,7 @@ def test_an_evicted_model_comes_back_from_a_cache_that_was_copied_over(cache, ho
     shutil.copytree(cache, tmp_path / "copy")
     shutil.copytree(tmp_path / "copy", cache, dirs_exist_ok=True)
     deploy(path, 4)
-    while host.repository.entries["m"].copies:
+    while host.repository.servables["m"].copies:
         time.sleep(0.01)
     assert factor_of(host) == 2
 

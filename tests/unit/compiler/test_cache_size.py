@@ -134,5 +134,5 @@ def test_rollouts_leave_it_bounded_and_spare_an_evicted_model(root, host):
         host.repository.load("m").result()
         assert answer("m") == version
         assert size_of(root) <= room_for(3)
-    assert not host.repository.entries["cold"].copies
+    assert not host.repository.servables["cold"].copies
     assert answer("cold") == -1

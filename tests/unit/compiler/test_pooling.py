@@ -233,7 +233,7 @@ def test_texts_share_a_padded_run_and_long_lists_are_split(host, device):
 def test_only_what_changes_the_graph_is_built_again_and_a_hidden_output_serves(host):
     def start(text, **config):
         host.add("m", encoder(), text=EMBED | text, **config)
-        return host.start().repository.entries["m"].any_prepared("1").compiled.folder
+        return host.start().repository.servables["m"].artifact("1").compiled.folder
 
     first = start({})
     assert start({"normalize": False}, outputs={"embedding": {}}) != first
@@ -282,7 +282,7 @@ def test_a_plan_is_padded_and_left_to_be_pooled_on_the_host(host, tmp_path):
     shutil.move(next((tmp_path / "cache").rglob("model.plan")), path.with_suffix(".plan"))
     (host.folder / "m" / "config.yaml").write_text(json.dumps({"text": EMBED}))
 
-    recipe = host.start().repository.entries["m"].any_prepared("1").compiled.recipe
+    recipe = host.start().repository.servables["m"].artifact("1").compiled.recipe
     assert recipe.embedding == Embedding("tokens", False, False, "tokens")
     assert_close(host.infer("m", **TOKENS).outputs["tokens"], TABLE[IDS])  # 4 tokens, run as 8
 

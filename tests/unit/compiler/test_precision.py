@@ -18,7 +18,6 @@ from trtserve.errors import (
     OutOfMemoryError,
     UnsupportedModelError,
 )
-from trtserve.repository.admission import retire
 
 WIDTH = 256
 RANDOM = np.random.default_rng(0)
@@ -58,7 +57,7 @@ def error_of(y):
 
 
 def chosen(host, name="m"):
-    return host.repository.entries[name].any_prepared("1").compiled.precision
+    return host.repository.servables[name].artifact("1").compiled.precision
 
 
 def write_lines(path, *bodies):
@@ -343,6 +342,6 @@ def test_a_load_on_demand_says_once_that_its_check_was_synthetic(host, gpu, capl
     gpu.device_count = 2  # so it is measured before it is placed
     host.add("m", network(), precision="fp16")
     host.start(load="on-demand", device={"enable_multi_gpu": True}).infer("m", x=X)
-    retire(host.repository.entries["m"], "evicted")
+    host.repository.manager.admission.evict(host.repository.servables["m"], "evicted")
     host.infer("m", x=X)
     assert caplog.text.count("checked on synthetic input only") == 1

@@ -10,8 +10,7 @@ import pytest
 from tests.support.harness import write_model
 from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.errors import InvalidRequestError
-from trtserve.executor import executor as device_module
-from trtserve.executor import shortcut
+from trtserve.executor import run
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.request import decode_request
 
@@ -32,7 +31,7 @@ def device():
 @pytest.fixture
 def send(host, monkeypatch):
     """Sends as a lone request. Gives its output, and whether each of its runs was on the loop."""
-    runs, execute = [], device_module.execute
+    runs, execute = [], run.execute
 
     def noting(*arguments):
         runs.append(threading.current_thread() is threading.main_thread())
@@ -45,8 +44,8 @@ def send(host, monkeypatch):
         runs.clear()
         return asyncio.run(call(name, is_alone, inputs)).outputs["y"].tolist(), list(runs)
 
-    monkeypatch.setattr(device_module, "execute", noting)
-    monkeypatch.setattr(shortcut, "_MAX_RUN_NS", 10**12)  # so that no timing decides
+    monkeypatch.setattr(run, "execute", noting)
+    monkeypatch.setattr(run, "_MAX_SHORT_RUN_NS", 10**12)  # so that no timing decides
     return send
 
 
@@ -85,7 +84,7 @@ def test_a_run_that_could_take_long_or_must_wait_is_left_to_a_stream(
 
 
 def test_a_slow_run_is_not_repeated_on_the_loop(host, send, monkeypatch):
-    monkeypatch.setattr(shortcut, "_MAX_RUN_NS", 0)
+    monkeypatch.setattr(run, "_MAX_SHORT_RUN_NS", 0)
     host.add("m", NEGATE)
     host.start(streams=1)
     assert [send("m", x=np.ones((1, 1), "f"))[1] for _ in range(2)] == [[False]] * 2

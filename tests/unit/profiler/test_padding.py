@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.devices import ON_ALL
 from tests.support.padding_cases import AXIS_1, PAD, REDUCED, UNPADDABLE, dims
+from tests.support.triton_tools import until
 from trtserve.errors import ConfigError, InvalidRequestError, TrtserveError
 from trtserve.spec.padding import Padding
 
@@ -309,18 +310,18 @@ def test_other_models_get_turns_between_pieces_and_leaving_ends_them(host):
     for name in ("long", "short"):
         host.add(name, DOUBLE, profiles=[dims([1, 1, 2], 1)])
     host.start(streams=1)
-    entry, rows = host.repository.find("long"), 130_000
+    rows, ran = 130_000, host.model("long").stats.batch_rows
 
     async def send():
-        request = host.repository.infer(entry, {"x": np.ones((rows, 1), "f")})
+        long = host.send("long", {"x": np.ones((rows, 1), "f")})
+        await asyncio.to_thread(until, lambda: ran.total)
         await host.send("short", {"x": values(1, 1)})
-        entry.abandon(request)
-        await asyncio.to_thread(host.device.drain, request.model)
-        return request
+        assert long.cancel()
+        await asyncio.to_thread(until, lambda: not host.repository.find("long").is_busy)
 
-    request = asyncio.run(send())
-    assert 0 < request.pieces.done_rows < rows
-    assert not request.reply.done()
+    asyncio.run(send())
+    assert 0 < ran.total < rows
+    assert not host.core._open
 
 
 def test_no_request_is_padded_further_than_a_trial_was(host):

@@ -3,6 +3,7 @@
 import mmap
 import shutil
 import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,11 +54,14 @@ class Polls:
     def _load(self, name, reading, check_files):
         self._calls.append(name)
         self.readings[name] = reading
-        if error := self.errors.get(name):
-            raise error
+        done, error = Future(), self.errors.get(name)
+        done.set_exception(error) if error else done.set_result(None)
+        return done
 
     def _remove(self, name):
         self._calls.append(f"-{name}")
+        (done := Future()).set_result(None)
+        return done
 
 
 def write_graph(path, location="weights.bin"):
@@ -283,7 +287,7 @@ def test_changed_labels_are_swapped_in(host):
 
 def test_a_write_that_begins_during_a_load_is_not_served(host, monkeypatch):
     write_graph(host.folder / "m/1/model.onnx").write_bytes(ONES.tobytes())
-    entry = host.start(poll_interval="20ms").repository.entries["m"]
+    servable = host.start(poll_interval="20ms").repository.servables["m"]
     compile_source, weights = loader.compile_source, host.folder / "m/2/weights.bin"
 
     def overtaken(*arguments):
@@ -293,11 +297,11 @@ def test_a_write_that_begins_during_a_load_is_not_served(host, monkeypatch):
 
     monkeypatch.setattr(loader, "compile_source", overtaken)
     write_graph(host.folder / "m/2/model.onnx").write_bytes((2 * ONES).tobytes())
-    until(lambda: entry.has_failed)
-    assert "weights.bin changed during the load" in entry.reason
+    until(lambda: servable.status.has_failed)
+    assert "weights.bin changed during the load" in servable.status.reason
     assert host.infer("m", x=ONES).outputs["y"].min() == 1
     weights.write_bytes((3 * ONES).tobytes())
-    until(lambda: "2" in entry.sources)
+    until(lambda: "2" in servable.sources)
     assert host.infer("m", x=ONES).outputs["y"].min() == 3
 
 
@@ -317,7 +321,7 @@ def test_start_up_waits_for_weights_that_are_being_written(host, monkeypatch):
 
 
 def test_a_server_is_not_ready_while_a_model_waits_for_its_writer(host, monkeypatch):
-    monkeypatch.setattr("trtserve.repository.repository._MAX_START_WAIT_S", 0)
+    monkeypatch.setattr("trtserve.repository.startup._MAX_FILES_WAIT_S", 0)
     with write_graph(host.folder / "m/1/model.onnx").open("wb") as file:
         file.write(ONES.tobytes())
         file.flush()

@@ -246,13 +246,13 @@ def test_a_version_has_its_own_files_and_a_poll_follows_them(host):
     write_files(host.folder / "m", module_files("cls", "Normalize"))
     write_files(host.folder / "m/1", module_files("mean", DENSE))
     with listening(host, poll_interval="20ms") as server:
-        entry = host.repository.entries["m"]
+        servable = host.repository.servables["m"]
         assert_vectors(post(server, "m", "a"), [np.tanh(WEIGHT @ tokens("a").mean(0) + BIAS)])
-        old = entry.text
+        old = servable.text
         weights = {"linear.weight": SHORTCUT, "linear.bias": GAIN}
         name = "2_Dense/model.safetensors"
         write_files(host.folder / "m/1", {name: module_files("mean", (*DENSE[:2], weights))[name]})
-        until(lambda: entry.has_replaced(old))
+        until(lambda: servable.text not in (None, old))
         assert_vectors(post(server, "m", "a"), [np.tanh(SHORTCUT @ tokens("a").mean(0) + GAIN)])
 
 

@@ -41,7 +41,7 @@ def ones(*shape):
 
 
 def places(host, name):
-    return [device.info.id for device in host.repository.entries[name].copies]
+    return [device.info.id for device in host.repository.servables[name].copies]
 
 
 @pytest.fixture
@@ -96,8 +96,8 @@ def test_cuda_graphs_are_replayed(host, gpu):
 def test_the_accelerators_precision_is_for_a_gpu(host, expected):
     add(host.folder, "m", WEIGHTED, BATCHED + accelerator("FP16"))
     add(host.folder, "own", NEGATE, BATCHED + accelerator("FP16"), {"precision": "native"})
-    entries = host.start().repository.entries
-    precisions = [entries[name].any_prepared("1").compiled.precision for name in ("m", "own")]
+    servables = host.start().repository.servables
+    precisions = [servables[name].artifact("1").compiled.precision for name in ("m", "own")]
     assert precisions == [expected, "native"]
 
 
@@ -200,7 +200,7 @@ def test_samples_are_written_as_clients_send_them(host, name, shape):
     body = json.dumps({"inputs": [tensor("x", "FP32", [1, 3, 4], [1] * 12)]})
     (host.folder / "m" / "s.jsonl").write_text(f"{body}\n{body}")
     np.savez(host.folder / "m" / "s.npz", x=ones(*shape))
-    recipe = host.start().repository.entries["m"].any_prepared("1").compiled.recipe
+    recipe = host.start().repository.servables["m"].artifact("1").compiled.recipe
     assert [each.inputs["x"].shape for each in read_samples(recipe)] == [(1, 3, 2, 2)] * 2
 
 

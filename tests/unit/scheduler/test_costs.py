@@ -3,7 +3,6 @@
 import json
 from contextlib import closing, contextmanager
 from itertools import pairwise, product
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -16,8 +15,7 @@ from trtserve.compiler.validation import Fitter, Leeway
 from trtserve.config.model import ModelConfig
 from trtserve.errors import OutOfMemoryError
 from trtserve.profiler.trials import TrialRunner
-from trtserve.scheduler.batcher import RequestQueue
-from trtserve.scheduler.grouping import Waiting, cheapest_groups
+from trtserve.scheduler.batcher import DynamicBatcher, Waiting, cheapest_groups
 from trtserve.scheduler.requests import Request
 from trtserve.spec.costs import RunCost, Timing, estimate
 from trtserve.spec.padding import Padding
@@ -41,14 +39,14 @@ class Line:
         timings = [[Timing(1, fixed * MS, MS)]] * len(profiles)
         leeway = Leeway(PADDING, False, timings, config.batching.max_delay_ns > 0)
         self.fitter = Fitter(SIGNATURE, profiles, [0] * len(profiles), 1, None, leeway)
-        self.queue = RequestQueue(config.queue, config.batching, self.fitter.choose_profile)
+        self.queue = DynamicBatcher(config.queue, config.batching, self.fitter.choose_profile)
         self.clock_ns = 1000 * MS
 
     def add(self, *lengths, **fields):
         for length in lengths:
             self.clock_ns += 1
             fit = self.fitter.fit({"x": np.empty((1, length), "f")})
-            self.queue.add(Request({}, self.clock_ns, None, fit=fit, **fields))
+            self.queue.add(Request({}, self.clock_ns, fit=fit, **fields))
         return self
 
     def take(self, profile=None):
@@ -119,12 +117,12 @@ def test_a_look_through_hundreds_of_lengths_weighs_each_once():
 
 
 @pytest.mark.parametrize("why", ["is_delayed", "is_late"])
-@pytest.mark.parametrize(("done_rows", "batches"), [(0, [[2], [1]]), (4, [[1], [2]])])
-def test_a_split_request_that_has_begun_no_longer_gives_way(why, done_rows, batches):
-    line = Line(0).add(1, pieces=SimpleNamespace(done_rows=done_rows), **{why: True}).add(2)
-    assert [
-        [x.fit.length for x in each.requests] for each in line.queue.candidates(False)
-    ] == batches
+def test_a_request_that_is_late_or_delayed_gives_way(why):
+    line = Line(0).add(1, **{why: True}).add(2)
+    assert [[x.fit.length for x in each.requests] for each in line.queue.candidates(False)] == [
+        [2],
+        [1],
+    ]
 
 
 @settings(derandomize=True, deadline=None)

@@ -1,91 +1,162 @@
-"""The dispatcher stepped by hand, with real engines and no threads."""
+"""The scheduler, stepped by hand. There is no backend, thread or repository here."""
 
-from contextlib import closing
+import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests.support.harness import write_model
-from trtserve.backends.contract import ShortOfMemoryError
-from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
-from trtserve.config.server import ServerConfig
-from trtserve.errors import OutOfMemoryError
-from trtserve.executor.executor import Device
-from trtserve.executor.run import execute
-from trtserve.profiler import trials
-from trtserve.repository.discovery.catalog import Catalog
-from trtserve.repository.repository import Repository
+from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError
+from trtserve.compiler.validation import Fitter
+from trtserve.config.model import ModelConfig
+from trtserve.memory.budget import Budget
+from trtserve.memory.ledger import Account, Kind
+from trtserve.profiler.needs import ProfileSizes, RunNeeds
+from trtserve.scheduler.decisions import Free, Job, Refusal
+from trtserve.scheduler.model import ScheduledModel
 from trtserve.scheduler.requests import Request
-from trtserve.scheduler.scheduler import Dispatcher, Job, Refusal
-from trtserve.spec import costs
+from trtserve.scheduler.scheduler import Scheduler
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
+from trtserve.spec.tensors import Axis, Signature, TensorSpec
 
 MIB = 1 << 20
-# A row is 1 MiB in, and 1 MiB of activations.
-WIDTH = MIB // 4
-NEGATE = f"g (float[N, {WIDTH}] x) => (float[N, {WIDTH}] y) {{y = Neg(x)}}"
+X = TensorSpec("x", "FP32", (Axis(name="N", size=None),))
 UP_TO_FOUR = {"profiles": [{"dims": {"N": [1, 1, 4]}}]}
 ALONE = UP_TO_FOUR | {"batching": {"enabled": False}}
+OPEN_ROWS = 4  # of the largest run that a model with no profiles has made
+# A row takes 1 MiB of I/O, and 1 MiB of activations.
+SIZES = SimpleNamespace(
+    replays=False,
+    context_state_bytes=0,
+    creation_bytes=lambda strategy, profile: 0,
+    io_bytes=lambda shapes: shapes[0][1][0] * MIB,
+)
+
+
+class Addresses:
+    """An allocator that only hands out numbers."""
+
+    def __init__(self):
+        self.in_use, self._next = set(), itertools.count(1)
+
+    def allocate(self, size_bytes):
+        self.in_use.add(address := next(self._next))
+        return address
+
+    def free(self, address):
+        self.in_use.remove(address)
 
 
 class Bench:
-    def __init__(self, folder, budget_bytes, graph, configs, **policy):
+    """It plays the executor's part, and checks that the scheduler itself frees nothing."""
+
+    def __init__(self, budget_bytes, configs, **policy):
+        self.budget = Budget(budget_bytes, Addresses())
+        self.scheduler = Scheduler(self.budget, stream_count=3, graph_count=1, **policy)
+        self.models, self.fitters, self.freed, self.clock_ns = {}, {}, [], 0
         for name, config in configs.items():
-            write_model(folder, name, graph, config)
-        settings = ServerConfig(
-            cache_dir=folder / ".cache",
-            memory_budget=budget_bytes,
-            device={"kind": "cpu", "stream_count": 3},
-        )
-        self.device = Device(OnnxRuntimeBackend(settings.device), settings)
-        self.repository = Repository(
-            Catalog([str(folder)], settings, None).read_each(), settings, [self.device]
-        )
-        self.budget = self.device.budget
-        # Not the device's own, which its streams would take from.
-        self.dispatcher = Dispatcher(self.budget, stream_count=3, graph_count=1, **policy)
-        self.clock_ns = 0
+            self._load(name, config)
 
     def submit(self, name, rows=1):
-        model, inputs = (
-            self.repository.entries[name].loaded(None),
-            {"x": np.ones((rows, WIDTH), "f")},
-        )
         self.clock_ns += 1
-        request = Request(inputs, self.clock_ns, reply=None, fit=model.fitter.fit(inputs))
-        self.dispatcher.submit(model, request)
+        request = Request({}, self.clock_ns, fit=self.fitters[name].fit({"x": np.empty(rows, "f")}))
+        self.scheduler.submit(self.models[name], request)
         return request
 
+    def decide(self, stream=0):
+        in_use = set(self.budget.allocator.in_use)
+        decision = self.scheduler.schedule(stream, self.clock_ns)
+        assert self.budget.allocator.in_use == in_use
+        return decision
+
     def next(self, stream=0):
-        return self.dispatcher.next_job(stream, self.clock_ns)
+        """The next decision that isn't a free."""
+        while isinstance(decision := self.decide(stream), Free):
+            self.free(decision)
+        return decision
+
+    def free(self, *frees):
+        for free in frees:
+            for block in [free.block] if free.block else getattr(free.context, "blocks", ()):
+                block.free()
+            self.freed.append(free.size_bytes)
+            self.scheduler.memory.finish(free)
 
     def finish(self, job):
-        result = execute(job, self.budget.ledger, self.dispatcher.pool, self.dispatcher.buffers)
-        self.dispatcher.release(job, result, now_s=0)
+        memory, sizes, slot, size_bytes = (
+            self.scheduler.memory,
+            job.sizes,
+            job.slot,
+            job.batch.rows * MIB,
+        )
+        with job.reservation as room:
+            memory.buffers.block(job.stream, sizes.io_bytes, room)
+            if sizes.lease_bytes:
+                memory.pool.block(job.stream, sizes.lease_bytes, room)
+            if slot.context is None or slot.block_bytes != sizes.own_block_bytes:
+                self._give_context(slot, sizes.own_block_bytes, room)
+            slot.profile = job.batch.profile
+        if max(memory.pool.size_bytes(job.stream), sizes.own_block_bytes) < size_bytes:
+            raise ShortOfMemoryError(size_bytes)
+        result = RunResult({}, Need(size_bytes, size_bytes), size_bytes)
+        assert self.scheduler.release(job, result, now_s=0) is None
         return job.batch.requests
 
     def close(self):
-        self.dispatcher.trim()
-        for entry in self.repository.entries.values():
-            for model in entry.unpublish():
-                model.close()
-        self.repository.close()
-        self.device.close()
+        self.free(*self.scheduler.trim())
+        for slot in (slot for model in self.models.values() for slot in model.slots):
+            self._give_context(slot, 0, None)
+
+    def _load(self, name, written):
+        config, profiles, sizes = ModelConfig.model_validate(written), [], []
+        strategy = config.strategy or Strategy.USER_MANAGED
+        for each in written.get("profiles", [None]):
+            rows = each and each["dims"]["N"]
+            bounds = rows and AxisRange(*(rows if isinstance(rows, list) else [rows] * 3))
+            profiles.append(Profile(str(len(profiles)), strategy, {"x": (bounds,)}))
+            most = bounds.max if bounds else OPEN_ROWS
+            sizes.append(ProfileSizes(bounds and most * MIB, most * MIB, most, most * MIB))
+        block_bytes = [each.block_bytes for each in sizes]
+        fitter = self.fitters[name] = Fitter(Signature((X,), (X,)), profiles, block_bytes, 32)
+        model = self.models[name] = ScheduledModel(
+            name,
+            config,
+            profiles,
+            SIZES,
+            RunNeeds(sizes, are_told=False),
+            Account(self.budget.ledger.device),
+            fitter.choose_profile,
+            stream_count=3,
+            has_slow_setup=False,
+        )
+        model.merges_requests = config.batching.enabled is not False
+        for slot in model.slots:
+            if slot.load_block_bytes is not None:
+                with self.budget.reserve(slot.load_block_bytes, model.account) as room:
+                    self._give_context(slot, slot.load_block_bytes, room)
+
+    @staticmethod
+    def _give_context(slot, block_bytes, room):
+        """Makes the new block before it frees the old, as TensorRT may."""
+        old = slot.context.blocks if slot.context else []
+        blocks = [room.allocate(block_bytes, Kind.ACTIVATION)] if block_bytes else []
+        slot.context = SimpleNamespace(blocks=blocks, block_bytes=block_bytes)
+        for block in old:
+            block.free()
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
-    monkeypatch.setattr(costs, "_SHORT_RUN_NS", 10**12)  # so that no timing decides a batch
+def bench():
     benches = []
 
-    def start(budget_bytes=100 * MIB, graph=NEGATE, policy=(), **configs):
-        benches.append(Bench(tmp_path, budget_bytes, graph, configs, **dict(policy)))
-        benches[0].repository.start().result()
+    def start(budget_bytes=100 * MIB, policy=(), **configs):
+        benches.append(Bench(budget_bytes, configs, **dict(policy)))
         return benches[0]
 
     yield start
-    with closing(benches[0]):
-        budget = benches[0].budget
-    assert budget.free_bytes == budget.limit_bytes
+    benches[0].close()
+    budget = benches[0].budget
+    assert (budget.free_bytes, budget.allocator.in_use) == (budget.limit_bytes, set())
     assert budget.ledger.device.committed.now == budget.ledger.device.requested.now == 0
 
 
@@ -126,8 +197,8 @@ def test_max_delay_holds_a_batch_until_it_is_due(bench):
     bench = bench(m=UP_TO_FOUR | {"batching": {"max_delay": "1us"}})
     request = bench.submit("m")
     assert bench.next() is None
-    assert bench.dispatcher.due_ns == request.arrived_ns + 1000
-    bench.clock_ns = bench.dispatcher.due_ns
+    assert bench.scheduler.due_ns == request.arrived_ns + 1000
+    bench.clock_ns = bench.scheduler.due_ns
     assert bench.finish(bench.next()) == [request]
 
 
@@ -139,7 +210,7 @@ def test_a_batch_waits_for_memory_holding_nothing_and_is_not_overtaken(bench):
     large, small = bench.submit("b", rows=4), bench.submit("a")
     assert bench.next(1) is None
     assert bench.next(2) is None
-    assert (bench.budget.free_bytes, bench.dispatcher.memory_waits) == (free_bytes, 1)
+    assert (bench.budget.free_bytes, bench.scheduler.memory_waits) == (free_bytes, 1)
 
     bench.finish(running)
     # Stream 1 gets the room by trimming the idle blocks of stream 0.
@@ -163,8 +234,8 @@ def test_requests_of_a_split_batch_still_count_as_queued_and_can_expire(bench):
     job = bench.next()
     bench.budget.withhold(0)
     assert job.model.queue.retry_count == 1
-    assert bench.dispatcher.withdraw(job.model, huge)
-    assert (job.model.queue.retry_count, bool(bench.dispatcher.turns)) == (0, False)
+    assert bench.scheduler.withdraw(job.model, huge)
+    assert (job.model.queue.retry_count, bool(bench.scheduler.turns)) == (0, False)
     bench.finish(job)
 
 
@@ -192,17 +263,6 @@ def test_a_model_whose_context_comes_free_does_not_overtake_a_wait_for_memory(be
     assert bench.finish(bench.next(0)) == [large]
 
 
-def test_a_model_that_never_ends_on_made_up_input_still_loads(bench, monkeypatch):
-    monkeypatch.setattr(trials, "TIME_LIMIT_S", 0.05)
-    squares_until_small = """g (float[N] x) => (float[N] y) <bool go = {1}, float small = {0.01}> {
-        y = Loop("", go, x)<body = b (int64 i, bool c, float[N] a) => (bool more, float[N] square) {
-            square = Mul(a, a)
-            most = ReduceMax<keepdims=0>(square) more = Greater(most, small)}>}"""
-    batching = bench(graph=squares_until_small, m={}).repository.entries["m"].loaded(None).batching
-    assert not batching.enabled
-    assert "didn't end within" in batching.reason
-
-
 def test_a_context_can_always_go_back_to_the_block_that_it_was_loaded_with(bench):
     """Four rows fit only if the block for one row is gone first."""
     profiles = [{"dims": {"N": 4}}, {"dims": {"N": 1}}]
@@ -221,20 +281,8 @@ def test_steady_traffic_keeps_its_blocks(bench):
         job = bench.next()
         reserved.append(job.reservation.left_bytes)
         bench.finish(job)
-    assert reserved[0] > 8 * MIB
+    assert reserved[0] == 8 * MIB
     assert reserved[1:] == [0, 0, 0]
-
-
-@pytest.mark.parametrize(
-    ("config", "purpose"),
-    [
-        ({"profiles": [{"dims": {"N": [1, 1, 10**6]}}]}, "profile '0' at its largest shapes"),
-        (UP_TO_FOUR | {"strategy": "static", "contexts": 3}, "holding 12.0 MiB of contexts"),
-    ],
-)
-def test_a_load_that_does_not_fit_leaves_nothing_held(bench, config, purpose):
-    with pytest.raises(OutOfMemoryError, match=purpose):
-        bench(10 * MIB, m=config)
 
 
 @pytest.mark.parametrize("shrinks", [False, True])
@@ -245,7 +293,7 @@ def test_a_batch_shrinks_to_what_is_free_or_else_waits(bench, shrinks):
     requests = [bench.submit("m") for _ in range(4)]
     part = bench.next(1)
     assert (part and part.batch.requests) == (requests[:2] if shrinks else None)
-    assert bench.dispatcher.memory_waits == (not shrinks)
+    assert bench.scheduler.memory_waits == (not shrinks)
     bench.finish(running)
     done = bench.finish(part) if part else []
     assert done + bench.finish(bench.next(0)) == requests
@@ -256,11 +304,11 @@ def test_the_rest_of_a_shrunken_retry_keeps_its_place(bench):
     requests = [bench.submit("m") for _ in range(5)]
     outgrown = bench.next(0)
     with outgrown.reservation:
-        bench.dispatcher.release(outgrown, None, now_s=0)
+        bench.scheduler.release(outgrown, None, now_s=0)
     bench.submit("large", rows=4)
-    bench.dispatcher.withdraw(outgrown.model, requests.pop())
+    bench.scheduler.withdraw(outgrown.model, requests.pop())
     running = bench.next(0)
-    bench.dispatcher.retry(outgrown, ShortOfMemoryError(4 * MIB))
+    bench.scheduler.retry(outgrown, ShortOfMemoryError(4 * MIB))
     requests.append(bench.submit("m"))
     assert bench.finish(bench.next(1)) == requests[:2]
     bench.finish(running)
@@ -276,12 +324,62 @@ def test_a_run_waits_for_a_full_pool_and_a_larger_one_is_refused(bench):
     assert bench.next(1) is None
     bench.finish(running)
     bench.finish(bench.next(1))
-    assert sum(map(bench.dispatcher.pool.size_bytes, range(3))) <= 5 * MIB
+    assert sum(map(bench.scheduler.memory.pool.size_bytes, range(3))) <= 5 * MIB
 
     bench.submit("open", rows=6)
     job = bench.next(0)
     with pytest.raises(ShortOfMemoryError) as raised:
         bench.finish(job)
-    bench.dispatcher.release(job, None, now_s=0)
-    bench.dispatcher.retry(job, raised.value)
+    bench.scheduler.release(job, None, now_s=0)
+    bench.scheduler.retry(job, raised.value)
     assert "Raise device.memory_pool_size" in str(bench.next(0).error)
+
+
+def test_what_must_go_is_handed_out_one_thing_at_a_time(bench):
+    bench = bench(9 * MIB, a=ALONE, b=ALONE | {"strategy": "on_profile_change", "contexts": 1})
+    bench.submit("a", rows=2)
+    bench.finish(bench.next(0))
+    large = bench.submit("b", rows=4)
+    free = bench.decide(1)
+    assert (type(free), free.size_bytes, free.block.kind) == (Free, 2 * MIB, Kind.ACTIVATION)
+    assert bench.decide(2) is None  # it doesn't free more while that one is under way
+    bench.free(free)
+    assert bench.finish(bench.decide(2)) == [large]
+    assert bench.scheduler.memory_waits == 0
+
+
+def test_steady_traffic_runs_while_something_is_being_freed(bench):
+    bench = bench(m=ALONE)
+    bench.submit("m"), bench.submit("m")
+    first, second = bench.next(0), bench.next(1)
+    bench.finish(first)
+    frees = bench.scheduler.trim()
+    bench.finish(second)
+    request = bench.submit("m")
+    assert bench.finish(bench.decide(1)) == [request]
+    bench.free(*frees)
+    assert bench.freed == [MIB, MIB]
+
+
+def test_a_load_is_told_what_to_free_and_then_gets_its_room(bench):
+    bench = bench(10 * MIB, m=ALONE)
+    bench.submit("m", rows=4)
+    job, ask = bench.next(), (bench.budget.ledger.device, "a load", 5 * MIB, 0)
+    assert bench.scheduler.reserve_for_load(*ask) == []
+    bench.finish(job)
+    bench.free(*bench.scheduler.reserve_for_load(*ask))
+    with bench.scheduler.reserve_for_load(*ask) as room:
+        assert (room.left_bytes, bench.freed) == (5 * MIB, [4 * MIB])
+
+
+def test_an_interrupted_context_is_handed_out_to_be_closed(bench):
+    bench = bench(m=UP_TO_FOUR | {"strategy": "static", "contexts": 1})
+    bench.submit("m")
+    job = bench.next()
+    context, job.is_interrupted = job.slot.context, True
+    with job.reservation:
+        free = bench.scheduler.release(job, None, now_s=0)
+    assert (free.context, job.slot.context) == (context, None)
+    bench.free(free)
+    request = bench.submit("m")
+    assert bench.finish(bench.next()) == [request]

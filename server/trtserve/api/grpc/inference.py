@@ -8,15 +8,15 @@ import grpc
 
 from trtserve.api.http.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
-from trtserve.api.intake import Intake
+from trtserve.api.intake import Call, Intake
+from trtserve.core.client import CoreClient
 from trtserve.errors import TrtserveError
+from trtserve.memory.host import HostReservation
 from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
 from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import finish
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -40,20 +40,16 @@ class _Exchange:
         is_small = self._received.size_bytes <= SMALL_BYTES
         return finish(decode_in_steps(*self._received)) if is_small else None
 
-    async def read(self, entry: Entry, version: str | None) -> InferRequest:
-        reading, size_bytes = self._intake.reading, self._received.size_bytes
-        reading.require(size_bytes)
-        reading.held_bytes += size_bytes
-        try:
+    async def read(self, call: Call) -> InferRequest:
+        with HostReservation(self._intake.reading) as memory:
+            memory.grow(self._received.size_bytes)
             return await self._intake.pace(decode_in_steps(*self._received))
-        finally:
-            reading.held_bytes -= size_bytes
 
-    async def read_image(self, entry: Entry, version: str | None) -> None:
-        """A message is never a bare file."""
+    async def read_image(self, call: Call) -> None:
+        """Reads nothing, since a message is never a bare file."""
 
     def watch(self, reply: asyncio.Future[Any]) -> None:
-        """gRPC cancels the call's task, at the deadline too."""
+        """Does nothing, since gRPC itself cancels the call's task, at the deadline too."""
 
     def write_at_once(self, result: Result, size_bytes: int) -> Parts | None:
         return finish(encode_in_steps(*result)) if size_bytes <= SMALL_BYTES else None
@@ -72,36 +68,35 @@ def header(context: Context, name: str) -> str:
 
 
 async def infer_once(
-    repository: Repository, intake: Intake, received: Received, context: Context
+    client: CoreClient, intake: Intake, received: Received, context: Context
 ) -> Parts:
     name, version = received.message.model_name, received.message.model_version or None
     exchange = _Exchange(intake, received, context)
-    return await infer(repository, intake, name, version, exchange)
+    call = Call(client, intake, exchange.watch, exchange.has_expired)
+    return await infer(call, name, version, exchange)
 
 
 async def infer_stream(
-    repository: Repository, intake: Intake, messages: AsyncIterator[Received], context: Context
+    client: CoreClient, intake: Intake, messages: AsyncIterator[Received], context: Context
 ) -> None:
-    """Requests run side by side, and are answered in order. A failure leaves the stream open."""
+    """Runs a stream's requests side by side, and answers in order. A failure leaves it open."""
     # With this header, Triton ends the stream with the first failure's status instead.
     stops_on_error = header(context, "triton_grpc_error") == "true"
     room = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
     answers: asyncio.Queue[asyncio.Task[tuple[bytes, TrtserveError | None]] | None] = (
         asyncio.Queue()
     )
-    unsent_bytes = 0
+    unsent = HostReservation(intake.pending)
 
     async def answer(received: Received) -> tuple[bytes, TrtserveError | None]:
-        nonlocal unsent_bytes
         try:
-            parts = stream_answer(await infer_once(repository, intake, received, context))
+            parts = stream_answer(await infer_once(client, intake, received, context))
             failure = None
         except TrtserveError as error:
-            parts = stream_failure(received.message.id, repository.public_text(error))
+            parts = stream_failure(received.message.id, client.core.public_text(error))
             failure = error.again()
         content = b"".join(parts)
-        unsent_bytes += len(content)
-        intake.pending.held_bytes += len(content)
+        unsent.adopt(len(content))
         return content, failure
 
     async def read() -> None:
@@ -120,8 +115,7 @@ async def infer_stream(
             if error and stops_on_error:
                 raise error
             await _write(context, content)
-            unsent_bytes -= len(content)
-            intake.pending.held_bytes -= len(content)
+            unsent.release(len(content))
             room.release()
             del task, content
         if reader.cancelled() and intake.refusal:
@@ -133,7 +127,7 @@ async def infer_stream(
         while not answers.empty():
             if task := answers.get_nowait():
                 task.cancel()
-        intake.pending.held_bytes -= unsent_bytes
+        unsent.release()
 
 
 async def _write(context: Context, content: bytes) -> None:

@@ -21,10 +21,9 @@ from trtserve.api.grpc.inference import Context, header, infer_once, infer_strea
 from trtserve.api.grpc.receiving import Receiver
 from trtserve.api.grpc.stopping import GrpcPort
 from trtserve.api.intake import Intake
-from trtserve.api.metadata import describe_model, describe_server
-from trtserve.api.model_config import served_config
-from trtserve.api.statistics import all_statistics, model_statistics
 from trtserve.config.server import ServerConfig
+from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
 from trtserve.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -35,7 +34,6 @@ from trtserve.errors import (
 from trtserve.host_limits import usable_memory_bytes
 from trtserve.protocol.grpc_messages import plain
 from trtserve.protocol.grpc_wire import Received, parse_request
-from trtserve.repository.repository import Repository
 
 logger = logging.getLogger(__name__)
 
@@ -66,19 +64,19 @@ _ROLES = {
 
 
 def create_server(
-    repository: Repository, intake: Intake, gate: Gate, address: str, tls: Tls | None
+    client: CoreClient, intake: Intake, gate: Gate, address: str, tls: Tls | None
 ) -> GrpcPort:
     """Makes the server, on the event loop. Raises RuntimeError if it can't listen."""
-    config = repository.config
+    core, config = client.core, client.core.config
     server = grpc.aio.server(options=[*_options(config).items()])
     limits = config.read_timeout_ns / 1e9 or None, _max_message_bytes(config)
     receivers = {False: Receiver(*limits), True: Receiver(*limits, is_for_streams=True)}
-    port, calls = GrpcPort(server), _calls(repository, intake)
+    port, calls = GrpcPort(server), _calls(client, intake)
     handlers = {
         each.name: _handler(
             each,
             calls.get(each.name, _lacking),
-            repository,
+            core,
             gate,
             port,
             receivers[each.client_streaming],
@@ -88,7 +86,7 @@ def create_server(
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
     )
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(repository), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(core), server)
     if tls is None:
         port.number = server.add_insecure_port(address)
     else:
@@ -137,35 +135,37 @@ def _options(config: ServerConfig) -> dict[str, int]:
 Call = Callable[[Any, Context], Awaitable[Any]]
 
 
-def _calls(repository: Repository, intake: Intake) -> dict[str, Call]:
+def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
+    core = client.core
+
     async def live(request: Any, context: Context) -> Any:
-        return {"live": repository.failure is None}
+        return {"live": core.failure is None}
 
     async def ready(request: Any, context: Context) -> Any:
-        return {"ready": repository.why_not_ready is None}
+        return {"ready": core.why_not_ready is None}
 
     async def model_ready(request: Any, context: Context) -> Any:
-        """An unknown model is no error, which suits clients that poll."""
+        """Says whether a model is ready. An unknown one is no error, for clients that poll."""
         try:
-            repository.find_available(request.name, request.version or None)
+            core.require_available(request.name, request.version or None)
         except TrtserveError:
             return {"ready": False}
         return {"ready": True}
 
     async def server_metadata(request: Any, context: Context) -> Any:
-        return describe_server(repository.config.server_name)
+        return control.describe_server(core)
 
     async def config(request: Any, context: Context) -> Any:
-        message = await served_config(repository, request.name, request.version or None)
+        message = await core.triton_config(request.name, request.version or None)
         return service_pb2.ModelConfigResponse(config=message)
 
     async def statistics(request: Any, context: Context) -> Any:
         if request.name:
-            return model_statistics(repository, request.name, request.version or None)
-        return await asyncio.to_thread(all_statistics, repository)
+            return core.reports.statistics(request.name, request.version or None)
+        return await asyncio.to_thread(core.reports.statistics)
 
     async def index(request: Any, context: Context) -> Any:
-        rows = await control.index(repository, only_ready=request.ready)
+        rows = await control.index(core, only_ready=request.ready)
         return {"models": [row.model_dump(mode="json") for row in rows]}
 
     async def no_regions(request: Any, context: Context) -> Any:
@@ -177,16 +177,14 @@ def _calls(repository: Repository, intake: Intake) -> dict[str, Call]:
         "ServerReady": ready,
         "ModelReady": model_ready,
         "ServerMetadata": server_metadata,
-        "ModelMetadata": lambda x, _: describe_model(repository, x.name, x.version or None),
-        "ModelInfer": lambda x, context: infer_once(repository, intake, x, context),
-        "ModelStreamInfer": lambda x, context: infer_stream(repository, intake, x, context),
+        "ModelMetadata": lambda x, _: core.describe(x.name, x.version or None),
+        "ModelInfer": lambda x, context: infer_once(client, intake, x, context),
+        "ModelStreamInfer": lambda x, context: infer_stream(client, intake, x, context),
         "ModelConfig": config,
         "ModelStatistics": statistics,
         "RepositoryIndex": index,
-        "RepositoryModelLoad": lambda x, _: control.load(
-            repository, x.model_name, plain(x.parameters)
-        ),
-        "RepositoryModelUnload": lambda x, _: control.unload(repository, x.model_name),
+        "RepositoryModelLoad": lambda x, _: control.load(core, x.model_name, plain(x.parameters)),
+        "RepositoryModelUnload": lambda x, _: control.unload(core, x.model_name),
         "SystemSharedMemoryStatus": no_regions,
         "CudaSharedMemoryStatus": no_regions,
     }
@@ -197,14 +195,14 @@ async def _lacking(request: Any, context: Context) -> None:
 
 
 def _handler(
-    method: Any, call: Call, repository: Repository, gate: Gate, port: GrpcPort, receiver: Receiver
+    method: Any, call: Call, core: Core, gate: Gate, port: GrpcPort, receiver: Receiver
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    """It reads and parses the messages itself: after the key, in time, and with our errors."""
+    """Makes a method's handler, which parses messages itself: after the key, with our errors."""
     request_type, response_type = (
         getattr(service_pb2, each.name) for each in (method.input_type, method.output_type)
     )
     role, is_inference = _ROLES.get(method.name, Role.INFER), method.name.endswith("Infer")
-    if not repository.config.allow_load_calls:  # then it is for the call to say so
+    if not core.config.allow_load_calls:  # then it is for the call to say so
         role = min(role, Role.INFER)
 
     def admit(context: Context) -> None:
@@ -258,7 +256,7 @@ def _handler(
             return body.SerializeToString()
         except TrtserveError as error:
             code = _CODES.get(error.http_status, grpc.StatusCode.INTERNAL)
-            details = repository.public_text(error)
+            details = core.public_text(error)
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise asyncio.CancelledError from None  # the caller has left. gRPC would log these.
         except Exception:
@@ -277,18 +275,18 @@ def _handler(
 
 
 class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """grpc.health.v1. As in Triton, it gives the server's readiness for any service's name."""
+    """Serves grpc.health.v1. As in Triton, any service's name gets the server's readiness."""
 
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(self, core: Core) -> None:
+        self._core = core
 
     async def Check(self, request: Any, context: Context) -> Any:  # noqa: N802
-        is_ready = self._repository.why_not_ready is None
+        is_ready = self._core.why_not_ready is None
         return health_pb2.HealthCheckResponse(status="SERVING" if is_ready else "NOT_SERVING")
 
     async def Watch(self, request: Any, context: Context) -> None:  # noqa: N802
         last = None
-        while not (self._repository.is_stopping or self._repository.failure):
+        while not (self._core.is_stopping or self._core.failure):
             if (response := await self.Check(request, context)) != last:
                 await context.write(last := response)
             await asyncio.sleep(_HEALTH_PERIOD_S)

@@ -6,13 +6,13 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trtserve import __version__
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.hosts import HostCheck
+from trtserve.api.control import ServerMetadata, describe_server
 from trtserve.api.http import schemas
 from trtserve.api.http.docs_page import add_docs_page
 from trtserve.api.http.inference import InferenceRoute, error_response
@@ -22,21 +22,20 @@ from trtserve.api.http.status_page import add_status_page
 from trtserve.api.http.text_routes import add_model_list
 from trtserve.api.http.text_schemas import error_field
 from trtserve.api.intake import Intake
-from trtserve.api.metadata import describe_backends, describe_model, describe_server
-from trtserve.api.statistics import Statistics, all_statistics, model_statistics
+from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
+from trtserve.core.metadata import Capabilities, ModelMetadata
 from trtserve.errors import ForbiddenError, InvalidRequestError, TrtserveError, UnavailableError
-from trtserve.observability.memory_report import MemoryReport, memory_report
-from trtserve.observability.prometheus import ServerCollector
-from trtserve.observability.triton_metrics import TritonMetrics
+from trtserve.observability.memory_report import MemoryReport
+from trtserve.observability.statistics import Statistics
 from trtserve.protocol.json_data import show
-from trtserve.repository.repository import Repository
 
 _METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _DescribedApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Made at its first use, which keeps it out of the start-up time."""
+        """Makes the document at its first use, which keeps it out of the start-up time."""
         is_new = self.openapi_schema is None
         document = super().openapi()
         if is_new:
@@ -44,9 +43,11 @@ class _DescribedApp(FastAPI):
         return document
 
 
-def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
+def create_app(client: CoreClient, intake: Intake, gate: Gate) -> ASGIApp:
+    core = client.core
+
     async def our_error(request: Request, error: TrtserveError) -> Response:
-        headers, body = error_response(error, repository, request.scope["path"])
+        headers, body = error_response(error, core, request.scope["path"])
         return Response(body, error.http_status, {key.decode(): x.decode() for key, x in headers})
 
     app = _DescribedApp(
@@ -63,22 +64,22 @@ def create_app(repository: Repository, intake: Intake, gate: Gate) -> ASGIApp:
         redoc_url=None,
         redirect_slashes=False,
     )
-    _add_server_routes(app, repository)
-    _add_statistics_routes(app, repository)
-    _add_model_routes(app, repository)
-    add_repository_routes(app, repository, intake)
+    _add_server_routes(app, core)
+    _add_statistics_routes(app, core)
+    _add_model_routes(app, core)
+    add_repository_routes(app, core, intake)
     add_lacking_routes(app)
-    add_model_list(app, repository)
-    _add_memory_routes(app, repository)
-    add_status_page(app, repository)
+    add_model_list(app, core)
+    _add_memory_routes(app, core)
+    add_status_page(app, core)
     add_docs_page(app)
-    _add_metrics_route(app, repository, intake)
-    return InferenceRoute(repository, intake, gate, other_routes=app)
+    _add_metrics_route(app, core, intake)
+    return InferenceRoute(client, intake, gate, other_routes=app)
 
 
-def create_metrics_app(repository: Repository, intake: Intake, hosts: HostCheck) -> ASGIApp:
+def create_metrics_app(core: Core, intake: Intake, hosts: HostCheck) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    _add_metrics_route(app, repository, intake)
+    _add_metrics_route(app, core, intake)
 
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"])
@@ -92,19 +93,19 @@ def create_metrics_app(repository: Repository, intake: Intake, hosts: HostCheck)
     return checked
 
 
-def _add_server_routes(app: FastAPI, repository: Repository) -> None:
+def _add_server_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/health/live")
     async def live() -> schemas.Live:
         """503 once a device has failed, in the moment before the server ends."""
-        if failure := repository.failure:
+        if failure := core.failure:
             raise failure.again()
         return schemas.Live()
 
     @app.get("/v2/health/ready")
     async def ready() -> schemas.Ready:
         """400, as in Triton, until the loads at start-up have ended; 503 while it stops."""
-        if reason := repository.why_not_ready:
-            is_leaving = repository.is_stopping or repository.failure
+        if reason := core.why_not_ready:
+            is_leaving = core.is_stopping or core.failure
             raise (UnavailableError if is_leaving else InvalidRequestError)(
                 f"the server is not ready: {reason}"
             )
@@ -112,27 +113,27 @@ def _add_server_routes(app: FastAPI, repository: Repository) -> None:
 
     @app.get("/v2")
     @app.get("/v2/", include_in_schema=False)
-    async def server_metadata() -> schemas.ServerMetadata:
-        return describe_server(repository.config.server_name)
+    async def server_metadata() -> ServerMetadata:
+        return describe_server(core)
 
     @app.get("/v2/capabilities")
-    async def capabilities() -> schemas.Capabilities:
+    async def capabilities() -> Capabilities:
         """What each backend that this server uses can do, and makes of each setting."""
-        return describe_backends(repository.devices)
+        return core.capabilities()
 
 
-def _add_model_routes(app: FastAPI, repository: Repository) -> None:
+def _add_model_routes(app: FastAPI, core: Core) -> None:
     def readiness(name: str, version: str | None) -> schemas.ModelReady:
-        repository.find_available(name, version)
+        core.require_available(name, version)
         return schemas.ModelReady(name=name)
 
     @app.get("/v2/models/{name}", response_model_exclude_none=True)
-    async def model_metadata(name: str) -> schemas.ModelMetadata:
-        return await describe_model(repository, name, None)
+    async def model_metadata(name: str) -> ModelMetadata:
+        return await core.describe(name, None)
 
     @app.get("/v2/models/{name}/versions/{version}", response_model_exclude_none=True)
-    async def version_metadata(name: str, version: str) -> schemas.ModelMetadata:
-        return await describe_model(repository, name, version)
+    async def version_metadata(name: str, version: str) -> ModelMetadata:
+        return await core.describe(name, version)
 
     @app.get("/v2/models/{name}/ready")
     async def model_ready(name: str) -> schemas.ModelReady:
@@ -144,11 +145,10 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
 
     async def config(name: str, version: str | None) -> dict[str, Any]:
         # The first time, this takes long enough to be kept off the event loop.
-        await asyncio.to_thread(importlib.import_module, "trtserve.api.model_config")
-        from trtserve.api.model_config import served_config
+        await asyncio.to_thread(importlib.import_module, "trtserve.core.model_config")
         from trtserve.config.triton.message import to_json
 
-        return to_json(await served_config(repository, name, version))
+        return to_json(await core.triton_config(name, version))
 
     @app.get("/v2/models/{name}/config")
     async def model_config(name: str) -> dict[str, Any]:
@@ -160,59 +160,55 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
         return await config(name, version)
 
 
-def _add_statistics_routes(app: FastAPI, repository: Repository) -> None:
+def _add_statistics_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/models/stats", response_model_exclude_none=True)
-    async def statistics() -> Statistics | schemas.ModelMetadata:
+    async def statistics() -> Statistics | ModelMetadata:
         """Of every model that serves. If one is named `stats`, its metadata."""
-        if "stats" in repository.entries:
-            return await describe_model(repository, "stats", None)
-        return await asyncio.to_thread(all_statistics, repository)
+        if core.has_model("stats"):
+            return await core.describe("stats", None)
+        return await asyncio.to_thread(core.reports.statistics)
 
     @app.get("/v2/models/{name}/stats")
     async def statistics_of_model(name: str) -> Statistics:
-        return model_statistics(repository, name, None)
+        return core.reports.statistics(name, None)
 
     @app.get("/v2/models/{name}/versions/{version}/stats")
     async def statistics_of_version(name: str, version: str) -> Statistics:
-        return model_statistics(repository, name, version)
+        return core.reports.statistics(name, version)
 
 
-def _add_memory_routes(app: FastAPI, repository: Repository) -> None:
-    """Not `async`: their work grows with the number of models, so it stays off the event loop."""
+def _add_memory_routes(app: FastAPI, core: Core) -> None:
+    """Adds the memory routes. They aren't `async`, since their work grows with the models."""
 
     @app.get("/v2/memory", response_model_exclude_none=True)
     def memory() -> MemoryReport:
         """Who holds each device's memory."""
-        return memory_report(repository)
+        return core.reports.memory()
 
     @app.post("/v2/memory/trim")
     def trim() -> schemas.Trimmed:
         """Gives idle pool blocks and buffers back to the device. No model is unloaded."""
-        return schemas.Trimmed(freed_bytes=sum(each.trim() for each in repository.devices))
+        return schemas.Trimmed(freed_bytes=core.trim())
 
 
-def _add_metrics_route(app: FastAPI, repository: Repository, intake: Intake) -> None:
-    registry, triton = CollectorRegistry(), TritonMetrics(repository)
-    registry.register(ServerCollector(repository))
-    ProcessCollector(registry=registry)
-
+def _add_metrics_route(app: FastAPI, core: Core, intake: Intake) -> None:
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Prometheus metrics."""
         return Response(
-            await intake.run_ahead(lambda: generate_latest(registry) + triton.text()),
+            await intake.run_ahead(core.reports.metrics),
             media_type=_METRICS_CONTENT_TYPE,
         )
 
 
 async def _bug(request: Request, error: Exception) -> Response:
-    """Starlette raises it again afterwards, for the log."""
+    """Answers for an unexpected error. Starlette raises it again afterwards, for the log."""
     message = "the call failed; the server's log has the cause"
     return JSONResponse({"error": error_field(request.scope["path"], 500, message)}, 500)
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:
-    """Triton's clients read `error`, not FastAPI's `detail`."""
+    """Answers for an unknown route or method. Triton's clients read `error`, not `detail`."""
     message = (
         f"{error.detail}: {request.method} {show(request.scope['path'])}. /docs lists the routes"
     )

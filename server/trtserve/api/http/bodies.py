@@ -7,6 +7,7 @@ from starlette.types import Receive
 
 from trtserve.api.intake import Intake
 from trtserve.errors import CallerLeftError, TooLargeError
+from trtserve.memory.host import HostReservation
 from trtserve.protocol import compression
 from trtserve.protocol.steps import Steps
 
@@ -15,40 +16,36 @@ _MAX_JOINED_BYTES = 8 << 20
 
 
 def declared_length(headers: Mapping[bytes, bytes]) -> int:
-    """-1 if there is none. The parser has checked it, but allows more zeros than `int` does."""
+    """Returns the Content-Length, or -1. The parser allows more leading zeros than `int` does."""
     return int(headers.get(b"content-length", b"-1")[-20:])
 
 
 class Body:
-    """What it has read counts against the allowance until it is left."""
+    """Reads one body, and holds host memory for it until its `with` is left."""
 
-    __slots__ = ("_held_bytes", "_intake", "_max_bytes", "_tensor_bytes")
+    __slots__ = ("_intake", "_max_bytes", "_memory", "tensors")
 
     def __init__(self, intake: Intake, max_bytes: int) -> None:
         self._intake = intake
         self._max_bytes = max_bytes
-        self._held_bytes = self._tensor_bytes = 0
+        self._memory = HostReservation(intake.reading)
+        # For the tensors that the body is about to fill, which can be four times its size.
+        self.tensors = HostReservation(intake.pending)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._intake.reading.held_bytes -= self._held_bytes
-        self._intake.pending.held_bytes -= self._tensor_bytes
-
-    def hold_tensors(self, size_bytes: int) -> None:
-        """Charges the tensors that the body is about to fill, which can be four times its size."""
-        self._intake.pending.require(size_bytes)
-        self._intake.pending.held_bytes += size_bytes
-        self._tensor_bytes += size_bytes
+        self._memory.release()
+        self.tensors.release()
 
     async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytearray:
-        """Unpacked. It is charged as it comes, so a length that is only declared takes no room."""
+        """Reads and unpacks the body. It is charged as it comes, not by its declared length."""
         encoding = compression.request_encoding(headers.get(b"content-encoding", b""))
         if (declared_bytes := declared_length(headers)) > self._max_bytes:
             raise TooLargeError.of_body(f"{declared_bytes} bytes", self._max_bytes)
         if declared_bytes > SMALL_BYTES:
-            self._intake.reading.require(declared_bytes)
+            self._memory.require(declared_bytes)
         # Growing a buffer of a few MiB copies it again and again. A larger one is only remapped.
         is_joined = 0 <= declared_bytes <= _MAX_JOINED_BYTES
         chunks: list[bytes | bytearray] = []
@@ -74,9 +71,8 @@ class Body:
         if (size_bytes := earlier_bytes + chunk_bytes) > self._max_bytes:
             raise TooLargeError.of_body(f"{size_bytes} bytes or more", self._max_bytes)
         if size_bytes > SMALL_BYTES:  # small ones get in however full it is
-            self._intake.reading.require(chunk_bytes)
-        self._intake.reading.held_bytes += chunk_bytes
-        self._held_bytes += chunk_bytes
+            self._memory.require(chunk_bytes)
+        self._memory.adopt(chunk_bytes)
 
     def _unpack(self, packed: bytearray, encoding: bytes) -> Steps[bytearray]:
         body = bytearray()

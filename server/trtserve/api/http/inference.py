@@ -17,10 +17,12 @@ from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.http.connection import Connection, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
 from trtserve.api.http.status_page import PAGE_FILES
-from trtserve.api.http.text_routes import TEXT_CALLS, TextCall
+from trtserve.api.http.text_routes import TEXT_CALLS, answer_text
 from trtserve.api.http.text_schemas import error_field
 from trtserve.api.inference import Result, infer
-from trtserve.api.intake import Intake
+from trtserve.api.intake import Call, Intake
+from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
 from trtserve.errors import (
     InvalidRequestError,
     TooLargeError,
@@ -29,6 +31,7 @@ from trtserve.errors import (
     UnavailableError,
     UnsupportedEncodingError,
 )
+from trtserve.memory.host import HostReservation
 from trtserve.protocol import compression, response
 from trtserve.protocol.request import (
     HEADER_LENGTH,
@@ -38,8 +41,6 @@ from trtserve.protocol.request import (
     decode_request,
 )
 from trtserve.protocol.response import Parts
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
 
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the pages, which say nothing of this server's models.
@@ -55,9 +56,10 @@ _WRITE_BYTES = 1 << 20
 
 class InferenceRoute:
     def __init__(
-        self, repository: Repository, intake: Intake, gate: Gate, other_routes: ASGIApp
+        self, client: CoreClient, intake: Intake, gate: Gate, other_routes: ASGIApp
     ) -> None:
-        self._repository = repository
+        self._client = client
+        self._core = client.core
         self._intake = intake
         self._gate = gate
         self._passed_hosts = gate.hosts.passed
@@ -77,19 +79,21 @@ class InferenceRoute:
             if route is None and scope["path"] not in TEXT_CALLS:
                 return await self._other_routes(scope, receive, send)
             if scope["method"] == "POST" and route:
-                exchange = _Exchange(self._repository, intake, given, connection, receive)
+                exchange = _Exchange(self._core, intake, given, connection, receive)
                 name, version = route.groups()
-                headers, parts = await infer(self._repository, intake, name, version, exchange)
+                call = Call(self._client, intake, connection.watch)
+                headers, parts = await infer(call, name, version, exchange)
                 status = 200
             elif scope["method"] == "POST":
-                call = TextCall(self._repository, intake, scope["path"], connection)
-                status, headers, parts = 200, _ONLY_JSON, await call.answer(given, receive)
+                call = Call(self._client, intake, connection.watch)
+                parts = await answer_text(call, scope["path"], given, receive, connection)
+                status, headers = 200, _ONLY_JSON
             else:
                 status, headers = 405, (_JSON, (b"allow", b"POST"))
                 message = f"the method is {scope['method']}, expected POST"
                 parts = [orjson.dumps({"error": error_field(scope["path"], status, message)})]
         except TrtserveError as error:
-            headers, body = error_response(error, self._repository, scope["path"])
+            headers, body = error_response(error, self._core, scope["path"])
             status, parts = error.http_status, [body]
         except asyncio.CancelledError:
             return None  # the caller has left, or the server is being stopped by force
@@ -104,9 +108,7 @@ class InferenceRoute:
         host, origin = headers.get(b"host"), headers.get(b"origin")
         self._gate.hosts.require(host, origin)
         # Where loads are off, it is for their route to say so.
-        is_load = (
-            path.startswith("/v2/repository/models/") and self._repository.config.allow_load_calls
-        )
+        is_load = path.startswith("/v2/repository/models/") and self._core.config.allow_load_calls
         role = Role.ADMIN if is_load or path.startswith("/v2/memory/trim") else Role.INFER
         self._gate.require(
             Role.NONE if path in _OPEN_PATHS else role, headers.get(b"authorization")
@@ -126,42 +128,38 @@ class InferenceRoute:
             await self._send_large(parts, size_bytes, send)
 
     async def _send_large(self, parts: Parts, size_bytes: int, send: Send) -> None:
-        """As fast as the caller takes it. Until then it counts against the allowance."""
-        self._intake.pending.held_bytes += size_bytes
-        try:
+        """Sends a body as fast as the caller takes it, and holds host memory for it meanwhile."""
+        with HostReservation(self._intake.pending) as memory:
+            memory.adopt(size_bytes)
             for piece in _pieces(parts):
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
                 await asyncio.sleep(0)
             await send({"type": "http.response.body", "body": b""})
-        finally:
-            self._intake.pending.held_bytes -= size_bytes
 
 
 class _Exchange:
     __slots__ = (
         "_connection",
+        "_core",
         "_headers",
         "_intake",
         "_receive",
-        "_repository",
         "is_alone",
-        "watch",
     )
 
     def __init__(
         self,
-        repository: Repository,
+        core: Core,
         intake: Intake,
         headers: dict[bytes, bytes],
         connection: Connection,
         receive: Receive,
     ) -> None:
-        self._repository = repository
+        self._core = core
         self._intake = intake
         self._headers = headers
         self._connection = connection
         self._receive = receive
-        self.watch = connection.watch
         self.is_alone = len(connection.tasks) == 1 and not intake.call_count
 
     def read_at_once(self) -> InferRequest | None:
@@ -171,37 +169,37 @@ class _Exchange:
         body = self._connection.take_whole_body(SMALL_BYTES)
         if body is None:
             return None
-        if len(body) > (max_bytes := self._repository.config.max_request_bytes):
+        if len(body) > (max_bytes := self._core.config.max_request_bytes):
             raise TooLargeError.of_body(f"{len(body)} bytes", max_bytes)
         if header_length is None:
             return decode_request(body, None)
         return self._intake.heads.decode(body, header_length) or self._decode(body, header_length)
 
-    async def read(self, entry: Entry, version: str | None) -> InferRequest:
-        headers, max_bytes = self._headers, self._repository.config.max_request_bytes
+    async def read(self, call: Call) -> InferRequest:
+        headers, max_bytes = self._headers, self._core.config.max_request_bytes
         header_length, heads = headers.get(_HEADER_LENGTH), self._intake.heads
         declared_bytes = declared_length(headers)
         if declared_bytes < 0 or SMALL_BYTES < declared_bytes <= max_bytes:
-            entry.require_room(version)
+            self._core.require_room(call.name, call.version)
         with Body(self._intake, max_bytes) as reader:
             body = await reader.read(headers, self._receive)
             if header_length == b"0":
-                return decode_raw(body, await self._repository.view(entry, entry.source(version)))
+                return decode_raw(body, await self._core.view(call.name, call.version))
             if header_length and (request := heads.decode(body, header_length)):
                 return request
             if len(body) <= SMALL_BYTES:
                 return self._decode(body, header_length)
-            steps = decode_in_steps(body, header_length, reader.hold_tensors)
+            steps = decode_in_steps(body, header_length, reader.tensors.grow)
             request = await self._intake.pace(steps)
             heads.remember(body, header_length, request)
             return request
 
-    async def read_image(self, entry: Entry, version: str | None) -> bytearray | None:
+    async def read_image(self, call: Call) -> bytearray | None:
         is_declared = self._headers.get(b"content-type", b"").lower().startswith(b"image/")
         if not is_declared or self._headers.get(_HEADER_LENGTH, b"0") != b"0":
             return None
-        entry.require_room(version)
-        with Body(self._intake, self._repository.config.max_request_bytes) as reader:
+        self._core.require_room(call.name, call.version)
+        with Body(self._intake, self._core.config.max_request_bytes) as reader:
             return await reader.read(self._headers, self._receive)
 
     def _decode(self, body: bytearray, header_length: bytes | None) -> InferRequest:
@@ -214,7 +212,7 @@ class _Exchange:
         if size_bytes > SMALL_BYTES:
             return None
         body, json_bytes = response.encode_response(*result)
-        if len(body) > (max_bytes := self._repository.config.max_response_bytes):
+        if len(body) > (max_bytes := self._core.config.max_response_bytes):
             raise InvalidRequestError.of_outputs(max_bytes)
         headers = _ONLY_JSON if json_bytes is None else _binary_headers(json_bytes)
         if accepted and (encoding := compression.response_encoding(accepted)):
@@ -224,7 +222,7 @@ class _Exchange:
         return headers, [body]
 
     async def write(self, result: Result, size_bytes: int) -> tuple[Headers, Parts]:
-        steps = response.encode_in_steps(*result, self._repository.config.max_response_bytes)
+        steps = response.encode_in_steps(*result, self._core.config.max_response_bytes)
         parts, json_bytes = await self._intake.pace(steps)
         headers = _ONLY_JSON if json_bytes is None else _binary_headers(json_bytes)
         accepted = self._headers.get(b"accept-encoding")
@@ -234,17 +232,12 @@ class _Exchange:
             return (*headers, (b"content-encoding", encoding)), parts
         return headers, parts
 
-    def has_expired(self) -> bool:
-        return False
-
 
 def _binary_headers(json_bytes: int) -> Headers:
     return _BINARY, (_HEADER_LENGTH, b"%d" % json_bytes)
 
 
-def error_response(
-    error: TrtserveError, repository: Repository, path: str = ""
-) -> tuple[Headers, bytes]:
+def error_response(error: TrtserveError, core: Core, path: str = "") -> tuple[Headers, bytes]:
     headers = [_JSON]
     if isinstance(error, UnavailableError):
         headers.append((b"retry-after", b"1"))
@@ -252,7 +245,7 @@ def error_response(
         headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(error, UnsupportedEncodingError):
         headers.append((b"accept-encoding", b"gzip, deflate"))
-    field = error_field(path, error.http_status, repository.public_text(error), error)
+    field = error_field(path, error.http_status, core.public_text(error), error)
     return tuple(headers), orjson.dumps({"error": field})
 
 

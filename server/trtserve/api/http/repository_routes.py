@@ -10,23 +10,24 @@ from trtserve.api import control
 from trtserve.api.http import schemas
 from trtserve.api.http.bodies import Body
 from trtserve.api.intake import Intake
+from trtserve.core.core import Core
+from trtserve.core.metadata import IndexRow
 from trtserve.errors import (
     InvalidRequestError,
     NotFoundError,
     TooLargeError,
     UnsupportedRequestError,
 )
-from trtserve.repository.repository import Repository
 
 B = TypeVar("B", bound=BaseModel)
 
 _MAX_CONFIG_BYTES = 1 << 20
 
 
-def add_repository_routes(app: FastAPI, repository: Repository, intake: Intake) -> None:
+def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
     async def read(request: Request, schema: type[B], max_bytes: int = _MAX_CONFIG_BYTES) -> B:
-        """By hand, since clients send no body, or JSON under any content type."""
-        with Body(intake, min(max_bytes, repository.config.max_request_bytes)) as reader:
+        """Reads the body by hand, since clients send none, or JSON under any content type."""
+        with Body(intake, min(max_bytes, core.config.max_request_bytes)) as reader:
             body = await reader.read(dict(request.headers.raw), request.receive)
         if len(body) > _MAX_CONFIG_BYTES:  # which would hold up the event loop to parse
             if b'"file:' in body:
@@ -40,17 +41,17 @@ def add_repository_routes(app: FastAPI, repository: Repository, intake: Intake) 
             raise InvalidRequestError(f"{place}: {fault['msg']}") from None
 
     @app.post("/v2/repository/index", response_model_exclude_none=True)
-    async def index(request: Request) -> list[schemas.IndexRow]:
+    async def index(request: Request) -> list[IndexRow]:
         """Every model in the sources, loaded or not. With `{"ready": true}`, those loaded."""
         return await control.index(
-            repository, only_ready=(await read(request, schemas.IndexRequest)).ready
+            core, only_ready=(await read(request, schemas.IndexRequest)).ready
         )
 
     @app.post("/v2/repository/models/{name}/load", response_class=Response)
     async def load(name: str, request: Request) -> Response:
         """Loads it, or swaps in its changed files. It answers when that is done."""
         await control.load(
-            repository,
+            core,
             name,
             (await read(request, schemas.ControlRequest, sys.maxsize)).parameters or {},
         )
@@ -60,12 +61,12 @@ def add_repository_routes(app: FastAPI, repository: Repository, intake: Intake) 
     async def unload(name: str, request: Request) -> Response:
         """It answers when the memory is back. The model stays out until it is loaded again."""
         await read(request, schemas.ControlRequest)
-        await control.unload(repository, name)
+        await control.unload(core, name)
         return Response()
 
 
 def add_lacking_routes(app: FastAPI) -> None:
-    """As Triton answers with shared memory off: no region is there, and none can be."""
+    """Adds the routes of extensions that it lacks, answering as Triton does with them off."""
 
     def refuse(what: str, method: str, *paths: str) -> None:
         async def route() -> None:

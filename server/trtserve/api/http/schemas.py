@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trtserve.backends.support import Status
-from trtserve.repository.servable import State
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import DTYPES
 
@@ -29,103 +27,8 @@ class ModelReady(Ready):
     name: str
 
 
-class ServerMetadata(BaseModel):
-    name: str
-    version: str
-    extensions: list[str]
-
-
-class TensorMetadata(BaseModel):
-    name: str
-    datatype: str = _DATATYPE
-    shape: list[int] = Field(description="-1 is a dynamic axis.")
-
-
-class BatchingMetadata(BaseModel):
-    enabled: bool
-    reason: str
-
-
-class PrecisionMetadata(BaseModel):
-    name: str = Field(description="What `adaptive` has chosen, once the model is compiled.")
-    requested: str
-    error: float | None = Field(None, description="Against the original, if it was checked.")
-    checked_on: str | None = None
-
-
-class InputRanges(BaseModel):
-    """As clients send it. -1 is an open-ended axis, and an input of any rank has no ranges."""
-
-    axes: list[str] | None = Field(None, description="Their names, each empty if it has none.")
-    min: list[int] | None = None
-    opt: list[int] | None = None
-    max: list[int] | None = None
-    holds_shape: bool = Field(description="The ranges bound its values, which are a shape.")
-
-
-class ProfileMetadata(BaseModel):
-    name: str
-    strategy: Strategy
-    inputs: dict[str, InputRanges]
-
-
-class ImageMetadata(BaseModel):
-    size: list[int] = Field(
-        description="The tensor's height and width. -1: it follows the picture."
-    )
-    resize: str
-    max_pixels: int
-
-
-class ModelMetadata(BaseModel):
-    name: str
-    versions: list[str]
-    platform: str
-    inputs: list[TensorMetadata]
-    optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
-    outputs: list[TensorMetadata]
-    batching: BatchingMetadata
-    padding: BatchingMetadata | None = Field(None, description="With `batching.pad`, or `text`.")
-    images: dict[str, ImageMetadata] | None = Field(
-        None, description="The inputs that also take JPEG, PNG and WebP files, if there are any."
-    )
-    commit: str | None = Field(
-        None, description="For a model from the hub: the commit that it is pinned to."
-    )
-    precision: PrecisionMetadata
-    profiles: list[ProfileMetadata]
-
-
-class OptionSupport(BaseModel):
-    status: Status
-    reason: str
-
-
-class BackendCapabilities(BaseModel):
-    name: str
-    version: str
-    devices: list[str]
-    datatypes: list[str]
-    strategies: list[Strategy]
-    materializers: list[str]
-    options: dict[str, OptionSupport] = Field(description="Each device setting and engine option.")
-
-
-class Capabilities(BaseModel):
-    backends: list[BackendCapabilities]
-
-
 class IndexRequest(BaseModel):
     ready: bool = False
-
-
-class IndexRow(BaseModel):
-    """A model that has never been loaded has only its name."""
-
-    name: str
-    version: str | None = None
-    state: State | None = None
-    reason: str | None = None
 
 
 class ControlRequest(BaseModel):

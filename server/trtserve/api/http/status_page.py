@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 
-from trtserve.observability.status_report import StatusReport, status_report
-from trtserve.repository.repository import Repository
+from trtserve.core.core import Core
+from trtserve.observability.status_report import StatusReport
 
 _FOLDER = Path(__file__).with_name("page")
 MEDIA_TYPES = {
@@ -29,8 +29,8 @@ PAGE_FILES = {
 }
 
 
-def add_status_page(app: FastAPI, repository: Repository) -> None:
-    """Neither route is `async`, so both stay off the event loop."""
+def add_status_page(app: FastAPI, core: Core) -> None:
+    """Adds the page's routes. Neither is `async`, so both stay off the event loop."""
 
     def page_file(request: Request) -> Response:
         file = PAGE_FILES[request.scope["path"]]
@@ -44,4 +44,4 @@ def add_status_page(app: FastAPI, repository: Repository) -> None:
     @app.get("/v2/status", response_model_exclude_none=True)
     def status() -> StatusReport:
         """What the status page shows: the ledger, and each model's state and counts."""
-        return status_report(repository)
+        return core.reports.status()

@@ -1,6 +1,5 @@
-"""Embeddings and reranking, which go the way of any inference, and OpenAI's list of models."""
+"""The routes for embeddings and reranking, and OpenAI's list of models."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -10,15 +9,12 @@ from starlette.types import Receive
 from trtserve.api.http import text_schemas
 from trtserve.api.http.bodies import Body
 from trtserve.api.http.connection import Connection
-from trtserve.api.inference import Result, infer
-from trtserve.api.intake import Intake
-from trtserve.errors import InvalidRequestError, NotFoundError, TrtserveError
+from trtserve.api.intake import Call
+from trtserve.core.core import Core
+from trtserve.errors import InvalidRequestError, NotFoundError
 from trtserve.protocol.json_data import show
-from trtserve.protocol.request import InferRequest
 from trtserve.protocol.response import Parts
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
-from trtserve.scheduler.requests import Request
+from trtserve.spec.messages import Answer
 from trtserve.tasks.text.fields import required
 from trtserve.tasks.text.parsing import parse_in_steps
 from trtserve.tasks.text.requests import Embed, Rerank
@@ -33,14 +29,14 @@ TEXT_CALLS: dict[str, type[Embed | Rerank]] = {
 }
 
 
-def add_model_list(app: FastAPI, repository: Repository) -> None:
+def add_model_list(app: FastAPI, core: Core) -> None:
     started_s = int(time.time())
     errors: dict[int | str, Any] = {"default": {"model": text_schemas.OpenAIError}}
 
     def cards() -> list[text_schemas.ModelCard]:
         return [
             text_schemas.ModelCard(id=name, created=started_s, task=task)
-            for name, task in _tasks(repository).items()
+            for name, task in core.text_tasks().items()
         ]
 
     @app.get("/v1/models", responses=errors)
@@ -50,119 +46,53 @@ def add_model_list(app: FastAPI, repository: Repository) -> None:
 
     @app.get("/v1/models/{name:path}", responses=errors)
     async def text_model(name: str) -> text_schemas.ModelCard:
-        repository.find_available(name, None)
+        core.require_available(name, None)
         for card in cards():
             if card.id == name:
                 return card
         raise NotFoundError(f"model '{name}' takes only tensors: its config has no `text`")
 
 
-def _tasks(repository: Repository) -> dict[str, str]:
-    tasks: dict[str, str] = {}
-    for name in sorted(repository.entries):
-        try:
-            _, source = repository.find_available(name, None)
-        except TrtserveError:
-            continue
-        if source.config.text:
-            tasks[name] = source.config.text.task
-    return tasks
+async def answer_text(
+    call: Call, path: str, headers: dict[bytes, bytes], receive: Receive, connection: Connection
+) -> Parts:
+    """Answers a call to one of TEXT_CALLS. Until its body names a model, it counts for none."""
+    kind, client, intake = TEXT_CALLS[path], call.client, call.intake
+    finished: list[Finished] = []
+
+    async def run_texts(name: str, asked: Embed | Rerank) -> Answer:
+        finished.append(await run(client, name, asked, call.memory.grow))
+        return finished[0].answer
+
+    with call:
+        call.require_open()
+        body, size_bytes = await _read_body(call, headers, receive)
+        name = _model_name(client.core, kind, body)
+        call.name_model(name, None)
+        call.require_available()
+        asked = kind.of(body)
+        del body
+        call.memory.grow(size_bytes)
+        call.answer = await call.await_answer(client.spawn(run_texts(name, asked)))
+        connection.awaited = None
+        max_bytes = client.core.config.max_response_bytes
+        return await intake.pace(encode_in_steps(asked, finished[0], max_bytes))
 
 
-class TextCall:
-    """To `infer`, it is both the exchange and the job."""
+async def _read_body(
+    call: Call, headers: dict[bytes, bytes], receive: Receive
+) -> tuple[dict[str, Any], int]:
+    with Body(call.intake, call.client.core.config.max_request_bytes) as reader:
+        content = await reader.read(headers, receive)
+        body = await call.intake.pace(parse_in_steps(content))
+    if not isinstance(body, dict):
+        raise InvalidRequestError(f"the body is {show(body)}, expected a JSON object")
+    return body, len(content)
 
-    is_alone = False
-    _call: Embed | Rerank
-    _finished: Finished
 
-    def __init__(
-        self, repository: Repository, intake: Intake, path: str, connection: Connection
-    ) -> None:
-        self.started_ns = time.monotonic_ns()
-        self._repository = repository
-        self._intake = intake
-        self._kind = TEXT_CALLS[path]
-        self._connection = connection
-        self.watch = connection.watch
-        self._body: dict[str, Any] = {}
-        self._body_bytes = self._held_bytes = 0
-
-    async def answer(self, headers: dict[bytes, bytes], receive: Receive) -> Parts:
-        """The body names the model, so whatever fails before that counts for an unknown one."""
-        repository, intake = self._repository, self._intake
-        intake.call_count += 1
-        try:
-            name = await self._read_name(headers, receive)
-        except TrtserveError as error:
-            failed_ns = time.monotonic_ns() - self.started_ns
-            repository.unknown_stats.record_failure(error.outcome, failed_ns, was_queued=False)
-            raise
-        finally:
-            intake.call_count -= 1
-        try:
-            return await infer(repository, intake, name, None, self, self)
-        finally:
-            intake.pending.held_bytes -= self._held_bytes
-
-    def read_at_once(self) -> None:
-        return None
-
-    async def read(self, entry: Entry, version: str | None) -> InferRequest:
-        self._call, self._body = self._kind.of(self._body), {}
-        return InferRequest({}, {}, size_bytes=self._body_bytes)
-
-    async def read_image(self, entry: Entry, version: str | None) -> None:
-        """Its body is JSON."""
-
-    def start(self, entry: Entry) -> Request:
-        whole = Request({}, self.started_ns, asyncio.get_running_loop().create_future())
-        task = asyncio.create_task(self._run(entry, whole))
-        whole.reply.add_done_callback(lambda _: task.cancel())
-        return whole
-
-    def write_at_once(self, result: Result, size_bytes: int) -> None:
-        self._connection.awaited = None
-
-    async def write(self, result: Result, size_bytes: int) -> Parts:
-        max_bytes = self._repository.config.max_response_bytes
-        return await self._intake.pace(encode_in_steps(self._call, self._finished, max_bytes))
-
-    def has_expired(self) -> bool:
-        return False
-
-    async def _read_name(self, headers: dict[bytes, bytes], receive: Receive) -> str:
-        if self._intake.refusal:
-            raise self._intake.refusal.again()
-        with Body(self._intake, self._repository.config.max_request_bytes) as reader:
-            content = await reader.read(headers, receive)
-            body = await self._intake.pace(parse_in_steps(content))
-        if not isinstance(body, dict):
-            raise InvalidRequestError(f"the body is {show(body)}, expected a JSON object")
-        self._body, self._body_bytes = body, len(content)
-        if self._kind is Rerank and body.get("model") is None:  # as Cohere's first version allows
-            names = [name for name, task in _tasks(self._repository).items() if task == "rerank"]
-            if len(names) == 1:
-                return names[0]
-        return required(body, "model", str)
-
-    async def _run(self, entry: Entry, whole: Request) -> None:
-        def hold(size_bytes: int) -> None:
-            if whole.reply.done():  # no one is left to give them back
-                return
-            pending = self._intake.pending
-            if pending.held_bytes > self._body_bytes + self._held_bytes:  # alone, any size will do
-                pending.require(size_bytes)
-            self._held_bytes += size_bytes
-            pending.held_bytes += size_bytes
-
-        try:
-            self._finished = await run(self._repository, entry, self._call, hold)
-        except Exception as error:
-            if not whole.reply.done():
-                is_ours = isinstance(error, TrtserveError)
-                whole.reply.set_exception(error.with_traceback(None) if is_ours else error)
-        else:
-            if not whole.reply.done():
-                whole.model = self._finished.model
-                whole.reply.set_result(self._finished.answer)
+def _model_name(core: Core, kind: type[Embed | Rerank], body: dict[str, Any]) -> str:
+    if kind is Rerank and body.get("model") is None:  # as Cohere's first version allows
+        names = [name for name, task in core.text_tasks().items() if task == "rerank"]
+        if len(names) == 1:
+            return names[0]
+    return required(body, "model", str)

@@ -2,10 +2,12 @@
 
 import functools
 import platform
+import threading
 from contextlib import AbstractContextManager
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from trtserve import heap
+from trtserve import cancellation, heap
 from trtserve.backends.contract import (
     BuildSite,
     Capabilities,
@@ -88,6 +90,11 @@ _WEIGHTS_NAME = "weights.bin"
 # that grow when constants are folded take more, which is reserved as they grow.
 _BUILD_BYTES_PER_SOURCE_BYTE = 3
 _CHILD_OWN_BYTES = 64 << 20
+
+# Models with the same content share their files. One's mappings can't be told from the other's, and
+# must not be replaced while its session is being made, so they take turns.
+_opening: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
+_opening_lock = threading.Lock()
 
 
 class OnnxRuntimeBackend:
@@ -173,7 +180,11 @@ class OnnxRuntimeBackend:
             raise ShortOfMemoryError(missing_bytes=size_bytes - reservation.left_bytes)
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
         try:
-            session = self._open_session(folder, prepacks=recipe.config.options.weight_preprocess)
+            prepacks = recipe.config.options.weight_preprocess
+            with _opening_lock:
+                turn = _opening.setdefault(folder, threading.Lock())
+            with cancellation.holding(turn):
+                session = self._open_session(folder, prepacks=prepacks)
         except BaseException:
             weights.free()
             raise

@@ -12,6 +12,7 @@ import os
 import signal
 import sysconfig
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -149,8 +150,11 @@ class TensorRtCompiler:
             least_bytes = weights_bytes * _BUILD_BYTES_PER_SOURCE_BYTE + _LEAST_WORKSPACE_BYTES
         timings_name = f"timings-{_digest(self._target(recipe).encode())[:16]}.bin"
         # Builds that share a GPU spoil each other's timings. The lock also guards those timings.
+        # TensorRT-RTX times nothing, and neither does reading a plan.
+        is_alone = (is_build and not self._library.is_rtx) or self._is_child_shut_out
+        lock_path = site.shared_folder / "builder.lock"
         with (
-            locked(site.shared_folder / "builder.lock", "another process's build to end"),
+            locked(lock_path, "another build to end") if is_alone else nullcontext(),
             site.make_room(least_bytes, is_build) as room_bytes,
         ):
             wanted_bytes = room_bytes and room_bytes - weights_bytes

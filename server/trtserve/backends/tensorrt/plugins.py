@@ -1,7 +1,8 @@
-"""Registers plugins, for the whole process. Called by one thread, before parsing or loading."""
+"""Registers plugins, for the whole process. It comes before parsing or loading."""
 
 import ctypes
 import hashlib
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,10 +12,16 @@ from trtserve.errors import ConfigError, TrtserveError
 
 # Each with the digest of its file. None is ever unloaded: an engine may point into one.
 _libraries: dict[Path, tuple[ctypes.CDLL, bytes]] = {}
+_lock = threading.Lock()  # several loads may be under way
 
 
 def load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
     """Registers the stock plugins, which the lean runtime lacks, and the listed libraries."""
+    with _lock:
+        _load_plugins(logger, paths)
+
+
+def _load_plugins(logger: trt.ILogger, paths: Sequence[Path]) -> None:
     load_stock = getattr(trt, "init_libnvinfer_plugins", None)
     if load_stock and not load_stock(logger, ""):
         raise TrtserveError("TensorRT's stock plugins can't be registered")

@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,7 +61,7 @@ class Staging:
 class BuildCache:
     """Finds compiled models by their keys, and builds those that are missing.
 
-    Used by one thread. Several processes may share its folder.
+    Several threads and processes may share its folder.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class BuildCache:
         self._is_trimming = False
         self._has_grown = False  # since it was last trimmed
         self._has_warned_of_size = False
+        self._root_lock, self._trim_lock = threading.Lock(), threading.Lock()
 
     def entry(
         self, key: str, build: Callable[[Staging], None], dated_by: Sequence[Path] = ()
@@ -103,9 +105,12 @@ class BuildCache:
                     return _mark_verified(found)
                 unverified = found
         try:
-            self._ensure_writable()
+            with self._root_lock:
+                self._ensure_writable()
             hold = self._hold(self.root, key)
-            with locked(self.root / f"{key}.lock", "another process that builds this model"):
+            with locked(
+                self.root / f"{key}.lock", "another process or load that builds this model"
+            ):
                 found = self._read(self.root, key) if is_wanted else None  # built meanwhile?
                 if not (found and found.is_verified):
                     found = self._build(self.root / key, build, found or unverified, hold)
@@ -131,7 +136,8 @@ class BuildCache:
         if not (self._is_trimming and self._has_grown) or self._max_bytes is None:
             return
         self._has_grown = False
-        size_bytes = trim(self.root, self._holds_in(self.root), self._max_bytes)
+        with self._trim_lock:
+            size_bytes = trim(self.root, self._holds_in(self.root), self._max_bytes)
         if size_bytes > self._max_bytes and not self._has_warned_of_size:
             self._has_warned_of_size = True
             logger.warning(

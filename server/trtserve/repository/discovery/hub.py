@@ -7,11 +7,13 @@ import logging
 import posixpath
 import re
 import threading
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 from urllib.parse import unquote
 
+from trtserve import cancellation
 from trtserve.child import call_in_child
 from trtserve.errors import ConfigError, TrtserveError
 
@@ -101,7 +103,8 @@ class HubFile:
         if path.partition("/")[0] in ("", "..") or "\0" in path:
             raise ConfigError(f"{self}: that path isn't inside the repository")
         known = _revisions.setdefault(self._repo_and_revision, _Revision())
-        with known.lock:
+        # Only the first download is made alone, so that a slow one holds up no other model's.
+        with nullcontext() if known.snapshot else cancellation.holding(known.lock):
             if snapshot := known.snapshot:
                 if (snapshot.folder / path).is_file():
                     return snapshot.folder / path

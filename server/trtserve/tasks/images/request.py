@@ -24,7 +24,7 @@ MAX_IMAGES = 4096  # in a request. Each adds six parameters to the response.
 _MAX_THREADS = 4
 
 Parameters = dict[str, int | float]
-Watch = Callable[[asyncio.Future[Any]], None]  # gets each future that is awaited
+Watch = Callable[[asyncio.Future[Any]], object]  # gets each future that is awaited
 # A refusal is returned: the first in order is reported, and no traceback keeps pixels.
 _Job = Callable[[], T | InvalidRequestError]
 

@@ -6,23 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from trtserve.repository.text.model import TextModel
+from trtserve.spec.messages import CoreRequest
 from trtserve.spec.tensors import DTYPES, Array
 from trtserve.tasks.text.tokens import Row
 
 # Small enough to spread over a CPU's streams. Where larger runs pay, the scheduler joins them.
-_PART_TOKENS = 256
+_CHUNK_TOKENS = 256
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
     indexes: list[int]  # in the call. Any further rows of the inputs only fill a fixed batch.
     spans: list[slice]  # of each row, the tokens that are pooled
     inputs: dict[str, Array]
 
 
-class Parts:
-    """The longest go first, so that the streams end together, and what can't fit fails early."""
+class TextChunks:
+    """Cuts token rows into requests for a fan-out.
 
-    def __init__(self, model: TextModel, rows: Sequence[Row]) -> None:
+    The longest go first, so that the streams end together, and what can't fit fails early.
+    """
+
+    def __init__(self, name: str, model: TextModel, rows: Sequence[Row]) -> None:
+        self._name = name
         self._model = model
         self._rows = rows
         lengths = [len(row.ids) for row in rows]
@@ -34,10 +39,10 @@ class Parts:
     def __bool__(self) -> bool:
         return bool(self._left)
 
-    def take(self, max_rows: int) -> Part:
-        """Returns a part of at most so many rows, unless its profile demands more."""
+    def take(self, max_rows: int) -> tuple[Chunk, CoreRequest]:
+        """Returns a chunk of at most so many rows, unless its profile demands more."""
         run_length, left = next(reversed(self._left.items()))
-        wanted = min(len(left), max(_PART_TOKENS // run_length, 1), max_rows)
+        wanted = min(len(left), max(_CHUNK_TOKENS // run_length, 1), max_rows)
         run_rows = self._model.inputs.run_rows(run_length, wanted)
         indexes, left[:run_rows] = left[:run_rows], []
         if not left:
@@ -45,7 +50,10 @@ class Parts:
         rows = [self._rows[index] for index in indexes]
         spans = [slice(row.skipped_count, len(row.ids)) for row in rows]
         rows += rows[-1:] * (run_rows - len(rows))
-        return Part(indexes, spans, self._inputs(rows, run_length))
+        inputs, outputs = self._inputs(rows, run_length), (self._model.output,)
+        size_bytes = sum(array.nbytes for array in inputs.values())
+        request = CoreRequest(self._name, inputs, outputs=outputs, size_bytes=size_bytes)
+        return Chunk(indexes, spans, inputs), request
 
     def _inputs(self, rows: list[Row], length: int) -> dict[str, Array]:
         inputs = {}
@@ -62,7 +70,7 @@ class Parts:
 
 
 def _positions(ids: Array, first: int) -> Array:
-    """Where they don't start at 0, they follow the padding token's id, and skip that token."""
+    """Numbers the tokens. From above 0, the numbers follow the padding's id, and skip padding."""
     if first == 0:
         return np.arange(len(ids))
     pad_id = first - 1

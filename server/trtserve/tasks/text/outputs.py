@@ -8,7 +8,7 @@ from trtserve.repository.text.model import TextModel
 from trtserve.repository.text.settings import CONFIG
 from trtserve.spec.embedding import PoolingMode
 from trtserve.spec.tensors import Array
-from trtserve.tasks.text.chunks import Part
+from trtserve.tasks.text.chunks import Chunk
 from trtserve.tasks.text.fields import FieldError
 from trtserve.tasks.text.requests import Embed
 
@@ -24,16 +24,16 @@ def require_answerable(model: TextModel, call: Embed) -> None:
         )
 
 
-def vectors(model: TextModel, call: Embed, part: Part, output: Array) -> Array:
+def vectors(model: TextModel, call: Embed, chunk: Chunk, output: Array) -> Array:
     """Makes vectors of an output, by those of the model's steps that its graph hasn't done."""
     assert model.vectors is not None
     settings, embedding = model.vectors.settings, model.vectors.embedding
-    leading = part.inputs["input_ids"].shape[: 1 if embedding.is_pooled else 2]
+    leading = chunk.inputs["input_ids"].shape[: 1 if embedding.is_pooled else 2]
     if output.shape[:-1] != leading:
         each = "text" if embedding.is_pooled else "token"
         raise _misshapen(model, output, f"a vector for each {each}")
-    rows = output[: len(part.indexes)]
-    rows = _finite(rows if embedding.is_pooled else _pooled(settings.pooling.value, part, rows))
+    rows = output[: len(chunk.indexes)]
+    rows = _finite(rows if embedding.is_pooled else _pooled(settings.pooling.value, chunk, rows))
     for layer in model.vectors.layers:
         if layer.in_width not in (None, rows.shape[1]):
             raise _misshapen(model, output, f"{layer.in_width} values for {layer.module.kind}")
@@ -55,20 +55,20 @@ def vectors(model: TextModel, call: Embed, part: Part, output: Array) -> Array:
     return rows
 
 
-def logits(model: TextModel, part: Part, output: Array) -> Array:
+def logits(model: TextModel, chunk: Chunk, output: Array) -> Array:
     """Returns a column with one logit for each pair.
 
     The sigmoid of two's difference is their softmax.
     """
-    if output.shape not in [(len(part.inputs["input_ids"]), *x) for x in ((), (1,), (2,))]:
+    if output.shape not in [(len(chunk.inputs["input_ids"]), *x) for x in ((), (1,), (2,))]:
         raise _misshapen(model, output, "one or two logits for each pair")
-    rows = _finite(output.reshape(len(output), -1)[: len(part.indexes)])
+    rows = _finite(output.reshape(len(output), -1)[: len(chunk.indexes)])
     return rows if rows.shape[1] == 1 else rows[:, 1:] - rows[:, :1]
 
 
-def _pooled(modes: tuple[PoolingMode, ...], part: Part, output: Array) -> Array:
+def _pooled(modes: tuple[PoolingMode, ...], chunk: Chunk, output: Array) -> Array:
     rows = []
-    for tokens, span in zip(output, part.spans, strict=True):
+    for tokens, span in zip(output, chunk.spans, strict=True):
         own = tokens[span].astype(np.float32, copy=False)
         rows.append(np.concatenate([_pool(mode, own, span) for mode in modes]))
     return np.stack(rows)

@@ -18,7 +18,7 @@ from trtserve.tasks.text.run import Finished
 
 
 def encode_in_steps(call: Embed | Rerank, finished: Finished, max_bytes: int) -> Steps[Parts]:
-    name, count = finished.model.name, finished.token_count
+    name, count = finished.model, finished.token_count
     if isinstance(call, Embed):
         usage = {"prompt_tokens": count, "total_tokens": count}
         head = {"object": "list", "model": name, "usage": usage, "data": []}

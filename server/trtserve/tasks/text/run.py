@@ -1,24 +1,19 @@
-"""One call for embeddings or reranking, from its texts to its numbers. On the event loop."""
+"""Takes one call for embeddings or reranking from its texts to its numbers. On the event loop."""
 
 import asyncio
-import time
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from trtserve.errors import InvalidRequestError, TrtserveError
-from trtserve.executor.instance import Model
-from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
+from trtserve.core.client import CoreClient
+from trtserve.core.fan_out import FanOut, unless_replaced
+from trtserve.errors import InvalidRequestError
 from trtserve.repository.text.model import TextModel
-from trtserve.scheduler.requests import Answer
+from trtserve.spec.messages import Answer
 from trtserve.spec.tensors import Array
-from trtserve.tasks.text import outputs as text_outputs
-from trtserve.tasks.text.chunks import Parts
-from trtserve.tasks.text.feed import Done, Feed
+from trtserve.tasks.text import outputs
+from trtserve.tasks.text.chunks import Chunk, TextChunks
 from trtserve.tasks.text.fields import FieldError
 from trtserve.tasks.text.requests import Embed, Rerank
 from trtserve.tasks.text.tokens import Hold, tokenize
@@ -31,71 +26,53 @@ _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 class Finished(NamedTuple):
     values: Array  # a row for each text: its vector, or its logit
     token_count: int
-    model: Model
+    model: str
     answer: Answer  # with no outputs, and the times of the whole call
 
 
-async def run(repository: Repository, entry: Entry, call: Embed | Rerank, hold: Hold) -> Finished:
-    """If a reload comes between its parts, it starts again: no answer mixes two models."""
-    task = "embed" if isinstance(call, Embed) else "rerank"
+async def run(client: CoreClient, name: str, call: Embed | Rerank, hold: Hold) -> Finished:
+    """Tokenises the texts and runs them. If a reload comes between its chunks, it starts again."""
+    core, task = client.core, "embed" if isinstance(call, Embed) else "rerank"
     while True:
-        _require_task(entry, task)
-        if (text := await repository.text_model(entry)) is None or text.config.task != task:
-            continue
-        try:
-            finished = await _attempt(repository, entry, text, call, hold)
-        except TrtserveError:
-            if not entry.has_replaced(text):
-                raise
-        else:
-            if finished:
-                return finished
+        if (config := core.resolve(name, None)[1].text) is None:
+            needed = f"it takes only tensors. Its config needs `text: {{task: {task}}}`"
+            raise FieldError(needed, "model")
+        if config.task != task:
+            raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
+        if (found := await core.text_model(name)) and found[0].config.task == task:
+            with unless_replaced(core, name, None, found[1]):
+                return await _attempt(client, name, *found, call, hold)
 
 
 async def _attempt(
-    repository: Repository, entry: Entry, text: TextModel, call: Embed | Rerank, hold: Hold
-) -> Finished | None:
+    client: CoreClient, name: str, text: TextModel, revision: int, call: Embed | Rerank, hold: Hold
+) -> Finished:
     if isinstance(call, Embed):
-        text_outputs.require_answerable(text, call)
+        outputs.require_answerable(text, call)
     rows = await tokenize(text, call, hold)
-    has_layers = bool(text.vectors and text.vectors.layers)
-    values, started_ns, queue_ns, done_count = None, time.monotonic_ns(), 0, 0
-    with closing(Feed(repository, entry, Parts(text, rows), text.output)) as feed:
-        while feed:
-            done = await feed.next()
-            if entry.has_replaced(text):
-                return None
-            if not has_layers and sum(each.output.size for each in done) <= _ON_THE_LOOP_VALUES:
+    has_layers, values = bool(text.vectors and text.vectors.layers), None
+    with FanOut(client, name, None, TextChunks(name, text, rows), revision) as fan_out:
+        while fan_out:
+            done = [(chunk, each.outputs[text.output]) for chunk, each in await fan_out.next()]
+            if not has_layers and sum(output.size for _, output in done) <= _ON_THE_LOOP_VALUES:
                 results = _results(text, call, done)
             else:
                 results = await asyncio.to_thread(_results, text, call, done)
             if values is None:
-                max_bytes = repository.config.max_response_bytes
+                max_bytes = client.core.config.max_response_bytes
                 if len(rows) * results[0][0].nbytes > max_bytes:  # in any encoding
                     raise InvalidRequestError.of_outputs(max_bytes)
                 hold(len(rows) * results[0].shape[1] * _HELD_BYTES_PER_VALUE)
                 values = np.empty((len(rows), results[0].shape[1]), "<f4")
-                queue_ns = done[0].answer.queue_ns
-            for each, result in zip(done, results, strict=True):
-                values[each.part.indexes] = result
-            done_count += len(done)
+            for (chunk, _), result in zip(done, results, strict=True):
+                values[chunk.indexes] = result
     assert values is not None
-    answer = replace(done[-1].answer, outputs={}, queue_ns=queue_ns)
-    if done_count > 1:
-        answer.compute_ns = time.monotonic_ns() - started_ns - queue_ns
-    return Finished(values, sum(len(row.ids) for row in rows), done[-1].model, answer)
+    return Finished(values, sum(len(row.ids) for row in rows), name, fan_out.answer({}))
 
 
-def _results(text: TextModel, call: Embed | Rerank, done: Sequence[Done]) -> list[Array]:
+def _results(
+    text: TextModel, call: Embed | Rerank, done: Sequence[tuple[Chunk, Array]]
+) -> list[Array]:
     if isinstance(call, Embed):
-        return [text_outputs.vectors(text, call, x.part, x.output) for x in done]
-    return [text_outputs.logits(text, each.part, each.output) for each in done]
-
-
-def _require_task(entry: Entry, task: str) -> None:
-    if (config := entry.source(None).config.text) is None:
-        raise FieldError(
-            f"it takes only tensors. Its config needs `text: {{task: {task}}}`", "model"
-        )
-    if config.task != task:
-        raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
+        return [outputs.vectors(text, call, chunk, output) for chunk, output in done]
+    return [outputs.logits(text, chunk, output) for chunk, output in done]

@@ -1,7 +1,7 @@
 """A model's counts, as plain numbers: prometheus-client's own objects lock at each update.
 
-Each field has one writer: the event loop for requests, the dispatcher for runs, the loader
-for loads. Any thread reads. Replicas' dispatchers share their fields, and rely on the GIL.
+Each field has one writer: the event loop for requests, the executor for runs, the manager
+for loads. Any thread reads. Replicas' executors share their fields, and rely on the GIL.
 """
 
 from bisect import bisect_left
@@ -63,7 +63,7 @@ class ModelStats:
 
     @property
     def failure_count(self) -> int:
-        """As Triton counts them, which is without those that were found invalid at once."""
+        """The failures as Triton counts them, without those that were found invalid at once."""
         uncounted = self.outcomes["success"] + self.outcomes["invalid"] - self.refused_by_model
         return sum(self.outcomes.values()) - uncounted
 

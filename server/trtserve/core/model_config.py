@@ -11,28 +11,29 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.queue import QueuePolicy
 from trtserve.config.triton.message import new_message
 from trtserve.config.triton.review import PLATFORMS
-from trtserve.executor.executor import Device
+from trtserve.executor.executor import DeviceExecutor
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import devices_for
-from trtserve.repository.repository import Repository
+from trtserve.repository.servable import Servable
 from trtserve.spec.views import TensorView, View
 
 _MAX_INT32 = (1 << 31) - 1
 
 
-async def served_config(repository: Repository, name: str, version: str | None) -> Any:
-    entry, source = repository.find_available(name, version)
-    view, model = await repository.view(entry, source), entry.loaded(source.version)
-    message = completed(source, view, repository.backend_for(source).capabilities.platform)
-    if model and not model.batching.enabled and not _asks_for_batching(source):
+def served_config(
+    servable: Servable, source: ModelSource, view: View, devices: Sequence[DeviceExecutor]
+) -> Any:
+    suited, count = devices_for(source, devices)
+    message = completed(source, view, suited[0].backend.capabilities.platform)
+    instance = servable.loaded(source.version)
+    if instance and not instance.batching.enabled and not _asks_for_batching(source):
         message.ClearField("dynamic_batching")
-    suited, count = devices_for(source, repository.devices)
-    _set_instances(message, source.config, list(entry.copies) or suited[:count])
+    _set_instances(message, source.config, list(servable.copies) or suited[:count])
     return message
 
 
 def completed(source: ModelSource, view: View, platform: str) -> Any:
-    """All that can be told without a device."""
+    """Returns Triton's message for a model, with all that can be told without a device."""
     message, config = new_message(), source.config
     if source.triton:
         message.CopyFrom(source.triton.message)
@@ -57,7 +58,7 @@ def _asks_for_batching(source: ModelSource) -> bool:
 
 
 def _set_tensors(field: Any, tensors: Iterable[TensorView], view: View) -> None:
-    """Those that the config.pbtxt lists keep their order, and their other fields."""
+    """Fills in the tensors. Those that a config.pbtxt lists keep their order and other fields."""
     listed, start = {each.name: each for each in field}, 1 if view.max_batch_size else 0
     served = {each.spec.name: each for each in tensors}
     for name, each in served.items():
@@ -96,7 +97,7 @@ def _set_batching(dynamic: Any, config: ModelConfig, view: View) -> None:
 
 
 def _set_policy(message: Any, policy: QueuePolicy) -> None:
-    """Only what differs from the default or is there, so that an absent policy stays absent."""
+    """Sets what differs from the default or is there, so that an absent policy stays absent."""
     if policy.max_size != QueuePolicy().max_size or message.max_queue_size:
         message.max_queue_size = min(policy.max_size, _MAX_INT32)
     if policy.timeout_ns or message.default_timeout_microseconds:
@@ -104,8 +105,8 @@ def _set_policy(message: Any, policy: QueuePolicy) -> None:
         message.timeout_action = policy.on_timeout.upper()
 
 
-def _set_instances(message: Any, config: ModelConfig, devices: Sequence[Device]) -> None:
-    """One group, which says where it really runs."""
+def _set_instances(message: Any, config: ModelConfig, devices: Sequence[DeviceExecutor]) -> None:
+    """Sets one instance group, which says where the model really runs."""
     name = next((each.name for each in message.instance_group), "") or message.name
     gpus = [each.info.ordinal for each in devices if each.info.ordinal is not None]
     message.ClearField("instance_group")

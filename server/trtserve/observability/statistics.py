@@ -5,10 +5,10 @@ from contextlib import suppress
 from pydantic import BaseModel, Field
 
 from trtserve.errors import InvalidRequestError, NotFoundError, TrtserveError, UnavailableError
+from trtserve.executor.stats import RunTimes
 from trtserve.protocol.json_data import show
 from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Entry
-from trtserve.scheduler.stats import RunTimes
+from trtserve.repository.servable import Servable
 
 
 class Duration(BaseModel):
@@ -58,7 +58,7 @@ class Statistics(BaseModel):
 
 def all_statistics(repository: Repository) -> Statistics:
     found = []
-    for name in sorted(repository.entries):
+    for name in sorted(repository.servables):
         with suppress(TrtserveError):
             found += model_statistics(repository, name, None).model_stats
     return Statistics(model_stats=found)
@@ -66,27 +66,29 @@ def all_statistics(repository: Repository) -> Statistics:
 
 def model_statistics(repository: Repository, name: str, version: str | None) -> Statistics:
     try:
-        entry, _ = repository.find_available(name, version)
+        servable, _ = repository.find_available(name, version)
     except (NotFoundError, UnavailableError):
-        raise _not_available(repository.entries.get(name), name, version) from None
-    versions = [version] if version else entry.sources
-    return Statistics(model_stats=[_of_version(entry, each) for each in versions])
+        raise _not_available(repository.servables.get(name), name, version) from None
+    versions = [version] if version else servable.sources
+    return Statistics(model_stats=[_of_version(servable, each) for each in versions])
 
 
-def _not_available(entry: Entry | None, name: str, version: str | None) -> InvalidRequestError:
+def _not_available(
+    servable: Servable | None, name: str, version: str | None
+) -> InvalidRequestError:
     """Returns the refusal in Triton's words, which clients match on."""
-    if version and entry and (entry.copies or entry.loads_on_demand):
+    if version and servable and (servable.copies or servable.loads_on_demand):
         return InvalidRequestError(
             f"requested model version is not available for model {show(name)}: got {show(version)}"
         )
     return InvalidRequestError(f"requested model {show(name)} is not available")
 
 
-def _of_version(entry: Entry, version: str) -> ModelStatistics:
-    stats = entry.stats_of(version)
+def _of_version(servable: Servable, version: str) -> ModelStatistics:
+    stats = servable.stats_of(version)
     success_count = stats.outcomes["success"]
     return ModelStatistics(
-        name=entry.name,
+        name=servable.name,
         version=version,
         last_inference=int((stats.last_run_s or 0) * 1000),
         inference_count=stats.batch_rows.total,
@@ -103,11 +105,11 @@ def _of_version(entry: Entry, version: str) -> ModelStatistics:
         ],
         memory_usage=[
             MemoryUsage(
-                type="CPU" if model.device.info.ordinal is None else "GPU",
-                id=model.device.info.ordinal or 0,
+                type="CPU" if model.device_info.ordinal is None else "GPU",
+                id=model.device_info.ordinal or 0,
                 byte_size=model.account.committed.now,
             )
-            for model in entry.models
+            for model in servable.instances
             if model.version == version
         ],
     )

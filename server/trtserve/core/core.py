@@ -1,0 +1,323 @@
+"""The boundary between the front end and the models.
+
+The front end hands in a request, and gets a response by its id. Everything else that it learns is a
+snapshot. Only plain data crosses: no future, lock, servable or device. An import contract keeps the
+front end from reaching around it.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from trtserve.backends.contract import Recipe
+from trtserve.config.model import ModelConfig
+from trtserve.config.server import ServerConfig
+from trtserve.core import metadata
+from trtserve.errors import (
+    DeviceLostError,
+    InvalidRequestError,
+    QueueTimeoutError,
+    TrtserveError,
+)
+from trtserve.executor.executor import DeviceExecutor
+from trtserve.executor.stats import ModelStats
+from trtserve.observability.reports import Reports
+from trtserve.repository.artifact import read_recipe
+from trtserve.repository.discovery.catalog import Catalog, Found
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.placement import compilers_for
+from trtserve.repository.repository import Repository
+from trtserve.repository.servable import Servable
+from trtserve.repository.text.model import TextModel
+from trtserve.scheduler.requests import Request, timed_out
+from trtserve.spec.messages import (
+    MAX_WAIT_NS,
+    Answer,
+    Capacity,
+    CoreRequest,
+    Receipt,
+    Response,
+    Split,
+)
+from trtserve.spec.tensors import Array
+from trtserve.spec.views import View
+
+# It is called from any thread, with whether that thread is about to sleep.
+Deliver = Callable[[Sequence[Response], bool], None]
+
+
+class Core:
+    """Any thread may call. Those methods that wait for a load are coroutines."""
+
+    def __init__(
+        self,
+        models: Found,
+        config: ServerConfig,
+        devices: Sequence[DeviceExecutor],
+        catalog: Catalog | None = None,
+    ) -> None:
+        self.config = config
+        # For the command that starts and closes it. The front end never touches it.
+        self.repository = Repository(models, config, devices, self._respond, catalog)
+        self.reports = Reports(self.repository)
+        self.has_gpu = any(each.backend.capabilities.device_kind == "cuda" for each in devices)
+        self._clients: dict[int, Deliver] = {}
+        self._client_ids = itertools.count()
+        self._open: dict[int, tuple[int, Servable, Request]] = {}  # by id, with the client's
+
+    # Inference
+
+    def connect(self, deliver: Deliver) -> int:
+        """Adds a client, whose responses go to `deliver`. Returns its id."""
+        self._clients[client_id := next(self._client_ids)] = deliver
+        return client_id
+
+    def disconnect(self, client_id: int) -> None:
+        """Removes a client, and aborts its requests."""
+        for request_id, (own_id, _, _) in self._open.copy().items():
+            if own_id == client_id:
+                self.abort(request_id)
+        del self._clients[client_id]
+
+    def submit(self, client_id: int, sent: CoreRequest) -> Receipt:
+        """Queues a request, or raises if it is refused at once. Its response may come first."""
+        repository = self.repository
+        servable = repository.find(sent.model)
+        source, timeout_ns = servable.source(sent.version), sent.timeout_ns
+        level, reject_ns, delay_ns = (
+            source.config.queue.terms(sent.priority) if sent.priority else source.usual_terms
+        )
+        if sent.is_continuation:
+            timeout_ns = delay_ns = 0
+        elif reject_ns:
+            timeout_ns = min(timeout_ns or reject_ns, reject_ns)
+        request = Request(
+            sent.inputs,
+            sent.arrived_ns or time.monotonic_ns(),
+            sent.id,
+            sent.version,
+            sent.outputs,
+            level,
+            sent.size_bytes,
+            timeout_ns,
+            sent.is_slice,
+            sent.is_continuation,
+        )
+        if sent.model in repository.oversized.names:
+            repository.oversized.refuse_if_known(servable, source.version, request)
+        self._open[sent.id] = client_id, servable, request
+        try:
+            if servable.submit(request, sent.is_alone):
+                repository.serve_waiting(servable)
+        except BaseException:
+            self._open.pop(sent.id, None)
+            raise
+        rows, max_rows = request.fit.rows, request.fit.max_rows
+        return Receipt(timeout_ns, delay_ns, rows / max_rows if 0 < rows < max_rows else 1.0)
+
+    def abort(self, request_id: int) -> None:
+        """Drops a request, which then gets no response. If it is running, that run is its last."""
+        if found := self._open.pop(request_id, None):
+            found[1].abandon(found[2])
+
+    def expire(self, request_id: int) -> bool:
+        """Fails a request whose timeout has passed. False if it runs, and may yet wait again."""
+        if (found := self._open.get(request_id)) is None:
+            return True
+        _, servable, request = found
+        if is_waiting := servable.withdraw(request, has_expired=True):
+            self._respond([(request_id, timed_out(request))])
+        return is_waiting
+
+    def delay(self, request_id: int) -> None:
+        """Puts a request behind the others of its priority."""
+        if found := self._open.get(request_id):
+            found[1].delay(found[2])
+
+    def record_success(self, name: str, request_ns: int, answer: Answer) -> None:
+        """Counts a call that has been answered."""
+        stats = self._stats(name, answer.version)
+        stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
+
+    def record_failure(
+        self, name: str | None, version: str, outcome: str, request_ns: int, *, was_queued: bool
+    ) -> None:
+        """Counts a call that has failed. With no name, it counts for an unknown model."""
+        stats = self.repository.unknown_stats if name is None else self._stats(name, version)
+        stats.record_failure(outcome, request_ns, was_queued=was_queued)
+
+    # What a request can be checked against before it is sent
+
+    def resolve(self, name: str, version: str | None) -> tuple[str, ModelConfig]:
+        """Returns the version that would serve and its config, or raises if there is none."""
+        source = self.repository.find(name).source(version)
+        return source.version, source.config
+
+    def require_available(self, name: str, version: str | None) -> None:
+        """Raises unless a model is loaded, or would load on demand."""
+        self.repository.find_available(name, version)
+
+    def require_room(self, name: str, version: str | None, size_bytes: int = 0) -> None:
+        """Raises if a model's queue is full, so that a large body needn't be read."""
+        self.repository.find(name).require_room(version, size_bytes)
+
+    def validate(
+        self, name: str, version: str | None, inputs: Mapping[str, Array], outputs: Collection[str]
+    ) -> None:
+        """Raises if a model that is loaded would refuse such tensors. No value is read."""
+        if instance := self.repository.find(name).loaded(version):
+            instance.fitter.fit(inputs)
+            instance.fitter.check_outputs(outputs)
+
+    def capacity(self, name: str, version: str | None) -> Capacity:
+        servable = self.repository.find(name)
+        instance, queue = servable.loaded(version), servable.source(version).config.queue
+        devices = servable.copies or self.repository.devices
+        return Capacity(
+            sum(each.info.stream_count for each in devices),
+            queue.policy(queue.level_of(0)).max_size,
+            instance.batching.enabled if instance else None,
+            (instance and instance.batching.enabled and instance.batching.max_rows) or 1,
+        )
+
+    def revision(self, name: str, version: str | None) -> int | None:
+        """Returns the revision that serves now, or None if the model isn't loaded."""
+        servable = self.repository.servables.get(name)
+        instance = servable.loaded(version) if servable else None
+        return instance.revision if instance else None
+
+    def text_tasks(self) -> dict[str, str]:
+        """Returns the task of each text model that is available, by name."""
+        return metadata.text_tasks(self.repository)
+
+    async def view(self, name: str, version: str | None) -> View:
+        """Returns a model's tensors as clients see them. It needn't be loaded."""
+        servable = self.repository.find(name)
+        source = servable.source(version)
+        if instance := servable.loaded(source.version):
+            return instance.view
+        return (await self._recipe(servable, source)).view
+
+    async def text_model(self, name: str) -> tuple[TextModel, int] | None:
+        """Returns a model's tokenizer and text settings, and their revision. It needn't be loaded.
+
+        The wait is bounded like one in the model's queue. None if it takes no text.
+        """
+        repository, servable = self.repository, self.repository.find(name)
+        if found := servable.loaded_text():
+            return found
+        _, timeout_ns, _ = servable.source(None).usual_terms
+        task = repository.workers.submit(name, partial(repository.manager.text_model, servable))
+        try:
+            async with asyncio.timeout(min(timeout_ns, MAX_WAIT_NS) / 1e9 or None):
+                return await asyncio.wrap_future(task)
+        except TimeoutError:
+            raise QueueTimeoutError(
+                f"Request timeout expired after {timeout_ns / 1e6:g} ms, waiting for the load"
+            ) from None
+
+    # Metadata and model control
+
+    def has_model(self, name: str) -> bool:
+        return name in self.repository.servables
+
+    async def describe(self, name: str, version: str | None) -> metadata.ModelMetadata:
+        servable, source = self.repository.find_available(name, version)
+        recipe = await self._recipe(servable, source)
+        return metadata.describe_model(self.repository, servable, source, recipe, version)
+
+    async def triton_config(self, name: str, version: str | None) -> Any:
+        """Returns a model's config as Triton's message. It imports gRPC's libraries."""
+        from trtserve.core.model_config import served_config
+
+        servable, source = self.repository.find_available(name, version)
+        view = await self.view(name, source.version)
+        return served_config(servable, source, view, self.repository.devices)
+
+    def capabilities(self) -> metadata.Capabilities:
+        return metadata.describe_backends(self.repository.devices)
+
+    def index(self) -> list[metadata.IndexRow]:
+        """Lists every model in the sources, loaded or not. It reads the disk."""
+        return list(metadata.index_rows(self.repository))
+
+    async def load(self, name: str, triton_json: str | None) -> None:
+        await asyncio.wrap_future(self.repository.load(name, triton_json))
+
+    async def unload(self, name: str) -> None:
+        await asyncio.wrap_future(self.repository.unload(name))
+
+    def trim(self) -> int:
+        """Gives idle pool blocks and buffers back to the devices. Returns how much that was."""
+        return sum(each.trim() for each in self.repository.devices)
+
+    # Health and stopping
+
+    @property
+    def failure(self) -> DeviceLostError | None:
+        return self.repository.failure
+
+    @property
+    def why_not_ready(self) -> str | None:
+        return self.repository.why_not_ready
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.repository.startup.is_stopping
+
+    def begin_stop(self) -> None:
+        """Fails readiness from now on. A signal handler may call it."""
+        self.repository.startup.is_stopping = True
+
+    def flush(self) -> None:
+        """Has every batch run at once, since no more requests will come to fill it."""
+        for servable in self.repository.servables.values():
+            for device, versions in servable.copies.items():
+                for instance in versions.values():
+                    device.flush(instance)
+
+    def cancel_loads(self) -> None:
+        self.repository.cancel_loads()
+
+    def watch_runs(self) -> None:
+        """Stops runs that take too long. It must be called several times a second."""
+        for device in self.repository.devices:
+            device.watch(self.config.run_timeout_ns, self.config.watchdog_ns)
+
+    def public_text(self, error: TrtserveError) -> str:
+        """Returns an error's message for a caller, without the server's paths.
+
+        One about the request is left alone, or a caller could probe for paths with its own text.
+        """
+        if isinstance(error, InvalidRequestError):
+            return str(error)
+        return self.repository.without_paths(str(error))
+
+    def _stats(self, name: str, version: str) -> ModelStats:
+        servable = self.repository.servables.get(name)
+        return servable.stats_of(version) if servable else ModelStats()
+
+    async def _recipe(self, servable: Servable, source: ModelSource) -> Recipe:
+        repository = self.repository
+        if artifact := servable.artifact(source.version):
+            return artifact.compiled.recipe
+        backend = compilers_for(source, [each.backend for each in repository.devices])[0]
+        if recipe := await asyncio.to_thread(read_recipe, source, backend, self.config):
+            return recipe
+        compile_it = partial(repository.manager.compile, servable, source)
+        task = repository.workers.submit(servable.name, compile_it)
+        return (await asyncio.wrap_future(task)).compiled.recipe
+
+    def _respond(self, responses: Sequence[Response], is_idle: bool = False) -> None:
+        """Sends each response to its client, unless its request has been aborted."""
+        by_client: dict[int, list[Response]] = {}
+        for response in responses:
+            look_up = self._open.get if type(response[1]) is Split else self._open.pop
+            if found := look_up(response[0], None):
+                by_client.setdefault(found[0], []).append(response)
+        for client_id, own in by_client.items():
+            if deliver := self._clients.get(client_id):
+                deliver(own, is_idle)

@@ -1,0 +1,277 @@
+"""Snapshots that describe a model, the repository's index and the backends."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from enum import StrEnum
+from itertools import chain, repeat
+
+from pydantic import BaseModel, Field
+
+from trtserve.backends.contract import Recipe
+from trtserve.backends.support import Status
+from trtserve.compiler.precision import materializers
+from trtserve.errors import TrtserveError
+from trtserve.executor.executor import DeviceExecutor
+from trtserve.profiler.checks.batching import Batching
+from trtserve.profiler.checks.padding import PaddingVerdict
+from trtserve.repository import servable as servables
+from trtserve.repository.artifact import Artifact
+from trtserve.repository.discovery.hub import HubFile
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.placement import compilers_for
+from trtserve.repository.repository import Repository
+from trtserve.repository.servable import Servable
+from trtserve.spec.profiles import AxisRange, Profile, Strategy
+from trtserve.spec.tensors import DTYPES
+from trtserve.spec.views import ImageInput, TensorView, View
+
+_UNCHECKED = Batching(False, "it is checked when the model first loads")
+
+
+class State(StrEnum):
+    """Triton's words."""
+
+    READY = "READY"
+    UNAVAILABLE = "UNAVAILABLE"
+    LOADING = "LOADING"
+    UNLOADING = "UNLOADING"
+
+
+_INDEX_STATES = {
+    servables.State.LOADING: State.LOADING,
+    servables.State.READY: State.READY,
+    servables.State.RELOADING: State.READY,
+    servables.State.UNLOADING: State.UNLOADING,
+}
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str = Field(json_schema_extra={"enum": list(DTYPES)})
+    shape: list[int] = Field(description="-1 is a dynamic axis.")
+
+
+class BatchingMetadata(BaseModel):
+    enabled: bool
+    reason: str
+
+
+class PrecisionMetadata(BaseModel):
+    name: str = Field(description="What `adaptive` has chosen, once the model is compiled.")
+    requested: str
+    error: float | None = Field(None, description="Against the original, if it was checked.")
+    checked_on: str | None = None
+
+
+class InputRanges(BaseModel):
+    """As clients send it. -1 is an open-ended axis, and an input of any rank has no ranges."""
+
+    axes: list[str] | None = Field(None, description="Their names, each empty if it has none.")
+    min: list[int] | None = None
+    opt: list[int] | None = None
+    max: list[int] | None = None
+    holds_shape: bool = Field(description="The ranges bound its values, which are a shape.")
+
+
+class ProfileMetadata(BaseModel):
+    name: str
+    strategy: Strategy
+    inputs: dict[str, InputRanges]
+
+
+class ImageMetadata(BaseModel):
+    size: list[int] = Field(
+        description="The tensor's height and width. -1: it follows the picture."
+    )
+    resize: str
+    max_pixels: int
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    optional_inputs: list[TensorMetadata] = Field(description="A request may leave these out.")
+    outputs: list[TensorMetadata]
+    batching: BatchingMetadata
+    padding: BatchingMetadata | None = Field(None, description="With `batching.pad`, or `text`.")
+    images: dict[str, ImageMetadata] | None = Field(
+        None, description="The inputs that also take JPEG, PNG and WebP files, if there are any."
+    )
+    commit: str | None = Field(
+        None, description="For a model from the hub: the commit that it is pinned to."
+    )
+    precision: PrecisionMetadata
+    profiles: list[ProfileMetadata]
+
+
+class OptionSupport(BaseModel):
+    status: Status
+    reason: str
+
+
+class BackendCapabilities(BaseModel):
+    name: str
+    version: str
+    devices: list[str]
+    datatypes: list[str]
+    strategies: list[Strategy]
+    materializers: list[str]
+    options: dict[str, OptionSupport] = Field(description="Each device setting and engine option.")
+
+
+class Capabilities(BaseModel):
+    backends: list[BackendCapabilities]
+
+
+class IndexRow(BaseModel):
+    """A model that has never been loaded has only its name."""
+
+    name: str
+    version: str | None = None
+    state: State | None = None
+    reason: str | None = None
+
+
+def index_rows(repository: Repository) -> Iterator[IndexRow]:
+    for name in repository.names():
+        servable = repository.servables.get(name)
+        if servable is None or (status := servable.status).state is servables.State.NEW:
+            yield IndexRow(name=name)
+            continue
+        sources, stats = servable.sources, servable.stats
+        for version in stats or [None]:
+            if version is None or version in sources:
+                state = _INDEX_STATES.get(status.state, State.UNAVAILABLE)
+                reason = status.reason or None
+            else:
+                state, reason = State.UNAVAILABLE, "unloaded"
+                if not stats[version].loads:  # a new one, which has failed
+                    reason = status.reason or reason
+            yield IndexRow(name=name, version=version, state=state, reason=reason)
+
+
+def text_tasks(repository: Repository) -> dict[str, str]:
+    tasks: dict[str, str] = {}
+    for name in sorted(repository.servables):
+        with suppress(TrtserveError):
+            if text := repository.find_available(name, None)[1].config.text:
+                tasks[name] = text.task
+    return tasks
+
+
+def describe_model(
+    repository: Repository,
+    servable: Servable,
+    source: ModelSource,
+    recipe: Recipe,
+    version: str | None,
+) -> ModelMetadata:
+    backend = compilers_for(source, [each.backend for each in repository.devices])[0]
+    view, model = recipe.view, servable.loaded(source.version)
+    artifact = servable.artifact(source.version)
+    measured = artifact.measured if artifact else None
+    batching = model.batching if model else measured.batching if measured else _UNCHECKED
+    padding = (measured and measured.padding) or _UNCHECKED
+    requested = source.config.precision or repository.config.device.precision_mode
+    if artifact:  # it may be the one for GPUs
+        requested = artifact.compiled.recipe.config.precision or requested
+    return ModelMetadata(
+        name=servable.name,
+        versions=[version] if version else list(servable.sources),
+        platform=backend.capabilities.platform,
+        inputs=_tensors(view.listed_inputs),
+        optional_inputs=_tensors(each for each in view.inputs.values() if each.spec.optional),
+        outputs=_tensors(view.outputs.values()),
+        batching=_finding(batching),
+        padding=_finding(padding) if recipe.padding else None,
+        images={name: _image(each) for name, each in view.images.items()} or None,
+        commit=source.location.commit if isinstance(source.location, HubFile) else None,
+        precision=_precision(requested, artifact),
+        profiles=[_profile(each, view) for each in recipe.profiles],
+    )
+
+
+def describe_backends(devices: Sequence[DeviceExecutor]) -> Capabilities:
+    backends = {each.backend.capabilities.name: each.backend.capabilities for each in devices}
+    return Capabilities(
+        backends=[
+            BackendCapabilities(
+                name=name,
+                version=backend.version,
+                devices=[x.info.id for x in devices if x.backend.capabilities.name == name],
+                datatypes=[each for each in DTYPES if each in backend.datatypes],
+                strategies=[each for each in Strategy if each in backend.strategies],
+                materializers=materializers.names(
+                    with_lossy=backend.options["precision_mode"].status is Status.APPLIED
+                ),
+                options={
+                    key: OptionSupport(status=each.status, reason=each.reason)
+                    for key, each in sorted(backend.options.items())
+                },
+            )
+            for name, backend in backends.items()
+        ]
+    )
+
+
+def _finding(found: Batching | PaddingVerdict) -> BatchingMetadata:
+    return BatchingMetadata(enabled=found.enabled, reason=found.reason)
+
+
+def _image(image: ImageInput) -> ImageMetadata:
+    size = [image.height, image.width]
+    return ImageMetadata(size=size, resize=image.resize, max_pixels=image.max_pixels)
+
+
+def _precision(requested: str, artifact: Artifact | None) -> PrecisionMetadata:
+    check = artifact.check if artifact else None
+    return PrecisionMetadata(
+        name=artifact.compiled.precision if artifact else requested,
+        requested=requested,
+        error=check.deviation.error if check and check.deviation else None,
+        checked_on=check.inputs if check and check.deviation else None,
+    )
+
+
+def _profile(profile: Profile, view: View) -> ProfileMetadata:
+    inputs = {name: _ranges(tensor, profile.ranges[name]) for name, tensor in view.inputs.items()}
+    return ProfileMetadata(name=profile.name, strategy=profile.strategy, inputs=inputs)
+
+
+def _ranges(tensor: TensorView, own: Sequence[AxisRange | None] | None) -> InputRanges:
+    spec = tensor.spec
+    if spec.axes is not None and not spec.is_shape:
+        own = _as_sent(tensor, own)
+    points = {
+        point: [getattr(bounds, point) if bounds else -1 for bounds in own]
+        for point in AxisRange._fields
+        if own is not None
+    }
+    names = None if spec.axes is None else [axis.name or "" for axis in spec.axes]
+    return InputRanges(axes=names, holds_shape=spec.is_shape, **points)
+
+
+def _as_sent(tensor: TensorView, own: Sequence[AxisRange | None] | None) -> list[AxisRange | None]:
+    """Returns an input's ranges as clients send it: a config may reshape it, or fix an axis."""
+    sent = tensor.spec.wire_shape
+    if tensor.model_shape is None:
+        pairs = zip(sent, chain(own or (), repeat(None)), strict=False)
+        return [_narrowed(bounds, size) for size, bounds in pairs]
+    pairs = zip(tensor.model_shape, own or (), strict=False)
+    dynamic = (bounds for size, bounds in pairs if size == -1)
+    return [next(dynamic, None) if size == -1 else AxisRange(size, size, size) for size in sent]
+
+
+def _narrowed(bounds: AxisRange | None, size: int) -> AxisRange | None:
+    if size == -1 or (bounds and not bounds.min <= size <= bounds.max):
+        return bounds
+    return AxisRange(size, size, size)
+
+
+def _tensors(tensors: Iterable[TensorView]) -> list[TensorMetadata]:
+    return [
+        TensorMetadata(name=spec.name, datatype=spec.datatype, shape=spec.wire_shape)
+        for spec in (each.spec for each in tensors)
+    ]

@@ -1,0 +1,37 @@
+"""Every report on the server, each as a snapshot of plain data. Any thread may ask for one."""
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from trtserve.observability.memory_report import MemoryReport, memory_report
+from trtserve.observability.prometheus import ServerCollector
+from trtserve.observability.statistics import Statistics, all_statistics, model_statistics
+from trtserve.observability.status_report import StatusReport, status_report
+from trtserve.observability.triton_metrics import TritonMetrics
+from trtserve.repository.repository import Repository
+
+
+class Reports:
+    """Most take time in proportion to the number of models, so keep them off the event loop."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._triton = TritonMetrics(repository)
+        self._registry = CollectorRegistry()
+        self._registry.register(ServerCollector(repository))
+        ProcessCollector(registry=self._registry)
+
+    def memory(self) -> MemoryReport:
+        return memory_report(self._repository)
+
+    def status(self) -> StatusReport:
+        return status_report(self._repository)
+
+    def metrics(self) -> bytes:
+        """Returns a scrape, in Prometheus's text format."""
+        return generate_latest(self._registry) + self._triton.text()
+
+    def statistics(self, name: str | None = None, version: str | None = None) -> Statistics:
+        """Returns Triton's statistics of one model, or of all that serve."""
+        if name is None:
+            return all_statistics(self._repository)
+        return model_statistics(self._repository, name, version)

@@ -1,0 +1,138 @@
+"""Compiles a model's source, with no device, and keeps all that loading it needs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from weakref import ref
+
+from trtserve import cancellation
+from trtserve.backends.contract import Compiler, ModelFile, Recipe
+from trtserve.backends.hashed_files import Stamps, again_if_changed, stamps
+from trtserve.compiler.compile import CompiledModel, Runtime, check_file_type
+from trtserve.compiler.precision.accuracy import Check
+from trtserve.compiler.resolve.bounds import suggest_profiles, with_ranks
+from trtserve.compiler.resolve.config import as_served, for_device, open_max_rows
+from trtserve.compiler.samples import read_samples
+from trtserve.config.files import to_yaml
+from trtserve.config.server import ServerConfig
+from trtserve.errors import NeedsRangesError
+from trtserve.profiler.engine import FirstRunCheck
+from trtserve.profiler.measured import Measured
+from trtserve.repository.discovery.hub import HubFile
+from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.images.processor import with_preprocessing
+from trtserve.repository.text.files import tokenizer_paths
+from trtserve.repository.text.model import TextModel
+from trtserve.repository.text.settings import with_text_files
+from trtserve.spec.tensors import Sample
+
+
+@dataclass(eq=False)
+class Artifact:
+    """A compiled model with its measurements, so that loading it again reads none of its files."""
+
+    source: ModelSource
+    compiled: CompiledModel
+    source_stamps: Stamps
+    first_run: FirstRunCheck
+    measured_path: Path
+    measured: Measured | None
+    has_been_loaded: bool = False
+    has_stopped_running: bool = False  # once, so no later load may skip its runs
+    overhead_bytes: int = 0  # at its last load. It depends on the process, so it isn't stored.
+    text: ref[TextModel] | None = None  # it lives while it is loaded, or a call holds it
+
+    @cached_property
+    def revision(self) -> int:
+        """A number that is equal for artifacts of the same files and config."""
+        source = self.source
+        return hash((source.version, repr(source.config), frozenset(self.source_stamps.items())))
+
+    @property
+    def check(self) -> Check | None:
+        """Its accuracy check, with the device's own deviation once that has been measured."""
+        check = self.compiled.check
+        return (
+            replace(check, deviation=self.measured.deviation) if check and self.measured else check
+        )
+
+    @cached_property
+    def smallest_sample(self) -> Sample | None:
+        """Its smallest sample. An evicted model comes back without reading that file again."""
+        samples = read_samples(self.compiled.recipe)
+        return min(samples, key=lambda each: each.size_bytes, default=None)
+
+    def is_loadable(self) -> bool:
+        """Says whether its compiled files have their content, even if written again."""
+        return self.compiled.files.are_intact()
+
+    def can_come_back(self) -> bool:
+        """Says whether it can be loaded as it was, which a changed tokenizer rules out."""
+        if self.measured is None:  # its checks will read the source's files
+            return self.is_current()
+        return self.is_loadable() and (
+            bool(self.text and self.text())
+            or stamps(tokenizer_paths(self.source)).items() <= self.source_stamps.items()
+        )
+
+    def is_current(self) -> bool:
+        return self.is_loadable() and stamps(self.source_stamps) == self.source_stamps
+
+
+def compile_source(
+    source: ModelSource, runtime: Runtime, rejected: Collection[str] = ()
+) -> CompiledModel:
+    """Compiles the source as it is at one moment, or finds that in the cache."""
+    return again_if_changed(lambda: _compile(source, runtime, rejected))
+
+
+def _compile(source: ModelSource, runtime: Runtime, rejected: Collection[str]) -> CompiledModel:
+    cancellation.begin_step("downloading or reading it")
+    file = _inspect(source, runtime.compiler)
+    source = with_preprocessing(source)
+    if isinstance(source.location, HubFile):
+        for name in file.external_files:
+            source.location.beside(name).fetch()
+    cancellation.begin_step("compiling it")
+    try:
+        with source.locating_faults():
+            return runtime.compile_model(file, with_text_files(source), rejected)
+    except NeedsRangesError as error:
+        raise _with_advice(error, source, file, runtime) from None
+
+
+def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
+    """Reads a model's recipe without compiling it. None for a plan, which must be read whole."""
+    file = again_if_changed(lambda: _inspect(source, compiler))
+    source = with_preprocessing(source)
+    with source.locating_faults():
+        if file.is_prebuilt:
+            return None
+        own = for_device(compiler.capabilities, file, with_text_files(source))
+        return as_served(file, own, config)
+
+
+def _with_advice(
+    error: NeedsRangesError, source: ModelSource, file: ModelFile, runtime: Runtime
+) -> NeedsRangesError:
+    own = for_device(runtime.compiler.capabilities, file, source.config)
+    served = with_ranks(as_served(file, own, runtime.server))
+    rows = open_max_rows(own, runtime.server)
+    settings: dict[str, object] = {"profiles": suggest_profiles(served, rows, error.shape_tensors)}
+    where = source.config_path
+    if where is None:
+        settings = {"models": {source.name: settings}}
+    return NeedsRangesError(
+        f"{source.location}: {error}. Use --device cpu, or put this in "
+        f"{where or 'a file that you give as --config FILE'}, with your own numbers. A range is "
+        f"[min, opt, max]:\n\n{to_yaml(settings)}"
+    )
+
+
+def _inspect(source: ModelSource, compiler: Compiler) -> ModelFile:
+    location = source.location
+    path = location.fetch() if isinstance(location, HubFile) else location
+    suffix = source.suffix_of(path)
+    check_file_type(compiler.capabilities, path, suffix)
+    return compiler.inspect(path, suffix)
