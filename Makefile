@@ -15,7 +15,7 @@ BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.evictio
 	speed.precision overload.responsiveness
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
-.PHONY: test-reference bench-embeddings gpu-kit
+.PHONY: test-external test-reference bench-embeddings gpu-kit
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -24,11 +24,14 @@ serve: $(VENV)/.examples
 example: $(VENV)/.examples
 	$(BIN)/python examples/similarity.py $(ARGS)
 
+test: SELECTION := not external
+# What needs a cluster, a browser, another program or a fresh install.
+test-external: SELECTION := external
 # Tests start hundreds of processes, which would each compile the source where Python is told to
 # write no bytecode.
-test: $(VENV)/.dev
+test test-external: $(VENV)/.dev
 	$(BIN)/python -m compileall -q server tests/support
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -m "$(SELECTION)" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev

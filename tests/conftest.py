@@ -1,13 +1,15 @@
 """The fixtures that tests in every folder share."""
 
+import gc
 import os
 import shutil
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
 
+from tests.support import forking
 from tests.support.devices import Host, available
 
 # Tests compare answers with ONNX Runtime's Python module, which reads this when it is imported.
@@ -25,6 +27,31 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, rather than skip, a test whose program isn't installed",
     )
+    parser.addoption(
+        "--fresh-processes",
+        action="store_true",
+        help="start every process anew, rather than as a fork of one that has made its imports",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"program", "package_index"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.external)
+
+
+def pytest_collection_finish():
+    """Each test on the double ends with a collection, which would visit all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _templates(pytestconfig):
+    is_fresh = pytestconfig.getoption("--fresh-processes") or sys.platform != "linux"
+    with nullcontext() if is_fresh else forking.templates():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +67,11 @@ def program(pytestconfig):
         return give_up(f"{name} isn't installed. It is in {package}")
 
     return find
+
+
+@pytest.fixture(scope="session")
+def package_index():
+    """What installs packages asks for this. Like `program`, it marks its tests `external`."""
 
 
 @pytest.fixture(scope="session", autouse=True)

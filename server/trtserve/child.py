@@ -9,13 +9,13 @@ import os
 import pickle
 import pkgutil
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from logging.handlers import QueueHandler
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import IO, TYPE_CHECKING, Any
 
 from trtserve.errors import TrtserveError
@@ -43,14 +43,14 @@ def call_in_child(
     from trtserve import cancellation  # a child does without these two
     from trtserve.child_memory import POLL_S, MemoryCap
 
-    call = function, arguments, logging.getLogger(__package__).getEffectiveLevel()
+    call = arguments, logging.getLogger(__package__).getEffectiveLevel()
     with ExitStack() as held:
         cap = MemoryCap(activity, allowance, held)
         # Out of Ctrl-C's reach: it ends when its standard input does, even if we are killed.
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+        with Popen(
+            [sys.executable, "-P", "-m", __name__, function],
+            stdin=PIPE,
+            stdout=PIPE,
             # ONNX Runtime's telemetry is on by default, and a child may import it.
             env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(environ or {})},
             start_new_session=True,
@@ -80,7 +80,7 @@ def call_in_child(
     raise TrtserveError(f"{activity} ended without an answer: {cause}")
 
 
-def _talk(child: "subprocess.Popen[bytes]", call: object, answers: list[object]) -> None:
+def _talk(child: Popen[bytes], call: object, answers: list[object]) -> None:
     """Sends the call, and appends its result or its error, unless the child ends first."""
     assert child.stdin is not None
     assert child.stdout is not None
@@ -136,13 +136,13 @@ def _main() -> None:
     logging.getLogger().addHandler(QueueHandler(parent))  # type: ignore[arg-type]
     logging.captureWarnings(True)
     try:
-        function, arguments, log_level = pickle.load(sys.stdin.buffer)
+        arguments, log_level = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the parent has been killed
         os._exit(1)
     logging.getLogger(__package__).setLevel(log_level)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        parent.put_nowait(pkgutil.resolve_name(function)(*arguments))
+        parent.put_nowait(pkgutil.resolve_name(sys.argv[1])(*arguments))
     except (TrtserveError, OSError) as error:
         parent.put_nowait(error)
     os._exit(0)

@@ -76,7 +76,7 @@ def files_under(folder):
 
 
 @pytest.fixture(scope="module")
-def image(tmp_path_factory):
+def image(package_index, tmp_path_factory):
     image = Builder(tmp_path_factory.mktemp("image")).build("cpu")
     write_model(image.path("/models"), "double", DOUBLE)
     return image

@@ -47,7 +47,7 @@ def built(program):
 
 
 @pytest.fixture(scope="module")
-def kserve_models(tmp_path_factory):
+def kserve_models(package_index, tmp_path_factory):
     return fetch_kserve(tmp_path_factory.mktemp("kserve"))
 
 

@@ -12,7 +12,7 @@ from tests.support.harness import serving, write_model
 from tests.support.paths import ROOT
 
 
-def test_a_wheel_serves(tmp_path):
+def test_a_wheel_serves(package_index, tmp_path):
     root, site = ROOT, tmp_path / "site"
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, root], check=True)
     (wheel,) = tmp_path.glob("*.whl")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ import onnx
 import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
+
+from tests.support import forking
 
 TRTSERVE = [sys.executable, "-m", "trtserve"]
 SERVE = ["serve", "--port", "0"]
@@ -36,8 +39,18 @@ def write_model(repository, name, model, config=None, version=1):
 
 
 def run_command(*arguments, **options):
+    """With any of `subprocess`'s options it is a fresh process, and otherwise it may be a fork."""
     command = [*TRTSERVE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    start = subprocess.Popen if options else forking.popen
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        with start(command, stdout=stdout, stderr=stderr, **options) as process:
+            try:
+                process.wait(timeout=120)
+            finally:
+                process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, process.wait(), stdout.read(), stderr.read())
 
 
 def tensor(name, datatype, shape, data):
@@ -55,7 +68,7 @@ class Server:
         self.log = []
         self.addresses = self.wait_for_log("listening")  # url, and maybe grpc and metrics_url
         self.url = self.addresses.get("url", "")
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
 
     def wait_for_log(self, start):
         for line in self.process.stderr:
@@ -124,7 +137,8 @@ class Server:
 def serving(*arguments, wait=True, command=SERVE, **options):
     """On leaving, it checks that the server stops cleanly."""
     command = [*TRTSERVE, *command, *map(str, arguments), "--log-format", "json"]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+    start = subprocess.Popen if options else forking.popen
+    process = start(command, stderr=subprocess.PIPE, text=True, **options)
     try:
         server = Server(process)
         if wait:

@@ -20,7 +20,10 @@ from tests.support.paths import DOUBLES, ROOT
 ADAPTER = ROOT / "server/trtserve/backends/tensorrt"
 (NEWEST,) = (release for release in RELEASES if release.name == "11.4")
 
-pytestmark = pytest.mark.skipif(bool(why_unavailable()), reason=why_unavailable())
+pytestmark = [
+    pytest.mark.usefixtures("package_index"),
+    pytest.mark.skipif(bool(why_unavailable()), reason=why_unavailable()),
+]
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 

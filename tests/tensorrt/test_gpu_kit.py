@@ -132,7 +132,7 @@ def test_on_another_python_it_says_so_and_nothing_passes(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def driver_folders(tmp_path_factory):
+def driver_folders(package_index, tmp_path_factory):
     """The rehearsal's driver, and the real pycuda."""
     if reason := libraries.why_unavailable():
         pytest.skip(reason)

@@ -253,12 +253,10 @@ def test_a_cache_that_is_truncated_while_a_session_is_made(cache, host, monkeypa
 
 
 @on_linux
-def test_a_detached_library_outlives_its_file(tmp_path, program):
+def test_a_detached_library_outlives_its_file(tmp_path):
     source, path = tmp_path / "plugin.c", tmp_path / "plugin.so"
     source.write_text("static int count = 41; int next(void) { return ++count; }")
-    subprocess.run(
-        [program("cc", "Debian's gcc"), "-shared", "-fPIC", "-o", path, source], check=True
-    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, source], check=True)
     library = ctypes.CDLL(str(path))
     detach_mappings(path)
     os.truncate(path, 0)

@@ -52,7 +52,14 @@ def _cause(report):
 
 def _run(findings, paths):
     recorder = _Recorder(findings)
-    flags = ["-m", "gpu", "-v", "--tb=short", "--continue-on-collection-errors"]
+    flags = [
+        "-m",
+        "gpu",
+        "-v",
+        "--tb=short",
+        "--continue-on-collection-errors",
+        "--fresh-processes",
+    ]
     flags += ["-p", "pytest_timeout", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
     status = pytest.main([*flags, *map(str, paths)], [recorder])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
