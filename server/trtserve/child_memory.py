@@ -23,7 +23,7 @@ _LEAST_GROWTH_BYTES = 4 << 20
 
 
 class Allowance(NamedTuple):
-    """The budget's part in a child's memory."""
+    """How much of a child's memory the budget is charged for, and how to ask it for more."""
 
     # Given the least, and whether more is welcome, it holds some bytes. None: there is no limit.
     make_room: Callable[[int, bool], AbstractContextManager[int | None]]

@@ -1,4 +1,7 @@
-"""How much freed memory glibc keeps: too little costs page faults, too much escapes the books."""
+"""Sets how much freed memory glibc keeps.
+
+Too little costs page faults, and too much escapes the books.
+"""
 
 import ctypes
 import sys
@@ -8,19 +11,22 @@ _M_MMAP_THRESHOLD = -3
 
 
 def bound_freed_heap() -> None:
-    """Left alone, glibc learns from one large body to keep tens of MiB for each thread."""
+    """Makes glibc give freed memory back soon.
+
+    Left alone, it learns from one large body to keep tens of MiB for each thread.
+    """
     _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
     _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 << 20)
 
 
 def keep_freed_heap() -> None:
-    """While large bodies come. Mapping each one afresh would double its cost."""
+    """Lets glibc reuse large blocks, since mapping each large body afresh would double its cost."""
     _call_glibc("mallopt", _M_MMAP_THRESHOLD, 8 << 20)
     _call_glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
 
 
 def release_freed_heap() -> None:
-    """It lets the GIL go, and takes milliseconds."""
+    """Gives freed memory back to the system. It lets the GIL go, and takes milliseconds."""
     _call_glibc("malloc_trim", 0)
 
 

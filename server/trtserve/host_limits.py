@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may use, in a container or outside one."""
+"""Finds how much memory and how many cores this process may use, in a container or outside one."""
 
 import math
 import os

@@ -86,7 +86,7 @@ class Fleet(Settings):
     cpus: float = Field(default=1, ge=0, allow_inf_nan=False)
 
     def server_config(self, flags: Mapping[str, str]) -> ServerConfig:
-        """As a server in this process's environment would have it."""
+        """Returns the config that a server would have in this process's environment."""
         path = self.config or os.environ.get("TRTSERVE_CONFIG")
         given = {**dict.fromkeys(SETTINGS), **flags, **_FIXED}
         config = load_server_config(Path(path) if path else None, given, os.environ)
@@ -104,7 +104,7 @@ class Fleet(Settings):
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """The application builder. Its arguments are `Fleet`'s keys, and the flags of `serve`."""
+    """Builds the Ray Serve application. Its arguments are `Fleet`'s keys and `serve`'s flags."""
     choices = [*Fleet.keys(), *(key for key in SETTINGS if key not in (*_FIXED, *_LACKING))]
     for key in args:
         if key in _FIXED:
@@ -159,7 +159,7 @@ class Report(TypedDict):
 
 
 class Placement:
-    """Which replica gets a model. It has no clock, and keeps only names that a replica knows."""
+    """Chooses the replica for a model. It has no clock, and keeps only names that one knows."""
 
     def __init__(self) -> None:
         self.claims: dict[str, tuple[str, float]] = {}  # by model: the replica, and until when
@@ -189,7 +189,7 @@ class Placement:
 
 
 class ModelRouter(RequestRouter):
-    """It runs in the front."""
+    """Routes each call to the replica that `Placement` chooses. It runs in the front."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -284,7 +284,7 @@ class Front:
 
 
 class Server:
-    """One replica. It lives exactly as long as its child."""
+    """Runs one replica's server as a child, and forwards calls to it. Both end together."""
 
     async def __init__(self, fleet: Fleet, flags: Mapping[str, str]) -> None:  # type: ignore[misc]
         self._config = fleet.server_config(flags)
@@ -352,7 +352,7 @@ class Server:
         return Report(rank=_own_rank(), names=self._names, held=held)
 
     async def __del__(self) -> None:
-        """Ray awaits it once the replica's requests have ended."""
+        """Stops the server. Ray awaits it once the replica's requests have ended."""
         self._is_stopping = True
         with suppress(AttributeError, ProcessLookupError):  # it never started, or has ended
             await self._session.close()
@@ -367,7 +367,10 @@ class Server:
         print(f"trtserve ended with status {await self._child.wait()}", file=sys.stderr, flush=True)
 
     async def _await_ready(self) -> None:
-        """The port is asked of the system, since a log level can hide the line that gives it."""
+        """Waits until the server is ready.
+
+        Its port is asked of the system, since a log level can hide the line that gives it.
+        """
         while not self._relay.done():
             with suppress(psutil.Error, aiohttp.ClientError, UnavailableError):
                 for each in psutil.Process(self._child.pid).net_connections("tcp"):
@@ -390,7 +393,7 @@ class Server:
         return sorted({row["name"] for row in await self._read("POST", _INDEX)})
 
     async def _read(self, method: str, path: str) -> Any:
-        """With any key of the file, which may have changed."""
+        """Calls the server for the replica itself, with any key of the file, which may change."""
         answer = await self._forward(Call(method, path, self._own_headers))
         if answer.status_code == 401 and self._config.api_keys:
             keys, _ = read_keys(self._config.api_keys)
@@ -422,7 +425,7 @@ def _refusal(path: str, error: TrtserveError) -> Response:
 
 
 def _merged(path: str, answers: list[Response]) -> Response:
-    """Of every replica's answer to one call. Any failure is the answer."""
+    """Merges every replica's answer to one call. If any has failed, that is the answer."""
     worst = max(answers, key=lambda each: each.status_code)
     if worst.status_code != 200 or not worst.body:
         return worst

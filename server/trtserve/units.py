@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write and read them."""
+"""Parses and formats sizes and durations, as people write them."""
 
 import re
 from decimal import Decimal
@@ -26,12 +26,12 @@ DURATION_UNITS = tuple(_NS_PER_UNIT)
 
 
 def parse_size_bytes(text: str) -> int:
-    """`GB` is 10^9; `GiB` and a bare `g` are 2^30; a bare number is bytes."""
+    """Parses a size. `GB` is 10^9, `GiB` and a bare `g` are 2^30, and a bare number is bytes."""
     return _parse(text, _BYTES_PER_UNIT, "a size such as 512MiB, 2GB or 2g")
 
 
 def parse_share_bytes(text: str, whole_bytes: int) -> int:
-    """A size, or a percentage of the whole."""
+    """Parses a size, or a percentage of the whole."""
     if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", text):
         if float(match[1]) > 100:
             raise ValueError(f"got {text!r}, expected at most 100%")
@@ -40,7 +40,7 @@ def parse_share_bytes(text: str, whole_bytes: int) -> int:
 
 
 def parse_duration_ns(text: str) -> int:
-    """Any duration but zero needs its unit: a bare 5 could mean seconds or microseconds."""
+    """Parses a duration. Any but zero needs its unit: a bare 5 could be seconds or microseconds."""
     if re.fullmatch(r"\s*0+(\.0*)?\s*", text):
         return 0
     return _parse(text, _NS_PER_UNIT, "a duration with its unit, such as 500us, 5ms or 1.5s")
@@ -54,7 +54,7 @@ def format_size(size_bytes: int) -> str:
 
 
 def format_duration(duration_ns: int) -> str:
-    """Exactly, in the largest unit that divides it."""
+    """Writes a duration exactly, in the largest unit that divides it."""
     unit_ns = next(each for each in _DURATIONS if duration_ns % each == 0)
     return f"{duration_ns // unit_ns}{_DURATIONS[unit_ns][0]}" if duration_ns else "0"
 

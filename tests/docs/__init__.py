@@ -1,1 +1,1 @@
-"""Tests of what is shipped: the wheel, images, manifests, dashboards and the Ray fleet."""
+"""Tests of the docs: the guide's commands, the links and the generated pages."""

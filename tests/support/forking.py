@@ -30,10 +30,10 @@ _ENTRY_POINTS = {"trtserve": "trtserve.cli.main:main", "trtserve.child": "trtser
 # A child's memory is capped, so its template holds no more than it would. None of these may
 # import NVIDIA's libraries, which each test chooses for itself.
 TEMPLATES = {
-    "trtserve": ["trtserve.cli.main", "trtserve.cli.serve", "trtserve.cli.build_targets"],
+    "trtserve": ["trtserve.cli.main", "trtserve.cli.serve", "trtserve.cli.build"],
     "trtserve.backends.onnxruntime.optimizing": [],
     "trtserve.backends.tensorrt.task": ["onnx", "onnxruntime", "trtserve.backends.onnx.edits"],
-    "trtserve.compiler.edits.rewriting": [],
+    "trtserve.compiler.rewriting": [],
 }
 # An interpreter reads these as it starts, so a fork can't take new values of them.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TMPDIR")

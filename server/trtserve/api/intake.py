@@ -1,4 +1,4 @@
-"""What the front end has taken on, over all its ports. Only the event loop touches it."""
+"""Keeps the books of the calls that the front end has taken on. Only the event loop uses it."""
 
 import asyncio
 import logging

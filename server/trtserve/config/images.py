@@ -107,7 +107,9 @@ class ImageConfig(Settings):
         "files', or 0.",
     )
     std: Annotated[tuple[Factor, ...], NumberOrMany, Field(min_length=1)] | None = Field(
-        default=None, description="Likewise. By default the files', or 1."
+        default=None,
+        description="One number, or one for each channel in the input's order. By default the "
+        "files', or 1.",
     )
     background: Colour = Field(
         default=(255, 255, 255), description="The colour behind transparent pixels."

@@ -221,7 +221,8 @@ class ModelConfig(Settings):
     )
     outputs: Annotated[dict[str, OutputConfig], EmptySections] = Field(
         default_factory=dict,
-        description="Likewise. If any is listed, an ONNX model serves only those.",
+        description="By name, where clients see less than the model gives. If any is listed, an "
+        "ONNX model serves only those.",
     )
     axes: dict[str, tuple[str | None, ...]] = Field(
         default_factory=dict,

@@ -24,7 +24,10 @@ _MAX_TIMER_STEP_S = 0.05
 
 
 class CoreClient:
-    """It is made on an event loop, which alone calls it. It also keeps the requests' timeouts."""
+    """Sends requests to the core, and keeps their futures and timeouts.
+
+    It is made on an event loop, which alone calls it.
+    """
 
     def __init__(self, core: Core) -> None:
         self.core = core

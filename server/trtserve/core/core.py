@@ -50,7 +50,10 @@ Deliver = Callable[[Sequence[Response], bool], None]
 
 
 class Core:
-    """Any thread may call. Those methods that wait for a load are coroutines."""
+    """Runs requests on models, and describes them, all in plain data.
+
+    Any thread may call. The methods that wait for a load are coroutines.
+    """
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ _UNCHECKED = Batching(False, "it is checked when the model first loads")
 
 
 class State(StrEnum):
-    """Triton's words."""
+    """A model's state in the repository's index, in Triton's words."""
 
     READY = "READY"
     UNAVAILABLE = "UNAVAILABLE"
@@ -64,7 +64,10 @@ class PrecisionMetadata(BaseModel):
 
 
 class InputRanges(BaseModel):
-    """As clients send it. -1 is an open-ended axis, and an input of any rank has no ranges."""
+    """The shapes that a profile takes for one input, as clients send it.
+
+    -1 is an open-ended axis, and an input of any rank has no ranges.
+    """
 
     axes: list[str] | None = Field(None, description="Their names, each empty if it has none.")
     min: list[int] | None = None
@@ -126,7 +129,7 @@ class Capabilities(BaseModel):
 
 
 class IndexRow(BaseModel):
-    """A model that has never been loaded has only its name."""
+    """One row of the repository's index. A model that has never been loaded has only its name."""
 
     name: str
     version: str | None = None

@@ -49,7 +49,10 @@ def open_devices(
 
 
 class DeviceExecutor:
-    """Streams belong to the device, so a thousand models cost no more threads than one."""
+    """Owns a device's budget, scheduler and streams.
+
+    Streams belong to the device, so a thousand models cost no more threads than one.
+    """
 
     def __init__(
         self, backend: Backend, config: ServerConfig, limits: Limits | None = None

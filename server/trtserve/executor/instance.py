@@ -28,7 +28,7 @@ from trtserve.spec.tensors import Array, InputShapes, Sample
 
 
 class ModelInstance(ScheduledModel):
-    """Adds to what the scheduler sees the engine itself, and the making of its contexts."""
+    """A loaded engine, with its queue and its contexts. It makes and closes those contexts."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class Histogram:
 
 
 class RunTimes:
-    """Sums, of a run's three steps: getting its context and memory, running, splitting outputs."""
+    """The summed times of a run's steps: getting context and memory, running, splitting outputs."""
 
     __slots__ = ("count", "infer_ns", "input_ns", "output_ns")
 
@@ -63,7 +63,7 @@ class ModelStats:
 
     @property
     def failure_count(self) -> int:
-        """The failures as Triton counts them, without those that were found invalid at once."""
+        """Counts the failures as Triton does, without those that were found invalid at once."""
         uncounted = self.outcomes["success"] + self.outcomes["invalid"] - self.refused_by_model
         return sum(self.outcomes.values()) - uncounted
 

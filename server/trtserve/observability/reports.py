@@ -11,7 +11,7 @@ from trtserve.repository.repository import Repository
 
 
 class Reports:
-    """Most take time in proportion to the number of models, so keep them off the event loop."""
+    """Writes the reports. Most take longer the more models there are, so keep them off the loop."""
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository

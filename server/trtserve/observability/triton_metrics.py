@@ -28,17 +28,20 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelStats], int]]] = {
     "count": ("Rows that were run.", lambda x: x.batch_rows.total),
     "exec_count": ("Runs.", lambda x: sum(x.batch_rows.counts)),
     "request_duration_us": ("Time in successful requests.", lambda x: x.request_ns.total // 1000),
-    "queue_duration_us": ("Their time in the queue.", lambda x: x.queue_ns.total // 1000),
+    "queue_duration_us": (
+        "Time that successful requests spent in the queue.",
+        lambda x: x.queue_ns.total // 1000,
+    ),
     "compute_input_duration_us": (
         "For each request, its run's time in getting a context and memory.",
         lambda x: x.request_times.input_ns // 1000,
     ),
     "compute_infer_duration_us": (
-        "Likewise, in running, with the copies.",
+        "For each request, its run's time in running, with the copies.",
         lambda x: x.request_times.infer_ns // 1000,
     ),
     "compute_output_duration_us": (
-        "Likewise, in splitting the outputs.",
+        "For each request, its run's time in splitting the outputs.",
         lambda x: x.request_times.output_ns // 1000,
     ),
 }

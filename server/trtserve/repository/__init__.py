@@ -1,1 +1,1 @@
-"""Finding models, and loading them onto a device."""
+"""Finds models, and loads, swaps, evicts and unloads them."""

@@ -40,7 +40,10 @@ class ContendedError(Exception):
 
 
 class Admission:
-    """What all loads share. `changed` guards it, and is taken before a servable's lock."""
+    """Keeps the loads that are under way, and takes models out of service for them.
+
+    `changed` guards it, and is taken before a servable's lock.
+    """
 
     def __init__(
         self, devices: Sequence[DeviceExecutor], servables: Callable[[], Iterable[Servable]]

@@ -65,7 +65,10 @@ def _again_if_device_is_full(
 
 
 class Loader:
-    """A load's steps, inside `DeviceExecutor.loading`. If one raises, nothing of it stays held."""
+    """Carries out a load's steps on one device, inside `DeviceExecutor.loading`.
+
+    If a step raises, nothing of it stays held.
+    """
 
     def __init__(self, config: ServerConfig, cache: BuildCache, claim: Claim) -> None:
         self._config = config

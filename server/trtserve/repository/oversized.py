@@ -35,7 +35,7 @@ class _Finding(NamedTuple):
 
 
 class OversizedRequests:
-    """Any thread may call."""
+    """Notes each request that can never fit, and refuses its like. Any thread may call."""
 
     def __init__(self, admission: Admission) -> None:
         self.names: frozenset[str] = frozenset()  # of the models that have any

@@ -38,7 +38,7 @@ class Totals(NamedTuple):
 
 
 class Planned(NamedTuple):
-    """All that loads under one name."""
+    """One model in a plan, with the footprint of each of its versions."""
 
     versions: Sequence[Footprint]
     is_pinned: bool

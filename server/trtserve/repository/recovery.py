@@ -27,7 +27,10 @@ class _Retry:
 
 
 class Recovery:
-    """Any thread may call. The work is done in each model's own turn."""
+    """Examines a model on which runs keep failing, and loads it again if need be.
+
+    Any thread may call. The work is done in each model's own turn.
+    """
 
     def __init__(self, manager: Manager, workers: Workers) -> None:
         self._manager = manager

@@ -64,7 +64,7 @@ class Status(NamedTuple):
 
 
 class Servable:
-    """Its versions and its replicas load and unload together.
+    """One model, whose versions and replicas load and unload together.
 
     Its own loads and unloads come one at a time, but another model's load may evict it at any
     moment. So every change of state is made under its lock, which is taken before a device's. The

@@ -21,7 +21,10 @@ _EARLIER_FAILURE_WAIT_S = 5.0
 
 
 class Startup:
-    """Any thread may ask it, and tell it of a model that has been mended or unloaded."""
+    """Runs the loads at start-up, and keeps what readiness depends on.
+
+    Any thread may ask it, and tell it of a model that has been mended or unloaded.
+    """
 
     def __init__(self, models: Found, config: ServerConfig) -> None:
         self.models = {name: found for name, found in models.items() if config.preloads(name)}

@@ -109,7 +109,7 @@ class Watch:
 
 
 def _age_s(path: Path) -> float:
-    """By its ctime, since robocopy backdates the mtime of a file that it is still filling."""
+    """Returns a file's age by its ctime, since robocopy backdates the mtime while it writes."""
     with suppress(OSError):
         return max(time.time() - path.stat().st_ctime, 0)
     return 0

@@ -251,7 +251,7 @@ def _length(line: deque[Request]) -> int:
 
 
 class Waiting(NamedTuple):
-    """The requests of one length."""
+    """A summary of the waiting requests that have one length."""
 
     rows: int
     max_rows: int  # in one run of that length

@@ -15,7 +15,7 @@ _NO_FIT = Fit((), 0, None, 0)
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """It names its model and its device only by ids."""
+    """A request that has been accepted. It names its model and its device only by ids."""
 
     inputs: Mapping[str, Array]
     arrived_ns: int

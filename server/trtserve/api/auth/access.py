@@ -1,4 +1,4 @@
-"""Who may call what, on one port."""
+"""Decides who may call what, on one port."""
 
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.api.auth.keys import KeyFile, Role

@@ -17,7 +17,7 @@ _RECHECK_S = 0.02
 
 
 class Role(IntEnum):
-    """Each may do what those below it may."""
+    """What a key allows. Each role may do all that those below it may."""
 
     NONE = 0
     INFER = 1
@@ -25,7 +25,7 @@ class Role(IntEnum):
 
 
 class KeyFile:
-    """It follows the file. Only the event loop calls it."""
+    """Holds the keys of a file, and reads it again when it changes. Only the event loop calls it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -44,14 +44,17 @@ class KeyFile:
         return role
 
     def _look_up(self, key: bytes) -> Role:
-        """It takes as long whichever key matches, or how much of one."""
+        """Returns a key's role. It takes as long whichever key matches, or how much of one."""
         digest = hashlib.sha256(key).digest()
         return Role(
             max([0, *(role * hmac.compare_digest(digest, own) for own, role in self._keys)])
         )
 
     def _refresh(self) -> None:
-        """A bad line mustn't keep a removed key alive, so the good lines count."""
+        """Reads the file again if it has changed.
+
+        A bad line mustn't keep a removed key alive, so the good lines count.
+        """
         self._checked_s = time.monotonic()
         if (found := stamps([self._path])) == self._stamps:
             return
@@ -74,7 +77,7 @@ def _read(path: Path) -> tuple[list[tuple[bytes, Role]], list[str]]:
 
 
 def read_keys(path: Path) -> tuple[list[tuple[str, Role]], list[str]]:
-    """The keys as they are written, and what is wrong with the other lines."""
+    """Returns the keys as they are written, and what is wrong with the other lines."""
     keys, faults = [], []
     # A byte of another encoding spoils only its own line, and a comment not at all.
     text = read_text(path, errors="replace", allows_pipe=True)

@@ -25,7 +25,10 @@ class Tls(NamedTuple):
 
 
 def read_tls(config: ServerConfig) -> Tls | None:
-    """Making the context also checks the files for gRPC, which wouldn't say what is wrong."""
+    """Reads the certificate's files, if there are any.
+
+    Making the context also checks them for gRPC, which wouldn't say what is wrong.
+    """
     if (certificate := config.tls_cert) is None:
         return None
     key, client_ca = config.tls_key or certificate, config.tls_client_ca

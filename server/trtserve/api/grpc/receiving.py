@@ -32,10 +32,12 @@ class _Read:
 
 
 class Receiver:
-    """Only the event loop calls it.
+    """Reads gRPC messages, and makes calls take turns when the host is short of memory.
 
-    Streams have one of their own, so that they hold up no call. Theirs turns them away later,
-    since it can't tell an idle stream from one that is sending.
+    Only the event loop calls it.
+
+    Streams have one of their own, so that they hold up no call. Theirs turns them away later, since
+    it can't tell an idle stream from one that is sending.
     """
 
     def __init__(
@@ -96,7 +98,10 @@ class Receiver:
         return content if isinstance(content, bytes) else None
 
     def _start(self, context: Context) -> "asyncio.Task[object]":
-        """No frame of the caller's may name the task, or a traceback would keep its message."""
+        """Starts a read as a task.
+
+        No frame of the caller's may name the task, or a traceback would keep its message.
+        """
         task = asyncio.create_task(context.read())
         self._tasks.add(task)
         task.add_done_callback(self._forget)
@@ -111,7 +116,7 @@ class Receiver:
             self._watch()
 
     def _has_room(self, read: _Read) -> bool:
-        """One read always goes on. So do small ones, which the margin has room for."""
+        """Says whether a read may begin. A lone one always may, and so may small ones."""
         most_bytes = max(self._room_bytes, _FALL_BYTES)
         return not self._reserved_bytes or self._reserved_bytes + read.reserved_bytes <= most_bytes
 
@@ -135,7 +140,7 @@ class Receiver:
         return self._host.total_and_free_bytes()[1] - self._margin_bytes
 
     def _look_again(self) -> None:
-        """Sooner than the room can fill, and at once for a call that waits its turn."""
+        """Sets the timer that measures the room: before it can fill, or at once if a call waits."""
         if self._timer and (self._is_hurried or not self._queued):
             return
         if self._timer:
@@ -164,7 +169,7 @@ class Receiver:
             self._look_again()
 
     def _shed_if_short(self) -> None:
-        """While memory is short and still falling, only the oldest call goes on receiving."""
+        """Turns away all calls but the oldest, while memory is short and still falling."""
         if self._room_bytes >= self._level_bytes - self._slack_bytes:
             self._level_bytes = min(max(self._level_bytes, self._room_bytes), 0)
             return

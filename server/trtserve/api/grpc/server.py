@@ -1,4 +1,4 @@
-"""gRPC, with tritonclient's stubs: a thin adapter over what HTTP uses. On the same event loop."""
+"""Serves Triton's gRPC service with tritonclient's stubs, on the event loop that HTTP uses."""
 
 import asyncio
 import logging

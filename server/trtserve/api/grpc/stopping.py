@@ -19,7 +19,7 @@ _TICK_S = 0.05
 
 
 class GrpcPort:
-    """The server, and the calls that it is answering. Only the event loop calls it."""
+    """Holds the gRPC server and the calls that it is answering. Only the event loop calls it."""
 
     def __init__(self, server: "grpc.aio.Server") -> None:
         self.server = server

@@ -96,14 +96,17 @@ def create_metrics_app(core: Core, intake: Intake, hosts: HostCheck) -> ASGIApp:
 def _add_server_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/health/live")
     async def live() -> schemas.Live:
-        """503 once a device has failed, in the moment before the server ends."""
+        """Says whether the server is alive. It is a 503 once a device has failed."""
         if failure := core.failure:
             raise failure.again()
         return schemas.Live()
 
     @app.get("/v2/health/ready")
     async def ready() -> schemas.Ready:
-        """400, as in Triton, until the loads at start-up have ended; 503 while it stops."""
+        """Says whether the server is ready.
+
+        It is a 400, as in Triton, until the loads at start-up have ended, and a 503 while it stops.
+        """
         if reason := core.why_not_ready:
             is_leaving = core.is_stopping or core.failure
             raise (UnavailableError if is_leaving else InvalidRequestError)(
@@ -118,7 +121,7 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
 
     @app.get("/v2/capabilities")
     async def capabilities() -> Capabilities:
-        """What each backend that this server uses can do, and makes of each setting."""
+        """Lists what each backend in use can do, and what it makes of each setting."""
         return core.capabilities()
 
 
@@ -163,7 +166,7 @@ def _add_model_routes(app: FastAPI, core: Core) -> None:
 def _add_statistics_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/models/stats", response_model_exclude_none=True)
     async def statistics() -> Statistics | ModelMetadata:
-        """Of every model that serves. If one is named `stats`, its metadata."""
+        """Returns the statistics of every model that serves, or the metadata of one named `stats`."""
         if core.has_model("stats"):
             return await core.describe("stats", None)
         return await asyncio.to_thread(core.reports.statistics)
@@ -182,7 +185,7 @@ def _add_memory_routes(app: FastAPI, core: Core) -> None:
 
     @app.get("/v2/memory", response_model_exclude_none=True)
     def memory() -> MemoryReport:
-        """Who holds each device's memory."""
+        """Reports who holds each device's memory."""
         return core.reports.memory()
 
     @app.post("/v2/memory/trim")

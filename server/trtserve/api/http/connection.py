@@ -41,7 +41,7 @@ class _RefusedError(Exception):
 
 
 class _Outlet:
-    """The transport as a response has it, with the connection's own way to close."""
+    """Wraps the transport for a response, so that closing it goes through the connection."""
 
     def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self._transport, self.write, self.close = transport, transport.write, close
@@ -51,7 +51,7 @@ class _Outlet:
 
 
 class Connection(HttpToolsProtocol):
-    """A request finds it in its scope, under `state`."""
+    """Speaks HTTP/1.1 to one client. A request finds it in its scope, under `state`."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -153,7 +153,7 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
-        """With nothing pipelined, `sweep` stands in for the timer that uvicorn would set."""
+        """Moves on to the next request. `sweep` stands in for uvicorn's keep-alive timer."""
         self._active_s, self.awaited = self.loop.time(), None
         self._answer_count += 1
         if self.pipeline:
@@ -175,7 +175,7 @@ class Connection(HttpToolsProtocol):
             reply.cancel()
 
     def take_whole_body(self, max_bytes: int) -> bytearray | None:
-        """In place of ASGI's `receive`, before any of that. None unless it has all come."""
+        """Returns the body if it has all come, and else None. Call it before ASGI's `receive`."""
         cycle = self.cycle
         if cycle is None or cycle.more_body or self.pipeline or len(cycle.body) > max_bytes:
             return None
@@ -183,7 +183,10 @@ class Connection(HttpToolsProtocol):
         return None if cycle.disconnected else body
 
     def respond(self, status: int, headers: Headers, body: bytes | memoryview) -> bool:
-        """In one write, where uvicorn makes two. False: it must go through uvicorn."""
+        """Sends a response in one write, where uvicorn makes two.
+
+        Returns False if it must go through uvicorn.
+        """
         cycle = self.cycle
         if self.is_lost or self.pipeline or self.flow.write_paused or len(body) > _ONE_WRITE_BYTES:
             return False
@@ -205,7 +208,7 @@ class Connection(HttpToolsProtocol):
         return True
 
     async def rest(self, wait: Callable[[], Awaitable[None]]) -> None:
-        """After a 503. If there have been several in a row, it reads nothing meanwhile."""
+        """Slows down a caller who has had several 503s in a row, by reading nothing for a while."""
         self._refusal_count = self._refusal_count + 1 if self._answer_count == 1 else 1
         self._answer_count = 0
         if self._refusal_count > _FREE_REFUSALS and not (
@@ -272,7 +275,7 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([*lines, b"", b""])
 
     def _refuse(self, status: int, message: str) -> None:
-        """The request that is coming in. Those before it are answered first."""
+        """Refuses the request that is coming in. Those before it are answered first."""
         body = orjson.dumps({"error": message})
         head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
         words = STATUS_LINE[status] + head % len(body) + body
@@ -285,7 +288,10 @@ class Connection(HttpToolsProtocol):
             self._close(words if self._is_in_head or not self.cycle.response_started else b"")
 
     def _close(self, last_words: bytes = b"") -> None:
-        """Closing on unread bytes resets a connection, and the caller would lose its answer."""
+        """Closes the connection once the caller has stopped sending.
+
+        Closing on unread bytes resets a connection, and the caller would lose its answer.
+        """
         if self.transport.is_closing() or self._closed_s is not None:
             return
         is_sending = last_words or self._began_s is not None or self.pipeline
@@ -303,7 +309,7 @@ class Connection(HttpToolsProtocol):
         self.flow.resume_reading()
 
     def _stop_reading(self) -> None:
-        """TLS would wait 30 s for a farewell, which a client with an idle connection never says."""
+        """Ends a TLS connection that would wait 30 s for a farewell from an idle client."""
         if self.scheme == "https" and (own := self.transport.get_extra_info("socket")):
             with suppress(OSError, ValueError), own.dup() as copy:
                 copy.shutdown(socket.SHUT_RD)

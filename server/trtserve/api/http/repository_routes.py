@@ -42,7 +42,7 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
 
     @app.post("/v2/repository/index", response_model_exclude_none=True)
     async def index(request: Request) -> list[IndexRow]:
-        """Every model in the sources, loaded or not. With `{"ready": true}`, those loaded."""
+        """Lists every model in the sources, or with `{"ready": true}` only those that are loaded."""
         return await control.index(
             core, only_ready=(await read(request, schemas.IndexRequest)).ready
         )
@@ -59,7 +59,10 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
 
     @app.post("/v2/repository/models/{name}/unload", response_class=Response)
     async def unload(name: str, request: Request) -> Response:
-        """It answers when the memory is back. The model stays out until it is loaded again."""
+        """Unloads a model, and answers when its memory is back.
+
+        The model stays out until it is loaded again.
+        """
         await read(request, schemas.ControlRequest)
         await control.unload(core, name)
         return Response()

@@ -80,8 +80,11 @@ class InferenceRequest(BaseModel):
 
 
 class Explanation(BaseModel):
-    """These come with `explain`. Each image adds `INPUT.INDEX.` and one of `width`, `height`,
-    `scale_x`, `scale_y`, `offset_x` and `offset_y`."""
+    """The response parameters that `explain` adds.
+
+    Each image adds `INPUT.INDEX.` and one of `width`, `height`, `scale_x`, `scale_y`, `offset_x`
+    and `offset_y`.
+    """
 
     model_config = ConfigDict(extra="allow")
 

@@ -43,5 +43,5 @@ def add_status_page(app: FastAPI, core: Core) -> None:
 
     @app.get("/v2/status", response_model_exclude_none=True)
     def status() -> StatusReport:
-        """What the status page shows: the ledger, and each model's state and counts."""
+        """Returns what the status page shows: the ledger, and each model's state and counts."""
         return core.reports.status()

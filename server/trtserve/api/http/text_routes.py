@@ -41,7 +41,7 @@ def add_model_list(app: FastAPI, core: Core) -> None:
 
     @app.get("/v1/models", responses=errors)
     async def text_models() -> text_schemas.ModelList:
-        """Those that take text, and are loaded or would load on demand."""
+        """Lists the models that take text, and are loaded or would load on demand."""
         return text_schemas.ModelList(data=cards())
 
     @app.get("/v1/models/{name:path}", responses=errors)

@@ -24,7 +24,7 @@ class OpenAIError(BaseModel):
 
 
 def error_field(path: str, status: int, message: str, error: TrtserveError | None = None) -> object:
-    """What `error` holds in a failure's body: under /v1, OpenAI's object, and else the message."""
+    """Returns the `error` of a failure's body: OpenAI's object under /v1, and else the message."""
     if not f"{path}/".startswith("/v1/"):
         return message
     param = code = None
