@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.support.harness import SERVE, TRITON, Server, run_command, serving
 from tests.support.paths import ROOT
@@ -179,6 +180,7 @@ class Reader(ExitStack):
 def _downloaded():
     """The pages' commands run offline, on the files that this leaves in the hub's cache."""
     assert run_command("check", ROOT / "engines").returncode == 0
+    hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")  # which notes the branch too
 
 
 @pytest.fixture(scope="module")

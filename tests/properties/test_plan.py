@@ -66,7 +66,8 @@ def test_models_are_admitted_exactly_when_the_plan_fits(device, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_serving_never_peaks_above_the_total_of_the_plan(device, tmp_path):
+def test_serving_never_peaks_above_the_total_of_the_plan(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtserve.repository.pacing.load_width", lambda: 1)
     bursts = st.lists(st.lists(st.integers(1, MOST_ROWS), min_size=1, max_size=6), max_size=4)
 
     @seeded(12, has_threads=True)

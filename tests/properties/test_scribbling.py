@@ -235,7 +235,7 @@ def test_each_such_fault_fails_only_its_model_and_names_the_cause(tmp_path):
             restore(tmp_path / f"file{number}")
             make(clear(tmp_path / f"file{number}" / name))
             expected[f"file{number}"] = cause
-        until(lambda: all(index(server).get(name, {}).get("reason") for name in expected))
+        until(lambda: all(index(server).get(x, {}).get("state") == "UNAVAILABLE" for x in expected))
         rows = index(server)
         for name, cause in expected.items():
             assert cause in rows[name]["reason"]

@@ -60,7 +60,7 @@ def server(root, request):
         pytest.MonkeyPatch.context() as patch,
     ):
         # Host opens its backends for the models that can be read.
-        patch.setattr("devices.Catalog.read_all", lambda _: [])
+        patch.setattr("tests.support.devices.Catalog.read_all", lambda _: [])
         with listening(source, root / "private cache", grpc_port=0, load="on-demand") as server:
             yield server
 
@@ -76,7 +76,7 @@ def test_a_broken_model_is_explained_without_the_servers_paths(server, name):
     texts.append(outcome(stub.ModelMetadata, service_pb2.ModelMetadataRequest(name=name))[1])
     failures = [http.post(f"{route}/infer", content=ROW) for _ in range(2)]
     failures += [http.post(f"/v2/repository/models/{name}/load"), http.get(route)]
-    assert all(each.status_code in (400, 404, 503) for each in failures)
+    assert {each.status_code for each in failures} <= {400, 404, 503}
     load = service_pb2.RepositoryModelLoadRequest(model_name=name)
     reasons = [
         *(each.json()["error"] for each in failures),

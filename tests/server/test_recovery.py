@@ -173,7 +173,7 @@ def test_a_read_only_cache_gives_what_it_has_and_is_done_without_for_the_rest(ca
     def serve_as_any_user(stack):
         """What this thread starts lacks CAP_DAC_OVERRIDE, with which root writes anywhere."""
         ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
-        return stack.enter_context(serving(host.folder, "--load", "on-demand"))
+        return stack.enter_context(serving(host.folder, "--load", "on-demand", env=os.environ))
 
     host.add("built", VECTOR)
     host.start().close()
@@ -221,7 +221,7 @@ def test_one_corrupt_model(host, monkeypatch, damaged, exit_on_error, load):
         host.infer("broken", x=ONE)
     with pytest.raises(ConfigError, match=damaged):
         repository.load("broken").result()
-    assert damaged in repository.servables["broken"].reason
+    assert damaged in repository.servables["broken"].status.reason
     assert repository.why_not_ready is None
     path.write_bytes(sound)
     for name in ("a", "broken", "z"):

@@ -31,8 +31,12 @@ _ENTRY_POINTS = {"trtserve": "trtserve.cli.main:main", "trtserve.child": "trtser
 # import NVIDIA's libraries, which each test chooses for itself.
 TEMPLATES = {
     "trtserve": ["trtserve.cli.main", "trtserve.cli.serve", "trtserve.cli.build"],
-    "trtserve.backends.onnxruntime.optimizing": [],
-    "trtserve.backends.tensorrt.task": ["onnx", "onnxruntime", "trtserve.backends.onnx.edits"],
+    "trtserve.backends.onnxruntime.environment": [],
+    "trtserve.backends.tensorrt.bindings": [
+        "onnxruntime",
+        "trtserve.backends.onnx.edits",
+        "trtserve.backends.tensorrt.task",
+    ],
     "trtserve.compiler.rewriting": [],
 }
 # An interpreter reads these as it starts, so a fork can't take new values of them.

@@ -124,8 +124,9 @@ class Listeners:
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
         await asyncio.gather(*ending)
-        if self._client:
-            self._client.close()
+        if client := self._client:
+            self._client = None
+            client.close()
 
     def _gate(self, listener: socket.socket) -> Gate:
         config, address = self._core.config, listener.getsockname()[0]

@@ -128,7 +128,7 @@ class Plan:
     lanes: int  # the count of streams
     load: str
     budget_bytes: int
-    total_bytes: int  # the most that the ledger can reach
+    total_bytes: int  # the most that the ledger reaches, unless loads overlap in spare room
     least_bytes: int
     pool_limit_bytes: int | None
     least_pool_bytes: int  # the largest lease

@@ -1,5 +1,6 @@
 """A servable: a model's name, with its versions, its state, and the requests that wait for it."""
 
+import math
 import re
 import threading
 import time
@@ -60,7 +61,12 @@ class Status(NamedTuple):
     state: State
     reason: str = ""  # for callers
     has_failed: bool = False  # its last load, which the reason is then about
-    since_s: float = 0.0  # on the monotonic clock
+    failed_s: float = -math.inf  # when it was last FAILED, on the monotonic clock
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether a request's load has failed too lately for another to be tried."""
+        return time.monotonic() - self.failed_s <= RETRY_AFTER_FAILURE_S
 
 
 class Servable:
@@ -204,14 +210,14 @@ class Servable:
 
     def require_available(self, version: str | None, *, is_accepted: bool = False) -> None:
         """Raises unless it is loaded, or a request may wait until it is."""
-        state, reason, _, since_s = self.status
+        state, reason, _, _ = status = self.status
         if state is State.UNLOADING:
             if not (is_accepted and self.copies):
                 raise self._not_ready(version, "it is being unloaded")
         elif state not in (State.READY, State.RELOADING, State.SWAPPING):
             if not self.loads_on_demand:
                 raise self._not_ready(version, reason or "it isn't loaded")
-            if state is State.FAILED and time.monotonic() - since_s <= RETRY_AFTER_FAILURE_S:
+            if state is State.FAILED and status.must_wait:
                 raise self.load_failure()
 
     def load_failure(self) -> UnavailableError:
@@ -332,7 +338,10 @@ class Servable:
             if self.copies:
                 self._move(State.READY, failure or "", failure is not None)
             elif failure is not None:
-                self._move(State.FAILED if must_wait else State.UNLOADED, failure, True)
+                if must_wait:
+                    self.status = self.status._replace(failed_s=time.monotonic())
+                is_failed = must_wait or self.status.must_wait
+                self._move(State.FAILED if is_failed else State.UNLOADED, failure, True)
 
     def begin_unload(self) -> bool:
         """Stops taking new requests. False if accepted ones still need it to be loaded first."""
@@ -366,7 +375,8 @@ class Servable:
     def _move(self, state: State, reason: str = "", has_failed: bool = False) -> None:
         old = self.status.state
         assert state is old or state in _TRANSITIONS[old], f"'{self.name}': {old} to {state}"
-        self.status = Status(state, reason, has_failed, time.monotonic())
+        failed_s = -math.inf if state is State.READY else self.status.failed_s
+        self.status = Status(state, reason, has_failed, failed_s)
 
     def _not_ready(self, version: str | None, why: str) -> TrtserveError:
         lead = f"Request for unknown model: '{self.name}'"

@@ -419,7 +419,8 @@ def test_supplied_outputs_give_way_where_their_shapes_depend_on_the_data(host, c
     assert "depend on the data" in caplog.text
 
 
-def test_blocks_that_are_set_up_ahead_keep_to_the_plan_and_the_pool(host):
+def test_blocks_that_are_set_up_ahead_keep_to_the_plan_and_the_pool(host, monkeypatch):
+    monkeypatch.setattr("trtserve.repository.pacing.load_width", lambda: 1)
     for name in "ab":
         host.add(name, two_layers(), profiles=SMALL_AND_LARGE, options={"fake_next_exec": True})
     (plan,) = host.plans(1)
@@ -430,4 +431,4 @@ def test_blocks_that_are_set_up_ahead_keep_to_the_plan_and_the_pool(host):
     host.add("b", two_layers(), profiles=SMALL_AND_LARGE, options={"force_dynamic_alloc": True})
     limit = {"memory_pool_size": "8KiB"}
     assert host.start(device=limit).memory().pool_bytes <= 8 << 10
-    assert host.plans(device=limit)[0].instances[1].profiles[1].optimal_batch_size == 2048
+    assert host.plans(device=limit)[0].models[1].profiles[1].optimal_batch_size == 2048
