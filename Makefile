@@ -27,10 +27,11 @@ example: $(VENV)/.examples
 test: SELECTION := not external
 # What needs a cluster, a browser, another program or a fresh install.
 test-external: SELECTION := external
-# Tests start hundreds of processes, which would each compile the source where Python is told to
-# write no bytecode.
+# Tests start hundreds of processes. Without bytecode each would compile the source, and without
+# huge pages a third of their time in the kernel would go on page faults.
+test test-external: export PYTHONDONTWRITEBYTECODE :=
+test test-external: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 test test-external: $(VENV)/.dev
-	$(BIN)/python -m compileall -q server tests/support
 	$(BIN)/pytest -m "$(SELECTION)" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.

@@ -177,8 +177,9 @@ class Reader(ExitStack):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _downloaded():
+def _downloaded(program):
     """The pages' commands run offline, on the files that this leaves in the hub's cache."""
+    program("curl", "Debian's curl")
     assert run_command("check", ROOT / "engines").returncode == 0
     hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")  # which notes the branch too
 
