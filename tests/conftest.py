@@ -41,7 +41,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.external)
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def _old_objects_frozen():
     """Each test on the double ends with a collection, which would visit all that is imported."""
     gc.collect()
     gc.freeze()

@@ -29,6 +29,7 @@ from starlette.responses import RedirectResponse, Response
 from trtserve.api.auth.hosts import HostCheck, parse_allowed_hosts
 from trtserve.api.auth.keys import read_keys
 from trtserve.api.http.bodies import Body
+from trtserve.api.http.inference import ADMIN_PATHS
 from trtserve.api.http.text_routes import TEXT_CALLS
 from trtserve.api.http.text_schemas import error_field
 from trtserve.api.intake import Intake
@@ -69,7 +70,6 @@ _EXIT_S = 2.0  # from a server's last connection to its end
 _FIXED = {"host": "127.0.0.1", "port": "0", "load": "on-demand"}
 _LACKING = ("grpc_port", "metrics_port", "tls_cert", "tls_key")
 _INDEX = "/v2/repository/index"
-_ADMIN = ("/v2/repository/models/", "/v2/memory/trim")
 _OF_ONE_REPLICA = ("/metrics", "/v2/memory", "/v2/status", "/v2/models/stats")
 _OF_ONE_HOP = {"connection", "content-length", "date", "expect", "transfer-encoding", "upgrade"}
 # Its standard input closes when the replica ends, even by SIGKILL.
@@ -258,7 +258,7 @@ class Front:
     def _admit(self, path: str, headers: Mapping[bytes, bytes]) -> None:
         host, origin = headers.get(b"host"), headers.get(b"origin")
         self._hosts.require(host, origin)
-        if path.startswith(_ADMIN):
+        if path.startswith(ADMIN_PATHS):
             self._hosts.require_own_page(host, origin)
 
     async def _model(self, path: str, body: bytearray) -> str | None:
@@ -273,7 +273,7 @@ class Front:
         return name if isinstance(name, str) and not self._config.preloads(name) else None
 
     async def _send(self, call: Call) -> Response:
-        if call.rank is None and call.path.startswith((*_ADMIN, _INDEX)):
+        if call.rank is None and call.path.startswith((*ADMIN_PATHS, _INDEX)):
             answers = await self._servers.broadcast("answer", call).results_async()
             return _merged(call.path, answers)
         try:
@@ -316,7 +316,7 @@ class Server:
     async def answer(self, call: Call) -> Response:
         if call.rank is not None and call.rank != _own_rank():
             return _refusal(call.path, UnavailableError(f"replica {call.rank} isn't running"))
-        is_admin = call.path.startswith(_ADMIN)
+        is_admin = call.path.startswith(ADMIN_PATHS)
         # To the child, every caller is on loopback.
         if is_admin and not (self._config.api_keys or self._config.allow_remote_admin):
             remedy = "Give the fleet `api_keys`, or `allow_remote_admin`"

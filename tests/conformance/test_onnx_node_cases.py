@@ -53,7 +53,8 @@ def test_served_answers_equal_direct_ones(tmp_path, cases, part):
         served[case.name] = inputs, expected
 
     wrong = {}
-    with serving(tmp_path) as server:
+    # In the shared cache, these entries would slow down every later test's trimming.
+    with serving(tmp_path, "--cache-dir", tmp_path / ".cache") as server:
         for name, (inputs, expected) in served.items():
             try:
                 outputs, _ = server.infer(name, inputs)

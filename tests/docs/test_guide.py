@@ -204,7 +204,7 @@ def test_a_page_of_the_guide_works_from_top_to_bottom(page, tmp_path):
 
 def test_only_the_install_is_left_out_of_the_tutorial():
     (left_out,) = (block for block in blocks(ROOT / "docs/guide/tutorial.md") if block.mark)
-    assert left_out.text.endswith("pip install .\n")
+    assert left_out.text.endswith("pip install -e .\n")
 
 
 @pytest.mark.parametrize("page", OTHER_PAGES, ids=page_id)

@@ -61,7 +61,10 @@ class Intake:
             await asyncio.sleep(0)
 
     async def run_ahead(self, work: Callable[[], T]) -> T:
-        """Does work in a thread, with `pace` held back: after each system call it would wait."""
+        """Does work in a thread, and pauses `pace` meanwhile.
+
+        Otherwise the thread would wait for the GIL after each system call.
+        """
         task = asyncio.create_task(asyncio.to_thread(work))
         async with self._turn:
             await asyncio.wait([task], timeout=_AHEAD_S)

@@ -28,7 +28,10 @@ class Endpoint:
     """Calls one server over HTTP. Any thread may use it."""
 
     def __init__(self, url: str, key: str | None, *, is_direct: bool = False) -> None:
-        """Unless it is direct or on this machine, calls go through the environment's proxy."""
+        """Parses a server's URL, and checks the key.
+
+        Unless it is direct or on this machine, calls go through the environment's proxy.
+        """
         parts = _split(url)
         self.key = (key or "").strip()
         if not (self.key.isascii() and self.key.isprintable()):

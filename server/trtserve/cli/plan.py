@@ -37,7 +37,7 @@ def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) ->
 
 
 def _together(plans: list[dict[str, Any]]) -> dict[str, Any]:
-    """Several devices' plans as their sum, with each one under `devices`."""
+    """Adds up several devices' plans, and lists each one under `devices`."""
     if len(plans) == 1:
         return plans[0]
     return {
@@ -102,7 +102,7 @@ def _describe(plan: Plan) -> str:
 
 
 def _whole_mib(size_bytes: int) -> str:
-    """Rounded up, and as the flag takes it."""
+    """Formats a size for `--memory-budget`, rounded up to whole MiB."""
     return f"{-(-size_bytes >> 20)}MiB"
 
 

@@ -77,7 +77,10 @@ class Fitter:
         view: View | None = None,
         leeway: Leeway = _NO_LEEWAY,
     ) -> None:
-        """With a view, it is given tensors as clients send them. A Fit has the model's shapes."""
+        """Prepares to validate one model's requests.
+
+        With a view, it is given tensors as clients send them. A Fit has the model's shapes.
+        """
         self._signature = signature
         self._inputs = {spec.name: spec for spec in signature.inputs}
         self._sent = view.inputs if view else {x.name: TensorView(x) for x in signature.inputs}

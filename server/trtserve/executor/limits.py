@@ -49,14 +49,14 @@ class Pressure:
         self._lock = threading.Lock()
 
     def note_full(self, earlier_tries: int) -> None:
-        """Notes that the device has run out, for work that had met that so many times before."""
+        """Notes that the device has run out of memory, and widens the margin with each retry."""
         with self._lock:
             self._doublings = max(self._doublings, earlier_tries)
             self._full_at_s = time.monotonic()
         self.refresh()
 
     def give_up(self) -> None:
-        """Resets the margin: none helped, so the failure may not have been for want of one."""
+        """Resets the free-memory margin, after larger ones have failed to cure the error."""
         with self._lock:
             self._doublings = 0
         self.refresh()

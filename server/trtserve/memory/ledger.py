@@ -100,10 +100,12 @@ class Ledger:
         lease_bytes: int,
         live_bytes: int,
     ) -> None:
-        """Enters what a run borrows from the pools, and needs of that; or its end if negative.
+        """Moves what a run borrows from the pools' accounts to the borrower's.
 
-        The pools are those of I/O and of activations. The device's committed total stays as
-        it is. The sums are written out, since every run comes here twice.
+        Negative sizes move it back.
+
+        The pools are those of I/O and of activations. The device's committed total stays as it is.
+        The sums are written out, since every run comes here twice.
         """
         (buffers, pool), io, activation = pools, Kind.IO, Kind.ACTIVATION
         with self._lock:

@@ -24,13 +24,13 @@ class Pool:
     """Keeps a block for each stream.
 
     It is replaced only when it must be, so its address stays put under traffic. It has no lock: a
-    stream that runs in its block alone changes it, and the dispatcher changes only the others.
+    stream that runs in its block alone changes it, and the scheduler changes only the others.
     """
 
     def __init__(
         self, ledger: Ledger, kind: Kind, stream_count: int, limit_bytes: int | None = None
     ) -> None:
-        self.limit_bytes = limit_bytes or sys.maxsize  # for all blocks; the dispatcher keeps to it
+        self.limit_bytes = limit_bytes or sys.maxsize  # for all blocks; the scheduler keeps to it
         self.kind = kind
         self.account = Account(ledger.device)
         self._blocks: list[Block | None] = [None] * stream_count
@@ -60,7 +60,7 @@ class Pool:
         return block
 
     def trade_up(self, stream: int, size_bytes: int, streams: Iterable[int]) -> None:
-        """Swaps its block for the smallest of theirs that is large enough, or else the largest."""
+        """Swaps a stream's block for the smallest large enough among `streams`, or the largest."""
         by_size = sorted((stream, *streams), key=self.size_bytes)
         other = next((each for each in by_size if self.size_bytes(each) >= size_bytes), by_size[-1])
         blocks, runs = self._blocks, self._small_runs

@@ -1,4 +1,4 @@
-"""Decodes an inference request. It knows no model: the scheduler checks the signature."""
+"""Decodes an inference request. It knows no model: the core checks it against the signature."""
 
 import functools
 import math

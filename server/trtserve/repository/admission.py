@@ -69,7 +69,7 @@ class Admission:
             return instances
 
     def retire(self, instances: Sequence[ModelInstance]) -> None:
-        """Returns when their accepted work has ended and their memory is back."""
+        """Drains and closes instances that are out of service, and wakes the loads that wait."""
         try:
             for instance in instances:
                 self._devices[instance.device_info.id].retire(instance)
@@ -86,7 +86,10 @@ class Admission:
             self.changed.wait_for(lambda: servable not in self.leaving.values())
 
     def most_room_bytes(self, device: DeviceExecutor, servable: Servable) -> int:
-        """Returns what a model could have of a device if all others went that may. No lock."""
+        """Returns a device's budget, less what is kept by other models that can't be evicted.
+
+        It takes no lock.
+        """
         staying = (x for x in self.servables() if x is not servable and not x.is_evictable)
         instances = (each for x in staying for each in x.copies.get(device, {}).values())
         return device.budget.limit_bytes - sum(each.footprint.kept_bytes for each in instances)
@@ -175,7 +178,7 @@ class Claim:
     def make_room(
         self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0, wanted_bytes: int = 0
     ) -> int:
-        """Makes sure of that much room, and returns how much more there is.
+        """Evicts models until `size_bytes` fit, and returns how many more bytes are free.
 
         What is kept must also leave room for a run of `run_bytes`. If evicting can't help, nothing
         is evicted, and it raises OutOfMemoryError. It may raise ContendedError too.
@@ -233,7 +236,7 @@ class Claim:
             return reservation
 
     def could_keep(self, size_bytes: int, run_bytes: int) -> bool:
-        """Says whether that much would fit once all had gone that may. It evicts nothing."""
+        """Says whether `size_bytes` would fit if every evictable model went. It evicts none."""
         return self._at_best(size_bytes, Span.KEPT, run_bytes).victims is not None
 
     def require_room(self, purpose: str, size_bytes: int, run_bytes: int) -> None:
@@ -242,7 +245,7 @@ class Claim:
             self._refuse(purpose, size_bytes, verdict)
 
     def forget_promise(self) -> None:
-        """Gives up the room for what it had meant to keep, and has closed again."""
+        """Gives up the memory that was promised to this load."""
         with self._admission.changed:
             self.promised_bytes, self.run_bytes, self._asked = 0, 0, (0, Span.RUN)
 
@@ -250,7 +253,7 @@ class Claim:
         return sum(each.kept_committed.now for each in self._accounts)
 
     def _passing_bytes(self) -> int:
-        """Returns what it holds besides: reservations, and the blocks of its trial runs."""
+        """Returns this load's temporary bytes: unused reservations, and its trial runs' blocks."""
         in_runs_bytes = sum(x.committed.now - x.kept_committed.now for x in self._accounts)
         return in_runs_bytes + sum(each.left_bytes for each, _ in self._reservations)
 
@@ -280,7 +283,7 @@ class Claim:
     def _decide(
         self, purpose: str, size_bytes: int, span: Span, run_bytes: int, wanted_bytes: int
     ) -> tuple[list[Servable], int] | None:
-        """Returns who must go and how much more there then is, or None if it must wait."""
+        """Returns the models to evict and the bytes then spare, or None if the load must wait."""
         ticket, rivals = self._ticket, self._rivals()
         due_bytes = sum(each._due_bytes() for each in rivals)
         any_run_bytes = max([run_bytes, *(x.run_bytes for x in rivals if span is Span.KEPT)])

@@ -131,7 +131,7 @@ class Loader:
         )
 
     def require_room(self, versions: Sequence[Artifact]) -> None:
-        """Raises unless they would fit once all had gone that may. It evicts nothing."""
+        """Raises unless these versions would fit if every evictable model went. It evicts none."""
         footprints = [self.footprint(self.measure(x), x.compiled.recipe) for x in versions]
         size_bytes = sum(each.kept_bytes for each in footprints)
         run_bytes = max(each.run_bytes for each in footprints)
@@ -344,7 +344,7 @@ def _taking_turns(device: DeviceExecutor) -> Iterator[None]:
 
 
 def _require_few_contexts(source: ModelSource) -> None:
-    """Refuses a count that the budget doesn't, since a context may hold none of it."""
+    """Refuses too many `contexts`. The budget can't, since a context may hold no memory."""
     if (count := source.config.contexts or 0) > _MAX_CONTEXTS:
         with source.locating_faults():
             raise ConfigError.at((("contexts",), f"got {count}, expected at most {_MAX_CONTEXTS}"))

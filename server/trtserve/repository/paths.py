@@ -18,7 +18,10 @@ _OTHER_PATH = re.compile(
 
 class PathHider:
     def __init__(self, known: Iterable[Path]) -> None:
-        """Paths inside the `known` ones will start at that one's name; others at their own."""
+        """Builds the patterns that strip the server's folders from paths.
+
+        Paths inside the `known` ones will start at that one's name; others at their own.
+        """
         paths = _forms(known)
         self._known = _leading(paths, r"(?={}(?![\w.-]))")
         # What has the shape of no path above still mustn't show where the server keeps things.
@@ -40,7 +43,10 @@ def _forms(paths: Iterable[Path]) -> set[Path]:
 
 
 def _leading(paths: set[Path], then: str) -> re.Pattern[str]:
-    """Makes a pattern for their folders, the longest first, before `then` with a name put in."""
+    """Makes a pattern for each path's parent folder, where `then` follows it.
+
+    The path's name is put into `then`, and the longest folder comes first.
+    """
     choices = [
         re.escape(f"{path.parent}{os.sep}") + then.format(re.escape(path.name))
         for path in sorted(paths, key=lambda each: -len(str(each.parent)))

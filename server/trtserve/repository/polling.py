@@ -84,7 +84,7 @@ class Poller:
         self._logged = set(notes)
 
     def _remove_missing(self, missing: set[str]) -> None:
-        """Removes those that have stayed away, as one that is being replaced doesn't."""
+        """Unloads the models whose files have been missing for longer than a replacement takes."""
         now_s = self._clock()
         since_s = {name: self._missing_since_s.get(name, now_s) for name in missing}
         gone = sorted(name for name in missing if now_s - since_s[name] >= QUIET_S)

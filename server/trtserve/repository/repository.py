@@ -56,7 +56,7 @@ class Repository:
         respond: Respond,
         catalog: Catalog | None = None,
     ) -> None:
-        """Starts no load yet. Without a catalog, nothing is looked for again."""
+        """Makes a servable for each model, and loads none. With no catalog, nothing is re-read."""
         self.config = config
         self.devices = devices
         self.servables: dict[str, Servable] = {}

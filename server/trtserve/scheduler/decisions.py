@@ -31,7 +31,7 @@ class Sizes:
 
 @dataclass(slots=True, eq=False)
 class Free:
-    """Give a pool's block or a model's context back to the device. Nothing else refers to it."""
+    """An order to give a pool's block or a model's context back. Nothing else refers to it."""
 
     size_bytes: int
     block: Block | None = None
@@ -41,7 +41,7 @@ class Free:
 
 @dataclass(slots=True, eq=False)
 class Preallocation:
-    """Grow an idle stream's blocks to these sizes. The stream gets no job meanwhile."""
+    """An order to grow an idle stream's blocks to these sizes. It gets no job meanwhile."""
 
     stream: int
     lease_bytes: int
@@ -51,7 +51,7 @@ class Preallocation:
 
 @dataclass(slots=True)
 class Job:
-    """Run a batch. It comes with all that it needs, of which a waiting batch holds nothing."""
+    """An order to run a batch, with its stream, context and memory already reserved."""
 
     stream: int
     model: ScheduledModel
@@ -75,7 +75,7 @@ class Job:
 
 @dataclass(slots=True)
 class Refusal:
-    """Fail a request whose timeout has passed, or that doesn't fit the budget or the device."""
+    """An order to fail a request that has timed out, or doesn't fit the budget or the device."""
 
     request: Request
     model: ScheduledModel

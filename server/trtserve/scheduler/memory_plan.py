@@ -135,7 +135,9 @@ class MemoryPlan:
         )
 
     def fits_pool(self, stream: int, lease_bytes: int, beside: Iterable[int] | None = None) -> bool:
-        """Says whether a lease fits the pool's limit, beside all other streams or beside those.
+        """Says whether a stream's block can grow to `lease_bytes` within the pool's limit.
+
+        The blocks of the streams in `beside` count, or by default those of all others.
 
         A stream that is running counts with the block that it wants.
         """

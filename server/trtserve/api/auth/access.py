@@ -7,7 +7,7 @@ from trtserve.errors import ForbiddenError, UnauthorizedError
 
 class Gate:
     def __init__(self, keys: KeyFile | None, hosts: HostCheck, *, trusts_callers: bool) -> None:
-        """`trusts_callers` says whether anyone is an admin where there are no keys."""
+        """Sets up one port's checks. With `trusts_callers` and no keys, anyone is an admin."""
         self.has_keys = keys is not None
         self.hosts = hosts
         self._keys = keys

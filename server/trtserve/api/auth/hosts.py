@@ -22,7 +22,7 @@ class HostCheck:
     def __init__(
         self, allowed_hosts: Iterable[str], address: str, name: str, *, has_keys: bool
     ) -> None:
-        """The port listens on `address`, to which the configured `name` resolved."""
+        """Sets up the check for a port on `address`, to which the configured `name` resolved."""
         # Values of `Host` that have passed, so that the fast path needs only a look-up.
         self.passed: set[bytes | None] = {None}
         self._allowed = parse_allowed_hosts(allowed_hosts)

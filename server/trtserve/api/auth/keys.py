@@ -25,7 +25,7 @@ class Role(IntEnum):
 
 
 class KeyFile:
-    """Holds the keys of a file, and reads it again when it changes. Only the event loop calls it."""
+    """Holds a file's keys, and reads it again when it changes. Only the event loop calls it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -67,7 +67,7 @@ class Receiver:
         return content
 
     async def next_message(self, context: Context, last_bytes: int | None) -> bytes | None:
-        """Returns None at the end of a stream. It expects a message of the last one's size."""
+        """Returns a stream's next message, or None at its end. It expects the last one's size."""
         expected_bytes = self._expected_bytes if last_bytes is None else last_bytes
         return await self._receive(context, expected_bytes, None)
 

@@ -33,7 +33,7 @@ class GrpcPort:
             task.add_done_callback(self._calls.discard)
 
     async def stop(self, grace_s: float) -> None:
-        """Gives answers that long to go out, but ends as soon as none is moving."""
+        """Stops the server. Answers that are being sent get `grace_s`, while they keep moving."""
         loop, stopping = asyncio.get_running_loop(), asyncio.create_task(self.server.stop(grace_s))
         moved_s, unsent_bytes = loop.time(), 0
         while (await asyncio.wait([stopping], timeout=_TICK_S))[1]:

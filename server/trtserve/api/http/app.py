@@ -166,7 +166,7 @@ def _add_model_routes(app: FastAPI, core: Core) -> None:
 def _add_statistics_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/models/stats", response_model_exclude_none=True)
     async def statistics() -> Statistics | ModelMetadata:
-        """Returns the statistics of every model that serves, or the metadata of one named `stats`."""
+        """Returns every serving model's statistics, or the metadata of one named `stats`."""
         if core.has_model("stats"):
             return await core.describe("stats", None)
         return await asyncio.to_thread(core.reports.statistics)

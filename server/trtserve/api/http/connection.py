@@ -263,9 +263,9 @@ class Connection(HttpToolsProtocol):
         return bool(self.pipeline) or (self._is_in_head and self._is_answering())
 
     def _decline_upgrade(self) -> bytes:
-        """Java's client offers HTTP/2 with every request, and the parser would skip the body.
+        """Makes a new parser, and returns the request's head without its `Upgrade` header.
 
-        It gives the head without the offer, for a new parser.
+        Java's client offers HTTP/2 with every request, and the parser would skip the body.
         """
         version = self.parser.get_http_version().encode()
         lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]

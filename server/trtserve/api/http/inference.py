@@ -47,6 +47,8 @@ _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 _OPEN_PATHS = frozenset(
     {"/v2/health/live", "/v2/health/ready", "/openapi.json", *DOCS_FILES, *PAGE_FILES}
 )
+_CONTROL_PATH = "/v2/repository/models/"
+ADMIN_PATHS = (_CONTROL_PATH, "/v2/memory/trim")  # by how they begin
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -108,8 +110,8 @@ class InferenceRoute:
         host, origin = headers.get(b"host"), headers.get(b"origin")
         self._gate.hosts.require(host, origin)
         # Where loads are off, it is for their route to say so.
-        is_load = path.startswith("/v2/repository/models/") and self._core.config.allow_load_calls
-        role = Role.ADMIN if is_load or path.startswith("/v2/memory/trim") else Role.INFER
+        is_off = path.startswith(_CONTROL_PATH) and not self._core.config.allow_load_calls
+        role = Role.ADMIN if path.startswith(ADMIN_PATHS) and not is_off else Role.INFER
         self._gate.require(
             Role.NONE if path in _OPEN_PATHS else role, headers.get(b"authorization")
         )

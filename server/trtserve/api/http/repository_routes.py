@@ -42,7 +42,7 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
 
     @app.post("/v2/repository/index", response_model_exclude_none=True)
     async def index(request: Request) -> list[IndexRow]:
-        """Lists every model in the sources, or with `{"ready": true}` only those that are loaded."""
+        """Lists every model in the sources, or with `{"ready": true}` only the loaded ones."""
         return await control.index(
             core, only_ready=(await read(request, schemas.IndexRequest)).ready
         )

@@ -42,7 +42,10 @@ class Editor:
     """Owns a model, and edits it step by step. Weights are set aside meanwhile, and never read."""
 
     def __init__(self, model: onnx.ModelProto, sizes: Mapping[str, Sequence[int | None]]) -> None:
-        """`sizes` has, by input, the size of each axis that never varies."""
+        """Prepares a model for editing, with its weights set aside.
+
+        `sizes` has, by input, the size of each axis that never varies.
+        """
         graph = model.graph
         self._is_simplified = False
         self._is_changed = bool(graph.sparse_initializer or model.functions)

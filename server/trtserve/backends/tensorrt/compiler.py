@@ -69,7 +69,10 @@ class TensorRtCompiler:
         *,
         holds_context: bool = False,
     ) -> None:
-        """`holds_context` says that this process keeps a context on the GPU, as a backend does."""
+        """Sets up a compiler for one TensorRT library, and for its GPU if there is one.
+
+        `holds_context` says that this process keeps a context on the GPU, as a backend does.
+        """
         self._holds_context = holds_context
         self._settings = settings
         self._library = library
@@ -108,7 +111,7 @@ class TensorRtCompiler:
         return replace(file, signature=Signature(inputs, file.signature.outputs))
 
     def missing_operators(self, recipe: Recipe) -> list[str]:
-        """Asks the parser, in a child.
+        """Lists the model's operators that TensorRT lacks, by asking its parser in a child.
 
         It times nothing and holds no weights on the GPU, so it needs no lock and no room.
         """

@@ -113,10 +113,12 @@ class BuildLog:
     def __init__(
         self, on_step: Callable[[str], None] | None = None, reports: list[Report] | None = None
     ) -> None:
-        """`on_step` is told what the library is about to do, so that a crash can be placed.
+        """Starts collecting TensorRT's messages for one build.
 
-        A process has only one logger. So a build in the server's own uses the server's, which
-        gives only the errors, through `reports`.
+        `on_step` is told what the library is about to do, so that a crash can be placed.
+
+        A process has only one logger. So a build in the server's own uses the server's, which gives
+        only the errors, through `reports`.
         """
         self._on_step = on_step or (lambda step: None)
         self._reports = [] if reports is None else reports

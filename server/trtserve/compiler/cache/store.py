@@ -72,7 +72,9 @@ class BuildCache:
         may_stand_in: bool = True,
         is_fresh: bool = False,
     ) -> None:
-        """With `may_stand_in`, what a read-only folder lacks is built in a temporary one.
+        """Sets up the cache under `cache_dir`.
+
+        With `may_stand_in`, what a read-only folder lacks is built in a temporary one.
 
         With `is_fresh`, entries from before are built again.
         """

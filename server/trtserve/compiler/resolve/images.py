@@ -193,7 +193,9 @@ def _normalisation(
 
 
 def _require_no_more(image: ImageConfig, fused: Preprocess | None) -> None:
-    """Checks the keys of an input that takes levels. One may say so, or repeat what is fused.
+    """Refuses normalisation keys on an input that takes raw pixels.
+
+    Keys that change nothing, or that repeat `fuse_preprocess`, are allowed.
 
     A model whose own input is UINT8 does what its files say itself. A fused one does only what
     `fuse_preprocess` says, so no step of the files may be missing there.

@@ -12,7 +12,10 @@ _MAX_SHARED_BYTES = 256 << 20
 
 
 class DecodingMemory:
-    """The decoding threads share it, and get their turns in the order in which they ask."""
+    """Limits the memory that pictures take while they are decoded.
+
+    The decoding threads share it, and get their turns in the order in which they ask.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.held_bytes = 0

@@ -70,7 +70,7 @@ class TextChunks:
 
 
 def _positions(ids: Array, first: int) -> Array:
-    """Numbers the tokens. From above 0, the numbers follow the padding's id, and skip padding."""
+    """Returns `position_ids` that count from `first`. If that is above 0, they skip padding."""
     if first == 0:
         return np.arange(len(ids))
     pad_id = first - 1

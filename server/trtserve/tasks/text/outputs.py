@@ -14,7 +14,7 @@ from trtserve.tasks.text.requests import Embed
 
 
 def require_answerable(model: TextModel, call: Embed) -> None:
-    """Refuses what would need a step of the model to be undone."""
+    """Refuses `normalize: false` for a model that normalises its vectors."""
     assert model.vectors is not None
     if model.vectors.settings.normalize.value and call.normalize is False:
         raise FieldError(

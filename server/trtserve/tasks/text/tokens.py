@@ -45,7 +45,10 @@ class Row(NamedTuple):
 
 
 async def tokenize(model: TextModel, call: Embed | Rerank, hold: Hold) -> list[Row]:
-    """With no documents, the query is paired with an empty one, so that it is checked as ever."""
+    """Tokenises a call's texts in worker threads, and returns a row of ids for each.
+
+    With no documents, the query is paired with an empty one, so that it is checked as ever.
+    """
     encoder, rows, token_count = _Encoder(model, call), list[Row](), 0
     items: Sequence[Any] = call.inputs if isinstance(call, Embed) else call.documents or [""]
     shared_size = len(encoder.prompt) + (0 if isinstance(call, Embed) else len(call.query))
@@ -73,7 +76,7 @@ def _chunks(items: Sequence[Any], shared_size: int) -> Iterator[tuple[slice, int
 
 
 class _Encoder:
-    """For one call, and one thread at a time."""
+    """Tokenises one call's texts, with its prompt and truncation. One thread at a time calls it."""
 
     def __init__(self, model: TextModel, call: Embed | Rerank) -> None:
         self._model, self._call, self._tokenizer = model, call, model.tokenizer
@@ -99,7 +102,7 @@ class _Encoder:
             )
 
     def encode(self, items: Sequence[Any], first: int) -> list[Row]:
-        """`first` is where they start in the call."""
+        """Turns texts or given ids into token rows. They start at index `first` of the call."""
         if isinstance(items[0], list):
             return [self._given(ids, index) for index, ids in enumerate(items, first)]
         places = [f"{self._key}[{index}]" for index in range(first, first + len(items))]
@@ -135,7 +138,7 @@ class _Encoder:
     def _capped(
         self, texts: Sequence[str], places: list[str], wanted: int, cap: int | None
     ) -> list[list[int]]:
-        """As `_split`, of texts that are first cut to their first `cap` tokens, if one is given."""
+        """Returns each text's token ids, as `_split` does, but cut to `cap` if that is given."""
         if cap is None:
             return self._split(texts, places, wanted, from_end=self._cuts_left)
         wanted = cap if self._cuts_left else min(cap, wanted)
