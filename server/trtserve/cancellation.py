@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from trtserve.errors import UnavailableError
+from trtserve.errors import LoadCancelledError, UnavailableError
 from trtserve.units import format_duration
 
 T = TypeVar("T")
@@ -44,11 +44,13 @@ class Task:
             self._changed.notify()
 
     def run(self, work: Callable[[], T], discard: Callable[[T], None] = lambda _: None) -> T:
-        """Does the work on a thread of its own, and waits. Raises UnavailableError if cancelled.
+        """Does the work on a thread of its own, and waits.
 
+        It raises LoadCancelledError if cancelled, and UnavailableError if a step takes too long.
         If work that was left behind still succeeds, `discard` is called with its result.
         """
         outcome: Future[T] = Future()
+        is_overdue = False
         # A daemon, since a call that never returns must not keep the process from ending.
         thread = threading.Thread(
             target=self._carry_out, args=(work, outcome), name="load", daemon=True
@@ -60,7 +62,7 @@ class Task:
                 if (left_s := end_s - time.monotonic()) > 0:
                     self._changed.wait(min(left_s, self._limit_ns / 1e9 or math.inf, 3600))
                     continue
-                self._reason = reason
+                self._reason, is_overdue = reason, end_s < self._ordered_end[0]
                 for interrupt in self._interrupts:
                     interrupt()
                 self._changed.wait_for(outcome.done, _STOP_S)
@@ -71,7 +73,7 @@ class Task:
             finally:
                 del outcome  # or an error's traceback would refer to the error, through this frame
         outcome.add_done_callback(lambda x: None if x.exception() else discard(x.result()))
-        raise UnavailableError(self._reason)
+        raise (UnavailableError if is_overdue else LoadCancelledError)(self._reason)
 
     def _carry_out(self, work: Callable[[], T], outcome: Future[T]) -> None:
         _thread.task = self
@@ -105,6 +107,27 @@ def begin_step(activity: str) -> None:
         limit = format_duration(task._limit_ns)
         reason = f"{activity} took longer than {limit}, and was stopped. Raise --load-timeout"
         task._step_end = time.monotonic() + task._limit_ns / 1e9, reason
+
+
+@contextmanager
+def waiting(activity: str | None) -> Iterator[None]:
+    """Stops the clock of the step under way, while the work waits for other loads.
+
+    The wait is a step of its own. With no `activity` it has no limit, and must end by itself.
+    """
+    if (task := _thread.task) is None:
+        yield
+        return
+    (end_s, reason), began_s = task._step_end, time.monotonic()
+    task._step_end = math.inf, ""
+    if activity:
+        begin_step(activity)
+    try:
+        yield
+    finally:
+        with task._changed:
+            task._step_end = end_s + time.monotonic() - began_s, reason
+            task._changed.notify()
 
 
 @contextmanager

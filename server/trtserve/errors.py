@@ -116,6 +116,10 @@ class QueueTimeoutError(UnavailableError):
     outcome = "timeout"
 
 
+class LoadCancelledError(UnavailableError):
+    """A load was called off, as by an unload or a stop. That says nothing about the model."""
+
+
 class OutOfMemoryError(UnavailableError):
     """The budget has no room."""
 

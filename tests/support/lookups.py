@@ -11,10 +11,10 @@ X = tensor("x", "INT64", [1], [7])
 UP_TO_FOUR = {"profiles": [{"dims": {"N": [1, 1, 4]}}]}
 
 
-def lookup(value):
+def lookup(value, weight_count=WEIGHT_COUNT):
     """Its answer tells which file it came from."""
     model = parse_model("g (int64[N] x) => (float[N] y) {y = Gather(table, x)}")
-    table = np.full(WEIGHT_COUNT, value, np.float32)
+    table = np.full(weight_count, value, np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
     return model
 

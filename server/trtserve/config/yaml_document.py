@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from trtserve.config.document import IGNORED_KEYS, KeyPath, decode
 from trtserve.config.fields import expected_at, is_text
 from trtserve.errors import ConfigError
+
+# These are about sound YAML, such as a reused anchor. `catch_warnings` isn't safe among threads.
+warnings.filterwarnings("ignore", category=YAMLWarning)
 
 _MAX_CHARACTERS_FROM_ALIASES = 2_000_000
 _TAG = "tag:yaml.org,2002:"
@@ -56,9 +59,8 @@ class Document:
         self._maps: dict[Node, dict[str, _Entry]] = {}
         self._text = decode(content, path)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                self._root = self._compose(_as_yaml(self._text, path))
-                data = self._plain(self._root, ())
+            self._root = self._compose(_as_yaml(self._text, path))
+            data = self._plain(self._root, ())
         except MarkedYAMLError as error:
             raise ConfigError(f"{path}{_describe(error)}") from None
         except ReaderError as error:

@@ -146,7 +146,7 @@ class CoreClient:
                 for rows, answer in await fan_out.next():
                     slices.add(rows, answer)
             return replace(fan_out.answer(slices.outputs), batch_rows=split.slice_rows)
-        return await self.infer(whole.renewed(is_continuation=bool(slices.outputs)))
+        return await self.infer(whole.renewed(is_continuation=fan_out.has_run))
 
     def _set_timer(
         self,

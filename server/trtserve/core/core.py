@@ -25,10 +25,8 @@ from trtserve.errors import (
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.stats import ModelStats
 from trtserve.observability.reports import Reports
-from trtserve.repository.artifact import read_recipe
 from trtserve.repository.discovery.catalog import Catalog, Found
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.placement import compilers_for
 from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable
 from trtserve.repository.text.model import TextModel
@@ -307,8 +305,7 @@ class Core:
         repository = self.repository
         if artifact := servable.artifact(source.version):
             return artifact.compiled.recipe
-        backend = compilers_for(source, [each.backend for each in repository.devices])[0]
-        if recipe := await asyncio.to_thread(read_recipe, source, backend, self.config):
+        if recipe := await asyncio.wrap_future(repository.read_recipe(source)):
             return recipe
         compile_it = partial(repository.manager.compile, servable, source)
         task = repository.workers.submit(servable.name, compile_it)

@@ -87,6 +87,7 @@ class FanOut(Generic[C]):
         self._started_ns = time.monotonic_ns()
         self._first: Answer | None = None  # without its outputs
         self._answer_count = 0
+        self.has_run = False  # any chunk, on any revision
 
     def __bool__(self) -> bool:
         return bool(self._chunks or self._sent or self._refused)
@@ -124,6 +125,7 @@ class FanOut(Generic[C]):
         self._runs -= share
         if (error := future.exception()) is not None:
             raise error.again() if isinstance(error, TrtserveError) else error
+        self.has_run = True
         if (answer := future.result()).revision != self._revision:
             raise _ReplacedError
         self._first = self._first or replace(answer, outputs={})

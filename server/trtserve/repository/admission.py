@@ -4,17 +4,20 @@ Several loads may be under way at once. Each has a ticket, and on each device a 
 as used. Only the decisions are serial: they are made under one lock, which no slow step holds and
 the event loop never takes.
 
-A load that fits only once another has ended waits for it. If it holds memory itself and the other
-is older, it lets go of everything first and starts again. So no two loads wait for each other, and
-the oldest always gets through.
+A load that fits only once another has ended waits for it. If it holds memory itself and needs an
+older load's, it lets go of everything first and starts again. So no two loads wait for each other,
+and the oldest always gets through.
 """
 
 import itertools
 import logging
+import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NoReturn
+from contextlib import ExitStack
+from typing import NamedTuple, NoReturn
 
 from trtserve import cancellation
 from trtserve.errors import OutOfMemoryError
@@ -29,14 +32,32 @@ logger = logging.getLogger(__name__)
 
 # A build in less room may give a slower plan, so it waits for one that is under way.
 _ROOMY_BUILD_BYTES = 1 << 30
+# For how long a load leaves its room to an older one that waits, which may be behind a stuck one.
+_GIVE_WAY_S = 2.0
+PATIENCE_AT_START_S = 60.0
 
 
 class ContendedError(Exception):
-    """A load must let go of all that it holds, and start again when these loads have ended."""
+    """A load must let go of all that it holds, since older loads are in its way.
 
-    def __init__(self, elders: Collection["Ticket"]) -> None:
+    It starts again when one of them has ended, or when `is_over`, which needs the admission's lock.
+    """
+
+    def __init__(self, elders: Collection["Ticket"], is_over: Callable[[], bool] | None) -> None:
         super().__init__()
         self.elders = elders
+        self.is_over = is_over
+
+
+class UnwantedError(Exception):
+    """The room that a claim was waiting for is no longer wanted."""
+
+
+class _Place(NamedTuple):
+    """What a model had of a device."""
+
+    kept_bytes: int
+    run_bytes: int
 
 
 class Admission:
@@ -52,6 +73,8 @@ class Admission:
         self.servables = servables
         self.tickets: dict[Ticket, None] = {}  # the oldest first
         self.leaving: dict[ModelInstance, Servable] = {}  # out of service, and not yet closed
+        # The old copies that have made way for a reload, and must fit again if that fails.
+        self.kept_places: dict[Servable, dict[DeviceExecutor, _Place]] = {}
         # At least what each device's models can still ask for. Beyond it, no survey is needed.
         self.demand_bytes: Counter[DeviceExecutor] = Counter()
         self._devices = {each.info.id: each for each in devices}
@@ -67,6 +90,19 @@ class Admission:
             instances = servable.unpublish(reason)
             self.leaving |= dict.fromkeys(instances, servable)
             return instances
+
+    def begin_swap(self, servable: Servable) -> None:
+        """Keeps a model's place until `end_swap`, unless a request could bring it back anyway."""
+        with self.changed:
+            for device, versions in () if servable.is_evictable else servable.copies.items():
+                footprints = [each.footprint for each in versions.values()]
+                self.kept_places.setdefault(servable, {})[device] = _Place(
+                    sum(x.kept_bytes for x in footprints), max(x.run_bytes for x in footprints)
+                )
+
+    def end_swap(self, servable: Servable) -> None:
+        with self.changed:
+            self.kept_places.pop(servable, None)
 
     def retire(self, instances: Sequence[ModelInstance]) -> None:
         """Drains and closes instances that are out of service, and wakes the loads that wait."""
@@ -107,6 +143,7 @@ class Ticket:
         self.claims: dict[DeviceExecutor, Claim] = {}
         self.started_s: float | None = None  # None: it waits for its turn
         self.is_paused = False  # it waits for other loads, and so uses no core
+        self.gave_way_s = math.inf  # when it first left its room to an older load
         self._entries = 0
         with admission.changed:
             self.number = next(self._numbers)
@@ -127,13 +164,23 @@ class Ticket:
         claim.may_evict, claim.replaces = may_evict, replaces and may_evict
         return claim
 
-    def await_end_of(self, elders: Collection["Ticket"]) -> None:
-        """Drops its claims, which must hold nothing by now, and waits until those loads end."""
+    def has_patience(self) -> bool:
+        """Says whether it still leaves its room to older loads. The first call starts the clock."""
+        now_s = time.monotonic()
+        self.gave_way_s = min(self.gave_way_s, now_s)
+        return now_s - self.gave_way_s < (PATIENCE_AT_START_S if self.is_at_start else _GIVE_WAY_S)
+
+    def await_any_of(
+        self, elders: Collection["Ticket"], is_over: Callable[[], bool] | None
+    ) -> None:
+        """Drops its claims, which must hold nothing by now, and waits until one of those ends."""
         with self.admission.changed:
             self.claims, self.is_paused = {}, True
             self.admission.changed.notify_all()
-            while any(each in self.admission.tickets for each in elders):
+            while elders and all(each in self.admission.tickets for each in elders):
                 self.admission.wait()
+                if is_over and is_over():
+                    break
             self.is_paused = False
 
     def close(self) -> None:
@@ -176,22 +223,34 @@ class Claim:
         self._asked = 0, Span.RUN  # granted or being evicted for, and not yet reserved
 
     def make_room(
-        self, purpose: str, size_bytes: int, span: Span, run_bytes: int = 0, wanted_bytes: int = 0
+        self,
+        purpose: str,
+        size_bytes: int,
+        span: Span,
+        run_bytes: int = 0,
+        wanted_bytes: int = 0,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> int:
         """Evicts models until `size_bytes` fit, and returns how many more bytes are free.
 
         What is kept must also leave room for a run of `run_bytes`. If evicting can't help, nothing
-        is evicted, and it raises OutOfMemoryError. It may raise ContendedError too.
+        is evicted, and it raises OutOfMemoryError. It may raise ContendedError too, and
+        UnwantedError once `is_wanted` says no.
         """
-        admission = self._admission
+        admission, wait, has_waited = self._admission, ExitStack(), False
         try:
             while True:
                 cancellation.check()
                 self.device.pressure.refresh()
                 with admission.changed:
                     self._asked = 0, span
+                    if not is_wanted():
+                        raise UnwantedError
                     outcome = self._decide(purpose, size_bytes, span, run_bytes, wanted_bytes)
                     if outcome is None:
+                        if not has_waited:
+                            wait.enter_context(cancellation.waiting("waiting for memory"))
+                            has_waited = True
                         admission.wait()
                         continue
                     victims, more_bytes = outcome
@@ -204,6 +263,7 @@ class Claim:
                 admission.retire(instances)
         finally:
             self.shortage, self._ticket.is_paused = None, False
+            wait.close()
 
     def reserve(
         self,
@@ -275,6 +335,34 @@ class Claim:
         """Lists the other loads that hold memory on this device, or have been promised some."""
         return [each for each in self._neighbours() if each._kept_bytes() or each._due_bytes()]
 
+    def _kept_places(self) -> dict[Servable, _Place]:
+        places, own = self._admission.kept_places.items(), self._ticket.servable
+        return {x: each[self.device] for x, each in places if x is not own and self.device in each}
+
+    def _change_bytes(self, gone: Collection["Claim"] = ()) -> int:
+        """Returns how the room would change if the `gone` loads failed, and the rest got their due.
+
+        A reload that fails still takes the place of its old copy.
+        """
+        change_bytes, taken = 0, Counter[Servable]()
+        for each in self._rivals():
+            if each in gone:
+                change_bytes += each._kept_bytes()
+            else:
+                change_bytes -= each._due_bytes()
+                taken[each._ticket.servable] += each._kept_bytes() + each._due_bytes()
+        places = self._kept_places().items()
+        return change_bytes - sum(max(place.kept_bytes - taken[x], 0) for x, place in places)
+
+    def _fits(
+        self, size_bytes: int, span: Span, run_bytes: int, gone: Collection["Claim"] = ()
+    ) -> bool:
+        """Says whether `_decide` would grant that much, were it not for the `gone` loads."""
+        staying = [each for each in self._rivals() if each not in gone]
+        run_bytes = max([run_bytes, *(x.run_bytes for x in staying if span is Span.KEPT)])
+        victims = self._choose(size_bytes, span, run_bytes, self._change_bytes(gone)).victims
+        return victims is not None and not (victims and staying and self._ticket.is_at_start)
+
     def _promise(self, size_bytes: int, span: Span, run_bytes: int) -> None:
         self.run_bytes = max(self.run_bytes, run_bytes)
         if span is Span.KEPT:
@@ -285,9 +373,11 @@ class Claim:
     ) -> tuple[list[Servable], int] | None:
         """Returns the models to evict and the bytes then spare, or None if the load must wait."""
         ticket, rivals = self._ticket, self._rivals()
-        due_bytes = sum(each._due_bytes() for each in rivals)
+        due_bytes = -self._change_bytes()
+        if span is Span.KEPT:
+            run_bytes = max([run_bytes, *(x.run_bytes for x in self._kept_places().values())])
         any_run_bytes = max([run_bytes, *(x.run_bytes for x in rivals if span is Span.KEPT)])
-        if self._must_give_way(rivals, size_bytes, span, run_bytes):
+        if self._must_give_way(size_bytes, span, run_bytes) and ticket.has_patience():
             self._contend([], size_bytes)
             return None
         room_bytes = self.device.room_bytes() - due_bytes
@@ -309,35 +399,30 @@ class Claim:
             if not self._would_be_cramped(rivals, span, more_bytes):
                 loaded = self._loaded()
                 return [loaded[name] for name in victims], more_bytes
-        else:
-            kept_bytes = sum(each._kept_bytes() for each in rivals)
-            verdict = self._choose(size_bytes, span, run_bytes, kept_bytes)
-            may_wait = (
-                self.may_evict or ticket.is_at_start
-            ) and not self._ticket.servable.is_in_hand
-            if verdict.victims is None:
-                self._refuse(purpose, size_bytes, verdict)
-            if not may_wait:
-                self._refuse(purpose, size_bytes, Verdict(None, needed_bytes, free_bytes))
-        self._contend(rivals, size_bytes)
+            self._contend(rivals, size_bytes)
+            return None
+
+        verdict = self._choose(size_bytes, span, run_bytes, self._change_bytes(gone=rivals))
+        if verdict.victims is None:
+            self._refuse(purpose, size_bytes, verdict)
+        if not (self.may_evict or ticket.is_at_start) or ticket.servable.is_in_hand:
+            self._refuse(purpose, size_bytes, Verdict(None, needed_bytes, free_bytes))
+        younger = [each for each in rivals if each._ticket.number > ticket.number]
+        if younger and self._fits(size_bytes, span, run_bytes, gone=younger):
+            rivals = younger  # so it needn't let go for an older load, which may be stuck
+        whole_bytes = size_bytes + self._kept_bytes() + self._passing_bytes()
+        self._contend(rivals, size_bytes, lambda: self._fits(whole_bytes, span, run_bytes))
         return None
 
-    def _must_give_way(
-        self, rivals: list["Claim"], size_bytes: int, span: Span, run_bytes: int
-    ) -> bool:
+    def _must_give_way(self, size_bytes: int, span: Span, run_bytes: int) -> bool:
         """Says whether starting now would make an older load wait longer for its room."""
         number = self._ticket.number
         waiting = [x.shortage for x in self._neighbours() if x._ticket.number < number]
         if not any(waiting) or self._is_holding() or self._ticket.servable.is_in_hand:
             return False
         for asked_bytes, blockers in filter(None, waiting):
-            change_bytes = sum(
-                x._kept_bytes() if x in blockers else -x._due_bytes() for x in rivals
-            )
-            if (
-                self._choose(size_bytes, span, run_bytes, change_bytes - asked_bytes).victims
-                is None
-            ):
+            change_bytes = self._change_bytes(gone=blockers) - asked_bytes
+            if self._choose(size_bytes, span, run_bytes, change_bytes).victims is None:
                 return self._at_best(size_bytes, span, run_bytes).victims is not None
         return False
 
@@ -348,14 +433,16 @@ class Claim:
         spans = (x for each in rivals for held, x in each._reservations if held.left_bytes)
         return Span.LONG_BUILD in {*spans, *(x._asked[1] for x in rivals if x._asked[0])}
 
-    def _contend(self, rivals: list["Claim"], size_bytes: int) -> None:
+    def _contend(
+        self, rivals: list["Claim"], size_bytes: int, is_over: Callable[[], bool] | None = None
+    ) -> None:
         """Prepares to wait for other loads, or raises ContendedError if it must let go first."""
         ticket = self._ticket
         if not self._is_holding():
             for claim in ticket.claims.values():
                 claim.forget_promise()
         elif elders := [x._ticket for x in rivals if x._ticket.number < ticket.number]:
-            raise ContendedError(elders)
+            raise ContendedError(elders, is_over)
         if rivals and not self.shortage:
             self.shortage = size_bytes, rivals
         if not ticket.is_paused:
@@ -387,7 +474,7 @@ class Claim:
         with self._admission.changed:
             leaving = (x for x in self._admission.leaving if x.device_info is self.device.info)
             back_bytes = sum(each.account.kept_committed.now for each in leaving)
-            back_bytes += sum(each._kept_bytes() for each in self._rivals())
+            back_bytes += self._change_bytes(gone=self._rivals())
             return self._choose(size_bytes, span, run_bytes, back_bytes)
 
     def _choose(self, size_bytes: int, span: Span, run_bytes: int, change_bytes: int) -> Verdict:
@@ -426,6 +513,7 @@ class Claim:
     def _withdraw(self, victim: Servable) -> list[ModelInstance]:
         if victim is (own := self._ticket.servable):
             logger.info("model '%s': two copies don't fit, so the old one goes first", own.name)
+            self._admission.begin_swap(own)
         else:
             logger.info("evicting model '%s', to make room for '%s'", victim.name, own.name)
             for version in victim.sources:

@@ -22,7 +22,7 @@ from trtserve.errors import DeviceLostError, HostFullError, OutOfMemoryError, Tr
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.memory.budget import Span
 from trtserve.repository import pacing
-from trtserve.repository.admission import Admission, ContendedError, Ticket
+from trtserve.repository.admission import Admission, ContendedError, Ticket, UnwantedError
 from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import Placer, devices_for
@@ -55,7 +55,16 @@ class _Loaded(NamedTuple):
                 instance.close()
 
 
+class _Purpose(NamedTuple):
+    """What a task is for, which decides who may cancel it."""
+
+    name: str
+    is_polled: bool = False
+
+
 class Manager:
+    """Carries out the operations on servables, and keeps the tasks that can be cancelled."""
+
     def __init__(
         self,
         config: ServerConfig,
@@ -71,7 +80,7 @@ class Manager:
         self._devices = devices
         self._cache = cache
         self._lock = threading.Lock()  # for the three below
-        self._tasks: dict[str, cancellation.Task] = {}
+        self._tasks: dict[cancellation.Task, _Purpose] = {}
         self._unloads: Counter[str] = Counter()  # that have been asked for, and haven't ended
         self._stop_reason: str | None = None
 
@@ -105,6 +114,7 @@ class Manager:
                     self._load(servable, old_sources, is_demanded=True, devices=old_devices)
             raise
         finally:
+            self.admission.end_swap(servable)
             servable.drop_former(sources)
 
     def load_as_it_was(self, servable: Servable) -> None:
@@ -205,17 +215,18 @@ class Manager:
         reason = self._without_paths(str(error)[:_MAX_REASON_CHARACTERS])  # callers see it
         servable.note_load(reason, must_wait=must_wait)
 
-    def cancel(self, name: str, reason: str) -> None:
-        """Cancels the load that a model has under way, if any. Any thread may call it."""
+    def cancel_polled_load(self, name: str) -> None:
+        """Cancels a model's load if a poll began it, since a later poll has found other files."""
         with self._lock:
-            if task := self._tasks.get(name):
-                task.cancel(reason)
+            for task, purpose in self._tasks.items():
+                if purpose == _Purpose(name, is_polled=True):
+                    task.cancel("its files changed during the load, which will be made again")
 
     def cancel_all(self, reason: str) -> None:
         """Cancels every load, and all later ones. Any thread may call it."""
         with self._lock:
             self._stop_reason = self._stop_reason or reason
-            for task in self._tasks.values():
+            for task in self._tasks:
                 task.cancel(reason)
 
     def announce_unload(self, name: str) -> Callable[[], None]:
@@ -227,21 +238,43 @@ class Manager:
 
         with self._lock:
             self._unloads[name] += 1
-            if task := self._tasks.get(name):
-                self._heed_cancellations(name, task)
+            for task, purpose in self._tasks.items():
+                self._heed_cancellations(purpose.name, task)
         return end
 
     def ticket(self, servable: Servable, *, is_at_start: bool = False) -> Ticket:
         return Ticket(self.admission, servable, is_at_start=is_at_start)
 
     def run(
-        self, ticket: Ticket, work: Callable[[], T], discard: Callable[[T], None] = lambda _: None
+        self,
+        ticket: Ticket,
+        work: Callable[[], T],
+        discard: Callable[[T], None] = lambda _: None,
+        *,
+        is_polled: bool = False,
     ) -> T:
         """Does slow work for a model as a task, in its turn. It raises only TrtserveError."""
-        name = ticket.servable.name
+        with self._task(_Purpose(ticket.servable.name, is_polled)) as task:
+            return task.run(partial(self._work_in_turn, ticket, work), discard)
+
+    def read(self, name: str, work: Callable[[], T]) -> T:
+        """Reads a model's files as a task, which may download them. It waits for no turn."""
+
+        def read() -> T:
+            cancellation.begin_step("downloading or reading it")
+            return work()
+
+        with self._task(_Purpose(name)) as task:
+            return task.run(read)
+
+    @contextmanager
+    def _task(self, purpose: _Purpose) -> Iterator[cancellation.Task]:
+        task, name = cancellation.Task(self._config.load_timeout_ns), purpose.name
+        with self._lock:
+            self._tasks[task] = purpose
+            self._heed_cancellations(name, task)
         try:
-            with self._task(name) as task:
-                return task.run(partial(self._work_in_turn, ticket, work), discard)
+            yield task
         except TrtserveError:
             raise
         except OSError as error:  # its files may be changing or going
@@ -249,18 +282,9 @@ class Manager:
         except Exception:
             logger.exception("model '%s': its load failed", name)
             raise TrtserveError("an unexpected error; the server's log has the cause") from None
-
-    @contextmanager
-    def _task(self, name: str) -> Iterator[cancellation.Task]:
-        task = cancellation.Task(self._config.load_timeout_ns)
-        with self._lock:
-            self._tasks[name] = task
-            self._heed_cancellations(name, task)
-        try:
-            yield task
         finally:
             with self._lock:
-                del self._tasks[name]
+                del self._tasks[task]
 
     def _heed_cancellations(self, name: str, task: cancellation.Task) -> None:
         if self._stop_reason:
@@ -278,16 +302,16 @@ class Manager:
                 try:
                     return work()
                 except ContendedError as contended:
-                    elders = contended.elders
+                    elders, is_over = contended.elders, contended.is_over
                 except HostFullError:
                     with self.admission.changed:
                         working = [x for x in ticket.others if x.started_s]
                     elders = [each for each in working if each.number < ticket.number]
                     if not working or (has_had_host and not elders):
                         raise
-                    has_had_host = not elders
+                    has_had_host, is_over = not elders, None
                 cancellation.begin_step("waiting for another model's load to end")
-                ticket.await_end_of(elders)
+                ticket.await_any_of(elders, is_over)
 
     def _fail_demand(self, servable: Servable, error: TrtserveError) -> None:
         logger.error("model '%s' failed to load: %s", servable.name, error)
@@ -318,7 +342,8 @@ class Manager:
             bring_up = partial(
                 self._bring_up, ticket, sources, suited, count, is_demanded, check_files
             )
-            loaded = self.run(ticket, partial(again_if_changed, bring_up), _Loaded.close)
+            work = partial(again_if_changed, bring_up)
+            loaded = self.run(ticket, work, _Loaded.close, is_polled=check_files is not None)
             for each in sources:
                 servable.stats[each.version].loads += 1
                 servable.stats[each.version].load_s = time.monotonic() - started_s
@@ -326,6 +351,7 @@ class Manager:
             with self.admission.changed:  # so that no load counts it twice, or not at all
                 replaced = servable.publish(loaded.copies, sources, loaded.artifacts, loaded.text)
                 self.admission.leaving |= dict.fromkeys(replaced, servable)
+                self.admission.end_swap(servable)
                 ticket.close()
         load_s = time.monotonic() - started_s
         self.admission.retire(replaced)
@@ -368,10 +394,13 @@ def _make_room_for_waiting(ticket: Ticket, copies: Copies) -> None:
         try:
             for device in copies:
                 claim = ticket.claim(device, may_evict=True)
-                claim.make_room("this request", needed_bytes, Span.RUN)
+                is_wanted = partial(servable.is_waiting, request)
+                claim.make_room("this request", needed_bytes, Span.RUN, is_wanted=is_wanted)
                 claim.run_bytes = max(claim.run_bytes, needed_bytes)
         except OutOfMemoryError as error:
             servable.fail_waiting(error.with_traceback(None), [request])
+        except UnwantedError:
+            continue
         else:
             for instance in (each for versions in copies.values() for each in versions.values()):
                 instance.wanted_run_bytes = max(instance.wanted_run_bytes, needed_bytes)

@@ -1,12 +1,13 @@
 """Remembers the requests that can never fit, so that sending one again evicts nothing.
 
 What a run needs may show only by running it, with more room each time. So the first such request
-can evict every other model before it is refused. After that it is refused at the door.
+can evict every other model before it is refused. After that it is refused at the door. If its
+values decide and are too many to hash on the event loop, it runs in the room that there is, and is
+refused when that turns out too small.
 """
 
 import hashlib
 import logging
-import pickle
 import threading
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from trtserve.spec.tensors import Shape
 logger = logging.getLogger(__name__)
 
 _MAX_REMEMBERED = 1024  # in all, since callers choose the shapes
+_MAX_ELEMENTS_AT_DOOR = 1 << 14
+_STRINGS_PER_STEP = 1 << 12  # between which other threads can have the GIL
 
 # A model's name and revision, whether the request is a slice, and its inputs' shapes.
 _Key = tuple[str, int, bool, frozenset[tuple[str, Shape]]]
@@ -44,7 +47,7 @@ class OversizedRequests:
         self._findings: dict[_Key, dict[bytes, _Finding]] = {}
         self._lock = threading.Lock()  # among those who write
 
-    def note_if_hopeless(
+    def is_hopeless(
         self,
         servable: Servable,
         device: DeviceExecutor,
@@ -53,6 +56,9 @@ class OversizedRequests:
         error: OutOfMemoryError,
     ) -> bool:
         """Says whether no eviction could make room for a refused request, and then remembers it."""
+        key = _key(servable, instance.revision, request)
+        if self._known(servable, key, request, may_hash=True):
+            return True
         own = servable.copies.get(device, {}).values() or [instance]
         own_bytes = sum(each.footprint.kept_bytes for each in own)
         needed_bytes = request.needed_bytes + own_bytes if request.needed_bytes else None
@@ -64,7 +70,6 @@ class OversizedRequests:
             servable.name,
             error,
         )
-        key = _key(servable, instance.revision, request)
         digest = b"" if instance.is_sized_by_shapes else _digest(request)
         with self._lock:
             self._findings[key] = self._findings.pop(key, {}) | {digest: finding}
@@ -78,11 +83,19 @@ class OversizedRequests:
         instance, artifact = servable.loaded(version), servable.artifact(version)
         if (known := instance or artifact) is None:
             return
-        if findings := self._findings.get(_key(servable, known.revision, request)):
-            finding = findings.get(b"") or findings.get(_digest(request))
-            if finding and not self._could_fit(servable, finding):
-                finding.device.count_refusal()
-                raise finding.error.again()
+        is_small = sum(each.size for each in request.inputs.values()) <= _MAX_ELEMENTS_AT_DOOR
+        key = _key(servable, known.revision, request)
+        if finding := self._known(servable, key, request, may_hash=is_small):
+            finding.device.count_refusal()
+            raise finding.error.again()
+
+    def _known(
+        self, servable: Servable, key: _Key, request: Request, *, may_hash: bool
+    ) -> _Finding | None:
+        if not (findings := self._findings.get(key)):
+            return None
+        finding = findings.get(b"") or (findings.get(_digest(request)) if may_hash else None)
+        return finding if finding and not self._could_fit(servable, finding) else None
 
     def _could_fit(self, servable: Servable, finding: _Finding) -> bool:
         """Says whether it could fit now: a model that was in its way may have been unloaded."""
@@ -103,7 +116,10 @@ def _digest(request: Request) -> bytes:
     for name in sorted(request.inputs):
         array = request.inputs[name]
         if array.dtype.hasobject:
-            digest.update(pickle.dumps([bytes(each) for each in array.flat]))
+            for start in range(0, array.size, _STRINGS_PER_STEP):
+                strings = array.flat[start : start + _STRINGS_PER_STEP]
+                digest.update(np.fromiter(map(len, strings), np.int64).data)
+                digest.update(b"".join(strings))
         else:
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.digest()

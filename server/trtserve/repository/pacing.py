@@ -7,12 +7,12 @@ no longer counts.
 import time
 from collections.abc import Callable
 
+from trtserve import cancellation
 from trtserve.host_limits import HostLimits
-from trtserve.repository.admission import ContendedError, Ticket
+from trtserve.repository.admission import PATIENCE_AT_START_S, ContendedError, Ticket
 
-# For how long a load keeps its core from one that a caller waits for, and from one at start-up.
+# For how long a load keeps its core from one that a caller waits for.
 _PATIENCE_S = 1.0
-_PATIENCE_AT_START_S = 60.0
 # For how long a load at start-up keeps later ones from serving.
 _ORDER_PATIENCE_S = 5.0
 _HOST_BYTES_PER_LOAD = 1 << 30  # for a compiler's process, which the budget covers only in part
@@ -33,7 +33,7 @@ def _has_turn(ticket: Ticket, width: int) -> bool:
     if ticket.started_s is not None:
         return True
     now_s, others = time.monotonic(), ticket.others
-    patience_s = _PATIENCE_AT_START_S if ticket.is_at_start else _PATIENCE_S
+    patience_s = PATIENCE_AT_START_S if ticket.is_at_start else _PATIENCE_S
     working_count = 0
     for other in others:
         if other.started_s is None:
@@ -65,11 +65,11 @@ def await_earlier_loads(ticket: Ticket) -> None:
     ContendedError if an earlier one needs this one's room.
     """
     admission = ticket.admission
-    with admission.changed:
-        while ticket.is_at_start:
+    with cancellation.waiting(None), admission.changed:
+        while ticket.is_at_start and ticket.has_patience():
             earlier = [x for x in ticket.others if x.is_at_start and x.number < ticket.number]
             if short := [each for each in earlier if each.is_short_of_room]:
-                raise ContendedError(short)
+                raise ContendedError(short, lambda: not ticket.has_patience())
             since_s = time.monotonic() - _ORDER_PATIENCE_S
             if not any(x.is_paused or (x.started_s or 0) > since_s for x in earlier):
                 return

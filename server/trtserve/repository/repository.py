@@ -4,9 +4,10 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 
+from trtserve.backends.contract import Recipe
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import (
@@ -22,11 +23,13 @@ from trtserve.executor.stats import ModelStats
 from trtserve.protocol.json_data import show
 from trtserve.repository import recovery
 from trtserve.repository.admission import Ticket
+from trtserve.repository.artifact import read_recipe
 from trtserve.repository.discovery.catalog import Catalog, Found
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.manager import FileCheck, Manager
 from trtserve.repository.oversized import OversizedRequests
 from trtserve.repository.paths import PathHider
+from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
 from trtserve.repository.servable import Servable, State, Status
 from trtserve.repository.startup import Startup
@@ -79,6 +82,7 @@ class Repository:
         )
         self._recovery = recovery.Recovery(self.manager, self.workers)
         self._removed_names: list[str] = []  # the most recent last
+        self._readings: dict[str, tuple[ModelSource, Future[Recipe | None]]] = {}  # under way
         self._lock = threading.Lock()  # among those who add and remove names
         for name, found in models.items():
             reason = "it is still loading" if name in self.startup.models else ""
@@ -140,6 +144,18 @@ class Repository:
         """Unloads a model. It is done when its accepted work has ended and its memory is back."""
         return self._submit_unload(name, partial(self._unload_by_call, name))
 
+    def read_recipe(self, source: ModelSource) -> Future[Recipe | None]:
+        """Reads what a model's metadata needs, even while it loads. Callers share one reading."""
+        compiler = compilers_for(source, [each.backend for each in self.devices])[0]
+        read = partial(read_recipe, source, compiler, self.config)
+        key = f"{source.name}/{source.version}"  # which is no model's name, so a worker of its own
+        if (under_way := self._readings.get(key)) and under_way[0] is source:
+            return under_way[1]
+        reading = self.workers.submit(key, partial(self.manager.read, source.name, read))
+        self._readings[key] = source, reading
+        reading.add_done_callback(lambda _: self._readings.pop(key, None))
+        return reading
+
     def serve_waiting(self, servable: Servable) -> None:
         """Has the manager see to a servable's waiting requests."""
 
@@ -167,8 +183,13 @@ class Repository:
         self._cache.close()
 
     def _start(self) -> None:
+        def load_if_due(name: str, found: Reading, ticket: Ticket) -> None:
+            with ticket:
+                if self.startup.is_due(name):
+                    self._load_found(name, found, ticket=ticket)
+
         def load(name: str, found: Reading, ticket: Ticket) -> Future[None]:
-            return self.workers.submit(name, partial(self._load_found, name, found, ticket=ticket))
+            return self.workers.submit(name, partial(load_if_due, name, found, ticket))
 
         self.startup.run(self.manager, lambda: self.servables, load, self._poller)
         self._cache.start_trimming()
@@ -217,7 +238,7 @@ class Repository:
         if self.config.load != "on-demand":
             if not self.is_loading:
                 return False
-        elif isinstance(error, OutOfMemoryError) and self.oversized.note_if_hopeless(
+        elif isinstance(error, OutOfMemoryError) and self.oversized.is_hopeless(
             servable, device, instance, request, error
         ):
             return False
@@ -253,7 +274,7 @@ class Repository:
             self._forget_deleted(name)
 
     def _load_changed(self, name: str, found: Reading, check_files: FileCheck) -> Future[None]:
-        self.manager.cancel(name, "its files changed during the load, which will be made again")
+        self.manager.cancel_polled_load(name)
         return self.workers.submit(name, partial(self._load_found, name, found, check_files))
 
     def _load_found(
@@ -265,18 +286,17 @@ class Repository:
                 self._removed_names = [each for each in self._removed_names if each != name]
                 self.servables = self.servables | {name: self._new_servable(name)}
             servable = self.servables[name]
-        with ticket or nullcontext():
-            try:
-                if isinstance(found, ConfigError):
-                    raise found
-                self.manager.load(servable, found, check_files, ticket)
-            except TrtserveError as error:
-                if not (ticket and (self.config.exit_on_error or self.startup.is_stopping)):
-                    logger.error("model '%s' failed to load: %s", name, str(error))
-                self.manager.record_failure(servable, error)
-                if ticket:
-                    self.startup.note_failure(name)
-                raise
+        try:
+            if isinstance(found, ConfigError):
+                raise found
+            self.manager.load(servable, found, check_files, ticket)
+        except TrtserveError as error:
+            if not (ticket and (self.config.exit_on_error or self.startup.is_stopping)):
+                logger.error("model '%s' failed to load: %s", name, str(error))
+            self.manager.record_failure(servable, error)
+            if ticket:
+                self.startup.note_failure(name, error)
+            raise
         self.startup.stop_awaiting(name)
 
     def _submit_unload(self, name: str, operation: Callable[[], None]) -> Future[None]:

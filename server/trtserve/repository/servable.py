@@ -129,6 +129,9 @@ class Servable:
         with self._lock:
             return list(self._waiting)
 
+    def is_waiting(self, request: Request) -> bool:
+        return request in self._waiting
+
     def loaded(self, version: str | None) -> ModelInstance | None:
         """Returns the replica with the least work, of that version or of the highest."""
         best = None
@@ -228,7 +231,7 @@ class Servable:
         queue, instance = self.source(version).config.queue, self.loaded(version)
         if instance and (queue.priority_levels or 1) == 1:
             max_size = queue.policy(1).max_size
-            if instance.queue.depth >= max_size:
+            if instance.queue.taken_places >= max_size:
                 raise queue_full(max_size)
         if instance and not instance.queue.has_room_for(size_bytes):
             raise queue_full(queue.max_bytes, "bytes")
@@ -240,7 +243,7 @@ class Servable:
             return False
         responses: list[Response] = []
         with self._lock:
-            self.require_available(request.version, is_accepted=request.is_slice)
+            self.require_available(request.version, is_accepted=request.is_slice or is_accepted)
             if not self._queue(request, is_accepted, False, responses):
                 if not is_accepted:
                     self._require_room_to_wait(request)

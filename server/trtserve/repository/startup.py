@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, TrtserveError
+from trtserve.errors import DeviceLostError, LoadCancelledError, TrtserveError
 from trtserve.repository import pacing
 from trtserve.repository.admission import Ticket
 from trtserve.repository.discovery.catalog import Found
@@ -32,8 +32,9 @@ class Startup:
         self.is_stopping = False
         self.failed: frozenset[str] = frozenset()
         self._unfinished: frozenset[str] = frozenset()  # whose files are being written
+        self._due = set(self.models)  # that no call has loaded or unloaded first
         self._config = config
-        self._lock = threading.Lock()  # among those who change the two sets
+        self._lock = threading.Lock()  # among those who change the sets
 
     @property
     def why_not_ready(self) -> str | None:
@@ -47,13 +48,19 @@ class Startup:
             return f"model '{min(failed)}' failed to load"
         return None
 
-    def note_failure(self, name: str) -> None:
-        with self._lock:
-            self.failed |= {name}
+    def is_due(self, name: str) -> bool:
+        """Says whether a model's load at start-up is still wanted. Ask on that model's worker."""
+        return name in self._due
+
+    def note_failure(self, name: str, error: TrtserveError) -> None:
+        if not isinstance(error, LoadCancelledError):
+            with self._lock:
+                self.failed |= {name}
 
     def stop_awaiting(self, name: str) -> None:
-        """Lets readiness no longer depend on how this model fared at start-up."""
+        """Takes a model out of the start-up and its readiness: it has been loaded or unloaded."""
         with self._lock:
+            self._due.discard(name)
             self.failed, self._unfinished = self.failed - {name}, self._unfinished - {name}
 
     def run(
@@ -75,7 +82,7 @@ class Startup:
         for name, found in self.models.items():
             if poller and not poller.take_at_start(name, found):
                 with self._lock:
-                    self._unfinished |= {name}
+                    self._unfinished |= self._due & {name}
                 continue
             ticket = manager.ticket(first[name], is_at_start=True)
             pacing.await_turn(ticket, manager.width, lambda: fatal.done() or self.is_stopping)
@@ -104,7 +111,8 @@ class Startup:
             return False
         if isinstance(error, DeviceLostError) or not isinstance(error, TrtserveError):
             return True
-        return bool(self._config.exit_on_error) and not self.is_stopping
+        is_called_off = self.is_stopping or isinstance(error, LoadCancelledError)
+        return bool(self._config.exit_on_error) and not is_called_off
 
     def _raise_first_fatal(self, loads: Mapping[str, Future[None]], manager: Manager) -> None:
         """Reports the first model in order that fails, unless an earlier one takes too long."""

@@ -32,6 +32,7 @@ class DynamicBatcher:
     ) -> None:
         # The limits are on those that wait to start. A retry has the place of the run that it was.
         self.depth = 0
+        self.taken_places = 0  # without further slices, which have the place of their first
         self.retry_count = 0
         self.expired_ns = 0  # when a request last timed out here. Any thread may set it.
         self._waiting_bytes = 0
@@ -52,7 +53,7 @@ class DynamicBatcher:
             self.retry(self._batch_of([request]), request.least)
             return
         is_roomy = self._waiting_bytes + request.size_bytes <= self._max_bytes
-        if not (is_accepted or (is_roomy and self.depth < self._least_max_size)):
+        if not (is_accepted or (is_roomy and self.taken_places < self._least_max_size)):
             self._require_room(request)
         if (line := self._lines.get(request.fit.key)) is None:
             self._lines[request.fit.key] = deque([request])
@@ -60,11 +61,10 @@ class DynamicBatcher:
             line.append(request)
         else:
             insort(line, request, key=Request.place)
-        self.depth += 1
-        self._waiting_bytes += request.size_bytes
+        self._count(request, 1)
 
     def has_room_for(self, size_bytes: int) -> bool:
-        return not self.depth or self._waiting_bytes + size_bytes <= self._max_bytes
+        return not self.taken_places or self._waiting_bytes + size_bytes <= self._max_bytes
 
     def withdraw(self, request: Request) -> bool:
         """Removes a request. Returns False if it isn't waiting here."""
@@ -156,9 +156,10 @@ class DynamicBatcher:
             self.retry(self._batch_of([request]), Need())
 
     def _require_room(self, request: Request) -> None:
-        depth, max_size = self.depth, self._config.policy(request.level).max_size
+        depth, max_size = self.taken_places, self._config.policy(request.level).max_size
         if depth >= max_size and (self._config.priority_levels or 1) > 1:
-            depth = sum(each.level == request.level for each in chain(*self._lines.values()))
+            waiting = chain(*self._lines.values())
+            depth = sum(x.level == request.level and not x.is_continuation for x in waiting)
         if depth >= max_size:
             raise queue_full(max_size)
         if not self.has_room_for(request.size_bytes):
@@ -169,8 +170,13 @@ class DynamicBatcher:
             insort_left(
                 self._lines.setdefault(request.fit.key, deque()), request, key=Request.place
             )
-            self.depth += 1
-            self._waiting_bytes += request.size_bytes
+            self._count(request, 1)
+
+    def _count(self, request: Request, step: int) -> None:
+        self.depth += step
+        if not request.is_continuation:
+            self.taken_places += step
+            self._waiting_bytes += step * request.size_bytes
 
     def _preferred_part(self, batch: Batch) -> Batch | None:
         """Returns the start of a batch that needn't wait for more requests, by Triton's rule.
@@ -189,8 +195,7 @@ class DynamicBatcher:
     def _remove(self, request: Request) -> None:
         line = self._lines[request.fit.key]
         line.remove(request)
-        self.depth -= 1
-        self._waiting_bytes -= request.size_bytes
+        self._count(request, -1)
         if not line:
             del self._lines[request.fit.key]
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.callers import SLOW, Runs
 from tests.support.triton_tools import until
-from trtserve.errors import InvalidRequestError, NotFoundError, QueueTimeoutError
+from trtserve.errors import InvalidRequestError, NotFoundError, QueueTimeoutError, UnavailableError
 from trtserve.repository.servable import State
 from trtserve.spec.messages import Answer, CoreRequest, Split
 
@@ -86,6 +86,21 @@ def test_once_a_slice_has_run_no_timeout_or_full_queue_stops_the_rest(host, monk
     host.start(streams=1)
     assert (sliced(host, monkeypatch, outlast_the_timeout) == -1).all()
     assert host.model("m").stats.request_times.count == 1
+
+
+def test_further_slices_take_no_place_in_the_queue(host, monkeypatch):
+    async def fill_the_queue():
+        await asyncio.to_thread(until, lambda: host.model("m").queue.depth)
+        others.extend(host.send("m", column(1)) for _ in range(4))
+        with pytest.raises(UnavailableError, match="maximum queue size of 4"):
+            host.send("m", column(1))
+        for each in others:
+            each.cancel()
+
+    others = []
+    host.add("m", NEGATE, queue={"max_size": 4}, **TWO_ROWS)
+    host.start(streams=1)
+    assert (sliced(host, monkeypatch, fill_the_queue) == -1).all()
 
 
 def test_an_unload_waits_for_all_slices_and_takes_no_new_request(host, monkeypatch):

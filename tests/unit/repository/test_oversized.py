@@ -1,10 +1,14 @@
 """A request that can never fit evicts once at most, and is then refused at the door."""
 
+import threading
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from tests.support.lookups import MIB, write_lookups
 from trtserve.errors import OutOfMemoryError
+from trtserve.repository import oversized
 
 # Each of its 400 products is as large as its input, and all are needed for the sum.
 WIDE = """g (float[N] x) => (float y) <int64[2] shape = {400, 1}> {
@@ -56,6 +60,39 @@ def test_sent_three_times_it_evicts_only_the_first_time(host, decided_by, caplog
     with pytest.raises(OutOfMemoryError):
         host.infer("m", x=large)
     assert host.model("m") is None
+
+
+def test_values_too_many_to_hash_at_the_door_still_evict_only_once(host, monkeypatch):
+    digest, threads = oversized._digest, set()
+    monkeypatch.setattr(oversized, "_MAX_ELEMENTS_AT_DOOR", 0)
+    monkeypatch.setattr(
+        oversized, "_digest", lambda x: threads.add(threading.current_thread()) or digest(x)
+    )
+    graph, large, small = CASES["values"]
+    write_lookups(host.folder, 6)
+    host.add("m", graph)
+    host.start(load="on-demand", memory_budget=28 * MIB)
+    counts = []
+    for _ in range(3):
+        ask_all(host, 6)
+        before = evictions(host)
+        with pytest.raises(OutOfMemoryError):
+            host.infer("m", x=large)
+        counts.append(evictions(host) - before)
+    assert counts[0] > 0
+    assert counts[1:] == [0, 0]
+    assert host.infer("m", x=small).outputs["y"] > 0
+    assert threads
+    assert threading.current_thread() not in threads  # which runs the event loop
+
+
+def test_strings_are_told_apart_by_where_they_are_cut():
+    lists = [[b"ab", b"c"], [b"a", b"bc"], [b"ab", b"c"]]
+    first, other, same = (
+        oversized._digest(SimpleNamespace(inputs={"x": np.array([each * 5000], object)}))
+        for each in lists
+    )
+    assert first == same != other
 
 
 def test_it_is_served_once_a_pinned_model_has_been_unloaded(host):

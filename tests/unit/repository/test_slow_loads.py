@@ -98,7 +98,7 @@ def stuck(request, host, monkeypatch, tmp_path):
             assert is_stuck.wait(60)
             return load
 
-        start.step = STEPS[request.param]
+        start.step, start.settings, start.is_stuck = STEPS[request.param], settings, is_stuck
         yield start
         host.repository.cancel_loads()
         is_over.set()
@@ -148,6 +148,25 @@ def test_a_stop_cancels_it(host, stuck):
     with pytest.raises(UnavailableError, match="the server is stopping"):
         asyncio.run(send())
     assert "the server is stopping" in str(load.exception(60))
+
+
+@pytest.mark.parametrize("stuck", ["download"], indirect=True)
+@pytest.mark.parametrize("ended_by", ["took longer than 1s", "an unload", "is stopping"])
+def test_a_download_for_metadata_is_shared_and_ends_in_the_same_ways(host, stuck, ended_by):
+    async def ask():
+        calls = [asyncio.ensure_future(host.core.describe("stuck", None)) for _ in range(40)]
+        assert (await host.core.describe("other", None)).name == "other"
+        assert await asyncio.to_thread(stuck.is_stuck.wait, 60)
+        if "unload" in ended_by:
+            await host.core.unload("stuck")
+        elif "stopping" in ended_by:
+            host.core.cancel_loads()
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    host.add("other", NEGATE)
+    host.start(**stuck.settings, load_timeout="1s" if "1s" in ended_by else "1min")
+    (error,) = set(asyncio.run(ask()))
+    assert ended_by in str(error)
 
 
 def test_sigterm_answers_a_load_call_that_never_ends(tmp_path, host):
