@@ -1,6 +1,7 @@
 """The ONNX Runtime backend: it compiles by saving the optimised graph, and loads that."""
 
 import functools
+import os
 import platform
 import threading
 from contextlib import AbstractContextManager
@@ -159,6 +160,8 @@ class OnnxRuntimeBackend:
             self._tuning(recipe),
             file.copy is not None and locale.OPERATOR in file.operators,
             activity=f"{file.path}: compiling it",
+            # It copies the weights several times, and without huge pages much of that is faults.
+            environ={"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")},
             allowance=Allowance(
                 site.make_room,
                 file.size_bytes * _BUILD_BYTES_PER_SOURCE_BYTE,
