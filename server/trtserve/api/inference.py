@@ -54,9 +54,7 @@ class Exchange(Protocol[T_co]):
 async def infer(call: Call, name: str, version: str | None, exchange: Exchange[T_co]) -> T_co:
     """Reads a request, has the core run it, and returns the encoded response."""
     with call:
-        config, server = call.name_model(name, version), call.client.core.config
-        call.require_open()
-        call.require_available()
+        config, server = call.open(name, version), call.client.core.config
         if config.images:
             request, placed = await _read_with_images(call, config, exchange)
         else:

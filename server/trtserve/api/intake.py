@@ -133,6 +133,18 @@ class Call:
         self.intake.call_count += 1
         return self
 
+    def open(self, name: str, version: str | None) -> ModelConfig:
+        """Takes the next three steps, and returns the model's config. The usual call skips them."""
+        ready = self.client.core.resolve_if_ready(name, version)
+        if ready and not self.intake.refusal:
+            self._served_version, config = ready
+            self.name, self.version, self._is_its_own = name, version, True
+            return config
+        config = self.name_model(name, version)
+        self.require_open()
+        self.require_available()
+        return config
+
     def name_model(self, name: str, version: str | None) -> ModelConfig:
         """Finds the model that the call counts for, and returns its config."""
         self._served_version, config = self.client.core.resolve(name, version)
@@ -156,8 +168,8 @@ class Call:
         if request.size_bytes > _LARGE_BYTES:
             self.intake.large_count += 1
         answer, _ = self.client.submit(request)
-        self._request_id = request.id
-        return self.await_answer(answer)
+        self._request_id, self._was_queued = request.id, True
+        return self.watch(answer)
 
     def await_answer(self, answer: asyncio.Future[Answer]) -> asyncio.Future[Answer]:
         """Notes that the call has been accepted, and now waits for this."""

@@ -104,7 +104,10 @@ class Fitter:
     def fit(self, inputs: Mapping[str, Array]) -> Fit:
         """Validates a request's inputs, and says how it will run. Raises InvalidRequestError."""
         if not self._shape_inputs:
-            return self._fit(*[(name, array.dtype, array.shape) for name, array in inputs.items()])
+            described = []
+            for name, given in inputs.items():  # a comprehension would cost every request a call
+                described.append((name, given.dtype, given.shape))
+            return self._fit(*described)
         tensors = {name: (name, array.dtype, array.shape) for name, array in inputs.items()}
         for spec in self._shape_inputs:
             if (array := inputs.get(spec.name)) is not None:

@@ -121,19 +121,23 @@ class CoreClient:
 
     def _settle(self, responses: Sequence[Response]) -> None:
         for request_id, outcome in responses:
-            if isinstance(outcome, Split):
-                self._start_slices(request_id, outcome)
-            elif (found := self._waiting.pop(request_id, None)) and not found[0].done():
-                if isinstance(outcome, Answer):
-                    found[0].set_result(outcome)
-                else:
-                    found[0].set_exception(outcome)
+            if (found := self._waiting.pop(request_id, None)) is None:
+                continue
+            answer, request = found
+            if isinstance(outcome, Answer):
+                if not answer.done():
+                    answer.set_result(outcome)
+            elif isinstance(outcome, Split):
+                self._start_slices(answer, request, outcome)
+            elif not answer.done():
+                answer.set_exception(outcome)
 
-    def _start_slices(self, request_id: int, split: Split) -> None:
+    def _start_slices(
+        self, answer: asyncio.Future[Answer], whole: CoreRequest, split: Split
+    ) -> None:
         """Answers a request's future by a fan-out, whose end releases the request in the core."""
-        if found := self._waiting.pop(request_id, None):
-            answer = self.spawn(self._run_slices(found[1], split), found[0])
-            answer.add_done_callback(lambda _: self.core.abort(request_id))
+        self.spawn(self._run_slices(whole, split), answer)
+        answer.add_done_callback(lambda _: self.core.abort(whole.id))
 
     async def _run_slices(self, whole: CoreRequest, split: Split) -> Answer:
         """Runs a request in slices. If a reload comes between two, it starts again."""

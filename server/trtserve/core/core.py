@@ -8,8 +8,9 @@ front end from reaching around it.
 import asyncio
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from trtserve.backends.contract import Recipe
@@ -45,6 +46,9 @@ from trtserve.spec.views import View
 
 # It is called from any thread, with whether that thread is about to sleep.
 Deliver = Callable[[Sequence[Response], bool], None]
+
+
+_receipt = lru_cache(256)(Receipt)  # few differ, and finding one is quicker than making it
 
 
 class Core:
@@ -86,7 +90,7 @@ class Core:
     def submit(self, client_id: int, sent: CoreRequest) -> Receipt:
         """Queues a request, or raises if it is refused at once. Its response may come first."""
         repository = self.repository
-        servable = repository.find(sent.model)
+        servable = repository.servables.get(sent.model) or repository.find(sent.model)
         source, timeout_ns = servable.source(sent.version), sent.timeout_ns
         level, reject_ns, delay_ns = (
             source.config.queue.terms(sent.priority) if sent.priority else source.usual_terms
@@ -117,7 +121,7 @@ class Core:
             self._open.pop(sent.id, None)
             raise
         rows, max_rows = request.fit.rows, request.fit.max_rows
-        return Receipt(timeout_ns, delay_ns, rows / max_rows if 0 < rows < max_rows else 1.0)
+        return _receipt(timeout_ns, delay_ns, rows / max_rows if 0 < rows < max_rows else 1.0)
 
     def abort(self, request_id: int) -> None:
         """Drops a request, which then gets no response. If it is running, that run is its last."""
@@ -140,21 +144,34 @@ class Core:
 
     def record_success(self, name: str, request_ns: int, answer: Answer) -> None:
         """Counts a call that has been answered."""
-        stats = self._stats(name, answer.version)
-        stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
+        servable = self.repository.servables.get(name)
+        if servable and (stats := servable.stats.get(answer.version)):
+            stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
 
     def record_failure(
         self, name: str | None, version: str, outcome: str, request_ns: int, *, was_queued: bool
     ) -> None:
         """Counts a call that has failed. With no name, it counts for an unknown model."""
-        stats = self.repository.unknown_stats if name is None else self._stats(name, version)
-        stats.record_failure(outcome, request_ns, was_queued=was_queued)
+        stats: ModelStats | None = self.repository.unknown_stats
+        if name is not None:
+            servable = self.repository.servables.get(name)
+            stats = servable.stats.get(version) if servable else None
+        if stats:
+            stats.record_failure(outcome, request_ns, was_queued=was_queued)
 
     # What a request can be checked against before it is sent
 
     def resolve(self, name: str, version: str | None) -> tuple[str, ModelConfig]:
         """Returns the version that would serve and its config, or raises if there is none."""
         source = self.repository.find(name).source(version)
+        return source.version, source.config
+
+    def resolve_if_ready(self, name: str, version: str | None) -> tuple[str, ModelConfig] | None:
+        """Returns what `resolve` does if the model serves just now, and otherwise None."""
+        servable = self.repository.servables.get(name)
+        if servable is None or not servable.is_ready:
+            return None
+        source = servable.source(version)
         return source.version, source.config
 
     def require_available(self, name: str, version: str | None) -> None:
@@ -297,10 +314,6 @@ class Core:
             return str(error)
         return self.repository.without_paths(str(error))
 
-    def _stats(self, name: str, version: str) -> ModelStats:
-        servable = self.repository.servables.get(name)
-        return servable.stats_of(version) if servable else ModelStats()
-
     async def _recipe(self, servable: Servable, source: ModelSource) -> Recipe:
         repository = self.repository
         if artifact := servable.artifact(source.version):
@@ -313,11 +326,14 @@ class Core:
 
     def _respond(self, responses: Sequence[Response], is_idle: bool = False) -> None:
         """Sends each response to its client, unless its request has been aborted."""
-        by_client: dict[int, list[Response]] = {}
+        by_client: defaultdict[int, list[Response]] = defaultdict(list)
         for response in responses:
-            look_up = self._open.get if type(response[1]) is Split else self._open.pop
-            if found := look_up(response[0], None):
-                by_client.setdefault(found[0], []).append(response)
+            if type(response[1]) is Split:
+                found = self._open.get(response[0])
+            else:
+                found = self._open.pop(response[0], None)
+            if found:
+                by_client[found[0]].append(response)
         for client_id, own in by_client.items():
             if deliver := self._clients.get(client_id):
                 deliver(own, is_idle)

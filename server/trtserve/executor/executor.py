@@ -125,7 +125,8 @@ class DeviceExecutor:
             if is_inline and self._sleepers:
                 work = self._take_work(self._sleepers[-1])
             if work is None:
-                self._wake_a_stream()
+                if self._waking is None and self._sleepers:
+                    self._wake_a_stream()
                 return True
         if responses := self._carry_out(work):
             self.respond(responses)

@@ -96,12 +96,14 @@ class BatchResult:
             if self._job.is_interrupted and isinstance(error, InvalidRequestError):
                 error = InvalidRequestError(_INTERRUPTED)
             return [(each.id, error) for each in batch.requests]
-        run = instance.version, instance.revision, instance.view, instance.profiles[batch.profile]
-        started_ns, compute_ns = self.started_ns, self.compute_ns
-        return [
-            (each.id, Answer(share, *run, batch.rows, started_ns - each.arrived_ns, compute_ns))
-            for each, share in zip(batch.requests, self.shares, strict=True)
-        ]
+        version, revision, view = instance.version, instance.revision, instance.view
+        profile, rows, compute_ns = instance.profiles[batch.profile], batch.rows, self.compute_ns
+        responses: list[Response] = []
+        for request, share in zip(batch.requests, self.shares, strict=True):
+            queue_ns = self.started_ns - request.arrived_ns
+            answer = Answer(share, version, revision, view, profile, rows, queue_ns, compute_ns)
+            responses.append((request.id, answer))
+        return responses
 
 
 def execute(job: Job, instance: ModelInstance, ledger: Ledger, memory: MemoryPlan) -> RunResult:

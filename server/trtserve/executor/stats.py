@@ -85,7 +85,12 @@ class ModelStats:
             self.refused_by_model += outcome == "invalid"
 
     def record_success(self, request_ns: int, queue_ns: int, compute_ns: int) -> None:
+        """Counts an answer. Every request comes here, so it does what `observe` does, in place."""
         self.outcomes["success"] += 1
-        self.request_ns.observe(request_ns)
-        self.queue_ns.observe(queue_ns)
-        self.compute_ns.observe(compute_ns)
+        whole, queue, compute = self.request_ns, self.queue_ns, self.compute_ns
+        whole.counts[bisect_left(BOUNDS_NS, request_ns)] += 1
+        whole.total += request_ns
+        queue.counts[bisect_left(BOUNDS_NS, queue_ns)] += 1
+        queue.total += queue_ns
+        compute.counts[bisect_left(BOUNDS_NS, compute_ns)] += 1
+        compute.total += compute_ns

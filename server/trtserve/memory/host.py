@@ -41,8 +41,11 @@ class HostReservation:
 
     def grow(self, size_bytes: int, overdraft_bytes: int = 0) -> None:
         """Takes that much more, or raises UnavailableError."""
-        self.require(size_bytes, overdraft_bytes)
-        self.adopt(size_bytes)
+        budget = self._budget
+        if budget.held_bytes + size_bytes > budget.limit_bytes:
+            self.require(size_bytes, overdraft_bytes)
+        self.size_bytes += size_bytes
+        budget.held_bytes += size_bytes
 
     def adopt(self, size_bytes: int) -> None:
         """Enters bytes that are held already, however full the budget is."""

@@ -88,6 +88,7 @@ class Servable:
     ) -> None:
         self.name = name
         self.status = status
+        self.is_ready = False  # its state is READY, which every request asks
         self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
         self.sources: dict[str, ModelSource] = {}  # by version, the highest last, like the rest
         self.artifacts: Artifacts = {}
@@ -239,7 +240,7 @@ class Servable:
     def submit(self, request: Request, is_alone: bool = False) -> bool:
         """Queues a request, or lets it wait for a load. True: the manager must now be told."""
         is_accepted = request.is_continuation
-        if self.status.state is State.READY and self._queue(request, is_accepted, is_alone, None):
+        if self.is_ready and self._queue(request, is_accepted, is_alone, None):
             return False
         responses: list[Response] = []
         with self._lock:
@@ -380,6 +381,7 @@ class Servable:
         assert state is old or state in _TRANSITIONS[old], f"'{self.name}': {old} to {state}"
         failed_s = -math.inf if state is State.READY else self.status.failed_s
         self.status = Status(state, reason, has_failed, failed_s)
+        self.is_ready = state is State.READY
 
     def _not_ready(self, version: str | None, why: str) -> TrtserveError:
         lead = f"Request for unknown model: '{self.name}'"

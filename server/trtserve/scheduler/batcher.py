@@ -57,11 +57,18 @@ class DynamicBatcher:
             self._require_room(request)
         if (line := self._lines.get(request.fit.key)) is None:
             self._lines[request.fit.key] = deque([request])
-        elif line[-1].place() <= request.place():
+        elif (
+            (last := line[-1]).level <= request.level
+            and last.arrived_ns <= request.arrived_ns
+            and not (last.is_delayed or last.is_late)
+        ):
             line.append(request)
         else:
             insort(line, request, key=Request.place)
-        self._count(request, 1)
+        self.depth += 1
+        if not request.is_continuation:
+            self.taken_places += 1
+            self._waiting_bytes += request.size_bytes
 
     def has_room_for(self, size_bytes: int) -> bool:
         return not self.taken_places or self._waiting_bytes + size_bytes <= self._max_bytes
@@ -69,7 +76,7 @@ class DynamicBatcher:
     def withdraw(self, request: Request) -> bool:
         """Removes a request. Returns False if it isn't waiting here."""
         if request in self._lines.get(request.fit.key, ()):
-            self._remove(request)
+            self._remove([request])
             return True
         for batch in self._retries:
             if request in batch.requests:
@@ -117,7 +124,7 @@ class DynamicBatcher:
             and not (each.is_late or batch in self._retries)
         ]
         for request in late:
-            self._remove(request)
+            self._remove([request])
             request.is_late = True
         self._put_back(late)
         return bool(late)
@@ -142,8 +149,7 @@ class DynamicBatcher:
             self._retries.remove(batch)
             self.retry_count -= len(batch.requests)
         else:
-            for request in batch.requests:
-                self._remove(request)
+            self._remove(batch.requests)
 
     def retry(self, batch: Batch, least: Need) -> None:
         batch.least = least
@@ -170,13 +176,10 @@ class DynamicBatcher:
             insort_left(
                 self._lines.setdefault(request.fit.key, deque()), request, key=Request.place
             )
-            self._count(request, 1)
-
-    def _count(self, request: Request, step: int) -> None:
-        self.depth += step
-        if not request.is_continuation:
-            self.taken_places += step
-            self._waiting_bytes += step * request.size_bytes
+            self.depth += 1
+            if not request.is_continuation:
+                self.taken_places += 1
+                self._waiting_bytes += request.size_bytes
 
     def _preferred_part(self, batch: Batch) -> Batch | None:
         """Returns the start of a batch that needn't wait for more requests, by Triton's rule.
@@ -192,12 +195,18 @@ class DynamicBatcher:
             return self._batch_of(batch.requests[: max(bisect_left(totals, largest), 1)])
         return None
 
-    def _remove(self, request: Request) -> None:
-        line = self._lines[request.fit.key]
-        line.remove(request)
-        self._count(request, -1)
-        if not line:
-            del self._lines[request.fit.key]
+    def _remove(self, requests: Sequence[Request]) -> None:
+        self.depth -= len(requests)
+        key: Hashable = None
+        for request in requests:
+            if request.fit.key is not key:  # hashing it is slow, and most share one
+                key, line = request.fit.key, self._lines[request.fit.key]
+            line.remove(request)
+            if not request.is_continuation:
+                self.taken_places -= 1
+                self._waiting_bytes -= request.size_bytes
+            if not line:
+                del self._lines[key]
 
     def _groups_near(self, line: deque[Request], placed: Container[Hashable]) -> _Groups:
         """Groups this line and those of the nearest lengths that aren't yet in a group."""

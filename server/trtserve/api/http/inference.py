@@ -7,6 +7,7 @@ pydantic model or middleware. api/http/openapi.py describes it.
 import asyncio
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -56,7 +57,16 @@ _ONLY_JSON = (_JSON,)
 _WRITE_BYTES = 1 << 20
 
 
+@lru_cache(64)
+def _model_in(path: str) -> tuple[str, str | None] | None:
+    """Returns the model and version that an inference path names. None for any other path."""
+    route = _ROUTE.fullmatch(path)
+    return (route[1], route[2]) if route else None
+
+
 class InferenceRoute:
+    """Admits every request, answers those for inference, and passes the rest to FastAPI."""
+
     def __init__(
         self, client: CoreClient, intake: Intake, gate: Gate, other_routes: ASGIApp
     ) -> None:
@@ -68,7 +78,7 @@ class InferenceRoute:
         self._other_routes = other_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, given, intake = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"]), self._intake
+        route, given, intake = _model_in(scope["path"]), dict(scope["headers"]), self._intake
         connection: Connection = scope["state"]["connection"]
         try:
             if (
@@ -82,7 +92,7 @@ class InferenceRoute:
                 return await self._other_routes(scope, receive, send)
             if scope["method"] == "POST" and route:
                 exchange = _Exchange(self._core, intake, given, connection, receive)
-                name, version = route.groups()
+                name, version = route
                 call = Call(self._client, intake, connection.watch)
                 headers, parts = await infer(call, name, version, exchange)
                 status = 200
