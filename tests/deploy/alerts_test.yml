@@ -1,6 +1,6 @@
 # For `promtool test rules`. Each case lists every alert that is firing, so it also shows that no
 # other is. An instance's name says what it stands for; those that start with "near" must not fire.
-rule_files: [../deploy/prometheus/alerts.yml]
+rule_files: [../../deploy/prometheus/alerts.yml]
 evaluation_interval: 1m
 
 tests:

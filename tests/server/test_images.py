@@ -540,7 +540,8 @@ def test_a_queue_that_fills_meanwhile_ends_the_decoding(server, decoder, monkeyp
     with Wire(server) as wire:
         wire.send(post(json.dumps({"inputs": [as_text(plain(), plain())]}).encode(), model=b"m"))
         until(lambda: decoder.count)
-        monkeypatch.setattr(server.repository.servables["m"].loaded(None).queue, "depth", 1)
+        queue = server.repository.servables["m"].loaded(None).queue
+        monkeypatch.setattr(queue, "taken_places", 1)
         decoder.gate.set()
         assert wire.refusal() == (503, "model 'm': Exceeds maximum queue size of 1 requests")
     assert decoder.finish() == 1
@@ -548,7 +549,8 @@ def test_a_queue_that_fills_meanwhile_ends_the_decoding(server, decoder, monkeyp
 
 def test_a_queue_with_no_room_for_the_tensors_costs_no_decoding(server, decoder, monkeypatch):
     decoder.gate.set()
-    monkeypatch.setattr(server.repository.servables["beside"].loaded(None).queue, "depth", 1)
+    queue = server.repository.servables["beside"].loaded(None).queue
+    monkeypatch.setattr(queue, "taken_places", 1)
     response = send(server, "beside", as_text(plain()), tensor("k", "FP32", [1, 1], [2]))
     assert refusal(response) == (503, "model 'beside': Exceeds maximum queue size of 512 bytes")
     assert decoder.finish() == 0
