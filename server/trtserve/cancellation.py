@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -148,6 +148,13 @@ def interrupting(interrupt: Callable[[], None]) -> Iterator[None]:
         with task._changed:
             task._interrupts.remove(interrupt)
         check()
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits for another thread's work. The wait can be cancelled, which leaves that work alone."""
+    while not wait([future], POLL_S).done:
+        check()
+    return future.result()
 
 
 @contextmanager

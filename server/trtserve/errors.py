@@ -13,6 +13,7 @@ class TrtserveError(Exception):
     exit_status = 1
     http_status = 500
     outcome = "error"  # the label in trtserve_requests_total
+    triton_code = "INTERNAL"  # Triton's, which a Python model sees
 
     def __str__(self) -> str:
         """Returns the message, with escapes for the bytes of a file's name that aren't UTF-8."""
@@ -57,6 +58,7 @@ class InvalidRequestError(TrtserveError):
 
     http_status = 400
     outcome = "invalid"
+    triton_code = "INVALID_ARG"
 
     @classmethod
     def of_outputs(cls, max_bytes: int) -> Self:
@@ -78,6 +80,7 @@ class ForbiddenError(InvalidRequestError):
 
 class NotFoundError(InvalidRequestError):
     http_status = 404
+    triton_code = "NOT_FOUND"
 
 
 class TooLargeError(InvalidRequestError):
@@ -95,6 +98,7 @@ class UnsupportedRequestError(InvalidRequestError):
     """The request uses a protocol extension that the server lacks."""
 
     http_status = 501
+    triton_code = "UNSUPPORTED"
 
     @classmethod
     def of(cls, extension: str) -> Self:
@@ -110,6 +114,7 @@ class UnavailableError(TrtserveError):
 
     http_status = 503
     outcome = "rejected"
+    triton_code = "UNAVAILABLE"
 
 
 class QueueTimeoutError(UnavailableError):
@@ -139,11 +144,40 @@ class DeviceError(TrtserveError):
 
 
 class CallerLeftError(TrtserveError):
-    http_status = 400  # which no one gets
+    """The caller has left or has cancelled, or a Python model says so."""
+
+    http_status = 400
     outcome = "cancelled"
+    triton_code = "CANCELLED"
+
+
+class UnknownCauseError(TrtserveError):
+    """A Python model has answered with this code of Triton's. Only such models use the next too."""
+
+    http_status = 400
+    triton_code = "UNKNOWN"
+
+
+class AlreadyExistsError(InvalidRequestError):
+    triton_code = "ALREADY_EXISTS"
 
 
 class DeviceLostError(UnavailableError):
     """The device has failed in a way that only a new process recovers from."""
 
     outcome = "error"
+
+
+BY_CODE = {
+    each.triton_code: each
+    for each in (
+        TrtserveError,
+        InvalidRequestError,
+        NotFoundError,
+        UnsupportedRequestError,
+        UnavailableError,
+        CallerLeftError,
+        UnknownCauseError,
+        AlreadyExistsError,
+    )
+}

@@ -66,7 +66,7 @@ def server(root, request):
 
 
 def assert_discreet(text):
-    assert not re.search(r"private|Traceback|site-packages|(^|[\s'\"(])/\w+/", text), text
+    assert not re.search(r"private(?!_bytes)|Traceback|site-packages|(^|[\s'\"(])/\w+/", text), text
 
 
 @pytest.mark.parametrize("name", BROKEN)

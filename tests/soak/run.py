@@ -27,13 +27,14 @@ from tritonclient.grpc import service_pb2_grpc
 
 from benchmarks.common.raw_http import connect, get, post
 from benchmarks.common.servers import START_LIMIT_S, require
-from tests.soak import grpc_callers, http_callers
+from tests.soak import grpc_callers, http_callers, pipeline_callers
 from tests.soak.models import MODELS, write_repository
 from tests.soak.tally import ANSWER_LIMIT_S, Tally
 
 MIB = 1 << 20
 BUDGET_BYTES, STREAMS = 16 * MIB, 2
 SAMPLE_PERIOD_S, SETTLE_S, STOP_LIMIT_S = 0.25, 3, 45
+FDS_PER_CHILD, BLOCK_FDS_PER_CHILD = 4, 8
 # By what is sampled: how far it may grow, from where it began.
 FLAT = {
     "resident MiB": lambda first: 0.03 * first,
@@ -50,7 +51,7 @@ FAULTS = {
 
 def callers(repository):
     """For each sort: how many, their mean pause in seconds, and their turns by weight."""
-    http, operator = http_callers, http_callers.Operator(repository)
+    http, pipes, operator = http_callers, pipeline_callers, http_callers.Operator(repository)
     steady = {http.plain: 60, http.binary: 25, http.with_priority: 10, http.compressed: 3}
     changes = {operator.reload: 4, operator.unload: 3, operator.reload_broken: 1, operator.trim: 1}
     return [
@@ -64,6 +65,9 @@ def callers(repository):
         (1, 0.5, {http.watch: 1}),
         (1, 1, changes),
         (2, 0.03, {grpc_callers.unary: 20, grpc_callers.stream: 2, grpc_callers.cancel: 1}),
+        (4, 0.01, {pipes.ensemble: 4, pipes.call: 2, pipes.decoupled: 1}),
+        (1, 2, {pipes.evicted: 1}),
+        (1, 2, {pipes.kill: 1}),
     ]
 
 
@@ -114,11 +118,25 @@ async def keep_calling(tally, port, stub, pause_s, turns):
     return None
 
 
+def _own_fds(server):
+    """It leaves out those of the Python models that are loaded just now, and of their blocks."""
+    links = []
+    for path in Path(f"/proc/{server.pid}/fd").iterdir():
+        with suppress(OSError):
+            links.append(str(path.readlink()))
+    child_count = len(server.children())
+    block_count = sum("memfd:" in each for each in links)
+    excused_count = FDS_PER_CHILD * child_count + min(
+        block_count, BLOCK_FDS_PER_CHILD * child_count
+    )
+    return len(links) - excused_count
+
+
 async def sample(tally, process, options):
     """It ends the run, and does so at once after a fault."""
     server, samples = psutil.Process(process.pid), []
     while process.poll() is None and not tally.faults:
-        samples.append((server.memory_info().rss / MIB, server.num_threads(), server.num_fds()))
+        samples.append((server.memory_info().rss / MIB, server.num_threads(), _own_fds(server)))
         elapsed_s = time.monotonic() - tally.started_s
         is_enough = elapsed_s >= options.seconds and tally.request_count >= options.requests
         if is_enough or elapsed_s >= options.limit:
@@ -142,6 +160,8 @@ async def at_rest(port):
         metrics = [each for family in families for each in family.samples]
         for model in MODELS:
             await fetch(http_callers.control(model, "unload"))
+        for name in pipeline_callers.NAMES:
+            await fetch(post(f"/v2/repository/models/{name}/unload"))
         await fetch(post("/v2/memory/trim"))
         return metrics, ledger, json.loads(await fetch(get("/v2/memory")))
 
@@ -176,6 +196,8 @@ def disagreements(tally, metrics):
         Counter(),
     )
     for name, outcome in sorted({*theirs, *tally.outcomes}):
+        if name in pipeline_callers.NAMES:
+            continue
         excess = theirs[name, outcome] - tally.outcomes[name, outcome]
         if excess > 0 and outcome in ("success", "rejected", "cancelled"):
             unexplained[name] += excess
@@ -191,13 +213,14 @@ def events(tally, metrics):
         totals(metrics, "runs_total", "strategy"),
     )
     strategies = "static", "on_profile_change", "user_managed"
-    calls = "reloads", "reloads of a broken file", "unloads and loads"
+    calls = "reloads", "reloads of a broken file", "unloads and loads", "kills"
     return {
         **{f"outcome {x}": outcomes[x,] for x in ("success", "invalid", "rejected", "timeout")},
         "outcome cancelled": outcomes["cancelled",],
         **{f"runs under {each}": runs[each,] for each in strategies},
         "profile switches": totals(metrics, "profile_switches_total").total(),
         "evictions": totals(metrics, "model_evictions_total").total(),
+        "restarts": totals(metrics, "process_restarts_total").total(),
         **{each: tally.calls[each] for each in calls},
     }
 
@@ -264,6 +287,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_repository(folder / "models")
+        pipeline_callers.write_repository(folder / "models")
         with serving(folder) as (process, port, grpc_port):
             tally, elapsed_s, samples = uvloop.run(run(folder, process, port, grpc_port, options))
             print_table("Requests", tally.kinds.most_common())
@@ -274,6 +298,10 @@ def main():
             else:
                 print_table("Events", events(tally, metrics).items())
                 findings = rest_findings(tally, metrics, *ledgers)
+                left = psutil.Process(process.pid).children(recursive=True)
+                failed_count = tally.calls["requests failed by a kill"]
+                text = f"{len(left)} processes are left after unloading all"
+                findings.append((f"{text}; the kills failed {failed_count} requests", not left))
             findings += stop(process, folder / "log")
 
     count, faults = tally.request_count, tally.faults

@@ -11,7 +11,7 @@ from tests.support.harness import write_model
 from trtserve.backends.selection import open_backends
 from trtserve.config.server import ServerConfig
 from trtserve.core.client import CoreClient
-from trtserve.core.core import Core
+from trtserve.core.services import open_core
 from trtserve.errors import ConfigError
 from trtserve.executor.executor import open_devices
 from trtserve.observability.memory_report import memory_report
@@ -84,7 +84,7 @@ class Host:
         self._open.callback(lambda: [self._require_empty_books(x.budget) for x in self.devices])
         self.devices = self._open.enter_context(open_devices(backends, config))
         self.backend, self.device = backends[0], self.devices[0]
-        self.core = Core(catalog.read_each(), config, self.devices, catalog)
+        self.core = open_core(catalog.read_each(), config, self.devices, catalog)
         self.repository, self._clients = self.core.repository, {}
         self._open.callback(self._close_clients)
         self._open.callback(self.repository.close)

@@ -134,7 +134,7 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, wait=True, command=SERVE, **options):
+def serving(*arguments, wait=True, command=SERVE, logs_tracebacks=False, **options):
     """On leaving, it checks that the server stops cleanly."""
     command = [*TRTSERVE, *command, *map(str, arguments), "--log-format", "json"]
     start = subprocess.Popen if options else forking.popen
@@ -148,7 +148,8 @@ def serving(*arguments, wait=True, command=SERVE, **options):
             yield server
         process.terminate()
         assert process.wait(timeout=60) == 0
-        assert "Traceback" not in "".join(server.log)
+        # A Python model's own come as its lines, and never as the server's `exception`.
+        assert ('"exception"' if logs_tracebacks else "Traceback") not in "".join(server.log)
     finally:
         process.kill()
         process.wait()

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import trtserve as package
@@ -41,7 +42,9 @@ class Launch:
 
 def trtserve(site, has_cache=True, **config):
     source = site.workload.model
-    if config:
+    if site.workload.write_repository:
+        site.workload.write_repository(source := site.folder / "models", **config)
+    elif config:
         (source := site.folder / source.stem).mkdir()
         (source / "model.onnx").hardlink_to(site.workload.model)
         (source / "config.yaml").write_text(json.dumps(config))
@@ -51,9 +54,18 @@ def trtserve(site, has_cache=True, **config):
     return Launch(command, os.environ | OUR_PATH, site.encoding)
 
 
-def triton(site, batch=0, delay_us=0, instances=1, http_threads=8):
-    workload = site.workload
-    (version := site.folder / "models" / workload.model.stem / "1").mkdir(parents=True)
+def triton(site, http_threads=8, **settings):
+    write = site.workload.write_repository or partial(_host_in_python, site.workload)
+    write(site.folder / "models", **settings)
+    command = [*triton_command(site.venvs), f"--model-repository={site.folder / 'models'}"]
+    command += ["--http-address=127.0.0.1", f"--http-port={site.ports[0]}"]
+    command += [f"--http-thread-count={http_threads}"]
+    command += ["--allow-grpc=false", "--allow-metrics=false", "--disable-auto-complete-config"]
+    return Launch(command, _peer_environment(site), site.encoding)
+
+
+def _host_in_python(workload, repository, batch=0, delay_us=0, instances=1):
+    (version := repository / workload.model.stem / "1").mkdir(parents=True)
     shutil.copy(HOSTED / "triton_model.py", version / "model.py")
     shutil.copy(HOSTED / "runner.py", version)
     lines = ['backend: "python"', f"max_batch_size: {batch}"]
@@ -65,12 +77,6 @@ def triton(site, batch=0, delay_us=0, instances=1, http_threads=8):
             datatype, dims = DATATYPES[array.dtype.name], [-1] * (array.ndim - bool(batch))
             lines += [f'{kind} {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} }}']
     (version.parent / "config.pbtxt").write_text("\n".join(lines))
-
-    command = [*triton_command(site.venvs), f"--model-repository={site.folder / 'models'}"]
-    command += ["--http-address=127.0.0.1", f"--http-port={site.ports[0]}"]
-    command += [f"--http-thread-count={http_threads}"]
-    command += ["--allow-grpc=false", "--allow-metrics=false", "--disable-auto-complete-config"]
-    return Launch(command, _peer_environment(site), site.encoding)
 
 
 def mlserver(site, batch=0, delay_ms=0):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from benchmarks.speed.peers import launch, workloads
+from benchmarks.speed.peers import launch, pipelines, workloads
 
 OURS = "trtserve"
 
@@ -122,6 +122,35 @@ ROWS = {
         has_both_cores=True,
         seconds=5,  # a run's last requests leave a core idle, which a short one would magnify
         repeats=1,
+    ),
+    "python": Row(
+        "tiny Python model, 32 connections",
+        pipelines.tiny,
+        {OURS: TRITON_TINY[:2], "triton": TRITON_TINY[:2]},
+        {"triton": Target(0.8, 1.2)},
+        connections=32,
+    ),
+    "python-unbatched": Row(
+        "the same, with no dynamic_batching",
+        pipelines.tiny,
+        {OURS: DEFAULTS, "triton": DEFAULTS},
+        {"triton": Target(0.8, 1.2)},
+        connections=32,
+    ),
+    "ensemble": Row(
+        "three Python steps, a picture, 8 connections",
+        pipelines.ensemble,
+        {OURS: [{"batch": 0}, {"batch": 8}], "triton": TRITON_IMAGE},
+        {"triton": Target(1, 1.5)},
+        encoding="binary",
+        connections=8,
+    ),
+    "calls": Row(
+        f"{pipelines.CALLS} calls from Python, p50",
+        pipelines.calls,
+        {OURS: DEFAULTS, "triton": DEFAULTS},
+        {"triton": Target(1, 2)},
+        figure="p50_ms",
     ),
     "overload": Row(
         "overload, answered in time",

@@ -1,5 +1,6 @@
 """The models, their fixed requests, and ONNX Runtime's own answers to those."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,8 @@ class Workload:
     model: Path
     requests: list[dict[str, np.ndarray]]
     answers: list[np.ndarray]
+    # For Python models, in place of a file: it is given a folder, and a contender's settings.
+    write_repository: Callable | None = None
 
     @property
     def route(self):

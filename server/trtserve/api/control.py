@@ -14,7 +14,6 @@ from trtserve.errors import (
     InvalidRequestError,
     NotFoundError,
     TrtserveError,
-    UnavailableError,
     UnsupportedRequestError,
 )
 from trtserve.protocol.json_data import show
@@ -23,8 +22,10 @@ NO_UPLOADS = "files can't be uploaded with a load. Put them in the model's folde
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
+    "model_repository(unload_dependents)",
     "parameters",
     "schedule_policy",
     "statistics",
@@ -47,7 +48,7 @@ async def index(core: Core, *, only_ready: bool) -> list[IndexRow]:
 
 
 async def load(core: Core, name: str, parameters: Mapping[str, object]) -> None:
-    _require_allowed(core)
+    core.require_load_calls()
     if any(key.startswith("file:") for key in parameters):
         raise UnsupportedRequestError(NO_UPLOADS)
     if unknown := [key for key in parameters if key != "config"]:
@@ -65,20 +66,11 @@ async def load(core: Core, name: str, parameters: Mapping[str, object]) -> None:
         raise InvalidRequestError(core.public_text(error)) from None
 
 
-async def unload(core: Core, name: str) -> None:
-    _require_allowed(core)
+async def unload(core: Core, name: str, parameters: Mapping[str, object]) -> None:
+    core.require_load_calls()
+    with_steps = parameters.get("unload_dependents") is True
     with suppress(NotFoundError):  # as in Triton
-        await _finished(core.unload(name), f"failed to unload {show(name)}")
-
-
-def _require_allowed(core: Core) -> None:
-    if core.is_stopping:
-        raise UnavailableError("the server is stopping")
-    if not core.config.allow_load_calls:
-        raise UnavailableError(
-            "explicit model load / unload is not allowed if polling is enabled, or load calls are "
-            "off. Start the server with --model-control-mode=explicit, or with allow_load_calls"
-        )
+        await _finished(core.unload(name, with_steps=with_steps), f"failed to unload {show(name)}")
 
 
 async def _finished(task: Awaitable[None], lead: str) -> None:

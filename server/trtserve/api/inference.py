@@ -2,19 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Protocol, TypeVar
 
 from trtserve.api.intake import Call
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.errors import ConfigError, InvalidRequestError, QueueTimeoutError, UnavailableError
+from trtserve.errors import (
+    ConfigError,
+    InvalidRequestError,
+    QueueTimeoutError,
+    TrtserveError,
+    UnavailableError,
+)
 from trtserve.memory.host import HostReservation
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
 from trtserve.protocol.steps import STEP_STRINGS, Steps
-from trtserve.spec.messages import MAX_WAIT_NS, Answer, CoreRequest
+from trtserve.spec.messages import MAX_WAIT_NS, Answer, CoreRequest, Extras
 from trtserve.spec.tensors import Array
 from trtserve.spec.views import View
 from trtserve.tasks.images.request import Files, Parameters, has_files, request_of_file
@@ -51,16 +57,28 @@ class Exchange(Protocol[T_co]):
     async def write(self, result: Result, size_bytes: int) -> T_co: ...
 
 
-async def infer(call: Call, name: str, version: str | None, exchange: Exchange[T_co]) -> T_co:
-    """Reads a request, has the core run it, and returns the encoded response."""
+async def infer(
+    call: Call,
+    name: str,
+    version: str | None,
+    exchange: Exchange[T_co],
+    emit: Callable[[T_co | TrtserveError], Awaitable[None]] | None = None,
+) -> T_co:
+    """Reads a request, has the core run it, and returns the encoded response.
+
+    With `emit`, the model may be decoupled, and that is given each response before its last.
+    """
     with call:
-        config, server = call.open(name, version), call.client.core.config
+        config = call.open(name, version)
         if config.images:
             request, placed = await _read_with_images(call, config, exchange)
         else:
             request, placed = exchange.read_at_once() or await exchange.read(call), None
             call.memory.grow(request.size_bytes)
 
+        extras = request.extras
+        if request.id or emit:
+            extras = Extras(request.id, *extras[1:4], emit is not None)
         call.answer = answer = await call.submit(
             CoreRequest(
                 name,
@@ -71,31 +89,59 @@ async def infer(call: Call, name: str, version: str | None, exchange: Exchange[T
                 request.priority,
                 request.size_bytes,
                 exchange.is_alone,
-            )
+                extras,
+            ),
+            emit and partial(_emit_part, call, request, exchange, emit),
         )
+        return await _encoded(call, request, answer, exchange, placed)
 
-        outputs, view = answer.outputs, answer.view
-        if request.outputs or view.changes_outputs:
-            outputs = view.outputs_for_client(outputs, request.outputs)
-        if request.classes:
-            classes_bytes = _classes_bytes(view, outputs, request.classes)
-            if classes_bytes > server.max_response_bytes:
-                raise InvalidRequestError.of_outputs(server.max_response_bytes)
-            _hold_response(call, classes_bytes)
-            outputs = await _classified(view, outputs, request.classes)
-        size_bytes = 0
-        for array in outputs.values():
-            size_bytes += array.nbytes
-            if array.dtype.hasobject:  # of which those are only the pointers
-                size_bytes += await call.intake.pace(_content_bytes(array))
-        if size_bytes > server.max_response_bytes:
+
+async def _emit_part(
+    call: Call,
+    request: InferRequest,
+    exchange: Exchange[T_co],
+    emit: Callable[[T_co | TrtserveError], Awaitable[None]],
+    outcome: Answer | TrtserveError,
+) -> None:
+    if isinstance(outcome, TrtserveError):
+        await emit(outcome.within(f"model '{call.name}'"))
+        return
+    held_bytes = call.memory.size_bytes
+    await emit(await _encoded(call, request, outcome, exchange, None))
+    call.memory.release(max(call.memory.size_bytes - held_bytes, 0))
+
+
+async def _encoded(
+    call: Call,
+    request: InferRequest,
+    answer: Answer,
+    exchange: Exchange[T_co],
+    placed: Parameters | None,
+) -> T_co:
+    outputs, view, server = answer.outputs, answer.view, call.client.core.config
+    if request.outputs or view.changes_outputs:
+        outputs = view.outputs_for_client(outputs, request.outputs)
+    if request.classes:
+        classes_bytes = _classes_bytes(view, outputs, request.classes)
+        if classes_bytes > server.max_response_bytes:
             raise InvalidRequestError.of_outputs(server.max_response_bytes)
-        parameters = _explain(answer) | (placed or {}) if request.explain else placed
-        result = name, answer.version, request, outputs, parameters
-        if (response := exchange.write_at_once(result, size_bytes)) is None:
-            _hold_response(call, size_bytes + _text_bytes(request, size_bytes, server))
-            response = await exchange.write(result, size_bytes)
-        return response
+        _hold_response(call, classes_bytes)
+        outputs = await _classified(view, outputs, request.classes)
+    size_bytes = 0
+    for array in outputs.values():
+        size_bytes += array.nbytes
+        if array.dtype.hasobject:  # of which those are only the pointers
+            size_bytes += await call.intake.pace(_content_bytes(array))
+    if size_bytes > server.max_response_bytes:
+        raise InvalidRequestError.of_outputs(server.max_response_bytes)
+    parameters = answer.parameters or placed
+    if request.explain:
+        parameters = _explain(answer) | {**(parameters or {})}
+    result = call.name, answer.version, request, outputs, parameters
+    if (response := exchange.write_at_once(result, size_bytes)) is None:
+        _hold_response(call, size_bytes + _text_bytes(request, size_bytes, server))
+        response = await exchange.write(result, size_bytes)
+    return response
 
 
 def _hold_response(call: Call, size_bytes: int) -> None:
@@ -115,7 +161,7 @@ async def _read_with_images(
     else:
         with HostReservation(call.intake.reading) as memory:
             memory.adopt(len(content))
-            request = request_of_file(content, await _view(call))
+            request = request_of_file(content, await view_of(call))
     call.memory.grow(request.size_bytes)
     if not has_files(request, config.images):
         return request, {}
@@ -136,7 +182,7 @@ async def _read_with_images(
 
 async def _decode_images(call: Call, request: InferRequest) -> Parameters:
     """Replaces the request's files by tensors. Whatever would refuse those is asked first."""
-    core, files = call.client.core, Files(request.inputs, await _view(call))
+    core, files = call.client.core, Files(request.inputs, await view_of(call))
     outlines = await files.outline(core.config.max_request_bytes, call.watch)
     core.validate(call.name, call.version, request.inputs | outlines, request.outputs)
     tensors_bytes = sum(each.nbytes for each in outlines.values())
@@ -149,7 +195,7 @@ async def _decode_images(call: Call, request: InferRequest) -> Parameters:
     return parameters
 
 
-async def _view(call: Call) -> View:
+async def view_of(call: Call) -> View:
     try:
         return await call.client.core.view(call.name, call.version)
     except ConfigError as error:  # of a model that loads on demand
@@ -202,9 +248,9 @@ def _content_bytes(strings: Array) -> Steps[int]:
 
 
 def _explain(answer: Answer) -> dict[str, object]:
+    profile = answer.profile
     return {
-        "profile": answer.profile.name,
-        "strategy": answer.profile.strategy,
+        **({"profile": profile.name, "strategy": profile.strategy} if profile else {}),
         "batch_rows": answer.batch_rows,
         "queue_us": answer.queue_ns // 1000,
         "compute_us": answer.compute_ns // 1000,

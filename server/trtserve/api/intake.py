@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.core.client import CoreClient
+from trtserve.core.ensemble import Consume
 from trtserve.errors import TrtserveError, UnavailableError
 from trtserve.memory.host import HostBudget, HostReservation
 from trtserve.protocol.heads import KnownHeads
@@ -161,13 +162,13 @@ class Call:
         self.client.core.require_available(self.name, self.version)
         self._is_its_own = True
 
-    def submit(self, request: CoreRequest) -> asyncio.Future[Answer]:
+    def submit(self, request: CoreRequest, consume: Consume = None) -> asyncio.Future[Answer]:
         """Sends the call's one request to the core, and returns the future to wait for."""
         if self.intake.is_given_up:
             self.require_open()
         if request.size_bytes > _LARGE_BYTES:
             self.intake.large_count += 1
-        answer, _ = self.client.submit(request)
+        answer, _ = self.client.submit(request, consume)
         self._request_id, self._was_queued = request.id, True
         return self.watch(answer)
 

@@ -69,7 +69,9 @@ class Listeners:
         core, config = self._core, self._core.config
         servers: dict[_HttpServer, socket.socket] = {}
         with ExitStack() as undo:
-            client = self._client = undo.enter_context(closing(CoreClient(core)))
+            client = self._client = undo.enter_context(
+                closing(CoreClient(core, self._intake.pending))
+            )
             if config.allow_http:
                 listener = _listen(config.host, config.port, "HTTP", config.reuse_port)
                 undo.enter_context(listener)

@@ -364,6 +364,9 @@ class Backend(Compiler, Protocol):
 
     def activity(self) -> DeviceActivity: ...
 
+    def observed_bytes_of(self, pid: int) -> int | None:
+        """Returns another process's use of a GPU, where the device can attribute it."""
+
     def stream(self) -> AbstractContextManager[None]:
         """Binds the calling thread to the device, with a stream of its own.
 

@@ -42,6 +42,9 @@ def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
     built: list[CompiledModel] = []  # which keeps their entries when the cache is trimmed
     with opening as compilers, closing(cache):
         for source in sources:
+            if not source.config.is_engine:
+                print(f"{source.name} version {source.version}: nothing to build", flush=True)
+                continue
             try:
                 for compiler in compilers_for(source, compilers):
                     model = compile_source(source, runtime_of(compiler, cache, config))
@@ -110,7 +113,8 @@ def build_for_each_target(models: Found, config: ServerConfig, *, is_forced: boo
     others: Found = {
         name: found
         for name, found in models.items()
-        if isinstance(found, list) and any(each.config.device != "cpu" for each in found)
+        if isinstance(found, list)
+        and any(x.config.is_engine and x.config.device != "cpu" for x in found)
     }
     if not others or (for_gpus := builder_for_absent_gpus(config)) is None:
         return status

@@ -45,6 +45,7 @@ def _together(plans: list[dict[str, Any]]) -> dict[str, Any]:
         **{key: sum(each[key] for each in plans) for key in ("budget_bytes", "total_bytes")},
         "by_strategy": {key: sum(each["by_strategy"][key] for each in plans) for key in Strategy},
         "models": [model for each in plans for model in each["models"]],
+        "pipelines": [x | {"device": each["device"]} for each in plans for x in each["pipelines"]],
         "devices": plans,
     }
 
@@ -68,6 +69,9 @@ def _describe(plan: Plan) -> str:
         name += f" ({model.precision})" * (model.precision != "native")
         kept = model.weights_bytes, model.contexts_bytes, model.overhead_bytes
         lead = name, *map(format_size, kept)
+        if not model.profiles:
+            declared = f"declares {format_size(model.declared_bytes)}"
+            rows.append((name, declared if model.declared_bytes else "declares none", *[""] * 7))
         for each in model.profiles:
             activation, io = (
                 "open-ended" if size is None else format_size(size)
@@ -95,10 +99,19 @@ def _describe(plan: Plan) -> str:
     return (
         f"Measured on {plan.device} ({plan.device_name}) with {plan.backend}, for {plan.lanes} "
         f"streams and --load {plan.load}. The figures hold for this device only.\n\n"
-        f"{table(rows)}\n\n"
+        f"{table(rows)}\n\n{_describe_pipelines(plan)}"
         "At least: the smallest budget that admits them. At most: with every stream at its largest."
         f"\n\n{table(bars)}"
     )
+
+
+def _describe_pipelines(plan: Plan) -> str:
+    rows = [("pipeline", "at least, with --load on-demand", "with no evictions", "its models")]
+    rows += [
+        (x.model, format_size(x.least_bytes), format_size(x.resident_bytes), ", ".join(x.models))
+        for x in plan.pipelines
+    ]
+    return f"{table(rows)}\n\n" if plan.pipelines else ""
 
 
 def _whole_mib(size_bytes: int) -> str:
@@ -155,6 +168,8 @@ def _recommend(plan: Plan) -> Iterator[str]:
             yield f"Recommendation: {cheapest} throughout would save {format_size(saving_bytes)}."
         else:
             yield "Recommendation: serve it as it is."
+    if any(not (model.profiles or model.declared_bytes) for model in plan.models):
+        yield "What a Python model takes is left out, unless it declares `memory`."
     if not plan.is_bounded:
         yield (
             "An open-ended profile takes what its requests need, up to the budget, which these "

@@ -18,6 +18,7 @@ from trtserve.cli.summary import log_listening, log_summary
 from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.core.core import Core
+from trtserve.core.services import open_core
 from trtserve.errors import ConfigError, DeviceLostError, UnsupportedModelError
 from trtserve.executor.executor import open_devices
 from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
@@ -42,7 +43,7 @@ def serve(catalog: Catalog, config: ServerConfig) -> None:
         if backends[0].capabilities.device_kind == "cpu":
             gauges = backends[0].gauges()
             config = config.beside_host_budget(gauges.total_bytes, gauges.free_bytes)
-        core = Core(models, config, devices, catalog)
+        core = open_core(models, config, devices, catalog)
         _run(core, Supervisor(core, keys, tls))
     logger.info("stopped")
 

@@ -7,7 +7,7 @@ from trtserve.cli.tables import bar, table
 from trtserve.errors import TrtserveError
 from trtserve.units import format_size
 
-_KINDS = ("weights", "context", "activation", "io", "overhead")
+_KINDS = ("weights", "context", "activation", "io", "overhead", "declared")
 
 
 def status(url: str, key: str | None) -> None:
@@ -35,7 +35,7 @@ def _describe(device: Json, all_models: list[Json]) -> str:
             f"{each['model']} v{each['version']}{' (pinned)' * each['pinned']}",
             format_size(each["committed_bytes"]),
             bar(each["committed_bytes"], committed_bytes),
-            *(format_size(each["by_kind"][kind]) for kind in _KINDS),
+            *(format_size(each["by_kind"].get(kind, 0)) for kind in _KINDS),
             format_size(each["peak_committed_bytes"]),
             str(each["in_flight"]),
             _ago(each["last_used"]) if "last_used" in each else "never",
@@ -51,6 +51,21 @@ def _describe(device: Json, all_models: list[Json]) -> str:
             row = f"({title})", format_size(size_bytes), bar(size_bytes, committed_bytes)
             rows.append(row + ("",) * (len(rows[0]) - len(row)))
     lines.append(table(rows) if len(rows) > 1 else "    No model is loaded.")
+    processes = [("process", "pid", "declared by its model", "resident", "private", "on the GPU")]
+    processes += [
+        (
+            own["process"],
+            str(own["pid"]),
+            format_size(each["by_kind"]["declared"]),
+            format_size(own["resident_bytes"]),
+            format_size(own["private_bytes"]),
+            format_size(own["device_bytes"]) if "device_bytes" in own else "",
+        )
+        for each in models
+        for own in each.get("processes", ())
+    ]
+    if len(processes) > 1:
+        lines.append(table(processes))
     if growth := device.get("pool_grown_by"):
         lines.append(
             f"The pool holds {format_size(device['pool_bytes'])}. It last grew "

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from trtserve.cli.tables import table
 from trtserve.compiler.compile import CompiledModel
+from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
 from trtserve.observability.memory_report import ModelMemory, memory_report
@@ -41,7 +42,11 @@ def log_summary(repository: Repository, addresses: Mapping[str, str]) -> None:
     for memory in report.models:
         if model := repository.servables[memory.model].loaded(memory.version):
             fields = asdict(memory) | {"batching": asdict(model.batching)}
-            logger.info("%s", _describe_model(model, memory), extra={"fields": fields})
+            if isinstance(model, ModelInstance):
+                text = _describe_model(model, memory)
+            else:
+                text = _describe_declared(model, memory)
+            logger.info("%s", text, extra={"fields": fields})
     if config.load != "all":
         when = "its first request" if config.load == "on-demand" else "its load call"
         logger.info("found %d models; each loads at %s", len(repository.servables), when)
@@ -77,6 +82,20 @@ def describe_ranges(signature: Signature, profile: Profile) -> str:
     if len(names) == 1:
         return next(iter(names))
     return "; ".join(f"{', '.join(inputs)} {ranges}" for ranges, inputs in names.items())
+
+
+def _describe_declared(model: DeclaredInstance, memory: ModelMemory) -> str:
+    lead, config = f"model '{model.name}' version {memory.version}", model.declared.config
+    if config.ensemble:
+        return f"{lead}: an ensemble of {', '.join(config.step_models)}"
+    used_bytes = sum(each.resident_bytes for each in memory.processes or ())
+    declared = format_size(config.memory_bytes) if config.memory_bytes else "no memory"
+    return (
+        f"{lead} on {memory.device}: {config.backend}, in {config.instances} "
+        f"process{'es' * (config.instances > 1)} with {format_size(used_bytes)} resident and "
+        f"{declared} declared; batching is {'on' if model.batching.enabled else 'off'}: "
+        f"{model.batching.reason}"
+    )
 
 
 def _describe_model(model: ModelInstance, memory: ModelMemory) -> str:

@@ -34,7 +34,7 @@ from trtserve.spec.tensors import (
     TensorSpec,
     missing_batch_axis,
 )
-from trtserve.spec.views import TensorView
+from trtserve.spec.views import TensorView, View
 
 logger = logging.getLogger(__name__)
 
@@ -218,7 +218,17 @@ def warmup_faults(index: int, request: WarmupConfig) -> Iterator[None]:
 
 def warmup_inputs(recipe: Recipe, request: WarmupConfig) -> tuple[int, dict[str, Array]]:
     """Returns a warm-up request's profile, and its inputs in the model's shapes."""
-    view, sent = recipe.view, {}
+    view, sent = recipe.view, warmup_as_sent(recipe.view, request)
+    fitter = Fitter.of(recipe, view)
+    profile = fitter.choose_profile(fitter.fit(sent).shapes) or 0
+    return profile, {
+        x: sent[x].reshape(view.inputs[x].shape_for_model(sent[x].shape)) for x in sent
+    }
+
+
+def warmup_as_sent(view: View, request: WarmupConfig) -> dict[str, Array]:
+    """Returns a warm-up request's inputs, as a client would send them."""
+    sent = {}
     rows = (request.batch_size,) if view.max_batch_size else ()
     for name, given in request.inputs.items():
         known = view.inputs[name].spec.datatype if name in view.inputs else "FP32"
@@ -229,11 +239,7 @@ def warmup_inputs(recipe: Recipe, request: WarmupConfig) -> tuple[int, dict[str,
         if request.batch_size * row.size > MAX_ELEMENTS:
             raise InvalidRequestError("its batch_size is larger than any tensor")
         sent[name] = np.broadcast_to(row, (*rows, *given.dims))
-    fitter = Fitter.of(recipe, view)
-    profile = fitter.choose_profile(fitter.fit(sent).shapes) or 0
-    return profile, {
-        x: sent[x].reshape(view.inputs[x].shape_for_model(sent[x].shape)) for x in sent
-    }
+    return sent
 
 
 def _warmup_row(given: WarmupInput, datatype: str) -> Array:

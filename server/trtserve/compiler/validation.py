@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from trtserve.spec.tensors import (
     Shape,
     Signature,
     TensorSpec,
+    axes_of,
     describe,
     missing_batch_axis,
 )
@@ -226,6 +228,25 @@ class Fitter:
             for profile in self._profiles
         )
         return InvalidRequestError(f"no optimization profile takes {describe(shapes)}: {expected}")
+
+
+class DeclaredFitter(Fitter):
+    """Validates the requests of a model that has no profiles, by its config alone."""
+
+    def __init__(self, view: View, ragged: Collection[str] = ()) -> None:
+        """`ragged` are the inputs whose shapes may differ within a batch."""
+        inputs = (
+            replace(x.spec, axes=axes_of(x.model_shape)) if x.model_shape is not None else x.spec
+            for x in view.inputs.values()
+        )
+        super().__init__(Signature(tuple(inputs), ()), (), (), 0, view)
+        self._ragged = ragged
+
+    def _fit_to_profiles(self, own: InputShapes) -> Fit:
+        if not (self._limit_rows and own):
+            return Fit(own, 1, "alone", 0)
+        key = str([(name, None if name in self._ragged else shape[1:]) for name, shape in own])
+        return Fit(own, own[0][1][0], key, self._limit_rows)
 
 
 def with_rows(shapes: InputShapes, rows: int) -> InputShapes:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from trtserve.config.ensemble import EnsembleConfig
 from trtserve.config.fields import (
     AnyCase,
     AxisSize,
@@ -26,6 +27,7 @@ from trtserve.config.fields import (
     OneOrMany,
     PrecisionName,
     Settings,
+    SizeBytes,
     StrategyName,
     auto_or_boolean,
     validate_beside,
@@ -36,6 +38,12 @@ from trtserve.config.queue import BatchingConfig, QueueConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
 from trtserve.config.text import TextConfig
 from trtserve.units import parse_share_bytes
+
+MAX_INSTANCES = 256
+ENSEMBLE_PLATFORM = "ensemble"
+# For each backend that runs in a process of its own, Triton's `platform`.
+PROCESS_PLATFORMS = {"python": "python", "pytorch": "pytorch_libtorch"}
+SUPPORTED = "only TensorRT, ONNX, Python and TorchScript models are, and ensembles"
 
 
 def _range(value: object) -> object:
@@ -169,6 +177,11 @@ class ModelConfig(Settings):
         description="Which file serves where a folder has both, and what a file is if its suffix "
         "doesn't say.",
     )
+    backend: Annotated[Literal["python", "pytorch"], AnyCase] | None = Field(
+        default=None,
+        description="`python` runs a `model.py`, and `pytorch` a TorchScript `model.pt`. By "
+        "default, the files of its version folders tell.",
+    )
     versions: Annotated[str | tuple[int, ...], BeforeValidator(_versions)] = Field(
         default="latest",
         description="Which version folders serve: `latest`, `latest 2`, `all`, or a list.",
@@ -217,7 +230,9 @@ class ModelConfig(Settings):
         "limit. With any of them, a tensor with no other axis has one of size 1, as in Triton.",
     )
     inputs: Annotated[dict[str, InputConfig], EmptySections] = Field(
-        default_factory=dict, description="By name, where clients see less than the model takes."
+        default_factory=dict,
+        description="By name, where clients see less than the model takes. A Python model or an "
+        "ensemble lists all.",
     )
     outputs: Annotated[dict[str, OutputConfig], EmptySections] = Field(
         default_factory=dict,
@@ -266,6 +281,46 @@ class ModelConfig(Settings):
         description="How much of the streamable weights stays on the GPU: a size, a share, or "
         "`true` for none. By default they aren't streamed.",
     )
+    python: Path | None = Field(
+        default=None,
+        description="A Python model's interpreter, an environment's folder, or an archive of one. "
+        "By default, the server's interpreter.",
+    )
+    instances: Count = Field(
+        default=1, le=MAX_INSTANCES, description="A Python model's processes, on each device."
+    )
+    memory_bytes: SizeBytes | None = Field(
+        default=None,
+        alias="memory",
+        description="Device memory to reserve for a Python model, for all its processes together.",
+    )
+    decoupled: bool = Field(
+        default=False, description="A Python model sends any number of responses to a request."
+    )
+    parameters: dict[str, str] = Field(
+        default_factory=dict,
+        description="For a Python model's code, which finds them in its config.",
+    )
+    calls: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="The models that a Python model calls, for `check` and `plan`."
+    )
+    ensemble: EnsembleConfig | None = Field(
+        default=None, description="Makes it a graph of other models, with no file of its own."
+    )
+
+    @property
+    def is_engine(self) -> bool:
+        """Whether it is compiled from a file. Any other model's config must declare its tensors."""
+        return not (self.backend or self.ensemble)
+
+    @property
+    def own_platform(self) -> str:
+        """Triton's name for its kind, if it is no engine."""
+        return PROCESS_PLATFORMS[self.backend] if self.backend else ENSEMBLE_PLATFORM
+
+    @property
+    def step_models(self) -> list[str]:
+        return list(dict.fromkeys(x.model for x in self.ensemble.steps)) if self.ensemble else []
 
     @property
     def gpu_keys(self) -> list[str]:
@@ -304,6 +359,7 @@ class ModelConfig(Settings):
 
         update = {
             "samples": self.samples and found(self.samples),
+            "python": self.python and found(self.python),
             "plugins": tuple(map(found, self.plugins)),
             "outputs": {name: moved(each, "labels") for name, each in self.outputs.items()},
             "warmup": tuple(map(with_files, self.warmup)),

@@ -60,6 +60,9 @@ class InputConfig(TensorConfig):
     optional: bool = Field(
         default=False, description="A request may leave it out, if the model allows that."
     )
+    ragged: bool = Field(
+        default=False, description="For a Python model: its shape may differ within a batch."
+    )
 
 
 class OutputConfig(TensorConfig):

@@ -8,16 +8,29 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trtserve.core.core import Core
+from trtserve.core.ensemble import Consume, EnsembleRun
 from trtserve.core.fan_out import FanOut, RowSlices, unless_replaced
 from trtserve.errors import TrtserveError
-from trtserve.spec.messages import MAX_WAIT_NS, Answer, CoreRequest, Receipt, Response, Split
+from trtserve.memory.host import HostBudget, HostReservation
+from trtserve.spec.messages import (
+    MAX_WAIT_NS,
+    Answer,
+    CoreRequest,
+    Part,
+    Receipt,
+    Response,
+    Split,
+    Steps,
+)
 
+_ACKNOWLEDGED_AT_ONCE = 64
 _EXPIRY_RECHECK_S = 0.05
 _TIMER_STEP_SHARE = 0.1  # of a timeout
 _MAX_TIMER_STEP_S = 0.05
@@ -29,11 +42,14 @@ class CoreClient:
     It is made on an event loop, which alone calls it.
     """
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, memory: HostBudget | None = None) -> None:
+        """`memory` bounds the tensors that it holds between steps, and for slow readers."""
         self.core = core
+        self.memory = memory or HostBudget(core.config.max_pending_bytes, "unanswered requests")
         self._loop = asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
-        self._waiting: dict[int, tuple[asyncio.Future[Answer], CoreRequest]] = {}
+        self._waiting: dict[int, tuple[asyncio.Future[Answer], CoreRequest, Consume]] = {}
+        self._relays: dict[int, Callable[[object], None]] = {}  # of requests that have had a part
         self._rung: deque[Sequence[Response]] = deque()
         self._bell: int | None = None
         if sys.platform == "linux":
@@ -42,13 +58,16 @@ class CoreClient:
             weakref.finalize(self, os.close, self._bell)  # not before: a stream may be ringing it
         self._id = core.connect(self._deliver)
 
-    def submit(self, request: CoreRequest) -> tuple[asyncio.Future[Answer], Receipt]:
+    def submit(
+        self, request: CoreRequest, consume: Consume = None
+    ) -> tuple[asyncio.Future[Answer], Receipt]:
         """Sends a request, and returns the future of its answer. Raises if it is refused at once.
 
-        Whoever stops waiting for that future must cancel it, and call `abort`.
+        Whoever stops waiting for that future must cancel it, and call `abort`. A decoupled model's
+        earlier responses go to `consume` first, one at a time, and the model waits if that is slow.
         """
         answer: asyncio.Future[Answer] = self._loop.create_future()
-        self._waiting[request.id] = answer, request
+        self._waiting[request.id] = answer, request, consume
         try:
             receipt = self.core.submit(self._id, request)
         except BaseException:
@@ -59,6 +78,17 @@ class CoreClient:
         if receipt.delay_ns:
             self._set_timer(answer, request, receipt.delay_ns, self.core.delay)
         return answer, receipt
+
+    def call(self, request: CoreRequest, consume: Consume = None) -> asyncio.Future[Answer]:
+        """Sends one model's request to another, and counts it. Cancelling the future aborts it."""
+        started_ns = time.monotonic_ns()
+        try:
+            answer, _ = self.submit(request, consume)
+        except TrtserveError as error:
+            self._count_failure(request, error.outcome, started_ns, was_queued=False)
+            raise
+        answer.add_done_callback(partial(self._end_call, request, started_ns))
+        return answer
 
     async def infer(self, request: CoreRequest) -> Answer:
         """Sends a request, and waits for its answer."""
@@ -102,13 +132,14 @@ class CoreClient:
         """Hands responses to the loop, which it wakes once for them all. Any thread may call it.
 
         A thread that is about to sleep rings the bell, which lets the GIL go. asyncio's own way
-        keeps it, so on a shared core the two threads would change places several times.
+        keeps it, so on a shared core the two threads would change places several times. Responses
+        keep their order only if they take the same way.
         """
-        if is_idle and self._bell is not None:
+        if threading.get_ident() == self._thread_id and not self._loop.is_closed():
+            self._settle(responses)
+        elif is_idle and self._bell is not None:
             self._rung.append(responses)
             os.eventfd_write(self._bell, 1)
-        elif threading.get_ident() == self._thread_id and not self._loop.is_closed():
-            self._settle(responses)
         else:
             with suppress(RuntimeError):  # the loop has closed: the server was stopped by force
                 self._loop.call_soon_threadsafe(self._settle, responses)
@@ -122,22 +153,87 @@ class CoreClient:
     def _settle(self, responses: Sequence[Response]) -> None:
         for request_id, outcome in responses:
             if (found := self._waiting.pop(request_id, None)) is None:
+                if relay := self._relays.get(request_id):
+                    relay(outcome)
                 continue
-            answer, request = found
+            answer, request, consume = found
             if isinstance(outcome, Answer):
                 if not answer.done():
                     answer.set_result(outcome)
             elif isinstance(outcome, Split):
-                self._start_slices(answer, request, outcome)
+                self._carry_on(answer, request, self._run_slices(request, outcome))
+            elif isinstance(outcome, Steps):
+                self._carry_on(answer, request, EnsembleRun(self, request, outcome, consume).run())
+            elif isinstance(outcome, Part):
+                assert consume is not None
+                self._start_relay(answer, request, consume, outcome)
             elif not answer.done():
                 answer.set_exception(outcome)
 
-    def _start_slices(
-        self, answer: asyncio.Future[Answer], whole: CoreRequest, split: Split
+    def _carry_on(
+        self, answer: asyncio.Future[Answer], whole: CoreRequest, work: Coroutine[Any, Any, Answer]
     ) -> None:
-        """Answers a request's future by a fan-out, whose end releases the request in the core."""
-        self.spawn(self._run_slices(whole, split), answer)
+        """Answers a request's future by further work, whose end releases it in the core."""
+        self.spawn(work, answer)
         answer.add_done_callback(lambda _: self.core.abort(whole.id))
+
+    def _start_relay(
+        self,
+        answer: asyncio.Future[Answer],
+        request: CoreRequest,
+        consume: Callable[[Answer | TrtserveError], Awaitable[None]],
+        first: Part,
+    ) -> None:
+        """Passes a request's parts on, and acknowledges each only once it has been taken."""
+        waiting: asyncio.Queue[Any] = asyncio.Queue()
+        memory = HostReservation(self.memory)
+
+        def add(outcome: object) -> None:
+            memory.adopt(outcome.size_bytes if isinstance(outcome, Part) else 0)
+            waiting.put_nowait(outcome)
+
+        async def pass_on() -> Answer:
+            count = 0
+            while isinstance(part := await waiting.get(), Part):
+                await consume(part.outcome)
+                memory.release(part.size_bytes)
+                count, part = count + 1, None
+                if count >= _ACKNOWLEDGED_AT_ONCE or waiting.empty():
+                    self.core.acknowledge(request.id, count)
+                    count = 0
+                    await asyncio.sleep(0)
+            if not isinstance(part, Answer):
+                raise part
+            return part
+
+        def end(_: object) -> None:
+            del self._relays[request.id]
+            memory.release()
+
+        self._relays[request.id] = add
+        add(first)
+        self._carry_on(answer, request, pass_on())
+        answer.add_done_callback(end)
+
+    def _end_call(
+        self, request: CoreRequest, started_ns: int, answer: asyncio.Future[Answer]
+    ) -> None:
+        if answer.cancelled():
+            self.abort(request.id)
+            self._count_failure(request, "cancelled", started_ns)
+        elif error := answer.exception():
+            self._count_failure(request, getattr(error, "outcome", "error"), started_ns)
+        else:
+            request_ns = time.monotonic_ns() - started_ns
+            self.core.record_success(request.model, request_ns, answer.result())
+
+    def _count_failure(
+        self, request: CoreRequest, outcome: str, started_ns: int, *, was_queued: bool = True
+    ) -> None:
+        name, version, request_ns = None, "", time.monotonic_ns() - started_ns
+        with suppress(TrtserveError):
+            version, name = self.core.resolve(request.model, request.version)[0], request.model
+        self.core.record_failure(name, version, outcome, request_ns, was_queued=was_queued)
 
     async def _run_slices(self, whole: CoreRequest, split: Split) -> Answer:
         """Runs a request in slices. If a reload comes between two, it starts again."""

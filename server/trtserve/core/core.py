@@ -6,6 +6,7 @@ front end from reaching around it.
 """
 
 import asyncio
+import importlib
 import itertools
 import time
 from collections import defaultdict
@@ -14,6 +15,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from trtserve.backends.contract import Recipe
+from trtserve.compiler.resolve.declared import declared_view
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.core import metadata
@@ -22,7 +24,9 @@ from trtserve.errors import (
     InvalidRequestError,
     QueueTimeoutError,
     TrtserveError,
+    UnavailableError,
 )
+from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.stats import ModelStats
 from trtserve.observability.reports import Reports
@@ -32,14 +36,17 @@ from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, timed_out
+from trtserve.spec.ensemble import Step
 from trtserve.spec.messages import (
     MAX_WAIT_NS,
     Answer,
     Capacity,
     CoreRequest,
+    Part,
     Receipt,
     Response,
     Split,
+    Steps,
 )
 from trtserve.spec.tensors import Array
 from trtserve.spec.views import View
@@ -48,6 +55,7 @@ from trtserve.spec.views import View
 Deliver = Callable[[Sequence[Response], bool], None]
 
 
+_KEEP_OPEN = frozenset({Part, Split, Steps})  # responses after which a request goes on
 _receipt = lru_cache(256)(Receipt)  # few differ, and finding one is quicker than making it
 
 
@@ -110,6 +118,7 @@ class Core:
             timeout_ns,
             sent.is_slice,
             sent.is_continuation,
+            sent.extras,
         )
         if sent.model in repository.oversized.names:
             repository.oversized.refuse_if_known(servable, source.version, request)
@@ -141,6 +150,25 @@ class Core:
         """Puts a request behind the others of its priority."""
         if found := self._open.get(request_id):
             found[1].delay(found[2])
+
+    def acknowledge(self, request_id: int, count: int) -> None:
+        """Says that so many parts of a request's answer have been taken, so that more may come."""
+        if found := self._open.get(request_id):
+            self.repository.python.acknowledge(found[2].executor_id, request_id, count)
+
+    def record_step(self, name: str, version: str, step: Step, time_ns: int) -> None:
+        """Counts the time of an ensemble's step, with its wait."""
+        servable = self.repository.servables.get(name)
+        if servable and (
+            times := servable.stats_of(version).step_ns.get((step.number, step.model))
+        ):
+            times.observe(time_ns)
+
+    def record_ensemble_run(self, name: str, answer: Answer) -> None:
+        if servable := self.repository.servables.get(name):
+            stats = servable.stats_of(answer.version)
+            stats.batch_rows.observe(answer.batch_rows)
+            stats.record_batch(answer.batch_rows, 1, (0, answer.compute_ns, 0), time.time())
 
     def record_success(self, name: str, request_ns: int, answer: Answer) -> None:
         """Counts a call that has been answered."""
@@ -177,6 +205,23 @@ class Core:
     def require_available(self, name: str, version: str | None) -> None:
         """Raises unless a model is loaded, or would load on demand."""
         self.repository.find_available(name, version)
+
+    async def require_ready(self, name: str, version: str | None) -> None:
+        """Raises unless it and its steps are available, and its own code says it is ready."""
+        servable, _ = self.repository.find_available(name, version)
+        instance, reason = servable.loaded(version), self.repository.why_not_serving(servable)
+        if isinstance(instance, DeclaredInstance):
+            reason = reason or await instance.ask_readiness()
+        if reason:
+            raise InvalidRequestError(
+                f"model '{name}' is not ready: {self.repository.without_paths(reason)}"
+            )
+
+    def is_decoupled(self, name: str, version: str | None) -> bool:
+        """Says whether a model is known to send any number of responses."""
+        servable = self.repository.servables.get(name)
+        instance = servable.loaded(version) if servable and servable.described else None
+        return isinstance(instance, DeclaredInstance) and instance.declared.is_decoupled
 
     def require_room(self, name: str, version: str | None, size_bytes: int = 0) -> None:
         """Raises if a model's queue is full, so that a large body needn't be read."""
@@ -217,6 +262,12 @@ class Core:
         source = servable.source(version)
         if instance := servable.loaded(source.version):
             return instance.view
+        if source.config.ensemble:
+            with source.locating_faults():
+                return declared_view(source.config)
+        if source.config.backend:
+            task = self.repository.describe(servable, source)
+            return (await asyncio.wrap_future(task)).declaration.view
         return (await self._recipe(servable, source)).view
 
     async def text_model(self, name: str) -> tuple[TextModel, int] | None:
@@ -244,12 +295,17 @@ class Core:
 
     async def describe(self, name: str, version: str | None) -> metadata.ModelMetadata:
         servable, source = self.repository.find_available(name, version)
+        if not source.config.is_engine:
+            view = await self.view(name, source.version)
+            return metadata.describe_declared(servable, source, view, version)
         recipe = await self._recipe(servable, source)
         return metadata.describe_model(self.repository, servable, source, recipe, version)
 
     async def triton_config(self, name: str, version: str | None) -> Any:
         """Returns a model's config as Triton's message. It imports gRPC's libraries."""
-        from trtserve.core.model_config import served_config
+        # The first time, this takes long enough to be kept off the event loop.
+        await asyncio.to_thread(importlib.import_module, "trtserve.repository.triton_config")
+        from trtserve.repository.triton_config import served_config
 
         servable, source = self.repository.find_available(name, version)
         view = await self.view(name, source.version)
@@ -262,11 +318,22 @@ class Core:
         """Lists every model in the sources, loaded or not. It reads the disk."""
         return list(metadata.index_rows(self.repository))
 
+    def require_load_calls(self) -> None:
+        """Raises unless models may be loaded and unloaded by calls."""
+        if self.is_stopping:
+            raise UnavailableError("the server is stopping")
+        if not self.config.allow_load_calls:
+            raise UnavailableError(
+                "explicit model load / unload is not allowed if polling is enabled, or load calls "
+                "are off. Start the server with --model-control-mode=explicit, or with "
+                "allow_load_calls"
+            )
+
     async def load(self, name: str, triton_json: str | None) -> None:
         await asyncio.wrap_future(self.repository.load(name, triton_json))
 
-    async def unload(self, name: str) -> None:
-        await asyncio.wrap_future(self.repository.unload(name))
+    async def unload(self, name: str, *, with_steps: bool = False) -> None:
+        await asyncio.wrap_future(self.repository.unload(name, with_steps=with_steps))
 
     def trim(self) -> int:
         """Gives idle pool blocks and buffers back to the devices. Returns how much that was."""
@@ -293,9 +360,7 @@ class Core:
     def flush(self) -> None:
         """Has every batch run at once, since no more requests will come to fill it."""
         for servable in self.repository.servables.values():
-            for device, versions in servable.copies.items():
-                for instance in versions.values():
-                    device.flush(instance)
+            servable.flush()
 
     def cancel_loads(self) -> None:
         self.repository.cancel_loads()
@@ -328,7 +393,7 @@ class Core:
         """Sends each response to its client, unless its request has been aborted."""
         by_client: defaultdict[int, list[Response]] = defaultdict(list)
         for response in responses:
-            if type(response[1]) is Split:
+            if type(response[1]) in _KEEP_OPEN:
                 found = self._open.get(response[0])
             else:
                 found = self._open.pop(response[0], None)

@@ -11,6 +11,7 @@ from trtserve.backends.contract import Recipe
 from trtserve.backends.support import Status
 from trtserve.compiler.precision import materializers
 from trtserve.errors import TrtserveError
+from trtserve.executor.declared import declared_batching
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.profiler.checks.batching import Batching
 from trtserve.profiler.checks.padding import PaddingVerdict
@@ -105,7 +106,7 @@ class ModelMetadata(BaseModel):
     commit: str | None = Field(
         None, description="For a model from the hub: the commit that it is pinned to."
     )
-    precision: PrecisionMetadata
+    precision: PrecisionMetadata | None = Field(None, description="Only an engine has one.")
     profiles: list[ProfileMetadata]
 
 
@@ -148,6 +149,8 @@ def index_rows(repository: Repository) -> Iterator[IndexRow]:
             if version is None or version in sources:
                 state = _INDEX_STATES.get(status.state, State.UNAVAILABLE)
                 reason = status.reason or None
+                if state is State.READY and (fault := repository.why_not_serving(servable)):
+                    state, reason = State.UNAVAILABLE, fault
             else:
                 state, reason = State.UNAVAILABLE, "unloaded"
                 if not stats[version].loads:  # a new one, which has failed
@@ -193,6 +196,28 @@ def describe_model(
         commit=source.location.commit if isinstance(source.location, HubFile) else None,
         precision=_precision(requested, artifact),
         profiles=[_profile(each, view) for each in recipe.profiles],
+    )
+
+
+def describe_declared(
+    servable: Servable, source: ModelSource, view: View, version: str | None
+) -> ModelMetadata:
+    """Describes a Python model or an ensemble."""
+    described = servable.described.get(source.version)
+    config = described.completed.config if described else source.config
+    return ModelMetadata(
+        name=servable.name,
+        versions=[version] if version else list(servable.sources),
+        platform=config.own_platform,
+        inputs=_tensors(view.listed_inputs),
+        optional_inputs=_tensors(each for each in view.inputs.values() if each.spec.optional),
+        outputs=_tensors(view.outputs.values()),
+        batching=_finding(declared_batching(config, view)),
+        padding=None,
+        images=None,
+        commit=None,
+        precision=None,
+        profiles=[],
     )
 
 

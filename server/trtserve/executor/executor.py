@@ -35,6 +35,14 @@ class Respond(Protocol):
         """Delivers responses, from any thread. `is_idle`: that thread is about to sleep."""
 
 
+class Queues(Protocol):
+    """Wherever requests wait for their runs: a device, or a Python model's instance."""
+
+    def withdraw(self, request: Request, *, has_expired: bool = False) -> bool: ...
+
+    def delay(self, request: Request) -> None: ...
+
+
 @contextmanager
 def open_devices(
     backends: Sequence[Backend], config: ServerConfig
@@ -121,7 +129,7 @@ class DeviceExecutor:
                 and self._waking is None
             )
             scheduler.submit(instance, request, is_accepted=is_accepted)
-            self._instances[instance.id], request.device_id = instance, self.info.id
+            self._instances[instance.id], request.executor_id = instance, self.info.id
             if is_inline and self._sleepers:
                 work = self._take_work(self._sleepers[-1])
             if work is None:

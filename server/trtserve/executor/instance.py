@@ -30,6 +30,8 @@ from trtserve.spec.tensors import Array, InputShapes, Sample
 class ModelInstance(ScheduledModel):
     """A loaded engine, with its queue and its contexts. It makes and closes those contexts."""
 
+    holds_memory = True
+
     def __init__(
         self,
         name: str,

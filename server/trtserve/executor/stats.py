@@ -1,7 +1,8 @@
 """A model's counts, as plain numbers: prometheus-client's own objects lock at each update.
 
 Each field has one writer: the event loop for requests, the executor for runs, the manager
-for loads. Any thread reads. Replicas' executors share their fields, and rely on the GIL.
+for loads. Any thread reads. Replicas' executors share their fields, and so do the two event loops
+where Python models call others. Those rely on the GIL.
 """
 
 from bisect import bisect_left
@@ -18,7 +19,7 @@ _MAX_BATCH_SIZES = 1024  # callers choose them
 class Histogram:
     __slots__ = ("bounds", "counts", "total")
 
-    def __init__(self, bounds: Sequence[int]) -> None:
+    def __init__(self, bounds: Sequence[int] = BOUNDS_NS) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is above every bound
         self.total = 0
@@ -54,6 +55,8 @@ class ModelStats:
         self.profile_switches = 0
         self.loads = 0
         self.evictions = 0
+        self.restarts = 0  # of a Python model's processes
+        self.step_ns: dict[tuple[int, str], Histogram] = {}  # an ensemble's, by number and model
         self.load_s: float | None = None  # how long the last load took
         self.failed_ns = 0
         self.refused_by_model = 0  # of the invalid ones

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     ACTIVATION = "activation"
     IO = "io"
     OVERHEAD = "overhead"  # what a load took outside our allocator: kernels, driver state, rounding
+    DECLARED = "declared"  # set aside for a Python model, whose own code allocates it
 
 
 @dataclass(frozen=True)

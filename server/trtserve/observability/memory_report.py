@@ -5,13 +5,17 @@ and absent on the wire.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
+
+from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
 from trtserve.memory.ledger import Account, Figures, Kind, Statement
 from trtserve.repository.repository import Repository
-from trtserve.repository.servable import Servable
+from trtserve.repository.servable import Instance, Servable
 from trtserve.scheduler.scheduler import Growth
 from trtserve.spec.profiles import Strategy
 
@@ -21,6 +25,17 @@ class ProfileMemory(Figures):
     profile: str
     strategy: Strategy
     activation_bytes: int | None = None  # one run at the profile's largest shapes
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    """What a Python model's process really uses. None of it is in the ledger."""
+
+    process: str
+    pid: int
+    resident_bytes: int
+    private_bytes: int  # of those, what no file or other process shares
+    device_bytes: int | None = None  # on a GPU that can attribute it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +49,7 @@ class ModelMemory(Figures):
     in_flight: int
     last_used: float | None = None
     profiles: list[ProfileMemory]
+    processes: list[ProcessMemory] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +125,16 @@ def _device_memory(
         by_kind=whole.by_kind,
         pool_grown_by=device.scheduler.pool_grown_by,
     )
-    return device_memory, [_model_memory(each, statements) for each in models]
+    return device_memory, [_model_memory(device, *each, statements) for each in loaded]
 
 
-def _model_memory(model: ModelInstance, statements: dict[Account, Statement]) -> ModelMemory:
-    statement = statements[model.account]
+def _model_memory(
+    device: DeviceExecutor,
+    model: Instance,
+    servable: Servable,
+    statements: dict[Account, Statement],
+) -> ModelMemory:
+    statement, is_engine = statements[model.account], isinstance(model, ModelInstance)
     return ModelMemory(
         **vars(statement.figures),
         model=model.name,
@@ -122,15 +143,31 @@ def _model_memory(model: ModelInstance, statements: dict[Account, Statement]) ->
         weights_bytes=statement.by_kind[Kind.WEIGHTS],
         by_kind=statement.by_kind,
         pinned=model.pinned,
-        in_flight=model.in_flight,
+        in_flight=model.in_flight if is_engine else model.in_flight + servable.open_count,
         last_used=model.last_used_s,
-        profiles=[
-            ProfileMemory(
-                **vars(statements[model.profile_accounts[index]].figures),
-                profile=profile.name,
-                strategy=profile.strategy,
-                activation_bytes=model.needs.sizes[index].at_max_bytes,
-            )
-            for index, profile in enumerate(model.profiles)
-        ],
+        profiles=_profiles(model, statements) if isinstance(model, ModelInstance) else [],
+        processes=None if isinstance(model, ModelInstance) else _processes(device, model),
     )
+
+
+def _profiles(model: ModelInstance, statements: dict[Account, Statement]) -> list[ProfileMemory]:
+    return [
+        ProfileMemory(
+            **vars(statements[model.profile_accounts[index]].figures),
+            profile=profile.name,
+            strategy=profile.strategy,
+            activation_bytes=model.needs.sizes[index].at_max_bytes,
+        )
+        for index, profile in enumerate(model.profiles)
+    ]
+
+
+def _processes(device: DeviceExecutor, model: DeclaredInstance) -> list[ProcessMemory]:
+    found = []
+    for name, pid in model.processes:
+        with suppress(psutil.Error):  # it has just ended
+            used = psutil.Process(pid).memory_info()
+            private_bytes = used.rss - getattr(used, "shared", 0)
+            device_bytes = device.backend.observed_bytes_of(pid)
+            found.append(ProcessMemory(name, pid, used.rss, private_bytes, device_bytes))
+    return found

@@ -18,6 +18,7 @@ from trtserve.executor.stats import Histogram, ModelStats
 from trtserve.observability.memory_report import MemoryReport, memory_report
 from trtserve.repository.discovery.sources import UNKNOWN_MODEL
 from trtserve.repository.repository import Repository
+from trtserve.repository.servable import Servable
 
 Labels = tuple[str, ...]
 
@@ -45,6 +46,11 @@ _DEVICE_FIGURES = _FIGURES | {
     "reclaimable_bytes": "What could be given back now.",
     "total_bytes": "The device's size.",
     "free_bytes": "What the device reports as free, to any process.",
+}
+_PROCESS_FIGURES = {
+    "resident_bytes": "The host memory that a Python model's process uses.",
+    "private_bytes": "The part of that which no file or other process shares.",
+    "device_bytes": "Its use of the GPU, as the device reports it.",
 }
 # By metric: the field of ModelStats, its units in one of the metric's, and the help text.
 _HISTOGRAMS = {
@@ -141,6 +147,26 @@ class ServerCollector(Collector):
             histograms = {labels: getattr(each, field) for labels, each in used.items()}
             _add_histograms(family, histograms, per_unit)
             yield family
+        yield from _pipelines(servables)
+
+
+def _pipelines(servables: Iterable[Servable]) -> Iterator[Metric]:
+    restarts, text = {}, "For each step of an ensemble, from its sending to its answer."
+    steps = HistogramMetricFamily(
+        "trtserve_step_duration_seconds", text, labels=(*_MODEL, "step", "step_model")
+    )
+    for servable in servables:
+        for version, source in servable.sources.items():
+            labels, stats = (servable.name, version), servable.stats_of(version)
+            if source.config.backend:
+                restarts[labels] = stats.restarts
+            for (number, model), times in stats.step_ns.items():
+                bounds = [*(str(bound / 1e9) for bound in times.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(times.counts[:]), strict=True))
+                steps.add_metric((*labels, str(number), model), buckets, times.total / 1e9)
+    yield steps
+    text = "Times that a Python model's process was started again."
+    yield _counter("process_restarts", text, _MODEL, restarts)
 
 
 def _memory(report: MemoryReport) -> Iterator[Metric]:
@@ -154,6 +180,13 @@ def _memory(report: MemoryReport) -> Iterator[Metric]:
     yield from _figures("device", _DEVICE_FIGURES, _DEVICE, devices.items())
     yield from _figures("model", _FIGURES, _MODEL_ON_DEVICE, models.items())
     yield from _figures("profile", _FIGURES, _PROFILE, profiles.items())
+    processes = {
+        (*labels, each.process): each
+        for labels, model in models.items()
+        for each in model.processes or ()
+    }
+    names = (*_MODEL_ON_DEVICE, "process")
+    yield from _figures("process", _PROCESS_FIGURES, names, processes.items())
     kinds = {
         (each.device, kind): size_bytes
         for each in report.devices

@@ -2,6 +2,7 @@
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from trtserve.observability.custom_metrics import custom_text
 from trtserve.observability.memory_report import MemoryReport, memory_report
 from trtserve.observability.prometheus import ServerCollector
 from trtserve.observability.statistics import Statistics, all_statistics, model_statistics
@@ -28,7 +29,8 @@ class Reports:
 
     def metrics(self) -> bytes:
         """Returns a scrape, in Prometheus's text format."""
-        return generate_latest(self._registry) + self._triton.text()
+        own = custom_text(self._repository.python.metrics)
+        return generate_latest(self._registry) + self._triton.text() + own
 
     def statistics(self, name: str | None = None, version: str | None = None) -> Statistics:
         """Returns Triton's statistics of one model, or of all that serve."""

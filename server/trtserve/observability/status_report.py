@@ -37,6 +37,14 @@ class DeviceStatus:
     lanes: int  # the count of streams
 
 
+@dataclass(frozen=True)
+class StepStatus:
+    step: int
+    model: str
+    count: int
+    total_ns: int  # from its sending to its answer
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelStatus:
     model: str
@@ -48,6 +56,8 @@ class ModelStatus:
     requests: dict[str, int]  # by outcome
     latency_counts: list[int]  # of successes, for each bound and then above the last
     latency_total_ns: int
+    steps: list[StepStatus] | None = None  # an ensemble's, once it has been loaded
+    fault: str | None = None  # beside `ready`: its process or one of its steps can't answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +89,7 @@ def status_report(repository: Repository) -> StatusReport:
             for each in repository.devices
         ],
         models=[
-            _model_status(servable, version)
+            _model_status(repository, servable, version)
             for servable in repository.servables.values()
             for version in servable.sources or [None]
         ],
@@ -87,7 +97,7 @@ def status_report(repository: Repository) -> StatusReport:
     )
 
 
-def _model_status(servable: Servable, version: str | None) -> ModelStatus:
+def _model_status(repository: Repository, servable: Servable, version: str | None) -> ModelStatus:
     stats = servable.stats_of(version) if version else ModelStats()
     artifact = servable.artifact(version) if version else None
     profiles = artifact.compiled.recipe.profiles if artifact else ()
@@ -102,6 +112,11 @@ def _model_status(servable: Servable, version: str | None) -> ModelStatus:
         requests=stats.outcomes.copy(),
         latency_counts=stats.request_ns.counts.copy(),
         latency_total_ns=stats.request_ns.total,
+        steps=[StepStatus(*key, sum(x.counts), x.total) for key, x in stats.step_ns.items()]
+        or None,
+        fault=repository.why_not_serving(servable)
+        if servable.described and servable.copies
+        else None,
     )
 
 

@@ -146,7 +146,7 @@ def _cpu_seconds() -> tuple[float, float]:
 def _family(name: str, kind: str, text: str, series: Series) -> Iterator[str]:
     """Yields one metric's lines. A figure that can't be given is left out."""
     lines = [
-        f"{name}{_labels(labels)} {value if isinstance(value, int) else format(value, 'f')}\n"
+        f"{name}{format_labels(labels)} {value if isinstance(value, int) else format(value, 'f')}\n"
         for labels, value in series
         if value is not None
     ]
@@ -155,7 +155,7 @@ def _family(name: str, kind: str, text: str, series: Series) -> Iterator[str]:
         yield from lines
 
 
-def _labels(labels: Labels) -> str:
+def format_labels(labels: Labels) -> str:
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
     pairs = ",".join(f'{key}="{labels[key].translate(escapes)}"' for key in sorted(labels))
     return f"{{{pairs}}}" if pairs else ""

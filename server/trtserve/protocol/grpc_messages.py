@@ -96,7 +96,9 @@ def encode_in_steps(
         parts = yield from binary_data.encode_in_steps(array, datatype)
         raw += grpc_wire.field(grpc_wire.RAW_OUTPUT_CONTENTS, parts)
     for key, value in (parameters or {}).items():
-        if isinstance(value, int):
+        if isinstance(value, bool):
+            message.parameters[key].bool_param = value
+        elif isinstance(value, int):
             message.parameters[key].int64_param = value
         elif isinstance(value, float):
             message.parameters[key].double_param = value

@@ -26,9 +26,12 @@ _PLAIN_CONTENTS = (6, 7, 8)
 
 _MAX_FIELDS = 8 * MAX_TENSORS  # parsed, each takes many times the 2 bytes that it can be sent in
 _MAX_COSTLY_BYTES = 4 << 20  # parsed in one go, and an integer's 1 byte becomes 8 or more
-_FINAL = service_pb2.ModelInferResponse(
-    parameters={"triton_final_response": {"bool_param": True}}
-).SerializeToString()
+_FINAL_FLAGS = {
+    is_final: service_pb2.ModelInferResponse(
+        parameters={"triton_final_response": {"bool_param": is_final}}
+    ).SerializeToString()
+    for is_final in (False, True)
+}
 
 
 class _Field(NamedTuple):
@@ -101,15 +104,15 @@ def field(number: int, parts: Parts) -> Parts:
     return [varint(number << 3 | LENGTH_FIRST) + varint(sum(map(len, parts))), *parts]
 
 
-def stream_answer(response: Parts) -> Parts:
-    """Wraps a ModelInferResponse for a stream, as its last. Messages that are joined are merged."""
-    return field(_INFER_RESPONSE, [*response, _FINAL])
+def stream_answer(response: Parts, is_final: bool = True) -> Parts:
+    """Wraps a ModelInferResponse for a stream. Messages that are joined are merged."""
+    return field(_INFER_RESPONSE, [*response, _FINAL_FLAGS[is_final]])
 
 
-def stream_failure(request_id: str, text: str) -> Parts:
+def stream_failure(request_id: str, text: str, is_final: bool = True) -> Parts:
     message = service_pb2.ModelStreamInferResponse(error_message=text)
     response = service_pb2.ModelInferResponse(id=request_id)
-    return [message.SerializeToString(), *stream_answer([response.SerializeToString()])]
+    return [message.SerializeToString(), *stream_answer([response.SerializeToString()], is_final)]
 
 
 def _read_varint(view: memoryview, start: int) -> tuple[int, int]:

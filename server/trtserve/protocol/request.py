@@ -1,6 +1,7 @@
 """Decodes an inference request. It knows no model: the core checks it against the signature."""
 
 import functools
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from trtserve.protocol.image_files import media_type
 from trtserve.protocol.json_data import show
 from trtserve.protocol.json_text import DataList, Text
 from trtserve.protocol.steps import Steps
+from trtserve.spec.messages import NO_EXTRAS, Extras
 from trtserve.spec.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
 from trtserve.spec.views import View
 
@@ -27,6 +29,11 @@ MAX_TENSORS = 1024
 MAX_STRINGS = 1 << 20  # each takes many times the 4 bytes that it can be sent in
 _STRING_OBJECT_BYTES = 48  # what Python takes for one, beside its content
 _MAX_CACHED_FORMS = 1024
+
+EMPTY_FINAL = "triton_enable_empty_final_response"
+_FOR_THE_SERVER = frozenset({"binary_data_output", "explain", "timeout", "priority", EMPTY_FINAL})
+_FLAGS = {"sequence_start": 1, "sequence_end": 2}
+_NOT_THE_MODELS = _FOR_THE_SERVER | {"sequence_id", *_FLAGS}
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -49,6 +56,7 @@ class InferRequest:
     classes: dict[str, int] | None = None  # by output: how many of its largest values are wanted
     size_bytes: int = 0  # of its inputs. With strings, the body stands for their content.
     string_count: int = 0
+    extras: Extras = NO_EXTRAS  # without its id
 
     def add_strings(self, count: int) -> None:
         self.string_count += count
@@ -68,14 +76,22 @@ class InferRequest:
             raise error.within(f"output {show(name)}") from None
 
     def set_parameters(self, parameters: dict[str, Any]) -> None:
-        """Takes the request's parameters.
-
-        Unknown ones are for a model's own code, which none here has.
-        """
+        """Takes the request's parameters. Those that the protocol doesn't know are the model's."""
         self.all_binary = _field(parameters, "binary_data_output", bool, False)
         self.explain = _field(parameters, "explain", bool, False)
         self.timeout_us = _field(parameters, "timeout", int, 0)
         self.priority = _field(parameters, "priority", int, 0)
+        if parameters.keys() <= _FOR_THE_SERVER:
+            return
+        own = {key: value for key, value in parameters.items() if key not in _NOT_THE_MODELS}
+        sequence_id = parameters.get("sequence_id")
+        text = json.dumps(own, separators=(",", ":"))
+        self.size_bytes += len(text)
+        self.extras = Extras(
+            parameters=text,
+            correlation_id=sequence_id if isinstance(sequence_id, int | str) else 0,
+            flags=sum(bit for key, bit in _FLAGS.items() if parameters.get(key) is True),
+        )
 
 
 @dataclass(slots=True)

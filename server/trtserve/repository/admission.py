@@ -26,7 +26,7 @@ from trtserve.executor.instance import ModelInstance
 from trtserve.memory.budget import Reservation, Span
 from trtserve.memory.ledger import Account
 from trtserve.repository.eviction import Resident, Verdict, choose_victims
-from trtserve.repository.servable import Servable
+from trtserve.repository.servable import Instance, Servable
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Admission:
         self.changed = threading.Condition()
         self.servables = servables
         self.tickets: dict[Ticket, None] = {}  # the oldest first
-        self.leaving: dict[ModelInstance, Servable] = {}  # out of service, and not yet closed
+        self.leaving: dict[Instance, Servable] = {}  # out of service, and not yet closed
         # The old copies that have made way for a reload, and must fit again if that fails.
         self.kept_places: dict[Servable, dict[DeviceExecutor, _Place]] = {}
         # At least what each device's models can still ask for. Beyond it, no survey is needed.
@@ -84,7 +84,7 @@ class Admission:
         self.changed.wait(cancellation.POLL_S)
         cancellation.check()
 
-    def withdraw(self, servable: Servable, reason: str) -> list[ModelInstance]:
+    def withdraw(self, servable: Servable, reason: str) -> list[Instance]:
         """Takes a model out of service. The caller must pass what it returns to `retire`."""
         with self.changed:
             instances = servable.unpublish(reason)
@@ -104,16 +104,45 @@ class Admission:
         with self.changed:
             self.kept_places.pop(servable, None)
 
-    def retire(self, instances: Sequence[ModelInstance]) -> None:
-        """Drains and closes instances that are out of service, and wakes the loads that wait."""
+    def retire(self, instances: Sequence[Instance]) -> None:
+        """Drains and closes instances that are out of service, and wakes the loads that wait.
+
+        It doesn't wait for a Python model, whose requests may be waiting for this very thread.
+        """
+        for each in instances:
+            if not isinstance(each, ModelInstance):
+                threading.Thread(target=self._retire, args=([each],), daemon=True).start()
+        self._retire([each for each in instances if isinstance(each, ModelInstance)])
+
+    def _retire(self, instances: Sequence[Instance]) -> None:
         try:
-            for instance in instances:
-                self._devices[instance.device_info.id].retire(instance)
+            for each in instances:
+                device = self._devices[each.device_info.id]
+                device.retire(each) if isinstance(each, ModelInstance) else each.retire()
         finally:
             with self.changed:
-                for instance in instances:
-                    del self.leaving[instance]
+                for each in instances:
+                    del self.leaving[each]
                 self.changed.notify_all()
+
+    def can_leave(self, instance: Instance, loading: Servable) -> bool:
+        """Says whether an instance's memory could come back to that model's load.
+
+        It can't from a Python model that has called that model, or another whose load is slow and
+        may be waiting for the same memory.
+        """
+        if isinstance(instance, ModelInstance) or not (
+            instance.holds_memory and instance.in_flight
+        ):
+            return instance.holds_memory
+        since_ns = time.monotonic_ns() - _GIVE_WAY_S * 1e9
+        call_ids = {
+            request.extras.call_id
+            for servable in self.servables()
+            for request in servable.waiting
+            if servable is loading or request.arrived_ns < since_ns
+        }
+        return not instance.waits_for(call_ids)
 
     def evict(self, servable: Servable, reason: str) -> None:
         """Takes a model out of service. Returns when its memory is back, whoever took it out."""
@@ -454,10 +483,18 @@ class Claim:
 
         A model that is in hand is waited for by others, so its own claims never wait for those.
         """
-        if any(each.device_info is self.device.info for each in self._admission.leaving):
+        if self._leaving():
             return True
-        is_awaited = self._ticket.servable.is_in_hand
-        return not is_awaited and any(each.is_in_hand for each in self._loaded().values())
+        in_hand = (each for each in self._loaded().values() if each.is_in_hand)
+        return not self._ticket.servable.is_in_hand and any(map(self._can_leave, in_hand))
+
+    def _leaving(self) -> list[Instance]:
+        here = (each for each in self._admission.leaving if each.device_info is self.device.info)
+        return [each for each in here if self._admission.can_leave(each, self._ticket.servable)]
+
+    def _can_leave(self, servable: Servable) -> bool:
+        own = self._ticket.servable
+        return all(self._admission.can_leave(each, own) for each in servable.instances)
 
     def _refuse(self, purpose: str, size_bytes: int, verdict: Verdict) -> NoReturn:
         if verdict.needed_bytes > size_bytes:
@@ -472,8 +509,7 @@ class Claim:
     def _at_best(self, size_bytes: int, span: Span, run_bytes: int) -> Verdict:
         """Chooses as if all other loads had failed, and all that is leaving had gone."""
         with self._admission.changed:
-            leaving = (x for x in self._admission.leaving if x.device_info is self.device.info)
-            back_bytes = sum(each.account.kept_committed.now for each in leaving)
+            back_bytes = sum(each.account.kept_committed.now for each in self._leaving())
             back_bytes += self._change_bytes(gone=self._rivals())
             return self._choose(size_bytes, span, run_bytes, back_bytes)
 
@@ -500,17 +536,18 @@ class Claim:
                 self.may_evict
                 and servable.is_evictable
                 and servable is not own
-                and not servable.is_in_hand,
+                and not servable.is_in_hand
+                and self._can_leave(servable),
             )
             for servable, group in here.items()
         ]
         room_bytes += change_bytes - sum(due.values()) + sum(held.values())
-        replaced = own.name if self.replaces else None
+        replaced = own.name if self.replaces and self._can_leave(own) else None
         return choose_victims(
             residents, room_bytes, size_bytes, span, run_bytes=run_bytes, replaced=replaced
         )
 
-    def _withdraw(self, victim: Servable) -> list[ModelInstance]:
+    def _withdraw(self, victim: Servable) -> list[Instance]:
         if victim is (own := self._ticket.servable):
             logger.info("model '%s': two copies don't fit, so the old one goes first", own.name)
             self._admission.begin_swap(own)

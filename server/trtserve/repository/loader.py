@@ -20,7 +20,8 @@ from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
 from trtserve.executor.limits import MAX_TRIES
 from trtserve.executor.stats import ModelStats
-from trtserve.memory.budget import Span
+from trtserve.memory.budget import Block, Span
+from trtserve.memory.ledger import Account, Kind
 from trtserve.memory.pool import pool_refusal
 from trtserve.profiler.engine import FirstRunCheck, LoadedEngine, load_engine
 from trtserve.profiler.measured import Measured, measured_path, read_measured, write_measured
@@ -161,6 +162,18 @@ class Loader:
             if each.compiled.recipe.config.options.fake_next_exec:
                 self.device.preallocate(instance.footprint.lease_bytes, instance.footprint.io_bytes)
         return instances
+
+    def set_aside(self, sizes: Sequence[int]) -> list[Block]:
+        """Enters memory that a Python model's own code will allocate, as a block for each size."""
+        cancellation.begin_step("waiting for memory")
+        purpose, blocks = "the `memory` that it declares", []
+        self._claim.make_room(purpose, sum(sizes), Span.KEPT)
+        with ExitStack() as undo:
+            for size_bytes in sizes:
+                with self._claim.reserve(Account(self._ledger.device), purpose, size_bytes) as room:
+                    blocks.append(undo.enter_context(room.adopt(size_bytes, Kind.DECLARED)))
+            undo.pop_all()
+        return blocks
 
     def _compile(self, source: ModelSource, rejected: Collection[str]) -> Artifact:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
@@ -351,10 +364,11 @@ def _require_few_contexts(source: ModelSource) -> None:
 
 
 def _log_findings(artifact: Artifact, measured: Measured) -> None:
-    name = artifact.source.name
-    for warning in (*measured.warnings, *(x for _, x in label_faults(artifact.compiled.recipe))):
+    name, recipe = artifact.source.name, artifact.compiled.recipe
+    faults = label_faults(recipe.view, recipe.config, recipe.signature.outputs)
+    for warning in (*measured.warnings, *(text for _, text in faults)):
         logger.warning("model '%s': %s", name, warning)
-    padding, is_declared = measured.padding, artifact.compiled.recipe.config.batching.pad
+    padding, is_declared = measured.padding, recipe.config.batching.pad
     if padding and not (padding.enabled or is_declared):
         logger.info("model '%s': only texts of one length share a run: %s", name, padding.reason)
     if (check := artifact.check) and check.deviation:

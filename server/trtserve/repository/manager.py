@@ -19,14 +19,20 @@ from trtserve.backends.hashed_files import again_if_changed
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, HostFullError, OutOfMemoryError, TrtserveError
+from trtserve.executor.declared import EnsembleInstance
 from trtserve.executor.executor import DeviceExecutor
+from trtserve.executor.instance import ModelInstance
+from trtserve.executor.python.runtime import PythonRuntime
 from trtserve.memory.budget import Span
+from trtserve.memory.ledger import Account
 from trtserve.repository import pacing
 from trtserve.repository.admission import Admission, ContendedError, Ticket, UnwantedError
 from trtserve.repository.artifact import Artifact
+from trtserve.repository.described import Described
+from trtserve.repository.discovery.python_files import code_stamps
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import Placer, devices_for
-from trtserve.repository.servable import Artifacts, Copies, Servable
+from trtserve.repository.servable import Copies, Loaded, Servable
 from trtserve.repository.text.model import TextModel, open_text
 
 logger = logging.getLogger(__name__)
@@ -42,24 +48,11 @@ _DRAIN_POLL_S = 0.002
 FileCheck = Callable[[], None] | None
 
 
-class _Loaded(NamedTuple):
-    """A load that has succeeded, and doesn't serve yet."""
-
-    copies: Copies
-    artifacts: Artifacts
-    text: TextModel | None
-
-    def close(self) -> None:
-        for versions in self.copies.values():
-            for instance in versions.values():
-                instance.close()
-
-
 class _Purpose(NamedTuple):
     """What a task is for, which decides who may cancel it."""
 
     name: str
-    is_polled: bool = False
+    polled: object = None  # if a poll began it: what a later poll must have changed to cancel it
 
 
 class Manager:
@@ -72,6 +65,8 @@ class Manager:
         cache: BuildCache,
         servables: Callable[[], Iterable[Servable]],
         without_paths: Callable[[str], str],
+        python: PythonRuntime,
+        describe_ensemble: Callable[[ModelSource], Described],
     ) -> None:
         self.admission = Admission(devices, servables)
         self.width = pacing.load_width()
@@ -79,6 +74,8 @@ class Manager:
         self._config = config
         self._devices = devices
         self._cache = cache
+        self._python = python
+        self._describe_ensemble = describe_ensemble
         self._lock = threading.Lock()  # for the three below
         self._tasks: dict[cancellation.Task, _Purpose] = {}
         self._unloads: Counter[str] = Counter()  # that have been asked for, and haven't ended
@@ -97,7 +94,7 @@ class Manager:
         """
         old_sources = list(servable.sources.values())
         is_same = servable.copies and old_sources == list(sources)
-        if is_same and all(each.is_current() for each in servable.artifacts.values()):
+        if is_same and servable.is_current():
             servable.note_load(None)
             servable.drop_former(sources)
             return
@@ -179,8 +176,8 @@ class Manager:
         while copies:  # a request may come back for want of room, or with its next slice
             self.serve_waiting(servable)
             for device, versions in copies.items():
-                for instance in versions.values():
-                    device.drain(instance)
+                for each in versions.values():
+                    device.drain(each) if isinstance(each, ModelInstance) else each.drain()
             if servable.is_drained():
                 break
             time.sleep(_DRAIN_POLL_S)
@@ -215,11 +212,12 @@ class Manager:
         reason = self._without_paths(str(error)[:_MAX_REASON_CHARACTERS])  # callers see it
         servable.note_load(reason, must_wait=must_wait)
 
-    def cancel_polled_load(self, name: str) -> None:
+    def cancel_polled_load(self, name: str, found: Sequence[ModelSource]) -> None:
         """Cancels a model's load if a poll began it, since a later poll has found other files."""
+        polled = _polled(found)
         with self._lock:
             for task, purpose in self._tasks.items():
-                if purpose == _Purpose(name, is_polled=True):
+                if purpose.name == name and purpose.polled not in (None, polled):
                     task.cancel("its files changed during the load, which will be made again")
 
     def cancel_all(self, reason: str) -> None:
@@ -251,10 +249,10 @@ class Manager:
         work: Callable[[], T],
         discard: Callable[[T], None] = lambda _: None,
         *,
-        is_polled: bool = False,
+        polled: object = None,
     ) -> T:
         """Does slow work for a model as a task, in its turn. It raises only TrtserveError."""
-        with self._task(_Purpose(ticket.servable.name, is_polled)) as task:
+        with self._task(_Purpose(ticket.servable.name, polled)) as task:
             return task.run(partial(self._work_in_turn, ticket, work), discard)
 
     def read(self, name: str, work: Callable[[], T]) -> T:
@@ -343,13 +341,13 @@ class Manager:
                 self._bring_up, ticket, sources, suited, count, is_demanded, check_files
             )
             work = partial(again_if_changed, bring_up)
-            loaded = self.run(ticket, work, _Loaded.close, is_polled=check_files is not None)
+            loaded = self.run(ticket, work, Loaded.close, polled=check_files and _polled(sources))
             for each in sources:
                 servable.stats[each.version].loads += 1
                 servable.stats[each.version].load_s = time.monotonic() - started_s
             servable.loads_on_demand = self._config.load == "on-demand"
             with self.admission.changed:  # so that no load counts it twice, or not at all
-                replaced = servable.publish(loaded.copies, sources, loaded.artifacts, loaded.text)
+                replaced = servable.publish(loaded, sources)
                 self.admission.leaving |= dict.fromkeys(replaced, servable)
                 self.admission.end_swap(servable)
                 ticket.close()
@@ -365,9 +363,16 @@ class Manager:
         count: int,
         is_demanded: bool,
         check_files: FileCheck,
-    ) -> _Loaded:
+    ) -> Loaded:
         """Compiles and loads a model. One that is demanded is warmed up by its caller's own run."""
         servable, placer = ticket.servable, Placer(self._config, self._cache, ticket, devices)
+        if sources[0].config.ensemble:
+            return self._bring_up_ensemble(servable, sources, devices[0])
+        if sources[0].config.backend:
+            from trtserve.repository.python.loader import PythonLoader  # most servers have none
+
+            loader = PythonLoader(self._config, self._python, ticket, placer)
+            return loader.load(sources, devices, count, check_files, warms_up=not is_demanded)
         placer.compile(sources, is_demanded=is_demanded)
         cancellation.begin_step("reading its tokenizer")
         if is_demanded:  # even if it doesn't fit now, its sizes will be known
@@ -375,7 +380,7 @@ class Manager:
         text = _text_of(placer.artifacts.values(), sources[-1])
         if check_files:
             check_files()
-        loaded = _Loaded(placer.load(count, warms_up=not is_demanded), placer.artifacts, text)
+        loaded = Loaded(placer.load(count, warms_up=not is_demanded), placer.artifacts, {}, text)
         with ExitStack() as undo:
             undo.callback(loaded.close)
             if not servable.copies:
@@ -383,6 +388,26 @@ class Manager:
             pacing.await_earlier_loads(ticket)
             undo.pop_all()
         return loaded
+
+    def _bring_up_ensemble(
+        self, servable: Servable, sources: Sequence[ModelSource], device: DeviceExecutor
+    ) -> Loaded:
+        cancellation.begin_step("checking its steps")
+        loaded = Loaded({device: {}}, {}, {x.version: self._describe_ensemble(x) for x in sources})
+        for version, each in loaded.described.items():
+            assert each.graph is not None
+            account, stats = Account(device.budget.ledger.device), servable.stats[version]
+            instance = EnsembleInstance(each.declaration, each.graph, device.info, account, stats)
+            loaded.copies[device][version] = instance
+        return loaded
+
+
+def _polled(found: Sequence[ModelSource]) -> object:
+    """Returns what must differ for a poll to cancel an earlier one's load.
+
+    A Python model may write files as it starts, so for it that is its code and its config.
+    """
+    return (list(found), code_stamps(found)) if found and found[0].config.backend else object()
 
 
 def _make_room_for_waiting(ticket: Ticket, copies: Copies) -> None:

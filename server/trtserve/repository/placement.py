@@ -10,6 +10,7 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import HostFullError, OutOfMemoryError, UnsupportedModelError
 from trtserve.executor.executor import DeviceExecutor
+from trtserve.memory.budget import Block
 from trtserve.repository.admission import Ticket
 from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
@@ -36,7 +37,11 @@ def devices_for(
     source: ModelSource, devices: Sequence[DeviceExecutor]
 ) -> tuple[list[DeviceExecutor], int]:
     """Returns the devices that suit a model, the preferred first, and how many it is loaded on."""
-    config, backends = source.config, compilers_for(source, [each.backend for each in devices])
+    config = source.config
+    if config.ensemble or (config.backend and config.device == "cpu" and not config.memory_bytes):
+        # It takes nothing of any budget, so the CPU needn't be open.
+        return [devices[-1] if devices[-1].info.ordinal is None else devices[0]], 1
+    backends = compilers_for(source, [each.backend for each in devices])
     suited = [each for each in devices if each.backend in backends]
     if backends[0].capabilities.device_kind == "cpu":
         return suited, 1
@@ -116,12 +121,28 @@ class Placer:
                     continue
                 with self._trying(device, may_evict=may_evict, keeps=True) as loader:
                     versions, stats = self._artifacts_for(device), self._servable.stats
-                    copies[device] = loader.load_all(versions, stats, revisions, warms_up=warms_up)
+                    copies[device] = {
+                        **loader.load_all(versions, stats, revisions, warms_up=warms_up)
+                    }
                     for instance in copies[device].values():
                         undo.callback(instance.close)
                 if len(copies) == count:
                     undo.pop_all()
                     return copies
+        raise self._refusal()
+
+    def set_aside(self, count: int, sizes: Sequence[int]) -> dict[DeviceExecutor, list[Block]]:
+        """Enters blocks of those sizes on that many devices, each in an account of its own."""
+        blocks: dict[DeviceExecutor, list[Block]] = {}
+        with ExitStack() as undo:
+            for device, may_evict in self._attempts(list(self._devices), count):
+                if device in blocks:
+                    continue
+                with self._trying(device, may_evict=may_evict, keeps=True) as loader:
+                    blocks[device] = [undo.enter_context(x) for x in loader.set_aside(sizes)]
+                if len(blocks) == count:
+                    undo.pop_all()
+                    return blocks
         raise self._refusal()
 
     def _compile_on(

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -24,6 +24,7 @@ from trtserve.repository.admission import Admission, Claim, Ticket
 from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
+from trtserve.repository.pipelines import Pipeline, find_pipelines
 from trtserve.repository.placement import devices_for
 from trtserve.repository.servable import Servable
 from trtserve.scheduler.footprint import Footprint
@@ -65,7 +66,7 @@ def add_up(
     # A block serves any run, so each of those in use at once can grow to the largest.
     lease_count = min(stream_count, sum(each.lease_count for each in footprints))
     run_count = min(stream_count, sum(each.run_count for each in footprints))
-    most_bytes = sum(x.weights_bytes + x.most_contexts_bytes + x.overhead_bytes for x in footprints)
+    most_bytes = sum(x.kept_bytes - x.contexts_bytes + x.most_contexts_bytes for x in footprints)
     least_pool_bytes = max(each.least_pool_bytes for each in footprints)
     pool_bytes = lease_count * max(each.lease_bytes for each in footprints)
     most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))
@@ -82,17 +83,24 @@ def add_up(
         least_bytes = kept_bytes + max(each.run_bytes for each in footprints)
         return Totals(max(least_bytes, load_peak_bytes), most_bytes, least_pool_bytes)
 
-    # Any one model must fit beside all those that are pinned.
     pinned = [model for model in models if model.is_pinned]
-    pinned_bytes = sum(model.kept_bytes for model in pinned)
-    run_bytes = max((model.run_bytes for model in pinned), default=0)
-    least_bytes = max(
-        pinned_bytes
-        + (0 if model.is_pinned else model.kept_bytes)
-        + max(run_bytes, model.run_bytes)
-        for model in models
-    )
+    least_bytes = max(_beside(pinned, [] if each.is_pinned else [each]) for each in models)
     return Totals(least_bytes, most_bytes, least_pool_bytes)
+
+
+def least_for_pipeline(pipeline: Pipeline, planned: Mapping[str, Planned]) -> int:
+    """Returns the least in which it answers, beside those of the models that are pinned."""
+    pinned = [model for model in planned.values() if model.is_pinned]
+    return max(
+        _beside(pinned, [planned[x] for x in chain if x in planned and not planned[x].is_pinned])
+        for chain in pipeline.chains
+    )
+
+
+def _beside(pinned: Sequence[Planned], others: Sequence[Planned]) -> int:
+    """Returns what these models keep together, with room for the largest run of any."""
+    models = [*pinned, *others]
+    return sum(x.kept_bytes for x in models) + max((x.run_bytes for x in models), default=0)
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,18 @@ class ModelPlan:
     contexts_bytes: int
     overhead_bytes: int  # what its load takes outside the allocator
     profiles: list[ProfilePlan]
+    declared_bytes: int = 0  # a Python model's `memory`
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    """What an ensemble, or a Python model with `calls`, needs of a device if it is alone there."""
+
+    model: str
+    version: str
+    models: list[str]  # that it runs on this device
+    least_bytes: int  # with --load on-demand, so that its models take turns
+    resident_bytes: int  # so that none is ever evicted
 
 
 @dataclass(frozen=True)
@@ -137,6 +157,7 @@ class Plan:
     by_strategy: dict[Strategy, int]
     least_by_strategy: dict[Strategy, int]
     models: list[ModelPlan]
+    pipelines: list[PipelinePlan]
 
 
 def make_plans(
@@ -148,14 +169,17 @@ def make_plans(
     settings = config.device.model_copy(update={"memory_pool_size": None})
     roomy = config.model_copy(update={"memory_budget": None, "device": settings})
     cache = BuildCache(config.cache_dir, config.max_cache_bytes)
+    pipelines = find_pipelines(sources)
     with open_devices(backends, roomy) as devices, closing(cache):
-        nobody = Servable("", {}, lambda *_: None, loads_on_demand=False)
+        nobody = Servable("", {}, {}, lambda *_: None, loads_on_demand=False)
         planners, ticket = {}, Ticket(Admission(devices, list), nobody, is_at_start=False)
         for device, limit in zip(devices, limits, strict=True):
             claim = ticket.claim(device, may_evict=True)
             loader = Loader(roomy, cache, claim)
-            planners[device] = _Planner([], config, *limit, loader, device, claim)
-        groups = [list(group) for _, group in groupby(sources, key=lambda source: source.name)]
+            planners[device] = _Planner([], [], config, *limit, loader, device, claim)
+        held = (each for each in sources if not each.config.ensemble)
+        groups = [list(group) for _, group in groupby(held, key=lambda source: source.name)]
+        groups.sort(key=lambda versions: not versions[0].config.is_engine)  # as they load
         on_demand = config.load == "on-demand"
         if on_demand and len(devices) > 1:  # the others have to fit beside those that stay
             groups.sort(key=lambda versions: not versions[0].config.pinned)
@@ -167,7 +191,7 @@ def make_plans(
                     if count > 0 or may_move:
                         is_needed = len(suited) - place == count
                         count -= planners[device].add(versions, even_if_full=is_needed)
-        return [planner.plan() for planner in planners.values() if planner.models]
+        return [each.plan(pipelines) for each in planners.values() if each.models or each.python]
 
 
 @contextmanager
@@ -181,6 +205,7 @@ def _naming(source: ModelSource) -> Iterator[None]:
 @dataclass(frozen=True)
 class _Planner:
     models: list[Artifact]
+    python: list[ModelSource]
     config: ServerConfig
     budget_bytes: int
     pool_bytes: int | None
@@ -189,6 +214,11 @@ class _Planner:
     claim: Claim
 
     def add(self, versions: Sequence[ModelSource], *, even_if_full: bool) -> bool:
+        if not versions[0].config.is_engine:
+            self.python.extend(versions)
+            if not (is_added := even_if_full or self._fits()):
+                del self.python[-len(versions) :]
+            return is_added
         try:
             with self.device.loading():
                 artifacts = [self.loader.compile(source) for source in versions]
@@ -204,7 +234,7 @@ class _Planner:
             del self.models[-len(versions) :]
         return is_added
 
-    def plan(self) -> Plan:
+    def plan(self, pipelines: Sequence[Pipeline]) -> Plan:
         totals, info = self._totals(None), self.device.info
         by_strategy = {strategy: self._totals(strategy) for strategy in Strategy}
         planned, on_demand = self._planned(None), self.config.load == "on-demand"
@@ -216,7 +246,16 @@ class _Planner:
             models.append(
                 self._model_plan(each, self._footprint(each, None), free_bytes - own_bytes)
             )
-        fits = self._fits()
+        for source in self.python:
+            name, pinned, size_bytes = source.name, source.config.pinned, source.config.memory_bytes
+            models.append(
+                ModelPlan(
+                    name, source.version, info.id, "native", pinned, 0, 0, 0, [], size_bytes or 0
+                )
+            )
+        plans = [plan for each in pipelines if (plan := self._pipeline_plan(each, planned))]
+        totals = totals._replace(least_bytes=max([totals.least_bytes, *self._least_for(pipelines)]))
+        fits = self._fits() and totals.least_bytes <= self.budget_bytes
         is_bounded = all(each.activation_bytes for model in models for each in model.profiles)
         total_bytes = max(totals.most_bytes, totals.least_bytes)
         if fits:
@@ -241,7 +280,25 @@ class _Planner:
             by_strategy={key: each.most_bytes for key, each in by_strategy.items()},
             least_by_strategy={key: each.least_bytes for key, each in by_strategy.items()},
             models=models,
+            pipelines=plans,
         )
+
+    def _pipeline_plan(
+        self, pipeline: Pipeline, planned: dict[str, Planned]
+    ) -> PipelinePlan | None:
+        if not (here := [name for name in pipeline.models if name in planned]):
+            return None
+        own, count = {name: planned[name] for name in here}, self.device.info.stream_count
+        resident = add_up(list(own.values()), count, self.pool_bytes, on_demand=False)
+        least_bytes = least_for_pipeline(pipeline, own)
+        return PipelinePlan(
+            pipeline.name, pipeline.version, here, least_bytes, resident.least_bytes
+        )
+
+    def _least_for(self, pipelines: Sequence[Pipeline]) -> list[int]:
+        """Returns what each pipeline needs beside the pinned models, where models take turns."""
+        planned, on_demand = self._planned(None), self.config.load == "on-demand"
+        return [least_for_pipeline(each, planned) for each in pipelines if on_demand]
 
     def _measure_overhead(self, model: Artifact) -> None:
         """Loads a model whole, to see its overhead. One that doesn't fit is too large anyway."""
@@ -266,6 +323,10 @@ class _Planner:
             footprints = [self._footprint(each, strategy) for each in versions]
             config = versions[0].compiled.recipe.config
             planned[name] = Planned(footprints, config.pinned, config.options.fake_next_exec)
+        for name, sources in groupby(self.python, key=lambda each: each.name):
+            configs = [each.config for each in sources]
+            footprints = [Footprint.declared(each.memory_bytes or 0) for each in configs]
+            planned[name] = Planned(footprints, configs[0].pinned)
         return planned
 
     def _footprint(self, model: Artifact, strategy: Strategy | None) -> Footprint:

@@ -10,11 +10,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from trtserve.errors import NotFoundError, TrtserveError, UnavailableError
-from trtserve.executor.executor import DeviceExecutor, Respond
+from trtserve.executor.declared import DeclaredInstance, EnsembleInstance
+from trtserve.executor.executor import DeviceExecutor, Queues, Respond
 from trtserve.executor.instance import ModelInstance
 from trtserve.executor.stats import ModelStats
 from trtserve.protocol.json_data import show
 from trtserve.repository.artifact import Artifact
+from trtserve.repository.described import Described
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, queue_full
@@ -26,10 +28,25 @@ RETRY_AFTER_FAILURE_S = 5.0
 _MAX_FORMER_VERSIONS = 64
 _MAX_FORMER_STATS = 2
 
+Instance = ModelInstance | DeclaredInstance
 # For each device that it is on, its instances by version.
-Copies = dict[DeviceExecutor, dict[str, ModelInstance]]
+Copies = dict[DeviceExecutor, dict[str, Instance]]
 # By the device's name and the version: GPUs of one model share what is compiled and measured.
 Artifacts = dict[tuple[str, str], Artifact]
+
+
+class Loaded(NamedTuple):
+    """A load that has succeeded, and doesn't serve yet."""
+
+    copies: Copies
+    artifacts: Artifacts
+    described: dict[str, Described]
+    text: TextModel | None = None
+
+    def close(self) -> None:
+        for versions in self.copies.values():
+            for instance in versions.values():
+                instance.close()
 
 
 class State(Enum):
@@ -81,6 +98,7 @@ class Servable:
         self,
         name: str,
         devices: Mapping[str, DeviceExecutor],
+        queues: Mapping[str, Queues],
         respond: Respond,
         *,
         loads_on_demand: bool,
@@ -91,23 +109,31 @@ class Servable:
         self.is_ready = False  # its state is READY, which every request asks
         self.loads_on_demand = loads_on_demand  # an unload call turns this off, until a load call
         self.sources: dict[str, ModelSource] = {}  # by version, the highest last, like the rest
-        self.artifacts: Artifacts = {}
+        self.artifacts: Artifacts = {}  # an engine's
+        self.described: dict[str, Described] = {}  # any other model's, by version
+        self.is_only_a_step = False  # it was loaded for an ensemble, and for nothing else
         self.copies: Copies = {}  # an instance leaves these before it stops taking requests
         self.text: TextModel | None = None  # of its highest version, while that is loaded
         self.stats: dict[str, ModelStats] = {}  # of a few former versions too
         self.ignored: list[str] = []  # the fields of its Triton config that the log has named
         self._devices = devices
+        self._queues = queues
         self._respond = respond
         self._highest: ModelSource | None = None
         self._former_versions: tuple[str, ...] = ()  # the most recent last
         self._waiting: dict[Request, None] = {}  # for a load, or for room
-        self._splits: set[Request] = set()  # whose senders are running them in slices
+        self._splits: set[Request] = set()  # whose senders are running their slices or steps
         self._has_asked_manager = False
         self._lock = threading.Lock()
 
     @property
-    def instances(self) -> list[ModelInstance]:
+    def instances(self) -> list[Instance]:
         return [each for versions in self.copies.values() for each in versions.values()]
+
+    @property
+    def step_models(self) -> list[str]:
+        """The models that it calls, if it is an ensemble."""
+        return self._highest.config.step_models if self._highest else []
 
     @property
     def is_evictable(self) -> bool:
@@ -130,10 +156,15 @@ class Servable:
         with self._lock:
             return list(self._waiting)
 
+    @property
+    def open_count(self) -> int:
+        """Counts the requests whose slices or steps are under way."""
+        return len(self._splits)
+
     def is_waiting(self, request: Request) -> bool:
         return request in self._waiting
 
-    def loaded(self, version: str | None) -> ModelInstance | None:
+    def loaded(self, version: str | None) -> Instance | None:
         """Returns the replica with the least work, of that version or of the highest."""
         best = None
         for versions in self.copies.values():
@@ -153,6 +184,13 @@ class Servable:
         artifacts = self.artifacts
         names = [device.info.name for device in self.copies] + [name for name, _ in artifacts]
         return next(filter(None, (artifacts.get((name, version)) for name in names)), None)
+
+    def is_current(self) -> bool:
+        """Says whether the files of its last load are unchanged. It reads the disk."""
+        described, artifacts = self.described.values(), self.artifacts.values()
+        return all(map(Described.is_current, described)) and all(
+            map(Artifact.is_current, artifacts)
+        )
 
     def queue_depths(self) -> Counter[str]:
         """Counts the requests that wait for a stream or a load, by version."""
@@ -264,8 +302,8 @@ class Servable:
             if request in self._waiting:
                 del self._waiting[request]
                 return True
-            device = self._devices.get(request.device_id)
-            return device is not None and device.withdraw(request, has_expired=has_expired)
+            queues = self._queues.get(request.executor_id)
+            return queues is not None and queues.withdraw(request, has_expired=has_expired)
 
     def abandon(self, request: Request) -> None:
         """Drops a request whose caller has left. If it is running, that run is its last."""
@@ -275,10 +313,16 @@ class Servable:
 
     def delay(self, request: Request) -> None:
         with self._lock:
-            if device := self._devices.get(request.device_id):
-                device.delay(request)
+            if queues := self._queues.get(request.executor_id):
+                queues.delay(request)
             else:
                 request.is_delayed = True
+
+    def flush(self) -> None:
+        """Has its batches run at once from now on, without waiting to fill."""
+        for device, versions in self.copies.items():
+            for each in versions.values():
+                device.flush(each) if isinstance(each, ModelInstance) else each.flush()
 
     def acknowledge(self) -> bool:
         """Notes that the manager has come for the waiting requests. Returns whether any wait."""
@@ -312,13 +356,7 @@ class Servable:
                 self._move(State.LOADING, "it is still loading")
             return list(self.copies)
 
-    def publish(
-        self,
-        copies: Copies,
-        sources: Sequence[ModelSource],
-        artifacts: Artifacts,
-        text: TextModel | None,
-    ) -> list[ModelInstance]:
+    def publish(self, loaded: Loaded, sources: Sequence[ModelSource]) -> list[Instance]:
         """Puts a load into service, and returns the instances that it replaces.
 
         The waiting requests go straight to the new queues, so no eviction can come between.
@@ -326,7 +364,7 @@ class Servable:
         _freed_after_the_lock = self.text, self.artifacts
         with self._lock:
             replaced = self.instances
-            self.copies, self.artifacts, self.text = copies, artifacts, text
+            self.copies, self.artifacts, self.described, self.text = loaded
             self.set_sources(sources)
             self._move(State.READY)
             responses = self._queue_waiting()
@@ -360,7 +398,7 @@ class Servable:
         with self._lock:
             return not (self._waiting or self.is_busy)
 
-    def unpublish(self, reason: str) -> list[ModelInstance]:
+    def unpublish(self, reason: str) -> list[Instance]:
         """Takes its instances out of service, and returns them for the caller to retire."""
         _freed_after_the_lock = self.text
         with self._lock:
@@ -418,21 +456,31 @@ class Servable:
     ) -> bool:
         """Validates a request and queues it on an instance. False if none takes it.
 
-        One that must be split is noted instead, which needs the lock. Whoever holds that gives
-        `splits`, and sends what is appended there afterwards.
+        One that goes back to its sender, for its slices or its steps, is noted instead, which needs
+        the lock. Whoever holds that gives `splits`, and sends what is appended there afterwards.
         """
         if (instance := self.loaded(request.version)) is None:
             return False
         if request.outputs:
             instance.fitter.check_outputs(request.outputs)
-        request.fit = (instance.fit_slice if request.is_slice else instance.fit)(request.inputs)
-        if not request.fit.piece_rows:
-            device = self._devices[instance.device_info.id]
-            return device.submit(instance, request, is_accepted=is_accepted, is_alone=is_alone)
+        if isinstance(instance, ModelInstance):
+            request.fit = (instance.fit_slice if request.is_slice else instance.fit)(request.inputs)
+            if not request.fit.piece_rows:
+                device = self._devices[instance.device_info.id]
+                return device.submit(instance, request, is_accepted=is_accepted, is_alone=is_alone)
+        elif not isinstance(instance, EnsembleInstance):
+            instance.validate(request)
+            return instance.submit(request, is_accepted=is_accepted)
         if splits is None:
             return False
+        if isinstance(instance, ModelInstance):
+            splits.append((request.id, instance.split(request.fit, request.arrived_ns)))
+        else:
+            instance.validate(request)
+            if len(self._splits) >= (most := instance.declared.config.queue.max_size):
+                raise queue_full(most)
+            splits.append((request.id, instance.steps(request)))
         self._splits.add(request)
         if request.is_abandoned:  # checked second, since `abandon` sets it first
             self._splits.discard(request)
-        splits.append((request.id, instance.split(request.fit, request.arrived_ns)))
         return True

@@ -20,6 +20,13 @@ _FILES_POLL_S = 0.25
 _EARLIER_FAILURE_WAIT_S = 5.0
 
 
+def _rank(found: Reading) -> int:
+    """Puts the models that call others last: Python models, and then ensembles."""
+    if not isinstance(found, list) or found[0].config.is_engine:
+        return 0
+    return 2 if found[0].config.ensemble else 1
+
+
 class Startup:
     """Runs the loads at start-up, and keeps what readiness depends on.
 
@@ -27,7 +34,8 @@ class Startup:
     """
 
     def __init__(self, models: Found, config: ServerConfig) -> None:
-        self.models = {name: found for name, found in models.items() if config.preloads(name)}
+        wanted = (each for each in models.items() if config.preloads(each[0]))
+        self.models = dict(sorted(wanted, key=lambda each: _rank(each[1])))
         self.has_ended = config.load != "all" and not config.preload
         self.is_stopping = False
         self.failed: frozenset[str] = frozenset()

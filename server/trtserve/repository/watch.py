@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from trtserve.backends.hashed_files import Stamps, stamps
 from trtserve.errors import ConfigError
+from trtserve.repository.discovery.python_files import own_files
 from trtserve.repository.discovery.sources import ModelSource, checksum_paths
 from trtserve.repository.images.processor import preprocessing_paths
 from trtserve.repository.text.files import tokenizer_paths
@@ -121,6 +122,10 @@ def _named_files(source: ModelSource) -> list[Path]:
     if source.triton and source.triton.origin.endswith(".pbtxt"):
         paths.append(Path(source.triton.origin))
     paths += [*source.config.plugins, *checksum_paths(source)]
+    if source.config.ensemble:  # whose location is a folder
+        paths.remove(source.location)
+    elif source.config.backend:
+        paths += own_files(source)
     with suppress(Exception):  # which its load reports, and which mustn't stop the poll
         paths += [*preprocessing_paths(source), *tokenizer_paths(source)]
     return [path for path in paths if isinstance(path, Path)]

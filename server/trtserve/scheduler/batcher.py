@@ -70,6 +70,9 @@ class DynamicBatcher:
             self.taken_places += 1
             self._waiting_bytes += request.size_bytes
 
+    def waiting(self) -> list[Request]:
+        return [*chain(*self._lines.values(), *(each.requests for each in self._retries))]
+
     def has_room_for(self, size_bytes: int) -> bool:
         return not self.taken_places or self._waiting_bytes + size_bytes <= self._max_bytes
 

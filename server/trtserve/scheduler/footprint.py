@@ -1,7 +1,8 @@
 """What a model takes of a device, from its measured sizes. Admission and `plan` both use it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Self
 
 from trtserve.memory.budget import whole_pages
 from trtserve.profiler.measured import Measured
@@ -23,10 +24,16 @@ class Footprint:
     run_bytes: int  # the largest single run, beyond what is kept
     warm_up_bytes: int  # the largest at load, beyond the weights
     overhead_bytes: int = 0  # what its load took outside the allocator, once it has been loaded
+    declared_bytes: int = 0  # that a Python model's config asks for
+
+    @classmethod
+    def declared(cls, size_bytes: int) -> Self:
+        """Returns that of a model that no stream runs."""
+        return cls(**{each.name: 0 for each in fields(cls)} | {"declared_bytes": size_bytes})
 
     @property
     def kept_bytes(self) -> int:
-        return self.weights_bytes + self.contexts_bytes + self.overhead_bytes
+        return self.weights_bytes + self.contexts_bytes + self.overhead_bytes + self.declared_bytes
 
 
 def group_profiles(profiles: Sequence[Profile]) -> list[list[int]]:

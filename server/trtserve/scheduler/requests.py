@@ -7,6 +7,7 @@ from trtserve.backends.contract import Need
 from trtserve.compiler.validation import Fit
 from trtserve.config.queue import LEAST_URGENT
 from trtserve.errors import QueueTimeoutError, UnavailableError
+from trtserve.spec.messages import NO_EXTRAS, Extras
 from trtserve.spec.tensors import Array, InputShapes
 
 _NOTHING = Need()
@@ -15,7 +16,7 @@ _NO_FIT = Fit((), 0, None, 0)
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """A request that has been accepted. It names its model and its device only by ids."""
+    """A request that has been accepted. It names its model and its executor only by ids."""
 
     inputs: Mapping[str, Array]
     arrived_ns: int
@@ -25,13 +26,14 @@ class Request:
     level: int = LEAST_URGENT  # of priority
     size_bytes: int = 0  # of its inputs
     timeout_ns: int = 0  # after which it must not start. 0: none
-    is_slice: bool = False  # these two are as in CoreRequest
+    is_slice: bool = False  # these three are as in CoreRequest
     is_continuation: bool = False
+    extras: Extras = NO_EXTRAS
     is_delayed: bool = False  # its timeout has put it behind the others of its level
     is_late: bool = False  # under overload, it has given way to those that can be in time
     is_abandoned: bool = False  # no one waits for its answer
     # These three are set when a model's queue takes it, which may be after a load.
-    device_id: str = ""
+    executor_id: str = ""
     model_id: int = 0
     fit: Fit = _NO_FIT
     # And these if it has been too large for the room that there was.

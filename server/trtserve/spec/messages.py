@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from trtserve.errors import TrtserveError
+from trtserve.spec.ensemble import Graph
 from trtserve.spec.profiles import Profile
 from trtserve.spec.tensors import Array, InputShapes
 from trtserve.spec.views import View
@@ -17,6 +18,21 @@ from trtserve.spec.views import View
 MAX_WAIT_NS = 7 * 86400 * 10**9  # the platform's timers overflow on what a caller can ask for
 
 _next_id = itertools.count().__next__
+
+
+class Extras(NamedTuple):
+    """What an engine has no use for, and Python models and ensembles do. Steps inherit it."""
+
+    request_id: str = ""  # the caller's own
+    parameters: str = "{}"  # in JSON
+    correlation_id: int | str = 0
+    flags: int = 0
+    is_streamed: bool = False  # its sender takes any number of responses
+    call_id: int = 0  # of the Python model's call that it serves
+    ensembles: tuple[str, ...] = ()  # that it is a step of, the outermost first
+
+
+NO_EXTRAS = Extras()
 
 
 @dataclass(slots=True)
@@ -32,6 +48,7 @@ class CoreRequest:
     size_bytes: int = 0  # of its inputs
     # The caller has nothing else to do, so a very short run may be made on its own thread.
     is_alone: bool = False
+    extras: Extras = NO_EXTRAS
     # It holds some rows of a request that was split, in the model's own shapes.
     is_slice: bool = False
     # An earlier slice has run, so this one meets no timeout and no limit of the queue.
@@ -60,10 +77,34 @@ class Answer:
     version: str
     revision: int  # equal for answers from the same files and config
     view: View  # which turns the outputs into what clients see
-    profile: Profile
+    profile: Profile | None  # only an engine has any
     batch_rows: int
     queue_ns: int
     compute_ns: int
+    parameters: Mapping[str, object] | None = None  # a Python model's own
+    is_empty: bool = False  # it is no response, and only ends a decoupled model's stream
+
+
+class Part(NamedTuple):
+    """A decoupled model's response that isn't its last. Its receiver must acknowledge it."""
+
+    outcome: Answer | TrtserveError
+    size_bytes: int
+
+
+class Steps(NamedTuple):
+    """Says that a request is for an ensemble, whose steps its sender is to send.
+
+    The request stays open until then, as with a `Split`.
+    """
+
+    graph: Graph
+    version: str
+    revision: int
+    view: View
+    rows: int
+    timeout_ns: int  # for all its steps' waits together
+    arrived_ns: int
 
 
 class Split(NamedTuple):
@@ -80,7 +121,7 @@ class Split(NamedTuple):
 
 
 # A request's id, and what has come of it.
-Response = tuple[int, Answer | Split | TrtserveError]
+Response = tuple[int, Answer | Part | Split | Steps | TrtserveError]
 
 
 class Capacity(NamedTuple):

@@ -61,6 +61,11 @@ class Axis:
     name: str | None = None
 
 
+def axes_of(shape: Shape) -> tuple[Axis, ...]:
+    """Returns the axes of a shape in which -1 is any size."""
+    return tuple(Axis(None if size == -1 else size) for size in shape)
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     name: str

@@ -113,13 +113,12 @@ def test_priorities_mean_nothing_without_levels(read):
     ("pbtxt", "field"),
     [
         ("sequence_batching {}", "sequence_batching"),
-        ('platform: "ensemble" ensemble_scheduling {}', "ensemble_scheduling"),
-        ('backend: "python"', "backend 'python'"),
-        ('platform: "pytorch_libtorch"', "platform 'pytorch_libtorch'"),
+        ('backend: "fil"', "backend 'fil'"),
+        ('platform: "tensorflow_savedmodel"', "platform 'tensorflow_savedmodel'"),
         ('runtime: "model.py"', "runtime 'model.py'"),
-        (declare("input", "x", [4], "allow_ragged_batch: true"), "input.allow_ragged_batch"),
+        (declare("input", "x", [4], "allow_ragged_batch: true"), "input.x.allow_ragged_batch:"),
         ('batch_input { target_name: "x" }', "batch_input"),
-        ("model_transaction_policy { decoupled: true }", "model_transaction_policy.decoupled"),
+        ("model_transaction_policy { decoupled: true }", "model_transaction_policy.decoupled:"),
         (
             "max_batch_size: 2 " + declare("input", "x", [4], "is_shape_tensor: true"),
             "input.is_shape_tensor",
@@ -304,16 +303,16 @@ def test_check_says_of_each_model_whether_it_serves(tmp_path, checked):
     add(tmp_path, "narrowed", SEQUENCES, BATCHED + "response_cache {enable: true}")
     add(tmp_path, "open", SEQUENCES, "max_batch_size: 6")
     add(tmp_path, "stateful", NEGATE, "sequence_batching {}")
-    (tmp_path / "torch" / "1").mkdir(parents=True)
-    (tmp_path / "torch" / "1" / "model.pt").touch()
-    (tmp_path / "torch" / "config.pbtxt").write_text("max_batch_size: 4")
+    (tmp_path / "vino" / "1").mkdir(parents=True)
+    (tmp_path / "vino" / "1" / "model.xml").touch()
+    (tmp_path / "vino" / "config.pbtxt").write_text("max_batch_size: 4")
     with available("double") as device:
-        narrowed, unbounded, stateful, torch = checked(tmp_path, device)["models"]
+        narrowed, unbounded, stateful, vino = checked(tmp_path, device)["models"]
         assert (narrowed["status"], narrowed["ignored"]) == ("serves", ["response_cache.enable"])
         assert narrowed["profiles"][0]["ranges"] == {"x": [[1, 8, 8], [4, 4, 4]]}
         assert narrowed["inputs"][0]["axes"] == ["N", None]
-        assert (stateful["status"], torch["status"]) == ("unsupported", "unsupported")
-        assert "model.pt" in torch["error"]
+        assert (stateful["status"], vino["status"]) == ("unsupported", "unsupported")
+        assert "model.xml" in vino["error"]
 
         assert unbounded["status"] == "needs ranges"
         (tmp_path / "open" / "config.yaml").write_text(unbounded["error"].partition("\n\n")[2])
@@ -358,7 +357,7 @@ def test_check_of_a_file_beside_its_model_completes_it(tmp_path, checked, monkey
 
 
 def test_build_goes_on_past_a_refused_model_and_plan_counts_its_rows(tmp_path, capsys):
-    add(tmp_path / "models", "a", NEGATE, 'backend: "python"')
+    add(tmp_path / "models", "a", NEGATE, 'backend: "fil"')
     add(tmp_path / "models", "b", SEQUENCES, BATCHED + "instance_group {count: 1}")
     with available("double") as device:
         config = load_server_config(None, {"device": device, "cache_dir": None}, os.environ)

@@ -1,7 +1,7 @@
 """Inference over gRPC: one call, or a stream of them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 import grpc
@@ -14,7 +14,7 @@ from trtserve.errors import TrtserveError
 from trtserve.memory.host import HostReservation
 from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
 from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
-from trtserve.protocol.request import InferRequest
+from trtserve.protocol.request import EMPTY_FINAL, InferRequest
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import finish
 
@@ -79,60 +79,142 @@ async def infer_once(
 async def infer_stream(
     client: CoreClient, intake: Intake, messages: AsyncIterator[Received], context: Context
 ) -> None:
-    """Runs a stream's requests side by side, and answers in order. A failure leaves it open."""
-    # With this header, Triton ends the stream with the first failure's status instead.
-    stops_on_error = header(context, "triton_grpc_error") == "true"
-    room = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
-    answers: asyncio.Queue[asyncio.Task[tuple[bytes, TrtserveError | None]] | None] = (
-        asyncio.Queue()
-    )
-    unsent = HostReservation(intake.pending)
+    await _Stream(client, intake, context).serve(messages)
 
-    async def answer(received: Received) -> tuple[bytes, TrtserveError | None]:
+
+class _Stream:
+    """Runs a stream's requests side by side. A failure leaves it open.
+
+    Answers go in the order of their requests. A decoupled model's responses go as they come.
+    """
+
+    def __init__(self, client: CoreClient, intake: Intake, context: Context) -> None:
+        self._client = client
+        self._intake = intake
+        self._context = context
+        # With this header, Triton ends the stream with the first failure's status instead.
+        self._stops_on_error = header(context, "triton_grpc_error") == "true"
+        self._room = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
+        self._writing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last_turn: asyncio.Future[None] | None = None  # done once its request has answered
+        # It is done at the first failure that ends the stream, or when nothing is left to do.
+        self._end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def serve(self, messages: AsyncIterator[Received]) -> None:
+        reader = self._start(self._read(messages), is_reader=True)
+        # An idle stream would otherwise hold up the server's stop.
+        closed = asyncio.create_task(self._intake.closed.wait())
+        closed.add_done_callback(lambda _: reader.cancel())
         try:
-            parts = stream_answer(await infer_once(client, intake, received, context))
-            failure = None
-        except TrtserveError as error:
-            parts = stream_failure(received.message.id, client.core.public_text(error))
-            failure = error.again()
-        content = b"".join(parts)
-        unsent.adopt(len(content))
-        return content, failure
-
-    async def read() -> None:
-        async for received in messages:
-            await room.acquire()
-            answers.put_nowait(asyncio.create_task(answer(received)))
-            del received  # or an idle stream would keep it
-
-    # An idle stream would otherwise hold up the server's stop.
-    reader, closed = asyncio.create_task(read()), asyncio.create_task(intake.closed.wait())
-    reader.add_done_callback(lambda _: answers.put_nowait(None))
-    closed.add_done_callback(lambda _: reader.cancel())
-    try:
-        while task := await answers.get():
-            content, error = await task
-            if error and stops_on_error:
-                raise error
-            await _write(context, content)
-            unsent.release(len(content))
-            room.release()
-            del task, content
-        if reader.cancelled() and intake.refusal:
-            raise intake.refusal.again()
-        await reader
-    finally:
-        closed.cancel()
-        reader.cancel()
-        while not answers.empty():
-            if task := answers.get_nowait():
+            await self._end
+            if reader.cancelled() and self._intake.refusal:
+                raise self._intake.refusal.again()
+            await reader
+        finally:
+            closed.cancel()
+            for task in self._tasks:
                 task.cancel()
-        unsent.release()
 
+    def _start(
+        self, work: Coroutine[Any, Any, None], *, is_reader: bool = False
+    ) -> asyncio.Task[None]:
+        """Starts a task. The reader's own failure is raised only after the answers before it."""
 
-async def _write(context: Context, content: bytes) -> None:
-    try:
-        async with asyncio.timeout(_WRITE_TIMEOUT_S):
-            await context.write(content)
-    except TimeoutError:
-        raise asyncio.CancelledError from None  # a status would wait behind that message
+        def note_end(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if self._end.done():
+                return
+            if error and not is_reader:
+                self._end.set_exception(error)
+            elif task.cancelled() and not is_reader:
+                self._end.cancel()
+            elif not self._tasks:
+                self._end.set_result(None)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(note_end)
+        return task
+
+    async def _read(self, messages: AsyncIterator[Received]) -> None:
+        async for received in messages:
+            await self._room.acquire()
+            message, before, turn = received.message, None, None
+            if not self._client.core.is_decoupled(
+                message.model_name, message.model_version or None
+            ):
+                before, turn = self._last_turn, self._end.get_loop().create_future()
+                self._last_turn = turn
+            self._start(self._answer([received], before, turn))
+            del received, message  # or an idle stream would keep it
+
+    async def _answer(
+        self,
+        held: list[Received],
+        before: asyncio.Future[None] | None,
+        turn: asyncio.Future[None] | None,
+    ) -> None:
+        """Answers a request, taking it out of `held`, so that its tensors go once it has run."""
+        message = held[0].message
+        request_id, name, version = message.id, message.model_name, message.model_version or None
+        wants_empty = (
+            EMPTY_FINAL in message.parameters and message.parameters[EMPTY_FINAL].bool_param
+        )
+
+        def give_turn() -> None:
+            nonlocal turn
+            if (own := turn) and before and not before.done():
+                before.add_done_callback(lambda _: own.set_result(None))
+            elif own:
+                own.set_result(None)
+            turn = None
+
+        async def emit(response: Parts | TrtserveError) -> None:
+            give_turn()  # it wasn't known to be decoupled, before its load
+            await self._send(request_id, response, is_final=False)
+
+        exchange = _Exchange(self._intake, held.pop(), self._context)
+        call = Call(self._client, self._intake, exchange.watch, exchange.has_expired)
+        response: Parts | TrtserveError
+        try:
+            response = await infer(call, name, version, exchange, emit)
+        except TrtserveError as error:
+            response = error.again()
+        is_empty, call.answer = call.answer and call.answer.is_empty, None
+        del message, exchange
+        if wants_empty or not is_empty:
+            await self._send(request_id, response, is_final=True, after=before if turn else None)
+        give_turn()
+        self._room.release()
+
+    async def _send(
+        self,
+        request_id: str,
+        response: Parts | TrtserveError,
+        *,
+        is_final: bool,
+        after: asyncio.Future[None] | None = None,
+    ) -> None:
+        if isinstance(response, TrtserveError):
+            parts = stream_failure(request_id, self._client.core.public_text(response), is_final)
+        else:
+            parts = stream_answer(response, is_final)
+        content = b"".join(parts)
+        if isinstance(response, list):
+            response.clear()
+        del parts
+        with HostReservation(self._intake.pending) as unsent:
+            unsent.adopt(len(content))
+            if after and not after.done():
+                await asyncio.shield(after)
+            if self._stops_on_error and isinstance(response, TrtserveError):
+                if not self._end.done():
+                    self._end.set_exception(response)
+                raise asyncio.CancelledError
+            try:
+                async with self._writing, asyncio.timeout(_WRITE_TIMEOUT_S):
+                    await self._context.write(content)
+            except TimeoutError:
+                self._end.cancel()  # a status would wait behind that message
+                raise asyncio.CancelledError from None

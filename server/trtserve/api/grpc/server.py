@@ -47,6 +47,8 @@ _CODES = {
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+# Those of a Python model's errors that HTTP has no status for.
+_MODELS_CODES = {name: grpc.StatusCode[name] for name in ("UNKNOWN", "ALREADY_EXISTS", "CANCELLED")}
 _MAX_INT32 = (1 << 31) - 1  # the most for any of gRPC's options; of a time, it means never
 _COMPRESSION_LEVELS = "none", "low", "medium", "high"
 _MAX_OTHER_BYTES = 1 << 16  # of a message that names a model, and no more
@@ -147,7 +149,7 @@ def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
     async def model_ready(request: Any, context: Context) -> Any:
         """Says whether a model is ready. An unknown one is no error, for clients that poll."""
         try:
-            core.require_available(request.name, request.version or None)
+            await core.require_ready(request.name, request.version or None)
         except TrtserveError:
             return {"ready": False}
         return {"ready": True}
@@ -184,7 +186,9 @@ def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
         "ModelStatistics": statistics,
         "RepositoryIndex": index,
         "RepositoryModelLoad": lambda x, _: control.load(core, x.model_name, plain(x.parameters)),
-        "RepositoryModelUnload": lambda x, _: control.unload(core, x.model_name),
+        "RepositoryModelUnload": lambda x, _: control.unload(
+            core, x.model_name, plain(x.parameters)
+        ),
         "SystemSharedMemoryStatus": no_regions,
         "CudaSharedMemoryStatus": no_regions,
     }
@@ -255,7 +259,9 @@ def _handler(
                 body = ParseDict(fields or {}, response_type(), ignore_unknown_fields=True)
             return body.SerializeToString()
         except TrtserveError as error:
-            code = _CODES.get(error.http_status, grpc.StatusCode.INTERNAL)
+            code = _MODELS_CODES.get(error.triton_code) or _CODES.get(
+                error.http_status, grpc.StatusCode.INTERNAL
+            )
             details = core.public_text(error)
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise asyncio.CancelledError from None  # the caller has left. gRPC would log these.

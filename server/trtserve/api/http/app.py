@@ -1,7 +1,6 @@
 """The ASGI application: health, metadata, memory and metrics, behind the inference route."""
 
 import asyncio
-import importlib
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -126,8 +125,8 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
 
 
 def _add_model_routes(app: FastAPI, core: Core) -> None:
-    def readiness(name: str, version: str | None) -> schemas.ModelReady:
-        core.require_available(name, version)
+    async def readiness(name: str, version: str | None) -> schemas.ModelReady:
+        await core.require_ready(name, version)
         return schemas.ModelReady(name=name)
 
     @app.get("/v2/models/{name}", response_model_exclude_none=True)
@@ -140,18 +139,17 @@ def _add_model_routes(app: FastAPI, core: Core) -> None:
 
     @app.get("/v2/models/{name}/ready")
     async def model_ready(name: str) -> schemas.ModelReady:
-        return readiness(name, None)
+        return await readiness(name, None)
 
     @app.get("/v2/models/{name}/versions/{version}/ready")
     async def version_ready(name: str, version: str) -> schemas.ModelReady:
-        return readiness(name, version)
+        return await readiness(name, version)
 
     async def config(name: str, version: str | None) -> dict[str, Any]:
-        # The first time, this takes long enough to be kept off the event loop.
-        await asyncio.to_thread(importlib.import_module, "trtserve.core.model_config")
+        message = await core.triton_config(name, version)
         from trtserve.config.triton.message import to_json
 
-        return to_json(await core.triton_config(name, version))
+        return to_json(message)
 
     @app.get("/v2/models/{name}/config")
     async def model_config(name: str) -> dict[str, Any]:

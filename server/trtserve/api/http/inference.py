@@ -17,6 +17,7 @@ from trtserve.api.auth.keys import Role
 from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.http.connection import Connection, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
+from trtserve.api.http.generate import GENERATE_ROUTE, generate
 from trtserve.api.http.status_page import PAGE_FILES
 from trtserve.api.http.text_routes import TEXT_CALLS, answer_text
 from trtserve.api.http.text_schemas import error_field
@@ -88,7 +89,8 @@ class InferenceRoute:
                 or b"origin" in given
             ):
                 self._admit(scope["path"], given)
-            if route is None and scope["path"] not in TEXT_CALLS:
+            generating = None if route else GENERATE_ROUTE.fullmatch(scope["path"])
+            if not (route or generating or scope["path"] in TEXT_CALLS):
                 return await self._other_routes(scope, receive, send)
             if scope["method"] == "POST" and route:
                 exchange = _Exchange(self._core, intake, given, connection, receive)
@@ -96,6 +98,11 @@ class InferenceRoute:
                 call = Call(self._client, intake, connection.watch)
                 headers, parts = await infer(call, name, version, exchange)
                 status = 200
+            elif scope["method"] == "POST" and generating:
+                call = Call(self._client, intake, connection.watch)
+                if (body := await generate(call, generating, given, receive, send)) is None:
+                    return None
+                status, headers, parts = 200, _ONLY_JSON, [body]
             elif scope["method"] == "POST":
                 call = Call(self._client, intake, connection.watch)
                 parts = await answer_text(call, scope["path"], given, receive, connection)
@@ -105,8 +112,8 @@ class InferenceRoute:
                 message = f"the method is {scope['method']}, expected POST"
                 parts = [orjson.dumps({"error": error_field(scope["path"], status, message)})]
         except TrtserveError as error:
-            headers, body = error_response(error, self._core, scope["path"])
-            status, parts = error.http_status, [body]
+            headers, refusal = error_response(error, self._core, scope["path"])
+            status, parts = error.http_status, [refusal]
         except asyncio.CancelledError:
             return None  # the caller has left, or the server is being stopped by force
         is_plain = len(parts) == 1 and scope["method"] == "POST" and not intake.refusal

@@ -63,8 +63,8 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
 
         The model stays out until it is loaded again.
         """
-        await read(request, schemas.ControlRequest)
-        await control.unload(core, name)
+        body = await read(request, schemas.ControlRequest)
+        await control.unload(core, name, body.parameters or {})
         return Response()
 
 

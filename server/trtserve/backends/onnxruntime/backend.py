@@ -129,6 +129,9 @@ class OnnxRuntimeBackend:
     def activity(self) -> DeviceActivity:
         return DeviceActivity()
 
+    def observed_bytes_of(self, pid: int) -> None:
+        return None
+
     def stream(self) -> AbstractContextManager[None]:
         return host.as_compute_thread()  # on the CPU a thread is its own stream
 

@@ -33,6 +33,10 @@ class TensorRtBackend(TensorRtCompiler):
         assert self._gauges is not None
         return self._gauges.activity()
 
+    def observed_bytes_of(self, pid: int) -> int | None:
+        assert self._gauges is not None
+        return self._gauges.observed_bytes(pid)
+
     def stream(self) -> AbstractContextManager[None]:
         return self.allocator.open_stream()
 

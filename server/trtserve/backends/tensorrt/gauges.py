@@ -40,7 +40,7 @@ class Gauges:
         self._energy_at_start_j = self._energy_j()
 
     def read(self) -> DeviceGauges:
-        return DeviceGauges(*self._total_and_free_bytes(), self._observed_bytes())
+        return DeviceGauges(*self._total_and_free_bytes(), self.observed_bytes(os.getpid()))
 
     def activity(self) -> DeviceActivity:
         now_j, start_j = self._energy_j(), self._energy_at_start_j
@@ -72,15 +72,15 @@ class Gauges:
                 return memory.total, memory.free
         return driver.total_and_free_bytes(self._gpu)
 
-    def _observed_bytes(self) -> int | None:
-        """Returns this process's use of the GPU.
+    def observed_bytes(self, pid: int) -> int | None:
+        """Returns a process's use of the GPU.
 
         It is None in most containers, where NVML lists processes by the host's ids.
         """
         if self._handle is not None:
             with suppress(*_REFUSALS):
                 for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle):
-                    if process.pid == os.getpid():
+                    if process.pid == pid:
                         used_bytes: int | None = process.usedGpuMemory
                         return used_bytes
         return None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from trtserve.backends.contract import ModelFile, Recipe
+from trtserve.backends.contract import ModelFile
 from trtserve.compiler.resolve.ranges import noting
 from trtserve.config.document import KeyPath, read_text
 from trtserve.config.fields import suggest
@@ -17,7 +17,7 @@ from trtserve.config.model import ModelConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, TensorConfig, reshape_fault
 from trtserve.errors import ConfigError, Fault
 from trtserve.spec.profiles import AxisRange, Profile
-from trtserve.spec.tensors import MAX_ELEMENTS, Axis, Shape, Signature, TensorSpec
+from trtserve.spec.tensors import MAX_ELEMENTS, Shape, Signature, TensorSpec, axes_of
 from trtserve.spec.views import TensorView, View
 
 _MAX_BYTES = 64 << 20
@@ -171,7 +171,7 @@ class Declarations:
             seen, own = (*lead, 1), lead  # Triton's dims can't be empty
         else:
             return TensorView(spec)
-        axes = tuple(Axis(None if size == -1 else size) for size in seen)
+        axes = axes_of(seen)
         if own == seen and len(spec.axes or ()) == len(axes):  # profiles go by the axes' names
             pairs = zip(axes, spec.axes or (), strict=True)
             axes = tuple(model if model.size == axis.size else axis for axis, model in pairs)
@@ -216,17 +216,24 @@ def with_labels(view: TensorView, own: TensorSpec, tensor: OutputConfig) -> Tens
     return replace(view, labels=tuple(lines), has_varying_classes=varies)
 
 
-def label_faults(recipe: Recipe) -> Iterator[Fault]:
-    """Yields a fault for each labels file that can't have one line for each of its classes."""
-    served = {spec.name: spec for spec in recipe.signature.outputs}
-    for name, view in recipe.view.outputs.items():
-        tensor = recipe.config.outputs.get(name)
+def label_faults(
+    whole: View, config: ModelConfig, outputs: Sequence[TensorSpec] = ()
+) -> Iterator[Fault]:
+    """Yields a fault for each labels file that can't have one line for each of its classes.
+
+    `outputs` are as the model's own file has them.
+    """
+    served = {spec.name: spec for spec in outputs}
+    for name, view in whole.outputs.items():
+        tensor = config.outputs.get(name)
         if not (tensor and tensor.labels) or view.has_varying_classes or view.spec.axes is None:
             continue
         shape = view.spec.wire_shape
-        if view.model_shape is None and len(own := served[name].wire_shape) == len(shape):
+        if view.model_shape is None and len(own := served.get(name, view.spec).wire_shape) == len(
+            shape
+        ):
             shape = list(map(max, shape, own))  # the model may fix what its config leaves open
-        row = shape[1:] if recipe.view.max_batch_size else shape
+        row = shape[1:] if whole.max_batch_size else shape
         known = tuple(takewhile(lambda size: size > 0, reversed(row)))[::-1]
         count, classes = len(view.labels), math.prod(known)
         may_fit = len(known) < len(row) and count and count % classes == 0

@@ -5,8 +5,11 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
+from trtserve.config.model import ENSEMBLE_PLATFORM, PROCESS_PLATFORMS, SUPPORTED
+
 # By `backend`, its `platform`.
 PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
+ENVIRONMENT_PARAMETER = "EXECUTION_ENV_PATH"
 CHECKSUM_AGENT = "checksum"
 STRATEGY_PARAMETER = "execution_context_allocation_strategy"
 # By the point of a range that each gives.
@@ -15,13 +18,10 @@ PROFILE_PARAMETERS = {point: f"trt_profile_{point}_shapes" for point in ("min", 
 # Serving a model without one of these would give other answers.
 _LACKING = {
     "sequence_batching": "no state is kept between requests",
-    "ensemble_scheduling": "ensembles aren't run. Serve their steps, and call them in turn",
     "batch_input": "ragged batches aren't formed",
     "batch_output": "ragged batches aren't formed",
     "model_operations.op_library_filename": "custom operator libraries aren't loaded. For "
     "TensorRT, list them under `plugins` in config.yaml",
-    "model_transaction_policy.decoupled": "each request gets exactly one answer",
-    "input.allow_ragged_batch": "ragged batches aren't formed",
     "input.is_non_linear_format_io": "only linear tensors are served",
     "output.is_non_linear_format_io": "only linear tensors are served",
 }
@@ -35,6 +35,7 @@ _BY_LEVEL = ("dynamic_batching.default_priority_level", "dynamic_batching.priori
 _WITHOUT_EFFECT = (
     "cc_model_filenames",
     "dynamic_batching.preserve_ordering",
+    "ensemble_scheduling.max_inflight_requests",
     "instance_group.host_policy",
     "instance_group.passive",
     "instance_group.rate_limiter",
@@ -56,14 +57,15 @@ _WITHOUT_EFFECT = (
 
 def lacking(config: Any) -> Iterator[str]:
     """Yields a refusal for each field that would change the answers, and that we lack."""
+    platforms = PLATFORMS | PROCESS_PLATFORMS
     known = {
-        "backend": list(PLATFORMS),
-        "platform": list(PLATFORMS.values()),
-        "runtime": [f"libtriton_{backend}.so" for backend in PLATFORMS],
+        "backend": [*platforms, ENSEMBLE_PLATFORM],
+        "platform": [*platforms.values(), ENSEMBLE_PLATFORM],
+        "runtime": [f"libtriton_{backend}.so" for backend in platforms],
     }
     for field, names in known.items():
         if (value := getattr(config, field)) and value not in names:
-            yield f"{field} {value!r} isn't supported: only TensorRT and ONNX models are"
+            yield f"{field} {value!r} isn't supported: {SUPPORTED}"
     for agent in config.model_repository_agents.agents:
         if agent.name != CHECKSUM_AGENT:
             yield (

@@ -11,9 +11,10 @@ from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup, Mod
 
 from trtserve.config.document import KeyPath
 from trtserve.config.files import dotted, validate
-from trtserve.config.model import ModelConfig
+from trtserve.config.model import ENSEMBLE_PLATFORM, MAX_INSTANCES, PROCESS_PLATFORMS, ModelConfig
 from trtserve.config.queue import QueuePolicy
 from trtserve.config.triton.review import (
+    ENVIRONMENT_PARAMETER,
     PLATFORMS,
     PROFILE_PARAMETERS,
     STRATEGY_PARAMETER,
@@ -42,8 +43,22 @@ _FIELDS = {
     "preferred_profiles": "instance_group.profile",
     "gpu_precision": "precision_mode",
     "gpu_profiles": "trt_profile_*_shapes",
+    "ensemble": "ensemble_scheduling",
+    "decoupled": "model_transaction_policy.decoupled",
+    "python": f"parameters.{ENVIRONMENT_PARAMETER}",
+    "instances": "instance_group.count",
 }
-_TENSOR_FIELDS = {"datatype": "data_type", "labels": "label_filename"}
+_TENSOR_FIELDS = {
+    "datatype": "data_type",
+    "labels": "label_filename",
+    "ragged": "allow_ragged_batch",
+}
+_STEP_FIELDS = {
+    "model": "model_name",
+    "version": "model_version",
+    "inputs": "input_map",
+    "outputs": "output_map",
+}
 _INNER_FIELDS = {
     "preferred_sizes": "preferred_batch_size",
     "default_priority": "default_priority_level",
@@ -85,24 +100,38 @@ def _place(origin: str, keys: KeyPath) -> str:
     match keys:
         case ("inputs" | "outputs" as role, name, str(key), *rest):
             keys = (role, name, _TENSOR_FIELDS.get(key, key), *rest)
+        case ("ensemble", "steps", *rest):
+            rest[1:2] = [_STEP_FIELDS[str(key)] for key in rest[1:2]]
+            keys = ("ensemble", "step", *rest)
         case ("batching" | "queue" as section, str(key), *rest):
             keys = (section, _INNER_FIELDS.get(key, key), *rest)
     return f"{origin}: {dotted((_FIELDS.get(str(keys[0]), keys[0]), *keys[1:]))}"
 
 
 def _keys(config: Any, file: Callable[[str], str]) -> Keys:
-    if config.backend and config.platform not in ("", PLATFORMS[config.backend]):
+    platform = (PLATFORMS | PROCESS_PLATFORMS).get(config.backend, config.backend)
+    if platform and config.platform not in ("", platform):
         raise ValueError(f"platform {config.platform!r} isn't that of backend {config.backend!r}")
+    platform = platform or config.platform
+    environment = config.parameters.get(ENVIRONMENT_PARAMETER)
     strategy = config.parameters.get(STRATEGY_PARAMETER)
     accelerator = _tensorrt_parameters(config.optimization.execution_accelerators)
     mode = accelerator.get("precision_mode")
     keys = {
-        "platform": config.platform or PLATFORMS.get(config.backend),
+        "platform": platform if platform in PLATFORMS.values() else None,
+        "backend": next((key for key, x in PROCESS_PLATFORMS.items() if x == platform), None),
+        "ensemble": _ensemble(config, platform),
+        "python": _environment(environment.string_value) if environment else None,
+        "decoupled": config.model_transaction_policy.decoupled or None,
         "filename": file(config.default_model_filename) or None,
         "versions": _versions(config.version_policy),
         # The message can't tell a 0 from nothing.
         "max_batch_size": config.max_batch_size or "auto",
-        "inputs": _tensors("input", config.input, lambda each: {"optional": each.optional}),
+        "inputs": _tensors(
+            "input",
+            config.input,
+            lambda each: {"optional": each.optional, "ragged": each.allow_ragged_batch or None},
+        ),
         "outputs": _tensors(
             "output", config.output, lambda x: {"labels": file(x.label_filename) or None}
         ),
@@ -113,6 +142,31 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
         "options": {"cuda_graphs": 1} if config.optimization.cuda.graphs else None,
     }
     return keys | _instances(config.instance_group) | _scheduling(config)
+
+
+def _ensemble(config: Any, platform: str) -> Keys | None:
+    if not config.HasField("ensemble_scheduling"):
+        if platform == ENSEMBLE_PLATFORM:
+            raise ValueError("an ensemble needs its steps, under ensemble_scheduling")
+        return None
+    if platform not in ("", ENSEMBLE_PLATFORM):
+        raise ValueError(f"ensemble_scheduling needs the platform {ENSEMBLE_PLATFORM!r}")
+    steps = [
+        {
+            "model": each.model_name,
+            # The message can't tell a 0 from nothing.
+            "version": each.model_version if each.model_version > 0 else None,
+            "inputs": dict(sorted(each.input_map.items())),
+            "outputs": dict(sorted(each.output_map.items())),
+        }
+        for each in config.ensemble_scheduling.step
+    ]
+    return {"steps": steps}
+
+
+def _environment(path: str) -> str | None:
+    """Translates an environment's path. One that is relative starts at the model's folder."""
+    return _file_name(path.replace("$$TRITON_MODEL_DIRECTORY", ".")) or None
 
 
 def _checksums(config: Any, file: Callable[[str], str]) -> Iterator[tuple[str, str]]:
@@ -191,7 +245,8 @@ def _warmup(sample: Any, file: Callable[[str], str]) -> Keys:
 def _instances(groups: Any) -> Keys:
     """Translates `instance_group`.
 
-    An instance runs one batch at a time, as a context does. A model is on one kind of device.
+    An instance runs one batch at a time, as a context or a process does. A model is on one kind of
+    device.
     """
     active = [group for group in groups if not group.passive]
     on_gpus = [group for group in active if group.kind != ModelInstanceGroup.KIND_CPU]
@@ -201,8 +256,10 @@ def _instances(groups: Any) -> Keys:
             counts[gpu] += group.count or 1
     everywhere = counts.pop(None, 0)
     keys: Keys = {"preferred_profiles": list(dict.fromkeys(x for g in active for x in g.profile))}
+    if (count := everywhere + max(counts.values(), default=0)) > 1:
+        keys["instances"] = min(count, MAX_INSTANCES)
     if any(group.count for group in on_gpus or active):
-        keys["contexts"] = min(everywhere + max(counts.values(), default=0), _MAX_CONTEXTS)
+        keys["contexts"] = min(count, _MAX_CONTEXTS)
     if active and not on_gpus:
         return keys | {"device": "cpu"}
     return keys | {"gpus": "all" if everywhere or not counts else list(counts)}

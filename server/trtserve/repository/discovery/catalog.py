@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.folders import read_triton_config, require_config
+from trtserve.repository.discovery.folders import CODE_NAMES, read_triton_config, require_config
 from trtserve.repository.discovery.scan import Place, Source
 from trtserve.repository.discovery.sources import UNKNOWN_MODEL, ModelSource, Overlay, read
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from trtserve.config.triton.translation import TritonConfig
 
 logger = logging.getLogger(__name__)
+
+CALLER_ORIGIN = "the load's config"
 
 Found = dict[str, list[ModelSource] | ConfigError]  # by name: a model's versions, or its fault
 
@@ -136,7 +138,7 @@ class Catalog:
                 f"model appears in two or more repositories: {found[0].location} and "
                 f"{found[1].location} would both be served as '{name}'. Give one as NAME=SOURCE"
             )
-        if overlay and not (found or overlay.config.source):
+        if overlay and not (found or overlay.config.source or overlay.config.ensemble):
             raise ConfigError(
                 f"{overlay.origin}: has no `source`, and no source holds a model of that name. "
                 f"{suggest(name, [each for each in places if places[each]])}"
@@ -147,8 +149,11 @@ class Catalog:
             raise ConfigError(f"{name!r} can't be a model's name in a URL. Use NAME=SOURCE")
         place, triton = found[0] if found else None, None
         if triton_json is not None:
-            triton = _from_caller(triton_json)
-        elif place and place.folder:
+            sources = read(name, place, overlay, self._config_path, _from_caller(triton_json))
+            if sources[0].config.backend:
+                _require_own_code(sources, self._read(name, places))
+            return sources
+        if place and place.folder:
             variant, completes = self._config.triton_config_name, self._config.triton_auto_complete
             if self._config.triton_require_config and not overlay:
                 require_config(place.folder, variant)
@@ -162,12 +167,29 @@ def sources_of(models: Found) -> list[ModelSource]:
 
 
 def are_all_onnx(sources: Sequence[ModelSource]) -> bool:
-    return bool(sources) and all(str(each.location).lower().endswith(".onnx") for each in sources)
+    """Says whether there are engines among them, and none is a plan."""
+    engines = [each for each in sources if each.config.is_engine]
+    return bool(engines) and all(str(each.location).lower().endswith(".onnx") for each in engines)
+
+
+def _require_own_code(given: Sequence[ModelSource], own: Sequence[ModelSource]) -> None:
+    """Refuses a caller's config that would run other code than the repository's own does."""
+    config, own_config = given[0].config, own[0].config
+    name, own_name = (x.filename or CODE_NAMES.get(x.backend or "") for x in (config, own_config))
+    if (config.backend, name) != (own_config.backend, own_name):
+        raise ConfigError(
+            f"{CALLER_ORIGIN}: it would run {name}, which the model's folder doesn't. Only the "
+            "repository can say which code runs"
+        )
+    if config.python not in (None, own_config.python):
+        raise ConfigError(
+            f"{CALLER_ORIGIN}: EXECUTION_ENV_PATH isn't that of the model's folder. Only the "
+            "repository can say which interpreter runs"
+        )
 
 
 def _from_caller(triton_json: str) -> "TritonConfig":
     from trtserve.config.triton.message import parse_json
     from trtserve.config.triton.translation import translate
 
-    origin = "the load's config"
-    return translate(parse_json(triton_json, origin), origin, is_trusted=False)
+    return translate(parse_json(triton_json, CALLER_ORIGIN), CALLER_ORIGIN, is_trusted=False)

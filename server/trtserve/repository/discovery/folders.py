@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from trtserve.config.document import MAX_CONFIG_BYTES, read_bytes, too_large, unreadable
 from trtserve.config.files import parse_settings
-from trtserve.config.model import ModelConfig
+from trtserve.config.model import SUPPORTED, ModelConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -24,15 +24,37 @@ MODEL_SUFFIXES = (".onnx", ".plan", ".engine")
 CONFIG_NAMES = ("config.yaml", "config.yml")
 TRITON_CONFIG_NAME = "config.pbtxt"
 PLATFORM_SUFFIXES = {"tensorrt_plan": ".plan", "onnxruntime_onnx": ".onnx"}
-# By these, Triton tells its other backends when a config names none.
-_FOREIGN_NAMES = ("model.pt", "model.py", "model.graphdef", "model.savedmodel", "model.xml")
+# By these, and in this order, Triton tells its other backends when a config names none.
+_FOREIGN_NAMES = ("model.graphdef", "model.savedmodel", "model.xml")
+CODE_NAMES = {"pytorch": "model.pt", "python": "model.py"}
 _MAX_FILE_BYTES = 2 << 30  # protobuf's limit, and so that of an ONNX file
 _REMEMBERED_CONFIGS = 32
 _LEAST_REMEMBERED_BYTES = 400
 
 
 def holds_model(folder: Path) -> bool:
-    return any(map(model_files, (folder, *version_folders(folder))))
+    versions = version_folders(folder)
+    return any(map(model_files, (folder, *versions))) or any(map(_code_backend, versions))
+
+
+def holds_version(folder: Path) -> bool:
+    """Says whether one of its version folders has a model of any kind."""
+    return any(model_files(each) or _code_backend(each) for each in version_folders(folder))
+
+
+def backend_of(folder: Path, config: ModelConfig) -> str | None:
+    """Returns the backend that its files call for, if its config names none and it is no engine."""
+    if config.platform or config.source or not config.is_engine:
+        return None
+    if config.filename:
+        suffix = Path(config.filename).suffix
+        return next((key for key, name in CODE_NAMES.items() if name.endswith(suffix or "/")), None)
+    versions = version_folders(folder)
+    if any(map(model_files, (folder, *versions))) or has_partial_model(folder):
+        return None
+    return (
+        None if _foreign_files(folder) else next(filter(None, map(_code_backend, versions)), None)
+    )
 
 
 def has_partial_model(folder: Path) -> bool:
@@ -48,6 +70,7 @@ def is_model_folder(folder: Path) -> bool:
     """Tells a model's folder from a repository, and from a flat folder of model files."""
     return (
         has_config(folder)
+        or any(map(_code_backend, version_folders(folder)))
         or any(
             path.stem == "model"
             for version in version_folders(folder)
@@ -121,10 +144,13 @@ def require_plain(path: Path, *, is_read_whole: bool = True) -> Path:
 
 
 def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path:
-    if config.filename:
-        if not os.path.exists(path := folder / config.filename):
-            found = _listed(entries(folder)) or "nothing"
-            raise ConfigError(f"{path}: doesn't exist, and its config names it. There is {found}")
+    if config.ensemble:
+        return folder
+    if name := config.filename or CODE_NAMES.get(config.backend or ""):
+        if not os.path.exists(path := folder / name):
+            found, why = _listed(entries(folder)) or "nothing", "its config names it"
+            why = why if config.filename else f"the {config.backend} backend needs it"
+            raise ConfigError(f"{path}: doesn't exist, and {why}. There is {found}")
         return _inside(path)
     files = model_files(folder)
     files = [path for path in files if path.stem == "model"] or files
@@ -132,9 +158,7 @@ def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path
         suffixes = [PLATFORM_SUFFIXES[platform], *[".engine"] * (platform == "tensorrt_plan")]
         files = next(filter(None, ([x for x in files if x.suffix == y] for y in suffixes)), files)
     if not files and (foreign := _foreign_files(folder)):
-        raise UnsupportedModelError(
-            f"{foreign[-1]}: its backend isn't supported: only TensorRT and ONNX models are"
-        )
+        raise UnsupportedModelError(f"{foreign[-1]}: its backend isn't supported: {SUPPORTED}")
     if len(files) != 1:
         found = _listed(files) or "none"
         if not files and (others := entries(folder)):
@@ -163,7 +187,7 @@ def find_versions(folder: Path, config: ModelConfig) -> dict[str, Path]:
     If the model lies in the folder itself, one named by a number needn't be a version.
     """
     versions = version_folders(folder)
-    if not config.filename and not any(map(model_files, versions)):
+    if config.is_engine and not config.filename and not any(map(model_files, versions)):
         if _foreign_files(folder):
             return {}  # for `model_file` to name the backend
         if model_files(folder):
@@ -211,6 +235,10 @@ def _is_partial_model(path: Path) -> bool:
 
 def _listed(paths: list[Path]) -> str:
     return ", ".join(each.name for each in paths[:10]) + (", ..." if paths[10:] else "")
+
+
+def _code_backend(version: Path) -> str | None:
+    return next((key for key, name in CODE_NAMES.items() if os.path.exists(version / name)), None)
 
 
 def _foreign_files(folder: Path) -> list[Path]:

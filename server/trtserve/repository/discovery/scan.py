@@ -18,6 +18,7 @@ from trtserve.repository.discovery.folders import (
     has_config,
     has_partial_model,
     holds_model,
+    holds_version,
     is_model_folder,
     model_files,
     read_config,
@@ -145,10 +146,12 @@ def _is_repository(path: Path) -> bool:
         return False
     if not is_model_folder(path):
         return True
-    if any(map(model_files, version_folders(path))):
+    if holds_version(path):
         return False
     with suppress(ConfigError):
-        if (config := read_config(config_path(path))) and (config.source or config.filename):
+        if (config := read_config(config_path(path))) and (
+            config.source or config.filename or not config.is_engine
+        ):
             return False
     has_own_model = bool(model_files(path))
     for folder in set(filter(os.path.isdir, entries(path))) - set(version_folders(path)):
@@ -159,7 +162,7 @@ def _is_repository(path: Path) -> bool:
                 or has_config(folder)
                 or (not has_config(path) and os.path.isdir(folder / "1"))
             )
-            if is_another and any(map(model_files, version_folders(folder))):
+            if is_another and holds_version(folder):
                 return True
             # An export's folder has its model in `onnx/`, and maybe another at the top.
             if not has_own_model and folder.name != "onnx" and holds_model(folder):

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from trtserve.config.document import KeyPath, open_file
 from trtserve.config.files import dotted, locating
+from trtserve.config.kinds import kind_faults
 from trtserve.config.model import ModelConfig
-from trtserve.errors import ConfigError
+from trtserve.errors import ConfigError, UnsupportedModelError
 from trtserve.repository.discovery.folders import (
     MODEL_SUFFIXES,
     PLATFORM_SUFFIXES,
+    backend_of,
     config_path,
     find_versions,
     model_file,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 # The metrics' label for every name that isn't a model's, so no model may have it.
 UNKNOWN_MODEL = "(unknown)"
 _NO_CONFIG = ModelConfig()
+_ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz")  # of environments, which may be of any size
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class ModelSource:
     def config_path(self) -> Path | None:
         """The file in which `profiles` would count. None: the server config."""
         return None if self.overlay and self.overlay.config.profiles else self.own_config_path
+
+    @property
+    def folder(self) -> Path | None:
+        """The model's own folder, which holds its configs and its versions."""
+        return self.own_config_path.parent if self.own_config_path else None
 
     @cached_property
     def usual_terms(self) -> tuple[int, int, int]:
@@ -123,6 +131,12 @@ def read(
             f"{origin}, over {triton.origin}" if yaml_config.model_fields_set else triton.origin
         )
 
+    if folder and (backend := backend_of(folder, config)):
+        config = config.model_copy(update={"backend": backend})
+    if triton and config.backend:  # its parameters are for its own code
+        ignored = [each for each in triton.ignored if not each.startswith("parameters.")]
+        triton = replace(triton, ignored=ignored)
+
     versions = find_versions(folder, config) if folder else {}
     if overlay and overlay.config.source:  # then an empty folder lacks nothing
         versions = {number: path for number, path in versions.items() if model_files(path)}
@@ -150,6 +164,10 @@ def read(
         )
         for version in _select(list(versions), config, origin)
     ]
+    with sources[0].locating_faults():
+        if faults := list(kind_faults(config, yaml_config, has_folder=folder is not None)):
+            is_lacking = any(text.startswith("isn't supported") for _, text in faults)
+            raise (UnsupportedModelError if is_lacking else ConfigError).at(*faults)
     for source in sources:
         if isinstance(path := source.location, Path):
             require_plain(path, is_read_whole=source.suffix_of(path) == ".onnx")
@@ -217,7 +235,7 @@ def _with_paths_found(config: ModelConfig, base: Path, origin: str) -> ModelConf
 
 def _plain(path: Path, origin: str) -> Path:
     try:
-        return require_plain(path)
+        return require_plain(path, is_read_whole=not path.name.endswith(_ARCHIVES))
     except ConfigError as error:
         raise error.within(origin) from None
 

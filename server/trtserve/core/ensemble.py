@@ -1,0 +1,205 @@
+"""Runs one request to an ensemble, on its sender's event loop.
+
+Each step is an ordinary request, so it batches with other callers' and loads its model on demand.
+Between steps the request holds only host memory.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from trtserve.core.core import Core
+from trtserve.errors import QueueTimeoutError, TrtserveError
+from trtserve.memory.host import HostBudget, HostReservation
+from trtserve.spec.ensemble import Step
+from trtserve.spec.messages import Answer, CoreRequest, Steps
+from trtserve.spec.tensors import Array, Tensors
+
+# It is given each response of a decoupled model but the last.
+Consume = Callable[[Answer | TrtserveError], Awaitable[None]] | None
+
+
+class Caller(Protocol):
+    """What an ensemble needs of the core's client."""
+
+    core: Core
+    memory: HostBudget
+
+    def call(self, request: CoreRequest, consume: Consume = None) -> asyncio.Future[Answer]: ...
+
+
+class EnsembleRun:
+    def __init__(self, caller: Caller, whole: CoreRequest, plan: Steps, consume: Consume) -> None:
+        self._caller = caller
+        self._whole = whole
+        self._plan = plan
+        self._consume = consume
+        self._links = [
+            x for x in plan.graph.outputs if x.tensor in whole.outputs or not whole.outputs
+        ]
+        self._extras = whole.extras._replace(ensembles=(*whole.extras.ensembles, whole.model))
+        self._started_ns = time.monotonic_ns()
+
+    async def run(self) -> Answer:
+        whole, plan = self._whole, self._plan
+        tensors = {
+            name: array.reshape(plan.view.inputs[name].shape_for_model(array.shape))
+            for name, array in whole.inputs.items()
+        }
+        answer = await self._run_steps(tensors, plan.graph.steps_for(whole.outputs))
+        self._caller.core.record_ensemble_run(whole.model, answer)
+        return answer
+
+    async def _run_steps(self, tensors: Tensors, steps: Sequence[Step]) -> Answer:
+        """Runs all that doesn't follow a decoupled step, and then the rest for each response."""
+        left, running = list(steps), dict[asyncio.Future[Answer], tuple[Step, int]]()
+        with HostReservation(self._caller.memory) as memory:
+            try:
+                while (ready := _ready(left, [x for x, _ in running.values()])) or running:
+                    is_alone = self._whole.is_alone and len(ready) + len(running) == 1
+                    for step in ready:
+                        left.remove(step)
+                        started_ns = time.monotonic_ns()
+                        running[self._send(step, tensors, is_alone=is_alone)] = step, started_ns
+                    await _any_of(list(running))
+                    for answer in [each for each in running if each.done()]:
+                        step, started_ns = running.pop(answer)
+                        tensors = tensors | _outputs(step, answer.exception() or answer.result())
+                        self._record(step, started_ns)
+                    tensors = self._still_needed(tensors, left, memory)
+            finally:
+                for answer in running:
+                    answer.cancel()
+            return await self._stream(tensors, left) if left else self._answer(tensors)
+
+    async def _stream(self, tensors: Tensors, steps: Sequence[Step]) -> Answer:
+        """Runs the first of the steps, which is decoupled, and the others for each response."""
+        step, *rest = steps
+        consume = self._consume
+        assert consume is not None
+
+        async def follow(outcome: Answer | TrtserveError) -> None:
+            if isinstance(outcome, TrtserveError):  # which doesn't end its stream
+                await consume(outcome.within(str(step)))
+                return
+            try:
+                if not (answer := await go_on(outcome)).is_empty:
+                    await consume(answer)
+            except TrtserveError as error:
+                raise _PassedOnError(error) from None
+
+        async def go_on(outcome: Answer | BaseException) -> Answer:
+            outputs = _outputs(step, outcome)
+            return await self._run_steps(tensors | outputs, rest) if outputs else self._answer(None)
+
+        started_ns, last = time.monotonic_ns(), self._send(step, tensors, follow)
+        await _any_of([last])
+        if isinstance(error := last.exception(), _PassedOnError):
+            raise error.args[0]
+        self._record(step, started_ns)
+        return await go_on(error or last.result())
+
+    def _record(self, step: Step, started_ns: int) -> None:
+        time_ns = time.monotonic_ns() - started_ns
+        self._caller.core.record_step(self._whole.model, self._plan.version, step, time_ns)
+
+    def _send(
+        self, step: Step, tensors: Tensors, consume: Consume = None, *, is_alone: bool = False
+    ) -> asyncio.Future[Answer]:
+        inputs = {
+            link.target.name: link.carry(tensors[link.tensor])
+            for link in step.inputs
+            if link.tensor in tensors
+        }
+        try:
+            request = CoreRequest(
+                step.model,
+                inputs,
+                step.version,
+                step.outputs,
+                self._time_left_ns(),
+                self._whole.priority,
+                _size_bytes(inputs),
+                is_alone,
+                self._extras._replace(is_streamed=consume is not None),
+            )
+            return self._caller.call(request, consume)
+        except TrtserveError as error:
+            raise error.within(str(step)) from None
+
+    def _time_left_ns(self) -> int:
+        plan = self._plan
+        left_ns = plan.arrived_ns + plan.timeout_ns - time.monotonic_ns()
+        if plan.timeout_ns and left_ns <= 0:
+            raise QueueTimeoutError(
+                f"Request timeout expired after {plan.timeout_ns / 1e6:g} ms, before its turn"
+            )
+        return left_ns if plan.timeout_ns else 0
+
+    def _still_needed(
+        self, tensors: Tensors, left: Sequence[Step], memory: HostReservation
+    ) -> Tensors:
+        """Drops the tensors that nothing will read, and reserves for the rest."""
+        links = (*self._links, *(link for step in left for link in step.inputs))
+        kept = {x.tensor: tensors[x.tensor] for x in links if x.tensor in tensors}
+        memory.release()
+        own = {name: array for name, array in kept.items() if name not in self._whole.inputs}
+        memory.grow(_size_bytes(own), self._caller.core.config.responding_bytes)
+        return kept
+
+    def _answer(self, tensors: Tensors | None) -> Answer:
+        """Makes the ensemble's own answer. With no tensors, it only ends a stream."""
+        plan, given = self._plan, tensors or {}
+        return Answer(
+            {x.tensor: x.carry(given[x.tensor]) for x in self._links if x.tensor in given},
+            plan.version,
+            plan.revision,
+            plan.view,
+            None,
+            plan.rows,
+            self._started_ns - plan.arrived_ns,
+            time.monotonic_ns() - self._started_ns,
+            is_empty=tensors is None,
+        )
+
+
+class _PassedOnError(TrtserveError):
+    """Carries a later step's failure out through the decoupled step that it follows."""
+
+
+def _ready(left: Sequence[Step], running: Sequence[Step]) -> list[Step]:
+    """Returns the steps, apart from decoupled ones, whose tensors no other has yet to produce."""
+    due = {tensor for step in (*left, *running) for tensor in step.outputs.values()}
+    return [
+        step
+        for step in left
+        if not (step.is_decoupled or any(link.tensor in due for link in step.inputs))
+    ]
+
+
+async def _any_of(answers: Sequence[asyncio.Future[Answer]]) -> None:
+    if len(answers) > 1:
+        await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
+    else:
+        with suppress(TrtserveError):
+            await answers[0]
+
+
+def _outputs(step: Step, outcome: Answer | BaseException) -> Tensors:
+    """Returns the tensors of a step's response, or raises its error under the step's name."""
+    try:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        outputs = outcome.view.outputs_for_client(outcome.outputs, step.outputs)
+    except TrtserveError as error:
+        raise error.within(str(step)) from None
+    return {tensor: outputs[name] for name, tensor in step.outputs.items() if name in outputs}
+
+
+def _size_bytes(tensors: Mapping[str, Array]) -> int:
+    size_bytes = 0
+    for array in tensors.values():
+        size_bytes += array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
+    return size_bytes

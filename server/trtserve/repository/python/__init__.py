@@ -1,0 +1,1 @@
+"""Loads Python models: their files, their interpreters, and their processes."""
