@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     Array = NDArray[Any]
 
 _HEAD = struct.Struct("<QQ")  # the sizes of a frame's JSON and of its tensors
+_HEAD_BYTES = _HEAD.size
 _ALIGNMENT = 16
 _MAX_INLINE_BYTES = 1 << 15
 _MAX_BLOCKS = 64  # each takes a descriptor on both sides. Beyond them, a tensor rides in its frame.
@@ -44,7 +45,10 @@ _HAS_BLOCKS = hasattr(os, "memfd_create")
 _DESCRIPTORS_BYTES = socket.CMSG_SPACE(_MAX_BLOCKS * array.array("i").itemsize)
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# `json.dumps` makes this anew at each call, which takes longer than encoding a message does.
+_to_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
 _from_json = json.JSONDecoder().raw_decode
 
 
@@ -77,17 +81,22 @@ class _Block(NamedTuple):
     mapping: mmap.mmap
 
 
-class Frame(NamedTuple):
+class Frame:
     """The messages that came together, and the bytes of their tensors."""
 
-    messages: list[Any]
-    places: dict[int, Any]  # by block. 0 is the frame itself.
-    dtypes: Mapping[str, np.dtype[Any]]
+    __slots__ = ("dtypes", "messages", "places")
+
+    def __init__(
+        self, messages: list[Any], places: dict[int, Any], dtypes: Mapping[str, np.dtype[Any]]
+    ) -> None:
+        self.messages = messages
+        self.places = places  # by block. 0 is the frame itself.
+        self.dtypes = dtypes
 
     def tensor(self, entry: list[Any]) -> Array:
         """Returns the array that `Channel.pack` has described. Numbers aren't copied."""
         _, datatype, shape, place, offset, size_bytes = entry
-        if offset < 0 or (shape and min(shape) < 0):
+        if offset < 0 or -1 in shape:  # which NumPy would take for "the rest"
             raise ValueError(f"a tensor has the shape {shape}, at byte {offset}")
         if datatype != "BYTES":
             return np.ndarray(shape, self.dtypes[datatype], self.places[place], offset)
@@ -103,14 +112,15 @@ class Channel:
 
     def __init__(self, connection: socket.socket, dtypes: Mapping[str, np.dtype[Any]]) -> None:
         self.socket = connection
+        self._descriptor = connection.fileno()
         self._dtypes = dtypes
         # The frame that is being made.
-        self._messages: list[Any] = []
-        self._inline = bytearray()
+        self.outbox: list[tuple[object, ...]] = []  # its messages, each a kind and its fields
+        self._inline: bytes | bytearray = b""
         self._lending: list[tuple[int, bool]] = []  # each block's number, and whether it is new
         self._new_descriptors: list[int] = []
         self._dropping: list[int] = []
-        self._unsent: deque[tuple[memoryview, list[int]]] = deque()
+        self._unsent: deque[tuple[bytes | memoryview, list[int]]] = deque()
         # Our own blocks.
         self._numbers = itertools.count(1)
         self._lent: dict[int, _Block] = {}
@@ -121,7 +131,7 @@ class Channel:
         self._borrowed: dict[int, mmap.mmap] = {}
         self._returning: deque[int] = deque()  # any thread's garbage collection adds to it
         self._descriptors: deque[int] = deque()
-        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._buffers = [memoryview(bytearray(_READ_BYTES))]
         self._unread = bytearray()
 
     @property
@@ -138,52 +148,66 @@ class Channel:
         if size_bytes > _MAX_INLINE_BYTES and (block := self._lend(size_bytes)):
             np.ndarray(content.shape, content.dtype, block.mapping)[...] = content
             return [name, datatype, tensor.shape, block.number, 0, size_bytes]
-        offset = len(self._inline)
-        self._inline += content.tobytes() + bytes(-size_bytes % _ALIGNMENT)
+        inline, offset = self._inline, len(self._inline)
+        if not offset:  # as most frames have only one, which then isn't copied again
+            self._inline = content.tobytes()
+        else:
+            self._inline = inline = inline if type(inline) is bytearray else bytearray(inline)
+            inline += bytes(padding_bytes := -offset % _ALIGNMENT) + content.tobytes()
+            offset += padding_bytes
         return [name, datatype, tensor.shape, 0, offset, size_bytes]
 
-    def post(self, *message: object) -> None:
-        """Adds a message to the next frame."""
-        self._messages.append(message)
-
     def flush(self) -> bool:
-        """Sends what has been posted. Returns False if a socket that doesn't block is full."""
-        if self._messages or self._returning or self._dropping:
-            self._close_frame()
-        while self._unsent:
-            content, descriptors = self._unsent[0]
+        """Sends the outbox as a frame. Returns False if a socket that doesn't block is full."""
+        unsent = self._unsent
+        if self.outbox or self._returning or self._dropping:
+            messages, inline, self.outbox, self._inline = self.outbox, self._inline, [], b""
+            descriptors: list[int] = []
+            if self._lending or self._returning or self._dropping:
+                messages.append(self._news_of_blocks())
+                descriptors, self._new_descriptors = self._new_descriptors, []
+            text = "".join(_to_json(messages, 0)).encode()
+            unsent.append((_HEAD.pack(len(text), len(inline)) + text + inline, descriptors))
+        while unsent:
+            content, descriptors = unsent[0]
             try:
                 if descriptors:
                     sent_bytes = self.socket.sendmsg([content], [_rights(descriptors)])
                 else:
-                    sent_bytes = self.socket.send(content)
+                    sent_bytes = os.write(self._descriptor, content)
             except BlockingIOError:
                 return False
             if sent_bytes == len(content):
-                self._unsent.popleft()
+                unsent.popleft()
             else:
-                self._unsent[0] = content[sent_bytes:], []
+                unsent[0] = memoryview(content)[sent_bytes:], []
         return True
 
     def receive(self) -> list[Frame]:
         """Reads once, and returns the frames that are then whole. Raises EOFError at the end."""
         size_bytes, rights, _, _ = self.socket.recvmsg_into(
-            [self._buffer], _DESCRIPTORS_BYTES, _RECEIVE_FLAGS
+            self._buffers, _DESCRIPTORS_BYTES, _RECEIVE_FLAGS
         )
         for _, _, numbers in rights:
             self._descriptors.extend(array.array("i", numbers))
+            if len(self._descriptors) > 2 * _MAX_BLOCKS:
+                raise ValueError("there are too many descriptors")
         if not size_bytes:
             raise EOFError
         unread, frames = self._unread, []
-        unread += self._buffer[:size_bytes]
-        while len(unread) >= _HEAD.size:
+        unread += self._buffers[0][:size_bytes]
+        while len(unread) >= _HEAD_BYTES:
             json_bytes, inline_bytes = _HEAD.unpack_from(unread)
-            if json_bytes > _MAX_JSON_BYTES or len(self._descriptors) > 2 * _MAX_BLOCKS:
+            if json_bytes > _MAX_JSON_BYTES:
                 raise ValueError("a frame is too large")
-            start = _HEAD.size + json_bytes
+            start = _HEAD_BYTES + json_bytes
             if len(unread) < (end := start + inline_bytes):
                 break
-            frames.append(self._open_frame(unread[_HEAD.size : start].decode(), unread[start:end]))
+            messages, _ = _from_json(unread[_HEAD_BYTES:start].decode())
+            places = {0: unread[start:end]}
+            if not messages[-1][0]:
+                self._borrow(places, *messages.pop()[1:])
+            frames.append(Frame(messages, places, self._dtypes))
             del unread[:end]
         return frames
 
@@ -203,22 +227,13 @@ class Channel:
         self._lent, self._idle, self._borrowed, self._descriptors = {}, [], {}, deque()
         self._unsent.clear()
 
-    def _close_frame(self) -> None:
+    def _news_of_blocks(self) -> tuple[object, ...]:
+        """Returns the channel's own message, which has no kind and comes last in its frame."""
         returning = [self._returning.popleft() for _ in range(len(self._returning))]
-        messages, inline, self._messages, self._inline = (
-            self._messages,
-            self._inline,
-            [],
-            bytearray(),
-        )
-        text = _to_json([self._lending, returning, self._dropping, messages]).encode()
-        frame = b"".join([_HEAD.pack(len(text), len(inline)), text, inline])
-        self._unsent.append((memoryview(frame), self._new_descriptors))
-        self._lending, self._new_descriptors, self._dropping = [], [], []
+        lending, dropping, self._lending, self._dropping = self._lending, self._dropping, [], []
+        return "", lending, returning, dropping
 
-    def _open_frame(self, text: str, inline: bytearray) -> Frame:
-        (lent, come_back, dropped, messages), _ = _from_json(text)
-        places: dict[int, Any] = {0: inline}
+    def _borrow(self, places: dict[int, Any], lent: Any, come_back: Any, dropped: Any) -> None:
         self._come_back.extend(map(int, come_back))
         for number in dropped:
             del self._borrowed[number]
@@ -228,7 +243,6 @@ class Channel:
             # Every view of it refers to this one array, whose end therefore returns the block.
             places[number] = whole = np.frombuffer(self._borrowed[number], np.uint8)
             weakref.finalize(whole, self._returning.append, number).atexit = False
-        return Frame(messages, places, self._dtypes)
 
     def _map(self, descriptor: int) -> mmap.mmap:
         try:

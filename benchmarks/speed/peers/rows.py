@@ -152,6 +152,13 @@ ROWS = {
         {"triton": Target(1, 2)},
         figure="p50_ms",
     ),
+    "calls-two-cores": Row(
+        "the same calls, on both cores",
+        pipelines.calls,
+        {OURS: DEFAULTS, "triton": DEFAULTS},
+        {"triton": Target(1, 2)},
+        has_both_cores=True,
+    ),
     "overload": Row(
         "overload, answered in time",
         workloads.one_length,

@@ -26,6 +26,7 @@ _READ_AHEAD_AFTER_S = 0.1
 _MAX_READ_AHEAD_BYTES = 256 << 20
 _LEAST_RESPONSE_BYTES = 1 << 10
 
+_MAIN_THREAD_ID = threading.get_ident()
 _numbers = itertools.count(1)
 _open: dict[int, Call] = {}
 
@@ -41,19 +42,19 @@ class Call:
         self.on_end: Callable[[], None] | None = None
         self.unread_bytes = 0
         self._untold_count = 0  # of responses that the server hasn't been told are taken
-        blocks_model = mode == "wait" and threading.current_thread() is threading.main_thread()
+        blocks_model = mode == "wait" and threading.get_ident() == _MAIN_THREAD_ID
         with link as channel:
             entries = pack(channel, inputs)
             _open[self.number] = self
-            channel.post(
-                "infer", self.number, blocks_model, self.is_streamed, model, entries, fields
+            channel.outbox.append(
+                ("infer", self.number, blocks_model, self.is_streamed, model, entries, fields)
             )
 
     def next_response(self) -> InferenceResponse | None:
         """Waits for a response. Returns None after the last."""
         while not link.wait_for(self._has_news, _READ_AHEAD_AFTER_S if len(_open) > 1 else None):
             self.read_others_ahead()
-        with link.changed:
+        with link.lock:
             if not self.responses:
                 return None
             response, size_bytes = self.responses.popleft()
@@ -64,6 +65,12 @@ class Call:
             self._tell_taken(count)
         return response
 
+    def only_response(self) -> InferenceResponse | None:
+        if len(_open) > 1:
+            return self.next_response()
+        link.wait_for(self.responses.__len__)
+        return self.responses[0][0]
+
     def read_others_ahead(self) -> None:
         others = [x for x in list(_open.values()) if x is not self and x._untold_count]
         if sum(each.unread_bytes for each in others) < _MAX_READ_AHEAD_BYTES:
@@ -72,7 +79,7 @@ class Call:
         elif any(each.model == self.model for each in others):
             self.cancel()
             text = f"it waits behind {_MAX_READ_AHEAD_BYTES >> 20} MiB of unread responses"
-            with link.changed:
+            with link.lock:
                 self.add(failure(f"model '{self.model}': {text}. Read those first"), 0, True)
 
     def add(self, response: InferenceResponse, size_bytes: int, is_final: bool) -> None:
@@ -93,7 +100,7 @@ class Call:
         return bool(self.responses) or self.has_ended
 
     def _tell_taken(self, count: int) -> None:
-        with link.changed:
+        with link.lock:
             self._untold_count -= count
         link.send("taken", self.number, count)
 
@@ -138,7 +145,7 @@ def awaitable(call: Call, loop: asyncio.AbstractEventLoop) -> asyncio.Future[Any
             call.read_others_ahead()
             loop.call_later(_READ_AHEAD_AFTER_S, watch)
 
-    with link.changed:
+    with link.lock:
         if call.is_streamed or call.has_ended:
             settle()
             return future
@@ -153,7 +160,7 @@ def awaitable(call: Call, loop: asyncio.AbstractEventLoop) -> asyncio.Future[Any
 def _add_response(frame: Frame, number: int, *fields: Any) -> None:
     tensors, parameters, error, is_final = fields
     if call := _open.get(number):
-        size_bytes = max(sum(each[-1] for each in tensors or ()), _LEAST_RESPONSE_BYTES)
+        size_bytes = 0 if is_final else sum([x[-1] for x in tensors], _LEAST_RESPONSE_BYTES)
         call.add(unpack_response(frame, tensors, parameters, error), size_bytes, is_final)
 
 

@@ -112,7 +112,7 @@ class Host:
         is_async = inspect.iscoroutinefunction(model.execute)
         if is_async:
             self._event_loop()
-        with link.changed:
+        with link.lock:
             self._is_looping = is_async
         return {"is_async": is_async, "checks_readiness": checks_readiness}
 
@@ -240,7 +240,7 @@ def _respond(outlets: list[Outlet], responses: list[Any], *, is_done: bool) -> N
             except Exception as error:
                 outlet.post(channel, failure(f"its response can't be sent: {error!r}"), True)
         if is_done:
-            channel.post("done")
+            channel.outbox.append(("done",))
 
 
 def _tidy() -> None:

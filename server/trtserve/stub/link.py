@@ -25,16 +25,17 @@ if TYPE_CHECKING:
 class Link:
     """Sends messages, and has each one that comes handled by its kind.
 
-    A handler is given the frame and the message's fields. It runs under `changed`, and can't wait.
+    A handler is given the frame and the message's fields. It runs under `lock`, and can't wait.
     """
 
     def __init__(self) -> None:
         self.handlers: dict[str, Callable[..., None]] = {}
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()
+        self._changed = threading.Condition(self.lock)
         self.is_open = False
         self._sending = threading.Lock()
         self._deferred: deque[tuple[object, ...]] = deque()
-        self._is_being_read = self._has_reader = False
+        self._is_being_read = self._is_awaited = self._has_reader = False
 
     def open(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
@@ -55,7 +56,7 @@ class Link:
         while True:
             try:
                 while self._deferred:
-                    self._channel.post(*self._deferred.popleft())
+                    self._channel.outbox.append(self._deferred.popleft())
                 self._channel.flush()
             except OSError:  # the server has gone
                 os._exit(1)
@@ -66,7 +67,7 @@ class Link:
 
     def send(self, *message: object) -> None:
         with self as channel:
-            channel.post(*message)
+            channel.outbox.append(message)
 
     def send_soon(self, *message: object) -> None:
         """Sends without waiting for a lock, which in `__del__` its own thread may hold."""
@@ -78,33 +79,39 @@ class Link:
     def wait_for(self, is_met: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Waits until a message has brought something about. Returns False if none has in time."""
         end_s = None if timeout_s is None else time.monotonic() + timeout_s
-        with self.changed:
+        with self.lock:
             while not is_met():
                 left_s = None if end_s is None else max(end_s - time.monotonic(), 0)
-                wait = self.changed.wait if self._is_being_read else self._read
+                wait = self._await_reader if self._is_being_read else self._read
                 if not wait(left_s):
                     return bool(is_met())
         return True
 
     def keep_reading(self) -> None:
         """Has a thread read from now on, for code that awaits a message and so can't."""
-        with self.changed:
+        with self.lock:
             has_reader, self._has_reader = self._has_reader, True
         if not has_reader:
             threading.Thread(target=self.wait_for, args=(bool,), name="link", daemon=True).start()
 
+    def _await_reader(self, timeout_s: float | None) -> bool:
+        self._is_awaited = True
+        return self._changed.wait(timeout_s)
+
     def _read(self, timeout_s: float | None) -> bool:
         self._is_being_read = True
-        self.changed.release()
+        self.lock.release()
         try:
             has_news = timeout_s is None or bool(self._poll.poll(timeout_s * 1000))
             frames = self._channel.receive() if has_news else []
         except (EOFError, ConnectionError):
             os._exit(1)
         finally:
-            self.changed.acquire()
+            self.lock.acquire()
             self._is_being_read = False
-            self.changed.notify_all()
+            if self._is_awaited:
+                self._is_awaited = False
+                self._changed.notify_all()
         for frame in frames:
             for kind, *fields in frame.messages:
                 self.handlers[kind](frame, *fields)

@@ -62,20 +62,25 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        require_type("request_id", request_id, str)
-        require_type("model_name", model_name, str)
-        require_type("requested_output_names", requested_output_names, list, tuple, set)
+        if not (
+            type(model_name) is type(request_id) is str and type(requested_output_names) is list
+        ):
+            require_type("request_id", request_id, str)
+            require_type("model_name", model_name, str)
+            require_type("requested_output_names", requested_output_names, list, tuple, set)
         assert model_name is not None
         assert requested_output_names is not None
         for name in requested_output_names:
-            require_type("a requested output's name", name, str)
+            if type(name) is not str:
+                require_type("a requested output's name", name, str)
         self._inputs = require_tensors("inputs", inputs)
         self._wanted = list(requested_output_names)
         self._id, self._model, self._version = request_id, model_name, operator.index(model_version)
-        self._flags, self._timeout_us = _unsigned("flags", flags), _unsigned("timeout", timeout)
+        if flags != 0 or timeout != 0:
+            self._flags, self._timeout_us = _unsigned("flags", flags), _unsigned("timeout", timeout)
         if isinstance(correlation_id, str):
             self._correlation_id = correlation_id
-        else:
+        elif correlation_id != 0:
             self._correlation_id = _unsigned("correlation_id", correlation_id)
         if parameters is not None:
             self._parameters = json.dumps(checked_parameters(parameters))
@@ -123,7 +128,7 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> Any:
         """Sends it, and returns the response, or an iterator of them."""
         call = self._send("stream" if decoupled else "wait")
-        return ResponseIterator(call) if decoupled else call.next_response()
+        return ResponseIterator(call) if decoupled else call.only_response()
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         import asyncio  # most models do without its memory

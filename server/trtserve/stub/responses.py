@@ -103,9 +103,9 @@ class Outlet:
         elif self.is_cancelled:
             return
         elif self.window:
-            with link.changed:
+            with link.lock:
                 self.window.add(sum(each[-1] for each in tensors or ()))
-        channel.post("response", self.number, tensors, parameters, error, is_final)
+        channel.outbox.append(("response", self.number, tensors, parameters, error, is_final))
 
 
 class InferenceResponseSender:

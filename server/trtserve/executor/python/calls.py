@@ -6,8 +6,9 @@ Only the runtime's loop uses it.
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,9 +35,9 @@ class Call:
     outputs: list[str]
     blocks_model: bool  # the thread that runs `execute` waits for it
     started_s: float
-    id: int = field(default_factory=_call_ids.__next__)
+    id: int
     answer: asyncio.Future[Answer] | None = None
-    window: Window = field(default_factory=Window)
+    window: Window | None = None  # once it has had a response before its last
     has_room: asyncio.Event | None = None  # while its window is full
 
 
@@ -49,7 +50,7 @@ def unpack(frame: Frame, entries: list[Any]) -> tuple[dict[str, Array], int]:
         tensors[name] = array = frame.tensor(entry)
         if not array.size:
             checked_shape(array.shape)
-        size_bytes += max(array.nbytes, entry[-1])
+        size_bytes += entry[-1] if entry[1] == "BYTES" else array.nbytes
     return tensors, size_bytes
 
 
@@ -90,7 +91,9 @@ class Calls:
         fields: list[Any],
     ) -> None:
         version, outputs, timeout_us, request_id, parameters, correlation_id, flags = fields
-        call = self.open[number] = Call(number, model, outputs, blocks_model, self._loop.time())
+        call = self.open[number] = Call(
+            number, model, outputs, blocks_model, time.monotonic(), next(_call_ids)
+        )
         self._runtime.call_count += 1
         try:
             inputs, size_bytes = unpack(frame, entries)
@@ -101,14 +104,15 @@ class Calls:
             if len(inputs) < len(entries):
                 raise InvalidRequestError("two of its inputs have the same name")
             request = CoreRequest(
-                str(model),
+                model,
                 inputs,
                 None if version < 0 else str(version),
-                list(map(str, outputs)),
-                int(timeout_us) * 1000,
-                size_bytes=size_bytes + len(parameters),
-                is_alone=self._runtime.call_count == 1,
-                extras=Extras(request_id, parameters, correlation_id, flags, is_streamed, call.id),
+                outputs,
+                timeout_us * 1000,
+                0,
+                size_bytes + len(parameters),
+                self._runtime.call_count == 1,
+                Extras(request_id, parameters, correlation_id, flags, is_streamed, call.id),
             )
             consume = partial(self._pass_on, call) if is_streamed else None
             call.answer = answer = self._runtime.services.infer(request, consume)
@@ -135,32 +139,35 @@ class Calls:
             self._send(call, outcome, is_final=True)
 
     async def _pass_on(self, call: Call, outcome: Answer | TrtserveError) -> None:
+        call.window = call.window or Window()
         while call.window.is_full:
             call.has_room = asyncio.Event()
             await call.has_room.wait()
         call.window.add(self._send(call, outcome, is_final=False))
 
     def _send(self, call: Call, outcome: Answer | TrtserveError, *, is_final: bool) -> int:
-        """Sends a response, and returns its size."""
+        """Sends a response. Returns its size, if more are to come."""
         if not self._process.is_open:
             return 0
         entries, parameters, failure = [], None, None
         try:
             if isinstance(outcome, TrtserveError):
                 raise outcome.again()
-            outputs = outcome.view.outputs_for_client(outcome.outputs, call.outputs)
+            outputs, view = outcome.outputs, outcome.view
+            if view.changes_outputs or (call.outputs and [*outputs] != call.outputs):
+                outputs = view.outputs_for_client(outputs, call.outputs)
             entries, parameters = pack(self._process, outputs), outcome.parameters
         except TrtserveError as error:
             failure = error.triton_code, f"model {call.model!r}: {error}"
         self._process.send("response", call.number, entries, parameters, failure, is_final)
-        return sum(each[-1] for each in entries)
+        return 0 if is_final else sum(each[-1] for each in entries)
 
     def _cancel(self, frame: Frame, number: int) -> None:
         if (call := self.open.get(number)) and call.answer:
             call.answer.cancel()
 
     def _note_taken(self, frame: Frame, number: int, count: int) -> None:
-        if call := self.open.get(number):
+        if (call := self.open.get(number)) and call.window:
             call.window.take(count)
             if call.has_room:
                 call.has_room.set()

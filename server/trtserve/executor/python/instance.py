@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 
 from trtserve.backends.contract import DeviceInfo
 from trtserve.errors import TrtserveError, UnavailableError
@@ -20,6 +21,7 @@ from trtserve.spec.messages import MAX_WAIT_NS, Part, Response
 
 _READINESS_S = 5.0
 
+_LOAD = attrgetter("load")
 _numbers = itertools.count(1)
 
 
@@ -222,7 +224,7 @@ class PythonInstance(DeclaredInstance):
 
     def _wake(self) -> None:
         if threading.get_ident() == self._runtime.thread_id:
-            self._loop.call_soon(self._dispatch)
+            self._dispatch()
         elif not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._dispatch)
 
@@ -240,18 +242,17 @@ class PythonInstance(DeclaredInstance):
             self.fail_queued(None, UnavailableError(reason))
 
     def _dispatch(self) -> None:
-        while True:
-            idle = [each for each in self._workers if each.is_idle]
-            now_ns = time.monotonic_ns()
-            with self._lock:
-                batch = self._take_batch(now_ns) if idle and self.queue else None
-                self._needs_waking = batch is None and bool(idle)
-            if batch is None:
-                return
-            worker = idle[0] if len(idle) == 1 else min(idle, key=lambda each: each.load)
-            worker.execute(batch, now_ns)
-            if len(idle) == 1:
-                return
+        """Gives each idle worker a batch, those with the fewest open requests first."""
+        workers = self._workers
+        for worker in workers if len(workers) == 1 else sorted(workers, key=_LOAD):
+            if worker.is_idle:
+                now_ns = time.monotonic_ns()
+                with self._lock:
+                    batch = self._take_batch(now_ns) if self.queue.depth else None
+                    self._needs_waking = batch is None
+                if batch is None:
+                    return
+                worker.execute(batch, now_ns)
 
     def _take_batch(self, now_ns: int) -> Batch | None:
         """Takes the most urgent batch that is due. If none is yet, it comes back when one is."""

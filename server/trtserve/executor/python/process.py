@@ -49,7 +49,7 @@ class Process:
     def __init__(self, model: str, interpreter: Interpreter, environ: Mapping[str, str]) -> None:
         """Starts it. `handlers` are given a frame and a message's fields, by the message's kind."""
         self.handlers: dict[str, Callable[..., None]] = {"reply": self._reply, "log": self._log}
-        self.after_reading: Callable[[], None] = lambda: None
+        self.after_reading: Callable[[], None] | None = None  # once, if a handler sets it
         self.on_end: list[Callable[[], None]] = []  # once it takes and gives no more messages
         self.is_open = True
         self._model = model
@@ -90,7 +90,7 @@ class Process:
     def send(self, *message: object) -> None:
         """Sends a message. Those sent while its own are being handled go together afterwards."""
         if self.is_open:
-            self.channel.post(*message)
+            self.channel.outbox.append(message)
             if not self._is_reading:
                 self.flush()
 
@@ -153,7 +153,7 @@ class Process:
         self.channel.close()
         self._stdout.close()
         self._stderr.close()
-        self.handlers, self.on_end, self.after_reading = {}, [], lambda: None
+        self.handlers, self.on_end, self.after_reading = {}, [], None
         if status < 0:
             self.ended.set_result(cause or f"was ended by a signal ({signal.strsignal(-status)})")
         else:
@@ -178,9 +178,12 @@ class Process:
             logger.debug("model '%s': a message can't be read", self._model, exc_info=True)
             self.end(f"was ended for a message that can't be read ({error!r:.200})")
         finally:
-            self.after_reading()
+            if after_reading := self.after_reading:
+                self.after_reading = None
+                after_reading()
             self._is_reading = False
-            self.flush()
+            if self.channel.outbox:
+                self.flush()
 
     def _reply(self, frame: object, number: int, result: Any, refusal: str | None) -> None:
         if reply := self._replies.get(number):

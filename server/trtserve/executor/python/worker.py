@@ -78,6 +78,7 @@ class Worker:
         self._args: Mapping[str, str] = {}
         self._is_serving = self._is_async = False
         self._running: dict[int, _Running] = {}  # by request
+        self._max_running = 1  # a decoupled model needn't finish a request to take more
         self._batch: list[Request] | None = None  # that `execute` has. Empty: a mere sign of life.
         self._batch_ns = self._batch_rows = self._failed_count = 0
         self._batch_s = self._silent_s = 0.0
@@ -88,7 +89,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return self._is_serving and self._batch is None and not self._is_full
+        return self._batch is None and self._is_serving and len(self._running) < self._max_running
 
     @property
     def is_serving(self) -> bool:
@@ -109,9 +110,7 @@ class Worker:
 
     @property
     def _is_full(self) -> bool:
-        """Whether a decoupled model, which needn't finish a request to take more, has enough."""
-        assert self._owner is not None
-        return len(self._running) >= self._owner.instance.declared.config.queue.max_size
+        return len(self._running) >= self._max_running
 
     # Its life
 
@@ -128,6 +127,7 @@ class Worker:
     async def start(self, owner: Owner, args: Mapping[str, str]) -> None:
         """Initializes the model, and from then on keeps a process running."""
         self._owner, self._args, self.name = owner, args, args["model_instance_name"]
+        self._max_running = owner.instance.declared.config.queue.max_size
         await self._initialize()
         self._keeping = asyncio.create_task(self._keep_running())
 
@@ -168,7 +168,6 @@ class Worker:
         found = await self._ask("initialize", self._args, self._runtime.run_timeout_s)
         self._is_async, self.checks_readiness = found["is_async"], found["checks_readiness"]
         process.handlers |= {"response": self._take_response, "done": self._end_batch}
-        process.after_reading = self._report
         process.on_end.append(self._stop_serving)
         self._is_serving = calls.is_serving = process.is_open
 
@@ -230,7 +229,7 @@ class Worker:
 
     def _send_batch(self, requests: list[Request], entries: list[Any]) -> None:
         assert self.process is not None
-        self._batch, self._batch_s, self._silent_s = requests, self._runtime.loop.time(), 0
+        self._batch, self._batch_s, self._silent_s = requests, time.monotonic(), 0
         self.process.send("execute", entries)
 
     def _take_response(
@@ -244,6 +243,8 @@ class Worker:
     ) -> None:
         if (running := self._running.get(request_id)) is None:
             return
+        assert self.process is not None
+        self.process.after_reading = self._report
         outcome: Answer | TrtserveError
         size_bytes, self._silent_s = 0, 0
         if error:
@@ -285,6 +286,8 @@ class Worker:
 
     def _end_batch(self, frame: Frame) -> None:
         assert self._owner is not None
+        assert self.process is not None
+        self.process.after_reading = self._report
         instance, count, self._batch = self._owner.instance, len(self._batch or ()), None
         if count:
             instance.last_used_s = now_s = time.time()
@@ -311,7 +314,7 @@ class Worker:
     # What the runtime looks at in each tick
 
     def waits(self) -> ProcessWaits:
-        since_s = self._runtime.loop.time() - _DOUBTFUL_CALL_S
+        since_s = time.monotonic() - _DOUBTFUL_CALL_S
         blocking = (x.id for x in self._holding_calls() if x.blocks_model or x.started_s < since_s)
         # A decoupled model's own threads go on while `execute` waits. Its coroutines may not.
         held = [x.request for x in self._running.values()] if self._is_async else self._batch or []
