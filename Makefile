@@ -6,6 +6,7 @@ BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxrunti
 TORCH_VENV := .venv-torch
 TORCH_PYTHON := $(TORCH_VENV)/bin/python
 EXPORTS := exports
+OCR := examples/ocr
 # The GPU kit runs on the version of Python that makes it.
 KIT_PYTHON ?= python3.12
 KIT_VENV := dist/gpu-kit-venv
@@ -15,7 +16,7 @@ BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.evictio
 	memory.python speed.first_start speed.precision overload.responsiveness
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
-.PHONY: test-external test-reference bench-embeddings gpu-kit
+.PHONY: test-external test-reference bench-embeddings gpu-kit example-ocr serve-ocr clean-ocr
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -23,6 +24,14 @@ serve: $(VENV)/.examples
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/similarity.py $(ARGS)
+
+# It starts and stops a server of its own. For your own picture: make example-ocr ARGS=picture.png
+example-ocr: $(VENV)/.examples $(OCR)/.venv/.assembled
+	$(OCR)/.venv/bin/python $(OCR)/client.py --trtserve $(BIN)/trtserve $(ARGS)
+
+# Then: make example-ocr ARGS="--url 127.0.0.1:8000 picture.png"
+serve-ocr: $(VENV)/.examples $(OCR)/.venv/.assembled
+	$(BIN)/trtserve serve $(OCR)/models $(ARGS)
 
 test: SELECTION := not external
 # What needs a cluster, a browser, another program or a fresh install.
@@ -80,6 +89,10 @@ soak: $(VENV)/.dev
 clean:
 	rm -rf $(VENV) $(TORCH_VENV) .peers dist
 
+clean: clean-ocr
+clean-ocr:
+	rm -rf $(OCR)/.venv $(OCR)/models/*/1/model.onnx $(OCR)/models/read/1/characters.txt
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "trtserve needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
@@ -92,6 +105,12 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(B
 $(TORCH_VENV)/.installed: tests/reference/requirements.txt examples/export-requirements.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_PYTHON) -m pip install --quiet --requirement $<
+	@touch $@
+
+$(OCR)/.venv/.assembled: $(OCR)/requirements.txt $(OCR)/assemble.py
+	$(PYTHON) -m venv $(OCR)/.venv
+	$(OCR)/.venv/bin/pip install --quiet --requirement $<
+	$(OCR)/.venv/bin/python $(OCR)/assemble.py
 	@touch $@
 
 $(EXPORTS)/embedder/config.yaml: MODEL := embed sentence-transformers/all-MiniLM-L6-v2
