@@ -44,6 +44,7 @@ from trtserve.errors import (
     NotFoundError,
     TrtserveError,
     UnavailableError,
+    UnsupportedRequestError,
 )
 from trtserve.tasks.text.parsing import parse_in_steps
 
@@ -237,6 +238,8 @@ class Front:
                 return RedirectResponse(f"{root}/replicas/{rank or 0}/")
             if rank is None and path in _OF_ONE_REPLICA:
                 raise NotFoundError(f"each replica has its own: see {root}/replicas/0{path}")
+            if path.endswith("/generate_stream"):  # a replica would collect the whole of it
+                raise UnsupportedRequestError("a fleet can't stream. Call a server of its own")
             headers = _passed_on(request.headers)
             headers.pop("content-encoding", None)  # it is unpacked here
             # They have been judged here. A replica's server answers only to its loopback address.

@@ -22,6 +22,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--server-python", default=sys.executable)
+    parser.addoption("--torchscript-python", type=Path, default=ROOT / ".venv-jit/bin/python")
     parser.addoption("--exports", default=ROOT / "exports")
 
 

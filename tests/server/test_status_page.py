@@ -14,6 +14,7 @@ from tests.support.browsing import visiting
 from tests.support.devices import available
 from tests.support.harness import serving, tensor, write_model
 from tests.support.lookups import UP_TO_FOUR, control, write_lookups
+from tests.support.python_models import DOUBLE, ask, write_chain, write_python
 from tests.support.triton_tools import NEGATE, until
 from tests.support.two_layers import rows, two_layers
 from trtserve.units import format_size
@@ -298,3 +299,18 @@ def test_a_model_whose_old_copy_has_gone_first_is_loading(tmp_path):
                     seen.add(states(server)["0"])
                 reload.result().raise_for_status()
     assert seen - {"ready", "unloading"} == {"loading"}
+
+
+def test_it_shows_each_steps_time_and_each_processs_memory(browser, tmp_path):
+    write_python(tmp_path, "double", DOUBLE, memory="3MiB")
+    write_chain(tmp_path, "twice", "double", "double")
+    with serving(tmp_path) as server, visiting(browser, server) as page:
+        steps = model(page, "twice").locator("tr.step")
+        expect(steps).to_have_text(["step 1: doublenot called yet", "step 2: doublenot called yet"])
+        ask(server, "twice", 1).raise_for_status()
+        expect(steps.last).to_contain_text(re.compile(r"\d \S?s on average, over 1 call"))
+        process = model(page, "double").locator("tr.process")
+        expect(process).to_contain_text(re.compile(r"MiB resident.*declares 3(\.0)? MiB"))
+        expect(page.locator(".budget .declared")).to_have_count(1)
+        control(server, "unload", "double")
+        expect(model(page, "twice").locator(".fault")).to_contain_text("step 'double' is not ready")

@@ -98,6 +98,7 @@ def _run(core: Core, supervisor: Supervisor) -> None:
         logger.critical("%s", failure)
         os._exit(failure.exit_status)  # nothing on a lost device can be closed
     repository.workers.wait_until_idle(_CANCELLED_LOADS_S)
+    repository.python.stop_all()  # so that the models finalize, however the process then ends
     if repository.is_loading or any(each.scheduler.jobs for each in devices):
         # A build or a run may be inside the library, and the interpreter can't shut down safely
         # around one. What a load leaves in the caches is made to be picked up again.

@@ -266,7 +266,7 @@ class Core:
             with source.locating_faults():
                 return declared_view(source.config)
         if source.config.backend:
-            task = self.repository.describe(servable, source)
+            task = self.repository.readings.describe(servable, source)
             return (await asyncio.wrap_future(task)).declaration.view
         return (await self._recipe(servable, source)).view
 
@@ -380,14 +380,12 @@ class Core:
         return self.repository.without_paths(str(error))
 
     async def _recipe(self, servable: Servable, source: ModelSource) -> Recipe:
-        repository = self.repository
+        readings = self.repository.readings
         if artifact := servable.artifact(source.version):
             return artifact.compiled.recipe
-        if recipe := await asyncio.wrap_future(repository.read_recipe(source)):
+        if recipe := await asyncio.wrap_future(readings.recipe(source)):
             return recipe
-        compile_it = partial(repository.manager.compile, servable, source)
-        task = repository.workers.submit(servable.name, compile_it)
-        return (await asyncio.wrap_future(task)).compiled.recipe
+        return (await asyncio.wrap_future(readings.compile(servable, source))).compiled.recipe
 
     def _respond(self, responses: Sequence[Response], is_idle: bool = False) -> None:
         """Sends each response to its client, unless its request has been aborted."""

@@ -27,6 +27,7 @@ from trtserve.memory.budget import Reservation, Span
 from trtserve.memory.ledger import Account
 from trtserve.repository.eviction import Resident, Verdict, choose_victims
 from trtserve.repository.servable import Instance, Servable
+from trtserve.scheduler.requests import Request
 
 logger = logging.getLogger(__name__)
 
@@ -143,6 +144,15 @@ class Admission:
             if servable is loading or request.arrived_ns < since_ns
         }
         return not instance.waits_for(call_ids)
+
+    def calls_in_the_way(self, servable: Servable) -> list[Request]:
+        """Returns those of its waiting requests for which a model that holds memory is waiting."""
+        with self.changed:
+            instances = [*self.leaving, *(x for each in self.servables() for x in each.instances)]
+        callers = [x for x in instances if x.holds_memory and not isinstance(x, ModelInstance)]
+        return [
+            x for x in servable.waiting if any(y.waits_for([x.extras.call_id]) for y in callers)
+        ]
 
     def evict(self, servable: Servable, reason: str) -> None:
         """Takes a model out of service. Returns when its memory is back, whoever took it out."""

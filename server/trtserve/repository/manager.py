@@ -43,6 +43,8 @@ _MAX_REASON_CHARACTERS = 8000  # every refusal and every status report repeats i
 # A load that an unload finds under way gets this long, so that a quick one answers its callers.
 UNLOAD_PATIENCE_S = 5.0
 _DRAIN_POLL_S = 0.002
+_MAX_TRIES_PAST_CALLERS = 4
+_CALLERS_END_S = 0.05  # for them to finish the requests whose calls were refused
 
 # It is called once a load has read the model's files, and raises if they are not to be served.
 FileCheck = Callable[[], None] | None
@@ -116,11 +118,31 @@ class Manager:
 
     def load_as_it_was(self, servable: Servable) -> None:
         """Brings back a model that is out of service, without looking for changes to its files."""
-        servable.begin_load()
-        try:
-            self._load(servable, list(servable.sources.values()), is_demanded=True)
-        except TrtserveError as error:
-            self._fail_demand(servable, error)
+        for tries_left in reversed(range(_MAX_TRIES_PAST_CALLERS)):
+            servable.begin_load()
+            try:
+                self._load(servable, list(servable.sources.values()), is_demanded=True)
+            except TrtserveError as error:
+                if not (tries_left and self._refuse_calls_in_the_way(servable, error)):
+                    self._fail_demand(servable, error)
+                elif servable.waiting:
+                    continue
+            return
+
+    def _refuse_calls_in_the_way(self, servable: Servable, error: TrtserveError) -> bool:
+        """Fails only the calls whose callers hold the memory that it lacks, if there are any.
+
+        Those callers can then be evicted, so its other requests may still be answered.
+        """
+        if not isinstance(error, OutOfMemoryError):
+            return False
+        if calls := self.admission.calls_in_the_way(servable):
+            logger.warning("model '%s' doesn't fit beside its callers: %s", servable.name, error)
+            servable.note_load("it didn't fit beside a model that called it", has_failed=False)
+            lead = f"'{servable.name}' doesn't fit beside the model that calls it"
+            servable.fail_waiting(error.within(lead), calls)
+            time.sleep(_CALLERS_END_S)
+        return bool(calls)
 
     def serve_waiting(self, servable: Servable) -> None:
         """Sees to the requests that wait because it isn't loaded, or because they didn't fit."""

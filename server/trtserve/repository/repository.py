@@ -6,10 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
 
-from trtserve import cancellation
-from trtserve.backends.contract import Recipe
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.resolve.declared import Interface
 from trtserve.config.server import ServerConfig
@@ -20,7 +17,6 @@ from trtserve.errors import (
     OutOfMemoryError,
     TrtserveError,
 )
-from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.executor import DeviceExecutor, Queues, Respond
 from trtserve.executor.instance import ModelInstance
 from trtserve.executor.python.runtime import PythonRuntime
@@ -28,26 +24,24 @@ from trtserve.executor.stats import ModelStats
 from trtserve.protocol.json_data import show
 from trtserve.repository import recovery
 from trtserve.repository.admission import Ticket
-from trtserve.repository.artifact import read_recipe
 from trtserve.repository.described import Described
-from trtserve.repository.discovery.catalog import CALLER_ORIGIN, Catalog, Found
+from trtserve.repository.discovery.catalog import Catalog, Found
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.ensembles import EnsembleResolver, unknown_model
+from trtserve.repository.ensembles import EnsembleResolver
 from trtserve.repository.manager import FileCheck, Manager
 from trtserve.repository.oversized import OversizedRequests
 from trtserve.repository.paths import PathHider
-from trtserve.repository.placement import compilers_for
 from trtserve.repository.polling import Poller
+from trtserve.repository.readings import Readings
 from trtserve.repository.servable import Servable, State, Status
 from trtserve.repository.startup import Startup
+from trtserve.repository.steps import Steps
 from trtserve.repository.watch import QUIET_S, Reading
 from trtserve.repository.workers import Workers
 from trtserve.scheduler.requests import Request
 from trtserve.spec.messages import MAX_WAIT_NS
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
@@ -87,8 +81,10 @@ class Repository:
             lambda: self.servables.values(),
             self.without_paths,
             self.python,
-            lambda source: EnsembleResolver(self._sources_of, self._interface).describe(source),
+            self._describe_ensemble,
         )
+        self.readings = Readings(config, devices, self.python, self.workers, self.manager)
+        self._steps = Steps(lambda: self.servables, catalog, self.workers)
         self.oversized = OversizedRequests(self.manager.admission)
         self._catalog = catalog
         self._new_servable = partial(
@@ -100,7 +96,6 @@ class Repository:
         )
         self._recovery = recovery.Recovery(self.manager, self.workers)
         self._removed_names: list[str] = []  # the most recent last
-        self._readings: dict[str, tuple[ModelSource, Future[Any]]] = {}  # under way
         self._lock = threading.Lock()  # among those who add and remove names
         for name, found in models.items():
             reason = "it is still loading" if name in self.startup.models else ""
@@ -146,19 +141,9 @@ class Repository:
         servable.require_available(version)
         return servable, source
 
-    def why_not_serving(self, servable: Servable, outer: tuple[str, ...] = ()) -> str | None:
-        """Says what keeps an available model from answering: its processes, or one of its steps."""
-        for each in servable.instances if servable.described else ():
-            if isinstance(each, DeclaredInstance) and (reason := each.why_not_ready):
-                return self.without_paths(reason)
-        for name in servable.step_models if servable.name not in outer else ():
-            try:
-                step, _ = self.find_available(name, None)
-            except TrtserveError as error:
-                return f"its step '{name}' is not ready: {error}"
-            if reason := self.why_not_serving(step, (*outer, servable.name)):
-                return f"its step '{name}' is not ready: {reason}"
-        return None
+    def why_not_serving(self, servable: Servable) -> str | None:
+        reason = self._steps.why_not_serving(servable)
+        return reason and self.without_paths(reason)
 
     def names(self) -> list[str]:
         """Lists all names, with those that have appeared since the start. It reads the disk."""
@@ -178,35 +163,6 @@ class Repository:
         `with_steps`: so are the models that were loaded only as its steps.
         """
         return self._submit_unload(name, partial(self._unload_by_call, name, with_steps))
-
-    def read_recipe(self, source: ModelSource) -> Future[Recipe | None]:
-        """Reads what a model's metadata needs, even while it loads. Callers share one reading."""
-        compiler = compilers_for(source, [each.backend for each in self.devices])[0]
-        return self._read(source, partial(read_recipe, source, compiler, self.config))
-
-    def describe(self, servable: Servable, source: ModelSource) -> Future[Described]:
-        """Finds a Python model's tensors, which may take running its code, without loading it."""
-
-        def describe() -> Described:
-            from trtserve.repository.python.loader import describe_python
-
-            if (known := servable.described.get(source.version)) and known.source == source:
-                return known
-            found = describe_python(source, self.config, self.python)
-            if not servable.copies:
-                servable.described = servable.described | {source.version: found}
-            return found
-
-        return self._read(source, describe)
-
-    def _read(self, source: ModelSource, read: Callable[[], T]) -> Future[T]:
-        key = f"{source.name}/{source.version}"  # which is no model's name, so a worker of its own
-        if (under_way := self._readings.get(key)) and under_way[0] is source:
-            return under_way[1]
-        reading = self.workers.submit(key, partial(self.manager.read, source.name, read))
-        self._readings[key] = source, reading
-        reading.add_done_callback(lambda _: self._readings.pop(key, None))
-        return reading
 
     def serve_waiting(self, servable: Servable) -> None:
         """Has the manager see to a servable's waiting requests."""
@@ -310,19 +266,18 @@ class Repository:
                 self.servables = self.servables | {name: self._new_servable(name)}
             return self.find(name)
 
-    def _load_by_call(self, name: str, triton_json: str | None, *, is_step: bool = False) -> None:
+    def _load_by_call(self, name: str, triton_json: str | None) -> None:
         lead = f"failed to load {show(name)}"  # Triton's words, which clients match on
         unread = f"{lead}, failed to poll from model repository"
         try:
             found: Reading = list(self._known(name).sources.values())
-            if self._catalog and not (is_step and self._has_callers_config(name)):
-                found = self._catalog.read(name, triton_json)
+            found = self._catalog.read(name, triton_json) if self._catalog else found
         except NotFoundError as error:
             raise error.within(unread) from None
         except ConfigError as error:
             found, lead = error, unread
         try:
-            self._load_found(name, found, rereads=True, is_step=is_step)
+            self._load_found(name, found, rereads=True)
         except TrtserveError as error:
             raise error.within(lead) from None
         finally:
@@ -356,7 +311,10 @@ class Repository:
             if isinstance(found, ConfigError):
                 raise found
             if found[0].config.ensemble:
-                self._load_steps(servable, found, rereads=rereads, is_at_start=bool(ticket))
+                if not servable.sources:
+                    servable.set_sources(found)
+                load = partial(self._load_step, rereads=rereads, is_at_start=bool(ticket))
+                self.manager.read(name, partial(self._steps.load, found[-1], load, rereads=rereads))
             self.manager.load(servable, found, check_files, ticket)
         except TrtserveError as error:
             if not (ticket and (self.config.exit_on_error or self.startup.is_stopping)):
@@ -368,85 +326,28 @@ class Repository:
         servable.is_only_a_step = is_step and (servable.is_only_a_step or not old_copies)
         self.startup.stop_awaiting(name)
         if servable.copies is not old_copies and not (ticket or is_step):
-            self._check_callers_again(name)
+            for each in self._steps.callers_of(name):
+                self.workers.submit(each.name, partial(self._check_again, each))
 
-    # Ensembles
+    def _load_step(self, name: str, found: Reading, *, rereads: bool, is_at_start: bool) -> None:
+        step = self._known(name)
+        if is_at_start and step.status.has_failed:
+            raise step.load_failure()
+        if rereads or not step.copies:
+            self._load_found(name, found, rereads=rereads, is_step=True)
 
-    def _load_steps(
-        self, servable: Servable, found: list[ModelSource], *, rereads: bool, is_at_start: bool
-    ) -> None:
-        """Loads an ensemble's steps side by side, once it is known that they form no cycle."""
+    def _check_again(self, ensemble: Servable) -> None:
+        """Loads an ensemble anew after a step's load, if it serves or polling couldn't load it."""
+        if ensemble.copies or (self._poller and ensemble.status.has_failed):
+            is_only_a_step = ensemble.is_only_a_step
+            self._load_found(ensemble.name, list(ensemble.sources.values()))
+            ensemble.is_only_a_step = is_only_a_step
 
-        def sources_of(name: str) -> Sequence[ModelSource]:
-            if not (rereads and self._catalog and name in self._catalog.names()):
-                return self._sources_of(name)
-            is_kept = self._has_callers_config(name)
-            return self._sources_of(name) if is_kept else self._catalog.read(name)
+    def _describe_ensemble(self, source: ModelSource) -> Described:
+        def interface_of(step: ModelSource) -> Interface:
+            return self.readings.interface(self.find(step.name), step)
 
-        def load(name: str) -> None:
-            step = self._known(name)
-            if rereads:
-                self._load_by_call(name, None, is_step=True)
-            elif is_at_start and step.status.has_failed:
-                raise step.load_failure()
-            elif not step.copies:
-                self._load_found(name, list(step.sources.values()), is_step=True)
-
-        def load_all() -> None:
-            EnsembleResolver(sources_of).models_of(found[-1])
-            names = found[-1].config.step_models
-            loads = {name: self.workers.submit(name, partial(load, name)) for name in names}
-            with cancellation.waiting(None):  # each has limits of its own
-                for name, each in loads.items():
-                    try:
-                        cancellation.result_of(each)
-                    except TrtserveError as error:  # in Triton's words
-                        lead = f"ensemble '{servable.name}' depends on '{name}', which has failed"
-                        raise error.within(lead) from None
-
-        if not servable.sources:
-            servable.set_sources(found)
-        self.manager.read(servable.name, load_all)
-
-    def _check_callers_again(self, name: str) -> None:
-        """Loads anew the ensembles that serve with that model, or that polling couldn't load."""
-
-        def load(caller: Servable) -> None:
-            if caller.copies or (self._poller and caller.status.has_failed):
-                is_only_a_step = caller.is_only_a_step
-                self._load_found(caller.name, list(caller.sources.values()))
-                caller.is_only_a_step = is_only_a_step
-
-        for each in self.servables.values():
-            if name in each.step_models:
-                self.workers.submit(each.name, partial(load, each))
-
-    def _has_callers_config(self, name: str) -> bool:
-        """Says whether a model serves with a load call's config, which a reading would lose."""
-        servable = self.servables.get(name)
-        triton = servable.source(None).triton if servable and servable.copies else None
-        return triton is not None and triton.origin == CALLER_ORIGIN
-
-    def _sources_of(self, name: str) -> Sequence[ModelSource]:
-        if (servable := self.servables.get(name)) is None or name in self._removed_names:
-            raise unknown_model(name, list(self.servables))
-        if not servable.sources:
-            raise ConfigError(servable.status.reason or "it hasn't been loaded")
-        return list(servable.sources.values())
-
-    def _interface(self, source: ModelSource) -> Interface:
-        """Returns what an ensemble must know of a step, which needn't be loaded for that."""
-        servable = self.find(source.name)
-        if source.config.backend:
-            return cancellation.result_of(self.describe(servable, source)).interface
-        if artifact := servable.artifact(source.version):
-            return Interface(artifact.compiled.recipe.view)
-        if recipe := cancellation.result_of(self.read_recipe(source)):
-            return Interface(recipe.view)
-        task = self.workers.submit(source.name, partial(self.manager.compile, servable, source))
-        return Interface(cancellation.result_of(task).compiled.recipe.view)
-
-    # Unloading
+        return EnsembleResolver(self._steps.sources_of, interface_of).describe(source)
 
     def _submit_unload(self, name: str, operation: Callable[[], None]) -> Future[None]:
         end = self.manager.announce_unload(name)
@@ -469,10 +370,8 @@ class Repository:
         steps = servable.step_models if with_steps and servable.copies else []
         self._unload(servable)
         self._forget_deleted(name)
-        for step in filter(None, map(self.servables.get, steps)):
-            callers = (x for x in self.servables.values() if step.name in x.step_models)
-            if step.is_only_a_step and not any(each.copies for each in callers):
-                self.unload(step.name, with_steps=True).result()
+        for step in self._steps.left_over(steps):
+            self.unload(step, with_steps=True).result()
 
     def _remove_missing(self, name: str) -> Future[None]:
         """Unloads a model that has left its source, and drops all that is kept for it."""

@@ -185,6 +185,12 @@ class Servable:
         names = [device.info.name for device in self.copies] + [name for name, _ in artifacts]
         return next(filter(None, (artifacts.get((name, version)) for name in names)), None)
 
+    def remember(self, described: Described) -> None:
+        """Keeps what a reading has found of a version, unless a load has come first."""
+        with self._lock:
+            if not self.copies and self.sources.get(described.source.version) == described.source:
+                self.described = self.described | {described.source.version: described}
+
     def is_current(self) -> bool:
         """Says whether the files of its last load are unchanged. It reads the disk."""
         described, artifacts = self.described.values(), self.artifacts.values()
@@ -371,10 +377,13 @@ class Servable:
         self._respond(responses)
         return replaced
 
-    def note_load(self, failure: str | None, *, must_wait: bool = False) -> None:
+    def note_load(
+        self, failure: str | None, *, must_wait: bool = False, has_failed: bool = True
+    ) -> None:
         """Notes a load that has changed nothing, because it failed or had nothing to do.
 
-        With `must_wait`, requests are refused for a while rather than starting another.
+        With `must_wait`, requests are refused for a while rather than starting another. Without
+        `has_failed`, the failure says nothing about the model.
         """
         with self._lock:
             if self.copies:
@@ -383,7 +392,7 @@ class Servable:
                 if must_wait:
                     self.status = self.status._replace(failed_s=time.monotonic())
                 is_failed = must_wait or self.status.must_wait
-                self._move(State.FAILED if is_failed else State.UNLOADED, failure, True)
+                self._move(State.FAILED if is_failed else State.UNLOADED, failure, has_failed)
 
     def begin_unload(self) -> bool:
         """Stops taking new requests. False if accepted ones still need it to be loaded first."""

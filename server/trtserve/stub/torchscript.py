@@ -14,14 +14,15 @@ from trtserve.stub import backend_utils as utils
 
 _INDEXED = re.compile(r".+__([0-9]+)")
 
+if not hasattr(torch.jit, "load"):
+    raise utils.TritonModelException(
+        f"torch {torch.__version__} no longer loads TorchScript. Name an interpreter with an older "
+        "one, under `python:` in config.yaml, or export the model to ONNX"
+    )
+
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        if not hasattr(torch.jit, "load"):
-            raise utils.TritonModelException(
-                f"torch {torch.__version__} no longer loads TorchScript. Name an interpreter with "
-                "an older one, under `python:` in config.yaml, or export the model to ONNX"
-            )
         config = json.loads(args["model_config"])
         settings = {key: each["string_value"] for key, each in config["parameters"].items()}
         if count := settings.get("INTRA_OP_THREAD_COUNT"):

@@ -78,6 +78,9 @@ def add_inference(document: dict[str, Any]) -> None:
     document["paths"]["/v2/models/{name}/versions/{version}/infer"] = _operation(
         "infer_version", ["name", "version"]
     )
+    for lead, names in (("{name}", ["name"]), ("{name}/versions/{version}", ["name", "version"])):
+        for route in ("generate", "generate_stream"):
+            document["paths"][f"/v2/models/{lead}/{route}"] = _generate_operation(route, names)
     document["paths"] |= {
         "/v1/embeddings": _text_operation(
             "embed", EmbeddingRequest, EmbeddingResponse, OpenAIError
@@ -106,11 +109,33 @@ def _failures(body: type) -> dict[str, Any]:
     return {code: {"description": text, "content": _json(body)} for code, text in _ERRORS.items()}
 
 
-def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
-    parameters = [
-        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-        for name in path_parameters
+def _in_path(names: list[str]) -> list[dict[str, Any]]:
+    return [
+        {"name": x, "in": "path", "required": True, "schema": {"type": "string"}} for x in names
     ]
+
+
+def _generate_operation(route: str, path_parameters: list[str]) -> dict[str, Any]:
+    flat = {"schema": {"type": "object"}}
+    success = {"description": "A key for each output.", "content": {"application/json": flat}}
+    if route == "generate_stream":
+        events = {"text/event-stream": {"schema": {"type": "string"}}}
+        success = {"description": "An event for each response.", "content": events}
+    request = {"application/json": flat | {"example": {"text_input": "Hello", "max_tokens": 8}}}
+    return {
+        "post": {
+            "summary": route.replace("_", " ").title(),
+            "description": "A key that names an input is that tensor. Any other is a parameter.",
+            "operationId": "_".join([route, *path_parameters[1:]]),
+            "parameters": _in_path(path_parameters),
+            "requestBody": {"required": True, "content": request},
+            "responses": {"200": success, **_failures(Error)},
+        }
+    }
+
+
+def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
+    parameters = _in_path(path_parameters)
     success = {
         "description": "The outputs.",
         "headers": {HEADER_LENGTH: _JSON_LENGTH},

@@ -8,6 +8,7 @@ const KINDS = {
   activation: "activations",
   io: "I/O",
   overhead: "overhead",
+  declared: "declared by Python models",
   moving: "loading or unloading",
 };
 const MAX_NAMED_MODELS = 10;

@@ -1,6 +1,8 @@
-// The table of models: a row for each version, with its profiles beneath.
+// The table of models: a row for each version, with its profiles, processes or steps beneath.
 
-import { ABSENT, element, formatDuration, formatNumber, formatSize, modelKey } from "./draw.js";
+import {
+  ABSENT, count, element, formatDuration, formatNumber, formatSize, modelKey,
+} from "./draw.js";
 
 // What needs attention comes first, and what is loaded before what isn't.
 const RANKS = { failed: 0, ready: 1, loading: 1, unloading: 1, on_demand: 2, unloaded: 2 };
@@ -21,6 +23,7 @@ const MEMORY_COLUMNS = {
   "Persisting requested": "persisting_requested_bytes",
   "Persisting committed": "persisting_committed_bytes",
 };
+const COLUMN_COUNT = 2 + Object.keys({ ...TRAFFIC_COLUMNS, ...MEMORY_COLUMNS }).length;
 
 export function findModels(report, filter) {
   const words = filter.toLowerCase().split(/\s+/);
@@ -49,7 +52,6 @@ export function drawModels(report, models, traffic) {
 /** High-water marks don't add up, so with several devices each copy has rows of its own. */
 function modelRows(model, copies, traffic, namesDevices) {
   const reason = model.state === "ready" ? `The last reload failed: ${model.reason}` : model.reason;
-  const columnCount = 2 + Object.keys({ ...TRAFFIC_COLUMNS, ...MEMORY_COLUMNS }).length;
   return element("tbody", { "data-model": model.model },
     element("tr.model", {},
       element("th", { scope: "row" },
@@ -64,13 +66,38 @@ function modelRows(model, copies, traffic, namesDevices) {
       memoryCells(namesDevices ? undefined : copies[0]),
     ),
     hasFailed(model) &&
-      element("tr", {}, element("td.fault", { colspan: columnCount }, reason)),
+      element("tr", {}, element("td.fault", { colspan: COLUMN_COUNT }, model.fault ?? reason)),
     copies.flatMap((copy) => [
       namesDevices && detailRow("copy", `on ${copy.device}`, "", copy),
       ...copy.profiles.map((each) => detailRow("profile", each.profile, each.strategy, each)),
+      ...(copy.processes ?? []).map((each) => processRow(each, copy.by_kind.declared)),
     ]),
+    (model.steps ?? []).map(stepRow),
     copies.length === 0 &&
       Object.entries(model.strategies).map((profile) => detailRow("profile", ...profile)),
+  );
+}
+
+function processRow(process, declaredBytes) {
+  const uses = [
+    `${formatSize(process.resident_bytes)} resident`,
+    `${formatSize(process.private_bytes)} of it private`,
+    process.device_bytes !== undefined && `${formatSize(process.device_bytes)} on the GPU`,
+  ];
+  const declared = declaredBytes ? formatSize(declaredBytes) : "no memory";
+  const text = `uses ${uses.filter(Boolean).join(", ")}; its model declares ${declared}`;
+  return textRow("process", `process ${process.process}`, text);
+}
+
+function stepRow({ step, model, count: runCount, total_ns: totalNs }) {
+  const text = `${formatDuration(totalNs / runCount)} on average, over ${count(runCount, "call")}`;
+  return textRow("step", `step ${step}: ${model}`, runCount ? text : "not called yet");
+}
+
+function textRow(kind, name, text) {
+  return element(`tr.${kind}`, {},
+    element("th", { scope: "row" }, name),
+    element("td", { colspan: COLUMN_COUNT - 1 }, text),
   );
 }
 
@@ -95,9 +122,9 @@ function cell(label, text, classes = "") {
   return element(`td.number${classes}`, { "data-label": label }, text);
 }
 
-/** Its last load, even if an older copy serves on. */
+/** Its last load, even if an older copy serves on; or its process, or one of its steps. */
 function hasFailed(model) {
-  return model.state === "failed" || (model.state === "ready" && Boolean(model.reason));
+  return model.state === "failed" || (model.state === "ready" && Boolean(model.reason ?? model.fault));
 }
 
 function stateName(model) {
