@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Protocol, TypeVar
 
+from trtserve.api.forwarding import add_headers
 from trtserve.api.intake import Call
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
@@ -76,6 +77,8 @@ async def infer(
             request, placed = exchange.read_at_once() or await exchange.read(call), None
             call.memory.grow(request.size_bytes)
 
+        if call.forwarded:
+            add_headers(request, call.forwarded)
         extras = request.extras
         if request.id or emit:
             extras = Extras(request.id, *extras[1:4], emit is not None)

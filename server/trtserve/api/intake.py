@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from trtserve.api.forwarding import HeaderForwarding
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.core.client import CoreClient
@@ -39,6 +40,10 @@ class Intake:
         self.is_given_up = False  # and for those that are still being read
         self.large_count = 0  # of requests, since the supervisor last looked
         self.heads = KnownHeads()
+        self.http_forwarding, self.grpc_forwarding = (
+            HeaderForwarding(pattern, config) if pattern else None
+            for pattern in (config.header_forward_pattern, config.grpc.header_forward_pattern)
+        )
         self.closed = asyncio.Event()
         self._turn = asyncio.Lock()
         self._retry_turn = asyncio.Lock()
@@ -102,6 +107,7 @@ class Call:
         "_watch",
         "answer",
         "client",
+        "forwarded",
         "intake",
         "memory",
         "name",
@@ -122,6 +128,7 @@ class Call:
         self.name = ""
         self.version: str | None = None  # as it was asked for
         self.answer: Answer | None = None  # which its owner sets, for the model's counts
+        self.forwarded: dict[str, str] | None = None  # the headers that its model is to get
         self._watch = watch
         self._has_expired = has_expired
         self._started_ns = time.monotonic_ns()

@@ -16,7 +16,12 @@ from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import Tls
 from trtserve.api.grpc.stopping import GrpcPort
 from trtserve.api.http.app import create_app, create_metrics_app
-from trtserve.api.http.connection import KEEP_ALIVE_S, STOPPING_STALL_S, Connection
+from trtserve.api.http.connection import (
+    KEEP_ALIVE_S,
+    STOPPING_STALL_S,
+    Connection,
+    SpellingConnection,
+)
 from trtserve.api.intake import Intake
 from trtserve.core.client import CoreClient
 from trtserve.core.core import Core
@@ -28,10 +33,12 @@ _CLOSING_SWEEP_S = 0.1
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, context: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, app: ASGIApp, context: ssl.SSLContext | None, http: type[Connection]
+    ) -> None:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=http,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -77,7 +84,8 @@ class Listeners:
                 undo.enter_context(listener)
                 context = self._tls.context if self._tls and not config.tls_grpc_only else None
                 app = create_app(client, self._intake, self._gate(listener))
-                servers[_HttpServer(app, context)] = listener
+                http = SpellingConnection if self._intake.http_forwarding else Connection
+                servers[_HttpServer(app, context, http)] = listener
                 self.addresses["url"] = f"http{'s' * bool(context)}://{_address_of(listener)}"
             if config.metrics_port is not None:
                 host = config.metrics_host or config.host
@@ -86,7 +94,7 @@ class Listeners:
                 address = listener.getsockname()[0]
                 hosts = HostCheck(config.allowed_hosts, address, host, has_keys=False)
                 app = create_metrics_app(core, self._intake, hosts)
-                servers[_HttpServer(app, None)] = listener
+                servers[_HttpServer(app, None, Connection)] = listener
                 self.addresses["metrics_url"] = f"http://{_address_of(listener)}"
             if config.grpc_port is not None:
                 await self._open_grpc(client, config.grpc_host or config.host, config.grpc_port)

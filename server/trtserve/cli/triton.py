@@ -100,6 +100,16 @@ def _number(least: int, most: int = 1 << 62) -> Callable[[str], int]:
     return parse
 
 
+def _header_pattern(text: str) -> str:
+    from trtserve.config.fields import header_pattern
+
+    try:
+        header_pattern(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def _verbosity(text: str) -> int:
     return int(BOOLEANS[text.lower()]) if text.lower() in BOOLEANS else _number(0)(text)
 
@@ -145,6 +155,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="BYTES",
         help="(default: 1/32 of the memory, up to 2 GiB)",
     )
+    for name in ("http", "grpc"):
+        add(
+            f"--{name}-header-forward-pattern",
+            type=_header_pattern,
+            metavar="REGEX",
+            help="the headers that Python models get as request parameters",
+        )
     add("--grpc-use-ssl", type=_boolean, metavar="BOOL", help="(default: false)")
     add("--grpc-use-ssl-mutual", type=_boolean, metavar="BOOL", help="(default: false)")
     for name in ("server-cert", "server-key", "root-cert"):
@@ -209,6 +226,7 @@ def translate(given: argparse.Namespace) -> Translation:
             else f"{given.exit_timeout_secs}s",
             "max_request_size": given.http_max_input_size,
             "reuse_port": given.reuse_http_port,
+            "header_forward_pattern": given.http_header_forward_pattern,
             "server_name": given.id,
             "triton_require_config": given.disable_auto_complete_config
             or given.strict_model_config,
@@ -239,6 +257,7 @@ def translate(given: argparse.Namespace) -> Translation:
 def _grpc(given: argparse.Namespace) -> dict[str, object]:
     fields: dict[str, object] = {
         "reuse_port": given.reuse_grpc_port,
+        "header_forward_pattern": given.grpc_header_forward_pattern,
         "compression": given.grpc_infer_response_compression_level,
         "keepalive_permit_without_calls": given.grpc_keepalive_permit_without_calls,
     }

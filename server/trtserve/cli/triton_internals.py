@@ -13,8 +13,8 @@ BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "
 _TUNING = """
     backend-directory buffer-manager-thread-count cache-config cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
-    grpc-header-forward-pattern grpc-infer-allocation-pool-size grpc-infer-thread-count
-    grpc-max-response-pool-size host-policy http-header-forward-pattern http-thread-count
+    grpc-infer-allocation-pool-size grpc-infer-thread-count grpc-max-response-pool-size
+    host-policy http-thread-count
     metrics-interval-ms model-load-retry-count model-load-thread-count model-namespacing
     pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory
     response-cache-byte-size sagemaker-address sagemaker-port sagemaker-safe-port-range

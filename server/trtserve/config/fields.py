@@ -1,6 +1,7 @@
 """The base of every settings model, the field types that they share, and the type at each key."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
@@ -154,6 +155,20 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+def header_pattern(text: str) -> re.Pattern[str]:
+    """Compiles a pattern for headers' names. As in Triton, `(?-i)` before it makes case count."""
+    pattern = text.removeprefix("(?-i)")
+    try:
+        return re.compile(pattern, re.IGNORECASE if pattern == text else 0)
+    except re.error as error:
+        raise ValueError(f"got {text!r}, which is no regular expression: {error}") from None
+
+
+def _is_header_pattern(text: str) -> str:
+    header_pattern(text)
+    return text
+
+
 Precision = Literal["native", "fp16", "mixed", "int8", "adaptive"]
 
 AnyCase = BeforeValidator(_lower)
@@ -161,6 +176,7 @@ EmptySections = BeforeValidator(_fill_empty_sections)
 Underscored = BeforeValidator(_underscored)
 PrecisionName = Annotated[Precision, BeforeValidator(_precision)]
 SizeOrShare = Annotated[str, AfterValidator(_above_zero)]
+HeaderPattern = Annotated[str, AfterValidator(_is_header_pattern)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 StrategyName = Annotated[Strategy, BeforeValidator(_strategy)]
 Natural = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, le=_MAX_UINT64)]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trtserve.config.fields import AnyCase, DurationNs, Natural, Settings, SizeBytes
+from trtserve.config.fields import AnyCase, DurationNs, HeaderPattern, Natural, Settings, SizeBytes
 
 
 class GrpcSettings(Settings):
@@ -15,6 +15,9 @@ class GrpcSettings(Settings):
     )
     reuse_port: bool = Field(
         default=False, description="Share the port with other servers that set this too."
+    )
+    header_forward_pattern: HeaderPattern = Field(
+        default="", description="As the server's key of that name, for a call's metadata."
     )
     compression: Annotated[Literal["none", "low", "medium", "high"], AnyCase] = Field(
         default="none", description="Of responses, for clients that accept it."

@@ -21,6 +21,7 @@ from trtserve.config.fields import (
     AnyCase,
     DurationNs,
     EmptySections,
+    HeaderPattern,
     Natural,
     OneOrMany,
     Settings,
@@ -105,6 +106,11 @@ class ServerConfig(Settings):
     allow_http: bool = Field(default=True, description="`false` leaves that port closed.")
     reuse_port: bool = Field(
         default=False, description="Share that port with other servers that set this too."
+    )
+    header_forward_pattern: HeaderPattern = Field(
+        default="",
+        description="HTTP headers whose names hold a match of this regular expression reach "
+        "Python models as request parameters. With `api_keys`, `Authorization` never does.",
     )
     grpc_port: Port | None = Field(default=None, description="By default there is no gRPC.")
     grpc_host: Host | None = Field(default=None, description="By default, `host`.")
@@ -199,7 +205,8 @@ class ServerConfig(Settings):
     run_timeout_ns: DurationNs = Field(
         default=180 * 10**9,
         alias="run_timeout",
-        description="On the CPU, a longer run is stopped, and fails its request. 0: no limit.",
+        description="On the CPU, a longer run is stopped, and fails its request. A Python model "
+        "whose `execute` is silent for that long is restarted. 0: no limit.",
     )
     load_timeout_ns: DurationNs = Field(
         default=3600 * 10**9,

@@ -44,6 +44,10 @@ _TYPE_NAMES = {
 }
 
 
+def is_reserved(parameter: str) -> bool:
+    return parameter in _NOT_THE_MODELS or parameter == "headers" or parameter.startswith("triton_")
+
+
 @dataclass(slots=True)
 class InferRequest:
     inputs: dict[str, Array]

@@ -36,6 +36,14 @@ class _Exchange:
         self._received = received
         self._context = context
 
+    def new_call(self, client: CoreClient) -> Call:
+        call = Call(client, self._intake, self.watch, self.has_expired)
+        if forwarding := self._intake.grpc_forwarding:
+            given = self._context.invocation_metadata() or ()
+            # The values of keys that end in `-bin` are bytes, which no parameter can hold.
+            call.forwarded = forwarding.select((k, v) for k, v in given if isinstance(v, str))
+        return call
+
     def read_at_once(self) -> InferRequest | None:
         is_small = self._received.size_bytes <= SMALL_BYTES
         return finish(decode_in_steps(*self._received)) if is_small else None
@@ -72,8 +80,7 @@ async def infer_once(
 ) -> Parts:
     name, version = received.message.model_name, received.message.model_version or None
     exchange = _Exchange(intake, received, context)
-    call = Call(client, intake, exchange.watch, exchange.has_expired)
-    return await infer(call, name, version, exchange)
+    return await infer(exchange.new_call(client), name, version, exchange)
 
 
 async def infer_stream(
@@ -175,7 +182,7 @@ class _Stream:
             await self._send(request_id, response, is_final=False)
 
         exchange = _Exchange(self._intake, held.pop(), self._context)
-        call = Call(self._client, self._intake, exchange.watch, exchange.has_expired)
+        call = exchange.new_call(self._client)
         response: Parts | TrtserveError
         try:
             response = await infer(call, name, version, exchange, emit)

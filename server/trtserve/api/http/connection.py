@@ -19,6 +19,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
+AS_SENT = "headers_as_sent"
 MAX_HEAD_BYTES = 1 << 16
 # Above the idle limit of common proxies and clients, so that it is they who close a connection.
 KEEP_ALIVE_S = 75
@@ -313,6 +314,16 @@ class Connection(HttpToolsProtocol):
         if self.scheme == "https" and (own := self.transport.get_extra_info("socket")):
             with suppress(OSError, ValueError), own.dup() as copy:
                 copy.shutdown(socket.SHUT_RD)
+
+
+class SpellingConnection(Connection):
+    """Also keeps the headers as they were sent, under `AS_SENT`. ASGI's are in lower case."""
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        super().on_header(name, value)
+        if self._is_in_head:  # and so it is no trailer
+            header = name.decode(errors="replace"), value.rstrip(b" \t").decode(errors="replace")
+            self.scope["state"].setdefault(AS_SENT, []).append(header)
 
 
 def _drop(cycle: RequestResponseCycle) -> None:

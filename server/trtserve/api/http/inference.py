@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
 from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
-from trtserve.api.http.connection import Connection, Headers
+from trtserve.api.http.connection import AS_SENT, Connection, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
 from trtserve.api.http.generate import GENERATE_ROUTE, generate
 from trtserve.api.http.status_page import PAGE_FILES
@@ -92,19 +92,19 @@ class InferenceRoute:
             generating = None if route else GENERATE_ROUTE.fullmatch(scope["path"])
             if not (route or generating or scope["path"] in TEXT_CALLS):
                 return await self._other_routes(scope, receive, send)
+            call = Call(self._client, intake, connection.watch)
+            if intake.http_forwarding:
+                call.forwarded = intake.http_forwarding.select(scope["state"].get(AS_SENT, ()))
             if scope["method"] == "POST" and route:
                 exchange = _Exchange(self._core, intake, given, connection, receive)
                 name, version = route
-                call = Call(self._client, intake, connection.watch)
                 headers, parts = await infer(call, name, version, exchange)
                 status = 200
             elif scope["method"] == "POST" and generating:
-                call = Call(self._client, intake, connection.watch)
                 if (body := await generate(call, generating, given, receive, send)) is None:
                     return None
                 status, headers, parts = 200, _ONLY_JSON, [body]
             elif scope["method"] == "POST":
-                call = Call(self._client, intake, connection.watch)
                 parts = await answer_text(call, scope["path"], given, receive, connection)
                 status, headers = 200, _ONLY_JSON
             else:
