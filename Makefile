@@ -5,6 +5,8 @@ INSTALL := $(BIN)/pip install
 BUILD_INPUTS := pyproject.toml hatch_build.py server/trtserve/backends/onnxruntime/block_allocator.c
 TORCH_VENV := .venv-torch
 TORCH_PYTHON := $(TORCH_VENV)/bin/python
+# For a PyTorch that still loads TorchScript, which 2.16 no longer does.
+JIT_VENV := .venv-jit
 EXPORTS := exports
 OCR := examples/ocr
 # The GPU kit runs on the version of Python that makes it.
@@ -16,7 +18,7 @@ BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.evictio
 	memory.python speed.first_start speed.precision overload.responsiveness
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
-.PHONY: test-external test-reference bench-embeddings gpu-kit example-ocr serve-ocr clean-ocr
+.PHONY: test-external test-reference bench-embeddings gpu-kit example-ocr serve-ocr
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -53,7 +55,7 @@ gpu-kit:
 	$(KIT_VENV)/bin/python -P tools/gpu_kit/build.py $(ARGS)
 
 # Against the models' own libraries, and through real clients. Its first run installs several GB.
-test-reference: $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18)
+test-reference: $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18) $(JIT_VENV)/.installed
 	$(TORCH_PYTHON) -m pytest tests/reference --server-python=$(SERVER_PYTHON) --exports=$(EXPORTS) $(ARGS)
 
 lint: $(VENV)/.dev
@@ -87,10 +89,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak.run $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(TORCH_VENV) .peers dist
-
-clean: clean-ocr
-clean-ocr:
+	rm -rf $(VENV) $(TORCH_VENV) $(JIT_VENV) .peers dist
 	rm -rf $(OCR)/.venv $(OCR)/models/*/1/model.onnx $(OCR)/models/read/1/characters.txt
 
 $(BIN)/pip:
@@ -105,6 +104,11 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(B
 $(TORCH_VENV)/.installed: tests/reference/requirements.txt examples/export-requirements.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_PYTHON) -m pip install --quiet --requirement $<
+	@touch $@
+
+$(JIT_VENV)/.installed:
+	$(PYTHON) -m venv $(JIT_VENV)
+	$(JIT_VENV)/bin/pip install --quiet torch==2.13.0 numpy
 	@touch $@
 
 $(OCR)/.venv/.assembled: $(OCR)/requirements.txt $(OCR)/assemble.py

@@ -70,6 +70,9 @@ def folder(tmp_path_factory):
     (folder / "from_pbtxt/1").mkdir(parents=True)
     (folder / "from_pbtxt/config.pbtxt").write_text(PBTXT)
     write_chain(folder, "chain", "double", "negate")
+    short = "return pb_utils.InferenceResponse([pb_utils.Tensor('y', x.astype('int16'))])"
+    write_python(folder, "lies", each_request(short))
+    write_chain(folder, "lied_to", "lies", "negate")
     write_chain(folder, "nested", "chain", "chain", "double")
     write_ensemble(folder, "optional", joining("x", "z"), inputs=X_AND_Z)
     write_chain(folder, "rows", "negate_rows", **ROWS)
@@ -301,3 +304,9 @@ def test_check_of_one_ensemble_finds_its_steps_beside_it(checked):
     assert (models["sound"]["status"], models["sound"]["decoupled"]) == ("serves", True)
     result = run_command("check", folder / "sound")
     assert (result.returncode, "from t0" in result.stdout) == (0, True), result.stdout
+
+
+def test_a_step_that_breaks_its_configs_word_gets_the_blame(server):
+    response = ask(server, "lied_to", 1)
+    assert response.status_code == 500
+    assert "step 1 ('lies'): it gave 't0' as INT16, and its config says FP32" in response.text

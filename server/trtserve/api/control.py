@@ -22,7 +22,6 @@ NO_UPLOADS = "files can't be uploaded with a load. Put them in the model's folde
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
-    "generate",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",

@@ -13,9 +13,9 @@ from typing import Protocol
 from trtserve.core.core import Core
 from trtserve.errors import QueueTimeoutError, TrtserveError
 from trtserve.memory.host import HostBudget, HostReservation
-from trtserve.spec.ensemble import Step
+from trtserve.spec.ensemble import Link, Step
 from trtserve.spec.messages import Answer, CoreRequest, Steps
-from trtserve.spec.tensors import Array, Tensors
+from trtserve.spec.tensors import DATATYPES, Array, Tensors
 
 # It is given each response of a decoupled model but the last.
 Consume = Callable[[Answer | TrtserveError], Awaitable[None]] | None
@@ -113,6 +113,10 @@ class EnsembleRun:
             for link in step.inputs
             if link.tensor in tensors
         }
+        for link in step.inputs:
+            array = tensors.get(link.tensor)
+            if array is not None and DATATYPES[array.dtype] != link.target.datatype:
+                raise self._mistyped(link, array)
         try:
             request = CoreRequest(
                 step.model,
@@ -128,6 +132,14 @@ class EnsembleRun:
             return self._caller.call(request, consume)
         except TrtserveError as error:
             raise error.within(str(step)) from None
+
+    def _mistyped(self, link: Link, array: Array) -> TrtserveError:
+        """Blames the step that made a tensor. Only a Python model can break its config's word."""
+        maker = next(x for x in self._plan.graph.steps if link.tensor in x.outputs.values())
+        return TrtserveError(
+            f"{maker}: it gave '{link.tensor}' as {DATATYPES[array.dtype]}, and its config says "
+            f"{link.target.datatype}"
+        )
 
     def _time_left_ns(self) -> int:
         plan = self._plan

@@ -38,7 +38,7 @@ def decode_generate(body: json_text.Text, view: View) -> InferRequest:
             request.inputs[key] = array = _tensor(view.inputs[key].spec, value)
             request.size_bytes += array.nbytes
         elif key == "id" and isinstance(value, str):
-            request.id = value
+            request.id = parameters[key] = value
         elif isinstance(value, dict | list):
             raise InvalidRequestError(
                 f"parameter {show(key)} has invalid type: it is no input of the model, and "

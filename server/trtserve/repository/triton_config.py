@@ -30,8 +30,8 @@ def served_config(
     if not source.config.is_engine:
         described = servable.described.get(source.version)
         message = declared_message(described.completed if described else source)
-        if described and described.declaration.is_decoupled:
-            message.model_transaction_policy.decoupled = True
+        if described and (described.declaration.is_decoupled or source.config.ensemble):
+            message.model_transaction_policy.decoupled = described.declaration.is_decoupled
         if source.config.backend:
             set_processes(
                 message, source.config, [x.info for x in servable.copies or suited[:count]]
@@ -106,7 +106,7 @@ def declared_message(source: ModelSource) -> Any:
 
 def set_processes(message: Any, config: ModelConfig, devices: Sequence[DeviceInfo]) -> Any:
     """Sets one instance group, which says where a Python model's processes are. Returns it."""
-    name = next((each.name for each in message.instance_group), "") or f"{message.name}_0"
+    name = next((x.name or f"{message.name}_0" for x in message.instance_group), message.name)
     is_own_choice = any(each.kind == each.KIND_MODEL for each in message.instance_group)
     gpus = [each.ordinal for each in devices if each.ordinal is not None and config.device != "cpu"]
     kind = "KIND_MODEL" if is_own_choice else "KIND_GPU" if gpus else "KIND_CPU"

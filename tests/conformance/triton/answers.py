@@ -71,6 +71,12 @@ class Client(NamedTuple):
             answer["leftover"] = _attach_data(document["outputs"], content[split:])
         return answer | {"body": _levelled(document)}
 
+    def events(self, path, body):
+        response, content = _exchange(self.http_port, "POST", path, body)
+        found = re.findall(rb"^data: (.*)$", content, re.M)
+        documents = [_without_wording(json.loads(each)) for each in found or [content] if each]
+        return {"status": response.status, "is_events": bool(found), "body": documents}
+
     def grpc(self, method, fields, deadline_s=LIMIT_S):
         name = _SERVICE.methods_by_name[method].input_type.name
         request = ParseDict(fields, getattr(service_pb2, name)())
@@ -189,7 +195,7 @@ def _levelled(document):
     if "extensions" in document:
         document["version"] = bool(document["version"])
         document["extensions"] = dict.fromkeys(document["extensions"], True)
-    if "model_name" in document:
+    if "model_name" in document and "y" not in document:  # which is `generate`'s
         document["outputs"] = _by_name(document.get("outputs", []))
     for key in document.keys() & {"model_stats", "models"}:
         document[key] = _by_name(document[key])

@@ -15,12 +15,14 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from benchmarks.common.servers import START_LIMIT_S, require
 from benchmarks.speed.peers.install import DEFAULT_ROOT, install, triton_command
 from tests.conformance.triton import grpc_requests as over_grpc
 from tests.conformance.triton import http_requests as over_http
+from tests.conformance.triton import pipelines
 from tests.conformance.triton.answers import Client, differences, free_ports
 from tests.conformance.triton.known import KNOWN
 from tests.conformance.triton.models import MODELS, NOT_PRELOADED, write_repository
@@ -31,7 +33,7 @@ STOP_LIMIT_S = 40
 
 
 def rounds():
-    """Each is the models, the flags, the names that load at the start, and the requests."""
+    """Each is what writes a repository, the flags, what loads at the start, and the requests."""
     explicit = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in MODELS)]
     requests = [
         *named("http", *over_http.GROUPS),
@@ -39,13 +41,15 @@ def rounds():
         *named("http", over_http.failing_loads),
         *named("grpc", over_grpc.failing_loads),
     ]
-    yield MODELS | NOT_PRELOADED, explicit, [*MODELS], requests
+    yield partial(write_repository, models=MODELS | NOT_PRELOADED), explicit, [*MODELS], requests
     requests = [
         *named("http", over_http.without_control),
         *named("grpc", over_grpc.without_control),
     ]
     models = {name: NOT_PRELOADED[name] for name in ("spare", "bad_file")}
-    yield models, ["--exit-on-error=false"], [*models], requests
+    yield partial(write_repository, models=models), ["--exit-on-error=false"], [*models], requests
+    requests = named("http", pipelines.over_http) + named("grpc", pipelines.over_streams)
+    yield pipelines.write_repository, [], [*pipelines.MODELS], requests
 
 
 def named(protocol, *groups):
@@ -89,13 +93,13 @@ def has_loaded(client, names):
 def answers(triton, folder):
     """Yields each request's name, Triton's answer and ours."""
     ours = [sys.executable, "-m", "trtserve", "triton", "--device=cpu", f"--cache-dir={folder}"]
-    for index, (models, flags, preloaded, requests) in enumerate(rounds()):
-        python, onnx = folder / f"python-{index}", folder / f"onnx-{index}"
-        write_repository(python, models, for_triton=True)
-        write_repository(onnx, models, for_triton=False)
+    for index, (write, flags, preloaded, requests) in enumerate(rounds()):
+        their_folder, our_folder = folder / f"theirs-{index}", folder / f"ours-{index}"
+        write(their_folder, for_triton=True)
+        write(our_folder, for_triton=False)
         with (
-            started(triton, python, flags, preloaded) as their_client,
-            started(ours, onnx, flags, preloaded) as our_client,
+            started(triton, their_folder, flags, preloaded) as their_client,
+            started(ours, our_folder, flags, preloaded) as our_client,
         ):
             for name, request in requests:
                 try:

@@ -41,7 +41,7 @@ KNOWN = {
     "paths": status("server /v2/", 404, 200) + status("path with escapes", 400, 200),
     "head": status("method HEAD", 405, 200),
     "malformed": status("malformed *|classification -1|classification '2'", 500, 400)
-    + status("parameter priority *|parameter timeout *", 500, 400),
+    + status("parameter priority *|parameter timeout *|generate * a string", 500, 400),
     "required-input": status("optional alone", 500, 400),
     "failed-load": status("load of nothing|load of bad_config|load with a* config*", 500, 400)
     + status("load of nothing|load of bad_config", "INTERNAL", "INVALID_ARGUMENT"),
@@ -70,6 +70,23 @@ KNOWN = {
             f"body.{key}: absent -> *"
             for key in ("batching", "optional_inputs", "precision", "profiles")
         ),
+    )
+    + each(
+        "http pipeline metadata *",
+        *(f"body.{key}: absent -> *" for key in ("batching", "optional_inputs", "profiles")),
+    ),
+    "generate-errors": status("generate count* [03]", 200, 400)
+    + status("generate_stream raises", 400, 500),
+    "step-datatype": status("pipeline starts_lying", 400, 500),
+    "step-timeout": each("http pipeline telling much", "body.outputs.y.data: * 9000000, * -> *"),
+    "ensemble-parameters": each("* pipeline *", 'body.parameters: {"sequence_end": * -> absent')
+    + each("* pipeline *|http generate*", "body.*sequence_*: * -> absent"),
+    "stream-end": each("grpc pipeline stream * and the end", 'body.?.model_version: absent -> "1"'),
+    "pipeline-stats": each("http pipeline stats *", "body.*.compute_*put.ns: * -> 0")
+    + each("http pipeline stats failing", "body.*.fail.count: 2 -> 1")
+    + each(
+        "http pipeline stats raises",
+        *(f"body.*.{key}: * -> *" for key in ("batch_stats", "execution_count", "last_inference")),
     ),
     "instances": each(
         "* config *",
@@ -92,12 +109,7 @@ KNOWN = {
     + status("trace *|logging *", "OK", "UNIMPLEMENTED")
     + each("* server *", *(f"body.extensions.{x}: true -> absent" for x in ("trace", "logging"))),
     "upload": status("load with a file", 500, 501),
-    "generate": status("generate", 200, 404),
-    "sequences": each(
-        "* server *",
-        "body.extensions.sequence: true -> absent",
-        "body.extensions.model_repository(unload_dependents): true -> absent",
-    ),
+    "sequences": each("* server *", "body.extensions.sequence: true -> absent"),
     "backend": each("* metadata *|* config *", 'body.*platform: * -> "onnxruntime_onnx"')
     + each(
         "* config *",
@@ -110,5 +122,6 @@ KNOWN = {
     + status("outputs twice", "OK", "INVALID_ARGUMENT"),
     "old-header": each("http header length x", "body.error: lacks 'input byte size mismatch'"),
     "old-stream": status("stream that ends at an error", "OK", "INVALID_ARGUMENT"),
+    "old-config": each("http pipeline config *", "body.*.max_inflight_requests: absent -> 0"),
     "old-metrics": each("http metrics *", "body.nv_model_load_duration_secs: absent -> *"),
 }

@@ -158,7 +158,7 @@ def test_a_field_that_changes_meaning_is_refused_by_name(read, pbtxt, field):
         ("instance_group {count: -1}", "instance_group.count: got -1"),
         (parameter(STRATEGY, "LAZY"), f"parameters.{STRATEGY}: got 'lazy'"),
         (accelerator("FP4"), "precision_mode: got 'fp4'"),
-        ('default_model_filename: "net.onnx"', "net.onnx: doesn't exist.*There is model.onnx"),
+        ('default_model_filename: "net.onnx"', "net.onnx: doesn't exist.*holds model.onnx"),
         ("version_policy {specific {versions: 7}}", "there is no version 7, only 1"),
     ],
 )

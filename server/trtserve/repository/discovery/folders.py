@@ -148,9 +148,9 @@ def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path
         return folder
     if name := config.filename or CODE_NAMES.get(config.backend or ""):
         if not os.path.exists(path := folder / name):
-            found, why = _listed(entries(folder)) or "nothing", "its config names it"
+            found, why = _listed(entries(folder)) or "no files", "its config names it"
             why = why if config.filename else f"the {config.backend} backend needs it"
-            raise ConfigError(f"{path}: doesn't exist, and {why}. There is {found}")
+            raise ConfigError(f"{path}: doesn't exist, and {why}. The folder holds {found}")
         return _inside(path)
     files = model_files(folder)
     files = [path for path in files if path.stem == "model"] or files
