@@ -13,6 +13,7 @@ idle_timeout: 10min
 max_request_size: 2g
 cache_dir: cache
 log_level: WARNING
+header_forward_pattern: (?-i)^X-
 device:
   kind: CUDA
   enable_multi_gpu: 1
@@ -51,4 +52,6 @@ models:
       fuse_preprocess:
         x: {from: Float16, layout: NCHW, scale: 1/255, mean: 0.5, std: [0.2, "0.3", 1e-2]}
         y:
+  code: {backend: Python, instances: "2", memory: 1 GB, decoupled: yes, calls: a, python: .venv}
+  steps: {ensemble: {steps: [{model: a, version: "1", inputs: {x: x}, outputs: {y: y}}]}}
   b: {versions: ALL, weight_streaming: 1GiB, queue: {timeout: 0}, batching: null}

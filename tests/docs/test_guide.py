@@ -2,7 +2,7 @@
 
 A page's code blocks are taken in order, in a folder of its own:
 
-- `sh` and `python` blocks are run, and must succeed.
+- `sh` and `python` blocks are run, and must succeed, unless they name a file as below.
 - An `sh` block that starts a server leaves it running, in place of the page's last one. The server
   gets free loopback ports, which replace 8000 to 8002 in later blocks.
 - A `text` block shows lines that the block before it must print, in that order. `...` stands for
@@ -36,6 +36,7 @@ OTHER_PAGES = sorted([*ROOT.glob("docs/operations/*.md"), *ROOT.glob("docs/refer
 LIMIT_S = 240  # of one command, and of a server's life
 
 BLOCK = re.compile(r"(?ms)^(?:<!-- (not run|needs): ([^\n]+) -->\n)?```(\w*)\n(.*?)^```$")
+FILE_NAME = re.compile(r"# ([\w/.-]+)\n")
 STARTS_SERVER = re.compile(r"(?m)^trtserve (serve|triton) (?!--help)(.*)")
 CLIENT = re.compile(r"\btrtserve (infer|bench|status)\b")
 DEFAULT_ADDRESS = re.compile(r"(?:127\.0\.0\.1|localhost):(800[012])")
@@ -111,7 +112,7 @@ class Reader(ExitStack):
             case "sh":
                 script = CLIENT.sub(r"\g<0> --url http://127.0.0.1:8000", block.text)
                 self.run("bash", "-euo", "pipefail", "-c", self.with_real_ports(script))
-            case "python":
+            case "python" if not FILE_NAME.match(block.text):
                 self.run(sys.executable, "-c", self.with_real_ports(block.text))
             case "text":
                 missing = first_missing_line(self.with_real_ports(block.text), self.printed)
@@ -128,7 +129,7 @@ class Reader(ExitStack):
         return DEFAULT_ADDRESS.sub(real_address, text)
 
     def save(self, text):
-        name = re.match(r"# ([\w/.-]+)\n", text)
+        name = FILE_NAME.match(text)
         assert name, f"name this block's file on its first line, or mark it `not run`:\n{text}"
         path = self.folder / name[1]
         path.parent.mkdir(parents=True, exist_ok=True)

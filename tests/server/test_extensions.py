@@ -95,7 +95,6 @@ def test_the_server_lists_only_what_works(server):
     assert sorted(server.http.get("/v2").json()["extensions"]) == [
         "binary_tensor_data",
         "classification",
-        "generate",
         "model_configuration",
         "model_repository",
         "model_repository(unload_dependents)",

@@ -101,7 +101,7 @@ def test_idle_blocks_are_freed_on_both_sides(channels):
         sender.tidy()
         exchange(sender, receiver)
         assert block_count() == count
-    assert not (sender.has_blocks or receiver.has_blocks)
+    assert (sender.has_blocks, receiver.has_blocks) == (False, False)
 
 
 def test_a_receiver_that_keeps_every_tensor_gets_the_rest_through_the_socket(channels):

@@ -103,6 +103,7 @@ _FORMS = {
         [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NUMBER[1], _PERCENTAGE],
     ),
     "ModelConfig.plugins": _PATHS,
+    "ModelConfig.calls": _PATHS._replace(words="a name or a list"),
     "ModelConfig.weight_streaming": Form(
         "a size, a share or a boolean",
         [{"type": "boolean"}, _BOOLEAN[2], _SIZE[1], _PERCENTAGE],

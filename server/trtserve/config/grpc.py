@@ -16,8 +16,8 @@ class GrpcSettings(Settings):
     reuse_port: bool = Field(
         default=False, description="Share the port with other servers that set this too."
     )
-    header_forward_pattern: HeaderPattern = Field(
-        default="", description="As the server's key of that name, for a call's metadata."
+    header_forward_pattern: HeaderPattern | None = Field(
+        default=None, description="As the server's key of that name, for a call's metadata."
     )
     compression: Annotated[Literal["none", "low", "medium", "high"], AnyCase] = Field(
         default="none", description="Of responses, for clients that accept it."

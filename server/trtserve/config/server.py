@@ -107,8 +107,8 @@ class ServerConfig(Settings):
     reuse_port: bool = Field(
         default=False, description="Share that port with other servers that set this too."
     )
-    header_forward_pattern: HeaderPattern = Field(
-        default="",
+    header_forward_pattern: HeaderPattern | None = Field(
+        default=None,
         description="HTTP headers whose names hold a match of this regular expression reach "
         "Python models as request parameters. With `api_keys`, `Authorization` never does.",
     )
