@@ -14,6 +14,7 @@ class TrtserveError(Exception):
     http_status = 500
     outcome = "error"  # the label in trtserve_requests_total
     triton_code = "INTERNAL"  # Triton's, which a Python model sees
+    is_verbatim = False  # a model's author wrote it for the caller, who may parse it
 
     def __str__(self) -> str:
         """Returns the message, with escapes for the bytes of a file's name that aren't UTF-8."""
@@ -24,9 +25,15 @@ class TrtserveError(Exception):
         """Returns the same error, led by what it is about: a model, a tensor."""
         return type(self)(f"{subject}: {self}")
 
+    def of_model(self, name: str) -> Self:
+        """Returns the error as that model's caller gets it."""
+        return self.again() if self.is_verbatim else self.within(f"model '{name}'")
+
     def again(self) -> Self:
         """Returns a copy to raise, which keeps no traceback alive."""
-        return type(self)(str(self))
+        error = type(self)(str(self))
+        error.is_verbatim = self.is_verbatim
+        return error
 
 
 class ConfigError(TrtserveError):

@@ -39,7 +39,7 @@ _ALIGNMENT = 16
 _MAX_INLINE_BYTES = 1 << 15
 _MAX_BLOCKS = 64  # each takes a descriptor on both sides. Beyond them, a tensor rides in its frame.
 _MAX_IDLE_BYTES = 128 << 20
-_MAX_JSON_BYTES = 64 << 20
+_MAX_JSON_BYTES = 1 << 36  # only a head that is no head passes it. Requests have their own limits.
 _READ_BYTES = 1 << 16
 _HAS_BLOCKS = hasattr(os, "memfd_create")
 _DESCRIPTORS_BYTES = socket.CMSG_SPACE(_MAX_BLOCKS * array.array("i").itemsize)
@@ -57,14 +57,24 @@ class Window:
 
     MAX_BYTES = 1 << 20
     MAX_COUNT = 1 << 10
+    # How many times wider it is for a sender that would hold up other requests by waiting.
+    MAX_STRETCH = 16
 
     def __init__(self) -> None:
         self._sizes: deque[int] = deque()
         self._size_bytes = 0
 
-    @property
-    def is_full(self) -> bool:
-        return self._size_bytes >= self.MAX_BYTES or len(self._sizes) >= self.MAX_COUNT
+    def is_full(self, stretch: int = 1) -> bool:
+        return (
+            self._size_bytes >= self.MAX_BYTES * stretch
+            or len(self._sizes) >= self.MAX_COUNT * stretch
+        )
+
+    @staticmethod
+    def size_of(entries: list[Any] | None, *others: object) -> int:
+        """Measures a response: its tensors' entries, and its parameters or error."""
+        tensors_bytes: int = sum(each[-1] for each in entries or ())
+        return tensors_bytes + sum(len(str(each)) for each in others if each)
 
     def add(self, size_bytes: int) -> None:
         self._sizes.append(size_bytes)
@@ -129,6 +139,7 @@ class Channel:
         self._come_back: deque[int] = deque()  # from the receiving thread to the sending one
         # The other side's.
         self._borrowed: dict[int, mmap.mmap] = {}
+        self._spoiled: set[int] = set()  # a fork has them too
         self._returning: deque[int] = deque()  # any thread's garbage collection adds to it
         self._descriptors: deque[int] = deque()
         self._buffers = [memoryview(bytearray(_READ_BYTES))]
@@ -218,6 +229,10 @@ class Channel:
             self._drop(block)
         self._unused = {each.number for each in self._idle}
 
+    def note_fork(self) -> None:
+        """Has the borrowed blocks dropped when they go back. A child would see their next use."""
+        self._spoiled.update(list(self._borrowed))
+
     def close(self) -> None:
         """Closes the socket and its own blocks. Arrays that it has received stay valid."""
         self.socket.close()
@@ -228,8 +243,12 @@ class Channel:
         self._unsent.clear()
 
     def _news_of_blocks(self) -> tuple[object, ...]:
-        """Returns the channel's own message, which has no kind and comes last in its frame."""
-        returning = [self._returning.popleft() for _ in range(len(self._returning))]
+        """Returns the channel's own message, which has no kind and comes last in its frame.
+
+        A block that mustn't be used again goes back under its negative number.
+        """
+        numbers = [self._returning.popleft() for _ in range(len(self._returning))]
+        returning = [-each if each in self._spoiled else each for each in numbers]
         lending, dropping, self._lending, self._dropping = self._lending, self._dropping, [], []
         return "", lending, returning, dropping
 
@@ -237,6 +256,7 @@ class Channel:
         self._come_back.extend(map(int, come_back))
         for number in dropped:
             del self._borrowed[number]
+            self._spoiled.discard(number)
         for number, is_new in lent:
             if is_new:
                 self._borrowed[number] = self._map(self._descriptors.popleft())
@@ -289,8 +309,10 @@ class Channel:
 
     def _collect(self) -> None:
         while self._come_back:
-            if block := self._lent.pop(self._come_back.popleft(), None):
+            if block := self._lent.pop(abs(number := self._come_back.popleft()), None):
                 self._idle.append(block)
+                if number < 0:
+                    self._drop(block)
         while sum(len(each.mapping) for each in self._idle) > _MAX_IDLE_BYTES:
             self._drop(self._idle[0])
 

@@ -34,6 +34,14 @@ DECOUPLED = {
         + "1 / 0"
     ),
     "drops": each_request(SENDER + "sender.send(answer([1]))"),
+    "drops-in-a-cycle": each_request(SENDER + "cycle = [sender]\ncycle.append(cycle)"),
+    "wordy": each_request(
+        SENDER
+        + "for _ in range(int(x[0])):\n"
+        + "    sender.send(answer([0], parameters={'text': 'a' * 1_000_000}))\n"
+        + "    print('one more')\n"
+        + "sender.send(flags=FINAL)"
+    ),
     "crashes": each_request(SENDER + "sender.send(answer([1]))\nos._exit(1)"),
     "later": each_request(
         SENDER + "threading.Timer(float(x[0]), sender.send, (answer(x), FINAL)).start()"
@@ -79,6 +87,8 @@ def server(tmp_path_factory):
     write_python(folder, "picky", each_request("assert x[0] < 2, 'too large'\nreturn answer(x)"))
     write_model(folder, "rows", "g (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }")
     write_chain(folder, "count-doubled", "double", "count", "double")
+    write_python(folder, "slow", each_request("time.sleep(0.3)\nreturn answer(x)"))
+    write_chain(folder, "count-slowly", "count", "slow")
     write_chain(folder, "count-twice", "count", "count")
     write_chain(folder, "count-picked", "count", "picky")
     write_chain(folder, "flood-doubled", "floods", "double")
@@ -117,6 +127,16 @@ def events(server, model, body):
     response = server.http.post(f"/v2/models/{model}/generate_stream", json=body)
     assert response.headers["content-type"] == "text/event-stream; charset=utf-8", response.text
     return [json.loads(x.removeprefix("data: ")) for x in response.text.split("\n\n") if x]
+
+
+@contextmanager
+def unread_stream(server, model, x):
+    host, port = server.url.removeprefix("http://").split(":")
+    body = json.dumps({"x": x})
+    head = f"POST /v2/models/{model}/generate_stream HTTP/1.1\r\nhost: {host}"
+    with socket.create_connection((host, int(port))) as connection:
+        connection.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        yield connection
 
 
 def sent_count(server):
@@ -165,6 +185,7 @@ def test_a_later_request_may_be_answered_first(server, model):
     [
         ("stumbles", [(1, False), "a slip", (2, False), "ZeroDivisionError"]),
         ("drops", [(1, False), "dropped the request without"]),
+        ("drops-in-a-cycle", ["dropped the request without"]),
         ("crashes", [(1, False), "exited with status 1"]),
         (
             "count-picked",
@@ -182,11 +203,35 @@ def test_a_stream_that_is_cut_short_ends_with_an_error(server, model, expected):
 def test_an_ensemble_runs_its_later_steps_for_each_response(server):
     with stream(server) as (send, take):
         send("count-doubled", 2, enable_empty_final_response=True)
-        assert take(5) == [(0, False), (2, False), (4, False), (6, False), (None, True)]
+        responses = take(4)
+        assert [y for y, _ in responses] == [0, 2, 4, 6]
+        assert responses[-1][1] or take(1) == [(None, True)]
         send("count-twice", 4)
         assert [y for y, _ in take(6)] == [0, 0, 1, 0, 1, 2]
     policy = server.http.get("/v2/models/count-twice/config").json()["model_transaction_policy"]
     assert policy == {"decoupled": True}
+
+
+def test_an_ensembles_last_response_is_final_if_its_producer_has_ended_by_then(server):
+    with stream(server) as (send, take):
+        send("count-slowly", 2)
+        assert take(2) == [(0, False), (1, True)]
+
+
+def test_a_failure_before_the_first_event_is_an_event_with_its_status(server):
+    response = server.http.post("/v2/models/picky/generate_stream", json={"x": 5})
+    assert response.status_code == 500
+    assert response.text == 'data: {"error":"model \'picky\': AssertionError: too large"}\n\n'
+
+
+def test_parameters_count_towards_what_a_reader_is_behind(server):
+    def count():
+        return sum("one more" in line for line in server.log)
+
+    with unread_stream(server, "wordy", 200):
+        eventually(count)
+        time.sleep(1)
+        assert count() < 40
 
 
 @pytest.mark.parametrize("model", ["count", "count-twice"])
@@ -236,10 +281,7 @@ def test_generate_gives_one_response_or_the_cause(server, model, body, status, e
 
 @pytest.mark.parametrize("model", ["floods", "flood-doubled"])
 def test_an_http_reader_holds_back_its_producer_and_leaving_cancels_it(server, model):
-    host, port = server.url.removeprefix("http://").split(":")
-    head = f"POST /v2/models/{model}/generate_stream HTTP/1.1\r\nhost: {host}\r\ncontent-length: 7"
-    with socket.create_connection((host, int(port))) as connection:
-        connection.sendall(f'{head}\r\n\r\n{{"x":1}}'.encode())
+    with unread_stream(server, model, 1) as connection:
         count = settled_count(server)
         assert count < 40  # of a megabyte each, most of them in the kernel's buffers
         while sent_count(server) == count:
@@ -259,3 +301,12 @@ def test_a_grpc_reader_holds_back_its_producer_and_leaving_cancels_it(server):
         client.stop_stream(cancel_requests=True)
     assert count < 100
     eventually(lambda: sent_count(server) == -1)
+
+
+def test_a_slow_but_steady_reader_is_not_taken_for_a_stalled_one(tmp_path):
+    write_python(tmp_path, "count", COUNT, decoupled=True)
+    write_python(tmp_path, "slow", each_request("time.sleep(0.05)\nreturn answer(x[:1])"))
+    write_chain(tmp_path, "steps", "count", "slow")
+    (config := tmp_path / ".server.yaml").write_text("run_timeout: 1500ms")
+    with serving(tmp_path, "--config", config) as server:
+        assert [x.get("y") for x in events(server, "steps", {"x": [70, 4000]})] == [*range(70)]

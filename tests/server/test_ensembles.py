@@ -310,3 +310,16 @@ def test_a_step_that_breaks_its_configs_word_gets_the_blame(server):
     response = ask(server, "lied_to", 1)
     assert response.status_code == 500
     assert "step 1 ('lies'): it gave 't0' as INT16, and its config says FP32" in response.text
+
+
+def test_an_output_has_the_labels_that_its_step_has_now(tmp_path):
+    labelled = {"outputs": {"y": PAIR | {"labels": "labels.txt"}}}
+    write_python(tmp_path, "step", DOUBLE, **labelled)
+    write_chain(tmp_path, "whole", "step")
+    (labels := tmp_path / "step/labels.txt").write_text("cat\ndog\n")
+    top = [{"name": "y", "parameters": {"classification": 1}}]
+    with serving(tmp_path) as server:
+        assert y_in(ask(server, "whole", 1, 2, outputs=top)) == ["4.000000:1:dog"]
+        labels.write_text("ant\nbee\n")
+        control(server, "load", "step").raise_for_status()
+        assert y_in(ask(server, "whole", 1, 2, outputs=top)) == ["4.000000:1:bee"]

@@ -62,6 +62,22 @@ BODIES = {
         responses = list(to("count", x).exec(decoupled=True))
         return answer([y_of(each)[0] if each.output_tensors() else -1 for each in responses])
     """,
+    "iterates-twice": """
+        responses, seen = to("count", x).exec(decoupled=True), []
+        try:
+            for _ in range(2):
+                seen += [y_of(each)[0] for each in responses if each.output_tensors()]
+        except pb_utils.TritonModelException as error:
+            seen = [len(seen), "can be read only once" in str(error)]
+        return answer(seen)
+    """,
+    "names-in-bytes": """
+        pb_utils.Logger.log_info(b"a line")
+        call = pb_utils.InferenceRequest(
+            b"id", 0, [pb_utils.Tensor(b"x", x)], np.array([b"y"], object), b"negate"
+        )
+        return answer([*y_of(call.exec()), pb_utils.TritonError(b"text").message() == "text"])
+    """,
     "zips": """
         first, second = (to("count", [8, 250_000]).exec(decoupled=True) for _ in range(2))
         pairs = [(b, a) for b, a in zip(second, first) if a.output_tensors()]
@@ -95,7 +111,37 @@ BODIES = {
     "through": "return answer(y_of(to('around', x).exec()))",
     "ping": WAYS["exec"].format("'pong'"),
     "pong": WAYS["exec"].format("'ping'"),
+    "calls-back": "return next(to('blocks-its-loop', [0]).exec(decoupled=True))",
     "patient": "return answer(y_of(to('sleeps', x).exec()))",
+}
+
+STREAMING = {
+    "blocks-its-loop": (
+        """
+await asyncio.sleep(0.05)
+sender.send(answer(y_of(to("calls-back", x).exec()) if x[0] else x), FINAL)""",
+        True,
+    ),
+    "iterates-itself": (
+        """
+await asyncio.sleep(0.05)
+sender.send(next(to("iterates-itself", [0]).exec(decoupled=True)) if x[0] else answer(x), FINAL)""",
+        True,
+    ),
+    "awaits-itself": (
+        """
+responses = await to("awaits-itself", [0]).async_exec(True) if x[0] else iter([answer([7])])
+sender.send(next(responses), FINAL)""",
+        True,
+    ),
+    "works-meanwhile": (
+        """
+if not x[0]: return sender.send(answer([7]), FINAL)
+call = lambda: sender.send(next(to("works-meanwhile", [0]).exec(decoupled=True)), FINAL)
+threading.Thread(target=call).start()
+time.sleep(1.2)""",
+        False,
+    ),
 }
 
 
@@ -122,6 +168,9 @@ def folder(tmp_path_factory):
         return answer([y_of(each)[0] for each in [*responses, *stream] if each.output_tensors()])
     """
     write_python(folder, "gathers", each_request(gather, is_async=True))
+    for name, (body, is_async) in STREAMING.items():
+        methods = each_request(f"sender = request.get_response_sender(){body}", is_async=is_async)
+        write_python(folder, name, methods, decoupled=True)
     return folder
 
 
@@ -144,6 +193,9 @@ def server(folder):
         ("errors", [1], [2, 3, 5, 2]),  # NOT_FOUND, INVALID_ARG, UNSUPPORTED
         ("iterates", [3], [0, 1, 2, -1]),
         ("iterates", [3000], [*range(3000), -1]),
+        ("iterates-twice", [2], [0, 1, 0, 1]),
+        ("iterates-twice", [10, 250_000], [10, 1]),
+        ("names-in-bytes", [2], [-2, 1]),
         ("zips", [0], list(range(0, 16, 2))),
         ("cancels", [0], [1]),
         ("controls", [0], [1, 0, 1, 0, 1]),
@@ -184,6 +236,20 @@ def test_callers_who_take_every_process_between_them_all_get_an_answer_or_that_e
     responses = at_once(lambda x: ask(server, ["ping", "pong"][x % 2], 1), range(12))
     assert [x.text for x in responses if x.status_code != 200 and NEVER not in x.text] == []
     assert 200 in [each.status_code for each in responses]
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("blocks-its-loop", NEVER),
+        ("iterates-itself", NEVER),
+        ("awaits-itself", '"y":7.0'),
+        ("works-meanwhile", '"y":7.0'),
+    ],
+)
+def test_a_decoupled_models_circle_fails_only_if_it_can_never_end(server, model, expected):
+    assert expected in server.http.post(f"/v2/models/{model}/generate", json={"x": 1}).text
+    assert server.http.post(f"/v2/models/{model}/generate", json={"x": 0}).status_code == 200
 
 
 def test_a_call_that_only_waits_long_is_left_alone(server):

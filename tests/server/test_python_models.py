@@ -78,7 +78,7 @@ MISTAKES = {
     "return None": "execute gave it no response",
     "sys.exit(3)": "SystemExit: 3",
     "return [answer(1, parameters={'a': 1 << 70})]": "no valid text or 64-bit number",
-    "return [answer(1, parameters={'a': [1]})]": "expected a str for its key",
+    "return [answer(1, parameters={'a': [1]})]": "values to have type bool/int/str",
     "pb_utils.Tensor('y', np.zeros(1, complex))": "complex128, which can't be sent",
     "pb_utils.Tensor('y', [1.0])": "is of type list, expected ndarray",
 }
@@ -335,7 +335,7 @@ def test_an_errors_code_becomes_tritons_status(server, code):
     response = ask(server, "refuses", number)
     assert (response.status_code, response.json()["error"]) == (
         status,
-        "model 'refuses': no, thanks",
+        "no, thanks",  # as it was written, since a client may parse it
     )
     with pytest.raises(InferenceServerException) as caught:
         over_grpc(server, "refuses", {"x": np.float32([number])})

@@ -107,7 +107,7 @@ async def _emit_part(
     outcome: Answer | TrtserveError,
 ) -> None:
     if isinstance(outcome, TrtserveError):
-        await emit(outcome.within(f"model '{call.name}'"))
+        await emit(outcome.of_model(call.name))
         return
     held_bytes = call.memory.size_bytes
     await emit(await _encoded(call, request, outcome, exchange, None))

@@ -137,6 +137,10 @@ class Call:
         self._awaited: asyncio.Future[Any] | None = None
         self._request_id: int | None = None
 
+    @property
+    def was_queued(self) -> bool:
+        return self._was_queued
+
     def __enter__(self) -> Self:
         self.intake.call_count += 1
         return self
@@ -223,6 +227,6 @@ class Call:
         core.record_failure(name, version or "", outcome, request_ns, was_queued=self._was_queued)
         if isinstance(error, TrtserveError):
             if self._is_its_own:
-                raise error.within(f"model '{self.name}'") from None
+                raise error.of_model(self.name) from None
         elif isinstance(error, Exception):
             raise TrtserveError("the request failed; the server's log has the cause") from None

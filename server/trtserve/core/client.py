@@ -31,6 +31,7 @@ from trtserve.spec.messages import (
 )
 
 _ACKNOWLEDGED_AT_ONCE = 64
+_ACKNOWLEDGED_AFTER_S = 0.1  # or a slow reader would pass for one that has stalled
 _EXPIRY_RECHECK_S = 0.05
 _TIMER_STEP_SHARE = 0.1  # of a timeout
 _MAX_TIMER_STEP_S = 0.05
@@ -50,6 +51,7 @@ class CoreClient:
         self._thread_id = threading.get_ident()
         self._waiting: dict[int, tuple[asyncio.Future[Answer], CoreRequest, Consume]] = {}
         self._relays: dict[int, Callable[[object], None]] = {}  # of requests that have had a part
+        self._finishing: set[asyncio.Future[Answer]] = set()
         self._rung: deque[Sequence[Response]] = deque()
         self._bell: int | None = None
         if sys.platform == "linux":
@@ -96,6 +98,10 @@ class CoreClient:
             return await self.submit(request)[0]
         finally:
             self.abort(request.id)
+
+    def has_no_more(self, answer: asyncio.Future[Answer]) -> bool:
+        """Says whether the part that is being consumed is already known to be a stream's last."""
+        return answer in self._finishing
 
     def abort(self, request_id: int) -> None:
         """Drops a request, if it hasn't been answered."""
@@ -185,22 +191,36 @@ class CoreClient:
         first: Part,
     ) -> None:
         """Passes a request's parts on, and acknowledges each only once it has been taken."""
-        waiting: asyncio.Queue[Any] = asyncio.Queue()
+        waiting, has_news = deque[object](), asyncio.Event()
         memory = HostReservation(self.memory)
 
         def add(outcome: object) -> None:
             memory.adopt(outcome.size_bytes if isinstance(outcome, Part) else 0)
-            waiting.put_nowait(outcome)
+            waiting.append(outcome)
+            has_news.set()
+            look_ahead()
+
+        def look_ahead() -> None:
+            if len(waiting) == 1 and isinstance(waiting[0], Answer) and waiting[0].is_empty:
+                self._finishing.add(answer)
+
+        async def take() -> Any:
+            while not waiting:
+                has_news.clear()
+                await has_news.wait()
+            outcome = waiting.popleft()
+            look_ahead()
+            return outcome
 
         async def pass_on() -> Answer:
-            count = 0
-            while isinstance(part := await waiting.get(), Part):
+            count, due_s = 0, 0.0
+            while isinstance(part := await take(), Part):
                 await consume(part.outcome)
                 memory.release(part.size_bytes)
                 count, part = count + 1, None
-                if count >= _ACKNOWLEDGED_AT_ONCE or waiting.empty():
+                if count >= _ACKNOWLEDGED_AT_ONCE or not waiting or self._loop.time() > due_s:
                     self.core.acknowledge(request.id, count)
-                    count = 0
+                    count, due_s = 0, self._loop.time() + _ACKNOWLEDGED_AFTER_S
                     await asyncio.sleep(0)
             if not isinstance(part, Answer):
                 raise part
@@ -208,6 +228,7 @@ class CoreClient:
 
         def end(_: object) -> None:
             del self._relays[request.id]
+            self._finishing.discard(answer)
             memory.release()
 
         self._relays[request.id] = add

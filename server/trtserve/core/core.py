@@ -375,7 +375,7 @@ class Core:
 
         One about the request is left alone, or a caller could probe for paths with its own text.
         """
-        if isinstance(error, InvalidRequestError):
+        if isinstance(error, InvalidRequestError) or error.is_verbatim:
             return str(error)
         return self.repository.without_paths(str(error))
 

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from trtserve.core.core import Core
@@ -16,6 +17,7 @@ from trtserve.memory.host import HostBudget, HostReservation
 from trtserve.spec.ensemble import Link, Step
 from trtserve.spec.messages import Answer, CoreRequest, Steps
 from trtserve.spec.tensors import DATATYPES, Array, Tensors
+from trtserve.spec.views import TensorView
 
 # It is given each response of a decoupled model but the last.
 Consume = Callable[[Answer | TrtserveError], Awaitable[None]] | None
@@ -29,12 +31,15 @@ class Caller(Protocol):
 
     def call(self, request: CoreRequest, consume: Consume = None) -> asyncio.Future[Answer]: ...
 
+    def has_no_more(self, answer: asyncio.Future[Answer]) -> bool: ...
+
 
 class EnsembleRun:
     def __init__(self, caller: Caller, whole: CoreRequest, plan: Steps, consume: Consume) -> None:
         self._caller = caller
         self._whole = whole
         self._plan = plan
+        self._view = plan.view
         self._consume = consume
         self._links = [
             x for x in plan.graph.outputs if x.tensor in whole.outputs or not whole.outputs
@@ -66,7 +71,8 @@ class EnsembleRun:
                     await _any_of(list(running))
                     for answer in [each for each in running if each.done()]:
                         step, started_ns = running.pop(answer)
-                        tensors = tensors | _outputs(step, answer.exception() or answer.result())
+                        outcome = answer.exception() or answer.result()
+                        tensors = tensors | self._outputs(step, outcome)
                         self._record(step, started_ns)
                     tensors = self._still_needed(tensors, left, memory)
             finally:
@@ -79,19 +85,24 @@ class EnsembleRun:
         step, *rest = steps
         consume = self._consume
         assert consume is not None
+        final: Answer | None = None
 
         async def follow(outcome: Answer | TrtserveError) -> None:
+            nonlocal final
             if isinstance(outcome, TrtserveError):  # which doesn't end its stream
                 await consume(outcome.within(str(step)))
                 return
             try:
-                if not (answer := await go_on(outcome)).is_empty:
+                answer = await go_on(outcome)
+                if self._caller.has_no_more(last):
+                    final = answer  # as in Triton, so that it carries the final flag
+                elif not answer.is_empty:
                     await consume(answer)
             except TrtserveError as error:
                 raise _PassedOnError(error) from None
 
         async def go_on(outcome: Answer | BaseException) -> Answer:
-            outputs = _outputs(step, outcome)
+            outputs = self._outputs(step, outcome)
             return await self._run_steps(tensors | outputs, rest) if outputs else self._answer(None)
 
         started_ns, last = time.monotonic_ns(), self._send(step, tensors, follow)
@@ -99,7 +110,26 @@ class EnsembleRun:
         if isinstance(error := last.exception(), _PassedOnError):
             raise error.args[0]
         self._record(step, started_ns)
-        return await go_on(error or last.result())
+        return final or await go_on(error or last.result())
+
+    def _outputs(self, step: Step, outcome: Answer | BaseException) -> Tensors:
+        """Returns the tensors of a step's response, or raises its error under the step's name."""
+        try:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            outputs = outcome.view.outputs_for_client(outcome.outputs, step.outputs)
+        except TrtserveError as error:
+            raise error.within(str(step)) from None
+        for name, tensor in step.outputs.items():
+            if (given := outcome.view.outputs.get(name)) and given.labels:
+                self._inherit_labels(tensor, given)
+        return {tensor: outputs[name] for name, tensor in step.outputs.items() if name in outputs}
+
+    def _inherit_labels(self, tensor: str, given: TensorView) -> None:
+        """Labels an output that has none. It is done for each run, since a step may be reloaded."""
+        if (own := self._plan.view.outputs.get(tensor)) and not own.labels:
+            own = replace(own, labels=given.labels, has_varying_classes=given.has_varying_classes)
+            self._view = replace(self._view, outputs={**self._view.outputs, tensor: own})
 
     def _record(self, step: Step, started_ns: int) -> None:
         time_ns = time.monotonic_ns() - started_ns
@@ -168,7 +198,7 @@ class EnsembleRun:
             {x.tensor: x.carry(given[x.tensor]) for x in self._links if x.tensor in given},
             plan.version,
             plan.revision,
-            plan.view,
+            self._view,
             None,
             plan.rows,
             self._started_ns - plan.arrived_ns,
@@ -197,17 +227,6 @@ async def _any_of(answers: Sequence[asyncio.Future[Answer]]) -> None:
     else:
         with suppress(TrtserveError):
             await answers[0]
-
-
-def _outputs(step: Step, outcome: Answer | BaseException) -> Tensors:
-    """Returns the tensors of a step's response, or raises its error under the step's name."""
-    try:
-        if isinstance(outcome, BaseException):
-            raise outcome
-        outputs = outcome.view.outputs_for_client(outcome.outputs, step.outputs)
-    except TrtserveError as error:
-        raise error.within(str(step)) from None
-    return {tensor: outputs[name] for name, tensor in step.outputs.items() if name in outputs}
 
 
 def _size_bytes(tensors: Mapping[str, Array]) -> int:

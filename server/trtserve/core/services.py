@@ -31,6 +31,7 @@ class CoreServices:
     def __init__(self, core: Core) -> None:
         self._core = core
         self.infer = CoreClient(core).call
+        self.public_text = core.public_text
 
     async def load_model(self, name: str, triton_json: str | None) -> None:
         self._core.require_load_calls()

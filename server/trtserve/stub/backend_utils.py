@@ -14,7 +14,7 @@ from trtserve.stub import requests, responses
 from trtserve.stub.calls import ask
 from trtserve.stub.errors import TritonError as TritonError
 from trtserve.stub.errors import TritonModelException as TritonModelException
-from trtserve.stub.errors import require_type
+from trtserve.stub.errors import as_text, require_type
 from trtserve.stub.link import link
 from trtserve.stub.metrics import MetricFamily as MetricFamily
 from trtserve.stub.model_config import ModelConfig as ModelConfig
@@ -106,21 +106,18 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    require_type("model_name", model_name, str)
-    require_type("config", config, str)
     if files:
         raise TritonModelException("files can't be given to a load. Put them in the model's folder")
-    ask("load_model", model_name, config)
+    ask("load_model", as_text("model_name", model_name), as_text("config", config))
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    require_type("model_name", model_name, str)
-    ask("unload_model", model_name, bool(unload_dependents))
+    ask("unload_model", as_text("model_name", model_name), bool(unload_dependents))
 
 
-def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    require_type("model_name", model_name, str)
-    return bool(ask("is_model_ready", model_name, str(model_version)))
+def is_model_ready(model_name: str, model_version: str | bytes = "") -> bool:
+    version = model_version.decode() if isinstance(model_version, bytes) else str(model_version)
+    return bool(ask("is_model_ready", as_text("model_name", model_name), version))
 
 
 class LogLevel(Enum):
@@ -140,10 +137,10 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
-        require_type("message", message, str)
+        message = as_text("message", message)
         require_type("level", level, LogLevel)
         if link.is_open:
-            link.send("log", level.value, message[:_MAX_LOG_CHARACTERS])
+            link.send_soon("log", level.value, message[:_MAX_LOG_CHARACTERS])
         else:  # a process that the model has started, whose output reaches the log too
             print(message, file=sys.stderr)
 

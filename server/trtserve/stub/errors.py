@@ -30,8 +30,11 @@ class TritonError:
     ALREADY_EXISTS = ErrorCode.ALREADY_EXISTS
     CANCELLED = ErrorCode.CANCELLED
 
-    def __init__(self, message: str, code: ErrorCode = ErrorCode.INTERNAL) -> None:
-        self._message, self._code = str(message), ErrorCode(code)
+    _is_models_own = True
+
+    def __init__(self, message: str | bytes, code: ErrorCode = ErrorCode.INTERNAL) -> None:
+        self._message = as_text("message", message) if type(message) is bytes else str(message)
+        self._code = ErrorCode(code)
 
     def message(self) -> str:
         return self._message
@@ -41,6 +44,12 @@ class TritonError:
 
     def __repr__(self) -> str:
         return f"TritonError({self._message!r}, {self._code.name})"
+
+
+def as_text(name: str, value: object) -> str:
+    """Takes bytes too, as Triton does. A name that is read from a tensor comes as those."""
+    require_type(name, value, str, bytes)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def require_type(name: str, value: object, *types: type) -> None:

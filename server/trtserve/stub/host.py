@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
+import gc
 import inspect
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from trtserve.stub.backend_utils import Logger
+from trtserve.stub.calls import Call
 from trtserve.stub.errors import TritonModelException
 from trtserve.stub.importing import import_model
 from trtserve.stub.link import link
@@ -38,7 +40,7 @@ _exit = os._exit
 
 class Host:
     def __init__(self) -> None:
-        self._orders: deque[Callable[[], None]] = deque()
+        self._orders: deque[Callable[[], object]] = deque()
         self._model: Any = None
         self._class: Any = None
         self._outputs: list[str] = []
@@ -50,22 +52,24 @@ class Host:
             {
                 "import": partial(self._order, self._import),
                 "initialize": partial(self._order, self._initialize),
-                "finalize": partial(self._order, self._finalize),
+                "finalize": lambda *order: self._queue(partial(self._leave_loop, *order)),
                 "execute": self._take_batch,
                 "is_ready": self._check_readiness,
                 "tidy": lambda _: self._queue(_tidy),
+                "collect": lambda _: self._queue(gc.collect),
             }
         )
 
     def run(self) -> None:
         orders = self._orders
-        while not self._is_looping:
+        while True:
+            if self._is_looping:
+                link.keep_reading()
+                self._event_loop().run_forever()
             link.wait_for(orders.__len__)
             orders.popleft()()
-        link.keep_reading()
-        self._event_loop().run_forever()
 
-    def _queue(self, order: Callable[[], None]) -> None:
+    def _queue(self, order: Callable[[], object]) -> None:
         if self._is_looping:
             self._event_loop().call_soon_threadsafe(order)
         else:
@@ -112,11 +116,21 @@ class Host:
         is_async = inspect.iscoroutinefunction(model.execute)
         if is_async:
             self._event_loop()
+            InferenceResponseSender.loop_thread_id = threading.get_ident()
         with link.lock:
-            self._is_looping = is_async
+            self._is_looping, Call.is_allowed = is_async, True
         return {"is_async": is_async, "checks_readiness": checks_readiness}
 
+    def _leave_loop(self, frame: Frame, number: int) -> None:
+        """Has `finalize` called outside the loop, since it may well start one of its own."""
+        with link.lock:
+            if self._is_looping:
+                self._event_loop().stop()
+            self._is_looping = False
+            self._order(self._finalize, frame, number)
+
     def _finalize(self) -> None:
+        Call.is_allowed = False
         if hasattr(self._model, "finalize"):
             self._finished(self._model.finalize())
         self._model = None
@@ -211,15 +225,8 @@ class Host:
 
     def _finished(self, result: Any) -> Any:
         """Returns a method's result, after running it if it is a coroutine."""
-        if not inspect.iscoroutine(result):
-            return result
-        if not self._is_looping:
-            return self._event_loop().run_until_complete(result)
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(1) as thread:  # `finalize`, which is called inside the loop
-            return thread.submit(asyncio.run, result).result()
+        is_pending = inspect.iscoroutine(result)
+        return self._event_loop().run_until_complete(result) if is_pending else result
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:

@@ -20,7 +20,7 @@ def _import_package() -> None:
     sys.modules["trtserve"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
     utils = importlib.import_module("trtserve.stub.backend_utils")
-    sys.modules["triton_python_backend_utils"] = utils
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
 
 
 if sys.version_info < _OLDEST:

@@ -43,13 +43,19 @@ class Link:
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
         self.is_open = True
-        os.register_at_fork(after_in_child=self._leave)
+        os.register_at_fork(before=self._channel.note_fork, after_in_child=self._leave)
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise TritonModelException("only the model's own process can reach the server")
 
     def __enter__(self) -> Channel:
         """Gives the channel for posting. It is flushed at the end."""
         if not self.is_open:
-            raise TritonModelException("only the model's own process can reach the server")
+            self.require_open()
         self._sending.acquire()
+        while self._deferred:
+            self._channel.outbox.append(self._deferred.popleft())
         return self._channel
 
     def __exit__(self, *_: object) -> None:
@@ -70,7 +76,9 @@ class Link:
             channel.outbox.append(message)
 
     def send_soon(self, *message: object) -> None:
-        """Sends without waiting for a lock, which in `__del__` its own thread may hold."""
+        """Sends without waiting for a lock. It is for all that a `__del__` may call, since garbage
+        is also collected while its thread holds one.
+        """
         if self.is_open:
             self._deferred.append(message)
             if self._sending.acquire(blocking=False):

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from trtserve.stub.calls import ask
-from trtserve.stub.errors import TritonModelException, require_type
+from trtserve.stub.errors import TritonModelException, as_text, require_type
 from trtserve.stub.link import link
 
 if TYPE_CHECKING:
@@ -33,19 +33,23 @@ class Metric:
         self._require("increment", MetricKind.COUNTER, MetricKind.GAUGE)
         if self._kind is MetricKind.COUNTER and not value >= 0:
             raise TritonModelException(f"a counter can't be incremented by {value}")
-        link.send("metric", "increment", self._handle, float(value))
+        self._send("increment", value)
 
     def set(self, value: float) -> None:
         self._require("set", MetricKind.GAUGE)
-        link.send("metric", "set", self._handle, float(value))
+        self._send("set", value)
 
     def observe(self, value: float) -> None:
         self._require("observe", MetricKind.HISTOGRAM)
-        link.send("metric", "observe", self._handle, float(value))
+        self._send("observe", value)
 
     def value(self) -> float:
         self._require("value", MetricKind.COUNTER, MetricKind.GAUGE)
         return float(ask("metric_value", self._handle))
+
+    def _send(self, action: str, value: float) -> None:
+        link.require_open()
+        link.send_soon("metric", action, self._handle, float(value))
 
     def _require(self, method: str, *kinds: MetricKind) -> None:
         if self._kind not in kinds:
@@ -53,6 +57,10 @@ class Metric:
 
     def __del__(self) -> None:
         link.send_soon("metric", "drop", self._handle, 0)
+
+
+def _label(value: object) -> str:
+    return as_text("a label", value) if isinstance(value, bytes) else str(value)
 
 
 class MetricFamily:
@@ -63,8 +71,7 @@ class MetricFamily:
     _handle = 0
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
-        require_type("name", name, str)
-        require_type("description", description, str)
+        name, description = as_text("name", name), as_text("description", description)
         require_type("kind", kind, MetricKind)
         self._handle, self._name, self._kind = next(_handles), name, kind
         ask("add_family", self._handle, name, description, kind.value)
@@ -80,7 +87,7 @@ class MetricFamily:
             bounds = [float(each) for each in buckets or () if each != math.inf]
         except (TypeError, ValueError):
             raise TritonModelException("buckets must be a list of numbers") from None
-        handle, texts = next(_handles), {str(k): str(v) for k, v in (labels or {}).items()}
+        handle, texts = next(_handles), {str(k): _label(v) for k, v in (labels or {}).items()}
         ask("add_metric", handle, self._name, texts, bounds)
         return Metric(handle, self._kind)
 

@@ -7,8 +7,10 @@ import operator
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from trtserve.stub.calls import Call, ResponseIterator, awaitable
-from trtserve.stub.errors import TritonModelException, require_type
+from trtserve.stub.errors import TritonModelException, as_text, require_type
 from trtserve.stub.responses import InferenceResponseSender, Outlet, checked_parameters
 from trtserve.stub.tensor import Tensor, require_tensors
 
@@ -65,16 +67,16 @@ class InferenceRequest:
         if not (
             type(model_name) is type(request_id) is str and type(requested_output_names) is list
         ):
-            require_type("request_id", request_id, str)
-            require_type("model_name", model_name, str)
-            require_type("requested_output_names", requested_output_names, list, tuple, set)
-        assert model_name is not None
+            request_id = as_text("request_id", request_id)
+            model_name = as_text("model_name", model_name)
+            kinds = list, tuple, set, np.ndarray
+            require_type("requested_output_names", requested_output_names, *kinds)
         assert requested_output_names is not None
-        for name in requested_output_names:
-            if type(name) is not str:
-                require_type("a requested output's name", name, str)
         self._inputs = require_tensors("inputs", inputs)
-        self._wanted = list(requested_output_names)
+        self._wanted = [
+            name if type(name) is str else as_text("a requested output's name", name)
+            for name in requested_output_names
+        ]
         self._id, self._model, self._version = request_id, model_name, operator.index(model_version)
         if flags != 0 or timeout != 0:
             self._flags, self._timeout_us = _unsigned("flags", flags), _unsigned("timeout", timeout)

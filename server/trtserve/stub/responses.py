@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 from typing import TYPE_CHECKING, Any
 
 from trtserve.stub.errors import ErrorCode, TritonError, TritonModelException, require_type
@@ -21,13 +22,17 @@ _open: dict[int, Outlet] = {}  # by request
 
 
 def checked_parameters(parameters: Any) -> dict[str, Any]:
+    """Returns a copy of them. The errors are in Triton's words."""
     if not isinstance(parameters, dict):
         raise TritonModelException(f"parameters is {type(parameters).__name__}, expected a dict")
     for key, value in parameters.items():
-        if not (isinstance(key, str) and isinstance(value, (bool, int, float, str))):
+        if not isinstance(key, str):
             raise TritonModelException(
-                f"the parameter {key!r} is {type(value).__name__}, expected a str for its key, "
-                "and a bool, int, float or str for its value"
+                f"Expect parameters keys to have type str, found type {type(key)}"
+            )
+        if not isinstance(value, (bool, int, float, str)):
+            raise TritonModelException(
+                f"Expect parameters values to have type bool/int/str, found type {type(value)}"
             )
     return dict(parameters)
 
@@ -59,12 +64,15 @@ class InferenceResponse:
 
 
 def failure(message: str, code: ErrorCode = ErrorCode.INTERNAL) -> InferenceResponse:
-    return InferenceResponse(error=TritonError(message, code))
+    """Makes a response of an error that isn't the model's own."""
+    error = TritonError(message, code)
+    error._is_models_own = False
+    return InferenceResponse(error=error)
 
 
 def unpack_response(frame: Frame, tensors: Any, parameters: Any, error: Any) -> InferenceResponse:
     if error:
-        return failure(error[1], ErrorCode[error[0]])
+        return InferenceResponse(error=TritonError(error[1], ErrorCode[error[0]]))
     return InferenceResponse(unpack(frame, tensors or []), None, parameters)
 
 
@@ -93,8 +101,8 @@ class Outlet:
             return
         tensors = parameters = error = None
         if response is not None and not self.is_cancelled:
-            if response._error:
-                error = response._error.code().name, response._error.message()
+            if given := response._error:
+                error = given.code().name, given.message(), given._is_models_own
             else:
                 tensors = pack(channel, [x for x in response._tensors if x._name in self.wanted])
                 parameters = response._parameters
@@ -104,12 +112,13 @@ class Outlet:
             return
         elif self.window:
             with link.lock:
-                self.window.add(sum(each[-1] for each in tensors or ()))
+                self.window.add(Window.size_of(tensors, parameters, error))
         channel.outbox.append(("response", self.number, tensors, parameters, error, is_final))
 
 
 class InferenceResponseSender:
     stall_limit_s: float | None = None  # for which a reader may hold a sender back
+    loop_thread_id = 0  # of an async model, all of whose requests share that thread
 
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet
@@ -137,8 +146,10 @@ class InferenceResponseSender:
 
     def _await_reader(self, window: Window) -> bool:
         outlet = self._outlet
+        holds_others = threading.get_ident() == self.loop_thread_id and len(_open) > 1
+        stretch = Window.MAX_STRETCH if holds_others else 1
         return link.wait_for(
-            lambda: not window.is_full or outlet.is_cancelled or not outlet.is_open,
+            lambda: not window.is_full(stretch) or outlet.is_cancelled or not outlet.is_open,
             self.stall_limit_s,
         )
 
@@ -158,7 +169,8 @@ class InferenceResponseSender:
         """Fails a request that can no longer be finished. Its responses may be incomplete."""
         if _open.pop(self._outlet.number, None):
             text = "the model dropped the request without TRITONSERVER_RESPONSE_COMPLETE_FINAL"
-            link.send_soon("response", self._outlet.number, None, None, ("INTERNAL", text), True)
+            error = "INTERNAL", text, False
+            link.send_soon("response", self._outlet.number, None, None, error, True)
 
 
 @handles("cancel")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtserve.stub.errors import TritonModelException, require_type
+from trtserve.stub.errors import TritonModelException, as_text, require_type
 
 if TYPE_CHECKING:
     from trtserve.transport import Array, Channel, Frame
@@ -43,11 +43,13 @@ class Tensor:
 
     def __init__(self, name: str, array: Array) -> None:
         if not (type(name) is str and isinstance(array, np.ndarray)):
-            require_type("a tensor's name", name, str)
+            name = as_text("a tensor's name", name)
             require_type(f"the data of tensor '{name}'", array, np.ndarray, np.generic)
             array = np.asarray(array)
         if not name:
             raise TritonModelException("Tensor name cannot be an empty string.")
+        if not array.flags.c_contiguous:  # Triton copies it now, so its buffer may be used again
+            array = array.copy()
         self._name, self._array, self._content = name, array, array
         self._datatype = _DATATYPES.get(array.dtype) or self._convert()
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from trtserve.stub import backend_utils as utils
+from trtserve.stub.responses import failure
 
 _INDEXED = re.compile(r".+__([0-9]+)")
 
@@ -118,7 +119,7 @@ class TritonPythonModel:
         except Exception as error:
             utils.Logger.log_error(f"PyTorch execute failure: {error}")
             cause = str(error).strip().rpartition("\n")[2]  # the rest quotes the model's source
-            return utils.InferenceResponse(error=utils.TritonError(f"forward failed: {cause}"))
+            return failure(f"forward failed: {cause}")
 
     def _response(self, outputs: dict[str, Any]) -> utils.InferenceResponse:
         tensors = []
@@ -130,7 +131,7 @@ class TritonPythonModel:
             datatype = "TYPE_" + tensor._datatype.replace("BYTES", "STRING")
             if datatype != self._datatypes[name]:
                 text = f"output '{name}' is {datatype}, and its config has {self._datatypes[name]}"
-                return utils.InferenceResponse(error=utils.TritonError(text))
+                return failure(text)
             tensors.append(tensor)
         return utils.InferenceResponse(tensors)
 

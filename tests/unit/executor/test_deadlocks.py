@@ -50,7 +50,7 @@ def stuck(calls):
 def test_it_fails_a_call_only_while_some_are_stuck_and_so_frees_them_all(state):
     counts, calls = state
     while deadlock := find(as_waits(counts, calls)):
-        caller = list(calls)[deadlock.request_id - 1]
+        caller = list(calls)[deadlock.id - 1]
         assert caller in stuck(calls)
         assert calls[caller] == deadlock.instance
         calls[caller] = None
@@ -58,7 +58,13 @@ def test_it_fails_a_call_only_while_some_are_stuck_and_so_frees_them_all(state):
 
 
 def test_a_caller_who_only_waits_behind_a_circle_is_spared():
-    assert find(as_waits([1, 1], {(0, 0): 0, (1, 0): 0})) == (0, 1, ["m0"])
+    assert find(as_waits([1, 1], {(0, 0): 0, (1, 0): 0})) == (0, 1, True, ["m0"])
+
+
+def test_of_calls_that_blocked_processes_have_taken_the_youngest_fails():
+    first = Waits("first", [ProcessWaits(frozenset({1}), frozenset({2}))], {})
+    second = Waits("second", [ProcessWaits(frozenset({2}), frozenset({1}))], {})
+    assert find([first, second]) == (1, 2, False, ["first", "second"])
 
 
 def test_a_model_awaits_the_calls_of_those_that_it_has_called():

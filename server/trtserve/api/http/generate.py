@@ -28,18 +28,19 @@ async def generate(
 ) -> bytes | None:
     """Returns the response's body, or None if it has sent the response itself.
 
-    It raises only while nothing has been sent. Later, a failure is the stream's last event.
+    It raises for a request that is refused at once. As in Triton, any later failure is the stream's
+    last event, and also sets its status if it is the first.
     """
     (name, version, is_streamed), exchange = route.groups(), _Exchange(headers, receive)
     if not is_streamed:
         return await _one_response(call, name, version, exchange)
-    has_begun = False
+    has_begun, status = False, 200
 
     async def write(body: bytes, has_more: bool = True) -> None:
         nonlocal has_begun
         if not has_begun:
-            has_begun = True
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            has_begun, headers = True, _EVENT_HEADERS + ((b"retry-after", b"1"),) * (status == 503)
+            await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body, "more_body": has_more})
 
     def event(response: bytes | TrtserveError) -> bytes:
@@ -50,8 +51,9 @@ async def generate(
     try:
         last = await infer(call, name, version, exchange, lambda each: write(event(each)))
     except TrtserveError as error:
-        if not has_begun:
+        if not call.was_queued:
             raise
+        status = error.http_status
         await write(event(error), has_more=False)
     else:
         await write(b"" if call.answer and call.answer.is_empty else event(last), has_more=False)

@@ -6,6 +6,7 @@ Only the runtime's loop uses it.
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Call:
     blocks_model: bool  # the thread that runs `execute` waits for it
     started_s: float
     id: int
+    working_s: float = -math.inf  # when that thread was last seen doing something else
     answer: asyncio.Future[Answer] | None = None
     window: Window | None = None  # once it has had a response before its last
     has_room: asyncio.Event | None = None  # while its window is full
@@ -73,6 +75,8 @@ class Calls:
         process.handlers |= {
             "infer": self._infer,
             "cancel": self._cancel,
+            "blocks": self._note_blocking,
+            "works_beside": self._note_working,
             "taken": self._note_taken,
             "ask": self._ask,
             "metric": self._change_metric,
@@ -97,10 +101,6 @@ class Calls:
         self._runtime.call_count += 1
         try:
             inputs, size_bytes = unpack(frame, entries)
-            if not self.is_serving:  # the model that it calls may be waiting for this load
-                raise InvalidRequestError(
-                    "BLS is only supported during the 'execute' function, or between two"
-                )
             if len(inputs) < len(entries):
                 raise InvalidRequestError("two of its inputs have the same name")
             request = CoreRequest(
@@ -140,14 +140,14 @@ class Calls:
 
     async def _pass_on(self, call: Call, outcome: Answer | TrtserveError) -> None:
         call.window = call.window or Window()
-        while call.window.is_full:
+        while call.window.is_full():
             call.has_room = asyncio.Event()
             await call.has_room.wait()
         call.window.add(self._send(call, outcome, is_final=False))
 
     def _send(self, call: Call, outcome: Answer | TrtserveError, *, is_final: bool) -> int:
         """Sends a response. Returns its size, if more are to come."""
-        if not self._process.is_open:
+        if not (self._process.is_open and (is_final or call.number in self.open)):
             return 0
         entries, parameters, failure = [], None, None
         try:
@@ -158,13 +158,28 @@ class Calls:
                 outputs = view.outputs_for_client(outputs, call.outputs)
             entries, parameters = pack(self._process, outputs), outcome.parameters
         except TrtserveError as error:
-            failure = error.triton_code, f"model {call.model!r}: {error}"
+            text = self._runtime.services.public_text(error.of_model(call.model))
+            failure = error.triton_code, text
         self._process.send("response", call.number, entries, parameters, failure, is_final)
-        return 0 if is_final else sum(each[-1] for each in entries)
+        return 0 if is_final else Window.size_of(entries, parameters, failure)
 
     def _cancel(self, frame: Frame, number: int) -> None:
         if (call := self.open.get(number)) and call.answer:
             call.answer.cancel()
+
+    def fail(self, call_id: int, error: TrtserveError) -> None:
+        for call in [each for each in self.open.values() if each.id == call_id]:
+            self._end(call, error)
+            if call.answer:
+                call.answer.cancel()
+
+    def _note_blocking(self, frame: Frame, number: int, blocks_model: bool) -> None:
+        if call := self.open.get(number):
+            call.blocks_model = blocks_model
+
+    def _note_working(self, frame: Frame, number: int) -> None:
+        if call := self.open.get(number):
+            call.working_s = time.monotonic()
 
     def _note_taken(self, frame: Frame, number: int, count: int) -> None:
         if (call := self.open.get(number)) and call.window:

@@ -23,10 +23,11 @@ class Waits(NamedTuple):
 
 
 class Deadlock(NamedTuple):
-    """A circle of waits, which failing one queued request breaks."""
+    """A circle of waits, which failing one queued request breaks, or else one call."""
 
-    instance: int  # the index of that request's
-    request_id: int
+    instance: int  # the index of the one in which that request waits, or that has made that call
+    id: int
+    is_queued: bool
     models: list[str]
 
 
@@ -66,10 +67,14 @@ def find(instances: Sequence[Waits]) -> Deadlock | None:
         for request_id, call_id in instances[index].queued.items()
         if call_id in blocking
     ]
-    if not queued:  # processes that each answer the other, with their threads blocked
+    # With none queued, processes have taken each other's calls, and then blocked their loops.
+    served = {x for process in stuck.values() for x in process.serving}
+    running = [(x, index) for (index, _), own in stuck.items() for x in own.blocking & served]
+    if not (queued or running):
         return None
-    request_id, index = max(queued)
-    return Deadlock(index, request_id, sorted({instances[each].model for each, _ in stuck}))
+    number, index = max(queued or running)
+    models = sorted({instances[each].model for each, _ in stuck})
+    return Deadlock(index, number, bool(queued), models)
 
 
 def awaited_calls(instances: Sequence[Waits]) -> list[frozenset[int]]:

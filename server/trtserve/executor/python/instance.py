@@ -194,6 +194,10 @@ class PythonInstance(DeclaredInstance):
         for worker in self._workers:
             worker.acknowledge(request_id, count)
 
+    def fail_call(self, call_id: int, error: TrtserveError) -> None:
+        for worker in self._workers:
+            worker.fail_call(call_id, error)
+
     def fail_queued(self, request_id: int | None, error: TrtserveError) -> None:
         """Fails that request if it still waits. With no id, it fails all that do."""
         with self._lock:

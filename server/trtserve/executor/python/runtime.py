@@ -36,6 +36,9 @@ class Services(Protocol):
     ) -> asyncio.Future[Answer]:
         """Sends a request, which cancelling the future aborts. Raises if it is refused at once."""
 
+    def public_text(self, error: TrtserveError) -> str:
+        """Returns an error's message in a form that the model may pass on to its caller."""
+
     async def load_model(self, name: str, triton_json: str | None) -> None: ...
 
     async def unload_model(self, name: str, *, with_steps: bool) -> None: ...
@@ -56,6 +59,8 @@ class Hosted(Queues, Protocol):
     def acknowledge(self, request_id: int, count: int) -> None: ...
 
     def fail_queued(self, request_id: int, error: TrtserveError) -> None: ...
+
+    def fail_call(self, call_id: int, error: TrtserveError) -> None: ...
 
     async def stop(self) -> None: ...
 
@@ -161,4 +166,6 @@ class PythonRuntime:
                 "or give these models more instances"
             )
             logger.warning("model '%s': %s", waits[deadlock.instance].model, error)
-            instances[deadlock.instance].fail_queued(deadlock.request_id, error)
+            instance = instances[deadlock.instance]
+            fail = instance.fail_queued if deadlock.is_queued else instance.fail_call
+            fail(deadlock.id, error)

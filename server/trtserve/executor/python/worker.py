@@ -31,6 +31,10 @@ _FIRST_DELAY_S = 0.1
 _MAX_DELAY_S = 10.0
 _FINALIZE_S = 10.0
 _TIDY_TICKS = 20
+_COLLECT_TICKS = 100
+# A decoupled model needn't finish a request to take more. Past this, the rest wait in its queue.
+_MAX_RUNNING = 4096
+_MAX_UNTAKEN = 2 * Window.MAX_STRETCH * Window.MAX_COUNT
 # A call from another thread, or one that is awaited, may not be what `execute` is waiting for.
 _DOUBTFUL_CALL_S = 0.5
 
@@ -78,7 +82,7 @@ class Worker:
         self._args: Mapping[str, str] = {}
         self._is_serving = self._is_async = False
         self._running: dict[int, _Running] = {}  # by request
-        self._max_running = 1  # a decoupled model needn't finish a request to take more
+        self._has_responded = False  # since garbage was last due to be collected
         self._batch: list[Request] | None = None  # that `execute` has. Empty: a mere sign of life.
         self._batch_ns = self._batch_rows = self._failed_count = 0
         self._batch_s = self._silent_s = 0.0
@@ -89,7 +93,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return self._batch is None and self._is_serving and len(self._running) < self._max_running
+        return self._batch is None and self._is_serving and len(self._running) < _MAX_RUNNING
 
     @property
     def is_serving(self) -> bool:
@@ -110,7 +114,7 @@ class Worker:
 
     @property
     def _is_full(self) -> bool:
-        return len(self._running) >= self._max_running
+        return len(self._running) >= _MAX_RUNNING
 
     # Its life
 
@@ -127,7 +131,6 @@ class Worker:
     async def start(self, owner: Owner, args: Mapping[str, str]) -> None:
         """Initializes the model, and from then on keeps a process running."""
         self._owner, self._args, self.name = owner, args, args["model_instance_name"]
-        self._max_running = owner.instance.declared.config.queue.max_size
         await self._initialize()
         self._keeping = asyncio.create_task(self._keep_running())
 
@@ -227,6 +230,10 @@ class Worker:
             running.untaken_count -= count
             self.process.send("taken", request_id, count)
 
+    def fail_call(self, call_id: int, error: TrtserveError) -> None:
+        if self._calls:
+            self._calls.fail(call_id, error)
+
     def _send_batch(self, requests: list[Request], entries: list[Any]) -> None:
         assert self.process is not None
         self._batch, self._batch_s, self._silent_s = requests, time.monotonic(), 0
@@ -246,14 +253,16 @@ class Worker:
         assert self.process is not None
         self.process.after_reading = self._report
         outcome: Answer | TrtserveError
-        size_bytes, self._silent_s = 0, 0
+        self._silent_s, self._has_responded = 0, True
         if error:
-            outcome = BY_CODE[error[0]](str(error[1]))
+            code, text, is_own = error
+            outcome = BY_CODE[code](str(text))
+            outcome.is_verbatim = bool(is_own and text)  # an empty one would pass for success
             self._failed_count += 1
         else:
             assert self._owner is not None
             instance, started_ns = self._owner.instance, running.started_ns
-            outputs, size_bytes = unpack(frame, entries or [])
+            outputs, _ = unpack(frame, entries or [])
             if not outputs.keys() <= instance.view.outputs.keys():
                 raise ValueError("a response has an output that isn't declared")
             outcome = Answer(
@@ -278,10 +287,11 @@ class Worker:
         if is_final:
             self._ended_count += 1
             self._responses.append((request_id, outcome))
-        elif not running.request.extras.is_streamed or running.untaken_count > 2 * Window.MAX_COUNT:
+        elif not running.request.extras.is_streamed or running.untaken_count > _MAX_UNTAKEN:
             raise ValueError("a request has more responses than it may")
         else:
             running.untaken_count += 1
+            size_bytes = Window.size_of(entries, parameters, error)
             self._responses.append((request_id, Part(outcome, size_bytes)))
 
     def _end_batch(self, frame: Frame) -> None:
@@ -340,6 +350,10 @@ class Worker:
         if process.channel.has_blocks:
             process.channel.tidy()
             process.send("tidy")
+        if not self._tick_count % _COLLECT_TICKS:
+            if self._running and self._batch is None and not self._has_responded:
+                process.send("collect")  # a sender that was dropped may be kept by a cycle
+            self._has_responded = False
         since_s = time.monotonic() - limit_s  # a model needn't finish what has been cancelled
         self._running = {
             key: x for key, x in self._running.items() if (x.cancelled_s or math.inf) > since_s
@@ -352,7 +366,12 @@ class Worker:
         """Returns the calls that may be what keeps it from taking a batch."""
         is_full = self._is_serving and self._is_full
         start_s = math.inf if self._batch is None else self._batch_s
-        return [x for x in self.own_calls if x.blocks_model or is_full or x.started_s >= start_s]
+        since_s = time.monotonic() - _DOUBTFUL_CALL_S
+        return [
+            x
+            for x in self.own_calls
+            if x.blocks_model or is_full or (x.started_s >= start_s and x.working_s < since_s)
+        ]
 
     def _is_excused(self) -> bool:
         """Says whether it may be waiting for another model, or for a reader, which have limits."""
