@@ -54,6 +54,8 @@ def aim(case, draw):
             case.body, case.headers = case.body | {"inputs": [INPUTS[name]]}, {}
             if draw(st.booleans()):
                 case.body["outputs"] = [{"name": "y"}]
+        elif "/generate" in case.path:
+            case.body = {"x": INPUTS[name]["data"]}
         elif case.path.endswith("/load"):
             case.body = {"parameters": {"config": draw(CONFIGS)}}
         elif name not in INPUTS:

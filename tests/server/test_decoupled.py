@@ -172,7 +172,8 @@ def test_many_responses_keep_their_order(server):
 
 @pytest.mark.parametrize("model", ["later", "awaits"])
 def test_a_later_request_may_be_answered_first(server, model):
-    server.http.post(f"/v2/repository/models/{model}/load").raise_for_status()
+    for name in (model, "double"):
+        server.http.post(f"/v2/repository/models/{name}/load").raise_for_status()
     with stream(server) as (send, take):
         send(model, 1)
         send(model, 0)

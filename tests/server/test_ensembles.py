@@ -10,9 +10,11 @@ from tests.support.python_models import (
     DOUBLE,
     VECTOR,
     ask,
+    control,
     each_request,
     eventually,
     polling,
+    ready_models,
     step,
     write_chain,
     write_ensemble,
@@ -44,16 +46,6 @@ ensemble_scheduling {
 
 def joining(first, second):
     return {"model": "add", "inputs": {"x": first, "z": second}, "outputs": {"y": "y"}}
-
-
-def control(server, action, name, **parameters):
-    path = f"/v2/repository/models/{name}/{action}"
-    return server.http.post(path, json={"parameters": parameters})
-
-
-def ready_models(server):
-    rows = server.http.post("/v2/repository/index", json={"ready": True}).json()
-    return {each["name"] for each in rows}
 
 
 def successes(server, model):

@@ -73,7 +73,9 @@ def test_plan_gives_a_pipelines_least_and_what_keeps_it_resident(folder, pipelin
     assert 52 * MIB < steps["resident_bytes"] < 54 * MIB
     # A caller stays loaded while it waits, so it gains nothing from taking turns.
     assert 46 * MIB < caller["least_bytes"] == caller["resident_bytes"] < 47 * MIB
-    assert pipelines[""]["least_bytes"] == caller["least_bytes"]
+    # The other caller may be waiting at the same time.
+    assert pipelines[""]["least_bytes"] == caller["least_bytes"] + 30 * MIB
+    assert pipelines[""]["least_by_strategy"]["user_managed"] == pipelines[""]["least_bytes"]
     result = run_command("plan", folder, "--load", "on-demand", "--memory-budget", "40MiB")
     assert (result.returncode, "It doesn't fit" in result.stdout) == (1, True)
     assert "with no evictions" in result.stdout
@@ -121,6 +123,28 @@ def test_a_call_that_needs_its_callers_own_memory_is_refused(folder):
         assert "doesn't fit beside the model that calls it" in response.text
         assert loaded(server) == {"caller"}
         assert y_in(ask(server, "one", 1)) == [2]
+
+
+def test_of_two_callers_that_leave_no_room_for_their_calls_one_is_answered(tmp_path):
+    write_model(tmp_path, "one", shifting(1), LENGTHS)
+    for name in "pq":
+        write_python(tmp_path, name, calling("one", 1), memory="30MiB", calls="one")
+    plan = json.loads(run_command("plan", tmp_path, "--json", "--load", "on-demand").stdout)
+    for budget_bytes, expected in ((plan["least_bytes"], [200, 200]), (64 * MIB, [200, 500])):
+        with on_demand(tmp_path, budget_bytes) as server:
+            for name in "pq":
+                server.http.post(f"/v2/repository/models/{name}/load").raise_for_status()
+            assert sorted(at_once(lambda x: ask(server, x, 1).status_code, "pq")) == expected
+
+
+def test_an_edit_never_ends_the_only_copy_of_code_that_works(tmp_path):
+    script = write_python(tmp_path, "heavy", DOUBLE, memory="30MiB")
+    with serving(tmp_path, "--memory-budget", "40MiB", logs_tracebacks=True) as server:
+        write_python(tmp_path, "heavy", each_request("return answer(3 * x)"), 2, memory="30MiB")
+        server.http.post("/v2/repository/models/heavy/load").raise_for_status()
+        (script.parents[1] / "2/model.py").write_text("class TritonPythonModel(")
+        assert server.http.post("/v2/repository/models/heavy/load").is_error
+        assert y_in(ask(server, "heavy", 1)) == [3]
 
 
 def test_a_caller_that_is_being_evicted_never_waits_for_the_load_that_evicts_it(folder):

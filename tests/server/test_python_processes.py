@@ -240,6 +240,8 @@ def test_it_runs_in_the_users_interpreter(server, folder, environment, form):
         write_python(folder, name, methods, python=str(path))
     load(server, name).raise_for_status()
     assert y_in(ask(server, name, 0)) == [42, 0, form != "interpreter"]
+    load(server, name, config='{"backend": "python"}').raise_for_status()  # which names none
+    assert y_in(ask(server, name, 0))[0] == 42
     server.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
 
 

@@ -147,9 +147,10 @@ def serving(*arguments, wait=True, command=SERVE, logs_tracebacks=False, **optio
         with server.http:
             yield server
         process.terminate()
-        assert process.wait(timeout=60) == 0
+        assert process.wait(timeout=60) == 0, server.log[-20:]
         # A Python model's own come as its lines, and never as the server's `exception`.
-        assert ('"exception"' if logs_tracebacks else "Traceback") not in "".join(server.log)
+        mark = '"exception"' if logs_tracebacks else "Traceback"
+        assert not (lines := [each for each in server.log if mark in each]), lines
     finally:
         process.kill()
         process.wait()

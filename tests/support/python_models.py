@@ -90,6 +90,16 @@ def ask(server, model, *values, **fields):
     return server.post(model, x, **fields)
 
 
+def control(server, action, name, **parameters):
+    path = f"/v2/repository/models/{name}/{action}"
+    return server.http.post(path, json={"parameters": parameters})
+
+
+def ready_models(server):
+    rows = server.http.post("/v2/repository/index", json={"ready": True}).json()
+    return {each["name"] for each in rows}
+
+
 def y_in(response):
     assert response.status_code == 200, response.text
     return response.json()["outputs"][0]["data"]

@@ -266,7 +266,8 @@ def _check_tensor(spec: TensorSpec, datatype: str, shape: Shape) -> None:
         may_be_image = datatype == "BYTES" and len(spec.wire_shape) >= 3
         raise InvalidRequestError(
             f"unexpected datatype for input '{spec.name}': got {datatype}, expected {spec.datatype}"
-            + ". To send it image files, list it under `images` in the config" * may_be_image
+            + ". To send it image files, an engine's config must list it under `images`"
+            * may_be_image
         )
     if not spec.admits(shape):
         raise InvalidRequestError(

@@ -159,7 +159,7 @@ def _faults(
     line_of: Callable[[KeyPath], int | None] = lambda _: None,
 ) -> Iterator[tuple[KeyPath, str]]:
     faults = error.errors(include_url=False)
-    parents = {fault["loc"][:-1] for fault in faults}
+    parents = {fault["loc"][:end] for fault in faults for end in range(len(fault["loc"]))}
     for fault in faults[:_MAX_FAULTS]:
         keys = _as_written(fault["loc"], data)
         if fault["type"] == "too_short" and fault["loc"] in parents:

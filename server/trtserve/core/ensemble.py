@@ -143,10 +143,7 @@ class EnsembleRun:
             for link in step.inputs
             if link.tensor in tensors
         }
-        for link in step.inputs:
-            array = tensors.get(link.tensor)
-            if array is not None and DATATYPES[array.dtype] != link.target.datatype:
-                raise self._mistyped(link, array)
+        self._check_datatypes(step.inputs, tensors)
         try:
             request = CoreRequest(
                 step.model,
@@ -163,13 +160,16 @@ class EnsembleRun:
         except TrtserveError as error:
             raise error.within(str(step)) from None
 
-    def _mistyped(self, link: Link, array: Array) -> TrtserveError:
-        """Blames the step that made a tensor. Only a Python model can break its config's word."""
-        maker = next(x for x in self._plan.graph.steps if link.tensor in x.outputs.values())
-        return TrtserveError(
-            f"{maker}: it gave '{link.tensor}' as {DATATYPES[array.dtype]}, and its config says "
-            f"{link.target.datatype}"
-        )
+    def _check_datatypes(self, links: Sequence[Link], tensors: Tensors) -> None:
+        """Blames the step that has broken its config's word, and not the one that it feeds."""
+        for link in links:
+            array = tensors.get(link.tensor)
+            if array is not None and (datatype := DATATYPES[array.dtype]) != link.target.datatype:
+                maker = next(x for x in self._plan.graph.steps if link.tensor in x.outputs.values())
+                raise TrtserveError(
+                    f"{maker}: it gave '{link.tensor}' as {datatype}, and its config says "
+                    f"{link.target.datatype}"
+                )
 
     def _time_left_ns(self) -> int:
         plan = self._plan

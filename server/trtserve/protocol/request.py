@@ -175,8 +175,8 @@ def _decode_document(
 def _refuse_image(body: Text) -> None:
     if kind := media_type(body):
         raise InvalidRequestError(
-            "the body is an image, expected JSON. A model takes one if its config lists the input "
-            f"under `images`, and the request has the header Content-Type: {kind}"
+            "the body is an image, expected JSON. An engine takes one if its config lists the "
+            f"input under `images`, and the request has the header Content-Type: {kind}"
         )
     if body.startswith(b"--"):
         raise InvalidRequestError(

@@ -145,14 +145,17 @@ class Admission:
         }
         return not instance.waits_for(call_ids)
 
-    def calls_in_the_way(self, servable: Servable) -> list[Request]:
-        """Returns those of its waiting requests for which a model that holds memory is waiting."""
+    def calls_in_the_way(self, servable: Servable, *, of_all: bool) -> list[Request]:
+        """Returns those of its waiting requests for which a model that holds memory is waiting.
+
+        Unless `of_all`, they are those of the model that has called last.
+        """
         with self.changed:
             instances = [*self.leaving, *(x for each in self.servables() for x in each.instances)]
         callers = [x for x in instances if x.holds_memory and not isinstance(x, ModelInstance)]
-        return [
-            x for x in servable.waiting if any(y.waits_for([x.extras.call_id]) for y in callers)
-        ]
+        waiting = sorted(servable.waiting, key=lambda each: each.arrived_ns)
+        calls = [(x, y) for x in waiting for y in callers if y.waits_for([x.extras.call_id])]
+        return list({x.id: x for x, y in calls if of_all or y is calls[-1][1]}.values())
 
     def evict(self, servable: Servable, reason: str) -> None:
         """Takes a model out of service. Returns when its memory is back, whoever took it out."""

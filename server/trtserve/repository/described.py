@@ -42,6 +42,12 @@ class Described:
     def interface(self) -> Interface:
         return Interface(self.declaration.view, self.declaration.is_decoupled)
 
+    def is_loadable(self) -> bool:
+        """Says whether its code is still as it was loaded. The build cache has no copy of that."""
+        own = self.source.location
+        code = {x: stamp for x, stamp in self.file_stamps.items() if x.suffix == ".py" or x == own}
+        return stamps(code) == code
+
     def is_current(self) -> bool:
         """Says whether its files are unchanged. An ensemble's steps may always have changed."""
         return not self.graph and stamps(own_files(self.source)) == self.file_stamps

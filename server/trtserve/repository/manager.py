@@ -43,7 +43,8 @@ _MAX_REASON_CHARACTERS = 8000  # every refusal and every status report repeats i
 # A load that an unload finds under way gets this long, so that a quick one answers its callers.
 UNLOAD_PATIENCE_S = 5.0
 _DRAIN_POLL_S = 0.002
-_MAX_TRIES_PAST_CALLERS = 4
+_MAX_TRIES_PAST_CALLERS = 6
+_TRIES_PAST_ONE_CALLER = 2  # so that the others are spared, if its memory is enough
 _CALLERS_END_S = 0.05  # for them to finish the requests whose calls were refused
 
 # It is called once a load has read the model's files, and raises if they are not to be served.
@@ -118,25 +119,28 @@ class Manager:
 
     def load_as_it_was(self, servable: Servable) -> None:
         """Brings back a model that is out of service, without looking for changes to its files."""
-        for tries_left in reversed(range(_MAX_TRIES_PAST_CALLERS)):
+        for count in range(1, _MAX_TRIES_PAST_CALLERS + 1):
             servable.begin_load()
             try:
                 self._load(servable, list(servable.sources.values()), is_demanded=True)
             except TrtserveError as error:
-                if not (tries_left and self._refuse_calls_in_the_way(servable, error)):
+                is_last, of_all = count == _MAX_TRIES_PAST_CALLERS, count > _TRIES_PAST_ONE_CALLER
+                if is_last or not self._refuse_calls_in_the_way(servable, error, of_all):
                     self._fail_demand(servable, error)
                 elif servable.waiting:
                     continue
             return
 
-    def _refuse_calls_in_the_way(self, servable: Servable, error: TrtserveError) -> bool:
+    def _refuse_calls_in_the_way(
+        self, servable: Servable, error: TrtserveError, of_all: bool
+    ) -> bool:
         """Fails only the calls whose callers hold the memory that it lacks, if there are any.
 
         Those callers can then be evicted, so its other requests may still be answered.
         """
         if not isinstance(error, OutOfMemoryError):
             return False
-        if calls := self.admission.calls_in_the_way(servable):
+        if calls := self.admission.calls_in_the_way(servable, of_all=of_all):
             logger.warning("model '%s' doesn't fit beside its callers: %s", servable.name, error)
             servable.note_load("it didn't fit beside a model that called it", has_failed=False)
             lead = f"'{servable.name}' doesn't fit beside the model that calls it"

@@ -13,6 +13,7 @@ from trtserve.executor.executor import DeviceExecutor
 from trtserve.memory.budget import Block
 from trtserve.repository.admission import Ticket
 from trtserve.repository.artifact import Artifact
+from trtserve.repository.described import Described
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
 from trtserve.repository.servable import Artifacts, Copies, State
@@ -193,7 +194,11 @@ class Placer:
         servable = self._servable
         # An old copy makes way only if it can be brought back.
         is_swap = servable.status.state is State.RELOADING
-        replaces = is_swap and all(each.is_loadable() for each in servable.artifacts.values())
+        old: list[Artifact | Described] = [
+            *servable.artifacts.values(),
+            *servable.described.values(),
+        ]
+        replaces = is_swap and all(each.is_loadable() for each in old)
         claim = self._ticket.claim(device, may_evict=may_evict, replaces=replaces)
         self._refusals.pop(device, None)
         try:

@@ -88,12 +88,18 @@ def add_up(
     return Totals(least_bytes, most_bytes, least_pool_bytes)
 
 
-def least_for_pipeline(pipeline: Pipeline, planned: Mapping[str, Planned]) -> int:
-    """Returns the least in which it answers, beside those of the models that are pinned."""
+def least_for_pipelines(pipelines: Sequence[Pipeline], planned: Mapping[str, Planned]) -> int:
+    """Returns the least from which on they always answer, beside the models that are pinned.
+
+    Every model that calls another may be waiting for its answer at once, and can't be evicted then.
+    """
+    chains = [chain for each in pipelines for chain in each.chains]
+    callers = {name for chain in chains for name in chain[:-1]}
     pinned = [model for model in planned.values() if model.is_pinned]
+    evictable = planned.keys() - {name for name, model in planned.items() if model.is_pinned}
+    together = ({*chain, *callers} if len(chain) > 1 else {*chain} for chain in chains)
     return max(
-        _beside(pinned, [planned[x] for x in chain if x in planned and not planned[x].is_pinned])
-        for chain in pipeline.chains
+        (_beside(pinned, [planned[x] for x in own & evictable]) for own in together), default=0
     )
 
 
@@ -235,8 +241,8 @@ class _Planner:
         return is_added
 
     def plan(self, pipelines: Sequence[Pipeline]) -> Plan:
-        totals, info = self._totals(None), self.device.info
-        by_strategy = {strategy: self._totals(strategy) for strategy in Strategy}
+        totals, info = self._totals_with(pipelines, None), self.device.info
+        by_strategy = {strategy: self._totals_with(pipelines, strategy) for strategy in Strategy}
         planned, on_demand = self._planned(None), self.config.load == "on-demand"
         staying = {name for name, each in planned.items() if each.is_pinned or not on_demand}
         free_bytes = self.budget_bytes - sum(planned[name].kept_bytes for name in staying)
@@ -254,7 +260,6 @@ class _Planner:
                 )
             )
         plans = [plan for each in pipelines if (plan := self._pipeline_plan(each, planned))]
-        totals = totals._replace(least_bytes=max([totals.least_bytes, *self._least_for(pipelines)]))
         fits = self._fits() and totals.least_bytes <= self.budget_bytes
         is_bounded = all(each.activation_bytes for model in models for each in model.profiles)
         total_bytes = max(totals.most_bytes, totals.least_bytes)
@@ -290,15 +295,15 @@ class _Planner:
             return None
         own, count = {name: planned[name] for name in here}, self.device.info.stream_count
         resident = add_up(list(own.values()), count, self.pool_bytes, on_demand=False)
-        least_bytes = least_for_pipeline(pipeline, own)
+        least_bytes = least_for_pipelines([pipeline], own)
         return PipelinePlan(
             pipeline.name, pipeline.version, here, least_bytes, resident.least_bytes
         )
 
-    def _least_for(self, pipelines: Sequence[Pipeline]) -> list[int]:
-        """Returns what each pipeline needs beside the pinned models, where models take turns."""
-        planned, on_demand = self._planned(None), self.config.load == "on-demand"
-        return [least_for_pipeline(each, planned) for each in pipelines if on_demand]
+    def _totals_with(self, pipelines: Sequence[Pipeline], strategy: Strategy | None) -> Totals:
+        totals, planned = self._totals(strategy), self._planned(strategy)
+        least_bytes = max(totals.least_bytes, least_for_pipelines(pipelines, planned))
+        return totals._replace(least_bytes=least_bytes)
 
     def _measure_overhead(self, model: Artifact) -> None:
         """Loads a model whole, to see its overhead. One that doesn't fit is too large anyway."""

@@ -95,6 +95,7 @@ class Repository:
             loads_on_demand=config.load == "on-demand",
         )
         self._recovery = recovery.Recovery(self.manager, self.workers)
+        self._mismatched: set[Servable] = set()  # ensembles that a step's reload has stopped
         self._removed_names: list[str] = []  # the most recent last
         self._lock = threading.Lock()  # among those who add and remove names
         for name, found in models.items():
@@ -296,6 +297,7 @@ class Repository:
         *,
         rereads: bool = False,
         is_step: bool = False,
+        loads_steps: bool = True,
     ) -> None:
         """Loads what was read of a model. A fatal failure is logged by whoever ends the server.
 
@@ -310,7 +312,7 @@ class Repository:
         try:
             if isinstance(found, ConfigError):
                 raise found
-            if found[0].config.ensemble:
+            if found[0].config.ensemble and loads_steps:
                 if not servable.sources:
                     servable.set_sources(found)
                 load = partial(self._load_step, rereads=rereads, is_at_start=bool(ticket))
@@ -325,9 +327,11 @@ class Repository:
             raise
         servable.is_only_a_step = is_step and (servable.is_only_a_step or not old_copies)
         self.startup.stop_awaiting(name)
-        if servable.copies is not old_copies and not (ticket or is_step):
+        self._mismatched.discard(servable)
+        if servable.copies is not old_copies and not ticket:
             for each in self._steps.callers_of(name):
-                self.workers.submit(each.name, partial(self._check_again, each))
+                if not self._steps.is_awaiting(each.name):
+                    self.workers.submit(each.name, partial(self._check_again, each))
 
     def _load_step(self, name: str, found: Reading, *, rereads: bool, is_at_start: bool) -> None:
         step = self._known(name)
@@ -337,11 +341,23 @@ class Repository:
             self._load_found(name, found, rereads=rereads, is_step=True)
 
     def _check_again(self, ensemble: Servable) -> None:
-        """Loads an ensemble anew after a step's load, if it serves or polling couldn't load it."""
-        if ensemble.copies or (self._poller and ensemble.status.has_failed):
-            is_only_a_step = ensemble.is_only_a_step
-            self._load_found(ensemble.name, list(ensemble.sources.values()))
-            ensemble.is_only_a_step = is_only_a_step
+        """Checks an ensemble against a step that has been loaded, without loading the others.
+
+        If they no longer match, it is out of service until they do, since its answers would be
+        other than its config says.
+        """
+        is_wanted = ensemble in self._mismatched or (self._poller and ensemble.status.has_failed)
+        if not (ensemble.copies or is_wanted):
+            return
+        is_only_a_step = ensemble.is_only_a_step
+        try:
+            self._load_found(ensemble.name, list(ensemble.sources.values()), loads_steps=False)
+        except ConfigError as error:
+            if ensemble.copies:
+                self._mismatched.add(ensemble)
+                self.manager.admission.evict(ensemble, "its steps have changed")
+                self.manager.record_failure(ensemble, error)
+        ensemble.is_only_a_step = is_only_a_step
 
     def _describe_ensemble(self, source: ModelSource) -> Described:
         def interface_of(step: ModelSource) -> Interface:
@@ -362,6 +378,7 @@ class Repository:
 
     def _unload(self, servable: Servable) -> None:
         self._recovery.forget(servable)
+        self._mismatched.discard(servable)
         self.manager.unload(servable)
         self.startup.stop_awaiting(servable.name)
 
@@ -370,8 +387,18 @@ class Repository:
         steps = servable.step_models if with_steps and servable.copies else []
         self._unload(servable)
         self._forget_deleted(name)
-        for step in self._steps.left_over(steps):
-            self.unload(step, with_steps=True).result()
+        self._drop_left_over(steps)
+
+    def _drop_left_over(self, names: Sequence[str]) -> None:
+        """Unloads steps that are no longer needed. On demand, a request still brings one back."""
+        for step in map(self.find, self._steps.left_over(names)):
+            if step.loads_on_demand:
+                reason = "its ensemble was unloaded; its next request loads it"
+                evict = partial(self.manager.admission.evict, step, reason)
+                self.workers.submit(step.name, evict).result()
+                self._drop_left_over(step.step_models)
+            else:
+                self.unload(step.name, with_steps=True).result()
 
     def _remove_missing(self, name: str) -> Future[None]:
         """Unloads a model that has left its source, and drops all that is kept for it."""

@@ -1,6 +1,8 @@
 """Keeps ensembles and their steps together: it loads the steps, and says when one is missing."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from trtserve import cancellation
@@ -25,6 +27,8 @@ class Steps:
         self._servables = servables
         self._catalog = catalog
         self._workers = workers
+        self._awaited: dict[str, list[str]] = {}  # by ensemble: the steps that its load waits for
+        self._lock = threading.Lock()
 
     def sources_of(self, name: str) -> Sequence[ModelSource]:
         """Returns a model's versions as they were last read, or raises ConfigError."""
@@ -60,17 +64,42 @@ class Steps:
             load(name, list(sources_of(name)))
 
         EnsembleResolver(sources_of).models_of(ensemble)
-        loads = {
-            name: self._workers.submit(name, partial(load_step, name))
-            for name in ensemble.config.step_models
-        }
-        with cancellation.waiting(None):  # each has limits of its own
+        # The wait has no limit, since each load has its own.
+        with self._awaiting(ensemble), cancellation.waiting(None):
+            loads = {
+                name: self._workers.submit(name, partial(load_step, name))
+                for name in ensemble.config.step_models
+            }
             for name, each in loads.items():
                 try:
                     cancellation.result_of(each)
                 except TrtserveError as error:  # in Triton's words
                     lead = f"ensemble '{ensemble.name}' depends on '{name}', which has failed"
                     raise error.within(lead) from None
+
+    def is_awaiting(self, name: str) -> bool:
+        """Says whether that ensemble's load is waiting for its steps, and has yet to check them."""
+        return name in self._awaited
+
+    @contextmanager
+    def _awaiting(self, ensemble: ModelSource) -> Iterator[None]:
+        """Refuses a cycle among loads under way, whose new configs nobody else can see yet."""
+        name, steps = ensemble.name, ensemble.config.step_models
+        with self._lock:
+            behind = set(steps)
+            while more := {y for x in behind for y in self._awaited.get(x, ())} - behind:
+                behind |= more
+            if name in behind:
+                raise ConfigError(
+                    f"circular dependency between ensembles: one that is loading needs '{name}'"
+                )
+            self._awaited[name] = steps
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self._awaited.get(name) is steps:  # a cancelled load may end after its successor
+                    del self._awaited[name]
 
     def callers_of(self, name: str) -> list[Servable]:
         return [each for each in self._servables().values() if name in each.step_models]

@@ -230,6 +230,27 @@ def test_a_models_checkpoints_do_not_make_its_folder_a_repository(tmp_path, has_
     assert Polls(tmp_path / "bert")() == ["bert"]
 
 
+@pytest.mark.parametrize("is_flat", [True, False])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("100/model.pt", ""),
+        ("0/model.py", "class TritonPythonModel: ..."),
+        ("train/100/model.pt", ""),
+        ("train/100/model.py", "class Net: ..."),
+    ],
+)
+def test_stray_code_and_checkpoints_are_no_models(tmp_path, name, content, is_flat):
+    for model in "ab":
+        if is_flat:
+            onnx.save(parse_model(NEGATE), tmp_path / f"{model}.onnx")
+        else:
+            write_model(tmp_path, model, NEGATE)
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text(content)
+    assert Polls(tmp_path)() == ["a", "b"]
+
+
 def test_one_models_folder_stays_one(tmp_path):
     write_model(tmp_path, "m", NEGATE)
     poll = Polls(tmp_path / "m")

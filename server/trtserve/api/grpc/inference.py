@@ -222,6 +222,6 @@ class _Stream:
             try:
                 async with self._writing, asyncio.timeout(_WRITE_TIMEOUT_S):
                     await self._context.write(content)
-            except TimeoutError:
-                self._end.cancel()  # a status would wait behind that message
+            except (TimeoutError, grpc.aio.BaseError, asyncio.InvalidStateError):
+                self._end.cancel()  # its caller has left, or a status would wait behind the message
                 raise asyncio.CancelledError from None

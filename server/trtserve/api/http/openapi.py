@@ -118,9 +118,12 @@ def _in_path(names: list[str]) -> list[dict[str, Any]]:
 def _generate_operation(route: str, path_parameters: list[str]) -> dict[str, Any]:
     flat = {"schema": {"type": "object"}}
     success = {"description": "A key for each output.", "content": {"application/json": flat}}
+    failures = _failures(Error)
     if route == "generate_stream":
-        events = {"text/event-stream": {"schema": {"type": "string"}}}
+        event = {"type": "object", "properties": {"data": {"type": "string"}}}
+        events = {"text/event-stream": {"schema": event}}
         success = {"description": "An event for each response.", "content": events}
+        failures = {key: x | {"content": x["content"] | events} for key, x in failures.items()}
     request = {"application/json": flat | {"example": {"text_input": "Hello", "max_tokens": 8}}}
     return {
         "post": {
@@ -129,7 +132,7 @@ def _generate_operation(route: str, path_parameters: list[str]) -> dict[str, Any
             "operationId": "_".join([route, *path_parameters[1:]]),
             "parameters": _in_path(path_parameters),
             "requestBody": {"required": True, "content": request},
-            "responses": {"200": success, **_failures(Error)},
+            "responses": {"200": success, **failures},
         }
     }
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -151,7 +152,7 @@ class Catalog:
         if triton_json is not None:
             sources = read(name, place, overlay, self._config_path, _from_caller(triton_json))
             if sources[0].config.backend:
-                _require_own_code(sources, self._read(name, places))
+                sources = _with_own_code(sources, self._read(name, places))
             return sources
         if place and place.folder:
             variant, completes = self._config.triton_config_name, self._config.triton_auto_complete
@@ -172,8 +173,8 @@ def are_all_onnx(sources: Sequence[ModelSource]) -> bool:
     return bool(engines) and all(str(each.location).lower().endswith(".onnx") for each in engines)
 
 
-def _require_own_code(given: Sequence[ModelSource], own: Sequence[ModelSource]) -> None:
-    """Refuses a caller's config that would run other code than the repository's own does."""
+def _with_own_code(given: Sequence[ModelSource], own: Sequence[ModelSource]) -> list[ModelSource]:
+    """Gives a caller's config the folder's interpreter, and refuses one that names other code."""
     config, own_config = given[0].config, own[0].config
     name, own_name = (x.filename or CODE_NAMES.get(x.backend or "") for x in (config, own_config))
     if (config.backend, name) != (own_config.backend, own_name):
@@ -186,6 +187,8 @@ def _require_own_code(given: Sequence[ModelSource], own: Sequence[ModelSource]) 
             f"{CALLER_ORIGIN}: EXECUTION_ENV_PATH isn't that of the model's folder. Only the "
             "repository can say which interpreter runs"
         )
+    update = {"python": own_config.python}
+    return [replace(each, config=each.config.model_copy(update=update)) for each in given]
 
 
 def _from_caller(triton_json: str) -> "TritonConfig":

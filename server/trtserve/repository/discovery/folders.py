@@ -28,18 +28,21 @@ PLATFORM_SUFFIXES = {"tensorrt_plan": ".plan", "onnxruntime_onnx": ".onnx"}
 _FOREIGN_NAMES = ("model.graphdef", "model.savedmodel", "model.xml")
 CODE_NAMES = {"pytorch": "model.pt", "python": "model.py"}
 _MAX_FILE_BYTES = 2 << 30  # protobuf's limit, and so that of an ONNX file
+_MAX_SCRIPT_BYTES = 64 << 20
 _REMEMBERED_CONFIGS = 32
 _LEAST_REMEMBERED_BYTES = 400
 
 
 def holds_model(folder: Path) -> bool:
     versions = version_folders(folder)
-    return any(map(model_files, (folder, *versions))) or any(map(_code_backend, versions))
+    return any(map(model_files, (folder, *versions))) or _holds_code(folder)
 
 
 def holds_version(folder: Path) -> bool:
-    """Says whether one of its version folders has a model of any kind."""
-    return any(model_files(each) or _code_backend(each) for each in version_folders(folder))
+    """Says whether one of its version folders has an engine, or code that a config is there for."""
+    return any(map(model_files, version_folders(folder))) or (
+        has_config(folder) and _holds_code(folder)
+    )
 
 
 def backend_of(folder: Path, config: ModelConfig) -> str | None:
@@ -70,7 +73,7 @@ def is_model_folder(folder: Path) -> bool:
     """Tells a model's folder from a repository, and from a flat folder of model files."""
     return (
         has_config(folder)
-        or any(map(_code_backend, version_folders(folder)))
+        or (_holds_code(folder) and not model_files(folder))
         or any(
             path.stem == "model"
             for version in version_folders(folder)
@@ -163,10 +166,10 @@ def model_file(folder: Path, config: ModelConfig, *, prefers_plan: bool) -> Path
         found = _listed(files) or "none"
         if not files and (others := entries(folder)):
             found += f", only {_listed(others)}"
-        raise ConfigError(
-            f"{folder}: expected one model file, found {found}. Put the model in 1/model.onnx, "
-            "or name it with `source:` in config.yaml"
-        )
+        remedy = "Put the model in 1/model.onnx, or name it with `source:` in config.yaml"
+        if not files and any(each.suffix == ".py" for each in entries(folder)):
+            remedy += ". A Python model goes in 1/model.py"
+        raise ConfigError(f"{folder}: expected one model file, found {found}. {remedy}")
     return files[0]
 
 
@@ -239,6 +242,18 @@ def _listed(paths: list[Path]) -> str:
 
 def _code_backend(version: Path) -> str | None:
     return next((key for key, name in CODE_NAMES.items() if os.path.exists(version / name)), None)
+
+
+def _holds_code(folder: Path) -> bool:
+    """Tells a model from a training run, whose numbered checkpoints have files of the same names.
+
+    Only a Python model can do without a config.
+    """
+    versions = version_folders(folder)
+    if has_config(folder):
+        return any(map(_code_backend, versions))
+    scripts = filter(os.path.isfile, (each / CODE_NAMES["python"] for each in versions))
+    return any(b"TritonPythonModel" in read_bytes(each, _MAX_SCRIPT_BYTES) for each in scripts)
 
 
 def _foreign_files(folder: Path) -> list[Path]:

@@ -35,7 +35,7 @@ async def run(client: CoreClient, name: str, call: Embed | Rerank, hold: Hold) -
     core, task = client.core, "embed" if isinstance(call, Embed) else "rerank"
     while True:
         if (config := core.resolve(name, None)[1].text) is None:
-            needed = f"it takes only tensors. Its config needs `text: {{task: {task}}}`"
+            needed = f"it takes only tensors. An engine's config needs `text: {{task: {task}}}`"
             raise FieldError(needed, "model")
         if config.task != task:
             raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
