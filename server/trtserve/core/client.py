@@ -36,6 +36,9 @@ _EXPIRY_RECHECK_S = 0.05
 _TIMER_STEP_SHARE = 0.1  # of a timeout
 _MAX_TIMER_STEP_S = 0.05
 
+# A future's callback which, for a plain answer, is called at once and not in the loop's next turn.
+OnEnd = Callable[[asyncio.Future[Answer]], None] | None
+
 
 class CoreClient:
     """Sends requests to the core, and keeps their futures and timeouts.
@@ -49,7 +52,7 @@ class CoreClient:
         self.memory = memory or HostBudget(core.config.max_pending_bytes, "unanswered requests")
         self._loop = asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
-        self._waiting: dict[int, tuple[asyncio.Future[Answer], CoreRequest, Consume]] = {}
+        self._waiting: dict[int, tuple[asyncio.Future[Answer], CoreRequest, Consume, OnEnd]] = {}
         self._relays: dict[int, Callable[[object], None]] = {}  # of requests that have had a part
         self._finishing: set[asyncio.Future[Answer]] = set()
         self._rung: deque[Sequence[Response]] = deque()
@@ -61,7 +64,7 @@ class CoreClient:
         self._id = core.connect(self._deliver)
 
     def submit(
-        self, request: CoreRequest, consume: Consume = None
+        self, request: CoreRequest, consume: Consume = None, on_end: OnEnd = None
     ) -> tuple[asyncio.Future[Answer], Receipt]:
         """Sends a request, and returns the future of its answer. Raises if it is refused at once.
 
@@ -69,7 +72,9 @@ class CoreClient:
         earlier responses go to `consume` first, one at a time, and the model waits if that is slow.
         """
         answer: asyncio.Future[Answer] = self._loop.create_future()
-        self._waiting[request.id] = answer, request, consume
+        if on_end:
+            answer.add_done_callback(on_end)
+        self._waiting[request.id] = answer, request, consume, on_end
         try:
             receipt = self.core.submit(self._id, request)
         except BaseException:
@@ -81,16 +86,18 @@ class CoreClient:
             self._set_timer(answer, request, receipt.delay_ns, self.core.delay)
         return answer, receipt
 
-    def call(self, request: CoreRequest, consume: Consume = None) -> asyncio.Future[Answer]:
+    def call(
+        self, request: CoreRequest, consume: Consume = None, on_end: OnEnd = None
+    ) -> asyncio.Future[Answer]:
         """Sends one model's request to another, and counts it. Cancelling the future aborts it."""
         started_ns = time.monotonic_ns()
         try:
-            answer, _ = self.submit(request, consume)
+            return self.submit(
+                request, consume, partial(self._end_call, request, started_ns, on_end)
+            )[0]
         except TrtserveError as error:
             self._count_failure(request, error.outcome, started_ns, was_queued=False)
             raise
-        answer.add_done_callback(partial(self._end_call, request, started_ns))
-        return answer
 
     async def infer(self, request: CoreRequest) -> Answer:
         """Sends a request, and waits for its answer."""
@@ -162,9 +169,13 @@ class CoreClient:
                 if relay := self._relays.get(request_id):
                     relay(outcome)
                 continue
-            answer, request, consume = found
+            answer, request, consume, on_end = found
             if isinstance(outcome, Answer):
-                if not answer.done():
+                if on_end and not answer.done():
+                    answer.remove_done_callback(on_end)
+                    answer.set_result(outcome)
+                    on_end(answer)
+                elif not answer.done():
                     answer.set_result(outcome)
             elif isinstance(outcome, Split):
                 self._carry_on(answer, request, self._run_slices(request, outcome))
@@ -237,8 +248,10 @@ class CoreClient:
         answer.add_done_callback(end)
 
     def _end_call(
-        self, request: CoreRequest, started_ns: int, answer: asyncio.Future[Answer]
+        self, request: CoreRequest, started_ns: int, on_end: OnEnd, answer: asyncio.Future[Answer]
     ) -> None:
+        if on_end:
+            on_end(answer)
         if answer.cancelled():
             self.abort(request.id)
             self._count_failure(request, "cancelled", started_ns)

@@ -115,14 +115,10 @@ class Calls:
                 Extras(request_id, parameters, correlation_id, flags, is_streamed, call.id),
             )
             consume = partial(self._pass_on, call) if is_streamed else None
-            call.answer = answer = self._runtime.services.infer(request, consume)
+            settle = partial(self._settle, call)
+            call.answer = self._runtime.services.infer(request, consume, settle)
         except TrtserveError as error:
             self._end(call, error)
-            return
-        if answer.done():
-            self._settle(call, answer)
-        else:
-            answer.add_done_callback(partial(self._settle, call))
 
     def _settle(self, call: Call, answer: asyncio.Future[Answer]) -> None:
         if answer.cancelled():

@@ -33,6 +33,7 @@ class Services(Protocol):
         self,
         request: CoreRequest,
         consume: Callable[[Answer | TrtserveError], Awaitable[None]] | None,
+        on_end: Callable[[asyncio.Future[Answer]], None],
     ) -> asyncio.Future[Answer]:
         """Sends a request, which cancelling the future aborts. Raises if it is refused at once."""
 
