@@ -1,6 +1,7 @@
 """Takes a request for tensors through the server, over HTTP and gRPC alike. On the event loop."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -96,6 +97,15 @@ async def infer(
             ),
             emit and partial(_emit_part, call, request, exchange, emit),
         )
+        if not (request.outputs or request.explain or answer.view.changes_outputs):
+            size_bytes = 0  # most answers are small and need no change, so they skip a coroutine
+            for array in answer.outputs.values():
+                size_bytes += sys.maxsize if array.dtype.hasobject else array.nbytes
+            result = name, answer.version, request, answer.outputs, answer.parameters or placed
+            if size_bytes <= call.intake.max_response_bytes and (
+                response := exchange.write_at_once(result, size_bytes)
+            ):
+                return response
         return await _encoded(call, request, answer, exchange, placed)
 
 

@@ -34,6 +34,7 @@ class Intake:
         self.decoding = DecodingMemory(config.max_decoding_bytes)  # for the pictures' threads
         # Responses may go past `pending` by this, or a flood would leave no room to answer any.
         self.responding_bytes = config.responding_bytes
+        self.max_response_bytes = config.max_response_bytes
         self.call_count = 0  # of inference, from their headers until their responses are made
         self.replies: set[asyncio.Future[Any]] = set()  # that those wait for
         self.refusal: UnavailableError | None = None  # for every new request

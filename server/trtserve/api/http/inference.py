@@ -231,7 +231,7 @@ class _Exchange:
         if size_bytes > SMALL_BYTES:
             return None
         body, json_bytes = response.encode_response(*result)
-        if len(body) > (max_bytes := self._core.config.max_response_bytes):
+        if len(body) > (max_bytes := self._intake.max_response_bytes):
             raise InvalidRequestError.of_outputs(max_bytes)
         headers = _ONLY_JSON if json_bytes is None else _binary_headers(json_bytes)
         if accepted and (encoding := compression.response_encoding(accepted)):
