@@ -123,6 +123,9 @@ class ModelFile:
     is_prebuilt: bool = False  # its signature is empty here: compiling it gives a Description
     metadata: str | None = None  # as in View
     is_timed_by_shapes: bool = False  # no values can make a run much longer than another
+    # The inputs whose values can decide a tensor's size or a loop's count, so that shapes alone
+    # don't tell what a run needs. A plan has no graph to show them.
+    sizing_inputs: tuple[str, ...] = ()
     sparse_bytes: int = 0  # that its sparse weights take once they are dense
     repeats_strings: bool = False  # it can make many copies of a caller's
     repeated_constant_bytes: int = 0  # the longest string of its own that a caller can have copied
@@ -131,6 +134,14 @@ class ModelFile:
     hashed: HashedFiles | None = field(default=None, compare=False)  # all of its `paths`
     copy: Path | None = field(default=None, compare=False)  # a build's own, of the hashed bytes
     stored_graph: Path | None = field(default=None, compare=False)  # see `read_graph`
+
+    def __post_init__(self) -> None:
+        # The signature is replaced as a config is applied. An input that has become a shape tensor
+        # is bounded by the profiles, and one that has gone is a weight.
+        if self.sizing_inputs:
+            free = {spec.name for spec in self.signature.inputs if not spec.is_shape}
+            names = tuple(name for name in self.sizing_inputs if name in free)
+            object.__setattr__(self, "sizing_inputs", names)
 
     @property
     def paths(self) -> list[Path]:

@@ -1,9 +1,13 @@
-"""Finds what a caller's values can make an ONNX graph do: copy strings, or run for longer."""
+"""Finds what a caller's values can make an ONNX graph do: copy strings, run longer, take more."""
 
-from collections.abc import Collection, Iterable
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx
+
+from trtserve.backends.onnx.graph import subgraphs
 
 # What operators do with strings.
 _REPEATING = {"Expand", "Loop", "Tile"}
@@ -46,6 +50,34 @@ _SIZING_INPUTS = {
     **dict.fromkeys(("ConstantOfShape", "Range"), slice(None)),
 }
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+
+# With these the values of any input can decide a size, or how often something is done.
+_SIZED_BY_ALL = """
+    BeamSearch BlackmanWindow DynamicTimeWarping GreedySearch HammingWindow HannWindow If
+    ImageDecoder NonMaxSuppression NonZero Sampling StringNormalizer StringSplit Tokenizer Unique
+    WhisperBeamSearch
+"""
+_SIZED_BY_ALL_BUT_DATA = """
+    AffineGrid CenterCropPad Col2Im Compress DFT DynamicSlice ExpandDims RemovePadding SequenceAt
+    SequenceErase SplitToSequence Upsample
+"""
+# As `_SIZING_INPUTS`, but exact, and for every operator that has such inputs.
+_DECIDING_INPUTS = {
+    **_SIZING_INPUTS,
+    **dict.fromkeys(_SIZED_BY_ALL.split(), slice(None)),
+    **dict.fromkeys(_SIZED_BY_ALL_BUT_DATA.split(), slice(1, None)),
+    **dict.fromkeys(("Loop", "MelWeightMatrix"), slice(2)),
+    **dict.fromkeys(("MaxUnpool", "SequenceInsert"), slice(2, 3)),
+    **dict.fromkeys(("Pad", "STFT"), slice(1, None, 2)),  # between them lie a filler, or a window
+    "CropAndResize": slice(3, 4),
+    "GroupQueryAttention": slice(6, 7),
+    "OneHot": slice(1, 2),
+}
+# By operator, the inputs whose values reach its outputs' values, where not all do.
+_PASSED_INPUTS = {
+    **dict.fromkeys(("EyeLike", "Shape", "Size", "SequenceLength", "OptionalHasElement"), slice(0)),
+    "CastLike": slice(1),
+}
 
 
 class StringCopies(NamedTuple):
@@ -116,3 +148,114 @@ def is_timed_by_shapes(model: onnx.ModelProto, constants: Collection[str]) -> bo
         if node.op_type in ("Shape", "Size") or settled.issuperset(node.input):
             settled.update(node.output)
     return True
+
+
+def find_sizing_inputs(model: onnx.ModelProto, inputs: Sequence[str]) -> tuple[str, ...]:
+    """Returns the `inputs` whose values can decide a tensor's size, a loop's count or a branch.
+
+    What follows from shapes alone doesn't count, and an unknown operator is taken to be sized by
+    its inputs' shapes. The model's local functions must not call each other without end.
+    """
+    body = _Flow(model.functions).summarise(inputs, model.graph.node, outputs=())
+    return tuple(inputs[index] for index in body.deciding)
+
+
+@dataclass(eq=False, slots=True)
+class _Values:
+    """A tensor's values, with those that they are computed from."""
+
+    sources: list["_Values"] = field(default_factory=list)
+
+
+class _Summary(NamedTuple):
+    """What a graph or a function does with its inputs' values. Inputs go by their indexes."""
+
+    deciding: list[int]
+    passed: list[list[int]]  # for each output
+
+
+class _Flow:
+    """Links each tensor's values to their sources, and follows the links back from every size.
+
+    So the order of nodes doesn't matter, and no loop or function is gone through twice.
+    """
+
+    def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
+        self._functions = {(x.domain, x.name, x.overload): x for x in functions}
+        self._summaries: dict[tuple[str, str, str], _Summary] = {}
+
+    def summarise(
+        self, inputs: Sequence[str], nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+    ) -> _Summary:
+        names = [*inputs, *(name for node in nodes for name in node.output if name)]
+        scope, sizes = ChainMap({name: _Values() for name in names}), _Values()
+        for node in nodes:
+            self._link(node, scope, sizes)
+
+        def inputs_behind(values: _Values) -> list[int]:
+            found, due = {values}, [values]
+            while due:
+                new = set(due.pop().sources) - found
+                found |= new
+                due += new
+            return [index for index, name in enumerate(inputs) if scope[name] in found]
+
+        return _Summary(inputs_behind(sizes), list(map(inputs_behind, _look_up(outputs, scope))))
+
+    def _link(self, node: onnx.NodeProto, scope: ChainMap[str, _Values], sizes: _Values) -> None:
+        given, made = _look_up(node.input, scope), _look_up(node.output, scope)
+        graphs = subgraphs(node)
+        if (key := (node.domain, node.op_type, node.overload)) in self._functions:
+            if key not in self._summaries:
+                own = self._functions[key]
+                self._summaries[key] = self.summarise(own.input, own.node, own.output)
+            deciding, passed = self._summaries[key]
+            sizes.sources += (given[index] for index in deciding if index < len(given))
+            for values, indexes in zip(made, passed, strict=False):
+                values.sources += (given[index] for index in indexes if index < len(given))
+        else:
+            sizes.sources += given[_DECIDING_INPUTS.get(node.op_type, slice(0))]
+            for values in () if graphs else made:
+                values.sources += given[_PASSED_INPUTS.get(node.op_type, slice(None))]
+        for graph in graphs:
+            own_names = [x.name for x in graph.input] + [x.name for x in graph.initializer]
+            own_names += (name for each in graph.node for name in each.output if name)
+            inner = scope.new_child({name: _Values() for name in own_names})
+            for each in graph.node:
+                self._link(each, inner, sizes)
+            taken = _look_up([x.name for x in graph.input], inner)
+            results = _look_up([x.name for x in graph.output], inner)
+            for values, source in _links_of_body(node, given, made, taken, results, sizes):
+                values.sources.append(source)
+
+
+def _look_up(names: Iterable[str], scope: Mapping[str, _Values]) -> list[_Values]:
+    """Returns each name's values. A weight, or an input that is left out, has no sources."""
+    return [scope.get(name) or _Values() for name in names]
+
+
+def _links_of_body(
+    node: onnx.NodeProto,
+    given: list[_Values],
+    made: list[_Values],
+    taken: list[_Values],
+    results: list[_Values],
+    sizes: _Values,
+) -> list[tuple[_Values, _Values]]:
+    """Joins a node's inputs and outputs to those that its subgraph has `taken` and gives.
+
+    Each pair is of some values and their source.
+    """
+    if node.op_type == "If":
+        return list(zip(made, results, strict=False))
+    if node.op_type == "Loop":  # its body takes the count first, and gives the condition first
+        carried = zip(taken[2:], results[1:], strict=False)
+        starts, ends = zip(taken, given, strict=False), zip(made, results[1:], strict=False)
+        unchanged = zip(made, given[2:], strict=False)  # if it makes no turn
+        return [*starts, *carried, *ends, *unchanged, *((sizes, each) for each in results[:1])]
+    if node.op_type == "Scan" and len(given) == len(taken):
+        count = sum(each.i for each in node.attribute if each.name == "num_scan_inputs")
+        carried = zip(taken[: len(taken) - count], results, strict=False)
+        return [*zip(taken, given, strict=True), *carried, *zip(made, results, strict=False)]
+    anything = _Values([*given, *results])
+    return [(each, anything) for each in (*taken, *made)]

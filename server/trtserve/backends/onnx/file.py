@@ -14,7 +14,11 @@ from google.protobuf.message import DecodeError
 
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import FileChangedError, Stamp, opened_unchanged, stamp_of
-from trtserve.backends.onnx.analysis import find_string_copies, is_timed_by_shapes
+from trtserve.backends.onnx.analysis import (
+    find_sizing_inputs,
+    find_string_copies,
+    is_timed_by_shapes,
+)
 from trtserve.backends.onnx.graph import all_nodes
 from trtserve.backends.ultralytics import as_literal
 from trtserve.config.document import refuse_lfs_pointer
@@ -77,6 +81,7 @@ def read_onnx_file(path: Path) -> ModelFile:
         operators,
         metadata=metadata,
         is_timed_by_shapes=is_timed_by_shapes(model, constants),
+        sizing_inputs=find_sizing_inputs(model, [spec.name for spec in inputs]),
         repeats_strings=copies.of_inputs,
         repeated_constant_bytes=copies.constant_bytes,
         sparse_bytes=sum(map(_dense_bytes, _sparse_tensors(graph, nodes))),
