@@ -13,9 +13,9 @@ from tests.support.two_layers import (
     send_mixed_traffic,
     two_layers,
 )
-from trtserve.backends.contract import Need, RunResult
+from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError
 from trtserve.profiler import timing
-from trtserve.profiler.needs import ProfileSizes, RunNeeds
+from trtserve.profiler.needs import ProfileSizes, RunNeeds, least_after
 from trtserve.spec.profiles import Strategy
 
 BOX_COUNT = 512
@@ -220,3 +220,9 @@ def test_headroom_for_outputs_sized_by_the_data_is_halved_after_long_disuse():
 
     assert io_after(1, 8 * mib) == 16 * mib
     assert [io_after(runs, mib) for runs in (255, 1, 256, 1024)] == [x * mib for x in (16, 8, 4, 4)]
+
+
+def test_temporaries_that_move_into_a_larger_block_are_not_counted_twice():
+    least = least_after(Need(), 0, ShortOfMemoryError(missing_bytes=4000))
+    assert least == Need(spare_bytes=4000)
+    assert least_after(least, 4000, ShortOfMemoryError(io_bytes=5000)) == Need(io_bytes=5000)

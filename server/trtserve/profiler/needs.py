@@ -158,6 +158,10 @@ class RunNeeds:
 def least_after(least: Need, spare_bytes: int, shortage: ShortOfMemoryError) -> Need:
     """Returns the least that a run needs, now that it has failed with `spare_bytes` reserved."""
     spare_bytes = spare_bytes + shortage.missing_bytes if shortage.missing_bytes else 0
+    if shortage.io_bytes > least.io_bytes:
+        # A larger I/O block also holds the temporaries that had overflowed the last one, so they
+        # mustn't count twice. Whatever else is missing shows again in the next try.
+        least = least._replace(spare_bytes=0)
     return Need(*map(max, least, (shortage.block_bytes, shortage.io_bytes, spare_bytes)))
 
 
