@@ -14,6 +14,7 @@ from trtserve.compiler.precision.accuracy import Deviation
 from trtserve.locks import replace_if_writable
 from trtserve.profiler.checks.batching import Batching
 from trtserve.profiler.checks.padding import PaddingVerdict
+from trtserve.profiler.coverage import Coverage, optional_inputs_to_run
 from trtserve.profiler.needs import ProfileSizes
 from trtserve.spec.costs import Timing
 
@@ -39,6 +40,10 @@ class Measured:
     deviation: Deviation | None = None  # on this device, if its answers are checked
     padding: PaddingVerdict | None = None  # if it declares any
     timings: tuple[tuple[Timing, ...], ...] | None = None  # by profile. None: not yet taken
+    coverage: tuple[Coverage, ...] = ()  # by profile. Older files have none.
+
+    def coverage_of(self, profile: int) -> Coverage:
+        return self.coverage[profile] if self.coverage else Coverage()
 
 
 _ADAPTER = TypeAdapter(Measured)
@@ -64,16 +69,23 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
         conditions.append(recipe.config.batching.pad.model_dump())
     if recipe.padding:
         conditions.append([recipe.padding.input_axes, recipe.padding.output_axes])
+    if recipe.config.samples and (recipe.file.sizing_inputs or recipe.file.is_prebuilt):
+        conditions.append(["every sample", [repr(each) for each in recipe.config.warmup]])
+    if any(optional_inputs_to_run(recipe, profile) for profile in recipe.profiles):
+        conditions.append("optional inputs")
     digest = key_of(compiled.sample_digests, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"
 
 
 def read_measured(path: Path) -> Measured | None:
-    """Reads the stored findings, or returns None if they are absent or damaged."""
+    """Reads the stored findings, or returns None if they are absent, damaged or incomplete."""
     try:
-        return _ADAPTER.validate_json(path.read_bytes())
+        measured = _ADAPTER.validate_json(path.read_bytes())
     except (OSError, ValueError):
         return None
+    # In an older file, only a warning tells that a profile's largest shapes have failed.
+    has_failed = any("at its largest shapes" in each for each in measured.warnings)
+    return None if has_failed and not measured.coverage else measured
 
 
 def write_measured(path: Path, measured: Measured) -> None:

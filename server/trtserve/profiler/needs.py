@@ -54,10 +54,31 @@ class RunNeeds:
     def sizes(self) -> tuple[ProfileSizes, ...]:
         return tuple(self._sizes)
 
+    @property
+    def are_told(self) -> bool:
+        return self._are_told
+
+    def has_varied(self, profile: int) -> bool:
+        """Says whether the library has sized part of a run on that profile by its data."""
+        return self._ample_bytes[profile] > 0
+
+    def last_bytes(self, profile: int, shapes: InputShapes) -> int:
+        """Returns the blocks that the last run of these shapes needed, in all."""
+        return sum(self._seen.get((profile, shapes), ())[:2])
+
     def mark_at_max(self, profile: int) -> None:
         """Notes that a profile has now run at its largest shapes."""
         sizes = self._sizes[profile]
         self._sizes[profile] = replace(sizes, at_max_bytes=sizes.block_bytes)
+
+    def add_margin(self, profile: int, share: float) -> None:
+        """Raises the size that values decide: the block, or the I/O where the block is told."""
+        sizes = self._sizes[profile]
+        if self._are_told:
+            self._sizes[profile] = replace(sizes, io_bytes=int(sizes.io_bytes * (1 + share)))
+        elif sizes.at_max_bytes:
+            at_max_bytes = whole_pages(int(sizes.at_max_bytes * (1 + share)))
+            self._sizes[profile] = replace(sizes, at_max_bytes=at_max_bytes)
 
     def seen(self, profile: int, shapes: InputShapes) -> tuple[int, int, int] | None:
         """Returns the block, I/O and live bytes of the last such run, if it needs no more."""

@@ -1,9 +1,11 @@
 """A model's runs at load: they warm it up, measure its memory, check its answers and time it."""
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from trtserve.backends.contract import Capabilities, Recipe
 from trtserve.compiler import synthetic
@@ -17,15 +19,31 @@ from trtserve.errors import InvalidRequestError, OutOfMemoryError
 from trtserve.memory.ledger import Kind
 from trtserve.profiler.checks.batching import check_batching
 from trtserve.profiler.checks.padding import check_padding
+from trtserve.profiler.coverage import Coverage, likely_neediest_first, optional_inputs_to_run
 from trtserve.profiler.engine import LoadedEngine
 from trtserve.profiler.measured import Measured
 from trtserve.profiler.needs import RunNeeds
 from trtserve.profiler.timing import time_profiles
 from trtserve.profiler.trials import Subject, TrialRunner
 from trtserve.spec.profiles import Strategy
-from trtserve.spec.tensors import Sample, Shape
+from trtserve.spec.tensors import Sample, Shape, missing_batch_axis
 
 logger = logging.getLogger(__name__)
+
+# For all of a model's samples, where values decide sizes. Some are run however long they take.
+_SAMPLES_TIME_S = 20.0
+_LEAST_SAMPLE_COUNT = 8  # for each profile
+# With these, one request's need differs from run to run: by a tenth or so in a speech synthesiser.
+# So the neediest sample is run again, and a margin is added to the most that was seen.
+_RANDOM_OPERATORS = {"Bernoulli", "Multinomial", "Sampling"}
+_RANDOM_OPERATORS |= {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_RANDOM_REPEATS = 7
+_RANDOM_MARGIN = 0.25
+
+
+class WarmUp(NamedTuple):
+    warnings: tuple[str, ...]
+    coverage: tuple[Coverage, ...]  # by profile
 
 
 def measure(
@@ -42,7 +60,8 @@ def measure(
     with compiled.trial_files.reading():
         recipe, weights_bytes = loaded.recipe, loaded.account.by_kind[Kind.WEIGHTS]
         samples, choose = read_samples(recipe), profile_chooser(recipe)
-        warnings, deviation = warm_up(recipe, loaded.needs, samples, trials), None
+        warnings, coverage = warm_up(recipe, loaded.needs, samples, trials, measures=True)
+        deviation = None
         if compiled.check:
             deviation = measure_deviation(compiled.check.cases, lambda x: trials.run(choose(x), x))
         materializer = MATERIALIZERS.get(compiled.precision)
@@ -72,7 +91,15 @@ def measure(
             warnings += (f"batching.pad has no effect: {padding.reason}",)
         state_bytes, sizes = loaded.engine.context_state_bytes, loaded.needs.sizes
         measured = Measured(
-            weights_bytes, state_bytes, sizes, batching, warnings, deviation, padding
+            weights_bytes,
+            state_bytes,
+            sizes,
+            batching,
+            warnings,
+            deviation,
+            padding,
+            None,
+            coverage,
         )
         return with_timings(measured, recipe, samples, server, trials)
 
@@ -90,20 +117,32 @@ def with_timings(
     return replace(measured, timings=time_profiles(recipe, samples, most_rows, trials))
 
 
+def is_sized_by_values(recipe: Recipe, needs: RunNeeds, profile: int) -> bool:
+    """Says whether shapes alone don't settle a run's need. Of a plan, only a run can show that."""
+    file = recipe.file
+    return bool(file.sizing_inputs) or (file.is_prebuilt and needs.has_varied(profile))
+
+
 def warm_up(
-    recipe: Recipe, needs: RunNeeds, samples: Sequence[Sample], trials: TrialRunner
-) -> tuple[str, ...]:
+    recipe: Recipe,
+    needs: RunNeeds,
+    samples: Sequence[Sample],
+    trials: TrialRunner,
+    *,
+    measures: bool = False,
+) -> WarmUp:
     """Runs each profile on its largest sample and, if bounded, its largest shapes.
 
-    Returns warnings.
+    If it `measures`, it also runs whatever else may need more than those.
     """
-    warnings, specs = [], recipe.signature.required_inputs
+    warnings, coverage, specs = [], [], recipe.signature.required_inputs
     if trials.has_slow_setup:  # all sizes first, so that the trials' blocks are allocated once
         warnings += _query_all(recipe, trials)
     for index, profile in enumerate(recipe.profiles):
         is_bounded = profile.is_bounded(spec.name for spec in specs)
-        shapes = synthetic.shapes_at(specs, profile, "max")
+        shapes, found = synthetic.shapes_at(specs, profile, "max"), Coverage()
         if recipe.config.options.fake_next_exec and is_bounded and trials.query(index, shapes):
+            coverage.append(found)
             continue
         own = [sample for sample in samples if sample.profile == index]
         # First, so that the check of the first run sees real input.
@@ -112,22 +151,113 @@ def warm_up(
                 trials.run(index, largest.inputs)
             except InvalidRequestError as error:
                 warnings.append(f"profile '{profile.name}' fails on its largest sample: {error}")
-        if not is_bounded:
-            continue
+        neediest: list[Sample] = []
+        if measures and own and is_sized_by_values(recipe, needs, index):
+            found, neediest = _run_samples(recipe, needs, trials, index, own)
+        sample = largest or next(iter(samples), None)
         try:
-            run_synthetic(recipe, trials, index, shapes, largest or next(iter(samples), None))
+            if is_bounded:
+                _run_largest(recipe, trials, index, sample, neediest)
+                if measures:
+                    found = replace(found, optional_inputs=_run_optional(recipe, trials, index))
+                needs.mark_at_max(index)
+                if neediest and _is_random(recipe):
+                    needs.add_margin(index, _RANDOM_MARGIN)
         except OutOfMemoryError as error:
             raise error.within(f"profile '{profile.name}' at its largest shapes") from None
         except InvalidRequestError as error:
-            is_known = needs.sizes[index].at_max_bytes
+            found, is_known = replace(found, failure=str(error)), needs.sizes[index].at_max_bytes
             outcome = "isn't warmed up" if is_known else "learns its memory from traffic"
             warnings.append(
                 f"profile '{profile.name}' fails on made-up input at its largest shapes, so it "
                 f"{outcome}: {error}"
             )
-        else:
-            needs.mark_at_max(index)
-    return tuple(warnings)
+        coverage.append(found)
+    return WarmUp(tuple(warnings), tuple(coverage))
+
+
+def _is_random(recipe: Recipe) -> bool:
+    return not _RANDOM_OPERATORS.isdisjoint(recipe.file.operators)
+
+
+def _run_samples(
+    recipe: Recipe, needs: RunNeeds, trials: TrialRunner, index: int, samples: Sequence[Sample]
+) -> tuple[Coverage, list[Sample]]:
+    """Runs a profile's samples, as far as there is time, and its `warmup` requests.
+
+    Also returns the sample that has needed most, and the one that has needed most for its size.
+    """
+    signature, profile = recipe.signature, recipe.profiles[index]
+    names = recipe.file.sizing_inputs or [spec.name for spec in signature.inputs]
+    deadline_s = time.monotonic() + _SAMPLES_TIME_S / len(recipe.profiles)
+    ran: list[tuple[Sample, int]] = []
+    for count, sample in enumerate(likely_neediest_first(samples, names)):
+        if time.monotonic() > deadline_s and (count >= _LEAST_SAMPLE_COUNT or trials.was_cut_short):
+            break
+        try:
+            trials.run(index, sample.inputs)
+        except InvalidRequestError:
+            continue
+        except OutOfMemoryError as error:
+            raise error.within(f"profile '{profile.name}' on one of its samples") from None
+        ran.append((sample, needs.last_bytes(index, signature.shapes_of(sample.inputs))))
+    for request in recipe.config.warmup:
+        with suppress(InvalidRequestError):  # which the load reports later
+            if (made := warmup_inputs(recipe, request))[0] == index:
+                trials.run(*made)
+    if not ran:
+        return Coverage(sample_count=len(samples)), []
+    most = synthetic.shapes_at(signature.required_inputs, profile, "max")
+    start = 0 if missing_batch_axis(signature) else 1
+    given = (dict(signature.shapes_of(sample.inputs)) for sample, _ in ran)
+    has_largest = any(all(x[name][start:] == most[name][start:] for name in most) for x in given)
+    heaviest, _ = max(ran, key=lambda each: each[1])
+    densest, _ = max(ran, key=lambda each: each[1] / max(each[0].size_bytes, 1))
+    for _ in range(_RANDOM_REPEATS * _is_random(recipe)):
+        with suppress(InvalidRequestError):
+            if time.monotonic() < deadline_s:
+                trials.run(index, heaviest.inputs)
+    found = Coverage(None, (), len(samples), len(ran), has_largest)
+    return found, [heaviest] if heaviest is densest else [heaviest, densest]
+
+
+def _run_largest(
+    recipe: Recipe,
+    trials: TrialRunner,
+    index: int,
+    sample: Sample | None,
+    neediest: Sequence[Sample],
+) -> None:
+    """Runs a profile's largest shapes: on the `neediest` samples' values, and on made-up ones.
+
+    Every later load runs the made-up ones too, so the sizes must cover them.
+    """
+    specs, has_run = recipe.signature.required_inputs, False
+    shapes = synthetic.shapes_at(specs, recipe.profiles[index], "max")
+    for each in neediest:
+        inputs = {
+            x.name: synthetic.stretched(x, each.inputs[x.name], shapes[x.name]) for x in specs
+        }
+        with suppress(InvalidRequestError):
+            trials.run(index, each.inputs | inputs)
+            has_run = True
+    try:
+        run_synthetic(recipe, trials, index, shapes, sample)
+    except InvalidRequestError:
+        if not has_run:
+            raise
+
+
+def _run_optional(recipe: Recipe, trials: TrialRunner, index: int) -> tuple[str, ...]:
+    """Runs the largest shapes with the optional inputs too. Returns their names if that works."""
+    profile = recipe.profiles[index]
+    optional = optional_inputs_to_run(recipe, profile)
+    specs = [*recipe.signature.required_inputs, *optional]
+    for make in synthetic.makers(specs, None) if optional else ():
+        with suppress(InvalidRequestError):
+            trials.run(index, make(synthetic.shapes_at(specs, profile, "max")))
+            return tuple(spec.name for spec in optional)
+    return ()
 
 
 def _query_all(recipe: Recipe, trials: TrialRunner) -> list[str]:
