@@ -46,11 +46,26 @@ def parse_duration_ns(text: str) -> int:
     return _parse(text, _NS_PER_UNIT, "a duration with its unit, such as 500us, 5ms or 1.5s")
 
 
-def format_size(size_bytes: int) -> str:
+def format_size(size_bytes: int, decimals: int = 1) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size_bytes >= 1 << power:
-            return f"{size_bytes / (1 << power):.1f} {unit}"
+            return f"{size_bytes / (1 << power):.{decimals}f} {unit}"
     return f"{size_bytes} B"
+
+
+def format_apart(first_bytes: int, second_bytes: int) -> tuple[str, str]:
+    """Formats two sizes that a message compares, as exactly as it takes to tell them apart."""
+    for decimals in (1, 2, 3):
+        first, second = format_size(first_bytes, decimals), format_size(second_bytes, decimals)
+        # They are read back, since 1024.0 KiB is no different from 1.0 MiB.
+        if first_bytes == second_bytes or parse_size_bytes(first) != parse_size_bytes(second):
+            return first, second
+    return f"{first_bytes} B", f"{second_bytes} B"
+
+
+def format_whole_mib(size_bytes: int) -> str:
+    """Formats a size for `--memory-budget` and its like, rounded up to whole MiB."""
+    return f"{-(-size_bytes >> 20)}MiB"
 
 
 def format_duration(duration_ns: int) -> str:

@@ -88,7 +88,7 @@ def test_what_can_never_fit_evicts_nothing(tmp_path):
         assert answer(server, "0") == 0
         response = server.post("1", X)
         assert (response.status_code, response.headers["retry-after"]) == (503, "1")
-        for words in ("needs at least", "can be freed", "budget of 13.0 MiB", "user_managed"):
+        for words in ("needs at least", "can be freed", "budget of 13.0 MiB", "too little"):
             assert words in response.json()["error"]
         assert loaded(server) == ["0"]
         assert server.http.get("/v2/models/1/ready").status_code == 503
@@ -350,7 +350,7 @@ def test_status_and_trim(tmp_path):
 def plan(*arguments):
     result = run_command("plan", *arguments, "--json", "--streams", 2)
     report = json.loads(result.stdout)
-    assert result.returncode == (0 if report["fits"] else 1)
+    assert result.returncode == (1 if report["fits"] is False else 0)
     return report
 
 
@@ -373,7 +373,7 @@ def test_plan(tmp_path):
     )
 
     static = plan(tmp_path, "--strategy", "static", "--memory-budget", "40MiB")
-    assert not static["fits"]
+    assert static["fits"] is False
     assert "make every profile user_managed" in static["recommendation"]
     assert plan(
         tmp_path, "--strategy", "static", "--memory-budget", "40MiB", "--load", "on-demand"

@@ -15,7 +15,7 @@ from trtserve.repository.artifact import compile_source
 from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
-from trtserve.units import format_size, parse_share_bytes
+from trtserve.units import format_apart, format_size, format_whole_mib, parse_share_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -73,13 +73,23 @@ def runtime_of(compiler: Compiler, cache: BuildCache, config: ServerConfig) -> R
         elif not (budget_bytes := parse_share_bytes(config.memory_budget or "0", whole_bytes=0)):
             return nullcontext()
         if least_bytes > budget_bytes * budget_count:
-            raise OutOfMemoryError(
-                f"compiling it needs at least {format_size(least_bytes)}, and the memory budget is "
-                f"{format_size(budget_bytes)}. Raise --memory-budget"
-            )
+            raise _refusal(least_bytes, budget_bytes, budget_count)
         return nullcontext(budget_bytes * budget_count)
 
     return Runtime(compiler, cache, config, make_room)
+
+
+def _refusal(least_bytes: int, budget_bytes: int, budget_count: int) -> OutOfMemoryError:
+    most_bytes = budget_bytes * budget_count
+    least, most = format_apart(least_bytes, most_bytes)
+    limit = f"the memory budget is {most}"
+    if budget_count > 1:
+        limit = f"it may take {most}, {budget_count} times the memory budget"
+    return OutOfMemoryError(
+        f"compiling it needs at least {least}, and {limit}, which is "
+        f"{format_size(least_bytes - most_bytes)} too little. Raise --memory-budget to "
+        f"{format_whole_mib(-(-least_bytes // budget_count))} or more"
+    )
 
 
 def _describe(source: ModelSource, model: CompiledModel, compiler: Compiler) -> str:

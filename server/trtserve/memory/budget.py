@@ -5,18 +5,19 @@ Any thread may reserve. A reservation or a block is used by one thread at a time
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from trtserve.errors import OutOfMemoryError
 from trtserve.memory.ledger import Account, Kind, Ledger
-from trtserve.units import format_size
+from trtserve.units import format_apart, format_size
 
 # Activation and I/O blocks are whole pages, so that the books match what the device hands out.
 PAGE_BYTES = 4096
+CUT_SHORT = "The run was stopped there, so it may need far more. "
 _MAX_READINGS = 50
 _READING_PAUSE_S = 0.001
 
@@ -26,6 +27,22 @@ T = TypeVar("T")
 def whole_pages(size_bytes: int) -> int:
     """Rounds up, to one page at least: no device hands out an empty block."""
     return max(-(-size_bytes // PAGE_BYTES), 1) * PAGE_BYTES
+
+
+class Saving(NamedTuple):
+    """A way to need less memory."""
+
+    advice: str
+    size_bytes: int  # the most that it can save
+
+
+def _helpful(savings: Sequence[Saving], lacking_bytes: int) -> str:
+    """Words the savings that could each make up for what is lacking, or else could together."""
+    if enough := [each.advice for each in savings if each.size_bytes >= lacking_bytes]:
+        return ", or ".join(enough)
+    some = [each for each in savings if each.size_bytes > 0]
+    is_enough = sum(each.size_bytes for each in some) >= lacking_bytes
+    return " and ".join(each.advice for each in some) if is_enough else ""
 
 
 class Allocator(Protocol):
@@ -83,23 +100,39 @@ class Budget:
                 self._free_bytes -= size_bytes
         return Reservation(self, size_bytes, owner)
 
-    def refusal(self, purpose: str, needed_bytes: int, free_bytes: int) -> OutOfMemoryError:
-        needed, free, limit = (
-            f"{format_size(size)} ({size} bytes)"
-            for size in (needed_bytes, max(free_bytes, 0), self.limit_bytes)
-        )
-        remedy = "Raise --memory-budget"
-        if self.withheld_bytes:
-            remedy = (
-                f"The device lacks {format_size(self.withheld_bytes)} of that budget. Another "
-                "process may have taken it: see `nvidia-smi`. Free that"
+    def refusal(
+        self,
+        purpose: str,
+        needed_bytes: int,
+        free_bytes: int,
+        savings: Sequence[Saving] = (),
+        *,
+        is_cut_short: bool = False,
+    ) -> OutOfMemoryError:
+        """Words a refusal, with those `savings` that could help.
+
+        `is_cut_short`: the need is only as far as a run had got when its memory ran out.
+        """
+        lacking_bytes, free_bytes = needed_bytes - free_bytes, max(free_bytes, 0)
+        needed, free = format_apart(needed_bytes, free_bytes)
+        lead = f"{purpose} needs at least {needed} ({needed_bytes} bytes), but"
+        budget = f"the memory budget of {format_size(self.limit_bytes)} ({self.limit_bytes} bytes)"
+        if lacking_bytes <= 0:
+            text = f"{lead} other loads hold that part of {budget} just now. Try again"
+        else:
+            remedy = "Raise --memory-budget"
+            if self.withheld_bytes:
+                remedy = (
+                    f"The device lacks {format_size(self.withheld_bytes)} of that budget. Another "
+                    "process may have taken it: see `nvidia-smi`. Free that"
+                )
+            if advice := _helpful(savings, lacking_bytes):
+                remedy += f", or {advice}"
+            text = (
+                f"{lead} only {free} ({free_bytes} bytes) of {budget} can be freed for it, which "
+                f"is {format_size(lacking_bytes)} too little. {CUT_SHORT * is_cut_short}{remedy}"
             )
-        error = OutOfMemoryError(
-            f"{purpose} needs at least {needed}, but only {free} of the memory budget of {limit} "
-            f"can be freed for it. {remedy}, or need less: the user_managed strategy, "
-            "fewer contexts, a smaller profile or request, or fewer models loaded at once. "
-            "`trtserve plan` shows what each costs"
-        )
+        error = OutOfMemoryError(text)
         error.needed_bytes = needed_bytes
         return error
 

@@ -4,19 +4,27 @@ import sys
 from collections.abc import Iterable
 
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import Block, Reservation
+from trtserve.memory.budget import CUT_SHORT, Block, Reservation
 from trtserve.memory.ledger import Account, Kind, Ledger
-from trtserve.units import format_size
+from trtserve.units import format_apart, format_size
 
 # Enough that mixed traffic keeps its large block, and few enough that a rare one soon goes.
 _RUNS_UNTIL_OVERSIZED = 64
 
 
-def pool_refusal(purpose: str, needed_bytes: int, limit_bytes: int) -> OutOfMemoryError:
+def pool_refusal(
+    purpose: str,
+    needed_bytes: int,
+    limit_bytes: int,
+    advice: str = "lower the profile's max",
+    *,
+    is_cut_short: bool = False,
+) -> OutOfMemoryError:
+    needed, limit = format_apart(needed_bytes, limit_bytes)
     return OutOfMemoryError(
-        f"{purpose} needs at least {format_size(needed_bytes)} ({needed_bytes} bytes) of the pool, "
-        f"which may hold {format_size(limit_bytes)} ({limit_bytes} bytes). Raise "
-        "device.memory_pool_size, or use a smaller profile or request"
+        f"{purpose} needs at least {needed} ({needed_bytes} bytes) of the pool, which may hold "
+        f"{limit} ({limit_bytes} bytes), or {format_size(needed_bytes - limit_bytes)} too little. "
+        f"{CUT_SHORT * is_cut_short}Raise device.memory_pool_size, or {advice}"
     )
 
 

@@ -23,10 +23,11 @@ from trtserve import cancellation
 from trtserve.errors import OutOfMemoryError
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
-from trtserve.memory.budget import Reservation, Span
+from trtserve.memory.budget import Reservation, Saving, Span
 from trtserve.memory.ledger import Account
 from trtserve.repository.eviction import Resident, Verdict, choose_victims
 from trtserve.repository.servable import Instance, Servable
+from trtserve.scheduler.footprint import FEWER_MODELS, SMALLER_REQUEST, Footprint, savings_in
 from trtserve.scheduler.requests import Request
 
 logger = logging.getLogger(__name__)
@@ -256,6 +257,9 @@ class Claim:
         self.holds_unseen = False  # a child process has memory, for which it is asking again
         self.promised_bytes = 0  # that it may keep, in all
         self.run_bytes = 0  # for which others must leave room
+        self.footprint: Footprint | None = (
+            None  # of what it loads, once known: for a refusal's advice
+        )
         # While it waits for other loads: how much it asks for, and who is in its way.
         self.shortage: tuple[int, Collection[Claim]] | None = None
         self._ticket = ticket
@@ -344,7 +348,7 @@ class Claim:
     def require_room(self, purpose: str, size_bytes: int, run_bytes: int) -> None:
         """Raises OutOfMemoryError unless it `could_keep` that much."""
         if (verdict := self._at_best(size_bytes, Span.KEPT, run_bytes)).victims is None:
-            self._refuse(purpose, size_bytes, verdict)
+            self._refuse(purpose, size_bytes, Span.KEPT, verdict)
 
     def forget_promise(self) -> None:
         """Gives up the memory that was promised to this load."""
@@ -446,9 +450,9 @@ class Claim:
 
         verdict = self._choose(size_bytes, span, run_bytes, self._change_bytes(gone=rivals))
         if verdict.victims is None:
-            self._refuse(purpose, size_bytes, verdict)
+            self._refuse(purpose, size_bytes, span, verdict)
         if not (self.may_evict or ticket.is_at_start) or ticket.servable.is_in_hand:
-            self._refuse(purpose, size_bytes, Verdict(None, needed_bytes, free_bytes))
+            self._refuse(purpose, size_bytes, span, Verdict(None, needed_bytes, free_bytes))
         younger = [each for each in rivals if each._ticket.number > ticket.number]
         if younger and self._fits(size_bytes, span, run_bytes, gone=younger):
             rivals = younger  # so it needn't let go for an older load, which may be stuck
@@ -509,12 +513,44 @@ class Claim:
         own = self._ticket.servable
         return all(self._admission.can_leave(each, own) for each in servable.instances)
 
-    def _refuse(self, purpose: str, size_bytes: int, verdict: Verdict) -> NoReturn:
+    def _refuse(self, purpose: str, size_bytes: int, span: Span, verdict: Verdict) -> NoReturn:
+        savings = self._savings(size_bytes, span, verdict)
+        # Its own runs have shown only how far they got, where the library can't tell their need.
+        is_cut_short = span is Span.RUN and not self.device.backend.capabilities.knows_needs
         if verdict.needed_bytes > size_bytes:
             purpose += ", with room left for the largest run of any model,"
         if self.may_evict:
             self.device.count_refusal()
-        raise self.device.budget.refusal(purpose, verdict.needed_bytes, verdict.free_bytes)
+        raise self.device.budget.refusal(
+            purpose, verdict.needed_bytes, verdict.free_bytes, savings, is_cut_short=is_cut_short
+        )
+
+    def _savings(self, size_bytes: int, span: Span, verdict: Verdict) -> list[Saving]:
+        """Lists what could make room. Models that could be evicted count as gone already."""
+        own = self._ticket.servable
+        others = [
+            instance.footprint
+            for each in self._admission.servables()
+            if each is not own
+            and not (self.may_evict and each.is_evictable and self._can_leave(each))
+            for instance in each.copies.get(self.device, {}).values()
+        ]
+        others_bytes = sum(each.kept_bytes for each in others)
+        if span is Span.KEPT:
+            mine = [self.footprint] if self.footprint else []
+            run_bytes = verdict.needed_bytes - size_bytes
+            footprints, blocks_bytes = [*others, *mine], sum(x.blocks_bytes for x in mine)
+            largest_bytes = max((each.run_bytes for each in others), default=0)
+            if mine and largest_bytes >= run_bytes:  # the room for a run goes with its model
+                others_bytes += max(run_bytes - mine[0].run_bytes, 0)
+            smaller = Saving("lower the profiles' max", run_bytes + blocks_bytes)
+            return [*savings_in(footprints), smaller, Saving(FEWER_MODELS, others_bytes)]
+        savings = [Saving(FEWER_MODELS, others_bytes)]
+        if span is Span.RUN:
+            is_for_request = any(each.needed_bytes == size_bytes for each in own.waiting)
+            advice = SMALLER_REQUEST if is_for_request else "lower the profiles' max"
+            savings.insert(0, Saving(advice, size_bytes))
+        return savings
 
     def _loaded(self) -> dict[str, Servable]:
         return {x.name: x for x in self._admission.servables() if self.device in x.copies}

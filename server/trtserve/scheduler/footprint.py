@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
-from trtserve.memory.budget import whole_pages
+from trtserve.memory.budget import Saving, whole_pages
 from trtserve.profiler.measured import Measured
 from trtserve.spec.profiles import Profile, Strategy
+
+FEWER_CONTEXTS = "set fewer `contexts`"
+FEWER_MODELS = "keep fewer models loaded"
+SMALLER_REQUEST = "send a request that needs less"
+USE_THE_POOL = "use the user_managed strategy"
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Footprint:
     run_count: int  # and how many can run at once
     run_bytes: int  # the largest single run, beyond what is kept
     warm_up_bytes: int  # the largest at load, beyond the weights
+    blocks_bytes: int = 0  # of its contexts' bytes, those that are activation blocks
+    further_contexts_bytes: int = 0  # and those beyond the first context of each group
     overhead_bytes: int = 0  # what its load took outside the allocator, once it has been loaded
     declared_bytes: int = 0  # that a Python model's config asks for
 
@@ -34,6 +41,24 @@ class Footprint:
     @property
     def kept_bytes(self) -> int:
         return self.weights_bytes + self.contexts_bytes + self.overhead_bytes + self.declared_bytes
+
+
+def savings_in(footprints: Sequence[Footprint]) -> list[Saving]:
+    """Lists what other settings could save of what these models keep, with their largest run."""
+    if not footprints:
+        return []
+    blocks_bytes, run_bytes = (
+        sum(x.blocks_bytes for x in footprints),
+        max(x.run_bytes for x in footprints),
+    )
+    # A run that has no block of its own takes what its warm-up took.
+    pooled_bytes = blocks_bytes and blocks_bytes + run_bytes - max(
+        x.warm_up_bytes for x in footprints
+    )
+    return [
+        Saving(USE_THE_POOL, pooled_bytes),
+        Saving(FEWER_CONTEXTS, sum(each.further_contexts_bytes for each in footprints)),
+    ]
 
 
 def group_profiles(profiles: Sequence[Profile]) -> list[list[int]]:
@@ -64,10 +89,16 @@ def work_out_footprint(
     besides = [whole_pages(each.io_bytes) + each.spare_bytes + state_bytes for each in sizes]
     busy_count = min(context_count, stream_count)
     contexts_bytes = most_bytes = switch_bytes = lease_bytes = run_bytes = 0
+    blocks_bytes = firsts_bytes = 0
     for group in group_profiles(profiles):
         first, strategy = blocks[group[0]], profiles[group[0]].strategy
         *smaller, largest = sorted(blocks[index] for index in group)
         new_blocks = dict.fromkeys(group, 0)  # what a run on each profile may have to allocate
+        own_bytes = {Strategy.STATIC: max(blocks), Strategy.ON_PROFILE_CHANGE: first}.get(
+            strategy, 0
+        )
+        blocks_bytes += context_count * own_bytes
+        firsts_bytes += own_bytes + state_bytes
         if strategy is Strategy.USER_MANAGED:
             contexts_bytes += (busy_count if has_slow_setup else 1) * state_bytes
             most_bytes += busy_count * state_bytes
@@ -111,4 +142,6 @@ def work_out_footprint(
         run_count=busy_count * len(group_profiles(profiles)),
         run_bytes=run_bytes,
         warm_up_bytes=max(map(sum, zip(blocks, besides, strict=True))),
+        blocks_bytes=blocks_bytes,
+        further_contexts_bytes=contexts_bytes - firsts_bytes,
     )

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from trtserve.errors import OutOfMemoryError
-from trtserve.memory.budget import PAGE_BYTES, Budget, whole_pages
+from trtserve.memory.budget import PAGE_BYTES, Budget, Saving, whole_pages
 from trtserve.memory.ledger import Kind
 from trtserve.memory.pool import Pool, pool_refusal
 from trtserve.scheduler.decisions import Free, Job, Preallocation, Sizes
+from trtserve.scheduler.footprint import FEWER_CONTEXTS, FEWER_MODELS, SMALLER_REQUEST, USE_THE_POOL
 from trtserve.scheduler.model import ScheduledModel, Slot
 from trtserve.scheduler.requests import Batch
 from trtserve.spec.profiles import Strategy
@@ -227,7 +228,9 @@ class MemoryPlan:
     def _sizes(self, stream: int, model: ScheduledModel, batch: Batch, slot: Slot) -> Sizes:
         """Sizes a run, and swaps in an idle stream's larger block rather than growing its own."""
         pool, buffers = self.pool, self.buffers
-        sizes = _size_run(model, batch, slot, self._budget, self.room_bytes(), pool.limit_bytes)
+        sizes = _size_run(
+            model, batch, slot, self._budget, self.room_bytes(), pool.limit_bytes, self._savings
+        )
         if pool.growth_bytes(stream, sizes.lease_bytes):
             leasing = {each for each, job in self._jobs.items() if job.sizes.lease_bytes}
             pool.trade_up(stream, sizes.lease_bytes, set(self._streams) - leasing)
@@ -235,9 +238,28 @@ class MemoryPlan:
             buffers.trade_up(stream, io_bytes, self._idle_streams())
         return sizes
 
+    def _savings(self, model: ScheduledModel, needed_bytes: int) -> list[Saving]:
+        """Lists what could make room for a request to that model."""
+        blocks_bytes = further_bytes = 0
+        for group in dict.fromkeys(model.groups):
+            blocks = [x.load_block_bytes for x in group.slots if x.load_block_bytes is not None]
+            blocks_bytes += sum(blocks)
+            further_bytes += sum(each + model.sizes.context_state_bytes for each in blocks[1:])
+        own_bytes = model.account.kept_committed.now - self.yielding_bytes_by_model()[model]
+        return [
+            Saving(SMALLER_REQUEST, needed_bytes),
+            Saving(USE_THE_POOL, blocks_bytes),
+            Saving(FEWER_CONTEXTS, further_bytes),
+            Saving(FEWER_MODELS, self._budget.usable_bytes - self.room_bytes() - own_bytes),
+        ]
+
     def _is_free(self, stream: int, sizes: Sizes) -> bool:
         is_in_budget = self.growth_bytes(stream, sizes) <= self._budget.free_bytes
         return is_in_budget and self.fits_pool(stream, sizes.lease_bytes)
+
+
+def _is_cut_short(model: ScheduledModel, batch: Batch) -> bool:
+    return batch.least.block_bytes > 0 and not model.needs.are_told
 
 
 def _size_run(
@@ -247,6 +269,7 @@ def _size_run(
     budget: Budget,
     room_bytes: int,
     pool_limit_bytes: int,
+    find_savings: Callable[[ScheduledModel, int], list[Saving]],
 ) -> Sizes:
     """Works out what a batch is given: the least that it needs, and what it probably needs.
 
@@ -271,10 +294,20 @@ def _size_run(
     needed_bytes = whole_pages(io_bytes) + state_bytes + least.spare_bytes
     needed_bytes += 0 if keeps_block else block_bytes
     if needed_bytes > room_bytes:
-        raise budget.refusal("this request", needed_bytes, room_bytes)
+        savings, is_cut_short = find_savings(model, needed_bytes), _is_cut_short(model, batch)
+        raise budget.refusal(
+            "this request", needed_bytes, room_bytes, savings, is_cut_short=is_cut_short
+        )
     is_pooled = strategy is Strategy.USER_MANAGED and not model.frees_leases
     if is_pooled and block_bytes > pool_limit_bytes:
-        raise pool_refusal("this request", block_bytes, pool_limit_bytes)
+        is_cut_short = _is_cut_short(model, batch)
+        raise pool_refusal(
+            "this request",
+            block_bytes,
+            pool_limit_bytes,
+            SMALLER_REQUEST,
+            is_cut_short=is_cut_short,
+        )
 
     # What is expected may be a guess, and a guess is no reason to refuse: it gets what is left.
     need, live_bytes = model.needs.expect(profile, batch.shapes, least)
