@@ -15,9 +15,9 @@ from trtserve.memory.ledger import Kind
 GRAPHS = {"options": {"cuda_graphs": True}, "profiles": SMALL_AND_LARGE}
 
 
-def prebuild(host, tmp_path, config=None, suffix=".plan", **build_config):
+def prebuild(host, tmp_path, config=None, suffix=".plan", model=None, **build_config):
     """Leaves only the model "m" in the repository: a plan that trtserve has built."""
-    host.add("source", two_layers(), **{"profiles": SMALL_AND_LARGE} | build_config)
+    host.add("source", model or two_layers(), **{"profiles": SMALL_AND_LARGE} | build_config)
     cache = tmp_path / "first-cache"
     result = run_command("build", host.folder, "--device", "cuda:0", "--cache-dir", cache)
     assert result.returncode == 0, result.stderr

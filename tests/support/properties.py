@@ -104,7 +104,7 @@ def gain_of(inputs, outputs):
 class Site(Host):
     """A host that is used for one example after another, with builds and sizes already cached."""
 
-    def put(self, name, spec, **config):
+    def put(self, name, spec, model=None, **config):
         profiles = zip(KINDS[spec.kind], spec.strategies, strict=False)
         frees_leases = spec.frees_leases and set(spec.strategies) == {"user_managed"}
         config = {
@@ -114,7 +114,7 @@ class Site(Host):
             "options": {"cuda_graphs": spec.graphs, "force_dynamic_alloc": frees_leases},
             "batching": {"enabled": False} if spec.kind == "unbatched" else {},
         } | config
-        return self.add(name, _graph(spec.gain, 1 + 3 * spec.edition), **config)
+        return self.add(name, model or _graph(spec.gain, 1 + 3 * spec.edition), **config)
 
     def put_only(self, specs, pinned=()):
         self.close()

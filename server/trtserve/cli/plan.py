@@ -1,51 +1,66 @@
 """`trtserve plan`: whether the models fit, and what each strategy would cost."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from trtserve.backends.selection import open_backends
 from trtserve.cli.tables import bar, table
+from trtserve.cli.verdict import verdict
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery.catalog import are_all_onnx
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.planning import Plan, ProfilePlan, make_plans
+from trtserve.repository.planning import ModelPlan, Plan, ProfilePlan, make_plans
 from trtserve.spec.profiles import Strategy
 from trtserve.units import format_size
 
-# A change of strategy isn't worth suggesting for less.
-_WORTHWHILE_SAVING = 0.1
-
 
 def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) -> bool:
+    """Prints the plan. Returns False only if the models are known not to fit."""
     if not sources:
         raise ConfigError("there is nothing to plan: the sources hold no models")
     configs = [each.config for each in sources]
     with open_backends(config, configs, needs_builder=are_all_onnx(sources)) as backends:
         plans = make_plans(sources, config, backends)
-    advice = [" ".join(_recommend(each)) for each in plans]
+    fits = fits_together(plans)
+    verdicts = [verdict(each, is_one_of_several=len(plans) > 1) for each in plans]
+    # Those of the devices that decide the answer.
+    overall = "\n\n".join(x for x, each in zip(verdicts, plans, strict=True) if each.fits is fits)
     if as_json:
-        pairs = zip(plans, advice, strict=True)
+        pairs = zip(plans, verdicts, strict=True)
+        bodies = [asdict(x) | {"recommendation": y} for x, y in pairs]
         print(
-            json.dumps(_together([asdict(x) | {"recommendation": y} for x, y in pairs]), indent=2)
+            json.dumps(bodies[0] if len(plans) == 1 else _together(bodies, fits, overall), indent=2)
         )
-    else:
-        print(*map("{}\n\n{}".format, map(_describe, plans), advice), sep="\n\n\n")
-    return all(each.fits for each in plans)
+        return fits is not False
+    # Figures that leave something out must not be read before that is said.
+    parts = [overall] if fits is None else []
+    for each, own in zip(plans, verdicts, strict=True):
+        is_said = fits is None and each.fits is None
+        parts.append(_describe(each) if is_said else f"{_describe(each)}\n\n{own}")
+    print(*parts, sep="\n\n\n")
+    return fits is not False
 
 
-def _together(plans: list[dict[str, Any]]) -> dict[str, Any]:
+def fits_together(plans: Sequence[Plan]) -> bool | None:
+    answers = {each.fits for each in plans}
+    return False if False in answers else None if None in answers else True
+
+
+def _together(plans: list[dict[str, Any]], fits: bool | None, overall: str) -> dict[str, Any]:
     """Adds up several devices' plans, and lists each one under `devices`."""
-    if len(plans) == 1:
-        return plans[0]
     return {
-        "fits": all(each["fits"] for each in plans),
+        "fits": fits,
         **{key: sum(each[key] for each in plans) for key in ("budget_bytes", "total_bytes")},
         "by_strategy": {key: sum(each["by_strategy"][key] for each in plans) for key in Strategy},
         "models": [model for each in plans for model in each["models"]],
-        "pipelines": [x | {"device": each["device"]} for each in plans for x in each["pipelines"]],
+        **{
+            key: [x | {"device": each["device"]} for each in plans for x in each[key]]
+            for key in ("pipelines", "unknowns")
+        },
+        "recommendation": overall,
         "devices": plans,
     }
 
@@ -73,10 +88,7 @@ def _describe(plan: Plan) -> str:
             declared = f"declares {format_size(model.declared_bytes)}"
             rows.append((name, declared if model.declared_bytes else "declares none", *[""] * 7))
         for each in model.profiles:
-            activation, io = (
-                "open-ended" if size is None else format_size(size)
-                for size in (each.activation_bytes, each.io_bytes)
-            )
+            activation, io = (_size(x, each, model) for x in (each.activation_bytes, each.io_bytes))
             rows.append((*lead, each.profile, each.strategy, activation, io, _batch(each)))
             lead = "", "", "", ""
 
@@ -101,7 +113,7 @@ def _describe(plan: Plan) -> str:
         f"streams and --load {plan.load}. The figures hold for this device only.\n\n"
         f"{table(rows)}\n\n{_describe_pipelines(plan)}"
         "At least: the smallest budget that admits them. At most: with every stream at its largest."
-        f"\n\n{table(bars)}"
+        f"{' Both leave out what is unknown.' * bool(plan.unknowns)}\n\n{table(bars)}"
     )
 
 
@@ -114,64 +126,14 @@ def _describe_pipelines(plan: Plan) -> str:
     return f"{table(rows)}\n\n" if plan.pipelines else ""
 
 
-def _whole_mib(size_bytes: int) -> str:
-    """Formats a size for `--memory-budget`, rounded up to whole MiB."""
-    return f"{-(-size_bytes >> 20)}MiB"
-
-
 def _batch(profile: ProfilePlan) -> str:
     if profile.optimal_batch_size is None:
         return ""
     return f"{profile.optimal_batch_size or 'none'} of {profile.max_batch_size}"
 
 
-def _recommend(plan: Plan) -> Iterator[str]:
-    budget, least = format_size(plan.budget_bytes), format_size(plan.least_bytes)
-    # A switch reserves both blocks even where it holds only one, so the least can be the higher.
-    most_bytes = max(plan.unconstrained_bytes, plan.least_bytes)
-    costs = {key: max(plan.by_strategy[key], plan.least_by_strategy[key]) for key in Strategy}
-    # On a tie, the one that scales best comes first.
-    strategies = list(reversed(Strategy))
-    leanest = min(strategies, key=plan.least_by_strategy.__getitem__)
-    cheapest = min(strategies, key=costs.__getitem__)
-    if not plan.is_bounded:  # a block of its own would grow with the traffic
-        leanest = cheapest = Strategy.USER_MANAGED
-    if plan.pool_limit_bytes and plan.least_bytes <= plan.budget_bytes and not plan.fits:
-        yield (
-            f"It doesn't fit: a run needs {format_size(plan.least_pool_bytes)} of the pool, which "
-            f"may hold {format_size(plan.pool_limit_bytes)}. Recommendation: raise "
-            f"device.memory_pool_size to {_whole_mib(plan.least_pool_bytes)}, or lower each "
-            "profile's largest batch to its optimal one."
-        )
-    elif not plan.fits:
-        yield f"It doesn't fit: it needs at least {least}, and the budget is {budget}."
-        remedies = [f"raise --memory-budget to {_whole_mib(plan.least_bytes)}"]
-        if plan.least_by_strategy[leanest] <= plan.budget_bytes:
-            remedies.insert(0, f"make every profile {leanest}, which fits")
-        profiles = [each for model in plan.models for each in model.profiles]
-        if any(
-            0 < (each.optimal_batch_size or 0) < (each.max_batch_size or 0) for each in profiles
-        ):
-            remedies.append("lower each profile's largest batch to its optimal one")
-        if plan.load != "on-demand" and len(plan.models) > 1:
-            remedies.append("try --load on-demand")
-        yield f"Recommendation: {', or '.join(remedies)}."
-    elif plan.unconstrained_bytes > plan.budget_bytes:
-        effect = "models will be evicted, or " if plan.load == "on-demand" else ""
-        yield f"It fits in {budget}, but under heavy traffic {effect}runs will wait for memory."
-        other = f", or make every profile {cheapest}" * (costs[cheapest] <= plan.budget_bytes)
-        yield f"Recommendation: to avoid that, allow {_whole_mib(most_bytes)}{other}."
-    else:
-        yield f"It fits: {format_size(most_bytes)} of {budget}."
-        saving_bytes = most_bytes - costs[cheapest]
-        if saving_bytes > plan.unconstrained_bytes * _WORTHWHILE_SAVING:
-            yield f"Recommendation: {cheapest} throughout would save {format_size(saving_bytes)}."
-        else:
-            yield "Recommendation: serve it as it is."
-    if any(not (model.profiles or model.declared_bytes) for model in plan.models):
-        yield "What a Python model takes is left out, unless it declares `memory`."
-    if not plan.is_bounded:
-        yield (
-            "An open-ended profile takes what its requests need, up to the budget, which these "
-            "figures leave out. Give it ranges to have it planned."
-        )
+def _size(size_bytes: int | None, profile: ProfilePlan, model: ModelPlan) -> str:
+    if size_bytes is None:
+        return "open-ended" if profile.failure is None else "fails"
+    is_unknown = model.sizing_inputs and not profile.measured_count
+    return "by values" if is_unknown else format_size(size_bytes)

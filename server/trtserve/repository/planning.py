@@ -4,9 +4,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trtserve.backends.contract import Backend, Need, Recipe
 from trtserve.compiler import synthetic
@@ -18,7 +18,7 @@ from trtserve.executor.executor import DeviceExecutor, open_devices
 from trtserve.executor.limits import limits_of
 from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import whole_pages
-from trtserve.profiler.profile_run import run_synthetic
+from trtserve.profiler.profile_run import is_sized_by_values, run_synthetic, warm_up
 from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import Admission, Claim, Ticket
 from trtserve.repository.artifact import Artifact
@@ -30,6 +30,10 @@ from trtserve.repository.servable import Servable
 from trtserve.scheduler.footprint import Footprint
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import missing_batch_axis
+from trtserve.units import format_apart, format_whole_mib
+
+# Loads that overlap on a GPU charge each other's passing contexts and rounding as overhead.
+_OVERLAP_BYTES = 16 << 20
 
 
 class Totals(NamedTuple):
@@ -70,13 +74,13 @@ def add_up(
     least_pool_bytes = max(each.least_pool_bytes for each in footprints)
     pool_bytes = lease_count * max(each.lease_bytes for each in footprints)
     most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))
-    for field in ("io_bytes", "spare_bytes", "switch_bytes"):
-        most_bytes += run_count * max(getattr(each, field) for each in footprints)
+    for name in ("io_bytes", "spare_bytes", "switch_bytes"):
+        most_bytes += run_count * max(getattr(each, name) for each in footprints)
     # Such blocks stay while the next model loads, unless it needs their room.
     provided = [each for model in models[:-1] if model.is_provided for each in model.versions]
     provided_bytes = sum(
-        max((getattr(each, field) for each in provided), default=0)
-        for field in ("lease_bytes", "io_bytes")
+        max((getattr(each, name) for each in provided), default=0)
+        for name in ("lease_bytes", "io_bytes")
     )
     most_bytes = max(most_bytes, load_peak_bytes + provided_bytes)
     if not on_demand:
@@ -117,7 +121,14 @@ class ProfilePlan:
     activation_bytes: int | None
     io_bytes: int | None
     max_batch_size: int | None  # None also if the model has no batch axis
-    optimal_batch_size: int | None  # 0: not even its smallest batch fits
+    optimal_batch_size: int | None  # 0: not even its smallest batch fits. None also if unknown.
+    failure: str | None = None  # the model's message, if it can't run the largest shapes
+    open_inputs: list[str] = field(default_factory=list)  # with an axis that has no range
+    unmeasured_inputs: list[str] = field(default_factory=list)  # optional, and left out of its runs
+    # These are as in Coverage.
+    sample_count: int = 0
+    measured_count: int = 0
+    has_largest_sample: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,38 @@ class ModelPlan:
     overhead_bytes: int  # what its load takes outside the allocator
     profiles: list[ProfilePlan]
     declared_bytes: int = 0  # a Python model's `memory`
+    sizing_inputs: list[str] = field(default_factory=list)  # whose values decide what a run needs
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A reason why the figures don't show that the models fit."""
+
+    cause: Literal["open_ended", "fails", "values", "undeclared", "device_full", "overhead"]
+    model: str | None  # None: it is about the device
+    version: str | None
+    profile: str | None
+    reason: str
+
+
+def unknowns_of(model: ModelPlan) -> Iterator[Unknown]:
+    """Yields each reason why an engine's runs may need more than was measured."""
+    for each in model.profiles:
+        place = model.model, model.version, each.profile
+        if each.open_inputs:
+            reason = f"it is open-ended in {quoted(each.open_inputs)}"
+            yield Unknown("open_ended", *place, reason)
+        if each.failure is not None:
+            yield Unknown("fails", *place, f"its largest shape fails: {each.failure}")
+        if model.sizing_inputs and not each.measured_count:
+            lack = "none of its samples runs" if each.sample_count else "it has no samples"
+            reason = f"its need depends on the values of {quoted(model.sizing_inputs)}, and {lack}"
+            yield Unknown("values", *place, reason)
+
+
+def quoted(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"'{name}'" for name in names[:most]) + more
 
 
 @dataclass(frozen=True)
@@ -147,7 +190,7 @@ class PipelinePlan:
 
 @dataclass(frozen=True)
 class Plan:
-    fits: bool
+    fits: bool | None  # None: nothing shows that they don't, but there are `unknowns`
     device: str
     device_name: str
     backend: str
@@ -162,6 +205,11 @@ class Plan:
     is_bounded: bool  # False: an open-ended profile can take more than these figures say
     by_strategy: dict[Strategy, int]
     least_by_strategy: dict[Strategy, int]
+    # Those that every profile may be given, and with which the budget and the pool admit them all.
+    admitting_strategies: list[Strategy]
+    least_on_demand_bytes: int
+    margin_bytes: int  # to allow beyond any least figure, since overhead differs from load to load
+    unknowns: list[Unknown]
     models: list[ModelPlan]
     pipelines: list[PipelinePlan]
 
@@ -182,7 +230,8 @@ def make_plans(
         for device, limit in zip(devices, limits, strict=True):
             claim = ticket.claim(device, may_evict=True)
             loader = Loader(roomy, cache, claim)
-            planners[device] = _Planner([], [], config, *limit, loader, device, claim)
+            free_bytes = device.backend.gauges().free_bytes
+            planners[device] = _Planner([], [], config, *limit, free_bytes, loader, device, claim)
         held = (each for each in sources if not each.config.ensemble)
         groups = [list(group) for _, group in groupby(held, key=lambda source: source.name)]
         groups.sort(key=lambda versions: not versions[0].config.is_engine)  # as they load
@@ -215,9 +264,11 @@ class _Planner:
     config: ServerConfig
     budget_bytes: int
     pool_bytes: int | None
+    device_free_bytes: int  # before any model was loaded
     loader: Loader
     device: DeviceExecutor
     claim: Claim
+    varying: set[Artifact] = field(default_factory=set)  # seen to be sized by their data
 
     def add(self, versions: Sequence[ModelSource], *, even_if_full: bool) -> bool:
         if not versions[0].config.is_engine:
@@ -231,6 +282,7 @@ class _Planner:
                 for each in artifacts:
                     self.loader.measure(each)
                     self._measure_overhead(each)
+                    self._run_if_unseen(each)
         except OutOfMemoryError:
             if even_if_full:
                 raise
@@ -260,13 +312,29 @@ class _Planner:
                 )
             )
         plans = [plan for each in pipelines if (plan := self._pipeline_plan(each, planned))]
-        fits = self._fits() and totals.least_bytes <= self.budget_bytes
-        is_bounded = all(each.activation_bytes for model in models for each in model.profiles)
-        total_bytes = max(totals.most_bytes, totals.least_bytes)
-        if fits:
-            total_bytes = (
-                min(totals.most_bytes, self.budget_bytes) if is_bounded else self.budget_bytes
+        margin_bytes = _OVERLAP_BYTES * (sum(x.overhead_bytes > 0 for x in self.models) > 1)
+        unknowns = [*self._unknowns(models, totals, margin_bytes)]
+        total_bytes, fits = max(totals.most_bytes, totals.least_bytes), None
+        if not self._admits(totals):
+            fits = False
+        elif not unknowns:
+            fits = True
+        if fits is not False:
+            # Whatever runs outside the figures may take all that the budget leaves.
+            may_grow = any(
+                each.open_inputs or each.failure or each.unmeasured_inputs or model.sizing_inputs
+                for model in models
+                for each in model.profiles
             )
+            total_bytes = min(
+                self.budget_bytes if may_grow else totals.most_bytes, self.budget_bytes
+            )
+        # That option refuses any strategy that keeps a block.
+        may_keep = not any(
+            x.compiled.recipe.config.options.force_dynamic_alloc for x in self.models
+        )
+        allowed = list(Strategy) if may_keep else [Strategy.USER_MANAGED]
+        if_on_demand = replace(self, config=self.config.model_copy(update={"load": "on-demand"}))
         capabilities = self.device.backend.capabilities
         return Plan(
             fits=fits,
@@ -281,12 +349,39 @@ class _Planner:
             pool_limit_bytes=self.pool_bytes,
             least_pool_bytes=totals.least_pool_bytes,
             unconstrained_bytes=totals.most_bytes,
-            is_bounded=is_bounded,
+            is_bounded=not any(each.open_inputs for model in models for each in model.profiles),
             by_strategy={key: each.most_bytes for key, each in by_strategy.items()},
             least_by_strategy={key: each.least_bytes for key, each in by_strategy.items()},
+            admitting_strategies=[
+                each for each in allowed if self._admits(by_strategy[each], margin_bytes)
+            ],
+            least_on_demand_bytes=if_on_demand._totals_with(pipelines, None).least_bytes,
+            margin_bytes=margin_bytes,
+            unknowns=unknowns,
             models=models,
             pipelines=plans,
         )
+
+    def _unknowns(
+        self, models: Sequence[ModelPlan], totals: Totals, margin_bytes: int
+    ) -> Iterator[Unknown]:
+        for model in models:
+            yield from unknowns_of(model)
+        # On the CPU, what such a process takes never costs the other models any of their budget.
+        for each in self.python if self.device.info.ordinal is not None else ():
+            if each.config.memory_bytes is None and each.config.device != "cpu":
+                reason = "it may use the GPU, and declares no `memory`"
+                yield Unknown("undeclared", each.name, each.version, None, reason)
+        if self.device_free_bytes < totals.least_bytes:
+            least, free = format_apart(totals.least_bytes, self.device_free_bytes)
+            reason = f"the models need at least {least}, and it has only {free} free now"
+            yield Unknown("device_full", None, None, None, reason)
+        if 0 <= self.budget_bytes - totals.least_bytes < margin_bytes:
+            reason = (
+                "where loads overlap, their overhead can come out higher than was measured. "
+                f"{format_whole_mib(totals.least_bytes + margin_bytes)} would allow for that"
+            )
+            yield Unknown("overhead", None, None, None, reason)
 
     def _pipeline_plan(
         self, pipeline: Pipeline, planned: dict[str, Planned]
@@ -315,10 +410,38 @@ class _Planner:
                     each.close()
             self.device.trim()
 
+    def _run_if_unseen(self, model: Artifact) -> None:
+        """Runs a model on a GPU, where what a load has stored leaves its need in doubt.
+
+        With `fake_next_exec` a load only asks for sizes, which shows neither a failure nor what the
+        library allocates in a run. And only a run shows whether a plan is sized by its data.
+        """
+        recipe, measured = model.compiled.recipe, self.loader.measure(model)
+        options, is_told = recipe.config.options, self.device.backend.capabilities.knows_needs
+        if not (is_told and (options.fake_next_exec or recipe.file.is_prebuilt)):
+            return
+        update = {"options": options.model_copy(update={"fake_next_exec": False})}
+        recipe = replace(recipe, config=recipe.config.model_copy(update=update))
+        loaded, ledger = self.loader.load_engine(model), self.device.budget.ledger
+        with closing(loaded.engine), TrialRunner(loaded, ledger, self.claim.reserve) as trials:
+            needs, is_new = loaded.needs, options.fake_next_exec
+            found = warm_up(recipe, needs, read_samples(recipe), trials, measures=is_new)
+            if is_new:
+                state_bytes = max(measured.state_bytes, loaded.engine.context_state_bytes)
+                model.measured = replace(
+                    measured, state_bytes=state_bytes, profiles=needs.sizes, coverage=found.coverage
+                )
+        if any(is_sized_by_values(recipe, needs, x) for x in range(len(recipe.profiles))):
+            self.varying.add(model)
+
     def _fits(self) -> bool:
-        totals = self._totals(None)
-        return totals.least_bytes <= self.budget_bytes and totals.least_pool_bytes <= (
-            self.pool_bytes or math.inf
+        """Says whether the server would admit them, whatever their requests then need."""
+        return self._admits(self._totals(None))
+
+    def _admits(self, totals: Totals, margin_bytes: int = 0) -> bool:
+        return (
+            totals.least_bytes + margin_bytes <= self.budget_bytes
+            and totals.least_pool_bytes <= (self.pool_bytes or math.inf)
         )
 
     def _planned(self, strategy: Strategy | None) -> dict[str, Planned]:
@@ -362,10 +485,12 @@ class _Planner:
     def _model_plan(self, model: Artifact, footprint: Footprint, free_bytes: int) -> ModelPlan:
         recipe, source, profiles = model.compiled.recipe, model.source, []
         names = [spec.name for spec in recipe.signature.required_inputs]
+        measured, inputs = self.loader.measure(model), recipe.signature.inputs
+        sizing = list(recipe.file.sizing_inputs or (names if model in self.varying else ()))
         for index, profile in enumerate(recipe.profiles):
-            sizes = self.loader.measure(model).profiles[index]
+            sizes, coverage = measured.profiles[index], measured.coverage_of(index)
             io_bytes = most_rows = best_rows = None
-            if sizes.at_max_bytes is not None:
+            if sizes.at_max_bytes is not None and coverage.failure is None:
                 io_bytes = whole_pages(sizes.io_bytes)
                 if not missing_batch_axis(recipe.signature):
                     rows = profile.row_range(names, self.config.device.batch_size)
@@ -373,7 +498,10 @@ class _Planner:
                         rows = range(rows.start, min(rows.stop, limit + 1))
                     most_rows = best_rows = rows.stop - 1
                     need = Need(sizes.at_max_bytes, io_bytes)
-                    if not self._has_room(recipe, index, need, free_bytes):
+                    has_room = self._has_room(recipe, index, need, free_bytes)
+                    if sizing and not (has_room and coverage.measured_count):
+                        best_rows = None  # runs on made-up values would prove nothing
+                    elif not has_room:
                         with _naming(source), self.device.loading():
                             best_rows = self._most_rows_within(model, index, rows, free_bytes)
             profiles.append(
@@ -384,6 +512,16 @@ class _Planner:
                     io_bytes,
                     most_rows,
                     best_rows,
+                    coverage.failure,
+                    [x.name for x in inputs if not profile.is_bounded([x.name])],
+                    [
+                        x.name
+                        for x in inputs
+                        if x.optional and x.name not in coverage.optional_inputs
+                    ],
+                    coverage.sample_count,
+                    coverage.measured_count,
+                    coverage.has_largest_sample,
                 )
             )
         return ModelPlan(
@@ -396,6 +534,7 @@ class _Planner:
             footprint.contexts_bytes,
             footprint.overhead_bytes,
             profiles,
+            sizing_inputs=sizing,
         )
 
     def _has_room(self, recipe: Recipe, index: int, need: Need, free_bytes: int) -> bool:

@@ -205,7 +205,7 @@ def test_the_pool_keeps_within_its_size(host):
     assert host.device.scheduler.memory.pool.account.kept_committed.mark <= free.least_pool_bytes
 
     (small,) = host.plans(device={"memory_pool_size": "1MiB"})
-    assert not small.fits
+    assert small.fits is False
     assert 8 < small.models[0].profiles[1].optimal_batch_size < 2048
     with pytest.raises(OutOfMemoryError, match=r"largest run needs.*of the pool.*1.0 MiB"):
         host.start(device={"memory_pool_size": "1MiB"})
