@@ -202,3 +202,19 @@ def test_a_block_that_comes_with_the_first_run_fits_in_the_least_budget(kind, si
         site.start(1, memory_budget=site.plan(1).least_bytes)
         for rows in sizes:
             serve(site, models, [("a", rows)])
+
+
+def test_a_context_that_has_to_be_made_again_is_not_counted_twice(tmp_path):
+    """A run that lacks room for its temporaries costs its context, which has its place already."""
+    spec = Spec("rising", ("on_profile_change", "static", "static"), contexts=3)
+    traffic = [(x, {"x": marked(rows, WIDTH, 1)}) for rows in (8, 1, 4, 8, 2, 7) for x in "abc"]
+    with open_site("double", tmp_path) as site:
+        site.gpu.granule_bytes = 1
+        site.gpu.engine_overhead_bytes = site.gpu.context_overhead_bytes = 0
+        for name, each in zip("abc", (spec, spec, Spec("unbatched", contexts=3)), strict=True):
+            Drawn(each, is_finder=True, has_samples=True).put(site, name)
+        settings = {"streams": 3, "load": "on-demand", "options": {"fake_next_exec": True}}
+        settings["memory_budget"] = site.plan(**settings).least_bytes
+        for _ in range(4):
+            answers = site.start(**settings).at_once(traffic * 2)
+            assert [each for each in answers if isinstance(each, Exception)] == []

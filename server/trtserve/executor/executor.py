@@ -385,7 +385,17 @@ class DeviceExecutor:
         work = scheduler.schedule(stream, time.monotonic_ns())
         if isinstance(work, Refusal):
             self._refusals_in_hand += 1
+            if isinstance(work.error, OutOfMemoryError) and (request := work.request).needed_bytes:
+                # Admission counts all of a model's contexts, even one that must be made again.
+                unheld_bytes = self._unheld_bytes(self._instances[work.model.id])
+                request.needed_bytes = max(request.needed_bytes - unheld_bytes, 1)
         return work
+
+    def _unheld_bytes(self, instance: ModelInstance) -> int:
+        """Returns how much of what a model was admitted with is gone, or can give way."""
+        yielding_bytes = self.scheduler.memory.yielding_bytes_by_model()[instance]
+        held_bytes = instance.account.kept_committed.now - yielding_bytes
+        return max(instance.footprint.kept_bytes - held_bytes, 0)
 
     def _carry_out(self, work: Decision) -> Sequence[Response]:
         if isinstance(work, Job):
