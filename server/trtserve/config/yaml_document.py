@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.tokens import Token
 
 from trtserve.config.document import IGNORED_KEYS, KeyPath, decode
 from trtserve.config.fields import expected_at, is_text
@@ -87,6 +88,14 @@ class Document:
             else:
                 break
         return line
+
+    def own_keys(self) -> list[str]:
+        """Lists the top-level keys as written: in order, with `<<` and not what it merges."""
+        return [self._text_of(key) for key, _ in self._root.value]
+
+    def tokens(self) -> list[Token]:
+        """Returns its tokens, whose marks are places in the decoded text."""
+        return list(_Yaml(typ="safe", pure=True).scan(_as_yaml(self._text, self._path)))
 
     def _compose(self, text: str) -> Node:
         roots: list[Node] = [
