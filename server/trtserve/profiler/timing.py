@@ -23,6 +23,7 @@ _BATCH_NS = 40_000_000
 _REPEATS = 3
 _REPEATS_NS = 30_000_000
 _SLOW_PAIR_NS = 1_000_000_000  # a pair that is quicker is repeated at least once
+_TRIES = 3
 _NEAR_FACTOR = 1.1  # rows that differ by less in size take about the same time
 
 _Make = Callable[[Mapping[str, tuple[int, ...]]], dict[str, Array]]
@@ -41,10 +42,12 @@ def time_profiles(
         # On the CPU all profiles run the same kernels, so one's timings hold for the next.
         known = list(chain(*found)) if trials.runs_on_thread else []
         time_it = partial(_time_profile, trials, index, ladder, makers, rows, known)
-        try:
-            found.append(time_it() if len(rows) > 1 else ())
-        except DeviceError:  # as with any trial, once more on a new context
-            found.append(time_it())
+        found.append(())
+        # These are many runs, so a device that fails one now and then may spoil several tries.
+        for _ in range(_TRIES if len(rows) > 1 else 0):
+            with suppress(DeviceError):
+                found[-1] = time_it()
+                break
     return tuple(found)
 
 
