@@ -196,7 +196,11 @@ def _describe(error: MarkedYAMLError) -> str:
     line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
     problem = str(error.problem).replace("character '\\t'", "a tab (use spaces)")
     # An unclosed quote or bracket is noticed only lines later.
-    if error.context_mark and error.context_mark.line != error.problem_mark.line:
+    if (
+        error.context_mark
+        and error.problem_mark
+        and error.context_mark.line != error.problem_mark.line
+    ):
         problem += f", {error.context} from line {error.context_mark.line + 1}"
     return f"{line}: is not valid YAML: {problem}"
 
