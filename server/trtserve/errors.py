@@ -15,6 +15,7 @@ class TrtserveError(Exception):
     outcome = "error"  # the label in trtserve_requests_total
     triton_code = "INTERNAL"  # Triton's, which a Python model sees
     is_verbatim = False  # a model's author wrote it for the caller, who may parse it
+    retry_after_s = 1  # for a 503
 
     def __str__(self) -> str:
         """Returns the message, with escapes for the bytes of a file's name that aren't UTF-8."""
@@ -23,7 +24,9 @@ class TrtserveError(Exception):
 
     def within(self, subject: str) -> Self:
         """Returns the same error, led by what it is about: a model, a tensor."""
-        return type(self)(f"{subject}: {self}")
+        error = type(self)(f"{subject}: {self}")
+        error.retry_after_s = self.retry_after_s
+        return error
 
     def of_model(self, name: str) -> Self:
         """Returns the error as that model's caller gets it."""
@@ -32,7 +35,7 @@ class TrtserveError(Exception):
     def again(self) -> Self:
         """Returns a copy to raise, which keeps no traceback alive."""
         error = type(self)(str(self))
-        error.is_verbatim = self.is_verbatim
+        error.is_verbatim, error.retry_after_s = self.is_verbatim, self.retry_after_s
         return error
 
 
@@ -73,6 +76,12 @@ class InvalidRequestError(TrtserveError):
             f"its response exceeds the maximum allowed, {max_bytes} bytes. Ask for less at once or "
             "in binary, or raise max_response_size"
         )
+
+
+class OutsideProfilesError(InvalidRequestError):
+    """The request is sound, but no profile takes its shapes."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # as the model would get them
 
 
 class UnauthorizedError(InvalidRequestError):

@@ -38,6 +38,7 @@ TEMPLATES = {
         "trtserve.backends.tensorrt.task",
     ],
     "trtserve.compiler.rewriting": [],
+    "trtserve.tuner.cpu_runs": [],
 }
 # An interpreter reads these as it starts, so a fork can't take new values of them.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TMPDIR")

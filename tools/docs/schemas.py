@@ -102,6 +102,10 @@ _FORMS = {
         "a number or a share",
         [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, _NUMBER[1], _PERCENTAGE],
     ),
+    "ModelConfig.profiles": Form(
+        "a list, or `auto`",
+        [{"type": "array", "items": {"$ref": "#/$defs/ProfileConfig"}}, *_words(["auto"])],
+    ),
     "ModelConfig.plugins": _PATHS,
     "ModelConfig.calls": _PATHS._replace(words="a name or a list"),
     "ModelConfig.weight_streaming": Form(

@@ -55,6 +55,13 @@ def builder_for_absent_gpus(config: ServerConfig) -> ServerConfig | None:
     return None if has_gpu() else config.model_copy(update={"backend": "tensorrt-rtx"})
 
 
+def is_for_absent_gpu(config: ServerConfig) -> bool:
+    """Says whether it names TensorRT-RTX where there is no GPU, so that it can only build."""
+    from trtserve.backends.tensorrt.choice import has_gpu
+
+    return config.backend == "tensorrt-rtx" and not has_gpu()
+
+
 def _cpu(
     config: ServerConfig, models: Sequence[ModelConfig], choice: "Choice | None"
 ) -> Iterator[Backend]:

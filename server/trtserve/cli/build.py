@@ -67,16 +67,20 @@ def runtime_of(compiler: Compiler, cache: BuildCache, config: ServerConfig) -> R
     def make_room(least_bytes: int, takes_more: bool) -> AbstractContextManager[int | None]:
         if not takes_more:
             return nullcontext(least_bytes)
-        if gauges := compiler.gauges():
-            budget_bytes = config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
-        # With no device, a share of it sets no limit.
-        elif not (budget_bytes := parse_share_bytes(config.memory_budget or "0", whole_bytes=0)):
+        if not (budget_bytes := _budget_bytes(compiler, config)):
             return nullcontext()
         if least_bytes > budget_bytes * budget_count:
             raise _refusal(least_bytes, budget_bytes, budget_count)
         return nullcontext(budget_bytes * budget_count)
 
-    return Runtime(compiler, cache, config, make_room)
+    return Runtime(compiler, cache, config, make_room, _budget_bytes(compiler, config))
+
+
+def _budget_bytes(compiler: Compiler, config: ServerConfig) -> int | None:
+    if gauges := compiler.gauges():
+        return config.budget_bytes(gauges.total_bytes, gauges.free_bytes)
+    # With no device, a share of it sets no limit.
+    return parse_share_bytes(config.memory_budget or "0", whole_bytes=0) or None
 
 
 def _refusal(least_bytes: int, budget_bytes: int, budget_count: int) -> OutOfMemoryError:

@@ -27,6 +27,7 @@ from trtserve.repository.placement import compilers_for
 from trtserve.repository.text.model import open_text
 from trtserve.spec.tensors import TensorSpec
 from trtserve.spec.views import View
+from trtserve.tuner.prober import Prober, brief
 from trtserve.units import format_size
 
 _STATUSES: dict[type[TrtserveError], str] = {
@@ -58,7 +59,7 @@ def check_models(
             else:
                 checked += map(checker.check, sources)
     models = [report for report, _ in checked]
-    valid = all(model["status"] == "serves" for model in models)
+    valid = all(model["status"] in ("serves", "untried") for model in models)
     errors = "\n".join(model["error"] for model in models if "error" in model)
     report = {"valid": valid, "models": models} | ({"error": errors} if errors else {})
     return report, "\n\n".join(text for _, text in checked)
@@ -99,8 +100,8 @@ class _Checker:
         except TrtserveError as error:
             return _failure(report, title, error)
         settings = source.config.model_dump(mode="json", by_alias=True)
-        text = f"{title}: serves, from {source.location}\n{note}{table(rows)}"
         report |= {"status": "serves", **own, "config": settings}
+        text = f"{title}: {report['status']}, from {source.location}\n{note}{table(rows)}"
         return report, text + describe_ignored(ignored, "    ")
 
     def _examine(self, source: ModelSource) -> CompiledModel | Described:
@@ -169,7 +170,26 @@ class _Checker:
             rows += [
                 ("text", key, x.value, f"from {x.origin}") for key, x in text_model.facts.items()
             ]
-        return report, rows, describe_precision(compiled)
+        note = describe_precision(compiled)
+        if reason := self._try_running(source, compiled):
+            report |= {"status": "untried", "reason": reason}
+            note += f"    it compiles, but {reason}\n"
+        return report, rows, note
+
+    def _try_running(self, source: ModelSource, compiled: CompiledModel) -> str | None:
+        """Raises if it fails at a profile's largest shapes. Says why, if that can't be told."""
+        if compiled.recipe.file.is_prebuilt:
+            return None
+        try:
+            faults = Prober(compiled.recipe).profile_faults()
+        except UnsupportedModelError as error:
+            return f"nothing shows that it runs: {brief(str(error))}. `samples` may show it"
+        if faults and compiled.recipe.file.sizing_inputs:
+            return f"on made-up values, which decide its sizes, {faults[0][1]}"
+        with source.locating_faults():
+            if faults:
+                raise ConfigError.at(*faults)
+        return None
 
     def _of_declared(self, model: Described) -> tuple[Report, Rows, str]:
         from trtserve.config.triton.message import to_json

@@ -54,6 +54,15 @@ It takes the settings of `serve`, and loads each model in turn on the device to 
 example:
   trtserve plan engines --memory-budget 512MiB --streams 2
 """
+_TUNE_EPILOG = f"""{_SOURCES}
+It takes the settings of `serve`. The shapes come from --url and --samples. With neither, they come
+from the config's `samples`, or else from probing the model. If the server needs a key, put that in
+TRTSERVE_API_KEY.
+
+examples:
+  trtserve tune models --url http://127.0.0.1:8000 --write
+  trtserve tune model.onnx --samples requests.jsonl --backend tensorrt-rtx
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -166,6 +175,25 @@ def _plan(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
         return 0 if plan(catalog.read_all(), config, arguments.json) else 1
 
 
+def _tune(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
+    from trtserve.cli.endpoint import KEY_VARIABLE, Endpoint
+    from trtserve.cli.tune.command import tune
+
+    if named := [each for each in arguments.sources if each.endswith((".pbtxt", ".yaml", ".yml"))]:
+        raise ConfigError(
+            f"{named[0]} is a config, and tuning needs the model. Name the model's folder: the "
+            "profiles go in its config.yaml, which lies over any config.pbtxt"
+        )
+    url, samples = arguments.url, arguments.samples and Path(arguments.samples)
+    endpoint = None if url is None else Endpoint(url, os.environ.get(KEY_VARIABLE))
+    with _settings("tune", arguments, flags) as (catalog, config):
+        writes, as_json = arguments.write, arguments.json
+        is_usable = tune(
+            catalog.read_all(), config, endpoint, samples, writes=writes, as_json=as_json
+        )
+    return 0 if is_usable else 1
+
+
 def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.status import status
 
@@ -241,7 +269,12 @@ def _parser() -> argparse.ArgumentParser:
         "plan", "Say whether the models fit, and what each strategy would cost.", _PLAN_EPILOG
     )
     plan.add_argument("--json", action="store_true", help="print only JSON")
-    for command, run in ((serve, _serve), (build, _build), (plan, _plan)):
+    tune = add_command("tune", "Propose profiles and strategies, from traffic.", _TUNE_EPILOG)
+    tune.add_argument("--url", help="take the shapes from the server that runs there")
+    tune.add_argument("--samples", metavar="FILE", help="take them from JSON Lines or an .npz")
+    tune.add_argument("--write", action="store_true", help="edit each model's config.yaml")
+    tune.add_argument("--json", action="store_true", help="print only JSON")
+    for command, run in ((serve, _serve), (build, _build), (plan, _plan), (tune, _tune)):
         command.set_defaults(run=run)
         command.add_argument("sources", nargs="*", metavar="SOURCE", help="the models; see below")
         command.add_argument("--config", metavar="FILE", help="a server config, in YAML")

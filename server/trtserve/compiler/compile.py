@@ -7,8 +7,8 @@ and each step works on a copy that has those digests, so a file may be replaced 
 """
 
 import logging
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -115,6 +115,7 @@ class Runtime:
     cache: BuildCache
     server: ServerConfig
     make_room: MakeRoom
+    budget_bytes: int | None = None  # of the device that will serve, if that is known
 
     def compile_model(
         self, file: ModelFile, config: ModelConfig, rejected: Collection[str] = ()
@@ -128,17 +129,12 @@ class Runtime:
         config = for_device(self.compiler.capabilities, file, config)
         build_count = self.cache.build_count
         data_stamps = stamps([*config.data_paths, *config.plugins])
-        try:
-            file = file.with_digests()
+        file = self.hashed(file)
+        with _needing_files(file):
             if file.is_prebuilt:
                 compiled = self._read_plan(file, config)
             else:
                 compiled = self._build_source(file, config, rejected)
-        except OSError as error:
-            raise ConfigError(
-                f"{file.path}: needs {error.filename}, which can't be read: {error.strerror}. "
-                "Keep a model's external weights beside it"
-            ) from None
         assert file.hashed is not None
         recipe = replace(compiled.recipe, max_output_bytes=self.server.max_response_bytes)
         return replace(
@@ -147,6 +143,21 @@ class Runtime:
             source_stamps=data_stamps | file.hashed.stamps,
             was_cached=build_count == self.cache.build_count,
         )
+
+    def hashed(self, file: ModelFile) -> ModelFile:
+        with _needing_files(file):
+            return file if file.hashed else file.with_digests()
+
+    def exact_recipe(self, file: ModelFile, config: ModelConfig) -> Recipe:
+        """Returns an ONNX model's recipe, with a file that has its edits and its own precision."""
+        file = self.hashed(file)
+        recipe = as_served(file, for_device(self.compiler.capabilities, file, config), self.server)
+        no_samples = HashedFiles({}, {})
+        derivation = Derivation(
+            file, recipe, [], no_samples, self.compiler, self.cache, self.make_room
+        )
+        with _needing_files(file):
+            return replace(recipe, file=derivation.exact)
 
     def _read_plan(self, file: ModelFile, config: ModelConfig) -> CompiledModel:
         """Reads a prebuilt plan, and then resolves its config, since it brings its own profiles."""
@@ -264,6 +275,17 @@ class Runtime:
             description = Description.read(entry.folder)
         file = replace(file, stored_graph=entry.folder.with_name(_GRAPH_NAME))
         return CompiledModel(replace(recipe, file=file), entry, description)
+
+
+@contextmanager
+def _needing_files(file: ModelFile) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"{file.path}: needs {error.filename}, which can't be read: {error.strerror}. "
+            "Keep a model's external weights beside it"
+        ) from None
 
 
 def _hashed_samples(recipe: Recipe) -> tuple[list[Sample], HashedFiles]:

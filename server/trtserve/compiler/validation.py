@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trtserve.backends.contract import Recipe
-from trtserve.errors import InvalidRequestError
+from trtserve.errors import InvalidRequestError, OutsideProfilesError
 from trtserve.protocol.json_data import show
 from trtserve.spec.costs import RunCost, Timing, estimate
 from trtserve.spec.padding import Padding
@@ -221,13 +221,17 @@ class Fitter:
             (rows for each, rows in pairs if each.admits(with_rows(shapes, rows))), default=0
         )
 
-    def _outside_profiles(self, shapes: InputShapes) -> InvalidRequestError:
+    def _outside_profiles(self, shapes: InputShapes) -> OutsideProfilesError:
         expected = "; ".join(
             f"profile '{profile.name}' takes "
             + ", ".join(f"'{name}' {profile.describe(name)}" for name, _ in shapes)
             for profile in self._profiles
         )
-        return InvalidRequestError(f"no optimization profile takes {describe(shapes)}: {expected}")
+        error = OutsideProfilesError(
+            f"no optimization profile takes {describe(shapes)}: {expected}"
+        )
+        error.shapes = shapes
+        return error
 
 
 class DeclaredFitter(Fitter):

@@ -9,9 +9,11 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
+    field_serializer,
     field_validator,
     model_validator,
 )
@@ -165,6 +167,22 @@ class ProfileConfig(Settings):
     )
 
 
+class _AutoProfiles(tuple[ProfileConfig, ...]):
+    """`profiles: auto`. It lists none, and yet differs from a config that leaves the key out."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AutoProfiles)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
 class ModelConfig(Settings):
     source: str | None = Field(
         default=None, description="A path, or a hub file. By default, the folder's model file."
@@ -244,7 +262,9 @@ class ModelConfig(Settings):
         description="Axis names by tensor, for axes that have none or a useless one such as `?`.",
     )
     profiles: tuple[ProfileConfig, ...] = Field(
-        default=(), description="Ranges of shapes. With none, the model gets one named `default`."
+        default=(),
+        description="Ranges of shapes, or `auto` to learn them from traffic. By default, one named "
+        "`default`, or on TensorRT `auto` if that would lack ranges.",
     )
     gpu_profiles: tuple[dict[str, ValueRange], ...] = Field(
         default=(),
@@ -312,6 +332,11 @@ class ModelConfig(Settings):
     def is_engine(self) -> bool:
         """Whether it is compiled from a file. Any other model's config must declare its tensors."""
         return not (self.backend or self.ensemble)
+
+    @property
+    def learns_profiles(self) -> bool:
+        """Whether it says `profiles: auto`."""
+        return isinstance(self.profiles, _AutoProfiles)
 
     @property
     def own_platform(self) -> str:
@@ -388,6 +413,10 @@ class ModelConfig(Settings):
     @field_validator("profiles", mode="wrap")
     @classmethod
     def _distinct(cls, profiles: object, handler: ValidatorFunctionWrapHandler) -> object:
+        if isinstance(profiles, str | _AutoProfiles):
+            if str(profiles).strip().lower() != "auto":
+                raise ValueError(f"got {profiles!r:.200}, expected a list, or auto")
+            return _AutoProfiles()
         problems: dict[tuple[int | str, ...], str] = {}
         indexes, names = set(), set()
         for place, index, name in _identities(profiles):
@@ -398,6 +427,10 @@ class ModelConfig(Settings):
             indexes.add(index)
             names.add(name)
         return validate_beside(handler, profiles, problems)
+
+    @field_serializer("profiles", mode="wrap")
+    def _as_written(self, profiles: object, handler: SerializerFunctionWrapHandler) -> Any:
+        return "auto" if self.learns_profiles else handler(profiles)
 
 
 def _identities(profiles: object) -> Iterator[tuple[int, int, str]]:

@@ -22,6 +22,7 @@ from trtserve.core import metadata
 from trtserve.errors import (
     DeviceLostError,
     InvalidRequestError,
+    OutsideProfilesError,
     QueueTimeoutError,
     TrtserveError,
     UnavailableError,
@@ -49,6 +50,7 @@ from trtserve.spec.messages import (
     Steps,
 )
 from trtserve.spec.tensors import Array
+from trtserve.spec.traffic import ShapeCount
 from trtserve.spec.views import View
 
 # It is called from any thread, with whether that thread is about to sleep.
@@ -120,14 +122,18 @@ class Core:
             sent.is_continuation,
             sent.extras,
         )
-        if sent.model in repository.oversized.names:
-            repository.oversized.refuse_if_known(servable, source.version, request)
         self._open[sent.id] = client_id, servable, request
         try:
-            if servable.submit(request, sent.is_alone):
-                repository.serve_waiting(servable)
+            if sent.model in repository.oversized.names:
+                repository.oversized.refuse_if_known(servable, source.version, request)
+            try:
+                if servable.submit(request, sent.is_alone):
+                    repository.serve_waiting(servable)
+            except OutsideProfilesError as error:
+                repository.rebuilds.hold(servable, request, error)
         except BaseException:
-            self._open.pop(sent.id, None)
+            if self._open.pop(sent.id, None) and not request.is_slice:
+                _record_refusal(servable, request.inputs)
             raise
         rows, max_rows = request.fit.rows, request.fit.max_rows
         return _receipt(timeout_ns, delay_ns, rows / max_rows if 0 < rows < max_rows else 1.0)
@@ -135,14 +141,19 @@ class Core:
     def abort(self, request_id: int) -> None:
         """Drops a request, which then gets no response. If it is running, that run is its last."""
         if found := self._open.pop(request_id, None):
-            found[1].abandon(found[2])
+            _, servable, request = found
+            if not request.is_slice:  # one that went on in slices or steps ends here too
+                servable.shapes.record(request.inputs, not servable.has_handed_on(request))
+            servable.abandon(request)
+            self.repository.rebuilds.withdraw(servable, request)
 
     def expire(self, request_id: int) -> bool:
         """Fails a request whose timeout has passed. False if it runs, and may yet wait again."""
         if (found := self._open.get(request_id)) is None:
             return True
         _, servable, request = found
-        if is_waiting := servable.withdraw(request, has_expired=True):
+        is_held = self.repository.rebuilds.withdraw(servable, request)
+        if is_waiting := is_held or servable.withdraw(request, has_expired=True):
             self._respond([(request_id, timed_out(request))])
         return is_waiting
 
@@ -231,9 +242,15 @@ class Core:
         self, name: str, version: str | None, inputs: Mapping[str, Array], outputs: Collection[str]
     ) -> None:
         """Raises if a model that is loaded would refuse such tensors. No value is read."""
-        if instance := self.repository.find(name).loaded(version):
-            instance.fitter.fit(inputs)
-            instance.fitter.check_outputs(outputs)
+        servable = self.repository.find(name)
+        if instance := servable.loaded(version):
+            try:
+                instance.fitter.check_outputs(outputs)
+                instance.fitter.fit(inputs)
+            except InvalidRequestError as error:
+                if not (isinstance(error, OutsideProfilesError) and servable.learns_profiles):
+                    _record_refusal(servable, inputs)
+                    raise
 
     def capacity(self, name: str, version: str | None) -> Capacity:
         servable = self.repository.find(name)
@@ -310,6 +327,10 @@ class Core:
         servable, source = self.repository.find_available(name, version)
         view = await self.view(name, source.version)
         return served_config(servable, source, view, self.repository.devices)
+
+    def shapes(self, name: str) -> list[ShapeCount]:
+        """Lists the shapes of a model's requests, the most frequent first."""
+        return self.repository.find(name).shapes.counts()
 
     def capabilities(self) -> metadata.Capabilities:
         return metadata.describe_backends(self.repository.devices)
@@ -391,12 +412,32 @@ class Core:
         """Sends each response to its client, unless its request has been aborted."""
         by_client: defaultdict[int, list[Response]] = defaultdict(list)
         for response in responses:
-            if type(response[1]) in _KEEP_OPEN:
+            if (kind := type(response[1])) is OutsideProfilesError:  # it has waited for a load
+                if (refusal := self._hold(*response)) is None:
+                    continue
+                response = response[0], refusal
+            if kind in _KEEP_OPEN:
                 found = self._open.get(response[0])
-            else:
-                found = self._open.pop(response[0], None)
+            elif (found := self._open.pop(response[0], None)) and not found[2].is_slice:
+                found[1].shapes.record(found[2].inputs, kind is not Answer)
             if found:
                 by_client[found[0]].append(response)
         for client_id, own in by_client.items():
             if deliver := self._clients.get(client_id):
                 deliver(own, is_idle)
+
+    def _hold(self, request_id: int, error: Any) -> TrtserveError | None:
+        """Lets a request wait for a rebuild, or returns what it is to be answered with."""
+        try:
+            if found := self._open.get(request_id):
+                self.repository.rebuilds.hold(found[1], found[2], error)
+        except TrtserveError as refusal:
+            return refusal.with_traceback(None)
+        return None
+
+
+def _record_refusal(servable: Servable, inputs: Mapping[str, Array]) -> None:
+    """Counts a request that was refused at once, unless it names inputs that the model lacks."""
+    instance = servable.loaded(None)
+    if instance is None or inputs.keys() <= instance.view.inputs.keys():
+        servable.shapes.record(inputs, True)

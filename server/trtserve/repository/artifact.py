@@ -1,6 +1,7 @@
 """Compiles a model's source, with no device, and keeps all that loading it needs."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,9 @@ from trtserve.compiler.resolve.bounds import suggest_profiles, with_ranks
 from trtserve.compiler.resolve.config import as_served, for_device, open_max_rows
 from trtserve.compiler.samples import read_samples
 from trtserve.config.files import to_yaml
+from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
-from trtserve.errors import NeedsRangesError
+from trtserve.errors import NeedsRangesError, TrtserveError
 from trtserve.profiler.engine import FirstRunCheck
 from trtserve.profiler.measured import Measured
 from trtserve.repository.discovery.hub import HubFile
@@ -24,8 +26,16 @@ from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.images.processor import with_preprocessing
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.repository.text.model import TextModel
-from trtserve.repository.text.settings import with_text_files
+from trtserve.repository.text.settings import settle_text, with_text_files
 from trtserve.spec.tensors import Sample
+from trtserve.tuner.automatic import (
+    AutoModel,
+    Learned,
+    compile_automatic,
+    first_ranges,
+    is_automatic,
+)
+from trtserve.tuner.prober import Prober
 
 
 @dataclass(eq=False)
@@ -45,9 +55,10 @@ class Artifact:
 
     @cached_property
     def revision(self) -> int:
-        """A number that is equal for artifacts of the same files and config."""
-        source = self.source
-        return hash((source.version, repr(source.config), frozenset(self.source_stamps.items())))
+        """A number that is equal for artifacts of the same files, config and profiles."""
+        source, stamps = self.source, frozenset(self.source_stamps.items())
+        learned = self.compiled.learned.profiles if isinstance(self.compiled, AutoModel) else ()
+        return hash((source.version, repr(source.config), stamps, repr(learned)))
 
     @property
     def check(self) -> Check | None:
@@ -81,25 +92,58 @@ class Artifact:
 
 
 def compile_source(
-    source: ModelSource, runtime: Runtime, rejected: Collection[str] = ()
+    source: ModelSource,
+    runtime: Runtime,
+    rejected: Collection[str] = (),
+    learned: Learned | None = None,
 ) -> CompiledModel:
-    """Compiles the source as it is at one moment, or finds that in the cache."""
-    return again_if_changed(lambda: _compile(source, runtime, rejected))
+    """Compiles the source as it is at one moment, or finds that in the cache.
+
+    If its profiles are `auto`, they are the `learned` ones, or else those that were stored.
+    """
+    return again_if_changed(lambda: _compile(source, runtime, rejected, learned))
 
 
-def _compile(source: ModelSource, runtime: Runtime, rejected: Collection[str]) -> CompiledModel:
+def open_prober(source: ModelSource, runtime: Runtime) -> Prober | None:
+    """Prepares to run a model on the CPU, as its config has it. None for a plan."""
+    file, source = _fetch(source, runtime)
+    with source.locating_faults():
+        if file.is_prebuilt:
+            return None
+        return Prober(runtime.exact_recipe(file, with_text_files(source)))
+
+
+def longest_text(source: ModelSource) -> int | None:
+    with source.locating_faults():
+        return settle_text(source).max_length.value if source.config.text else None
+
+
+def _compile(
+    source: ModelSource, runtime: Runtime, rejected: Collection[str], learned: Learned | None
+) -> CompiledModel:
+    def build(file: ModelFile, config: ModelConfig) -> CompiledModel:
+        cancellation.begin_step("compiling it")
+        return runtime.compile_model(file, config, rejected)
+
+    file, source = _fetch(source, runtime)
+    try:
+        with source.locating_faults():
+            if not is_automatic(file, config := with_text_files(source), runtime):
+                return build(file, config)
+            length = longest_text(source)
+            return compile_automatic(source.name, file, config, length, runtime, build, learned)
+    except NeedsRangesError as error:
+        raise _with_advice(error, source, file, runtime) from None
+
+
+def _fetch(source: ModelSource, runtime: Runtime) -> tuple[ModelFile, ModelSource]:
     cancellation.begin_step("downloading or reading it")
     file = _inspect(source, runtime.compiler)
     source = with_preprocessing(source)
     if isinstance(source.location, HubFile):
         for name in file.external_files:
             source.location.beside(name).fetch()
-    cancellation.begin_step("compiling it")
-    try:
-        with source.locating_faults():
-            return runtime.compile_model(file, with_text_files(source), rejected)
-    except NeedsRangesError as error:
-        raise _with_advice(error, source, file, runtime) from None
+    return file, source
 
 
 def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
@@ -119,13 +163,20 @@ def _with_advice(
     own = for_device(runtime.compiler.capabilities, file, source.config)
     served = with_ranks(as_served(file, own, runtime.server))
     rows = open_max_rows(own, runtime.server)
-    settings: dict[str, object] = {"profiles": suggest_profiles(served, rows, error.shape_tensors)}
+    probed = None
+    with suppress(TrtserveError):
+        probed = first_ranges(file, with_text_files(source), runtime)
+    profiles = suggest_profiles(served, rows, error.shape_tensors, probed)
+    settings: dict[str, object] = {"profiles": profiles}
+    numbers = "It ran at these ranges' ends on the CPU" if probed else "The numbers are examples"
+    if probed and error.shape_tensors:
+        numbers = "The numbers under `values` are examples"
     where = source.config_path
     if where is None:
         settings = {"models": {source.name: settings}}
     return NeedsRangesError(
         f"{source.location}: {error}. Use --device cpu, or put this in "
-        f"{where or 'a file that you give as --config FILE'}, with your own numbers. A range is "
+        f"{where or 'a file that you give as --config FILE'}. {numbers}. A range is "
         f"[min, opt, max]:\n\n{to_yaml(settings)}"
     )
 

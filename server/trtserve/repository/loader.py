@@ -33,6 +33,7 @@ from trtserve.repository.discovery.sources import ModelSource, checksum_paths, v
 from trtserve.repository.images.processor import preprocessing_paths
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.scheduler.footprint import Footprint, work_out_footprint
+from trtserve.tuner.automatic import Learned
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -79,12 +80,12 @@ class Loader:
         self._claim = claim
 
     @_again_if_device_is_full
-    def compile(self, source: ModelSource) -> Artifact:
+    def compile(self, source: ModelSource, learned: Learned | None = None) -> Artifact:
         """Compiles a source. What `adaptive` chooses on the CPU is then tried on the device."""
         logger.info("reading model '%s' from %s", source.name, source.location)
         rejected: list[str] = []
         while True:
-            artifact = self._compile(source, rejected)
+            artifact = self._compile(source, rejected, learned)
             config, precision = artifact.compiled.recipe.config, artifact.compiled.precision
             if config.precision != "adaptive" or precision == "native":
                 return artifact
@@ -175,16 +176,19 @@ class Loader:
             undo.pop_all()
         return blocks
 
-    def _compile(self, source: ModelSource, rejected: Collection[str]) -> Artifact:
+    def _compile(
+        self, source: ModelSource, rejected: Collection[str], learned: Learned | None
+    ) -> Artifact:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
         early = stamps([source.location] if isinstance(source.location, Path) else [])
         early |= stamps([*tokenizer_paths(source), *preprocessing_paths(source)])
         verified = stamps(checksum_paths(source))
         cancellation.begin_step("verifying its checksums")
         verify_checksums(source)
-        runtime = Runtime(self.device.backend, self._cache, self._config, self._room_to_build)
+        backend, budget_bytes = self.device.backend, self.device.budget.limit_bytes
+        runtime = Runtime(backend, self._cache, self._config, self._room_to_build, budget_bytes)
         try:
-            compiled = compile_source(source, runtime, rejected)
+            compiled = compile_source(source, runtime, rejected, learned)
         finally:
             self._claim.holds_unseen = False
         for file, stamp in stamps(verified).items():

@@ -18,7 +18,13 @@ from trtserve import cancellation
 from trtserve.backends.hashed_files import again_if_changed
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
-from trtserve.errors import DeviceLostError, HostFullError, OutOfMemoryError, TrtserveError
+from trtserve.errors import (
+    DeviceLostError,
+    HostFullError,
+    LoadCancelledError,
+    OutOfMemoryError,
+    TrtserveError,
+)
 from trtserve.executor.declared import EnsembleInstance
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
@@ -32,8 +38,9 @@ from trtserve.repository.described import Described
 from trtserve.repository.discovery.python_files import code_stamps
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import Placer, devices_for
-from trtserve.repository.servable import Copies, Loaded, Servable
+from trtserve.repository.servable import Artifacts, Copies, Loaded, Servable
 from trtserve.repository.text.model import TextModel, open_text
+from trtserve.tuner.automatic import Learned
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +49,7 @@ T = TypeVar("T")
 _MAX_REASON_CHARACTERS = 8000  # every refusal and every status report repeats it
 # A load that an unload finds under way gets this long, so that a quick one answers its callers.
 UNLOAD_PATIENCE_S = 5.0
+_FILES_CHANGED = "its files have changed since it was loaded. Load it again"
 _DRAIN_POLL_S = 0.002
 _MAX_TRIES_PAST_CALLERS = 6
 _TRIES_PAST_ONE_CALLER = 2  # so that the others are spared, if its memory is enough
@@ -117,6 +125,41 @@ class Manager:
             self.admission.end_swap(servable)
             servable.drop_former(sources)
 
+    def rebuild(self, servable: Servable, old: Artifact, learned: Learned) -> Artifacts:
+        """Compiles a version with other profiles. It changes nothing, so any thread may call it."""
+        if not old.is_current():
+            raise TrtserveError(_FILES_CHANGED)
+        with self.ticket(servable) as ticket:
+            placer = Placer(self._config, self._cache, ticket, self.devices_of(old.source))
+            self.run(ticket, partial(placer.rebuild, old.source, learned))
+        if any(each.source_stamps != old.source_stamps for each in placer.artifacts.values()):
+            raise TrtserveError(_FILES_CHANGED)
+        return placer.artifacts
+
+    def swap(self, servable: Servable, old: Artifact, rebuilt: Artifacts) -> None:
+        """Puts a rebuilt version into service. If that fails, the old one serves on."""
+        is_in_service = servable.copies or servable.loads_on_demand
+        if not is_in_service or old not in servable.artifacts.values():
+            raise LoadCancelledError("the model was reloaded or unloaded meanwhile")
+        sources, _old_text = list(servable.sources.values()), servable.text
+        old_devices = servable.begin_load()
+        try:
+            self._load(servable, sources, is_demanded=True, rebuilt=rebuilt)
+        except TrtserveError:
+            if servable.copies:
+                servable.note_load(None)
+            elif old_devices:
+                self.load_as_it_was(servable)
+            else:
+                servable.note_load("evicted; its next request loads it", has_failed=False)
+            raise
+        finally:
+            self.admission.end_swap(servable)
+            servable.drop_former(sources)
+
+    def devices_of(self, source: ModelSource) -> list[DeviceExecutor]:
+        return devices_for(source, self._devices)[0]
+
     def load_as_it_was(self, servable: Servable) -> None:
         """Brings back a model that is out of service, without looking for changes to its files."""
         for count in range(1, _MAX_TRIES_PAST_CALLERS + 1):
@@ -166,9 +209,8 @@ class Manager:
 
     def compile(self, servable: Servable, source: ModelSource) -> Artifact:
         """Compiles a model, without loading it."""
-        devices, _ = devices_for(source, self._devices)
         with self.ticket(servable) as ticket:
-            placer = Placer(self._config, self._cache, ticket, devices[:1])
+            placer = Placer(self._config, self._cache, ticket, self.devices_of(source)[:1])
             self.run(ticket, partial(placer.compile, [source], is_demanded=True))
         if not servable.copies and servable.sources.get(source.version) == source:
             servable.artifacts = servable.artifacts | placer.artifacts
@@ -351,6 +393,7 @@ class Manager:
         check_files: FileCheck = None,
         ticket: Ticket | None = None,
         devices: Sequence[DeviceExecutor] = (),
+        rebuilt: Artifacts | None = None,
     ) -> None:
         """Loads a model on the devices that its config asks for, or on all of those given."""
         started_s = time.monotonic()
@@ -364,7 +407,7 @@ class Manager:
         )
         with ticket or self.ticket(servable) as ticket:
             bring_up = partial(
-                self._bring_up, ticket, sources, suited, count, is_demanded, check_files
+                self._bring_up, ticket, sources, suited, count, is_demanded, check_files, rebuilt
             )
             work = partial(again_if_changed, bring_up)
             loaded = self.run(ticket, work, Loaded.close, polled=check_files and _polled(sources))
@@ -389,9 +432,11 @@ class Manager:
         count: int,
         is_demanded: bool,
         check_files: FileCheck,
+        rebuilt: Artifacts | None,
     ) -> Loaded:
         """Compiles and loads a model. One that is demanded is warmed up by its caller's own run."""
-        servable, placer = ticket.servable, Placer(self._config, self._cache, ticket, devices)
+        servable = ticket.servable
+        placer = Placer(self._config, self._cache, ticket, devices, rebuilt)
         if sources[0].config.ensemble:
             return self._bring_up_ensemble(servable, sources, devices[0])
         if sources[0].config.backend:
@@ -401,7 +446,7 @@ class Manager:
             return loader.load(sources, devices, count, check_files, warms_up=not is_demanded)
         placer.compile(sources, is_demanded=is_demanded)
         cancellation.begin_step("reading its tokenizer")
-        if is_demanded:  # even if it doesn't fit now, its sizes will be known
+        if is_demanded and not rebuilt:  # even if it doesn't fit now, its sizes will be known
             servable.artifacts = placer.artifacts
         text = _text_of(placer.artifacts.values(), sources[-1])
         if check_files:

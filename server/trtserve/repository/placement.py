@@ -17,6 +17,7 @@ from trtserve.repository.described import Described
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
 from trtserve.repository.servable import Artifacts, Copies, State
+from trtserve.tuner.automatic import Learned
 
 C = TypeVar("C", bound=Compiler)
 
@@ -85,8 +86,11 @@ class Placer:
         cache: BuildCache,
         ticket: Ticket,
         devices: Sequence[DeviceExecutor],
+        rebuilt: Artifacts | None = None,
     ) -> None:
+        """`rebuilt` are to take the place of the model's own artifacts."""
         self.artifacts: Artifacts = {}
+        self._rebuilt = rebuilt or {}
         self._config = config
         self._cache = cache
         self._ticket = ticket
@@ -108,6 +112,18 @@ class Placer:
             self._cache.trim()  # only now that every version's entries are held
         if not self.artifacts:
             raise self._refusal()
+
+    def rebuild(self, source: ModelSource, learned: Learned) -> None:
+        """Compiles one version with other profiles, for every model of GPU. It serves meanwhile."""
+        try:
+            for device in sorted(self._devices, key=DeviceExecutor.room_bytes, reverse=True):
+                if (key := (device.info.name, source.version)) not in self.artifacts:
+                    with device.loading():
+                        claim = self._ticket.claim(device, may_evict=True)
+                        loader = Loader(self._config, self._cache, claim)
+                        self.artifacts[key] = loader.compile(source, learned)
+        finally:
+            self._cache.trim()
 
     def load(self, count: int, *, warms_up: bool) -> Copies:
         """Loads that many replicas. If it raises, nothing of it stays held."""
@@ -154,7 +170,7 @@ class Placer:
         is_usable = Artifact.can_come_back if is_demanded else Artifact.is_current
         with self._trying(device, may_evict=True) as loader:
             for source in sources:
-                known = self._servable.artifacts.get((name, source.version))
+                known = (self._servable.artifacts | self._rebuilt).get((name, source.version))
                 is_known = known and known.source == source and is_usable(known)
                 own.append(known if known and is_known else loader.compile(source))
             for each in own if len(self._devices) > 1 else ():

@@ -22,7 +22,7 @@ from trtserve.executor.instance import ModelInstance
 from trtserve.executor.python.runtime import PythonRuntime
 from trtserve.executor.stats import ModelStats
 from trtserve.protocol.json_data import show
-from trtserve.repository import recovery
+from trtserve.repository import rebuilds, recovery
 from trtserve.repository.admission import Ticket
 from trtserve.repository.described import Described
 from trtserve.repository.discovery.catalog import Catalog, Found
@@ -95,6 +95,10 @@ class Repository:
             loads_on_demand=config.load == "on-demand",
         )
         self._recovery = recovery.Recovery(self.manager, self.workers)
+        self._respond = respond
+        self.rebuilds = rebuilds.Rebuilds(
+            config, self.manager, self.workers, respond, self._resubmit
+        )
         self._mismatched: set[Servable] = set()  # ensembles that a step's reload has stopped
         self._removed_names: list[str] = []  # the most recent last
         self._lock = threading.Lock()  # among those who add and remove names
@@ -217,6 +221,9 @@ class Repository:
             self.workers.repeat(self.poll, min(config.poll_interval_ns, MAX_WAIT_NS) / 1e9)
         if any(each.backend.capabilities.device_kind == "cuda" for each in self.devices):
             self.workers.repeat(self._recover, recovery.PERIOD_S)
+            self.workers.repeat(
+                lambda: self.rebuilds.look(self.servables.values()), rebuilds.PERIOD_S
+            )
 
     def poll(self) -> float | None:
         """Looks for changes. After one it asks to come again soon, not after a long interval."""
@@ -238,6 +245,14 @@ class Repository:
             with suppress(TrtserveError):  # a lost device is found out by its next run
                 device.pressure.refresh()
         self._recovery.bring_back()
+
+    def _resubmit(self, servable: Servable, request: Request) -> None:
+        try:
+            servable.source(request.version)
+            if not request.is_abandoned and servable.submit(request):
+                self.serve_waiting(servable)
+        except TrtserveError as error:
+            self._respond([(request.id, error.with_traceback(None))])
 
     def _examine(self, instance: ModelInstance) -> None:
         device = self._devices[instance.device_info.id]

@@ -21,6 +21,8 @@ from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, queue_full
 from trtserve.spec.messages import Response
+from trtserve.spec.traffic import ShapeHistogram
+from trtserve.tuner.automatic import AutoModel
 
 # A broken model under traffic would otherwise be loaded over and over, evicting others.
 RETRY_AFTER_FAILURE_S = 5.0
@@ -115,6 +117,7 @@ class Servable:
         self.copies: Copies = {}  # an instance leaves these before it stops taking requests
         self.text: TextModel | None = None  # of its highest version, while that is loaded
         self.stats: dict[str, ModelStats] = {}  # of a few former versions too
+        self.shapes = ShapeHistogram()  # of all versions' requests
         self.ignored: list[str] = []  # the fields of its Triton config that the log has named
         self._devices = devices
         self._queues = queues
@@ -160,6 +163,14 @@ class Servable:
     def open_count(self) -> int:
         """Counts the requests whose slices or steps are under way."""
         return len(self._splits)
+
+    @property
+    def learns_profiles(self) -> bool:
+        return any(isinstance(each.compiled, AutoModel) for each in self.artifacts.values())
+
+    def has_handed_on(self, request: Request) -> bool:
+        """Says whether a request's sender is running its slices or its steps."""
+        return request in self._splits
 
     def is_waiting(self, request: Request) -> bool:
         return request in self._waiting

@@ -177,6 +177,11 @@ def _add_statistics_routes(app: FastAPI, core: Core) -> None:
     async def statistics_of_version(name: str, version: str) -> Statistics:
         return core.reports.statistics(name, version)
 
+    @app.get("/v2/models/{name}/shapes", response_model_exclude_none=True)
+    def shapes_of_model(name: str) -> schemas.Shapes:
+        """Lists the input shapes of a model's requests, the most frequent first."""
+        return schemas.Shapes(shapes=core.shapes(name))
+
 
 def _add_memory_routes(app: FastAPI, core: Core) -> None:
     """Adds the memory routes. They aren't `async`, since their work grows with the models."""

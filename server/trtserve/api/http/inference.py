@@ -259,7 +259,7 @@ def _binary_headers(json_bytes: int) -> Headers:
 def error_response(error: TrtserveError, core: Core, path: str = "") -> tuple[Headers, bytes]:
     headers = [_JSON]
     if isinstance(error, UnavailableError):
-        headers.append((b"retry-after", b"1"))
+        headers.append((b"retry-after", b"%d" % error.retry_after_s))
     elif isinstance(error, UnauthorizedError):
         headers.append((b"www-authenticate", b"Bearer"))
     elif isinstance(error, UnsupportedEncodingError):

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import DTYPES
+from trtserve.spec.traffic import ShapeCount
 
 _DATATYPE = Field(json_schema_extra={"enum": list(DTYPES)})
 _BINARY_SIZE = Field(None, ge=0, description="In place of `data`: its bytes after the JSON.")
@@ -35,6 +36,10 @@ class ControlRequest(BaseModel):
     parameters: dict[str, Any] | None = Field(
         None, description="A load takes `config`: Triton's ModelConfig, as a string of JSON."
     )
+
+
+class Shapes(BaseModel):
+    shapes: list[ShapeCount]
 
 
 class Trimmed(BaseModel):

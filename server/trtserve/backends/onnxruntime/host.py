@@ -19,7 +19,9 @@ class HostAllocator:
     Each block is a mapping of its own, so freeing it gives the memory back to the system.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_lazy: bool = False) -> None:
+        """With `is_lazy`, a block takes only the pages that are used. That is for no ledger."""
+        self._is_lazy = is_lazy
         self._mappings: dict[int, mmap.mmap] = {}
 
     def allocate(self, size_bytes: int) -> int:
@@ -31,7 +33,8 @@ class HostAllocator:
             ) from None
         # Touch every page: memory that is in the books is really held.
         pages = np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE]
-        pages[:] = 0
+        if not self._is_lazy:
+            pages[:] = 0
         address: int = pages.ctypes.data
         self._mappings[address] = mapping
         return address

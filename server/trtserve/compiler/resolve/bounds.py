@@ -69,16 +69,21 @@ def bound_profiles(recipe: Recipe, batch_size: int) -> tuple[Profile, ...]:
 
 
 def suggest_profiles(
-    recipe: Recipe, batch_size: int, shape_tensors: Mapping[str, int]
+    recipe: Recipe, batch_size: int, shape_tensors: Mapping[str, int], probed: Profile | None
 ) -> list[dict[str, Any]]:
-    """Returns all of the config's `profiles`, with example numbers wherever a range is missing."""
+    """Returns all of the config's `profiles`, with the `probed` ranges wherever one is missing.
+
+    With none, the numbers are only examples.
+    """
     entries, given_entries = [], recipe.config.profiles or [ProfileConfig()]
     for given, profile in zip(given_entries, recipe.profiles, strict=True):
         entry: dict[str, Any] = {"name": profile.name}
         entry |= given.model_dump(mode="json", exclude_defaults=True)
         with_rows = _with_rows(recipe, profile, batch_size)
         for spec in recipe.signature.inputs:
-            ranges = [each or _EXAMPLE_SIZES for each in with_rows.ranges[spec.name] or ()]
+            own = with_rows.ranges[spec.name] or ()
+            found = (probed and probed.ranges.get(spec.name)) or [None] * len(own)
+            ranges = [a or b or _EXAMPLE_SIZES for a, b in zip(own, found, strict=True)]
             axes = list(_open_axes(spec, profile))
             if not all(axis.name for _, axis in axes):
                 entry.setdefault("shapes", {})[spec.name] = _points(ranges)
@@ -89,6 +94,16 @@ def suggest_profiles(
             entry.setdefault("values", {})[name] = _points([_EXAMPLE_VALUES] * count)
         entries.append(entry)
     return entries
+
+
+def row_axes(recipe: Recipe) -> list[str]:
+    """Lists the inputs whose axis 0 counts rows: all, or those that name it a batch."""
+    inputs = recipe.signature.required_inputs
+    if not (missing_batch_axis(recipe.signature) or _why_no_batch(recipe)):
+        return [spec.name for spec in inputs]
+    return [
+        x.name for x in inputs if x.axes and not x.is_shape and _says_batch(x.axes[0].name or "")
+    ]
 
 
 def _with_rows(recipe: Recipe, profile: Profile, batch_size: int) -> Profile:

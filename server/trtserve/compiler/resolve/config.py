@@ -67,7 +67,7 @@ def for_device(capabilities: Capabilities, file: ModelFile, config: ModelConfig)
         return config
     if config.gpu_precision and not config.precision:
         config = config.model_copy(update={"precision": config.gpu_precision})
-    if config.gpu_profiles and not config.profiles:
+    if config.gpu_profiles and not (config.profiles or config.learns_profiles):
         config = config.model_copy(update={"profiles": gpu_profiles(file.signature, config)})
     return config
 
@@ -146,6 +146,8 @@ def _build_options(options: EngineOptions) -> list[str]:
 
 
 def _conflicts(config: ModelConfig) -> list[Fault]:
+    if config.learns_profiles and config.options.const_shape:
+        return [(("options", "const_shape"), "needs one profile of one shape, not `auto`")]
     named = {config.strategy, *(each.strategy for each in config.profiles)}
     if config.options.force_dynamic_alloc and (others := named - {None, Strategy.USER_MANAGED}):
         text = f"conflicts with the strategy {others.pop()}, which keeps a block. Use user_managed"

@@ -139,6 +139,9 @@ def adopt_profiles(
     faults: list[Fault],
 ) -> tuple[Profile, ...]:
     """Returns all of a prebuilt plan's profiles. The config may give each a name and a strategy."""
+    if config.learns_profiles:
+        text = "a prebuilt plan brings its own ranges. Leave `auto` out, or serve the ONNX file"
+        faults.append((("profiles",), text))
     entries = dict(zip(config.profile_indexes, config.profiles, strict=True))
     for place, (index, entry) in enumerate(entries.items()):
         if index >= len(plan_ranges):

@@ -52,7 +52,8 @@ class ModelSource:
     @property
     def config_path(self) -> Path | None:
         """The file in which `profiles` would count. None: the server config."""
-        return None if self.overlay and self.overlay.config.profiles else self.own_config_path
+        is_overlaid = self.overlay and "profiles" in self.overlay.config.model_fields_set
+        return None if is_overlaid else self.own_config_path
 
     @property
     def folder(self) -> Path | None:

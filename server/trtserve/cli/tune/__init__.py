@@ -1,0 +1,1 @@
+"""`trtserve tune`: proposes profiles and strategies, and writes them on request."""

@@ -1,0 +1,349 @@
+"""Rebuilds a model whose profiles are `auto`, when its traffic falls outside them or has moved.
+
+Three things bound what a caller can cause. Ranges only grow, by half at a time, up to a share of
+the budget. Each rebuild doubles the pause before the next. And a shape is tried on the CPU first,
+so one that the model can't run costs no build.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from trtserve.config.server import ServerConfig
+from trtserve.errors import (
+    InvalidRequestError,
+    OutOfMemoryError,
+    OutsideProfilesError,
+    TrtserveError,
+    UnavailableError,
+)
+from trtserve.executor.executor import Respond
+from trtserve.repository.artifact import Artifact
+from trtserve.repository.manager import Manager
+from trtserve.repository.servable import Artifacts, Servable
+from trtserve.repository.workers import Workers
+from trtserve.scheduler.requests import Request, queue_full
+from trtserve.spec.tensors import InputShapes, describe
+from trtserve.spec.traffic import ShapeCount
+from trtserve.tuner.automatic import AutoModel, Learned, device_of, fitted
+from trtserve.tuner.solver import Device
+from trtserve.tuner.subject import Subject, in_model_shapes
+from trtserve.units import format_size
+
+logger = logging.getLogger(__name__)
+
+PERIOD_S = 1.0
+_LONGEST_HOLD_S = 30.0  # before a rebuild starts. If it must wait longer, its requests get a 503.
+_MAX_REMEMBERED = 256
+_LEAST_RECENT_REQUESTS = 1000  # from which it is judged whether the traffic has moved
+# What one run may take: of the room beside all that can't be evicted, and of the whole budget.
+_SHARE_OF_ROOM_ALONE = 0.8
+_SHARE_OF_ROOM = 0.5
+_SHARE_OF_BUDGET = 0.25
+
+
+@dataclass
+class _Pace:
+    """Lets a few things happen at once, and then leaves ever longer pauses between them."""
+
+    free_count: int
+    pause_s: float
+    max_pause_s: float
+    due_s: float = 0.0
+
+    def count(self) -> None:
+        self.free_count -= 1
+        if self.free_count <= 0:
+            self.due_s = time.monotonic() + self.pause_s
+            self.pause_s = min(2 * self.pause_s, self.max_pause_s)
+
+
+@dataclass
+class _State:
+    held: dict[Request, InputShapes] = field(default_factory=dict)
+    # By the artifact's revision and the shapes. The oldest comes first.
+    refusals: dict[tuple[int, InputShapes], TrtserveError] = field(default_factory=dict)
+    is_working: bool = False
+    probes: _Pace = field(default_factory=partial(_Pace, 4, 2.0, _LONGEST_HOLD_S))
+    builds: _Pace = field(default_factory=partial(_Pace, 4, 60.0, 6 * 3600.0))
+    moves: _Pace = field(default_factory=partial(_Pace, 1, 600.0, 7 * 86400.0))
+
+    @property
+    def due_s(self) -> float:
+        return max(self.probes.due_s, self.builds.due_s)
+
+
+class _NothingNewError(TrtserveError):
+    """The proposal serves none of the requests that wait, so it isn't built."""
+
+
+class Rebuilds:
+    """Holds the requests that no profile takes, and gets them one. Any thread may call."""
+
+    def __init__(
+        self,
+        config: ServerConfig,
+        manager: Manager,
+        workers: Workers,
+        respond: Respond,
+        resubmit: Callable[[Servable, Request], None],
+    ) -> None:
+        self._config = config
+        self._manager = manager
+        self._workers = workers
+        self._respond = respond
+        self._resubmit = resubmit
+        self._states: WeakKeyDictionary[Servable, _State] = WeakKeyDictionary()
+        self._lock = threading.Lock()  # the event loop takes it, so nothing slow happens under it
+
+    def hold(self, servable: Servable, request: Request, error: OutsideProfilesError) -> None:
+        """Keeps a request until a rebuild has ended, or raises what it is to be answered with."""
+        artifact = servable.artifact(servable.source(request.version).version)
+        if not (artifact and isinstance(model := artifact.compiled, AutoModel)) or request.is_slice:
+            raise error
+        shapes, queue = error.shapes, artifact.source.config.queue
+        is_covered = _admits(model, shapes)  # by a rebuild that has ended since
+        if not is_covered and (refusal := self._refusal(servable, model.subject, model, shapes)):
+            raise refusal
+        with self._lock:
+            state = self._states.setdefault(servable, _State())
+            if known := state.refusals.get((artifact.revision, shapes)):
+                raise known.again()
+            if (wait_s := state.due_s - time.monotonic()) > _LONGEST_HOLD_S and not is_covered:
+                raise _too_soon(shapes, wait_s)
+            if len(state.held) >= queue.max_size:
+                raise queue_full(queue.max_size)
+            if state.held and sum(x.size_bytes for x in (request, *state.held)) > queue.max_bytes:
+                raise queue_full(queue.max_bytes, "bytes")
+            state.held[request] = shapes
+        self._start_if_due(servable, state)
+
+    def withdraw(self, servable: Servable, request: Request) -> bool:
+        with self._lock:
+            state = self._states.get(servable)
+            return state is not None and state.held.pop(request, None) is not None
+
+    def look(self, servables: Iterable[Servable]) -> None:
+        """Starts the work that has become due. It is called every `PERIOD_S`."""
+        for servable in servables:
+            if servable.learns_profiles:
+                with self._lock:
+                    self._states.setdefault(servable, _State())
+        with self._lock:
+            states = list(self._states.items())
+        for servable, state in states:
+            self._start_if_due(servable, state)
+
+    def _start_if_due(self, servable: Servable, state: _State) -> None:
+        now_s, work = time.monotonic(), self._serve_held
+        if not state.held:
+            recent_count = servable.shapes.recent_count if now_s >= state.moves.due_s else 0
+            if recent_count < _LEAST_RECENT_REQUESTS or not servable.is_ready:
+                return
+            work = self._follow_traffic
+        with self._lock:
+            if state.is_working:
+                return
+            state.is_working = True
+        # That is no model's name, so the model's own loads and unloads don't wait behind it.
+        self._workers.submit(f"{servable.name}/rebuild", partial(self._work, servable, state, work))
+
+    def _work(
+        self, servable: Servable, state: _State, work: Callable[[Servable, _State], None]
+    ) -> None:
+        try:
+            work(servable, state)
+        except Exception:
+            logger.exception("model '%s': its rebuild failed", servable.name)
+            state.builds.count()
+            failure = TrtserveError("its rebuild failed; the server's log has the cause")
+            self._respond([(each.id, failure) for each in self._take(state, state.held.copy())])
+        finally:
+            state.is_working = False
+
+    def _serve_held(self, servable: Servable, state: _State) -> None:
+        """Sees to the requests of one version. Each is run or refused, or its rebuild isn't due."""
+        artifact, wanted = self._release(servable, state)
+        if not (artifact and wanted):
+            return
+        if (wait_s := state.due_s - time.monotonic()) > _LONGEST_HOLD_S:
+            late = self._take(state, wanted)
+            self._respond([(each.id, _too_soon(wanted[each], wait_s)) for each in late])
+        if wait_s > 0:
+            return
+        model, shapes = artifact.compiled, list(dict.fromkeys(wanted.values()))
+        assert isinstance(model, AutoModel)
+        subject, failure = model.subject, None
+        try:
+            state.probes.count()
+            subject = self._probe(servable, model, [ShapeCount(dict(x), 1, 1) for x in shapes])
+            if any(not self._refusal(servable, subject, model, x, is_probed=True) for x in shapes):
+                reason = f"no profile takes {describe(shapes[0])}"
+                model = self._rebuild(servable, artifact, subject, state.builds, reason, shapes)
+        except _NothingNewError:
+            pass
+        except TrtserveError as error:
+            logger.error(
+                "model '%s' keeps its profiles, since its rebuild failed: %s", servable.name, error
+            )
+            failure = UnavailableError(
+                f"no profile takes its shapes, and a rebuild failed: {error}"
+            )
+        for request in self._take(state, [x for x in wanted if not _admits(model, wanted[x])]):
+            own = wanted[request]
+            refusal = self._refusal(servable, subject, model, own, is_probed=not failure)
+            if isinstance(refusal, InvalidRequestError):
+                state.refusals[artifact.revision, own] = refusal
+            answer = refusal or failure or _too_large(own, "its profile would not fit the budget")
+            self._respond([(request.id, answer.again())])
+        state.refusals = dict(list(state.refusals.items())[-_MAX_REMEMBERED:])
+        self._release(servable, state)
+
+    def _release(
+        self, servable: Servable, state: _State
+    ) -> tuple[Artifact | None, dict[Request, InputShapes]]:
+        """Sends on the requests that need no rebuild. Returns the rest, of one version."""
+        first, wanted = None, {}
+        for request, shapes in state.held.copy().items():
+            version = request.version or next(reversed(servable.sources), "")
+            artifact = servable.artifact(version) if version in servable.sources else None
+            model = artifact.compiled if artifact else None
+            is_in_service = servable.copies or servable.loads_on_demand
+            if is_in_service and isinstance(model, AutoModel) and not _admits(model, shapes):
+                if artifact is (first := first or artifact):
+                    wanted[request] = shapes
+            elif self._take(state, [request]):
+                self._resubmit(servable, request)
+        return first, wanted
+
+    def _take(self, state: _State, requests: Iterable[Request]) -> list[Request]:
+        with self._lock:
+            return [each for each in requests if state.held.pop(each, None) is not None]
+
+    def _follow_traffic(self, servable: Servable, state: _State) -> None:
+        artifact = servable.artifact(servable.source(None).version)
+        if artifact and isinstance(model := artifact.compiled, AutoModel):
+            recent = in_model_shapes(model.subject.prober, servable.shapes.counts(recent=True))
+            answered = [each for each in recent if each.was_answered]
+            if model.has_moved(answered, self._device(servable, model, model.subject)):
+                try:
+                    subject = self._probe(servable, model, [])
+                    self._rebuild(servable, artifact, subject, state.moves, "its traffic has moved")
+                except TrtserveError as error:
+                    state.moves.count()
+                    logger.warning("model '%s' keeps its profiles: %s", servable.name, error)
+        servable.shapes.forget_recent()
+
+    def _probe(self, servable: Servable, model: AutoModel, asked: list[ShapeCount]) -> Subject:
+        old = model.subject
+        recent = in_model_shapes(old.prober, servable.shapes.counts(recent=True))
+        traffic = [*asked, *(x for x in recent if x.was_answered), *model.learned.past]
+        probe = partial(Subject.probed, old.prober, traffic, old.text_length, self._config)
+        subject = self._manager.read(servable.name, probe).rescaled(old.survey.costs.scale)
+        if len(list(self._manager.admission.servables())) > 1:
+            return replace(subject, why_pooled="other models may need the room")
+        return subject
+
+    def _rebuild(
+        self,
+        servable: Servable,
+        old: Artifact,
+        subject: Subject,
+        pace: _Pace,
+        reason: str,
+        wanted: Iterable[InputShapes] = (),
+    ) -> AutoModel:
+        """Builds new profiles beside the model as it serves, and then swaps it."""
+        old_model = old.compiled
+        assert isinstance(old_model, AutoModel)
+
+        def build(learned: Learned) -> Artifacts:
+            if not all(map(learned.covers, old_model.learned.corners)):
+                raise OutOfMemoryError(
+                    "the budget has no room for all that it serves now, and more"
+                )
+            if wanted and not any(learned.covers(dict(each)) for each in wanted):
+                raise _NothingNewError
+            logger.info("model '%s' is rebuilt in the background: %s", servable.name, reason)
+            pace.count()
+            return self._manager.rebuild(servable, old, learned)
+
+        work = partial(
+            fitted, subject, self._device(servable, old_model, subject), build, _model_of
+        )
+        rebuilt = self._manager.read(servable.name, work)
+        swap = partial(self._manager.swap, servable, old, rebuilt)
+        self._workers.submit(servable.name, swap).result()
+        (model := _model_of(rebuilt)).save()
+        servable.shapes.forget_recent()
+        return model
+
+    def _device(self, servable: Servable, model: AutoModel, subject: Subject) -> Device:
+        """Describes the room that its profiles may take, which is never less than they have."""
+        admission = self._manager.admission
+        devices = list(servable.copies) or self._manager.devices_of(servable.source(None))
+        room_bytes = min(admission.most_room_bytes(each, servable) for each in devices)
+        room_bytes -= model.subject.weights_bytes
+        run_bytes = room_bytes * _SHARE_OF_ROOM_ALONE
+        if any(each is not servable and each.sources for each in admission.servables()):
+            budget_bytes = min(each.budget.limit_bytes for each in devices)
+            run_bytes = min(room_bytes * _SHARE_OF_ROOM, budget_bytes * _SHARE_OF_BUDGET)
+        pool_bytes = min(each.scheduler.memory.pool.limit_bytes for each in devices)
+        corners = map(subject.space.nearest_point, model.learned.corners)
+        present_bytes = max(model.built_bytes, *map(subject.run_bytes, corners))
+        run_bytes = max(min(int(run_bytes), pool_bytes), present_bytes)
+        return device_of(self._config, subject, room_bytes, run_bytes)
+
+    def _refusal(
+        self,
+        servable: Servable,
+        subject: Subject,
+        model: AutoModel,
+        shapes: InputShapes,
+        *,
+        is_probed: bool = False,
+    ) -> TrtserveError | None:
+        """Returns the error for shapes that no rebuild will serve, as far as that is known."""
+        given = dict(shapes)
+        if not subject.prober.template.fits(given):
+            return InvalidRequestError(
+                f"{describe(shapes)} can't be run: an axis is fixed otherwise"
+            )
+        if (is_probed or subject.is_past_limit(given)) and (why := subject.why_refused(given)):
+            return InvalidRequestError(f"{describe(shapes)} can't be run: {why}")
+        size_bytes = subject.run_bytes(subject.space.nearest_point(given))
+        if size_bytes > (most_bytes := self._device(servable, model, subject).max_run_bytes or 0):
+            sizes = f"about {format_size(size_bytes)}, and one may have {format_size(most_bytes)}"
+            return _too_large(shapes, f"its run would need {sizes}")
+        return None
+
+
+def _admits(model: AutoModel, shapes: InputShapes) -> bool:
+    return any(each.admits(shapes) for each in model.recipe.profiles)
+
+
+def _model_of(artifacts: Artifacts) -> AutoModel:
+    """Returns the build with the largest run, where there is one for each model of GPU."""
+    models = (x.compiled for x in artifacts.values() if isinstance(x.compiled, AutoModel))
+    return max(models, key=lambda each: each.built_bytes)
+
+
+def _too_large(shapes: InputShapes, why: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"no profile takes {describe(shapes)}, and none is built for it: {why}. Send less at once, "
+        "raise --memory-budget, or write the model's `profiles`"
+    )
+
+
+def _too_soon(shapes: InputShapes, wait_s: float) -> UnavailableError:
+    error = UnavailableError(
+        f"no profile takes {describe(shapes)} yet. The model has been rebuilt several times, so "
+        f"the next rebuild must wait {math.ceil(wait_s)} s"
+    )
+    error.retry_after_s = math.ceil(wait_s)
+    return error

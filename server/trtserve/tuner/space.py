@@ -1,0 +1,150 @@
+"""The shapes that a model runs, as a few sizes that vary, and what a run of each costs.
+
+These types are stored with `profiles: auto`. A file that no longer reads is only probed again.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from trtserve.spec.profiles import AxisRange
+from trtserve.spec.tensors import Shape
+
+Shapes = Mapping[str, Shape]  # of the required inputs, as the model takes them
+Place = tuple[str, int]  # an input, and the index of one of its axes
+Point = tuple[int, ...]  # a size for each variable
+
+_STEEPEST_GROWTH = 2.0  # attention's, with the length
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A size that a caller chooses. Axes that move together share one."""
+
+    name: str
+    places: tuple[Place, ...]  # the first has this size, and no other variable is part of it
+    usual: int  # a size that has run
+    step: int  # from `usual` to the next that runs. 0: only sizes that were seen are known to.
+    least: int
+    most: int | None  # None: no limit has shown
+    is_rows: bool = False
+
+    def allows(self, size: int) -> bool:
+        return self.least <= size and (self.most is None or size <= self.most)
+
+    def at_least(self, size: int) -> int:
+        """Returns the first size from that one on which runs, or the largest that does."""
+        size += (self.usual - size) % (self.step or 1)
+        return self._clamped(size)
+
+    def at_most(self, size: int) -> int:
+        size -= (size - self.usual) % (self.step or 1)
+        return self._clamped(size)
+
+    def describe(self) -> str:
+        text = f"{self.least} or more" if self.most is None else f"{self.least} to {self.most}"
+        if self.step == 0:
+            return f"{text}, as far as was seen"
+        return text + f", in steps of {self.step}" * (self.step > 1)
+
+    def _clamped(self, size: int) -> int:
+        return max(size if self.most is None else min(size, self.most), self.least)
+
+
+@dataclass(frozen=True)
+class Space:
+    """Each axis is its offset plus the variables that it is part of. A fixed axis has none."""
+
+    offsets: dict[str, Shape]
+    variables: tuple[Variable, ...]
+
+    @property
+    def least(self) -> Point:
+        return tuple(each.least for each in self.variables)
+
+    @property
+    def usual(self) -> Point:
+        return tuple(each.usual for each in self.variables)
+
+    def shapes_at(self, point: Point) -> dict[str, Shape]:
+        sizes = {name: list(shape) for name, shape in self.offsets.items()}
+        for variable, size in zip(self.variables, point, strict=True):
+            for name, axis in variable.places:
+                sizes[name][axis] += size
+        return {name: tuple(shape) for name, shape in sizes.items()}
+
+    def nearest_point(self, shapes: Shapes) -> Point:
+        return tuple(shapes[name][axis] for name, axis in (x.places[0] for x in self.variables))
+
+    def point_of(self, shapes: Shapes) -> Point | None:
+        """Returns None if a fixed axis differs, or axes that move together do."""
+        point = self.nearest_point(shapes)
+        return point if self.shapes_at(point) == shapes else None
+
+    def allows(self, point: Point) -> bool:
+        return all(map(Variable.allows, self.variables, point))
+
+    def rows_of(self, point: Point) -> int:
+        return math.prod(size for x, size in zip(self.variables, point, strict=True) if x.is_rows)
+
+    def with_rows(self, point: Point, rows: int) -> Point:
+        pairs = zip(self.variables, point, strict=True)
+        return tuple(x.at_least(rows) if x.is_rows else size for x, size in pairs)
+
+    def elements_of_row(self, point: Point) -> int:
+        pairs = zip(self.variables, point, strict=True)
+        return elements(self.shapes_at(tuple(1 if x.is_rows else size for x, size in pairs)))
+
+    def ranges(self, least: Point, usual: Point, most: Point) -> dict[str, tuple[AxisRange, ...]]:
+        ends = [self.shapes_at(each) for each in (least, usual, most)]
+        return {name: tuple(map(AxisRange, *(x[name] for x in ends))) for name in self.offsets}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Estimates a run's memory from its rows and from the input elements in each."""
+
+    # Elements in a row, and the bytes of a run of one such row. Both rise.
+    table: tuple[tuple[int, int], ...]
+    fixed_bytes: int = 0  # of those, what further rows don't add to
+    scale: float = 1.0  # from the CPU's figures to the device's
+    io_bytes_per_element: float = 0.0  # of the inputs. A builder's figure leaves those bytes out.
+
+    @classmethod
+    def of(cls, runs: Iterable[tuple[int, int]], fixed_bytes: int = 0) -> Self:
+        table: dict[int, int] = {}
+        most_bytes = 1
+        for count, size_bytes in sorted(runs):
+            table[max(count, 1)] = most_bytes = max(most_bytes, size_bytes)
+        return cls(tuple(table.items()), min(fixed_bytes, *table.values()))
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, scale=self.scale * factor)
+
+    def run_bytes(self, space: Space, point: Point) -> int:
+        row_bytes = self._row_bytes(space.elements_of_row(point)) - self.fixed_bytes
+        return math.ceil((self.fixed_bytes + max(space.rows_of(point), 1) * row_bytes) * self.scale)
+
+    def _row_bytes(self, count: int) -> float:
+        table = self.table
+        if (index := bisect_left(table, (count, 0))) == 0:
+            return table[0][1]
+        last, last_bytes = table[index - 1]
+        if index < len(table):
+            following, following_bytes = table[index]
+            return last_bytes + (following_bytes - last_bytes) * (count - last) / (following - last)
+        power = 1.0
+        if earlier := [each for each in table if 2 * each[0] <= last]:
+            slope = math.log(last_bytes / earlier[-1][1]) / math.log(last / earlier[-1][0])
+            power = min(max(slope, power), _STEEPEST_GROWTH)
+        return float(last_bytes * (count / last) ** power)
+
+
+def elements(shapes: Shapes) -> int:
+    return sum(abs(math.prod(shape)) for shape in shapes.values())
+
+
+def hull(points: Sequence[Point]) -> Point:
+    return tuple(map(max, zip(*points, strict=True)))

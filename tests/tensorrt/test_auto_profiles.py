@@ -1,0 +1,254 @@
+"""`profiles: auto`: the first ranges, rebuilds under traffic, and what bounds them."""
+
+import asyncio
+import logging
+import shutil
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import shaped_models as shaped
+from tests.support.devices import ON_CUDA, available
+from tests.support.harness import serving, tensor, write_model
+from tests.support.text_models import text_model, write_tokenizer
+from trtserve.errors import (
+    InvalidRequestError,
+    OutOfMemoryError,
+    QueueTimeoutError,
+    UnavailableError,
+)
+from trtserve.repository.manager import Manager
+
+pytestmark = pytest.mark.parametrize("device", ON_CUDA)
+
+
+@pytest.fixture
+def host(host, tmp_path):
+    """With a cache of its own, since that is where a model's profiles are kept."""
+    host._settings["cache_dir"] = tmp_path / "cache"
+    return host
+
+
+@pytest.fixture
+def rebuilds(caplog):
+    caplog.set_level(logging.INFO, "trtserve")
+    return lambda: sum("is rebuilt in the background" in each for each in caplog.messages)
+
+
+@pytest.fixture
+def held_build(monkeypatch):
+    """Rebuilds wait until `release` is set, and set `reached` when they come to that."""
+    reached, release, rebuild = threading.Event(), threading.Event(), Manager.rebuild
+
+    def waiting(*arguments):
+        reached.set()
+        assert release.wait(60)
+        return rebuild(*arguments)
+
+    monkeypatch.setattr(Manager, "rebuild", waiting)
+    yield reached, release
+    release.set()
+
+
+def longest(host, name="m"):
+    return max(each.ranges["x"][1].max for each in host.model(name).profiles)
+
+
+def assert_doubled(answer, x, gain=2):
+    assert not isinstance(answer, Exception), answer
+    np.testing.assert_allclose(answer.outputs["y"], gain * x, rtol=1e-2)
+
+
+def ask(host, length, name="m", gain=2):
+    x = shaped.values(length)
+    assert_doubled(host.infer(name, x=x), x, gain)
+
+
+def wait_until(condition):
+    deadline_s = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline_s
+        time.sleep(0.02)
+
+
+def test_a_model_with_no_ranges_starts_with_all_that_it_runs(host, rebuilds):
+    host.add("m", shaped.positioned())
+    host.start()
+    assert longest(host) == shaped.POSITIONS
+    host.infer("m", x=shaped.values(shaped.POSITIONS))
+    with pytest.raises(InvalidRequestError, match="the model's length is 1 to 300"):
+        host.infer("m", x=shaped.values(shaped.POSITIONS + 1))
+    assert rebuilds() == 0
+
+
+def test_a_longer_request_waits_for_a_rebuild_while_the_rest_are_answered(
+    host, held_build, rebuilds
+):
+    host.add("m", shaped.doubling())
+    host.start()
+    (reached, release), first = held_build, longest(host)
+
+    async def traffic():
+        long = shaped.values(2 * first)
+        waiting, count = host.send("m", {"x": long}), 0
+        await asyncio.to_thread(reached.wait)
+        with pytest.raises(QueueTimeoutError):
+            await host.send("m", {"x": long}, timeout_ns=20_000_000)
+        while not waiting.done():
+            x = shaped.values(first if (count := count + 1) % 5 == 0 else count % 50 + 1)
+            assert_doubled(await host.send("m", {"x": x}), x)
+            if count == 10:
+                release.set()
+        assert_doubled(waiting.result(), long)
+
+    asyncio.run(traffic())
+    assert (rebuilds(), longest(host) >= 3 * first) == (1, True)
+    assert sorted(each.name for each in (host.folder / "m").iterdir()) == ["1", "config.yaml"]
+
+
+def test_what_was_learned_survives_a_restart_and_a_new_version(host, rebuilds, caplog):
+    host.add("m", shaped.doubling())
+    host.start()
+    ask(host, length := 2 * longest(host))
+    profiles = host.model("m").profiles
+    caplog.clear()
+    host.start(load="on-demand")
+    ask(host, length)
+    assert host.model("m").profiles == profiles
+    assert not [x for x in caplog.messages if "probed" in x or x.startswith("building")]
+    write_model(host.folder, "m", shaped.doubling(gain=3), version=2)
+    host.repository.load("m").result()
+    ask(host, length, gain=3)
+    assert rebuilds() == 0
+
+
+def test_a_damaged_file_or_a_smaller_budget_only_means_probing_again(host, tmp_path):
+    host.add("m", shaped.doubling())
+    host.start()
+    ask(host, 100_000)
+    host.start(memory_budget="64MiB")
+    assert longest(host) < 100_000
+    ask(host, longest(host))
+    (path,) = (tmp_path / "cache/profiles-v1").rglob("*.json")
+    path.write_text(path.read_text()[:100])
+    ask(host.start(), 100)
+
+
+def test_a_request_that_arrives_before_the_first_load_is_rebuilt_for(host, rebuilds):
+    host.add("m", shaped.doubling())
+    ask(host.start(load="on-demand"), 20_000)
+    assert rebuilds() == 1
+
+
+def test_a_shape_that_the_model_cannot_run_causes_no_rebuild(host, rebuilds):
+    host.add("m", shaped.pyramid())
+    host.start()
+    for _ in range(8):
+        with pytest.raises(InvalidRequestError, match="the model fails on it"):
+            host.infer("m", x=np.ones((1, 3, 32, 2001), np.float32))
+    assert rebuilds() == 0
+    assert host.infer("m", x=np.ones((1, 3, 32, 2048), np.float32)).outputs["y"].shape[3] == 2048
+
+
+def test_ever_longer_requests_are_soon_told_to_come_back_later(host, rebuilds):
+    host.add("m", shaped.doubling())
+    host.start()
+    for _ in range(4):
+        ask(host, longest(host) + 1)
+    for _ in range(20):
+        with pytest.raises(UnavailableError, match="the next rebuild must wait") as refusal:
+            host.infer("m", x=shaped.values(longest(host) + 1))
+    assert (rebuilds(), 30 < refusal.value.retry_after_s <= 60) == (4, True)
+    ask(host, longest(host))
+
+
+def test_one_model_is_not_given_the_room_of_the_others(host, rebuilds):
+    host.add("m", shaped.doubling())
+    host.add("other", shaped.doubling(gain=3))
+    host.start(memory_budget="128MiB")
+    with pytest.raises(OutOfMemoryError, match=r"one may have 32\.0 MiB"):
+        host.infer("m", x=shaped.values(100_000))
+    assert rebuilds() == 0
+    ask(host, 10_000)
+    assert host.model("m").footprint.run_bytes <= 48 << 20
+    ask(host, 100, "other", gain=3)
+
+
+def test_traffic_that_has_clearly_moved_gets_a_profile_of_its_own_once(host, rebuilds):
+    host.add("m", shaped.doubling())
+    host.start()
+    first, requests = longest(host), [("m", {"x": shaped.values(20)})] * 500
+    shapes = host.repository.servables["m"].shapes
+    for _ in range(3):
+        assert not any(isinstance(each, Exception) for each in host.at_once(requests))
+    wait_until(lambda: len(host.model("m").profiles) == 2 and shapes.recent_count < 1000)
+    common = host.model("m").profiles[0]
+    assert (common.strategy, common.ranges["x"][1]) == ("on_profile_change", (1, 20, 30))
+    assert (longest(host), rebuilds()) == (first, 1)
+    artifact = host.repository.servables["m"].artifact("1")
+    device = host.repository.rebuilds._device(
+        host.repository.servables["m"], artifact.compiled, artifact.compiled.subject
+    )
+    assert not artifact.compiled.has_moved(shapes.counts(), device)
+
+
+def test_a_rebuild_never_deploys_a_file_that_was_replaced(host):
+    host.add("m", shaped.doubling())
+    host.start()
+    host.add("m", shaped.doubling(gain=3))
+    with pytest.raises(UnavailableError, match="a rebuild failed"):
+        ask(host, 2 * longest(host))
+    ask(host, 10, gain=2)
+
+
+def test_an_unload_during_a_rebuild_answers_its_request_and_stays_unloaded(host, held_build):
+    host.add("m", shaped.doubling())
+    host.start()
+    reached, release = held_build
+
+    async def send():
+        waiting = host.send("m", {"x": shaped.values(2 * longest(host))})
+        await asyncio.to_thread(reached.wait)
+        await asyncio.wrap_future(host.repository.unload("m"))
+        release.set()
+        with pytest.raises((UnavailableError, InvalidRequestError), match="unloaded"):
+            await waiting
+
+    asyncio.run(send())
+    assert host.model("m") is None
+
+
+def test_written_ranges_are_never_changed(host, rebuilds):
+    host.add("m", shaped.doubling(), profiles=[{"dims": {"length": [1, 4, 8]}}])
+    with pytest.raises(InvalidRequestError, match="no optimization profile takes"):
+        ask(host.start(), 9)
+    assert rebuilds() == 0
+
+
+def test_auto_lets_a_batch_axis_grow_that_has_a_default_range(host, rebuilds):
+    graph = "g (float[N, 4] x) => (float[N, 4] y) { y = Add(x, x) }"
+    host.add("m", graph, profiles="auto", batching={"enabled": False})
+    x = np.ones((100, 4), np.float32)
+    assert_doubled(host.start().infer("m", x=x), x)
+    assert rebuilds() == 1
+
+
+def test_a_bare_file_and_a_text_model_are_served_with_no_ranges(device, tmp_path):
+    shutil.copy(write_model(tmp_path / "source", "m", shaped.doubling()), tmp_path / "bare.onnx")
+    config = {"text": {"task": "embed", "max_length": 100, "truncate": True}}
+    write_tokenizer(
+        write_model(tmp_path, "words", text_model(), config).with_name("tokenizer.json")
+    )
+    sources, cache = (tmp_path / "bare.onnx", tmp_path / "words"), tmp_path / "cache"
+    with (
+        available(device) as flag,
+        serving(*sources, "--device", flag, "--cache-dir", cache) as server,
+    ):
+        texts = {"model": "words", "input": ["a b", "a b " * 200]}
+        assert server.http.post("/v1/embeddings", json=texts).json()["usage"]["total_tokens"] == 104
+        x = tensor("x", "FP32", [1, 5000, shaped.WIDTH], [1] * 5000 * shaped.WIDTH)
+        late = server.post("bare", x, parameters={"timeout": 1000})
+        assert (late.status_code, late.headers["retry-after"]) == (503, "1")
+        assert server.post("bare", x).status_code == 200
