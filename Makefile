@@ -15,7 +15,7 @@ KIT_VENV := dist/gpu-kit-venv
 # What runs the server beside PyTorch. Nothing is installed into one that you name.
 SERVER_PYTHON := $(TORCH_PYTHON)
 BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.eviction memory.thousand \
-	memory.python speed.first_start speed.precision overload.responsiveness
+	memory.python memory.tuned speed.first_start speed.precision overload.responsiveness
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 .PHONY: test-external test-reference bench-embeddings gpu-kit example-ocr serve-ocr
