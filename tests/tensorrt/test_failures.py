@@ -281,3 +281,16 @@ def test_tensorrt_may_allocate_on_its_own_thread_while_two_calls_are_under_way(h
     assert_right(host.infer("m", x=rows(1)), rows(1))
     allocator.end_draw()
     assert host.memory("m").by_kind[Kind.CONTEXT] == before + 3 * MIB
+
+
+@pytest.mark.parametrize("load", ["all", "on-demand"])
+def test_slow_loads_are_not_refused_for_each_others_overhead(host, gpu, monkeypatch, load):
+    monkeypatch.setattr("trtserve.repository.pacing.load_width", lambda: 4)
+    monkeypatch.setattr("trtserve.repository.loader._TURN_PATIENCE_S", 0)  # as if each were slow
+    gpu.engine_overhead_bytes = 30 * MIB
+    for name in "abcd":
+        host.add(name, two_layers(), profiles=SMALL_AND_LARGE)
+    (plan,) = host.plans(load=load)
+    host.start(memory_budget=plan.least_bytes + plan.margin_bytes, load=load)
+    requests = [(name, {"x": rows(2048)}) for name in "abcd" * 2]
+    assert [each for each in host.at_once(requests) if isinstance(each, Exception)] == []

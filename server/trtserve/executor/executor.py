@@ -79,6 +79,7 @@ class DeviceExecutor:
         )
         self.failure: DeviceLostError | None = None  # whoever sees one ends the server
         self.build_count = 0  # that have begun
+        self.overlap_count = 0  # of loads that have begun without waiting for their turn
         self.load_turn = threading.Lock()
         # The repository sets these three, which are called on a stream's thread.
         self.respond: Respond = lambda *_: None
@@ -94,7 +95,7 @@ class DeviceExecutor:
         # The stream that ran last is woken first, so light traffic grows only one pool block.
         self._sleepers: list[int] = []
         self._waking: int | None = None
-        self._waiting_loads = self._builds_under_way = 0
+        self._waiting_loads = self._builds_under_way = self._overlaps_under_way = 0
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
         self._used_ns: int | None = None  # None: its pools are as the last idle trim left them
@@ -189,6 +190,22 @@ class DeviceExecutor:
     @property
     def is_building(self) -> bool:
         return self._builds_under_way > 0
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Notes a load that goes ahead beside another, so that neither's overhead is sure."""
+        with self._lock:
+            self.overlap_count += 1
+            self._overlaps_under_way += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._overlaps_under_way -= 1
+
+    @property
+    def has_overlap(self) -> bool:
+        return self._overlaps_under_way > 0
 
     def room_bytes(self) -> int:
         """Returns the room for a load, which leaves a margin on a device that has run out."""

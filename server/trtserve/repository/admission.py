@@ -268,6 +268,10 @@ class Claim:
         self._reservations: list[tuple[Reservation, Span]] = []
         self._asked = 0, Span.RUN  # granted or being evicted for, and not yet reserved
 
+    @property
+    def is_at_start(self) -> bool:
+        return self._ticket.is_at_start
+
     def make_room(
         self,
         purpose: str,

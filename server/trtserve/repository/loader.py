@@ -1,8 +1,9 @@
 """Takes one model onto one device: it compiles, loads, measures, admits, and creates contexts."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -27,7 +28,7 @@ from trtserve.profiler.engine import FirstRunCheck, LoadedEngine, load_engine
 from trtserve.profiler.measured import Measured, measured_path, read_measured, write_measured
 from trtserve.profiler.profile_run import measure, run_warmup, warm_up, with_timings
 from trtserve.profiler.trials import TrialRunner
-from trtserve.repository.admission import Claim
+from trtserve.repository.admission import PATIENCE_AT_START_S, Claim
 from trtserve.repository.artifact import Artifact, compile_source
 from trtserve.repository.discovery.sources import ModelSource, checksum_paths, verify_checksums
 from trtserve.repository.images.processor import preprocessing_paths
@@ -150,7 +151,8 @@ class Loader:
     ) -> dict[str, ModelInstance]:
         """Loads each version, and returns their instances. The mappings are by version too."""
         instances: dict[str, ModelInstance] = {}
-        with _taking_turns(self.device), ExitStack() as undo:
+        patience_s = PATIENCE_AT_START_S if self._claim.is_at_start else _TURN_PATIENCE_S
+        with _taking_turns(self.device, patience_s), ExitStack() as undo:
             for each in versions:
                 version = each.source.version
                 instances[version] = self._load(
@@ -295,6 +297,7 @@ class Loader:
                 check.require(compiled.precision, compiled.recipe.config, self.device.info.id)
 
     def _make_room(self, footprint: Footprint, *, with_weights: bool) -> None:
+        self._claim.footprint = footprint
         if footprint.least_pool_bytes > (
             limit_bytes := self.device.scheduler.memory.pool.limit_bytes
         ):
@@ -346,15 +349,19 @@ class Loader:
 
 
 @contextmanager
-def _taking_turns(device: DeviceExecutor) -> Iterator[None]:
+def _taking_turns(device: DeviceExecutor, patience_s: float) -> Iterator[None]:
     """Keeps loads on one GPU apart, since each would count the other's overhead as its own.
 
-    It doesn't wait long, for the other may never end.
+    It waits only that long, for the other may never end.
     """
-    is_gpu = device.info.ordinal is not None
-    has_turn = is_gpu and device.load_turn.acquire(timeout=_TURN_PATIENCE_S)
+    is_gpu, deadline_s = device.info.ordinal is not None, time.monotonic() + patience_s
+    has_turn = is_gpu and device.load_turn.acquire(blocking=False)
+    while is_gpu and not has_turn and time.monotonic() < deadline_s:
+        cancellation.check()
+        has_turn = device.load_turn.acquire(timeout=cancellation.POLL_S)
     try:
-        yield
+        with device.overlapping() if is_gpu and not has_turn else nullcontext():
+            yield
     finally:
         if has_turn:
             device.load_turn.release()
@@ -409,6 +416,7 @@ class OverheadGauge:
         # A CPU's resident memory moves with every request's body.
         is_gpu = device.backend.capabilities.device_kind == "cuda"
         self._builds = None if device.is_building else device.build_count
+        self._overlaps = None if device.has_overlap else device.overlap_count
         self._start = device.budget.committed_beside(device.backend.gauges) if is_gpu else None
 
     def growth(self) -> Overhead:
@@ -419,7 +427,8 @@ class OverheadGauge:
         entered_bytes = new_bytes - old_bytes
         if old.observed_bytes is not None and new.observed_bytes is not None:
             size_bytes = new.observed_bytes - old.observed_bytes - entered_bytes
-            return Overhead(max(size_bytes, 0), max(size_bytes - _ROUNDING_BYTES, 0))
+            is_alone = self._overlaps == self._device.overlap_count  # or it may be another load's
+            return Overhead(max(size_bytes, 0), max(size_bytes - _ROUNDING_BYTES, 0) * is_alone)
         if self._builds != self._device.build_count:
             return Overhead(0, 0)  # the device's figure has another model's build in it
         size_bytes = old.free_bytes - new.free_bytes - entered_bytes

@@ -90,6 +90,8 @@ def test_a_load_is_advised_by_what_holds_the_memory(host):
         (plan,) = host.plans()
         return advice_of(lambda: host.start(memory_budget=plan.least_bytes - 1))
 
+    host.add("b", two_layers(), profiles=SMALL_AND_LARGE, strategy="static")
+    assert advice_for_a_byte_less() == [*ADVICE[:2], "profiles' max"]
     host.add("b", two_layers(), profiles=SMALL_AND_LARGE)
     assert advice_for_a_byte_less() == ["profiles' max"]
     host.add("a", two_layers(), profiles=SMALL_AND_LARGE)
