@@ -12,7 +12,8 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery.catalog import are_all_onnx
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.planning import ModelPlan, Plan, ProfilePlan, make_plans
+from trtserve.repository.planning import make_plans
+from trtserve.repository.plans import ModelPlan, Plan, ProfilePlan, fits_together
 from trtserve.spec.profiles import Strategy
 from trtserve.units import format_size
 
@@ -42,11 +43,6 @@ def plan(sources: Sequence[ModelSource], config: ServerConfig, as_json: bool) ->
         parts.append(_describe(each) if is_said else f"{_describe(each)}\n\n{own}")
     print(*parts, sep="\n\n\n")
     return fits is not False
-
-
-def fits_together(plans: Sequence[Plan]) -> bool | None:
-    answers = {each.fits for each in plans}
-    return False if False in answers else None if None in answers else True
 
 
 def _together(plans: list[dict[str, Any]], fits: bool | None, overall: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trtserve.repository.planning import ModelPlan, Plan, quoted
+from trtserve.repository.plans import ModelPlan, Plan, quoted
 from trtserve.spec.profiles import Strategy
 from trtserve.units import format_apart, format_size, format_whole_mib
 

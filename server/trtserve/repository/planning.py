@@ -1,4 +1,4 @@
-"""Measures each model in turn, and works out the body of `trtserve plan --json`."""
+"""Measures each model in turn, and works out what they take of each device's budget."""
 
 import math
 from bisect import bisect_right
@@ -6,18 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from trtserve.backends.contract import Backend, Need, Recipe
 from trtserve.compiler import synthetic
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.samples import read_samples
 from trtserve.config.server import ServerConfig
-from trtserve.errors import InvalidRequestError, OutOfMemoryError, TrtserveError
+from trtserve.errors import (
+    InvalidRequestError,
+    OutOfMemoryError,
+    TrtserveError,
+    UnsupportedModelError,
+)
 from trtserve.executor.executor import DeviceExecutor, open_devices
 from trtserve.executor.limits import limits_of
 from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import whole_pages
+from trtserve.profiler.measured import Measured
 from trtserve.profiler.profile_run import is_sized_by_values, run_synthetic, warm_up
 from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import Admission, Claim, Ticket
@@ -26,10 +32,19 @@ from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
 from trtserve.repository.pipelines import Pipeline, find_pipelines
 from trtserve.repository.placement import devices_for
+from trtserve.repository.plans import (
+    ModelPlan,
+    PipelinePlan,
+    Plan,
+    ProfilePlan,
+    Unknown,
+    unknowns_of,
+)
 from trtserve.repository.servable import Servable
 from trtserve.scheduler.footprint import Footprint
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import missing_batch_axis
+from trtserve.tuner.prober import Prober, describe_nearest
 from trtserve.units import format_apart, format_whole_mib
 
 # Loads that overlap on a GPU charge each other's passing contexts and rounding as overhead.
@@ -113,107 +128,6 @@ def _beside(pinned: Sequence[Planned], others: Sequence[Planned]) -> int:
     return sum(x.kept_bytes for x in models) + max((x.run_bytes for x in models), default=0)
 
 
-@dataclass(frozen=True)
-class ProfilePlan:
-    profile: str
-    strategy: Strategy
-    # These are of one run at its largest shapes, and None if it has none.
-    activation_bytes: int | None
-    io_bytes: int | None
-    max_batch_size: int | None  # None also if the model has no batch axis
-    optimal_batch_size: int | None  # 0: not even its smallest batch fits. None also if unknown.
-    failure: str | None = None  # the model's message, if it can't run the largest shapes
-    open_inputs: list[str] = field(default_factory=list)  # with an axis that has no range
-    unmeasured_inputs: list[str] = field(default_factory=list)  # optional, and left out of its runs
-    # These are as in Coverage.
-    sample_count: int = 0
-    measured_count: int = 0
-    has_largest_sample: bool = False
-
-
-@dataclass(frozen=True)
-class ModelPlan:
-    model: str
-    version: str
-    device: str
-    precision: str
-    pinned: bool
-    weights_bytes: int
-    contexts_bytes: int
-    overhead_bytes: int  # what its load takes outside the allocator
-    profiles: list[ProfilePlan]
-    declared_bytes: int = 0  # a Python model's `memory`
-    sizing_inputs: list[str] = field(default_factory=list)  # whose values decide what a run needs
-
-
-@dataclass(frozen=True)
-class Unknown:
-    """A reason why the figures don't show that the models fit."""
-
-    cause: Literal["open_ended", "fails", "values", "undeclared", "device_full", "overhead"]
-    model: str | None  # None: it is about the device
-    version: str | None
-    profile: str | None
-    reason: str
-
-
-def unknowns_of(model: ModelPlan) -> Iterator[Unknown]:
-    """Yields each reason why an engine's runs may need more than was measured."""
-    for each in model.profiles:
-        place = model.model, model.version, each.profile
-        if each.open_inputs:
-            reason = f"it is open-ended in {quoted(each.open_inputs)}"
-            yield Unknown("open_ended", *place, reason)
-        if each.failure is not None:
-            yield Unknown("fails", *place, f"its largest shape fails: {each.failure}")
-        if model.sizing_inputs and not each.measured_count:
-            lack = "none of its samples runs" if each.sample_count else "it has no samples"
-            reason = f"its need depends on the values of {quoted(model.sizing_inputs)}, and {lack}"
-            yield Unknown("values", *place, reason)
-
-
-def quoted(names: Sequence[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(f"'{name}'" for name in names[:most]) + more
-
-
-@dataclass(frozen=True)
-class PipelinePlan:
-    """What an ensemble, or a Python model with `calls`, needs of a device if it is alone there."""
-
-    model: str
-    version: str
-    models: list[str]  # that it runs on this device
-    least_bytes: int  # with --load on-demand, so that its models take turns
-    resident_bytes: int  # so that none is ever evicted
-
-
-@dataclass(frozen=True)
-class Plan:
-    fits: bool | None  # None: nothing shows that they don't, but there are `unknowns`
-    device: str
-    device_name: str
-    backend: str
-    lanes: int  # the count of streams
-    load: str
-    budget_bytes: int
-    total_bytes: int  # the most that the ledger reaches, unless loads overlap in spare room
-    least_bytes: int
-    pool_limit_bytes: int | None
-    least_pool_bytes: int  # the largest lease
-    unconstrained_bytes: int
-    is_bounded: bool  # False: an open-ended profile can take more than these figures say
-    by_strategy: dict[Strategy, int]
-    least_by_strategy: dict[Strategy, int]
-    # Those that every profile may be given, and with which the budget and the pool admit them all.
-    admitting_strategies: list[Strategy]
-    least_on_demand_bytes: int
-    margin_bytes: int  # to allow beyond any least figure, since overhead differs from load to load
-    unknowns: list[Unknown]
-    models: list[ModelPlan]
-    pipelines: list[PipelinePlan]
-
-
 def make_plans(
     sources: Sequence[ModelSource], config: ServerConfig, backends: Sequence[Backend]
 ) -> list[Plan]:
@@ -247,6 +161,17 @@ def make_plans(
                         is_needed = len(suited) - place == count
                         count -= planners[device].add(versions, even_if_full=is_needed)
         return [each.plan(pipelines) for each in planners.values() if each.models or each.python]
+
+
+def _failures(recipe: Recipe, measured: Measured) -> list[str | None]:
+    """Returns how each profile fails at its largest shapes, with the nearest shapes that run."""
+    failures = [measured.coverage_of(index).failure for index in range(len(recipe.profiles))]
+    if any(failures) and not (recipe.file.is_prebuilt or recipe.file.sizing_inputs):
+        with suppress(UnsupportedModelError):
+            for index, refusal in enumerate(Prober(recipe).refusals()):
+                if refusal and (failure := failures[index]):
+                    failures[index] = f"{failure.rstrip('. ')}. {describe_nearest(refusal)}"
+    return failures
 
 
 @contextmanager
@@ -486,6 +411,7 @@ class _Planner:
         recipe, source, profiles = model.compiled.recipe, model.source, []
         names = [spec.name for spec in recipe.signature.required_inputs]
         measured, inputs = self.loader.measure(model), recipe.signature.inputs
+        failures = _failures(recipe, measured)
         sizing = list(recipe.file.sizing_inputs or (names if model in self.varying else ()))
         for index, profile in enumerate(recipe.profiles):
             sizes, coverage = measured.profiles[index], measured.coverage_of(index)
@@ -512,7 +438,7 @@ class _Planner:
                     io_bytes,
                     most_rows,
                     best_rows,
-                    coverage.failure,
+                    failures[index],
                     [x.name for x in inputs if not profile.is_bounded([x.name])],
                     [
                         x.name

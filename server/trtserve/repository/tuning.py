@@ -16,7 +16,8 @@ from trtserve.errors import DeviceFullError, OutOfMemoryError, TrtserveError, Un
 from trtserve.executor.limits import limits_of
 from trtserve.repository.artifact import compile_source, longest_text, open_prober
 from trtserve.repository.discovery.sources import ModelSource
-from trtserve.repository.planning import ModelPlan, Plan, make_plans
+from trtserve.repository.planning import make_plans
+from trtserve.repository.plans import ModelPlan, Plan, fits_together
 from trtserve.spec.profiles import Profile, Strategy
 from trtserve.spec.traffic import ShapeCount
 from trtserve.tuner.prober import Prober
@@ -86,6 +87,12 @@ class Tuning:
     skipped: dict[str, str]  # by name, with the reason
     plans: list[Plan]  # of all the models, with the proposals. None without a device.
     why_unplanned: str = ""
+
+    @property
+    def fits(self) -> bool | None:
+        if not all(each.proposal.choices for each in self.models):
+            return False
+        return fits_together(self.plans) if self.plans else None
 
 
 class Tuner:

@@ -1,7 +1,7 @@
 """Asks one ONNX model which shapes it runs. The runs are made on the CPU, in a child process."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,15 +47,19 @@ class Prober:
         failures: list[str] = self._call("failures", shapes)
         return failures
 
-    def profile_faults(self) -> list[Fault]:
+    def refusals(self) -> list[Refusal | None]:
         """Tries each profile at its largest shapes, or at any that run if it is open-ended."""
         profiles, specs = self.recipe.profiles, self.recipe.signature.required_inputs
         corners = [list(self._corners(each)) for each in profiles]
         usual = [self._with_least_rows(x, synthetic.shapes_at(specs, x, "opt")) for x in profiles]
         refusals: list[Refusal | None] = self._call("refusals", self.template, corners, usual)
+        return refusals
+
+    def profile_faults(self) -> list[Fault]:
+        pairs = zip(self.recipe.profiles, self.refusals(), strict=True)
         return [
             (("profiles", index), f"profile '{profile.name}' {_describe(refusal)}")
-            for index, (profile, refusal) in enumerate(zip(profiles, refusals, strict=True))
+            for index, (profile, refusal) in enumerate(pairs)
             if refusal
         ]
 
@@ -136,15 +140,15 @@ def brief(failure: str) -> str:
 def _describe(refusal: Refusal) -> str:
     return (
         f"fails at its largest shape, {describe_shapes(refusal.shapes)}. "
-        f"{_nearest(refusal.nearest)} The model says: {brief(refusal.failure)}"
+        f"{describe_nearest(refusal)}. The model says: {brief(refusal.failure)}"
     )
 
 
-def _nearest(found: Iterable[Shapes]) -> str:
-    match [describe_shapes(each) for each in found]:
+def describe_nearest(refusal: Refusal) -> str:
+    match [describe_shapes(each) for each in refusal.nearest]:
         case []:
-            return "Lower its max, or let `trtserve tune` find ranges."
+            return "Lower its max, or let `trtserve tune` find ranges"
         case [only]:
-            return f"The nearest that runs is {only}: make that its max."
+            return f"The nearest that runs is {only}: make that its max"
         case several:
-            return f"The nearest that run are {' and '.join(several)}: make one its max."
+            return f"The nearest that run are {' and '.join(several)}: make one its max"

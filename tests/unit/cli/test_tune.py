@@ -220,11 +220,17 @@ def checked(folder, *flags):
     ],
     ids=["too long", "one too long", "no multiple of 32"],
 )
-def test_check_names_a_largest_shape_that_fails_and_the_nearest(model, dims, nearest, tmp_path):
+def test_check_and_plan_name_a_largest_shape_that_fails_and_the_nearest(
+    model, dims, nearest, tmp_path
+):
     write_model(tmp_path, "m", model, {"profiles": [{"dims": dims}]})
     found = checked(tmp_path)
     assert found["status"] == "invalid"
     assert nearest in found["error"]
+    if len(dims) > 1:  # otherwise the batch is open-ended, so a load doesn't run that shape
+        assert (
+            nearest in json.loads(run_command("plan", tmp_path, "--json").stdout)["recommendation"]
+        )
 
 
 def test_check_does_not_say_serves_of_a_model_that_nothing_has_run(tmp_path):

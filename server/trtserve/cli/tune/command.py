@@ -45,8 +45,7 @@ def tune(
     if not tuning.models:
         reasons = (f"model '{name}' isn't tuned: {why}" for name, why in tuning.skipped.items())
         raise TrtserveError("\n".join(reasons))
-    is_usable = all(each.proposal.choices for each in tuning.models)
-    is_usable &= all(each.fits is not False for each in tuning.plans)
+    is_usable = tuning.fits is not False
     print(json.dumps(report.as_json(tuning), indent=2) if as_json else report.as_text(tuning))
     if writes and not is_usable:
         raise TrtserveError("nothing was written, since the proposal doesn't fit the budget")

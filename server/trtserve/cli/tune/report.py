@@ -33,13 +33,10 @@ def as_text(tuning: Tuning) -> str:
 
 
 def as_json(tuning: Tuning) -> dict[str, Any]:
-    verdicts: set[bool | None] = {each.fits for each in tuning.plans} or {None}
-    if not all(each.proposal.choices for each in tuning.models):
-        verdicts = {False}
     return {
         "models": [_model_json(each) for each in tuning.models if each.proposal.choices],
         "skipped": [{"model": name, "reason": why} for name, why in tuning.skipped.items()],
-        "fits": next(each for each in (False, None, True) if each in verdicts),
+        "fits": tuning.fits,
         "verdict": _verdict(tuning),
     }
 
@@ -192,8 +189,7 @@ def _notes(model: Tuned) -> Iterator[str]:
 
 def _verdict(tuning: Tuning) -> str:
     if not tuning.plans:
-        has_room = all(each.proposal.choices for each in tuning.models)
-        if not has_room:
+        if tuning.fits is False:
             return (
                 f"It doesn't fit: {tuning.why_unplanned}. Raise --memory-budget, or try --load "
                 "on-demand."
