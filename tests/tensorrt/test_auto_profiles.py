@@ -14,6 +14,7 @@ from tests.support.devices import ON_CUDA, available
 from tests.support.harness import serving, tensor, write_model
 from tests.support.text_models import text_model, write_tokenizer
 from trtserve.errors import (
+    ConfigError,
     InvalidRequestError,
     OutOfMemoryError,
     QueueTimeoutError,
@@ -225,6 +226,14 @@ def test_written_ranges_are_never_changed(host, rebuilds):
     with pytest.raises(InvalidRequestError, match="no optimization profile takes"):
         ask(host.start(), 9)
     assert rebuilds() == 0
+
+
+def test_a_written_profile_that_outgrows_the_table_of_positions_is_refused(host):
+    host.add("m", shaped.counting_positions(), profiles=[{"dims": {"length": [1, 8, 400]}}])
+    with pytest.raises(ConfigError, match=r"The nearest that runs is \[1, 299\]"):
+        host.start()
+    host.add("m", shaped.counting_positions(), profiles=[{"dims": {"length": [1, 8, 299]}}])
+    assert host.start().infer("m", ids=np.full((1, 299), 7)).outputs["y"].shape[1] == 299
 
 
 def test_auto_lets_a_batch_axis_grow_that_has_a_default_range(host, rebuilds):

@@ -111,7 +111,7 @@ def test_missing_ranges_come_with_yaml_that_works(tmp_path, cache, graph, named,
     arguments, config = [tmp_path], tmp_path / "m" / "config.yaml"
     if not has_folder:
         config = tmp_path / "server.yaml"
-        config.touch()
+        config.write_text(json.dumps({"models": {"model": {"profiles": given}}}))
         arguments = [path, "--config", config]
     for names in named:
         error = run_command("build", *arguments, *RTX).stderr
@@ -119,7 +119,7 @@ def test_missing_ranges_come_with_yaml_that_works(tmp_path, cache, graph, named,
         assert (str(config) if has_folder else "--config FILE") in error
         config.write_text(error.partition("\n\n")[2])
     assert build(*arguments, *RTX)
-    assert ("strategy: static" in config.read_text()) == has_folder
+    assert "strategy: static" in config.read_text()
 
 
 @real_rtx
@@ -267,7 +267,8 @@ def test_a_file_in_the_place_of_an_entry_is_replaced(tmp_path, cache):
 
 
 def test_one_model_that_fails_does_not_stop_the_rest(tmp_path, gpu):
-    write_model(tmp_path, "a", "g (float[N, T] x) => (float[N, T] y) {y = Neg(x)}")
+    graph = "g (float[N, T] x) => (float[N, T] y) {y = Neg(x)}"
+    write_model(tmp_path, "a", graph, {"profiles": [{"dims": {"N": 1}}]})
     write_model(tmp_path, "b", two_layers())
     result = run_command("build", tmp_path)
     assert result.returncode == 2

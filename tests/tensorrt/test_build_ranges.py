@@ -130,8 +130,7 @@ def test_rtx_builds_for_the_ranges_that_are_meant(tmp_path):
     report = json.loads(run_command("check", tmp_path, "--json", *RTX).stdout)
     points, two, values, yaml = report["models"]
 
-    assert points["status"] == "needs ranges"
-    assert "gives none for 'points'. Axis 0 isn't taken for a batch" in points["error"]
+    assert points["profiles"][0]["ranges"]["x"][0][2] == 4096  # probed, and no batch's default
     assert [each["ranges"]["x"] for each in two["profiles"]] == [
         [[1, 4, 8], [1, 32, 64]],
         [[1, 2, 4], [65, 128, 512]],

@@ -10,6 +10,7 @@ from weakref import ref
 from trtserve import cancellation
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import Stamps, again_if_changed, stamps
+from trtserve.compiler.cache.store import key_of
 from trtserve.compiler.compile import CompiledModel, Runtime, check_file_type
 from trtserve.compiler.precision.accuracy import Check
 from trtserve.compiler.resolve.bounds import suggest_profiles, with_ranks
@@ -129,11 +130,26 @@ def _compile(
     try:
         with source.locating_faults():
             if not is_automatic(file, config := with_text_files(source), runtime):
-                return build(file, config)
+                return _with_safe_lengths(build(file, config), runtime)
             length = longest_text(source)
             return compile_automatic(source.name, file, config, length, runtime, build, learned)
     except NeedsRangesError as error:
         raise _with_advice(error, source, file, runtime) from None
+
+
+def _with_safe_lengths(model: CompiledModel, runtime: Runtime) -> CompiledModel:
+    """Tries written profiles on the CPU, once, if they could outgrow a table with no error."""
+    recipe, file = model.recipe, model.recipe.file
+    if runtime.compiler.capabilities.checks_values or "Gather" not in file.operators:
+        return model
+    specs = recipe.signature.required_inputs
+    takes_ids = any(x.datatype in ("INT32", "INT64") and -1 in x.wire_shape[1:] for x in specs)
+    if not takes_ids or file.sizing_inputs:
+        return model
+    # An empty entry records that they have passed.
+    key = key_of([], f"lengths {model.entry.key}")
+    passed = runtime.cache.entry(key, lambda _: Prober(recipe).require_indexes_in_range())
+    return replace(model, other_entries=(*model.other_entries, passed))
 
 
 def _fetch(source: ModelSource, runtime: Runtime) -> tuple[ModelFile, ModelSource]:

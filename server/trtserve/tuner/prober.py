@@ -12,13 +12,14 @@ from trtserve.backends.onnx import locale
 from trtserve.child import call_in_child
 from trtserve.compiler import synthetic
 from trtserve.compiler.resolve.bounds import row_axes
-from trtserve.errors import Fault, UnsupportedModelError
+from trtserve.errors import ConfigError, Fault, UnsupportedModelError
 from trtserve.spec.profiles import Profile, Strategy
 from trtserve.spec.tensors import describe
 from trtserve.tuner.search import Refusal, Survey, Template, survey_of_traffic
 from trtserve.tuner.space import Place, Shapes
 
 _MAX_FAILURE_CHARACTERS = 300
+_OUT_OF_RANGE = "indices element out of data bounds"  # ONNX Runtime's words, for a Gather
 
 
 class Prober:
@@ -62,6 +63,18 @@ class Prober:
             for index, (profile, refusal) in enumerate(pairs)
             if refusal
         ]
+
+    def require_indexes_in_range(self) -> None:
+        """Refuses a profile that is longer than a table of the model's, such as its positions.
+
+        TensorRT would read past that table, and answer wrongly. It refuses other bad shapes itself.
+        """
+        try:
+            faults = [each for each in self.profile_faults() if _OUT_OF_RANGE in each[1]]
+        except UnsupportedModelError:
+            return
+        if faults:
+            raise ConfigError.at(*faults)
 
     def _corners(self, profile: Profile) -> Iterator[Shapes]:
         """Yields its longest row, and then its most rows. Both at once could take minutes."""

@@ -227,7 +227,7 @@ def test_check_and_plan_name_a_largest_shape_that_fails_and_the_nearest(
     found = checked(tmp_path)
     assert found["status"] == "invalid"
     assert nearest in found["error"]
-    if len(dims) > 1:  # otherwise the batch is open-ended, so a load doesn't run that shape
+    if "height" in dims:  # a load doesn't run an open-ended batch, and takes ones for ids
         assert (
             nearest in json.loads(run_command("plan", tmp_path, "--json").stdout)["recommendation"]
         )

@@ -314,6 +314,9 @@ def test_check_says_of_each_model_whether_it_serves(tmp_path, checked):
         assert (stateful["status"], vino["status"]) == ("unsupported", "unsupported")
         assert "model.xml" in vino["error"]
 
+        assert unbounded["profiles"][0]["ranges"]["x"][0][2] <= 6  # its ranges are probed
+        (tmp_path / "open" / "config.yaml").write_text("profiles: [{name: mine}]")
+        unbounded = checked(tmp_path, device)["models"][1]
         assert unbounded["status"] == "needs ranges"
         (tmp_path / "open" / "config.yaml").write_text(unbounded["error"].partition("\n\n")[2])
         (mended,) = checked(tmp_path / "open", device)["models"]

@@ -81,7 +81,7 @@ def suggest_profiles(
         entry |= given.model_dump(mode="json", exclude_defaults=True)
         with_rows = _with_rows(recipe, profile, batch_size)
         for spec in recipe.signature.inputs:
-            own = with_rows.ranges[spec.name] or ()
+            own = (profile if probed else with_rows).ranges[spec.name] or ()
             found = (probed and probed.ranges.get(spec.name)) or [None] * len(own)
             ranges = [a or b or _EXAMPLE_SIZES for a, b in zip(own, found, strict=True)]
             axes = list(_open_axes(spec, profile))
