@@ -320,7 +320,7 @@ def test_check_says_of_each_model_whether_it_serves(tmp_path, checked):
         assert unbounded["status"] == "needs ranges"
         (tmp_path / "open" / "config.yaml").write_text(unbounded["error"].partition("\n\n")[2])
         (mended,) = checked(tmp_path / "open", device)["models"]
-        assert mended["profiles"][0]["ranges"] == {"x": [[1, 6, 6], [1, 64, 256]]}
+        assert mended["profiles"][0]["ranges"] == {"x": [[1, 4, 6], [1, 2048, 4096]]}
     text = checked(tmp_path, as_json=False)
     assert "without effect here: response_cache.enable" in text
     assert "stateful: unsupported" in text
