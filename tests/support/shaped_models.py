@@ -26,14 +26,14 @@ def values(length, rows=1):
     return (np.arange(count, dtype=np.float32) % 7).reshape(rows, length, WIDTH)
 
 
-def positioned():
+def positioned(count=POSITIONS):
     """Like BERT, it has a table of positions, and so a longest length."""
     return _with(
         f"""g (float[batch, length, {WIDTH}] x) => (float[batch, length, {WIDTH}] y) {{
         length = Shape<start = 1, end = 2>(x)
         own = Slice(table, zero, length, zero)
         y = Add(x, own) }}""",
-        table=np.ones((POSITIONS, WIDTH), np.float32),
+        table=np.ones((count, WIDTH), np.float32),
         zero=np.array([0]),
     )
 
@@ -89,6 +89,10 @@ WITH_PAST = """g (float[batch, new] x, float[batch, past] old, float[batch, tota
     => (float[batch, 2, total] y) {
     one = Constant<value = int64[1] {1}>() all = Concat<axis = 1>(old, x)
     a = Unsqueeze(all, one) b = Unsqueeze(mask, one) y = Concat<axis = 1>(a, b) }"""
+FEW_ROWS = """g (float[batch, n] x) => (float[batch, n] y) {
+    rows = Shape<end = 1>(x) zero = Constant<value = int64[1] {0}>()
+    table = Constant<value = float[6, 1] {1, 2, 3, 4, 5, 6}>()
+    own = Slice(table, zero, rows, zero) y = Add(x, own) }"""
 # It limits the product of its sides, which no one of them shows.
 LIMITED_AREA = """g (float[batch, height, width] x) => (float[batch, area] y) {
     flat = Flatten(x) area = Shape<start = 1>(flat) zero = Constant<value = int64[1] {0}>()

@@ -70,7 +70,7 @@ def _python_note(plan: Plan) -> Iterator[str]:
         yield "What a Python model takes is left out, unless it declares `memory`."
 
 
-def _conditions(model: ModelPlan) -> Iterator[str]:
+def conditions(model: ModelPlan) -> Iterator[str]:
     """Yields the limits of what a model's figures hold for."""
     name, profiles = _name(model.model, model.version), model.profiles
     if model.sizing_inputs:
@@ -111,7 +111,7 @@ def _fitting(plan: Plan, subject: str) -> Iterator[str]:
         if saving_bytes > plan.unconstrained_bytes * _WORTHWHILE_SAVING:
             advice = f"{cheapest} throughout would save {format_size(saving_bytes)}"
     for model in plan.models:
-        yield from _conditions(model)
+        yield from conditions(model)
     yield f"Recommendation: {advice}."
 
 
@@ -138,7 +138,7 @@ def _not_fitting(plan: Plan, where: str) -> Iterator[str]:
 
     remedies = [f"raise {' and '.join(raises)}"]
     outcome = "which fits"
-    if plan.unknowns or any(any(_conditions(each)) for each in plan.models):
+    if plan.unknowns or any(any(conditions(each)) for each in plan.models):
         outcome = "which is enough for what was measured"
     # Where runs may need more than was measured, a block of its own would grow with the traffic.
     strategies = [

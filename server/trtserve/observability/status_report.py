@@ -67,6 +67,7 @@ class StatusReport:
     instance: str  # counts and clocks compare only within one
     clock_ns: int
     why_not_ready: str | None = None
+    load: str  # as --load
     latency_bounds_ns: tuple[int, ...]
     devices: list[DeviceStatus]
     models: list[ModelStatus]
@@ -81,6 +82,7 @@ def status_report(repository: Repository) -> StatusReport:
         instance=_INSTANCE,
         clock_ns=time.monotonic_ns(),
         why_not_ready=repository.why_not_ready,
+        load=repository.config.load,
         latency_bounds_ns=BOUNDS_NS,
         devices=[
             DeviceStatus(

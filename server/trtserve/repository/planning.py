@@ -461,6 +461,7 @@ class _Planner:
             footprint.overhead_bytes,
             profiles,
             sizing_inputs=sizing,
+            is_batched=measured.batching.enabled,
         )
 
     def _has_room(self, recipe: Recipe, index: int, need: Need, free_bytes: int) -> bool:

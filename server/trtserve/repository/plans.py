@@ -38,6 +38,7 @@ class ModelPlan:
     profiles: list[ProfilePlan]
     declared_bytes: int = 0  # a Python model's `memory`
     sizing_inputs: list[str] = field(default_factory=list)  # whose values decide what a run needs
+    is_batched: bool = False  # so a request with too many rows is run in slices
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -22,8 +23,8 @@ from trtserve.spec.profiles import Profile, Strategy
 from trtserve.spec.traffic import ShapeCount
 from trtserve.tuner.prober import Prober
 from trtserve.tuner.solver import Demand, Proposal, choose, shares
-from trtserve.tuner.space import Costs, Space
-from trtserve.tuner.subject import Subject, device_for, sample_counts, solve
+from trtserve.tuner.space import Costs, Point, Shapes, Space
+from trtserve.tuner.subject import NoRangesError, Subject, device_for, sample_counts, solve
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class NotTunedError(TrtserveError):
     """A model is left as it is. The message says why, and what to do."""
 
 
+_Others = list[tuple[list[ModelSource], list[Plan]]]  # the models that aren't tuned
 TrafficOf = Callable[[ModelSource, Prober], Traffic]  # it may raise NotTunedError
 
 
@@ -62,7 +64,7 @@ class Figures:
     peak_bytes: int  # with every stream at its largest
 
 
-@dataclass
+@dataclass(eq=False)
 class Tuned:
     versions: list[ModelSource]
     subject: Subject
@@ -75,10 +77,27 @@ class Tuned:
     def source(self) -> ModelSource:
         return self.versions[-1]
 
+    def profile_of(self, point: Point) -> str | None:
+        """Names the proposed profile that would run a request."""
+        profiles, subject = [each.profile for each in self.proposal.choices], self.subject
+        index = choose(profiles, subject.space, point, splits_rows=subject.splits_rows)
+        return None if index is None else profiles[index].name
+
     @property
     def proposed_sources(self) -> list[ModelSource]:
-        update = {"profiles": self.subject.profiles(self.proposal)}
+        update: dict[str, object] = {"profiles": self.subject.profiles(self.proposal)}
+        if (recipe := self.subject.prober.recipe).file.sizing_inputs:
+            update["samples"] = recipe.config.samples  # or it would be measured on made-up values
         return [replace(x, config=x.config.model_copy(update=update)) for x in self.versions]
+
+
+class _DroppedError(Exception):
+    """A model turns out not to be tunable. The others go on without it."""
+
+    def __init__(self, model: Tuned, reason: str) -> None:
+        super().__init__()
+        self.model = model
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -120,31 +139,43 @@ class Tuner:
             except (NotTunedError, UnsupportedModelError) as error:
                 skipped[name] = str(error)
                 others.append(versions)
-        if not models:
-            return Tuning([], skipped, [])
-        known = [(x, own) for x in others if (own := self._plans_of(x)) is not None]
-        staying = [source for versions, _ in known for source in versions]
-        for _ in range(_MAX_ROUNDS):
+        while models:
+            known = [(x, own) for x in others if (own := self._plans_of(x)) is not None]
+            try:
+                return Tuning(models, skipped, *self._settle(models, known))
+            except _DroppedError as dropped:
+                models.remove(dropped.model)
+                skipped[dropped.model.source.name] = dropped.reason
+                others.append(dropped.model.versions)
+        return Tuning([], skipped, [])
+
+    def _settle(self, models: list[Tuned], others: _Others) -> tuple[list[Plan], str]:
+        """Proposes and measures, and again with what that has shown if something didn't fit."""
+        staying = [source for versions, _ in others for source in versions]
+        for rounds_left in reversed(range(_MAX_ROUNDS)):
             for kind in ("cuda", "cpu"):
-                self._propose(kind, models, known)
+                self._propose(kind, models, others)
             plans, why_unplanned = self._measure(models, staying)
             is_cut = any(each.proposal.left_out for each in models)
-            if not (is_cut or any(each.fits is False for each in plans)):
+            if not (rounds_left and (is_cut or any(each.fits is False for each in plans))):
                 break
             if not sum(self._correct(each, plans) for each in models):
                 break
-        return Tuning(models, skipped, plans, why_unplanned)
+        return plans, why_unplanned
 
     def _study(
         self, versions: list[ModelSource], traffic_of: TrafficOf, samples: Path | None
     ) -> Tuned:
         source = versions[-1]
         prober = self._prober(source)
-        traffic = traffic_of(source, prober)
-        counts = list(traffic.counts)
+        traffic, kept = traffic_of(source, prober), list[Shapes]()
         if source.config.samples:  # a config is refused if its profiles take none of them
-            own_samples = sample_counts(prober, source.config.samples)
-            counts += [ShapeCount(each.inputs, 0) for each in own_samples]
+            kept += [each.inputs for each in sample_counts(prober, source.config.samples)]
+        if not traffic.counts:  # so nothing says that its present ranges are too wide
+            bounded = (x for x in prober.recipe.profiles if x.is_bounded(prober.template.sizes))
+            specs = prober.recipe.signature.required_inputs
+            kept += [synthetic.shapes_at(specs, each, "max") for each in bounded]
+        counts = [*traffic.counts, *(ShapeCount(dict(each), 0) for each in kept)]
         if samples:
             config = prober.recipe.config.model_copy(update={"samples": samples})
             prober = Prober(replace(prober.recipe, config=config))
@@ -156,11 +187,17 @@ class Tuner:
                 f"it can't be probed, since {error}. Give it requests that it runs, with --samples "
                 "FILE, or take them from a server with --url"
             ) from None
+        if any(each.count for each in counts) and not any(subject.points().values()):
+            why = subject.why_refused(counts[0].inputs)
+            raise NotTunedError(f"it runs none of its requests. Of the most frequent, {why}")
         subject = replace(subject, weights_bytes=subject.weights_bytes * len(versions))
         try:
             plans = make_plans(versions, self._config, self._backends) if self._backends else []
             if own := _own(plans, source.name):
-                subject = replace(subject, weights_bytes=_weights_bytes(own))
+                splits_rows = all(each.is_batched for each in own)
+                subject = replace(
+                    subject, weights_bytes=_weights_bytes(own), splits_rows=splits_rows
+                )
             return Tuned(versions, subject, traffic.origin, self._figures(source, subject, plans))
         except TrtserveError as error:
             return Tuned(versions, subject, traffic.origin, str(error))
@@ -181,6 +218,11 @@ class Tuner:
                 "with `const_shape`, or an input that holds a shape, its profiles must be written "
                 "by hand"
             )
+        if config.preferred_profiles:
+            raise NotTunedError(
+                "its `preferred_profiles`, which a config.pbtxt gives as an instance group's "
+                "`profile`, would point at other profiles. Remove that first"
+            )
         if not prober.template.open_places:
             raise NotTunedError("all its input shapes are fixed, so there are no ranges to choose")
         return prober
@@ -195,9 +237,7 @@ class Tuner:
             logger.warning("this leaves no room for a model that can't be measured: %s", error)
             return None
 
-    def _propose(
-        self, kind: str, models: list[Tuned], others: list[tuple[list[ModelSource], list[Plan]]]
-    ) -> None:
+    def _propose(self, kind: str, models: list[Tuned], others: _Others) -> None:
         runtimes = [(each, self._runtime_for(each.source)) for each in models]
         if not (own := [x for x in runtimes if x[1].compiler.capabilities.device_kind == kind]):
             return
@@ -220,16 +260,23 @@ class Tuner:
             replace(x.subject, context_count=self._context_count(x.source) * len(x.versions))
             for x, _ in own
         ]
-        for (model, _), found in zip(own, solve(subjects, device, fixed), strict=True):
+        try:
+            solved = solve(subjects, device, fixed)
+        except NoRangesError as error:
+            (model,) = (each for each, _ in own if each.subject.prober is error.prober)
+            raise _DroppedError(model, str(error)) from None
+        for (model, _), found in zip(own, solved, strict=True):
             model.subject, model.proposal = found
 
     def _measure(self, models: list[Tuned], staying: list[ModelSource]) -> tuple[list[Plan], str]:
-        """Builds each proposal, and runs it if there is a device. A failed build is raised."""
+        """Builds each proposal, and runs it if there is a device."""
         proposed = [each for each in models if each.proposal.choices]
+        for each in proposed:
+            self._build(each)
         sources = [source for each in proposed for source in each.proposed_sources]
         plans, why_unplanned = [], ""
-        if len(proposed) < len(models):
-            why_unplanned = "the budget has no room to run some of the models"
+        if cramped := [repr(each.source.name) for each in models if each not in proposed]:
+            why_unplanned = f"the budget has no room for a run of {', '.join(cramped)}"
         elif not self._backends:
             why_unplanned = "there is no GPU here to run it on"
         else:
@@ -238,14 +285,23 @@ class Tuner:
             except (OutOfMemoryError, DeviceFullError) as error:
                 why_unplanned = f"the device has too little free to measure it: {error}"
         for each in models:
-            source = each.proposed_sources[-1]
-            try:
-                each.proposed = (
-                    self._figures(source, each.subject, plans) if each in proposed else None
-                )
-            except TrtserveError as error:
-                raise error.within(f"model '{source.name}', with the proposed profiles") from None
+            each.proposed = None
+            if each in proposed:
+                each.proposed = self._figures(each.proposed_sources[-1], each.subject, plans)
         return plans, why_unplanned
+
+    def _build(self, model: Tuned) -> None:
+        """Builds a proposal for every version. Only the highest was probed, so the rest are run."""
+        *earlier, _ = sources = model.proposed_sources
+        for source in sources:
+            try:
+                recipe = compile_source(source, self._runtime_for(source)).recipe
+            except TrtserveError as error:
+                raise _DroppedError(model, f"it doesn't build: {error}") from None
+            with suppress(UnsupportedModelError):
+                if source in earlier and (faults := Prober(recipe).profile_faults()):
+                    why = f"its versions share one config, and in version {source.version}"
+                    raise _DroppedError(model, f"{why} the proposed {faults[0][1]}")
 
     def _correct(self, model: Tuned, plans: list[Plan]) -> bool:
         """Replaces a model's estimates by what was measured. Says whether that changes much."""
@@ -256,7 +312,8 @@ class Tuner:
             held_bytes = model.proposed.held_bytes * len(own) if model.proposed else 0
             state_bytes = max(sum(each.contexts_bytes for each in own) - held_bytes, 0)
             model.subject = replace(old, weights_bytes=_weights_bytes(own) + state_bytes)
-            if largest:
+            is_made_up = own[-1].sizing_inputs and not old.prober.recipe.config.samples
+            if largest and not is_made_up:
                 factor = largest / model.proposal.run_bytes * _MARGIN
                 model.subject = model.subject.rescaled(factor)
                 return abs(factor - 1) > 0.05 or any(each.fits is False for each in plans)
@@ -269,7 +326,10 @@ class Tuner:
         sizes = list(compiled.memory_plan.activation_bytes)
         if own := _own(plans, source.name):
             origin, sizes = "measured", [each.activation_bytes for each in own[-1].profiles]
-        found, profiles = shares(recipe.profiles, space, points), []
+        found, profiles = (
+            shares(recipe.profiles, space, points, splits_rows=subject.splits_rows),
+            [],
+        )
         for index, (profile, size_bytes) in enumerate(zip(recipe.profiles, sizes, strict=True)):
             if size_bytes is None:  # it is open-ended, so its largest request decides
                 taken = [x for x in points if choose(recipe.profiles, space, x) == index]

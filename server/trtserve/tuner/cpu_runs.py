@@ -151,8 +151,10 @@ def refusals(
         if not has_run and not any(size for _, size in runner.real_runs()):
             search.find_base(usual)
         for own in corners:
-            tried = ((shapes, runner.run(shapes).failure) for shapes in own)
-            if (failed := next((each for each in tried if each[1]), None)) is None:
+            tried = ((shapes, runner.run(shapes).failure) for shapes in own[:-1])
+            failed = next((each for each in tried if each[1]), None)
+            # The last has the final word, since what was taken for rows may be another axis.
+            if failed is None or runner.run(own[-1]).size_bytes:
                 found.append(None)
                 continue
             space = space or search.survey([*usual, *own]).space

@@ -77,7 +77,7 @@ class Prober:
             raise ConfigError.at(*faults)
 
     def _corners(self, profile: Profile) -> Iterator[Shapes]:
-        """Yields its longest row, and then its most rows. Both at once could take minutes."""
+        """Yields its longest row, its most rows, and last both at once, which may take minutes."""
         specs = self.recipe.signature.required_inputs
         others = [x for x in self.template.open_places if x not in self.template.rows]
         if any(
@@ -89,6 +89,7 @@ class Prober:
         if self.template.rows and profile.is_bounded(most):
             usual = synthetic.shapes_at(specs, profile, "opt")
             yield usual | {x: (most[x][0], *usual[x][1:]) for x, _ in self.template.rows}
+        yield most
 
     def _with_least_rows(self, profile: Profile, shapes: Shapes) -> Shapes:
         names = [name for name, _ in self.template.rows]

@@ -16,17 +16,19 @@ from trtserve.spec.tensors import Shape
 from trtserve.tuner.space import Costs, Place, Point, Shapes, Space, Variable, elements
 
 _GUESSES = (32, 64, 224, 256, 512, 1024, 4096, 48, 8, 1)
-_SHRUNK_SIZES = (64, 1024)  # in place of a known shape's larger ones, for quicker runs
+# A known shape's sizes above the first number give way to the second, for quicker runs.
+_STAND_INS = ((4, 64), (64, 64), (1024, 1024))
 _MAX_GUESSES = 200
 _MAX_GUESSED_ELEMENTS = 1 << 22
 _NUMBER = re.compile(r"(?<=[\s{,\[(:])[1-9]\d{0,5}\b")  # in a message, and not in a node's name
 _HINT_COUNT = 6
-_STEPS = (1, 2, 3, 4, 5, 7, 8, 14, 16, 28, 32, 64, 128)
+_STEPS = (1, 2, 3, 4, 5, 7, 8, 14, 16, 28, 32, 64, 128)  # and any that divides the size
 # Spread out, since a model that needs multiples of 32 often takes the few sizes under each too.
 _MULTIPLES = (1, 2, 3, 5, 9)
 _MAX_PAIRED_GROUPS = 8
 _LADDER_BYTES = 128 << 20
 _LADDER_SIZE = 1 << 20
+_LADDER_ROWS = 64
 _MAX_DOUBTS_TRIED = 24
 _GUESSED_BYTES_PER_ELEMENT = 256  # for a model that can't be run here. A build corrects it.
 
@@ -118,8 +120,8 @@ class Search:
         stride = -(-len(doubts) // _MAX_DOUBTS_TRIED)
         doubts.sort(key=elements, reverse=True)
         for shapes in (*doubts[:: stride or 1], *doubts[-1:]):
-            if (outcome := self._try(self._with_few_rows(shapes))).size_bytes:
-                self._known.append(shapes)
+            if (outcome := self._try(few := self._with_few_rows(shapes))).size_bytes:
+                self._known.append(few)
             elif outcome.failure:
                 failures.append((dict(shapes), outcome.failure))
         space = self.space_of(variables, self._base)
@@ -194,9 +196,10 @@ class Search:
         template = self._template
         given = [min(each, key=elements) for each in (self._known, doubtful) if each]
         for shapes in given:
-            for most in _SHRUNK_SIZES:
-                large = [x for x in template.open_places if _size(shapes, x) > most]
-                yield self._with_few_rows(_resized(shapes, large, most))
+            # A round size first, since the steps are counted from the one that runs.
+            for least, size in _STAND_INS:
+                large = [x for x in template.open_places if _size(shapes, x) > least]
+                yield self._with_few_rows(_resized(shapes, large, size))
         for size in _GUESSES:
             shapes = {
                 x: tuple(size if n is None else n for n in own) for x, own in template.sizes.items()
@@ -268,7 +271,8 @@ class Search:
         """Returns the smallest step by which these axes can change, or 0."""
         size = _size(self._base, places[0])
         is_rows = places[0] in self._template.rows
-        for step in dict.fromkeys((1, size) if is_rows else (*_STEPS, size)):
+        steps = {*_STEPS, size, *(x for x in range(1, _STEPS[-1]) if size % x == 0)}
+        for step in sorted({1, size} if is_rows else steps):
             up = [step * each for each in _MULTIPLES[: 2 if is_rows else None]]
             down = [-each for each in up if each < size]
             for changes in (up, down) if len(down) >= 3 else (up,):
@@ -280,18 +284,21 @@ class Search:
         """Finds the least size, and the largest if there is one within `reach` or a modest run."""
         size = _size(self._base, places[0])
         least = size + step * self._edge(places, step, 0, -((size - 1) // step) - 1)
-        if places[0] in self._template.rows:
-            return self._variable(places, size, step, least, self._template.max_rows)
-        good = 0
+        is_rows, good = places[0] in self._template.rows, 0
+        limit = self._template.max_rows if is_rows else None
         while True:
             further = max((size + 2 * good * step) // step, good + 1)
             outcome, reached = self._moved(places, further * step), size + further * step
             if outcome.failure:
                 most = size + step * self._edge(places, step, good, further)
-                return self._variable(places, size, step, least, most)
-            is_enough = outcome.size_bytes >= _LADDER_BYTES or reached >= _LADDER_SIZE
-            if not outcome.size_bytes or (is_enough and reached >= reach):
-                return self._variable(places, size, step, least, None)
+                return self._variable(places, size, step, least, min(most, limit or most))
+            is_large = outcome.size_bytes >= _LADDER_BYTES or reached >= _LADDER_SIZE
+            if is_rows:  # a model that takes many rows seldom has a limit
+                is_enough = is_large or reached >= (limit or _LADDER_ROWS)
+            else:
+                is_enough = is_large and reached >= reach
+            if is_enough or not outcome.size_bytes:
+                return self._variable(places, size, step, least, limit)
             good = further
 
     def _edge(self, places: Group, step: int, good: int, bad: int) -> int:
@@ -312,7 +319,10 @@ class Search:
         self, places: Group, size: int, step: int, least: int, most: int | None
     ) -> Variable:
         is_rows = places[0] in self._template.rows
-        name = self._template.names.get(places[0]) or "{}[{}]".format(*places[0])
+        names = self._template.names
+        name = names.get(places[0])
+        if not name or any(own == name and place not in places for place, own in names.items()):
+            name = "{}[{}]".format(*places[0])
         return Variable(name, places, size, step, least, most, is_rows)
 
     def _costs(self, space: Space, real: Sequence[tuple[Shapes, int]]) -> Costs:

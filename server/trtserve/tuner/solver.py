@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
+from operator import gt
 from typing import NamedTuple
 
 from trtserve.spec.profiles import Profile, Strategy
@@ -43,6 +44,7 @@ class Demand:
     batch_rows: int = 1  # the most that merging requests may make
     is_pinned: bool = False
     why_pooled: str = ""  # if no profile of it may keep a block
+    splits_rows: bool = False  # the server runs a request with too many rows in slices
 
 
 @dataclass(frozen=True)
@@ -91,18 +93,31 @@ def propose(demands: Sequence[Demand], device: Device) -> list[Proposal]:
     return _with_strategies(demands, proposals, device, sum(kept))
 
 
-def shares(profiles: Sequence[Profile], space: Space, traffic: Mapping[Point, int]) -> list[float]:
+def shares(
+    profiles: Sequence[Profile],
+    space: Space,
+    traffic: Mapping[Point, int],
+    *,
+    splits_rows: bool = False,
+) -> list[float]:
     """Returns the share of the requests that the scheduler would give each profile."""
     counts: Counter[int | None] = Counter()
     for point, count in traffic.items():
-        counts[choose(profiles, space, point)] += count
+        counts[choose(profiles, space, point, splits_rows=splits_rows)] += count
     return [counts[index] / (counts.total() or 1) for index in range(len(profiles))]
 
 
-def choose(profiles: Sequence[Profile], space: Space, point: Point) -> int | None:
+def choose(
+    profiles: Sequence[Profile], space: Space, point: Point, *, splits_rows: bool = False
+) -> int | None:
+    """Returns the profile that would run a request, or its slices."""
     shapes = tuple(space.shapes_at(point).items())
     admitting = (index for index, each in enumerate(profiles) if each.admits(shapes))
-    return min(admitting, key=lambda index: profiles[index].distance(shapes), default=None)
+    best = min(admitting, key=lambda index: profiles[index].distance(shapes), default=None)
+    fewer = space.with_rows(point, space.rows_of(point) // 2)
+    if best is None and splits_rows and space.rows_of(fewer) < space.rows_of(point):
+        return choose(profiles, space, fewer, splits_rows=True)
+    return best
 
 
 def _kept_beside(index: int, demands: Sequence[Demand], kept: list[int], device: Device) -> int:
@@ -120,11 +135,13 @@ class _Cover:
     def __init__(self, demand: Demand, device: Device, room_bytes: int) -> None:
         self._demand = demand
         self._space = demand.space
-        self._traffic = demand.traffic
         self._total = sum(demand.traffic.values()) or 1
         self._device = device
         self._room_bytes = room_bytes
-        self._cost = cache(partial(demand.costs.run_bytes, demand.space))
+        self._cost = cache(self._work_out_cost)
+        self._traffic: Counter[Point] = Counter()
+        for point, count in demand.traffic.items():
+            self._traffic[self._sliced(point) if demand.splits_rows else point] += count
 
     def proposal(self) -> Proposal:
         points, left_out = [], {}
@@ -142,6 +159,20 @@ class _Cover:
         choices = [each._replace(share=x) for each, x in zip(choices, found, strict=True)]
         return Proposal(sorted(choices, key=lambda each: -each.share), left_out)
 
+    def _work_out_cost(self, point: Point) -> int:
+        """A corner at which the model fails counts as too large, so that its box is cut."""
+        size_bytes = self._demand.costs.run_bytes(self._space, point)
+        return size_bytes + max(self._room_bytes, 0) * self._space.is_too_wide(point)
+
+    def _sliced(self, point: Point) -> Point:
+        """Returns the largest slice of a request that leaves room for a run on each stream."""
+        rows = self._space.rows_of(point)
+        if self._space.allows(point) and self._bytes_for([point]) > self._room_bytes:
+            most_bytes = self._room_bytes // self._device.stream_count
+            while rows > 1 and self._bytes_for([point]) > most_bytes:
+                point = self._space.with_rows(point, rows := rows // 2)
+        return point
+
     def _too_large(self, point: Point) -> str:
         needed, room = format_size(self._bytes_for([point])), format_size(max(self._room_bytes, 0))
         return f"its run needs about {needed}, and the budget leaves {room}"
@@ -150,7 +181,8 @@ class _Cover:
         return sum(self._traffic[each] for each in points) / self._total
 
     def _corner(self, point: Point) -> Point:
-        return tuple(map(Variable.at_least, self._space.variables, point))
+        corner = tuple(map(Variable.at_least, self._space.variables, point))
+        return point if self._space.is_too_wide(corner) else corner
 
     def _bytes_for(self, points: Sequence[Point]) -> int:
         return self._cost(self._corner(hull(points)))
@@ -317,8 +349,8 @@ def _strategy(
 def _names(choices: Sequence[Choice], space: Space) -> list[str]:
     if len(choices) <= 1:
         return ["all"] * len(choices)
-    first, *others = (space.elements_of_row(each.most) for each in choices)
-    words = ["common", *("large" if size > first else "small" for size in others)]
+    first, *others = ((space.elements_of_row(each.most), each.run_bytes) for each in choices)
+    words = ["common", *("large" if any(map(gt, sizes, first)) else "small" for sizes in others)]
     return [
         f"{word}{words[: index + 1].count(word)}" if words.count(word) > 1 else word
         for index, word in enumerate(words)

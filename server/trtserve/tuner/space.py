@@ -44,7 +44,8 @@ class Variable:
         return self._clamped(size)
 
     def describe(self) -> str:
-        text = f"{self.least} or more" if self.most is None else f"{self.least} to {self.most}"
+        least = self.at_least(self.least)
+        text = f"{least} or more" if self.most is None else f"{least} to {self.most}"
         if self.step == 0:
             return f"{text}, as far as was seen"
         return text + f", in steps of {self.step}" * (self.step > 1)
@@ -59,6 +60,7 @@ class Space:
 
     offsets: dict[str, Shape]
     variables: tuple[Variable, ...]
+    max_row_elements: int | None = None  # where it limits the product of its axes
 
     @property
     def least(self) -> Point:
@@ -84,7 +86,11 @@ class Space:
         return point if self.shapes_at(point) == shapes else None
 
     def allows(self, point: Point) -> bool:
-        return all(map(Variable.allows, self.variables, point))
+        return all(map(Variable.allows, self.variables, point)) and not self.is_too_wide(point)
+
+    def is_too_wide(self, point: Point) -> bool:
+        most = self.max_row_elements
+        return most is not None and self.elements_of_row(point) > most
 
     def rows_of(self, point: Point) -> int:
         return math.prod(size for x, size in zip(self.variables, point, strict=True) if x.is_rows)

@@ -1,6 +1,5 @@
 """One model as it is tuned: its traffic in the solver's terms, and the proposal in a config's."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,8 +29,22 @@ _FIRST_SIZES_PER_LEAST = 512  # a model whose least is large counts something sm
 _CPU_BATCH_BYTES = 8 << 20
 _GPU_BATCH_BYTES = 256 << 20
 _MAX_RETREATS = 4
-_RETREAT = 0.7
-_RETREAT_STEPS = 10
+_RETREAT = 0.8
+_RETREAT_STEPS = 16
+
+
+class NoRangesError(UnsupportedModelError):
+    """A profile around one model's traffic would end at shapes on which it fails."""
+
+    prober: Prober | None = None  # that model's
+
+    @classmethod
+    def at_corner(cls, prober: Prober, why: str) -> Self:
+        error = cls(
+            f"no ranges were found at whose ends it runs{why}. Write its `profiles` by hand"
+        )
+        error.prober = prober
+        return error
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class Subject:
     context_count: int
     batch_rows: int
     why_pooled: str
+    splits_rows: bool = False
 
     @classmethod
     def of(
@@ -114,6 +128,8 @@ class Subject:
                 return f"the model fails on it: {brief(failure)}"
         if (point := self.space.point_of(shapes)) is None:
             return "the model doesn't run it"
+        if self.space.is_too_wide(point):
+            return "the model limits the product of its axes"
         odd = (x for x, size in zip(self.space.variables, point, strict=True) if not x.allows(size))
         return next((f"the model's {each.name} is {each.describe()}" for each in odd), "")
 
@@ -145,6 +161,7 @@ class Subject:
             self.batch_rows,
             config.pinned,
             self.why_pooled,
+            self.splits_rows,
         )
 
     def retreated(self, proposal: Proposal) -> Self | None:
@@ -158,18 +175,20 @@ class Subject:
         corners = [space.least, *(space.with_rows(each.most, 1) for each in proposal.choices)]
         failures = self.prober.failures([space.shapes_at(each) for each in corners])
         answered = [space.nearest_point(x.inputs) for x in self.traffic if x.was_answered]
-        failed = [(x, y) for x, y in zip(corners, failures, strict=True) if y and x not in answered]
+        ran = {space.with_rows(each, 1) for each in answered}
+        failed = [(x, y) for x, y in zip(corners, failures, strict=True) if y and x not in ran]
         if not failed:
             return None
-        corner, failure = failed[0]
-        known = list(zip(space.usual, *answered, strict=True))
+        corner, failure = min(failed, key=lambda each: space.elements_of_row(each[0]))
         if corner == space.least:
-            variables = tuple(map(_with_least, space.variables, known))
+            known = zip(space.usual, *answered, strict=True)
+            narrower = replace(space, variables=tuple(map(_with_least, space.variables, known)))
         else:
-            variables = self._narrowed(corner, known)
-        if variables == space.variables:
-            raise _fails_on(space.shapes_at(corner), failure)
-        return replace(self, survey=replace(self.survey, space=replace(space, variables=variables)))
+            narrower = replace(space, max_row_elements=self._most_elements_below(corner))
+        if narrower == space:
+            why = f": it fails on {describe_shapes(space.shapes_at(corner))}: {brief(failure)}"
+            raise NoRangesError.at_corner(self.prober, why)
+        return replace(self, survey=replace(self.survey, space=narrower))
 
     def entries(self, proposal: Proposal) -> list[dict[str, Any]]:
         """Returns a proposal as a config's `profiles`."""
@@ -198,16 +217,16 @@ class Subject:
         by_name = {name: x.min if x.min == x.max else list(x) for name, x in dims.items()}
         return {key: value for key, value in (("dims", by_name), ("shapes", shapes)) if value}
 
-    def _narrowed(self, corner: Point, known: Sequence[Sequence[int]]) -> tuple[Variable, ...]:
-        """Returns the variables, ending at the first smaller corner that runs, or as they are."""
-        space, tries = self.space, []
+    def _most_elements_below(self, corner: Point) -> int | None:
+        """Returns the size of the largest row that runs, among its traffic and smaller corners."""
+        space, size = self.space, self.space.elements_of_row
+        asked = {space.with_rows(each, 1) for each in self.points()}
+        tries = sorted((x for x in asked if size(x) < size(corner)), key=size)[-_RETREAT_STEPS:]
         for count in range(1, _RETREAT_STEPS + 1):
-            sizes = (math.floor(size * _RETREAT**count) for size in corner)
-            tries.append(tuple(map(_with_most, space.variables, sizes, known)))
-        corners = (tuple(map(Variable.at_most, each, corner)) for each in tries)
-        failures = self.prober.failures([space.shapes_at(each) for each in corners])
-        running = (x for x, failure in zip(tries, failures, strict=True) if not failure)
-        return next(running, space.variables)
+            tries.append(self._allowed(tuple(int(each * _RETREAT**count) for each in corner)))
+        failures = self.prober.failures([space.shapes_at(each) for each in tries])
+        running = (size(x) for x, failure in zip(tries, failures, strict=True) if not failure)
+        return max(running, default=space.max_row_elements)
 
     def _allowed(self, point: Point) -> Point:
         return tuple(map(Variable.at_most, self.space.variables, point))
@@ -228,7 +247,7 @@ class Subject:
         """Lowers a point's largest sizes, by round numbers, until it is small or can't shrink."""
         limit = max(point, default=0)
         point = self._allowed(point)
-        while limit > 1 and not is_small(point):
+        while limit > 1 and (self.space.is_too_wide(point) or not is_small(point)):
             unit = 1 << max(limit.bit_length() - 3, 0)
             limit = (limit - 1) // unit * unit
             point = self._allowed(tuple(min(size, limit) for size in point))
@@ -251,19 +270,18 @@ def solve(
         room_bytes = device.budget_bytes - (max(kept) if device.takes_turns else sum(kept))
         room_bytes = min(room_bytes, device.max_run_bytes or room_bytes)
         proposals = propose([*(each.demand(room_bytes) for each in subjects), *others], device)
-        pairs, is_settled = list(zip(subjects, proposals, strict=False)), True
+        pairs, unsettled = list(zip(subjects, proposals, strict=False)), None
         for index, (subject, proposal) in enumerate(pairs):
             if checked.get(index) == (corners := [each.most for each in proposal.choices]):
                 continue
             if narrower := subject.retreated(proposal):
-                subjects[index], is_settled = narrower, False
+                subjects[index] = unsettled = narrower
             else:
                 checked[index] = corners
-        if is_settled:
+        if unsettled is None:
             return pairs
-    raise UnsupportedModelError(
-        "no ranges were found at whose corners it runs. Write its `profiles` by hand"
-    )
+    assert unsettled is not None
+    raise NoRangesError.at_corner(unsettled.prober, "")
 
 
 def in_model_shapes(prober: Prober, counts: Iterable[ShapeCount]) -> list[ShapeCount]:
@@ -323,16 +341,3 @@ def own_shapes(prober: Prober, text_length: int | None) -> list[Shapes]:
 
 def _with_least(variable: Variable, known: Sequence[int]) -> Variable:
     return variable if variable.is_rows else replace(variable, least=min(known))
-
-
-def _with_most(variable: Variable, size: int, known: Sequence[int]) -> Variable:
-    if variable.is_rows:
-        return variable
-    return replace(variable, most=max(variable.at_most(size), *known))
-
-
-def _fails_on(shapes: Shapes, failure: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"a profile for its traffic would end at {describe_shapes(shapes)}, on which it fails. "
-        f"Write its `profiles` by hand. It says: {brief(failure)}"
-    )

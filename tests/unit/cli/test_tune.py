@@ -128,6 +128,84 @@ def test_a_limit_on_a_product_is_found_at_the_corner(tmp_path):
     assert 65536 // 4 <= dims["height"][2] * dims["width"][2] <= 65536
 
 
+def test_tall_and_wide_shapes_get_a_profile_each_if_their_product_would_fail(tmp_path):
+    write_model(tmp_path / "models", "m", shaped.LIMITED_AREA)
+    samples = write_samples(tmp_path / "samples.jsonl", [1, 40, 1600], [1, 1600, 40], [1, 8, 8])
+    (model,) = tune(tmp_path / "models", "--samples", samples, "--write")["models"]
+    assert model["left_out"] == []
+    assert sum(each["share"] for each in model["proposed"]["profiles"]) == pytest.approx(1)
+    assert checked(tmp_path / "models")["status"] == "serves"
+
+
+def test_no_profile_has_more_rows_than_the_model_or_its_config_takes(tmp_path):
+    write_model(tmp_path / "models", "own", shaped.FEW_ROWS)
+    write_model(
+        tmp_path / "models",
+        "set",
+        "g (float[batch, n] x) => (float[batch, n] y) { y = Neg(x) }",
+        {"max_batch_size": 6},
+    )
+    samples = write_samples(tmp_path / "samples.jsonl", [1, 8], [5, 8], [500, 8])
+    for model in tune(tmp_path / "models", "--samples", samples)["models"]:
+        assert max(np.max(each["dims"]["batch"]) for each in model["config"]["profiles"]) == 6
+        assert [each["inputs"] for each in model["left_out"]] == [{"x": [500, 8]}]
+
+
+def test_it_tunes_for_that_servers_budget_and_streams_and_counts_on_slices(tmp_path):
+    config = {"profiles": [{"dims": {"batch": [1, 1, 4], "length": [1, 8, 512]}}]}
+    write_model(tmp_path, "m", shaped.doubling(), config)
+    flags = "--streams", 8, "--memory-budget", "12MiB"
+    with serving(tmp_path, *flags) as server:
+        for rows in (1, 1, 64):
+            server.infer("m", {"x": shaped.values(400, rows)})
+        report = tune(tmp_path, "--url", server.url, "--write")
+        server.http.post("/v2/repository/models/m/load").raise_for_status()
+        server.infer("m", {"x": shaped.values(400, 64)})
+    assert report["verdict"].startswith("It fits on cpu, with 8 streams")
+    (model,) = report["models"]
+    assert (model["present"]["profiles"][0]["share"], model["left_out"]) == (1, [])
+
+
+def test_a_model_sized_by_values_is_measured_on_the_samples_that_are_given(tmp_path):
+    graph = """g (float[n] x) => (float[m] y) {
+        most = ReduceMax(x) count = Cast<to = 7>(most) y = ConstantOfShape(count) }"""
+    write_model(tmp_path / "models", "m", graph)
+    np.savez(samples := tmp_path / "samples.npz", x=np.full((1, 4), 1 << 20, np.float32))
+    report = tune(tmp_path / "models", "--samples", samples)
+    assert report["models"][0]["proposed"]["profiles"][0]["activation_bytes"] >= 4 << 20
+    assert "inputs like its samples" in report["verdict"]
+
+
+def test_probing_alone_keeps_what_the_present_profiles_take(tmp_path):
+    write_model(
+        tmp_path,
+        "m",
+        shaped.doubling(),
+        {"profiles": [{"dims": {"batch": 1, "length": [1, 8, 9000]}}]},
+    )
+    assert only_profile(tune(tmp_path))["dims"]["length"][2] == 9000
+
+
+def test_a_model_that_cannot_take_a_proposal_is_skipped_and_the_rest_are_tuned(tmp_path):
+    write_model(tmp_path, "sound", shaped.positioned())
+    write_model(tmp_path, "versions", shaped.positioned(100), {"versions": "all"})
+    write_model(tmp_path, "versions", shaped.positioned(), version=2)
+    write_model(tmp_path, "preferring", shaped.positioned(), {"preferred_profiles": [0]})
+    report = tune(tmp_path, "--write")
+    reasons = {each["model"]: each["reason"] for each in report["skipped"]}
+    assert [each["model"] for each in report["models"]] == ["sound"]
+    assert "in version 1" in reasons["versions"]
+    assert "preferred_profiles" in reasons["preferring"]
+    assert run_command("check", tmp_path).returncode == 0
+
+
+def test_check_takes_a_largest_shape_whose_first_axes_are_no_batch(tmp_path):
+    graph = "g (float[?, ?] a, float[?, ?] c) => (float[?, ?] y) { y = MatMul(a, c) }"
+    ends = {"min": [1, 1], "opt": [4, 4], "max": [9, 9]}
+    write_model(tmp_path, "m", graph, {"profiles": [{"shapes": {"a": ends, "c": ends}}]})
+    assert checked(tmp_path)["status"] == "serves"
+
+
 def test_samples_that_the_model_cannot_run_are_named_and_not_covered(tmp_path):
     write_model(tmp_path / "models", "m", shaped.pyramid())
     shapes = [1, 3, 64, 96], [1, 3, 64, 96], [1, 3, 250, 250]

@@ -11,7 +11,7 @@ from trtserve.backends.selection import is_for_absent_gpu, open_backends, open_c
 from trtserve.cli.build import runtime_of
 from trtserve.cli.endpoint import Endpoint
 from trtserve.cli.tune import report
-from trtserve.cli.tune.traffic import read_traffic, served_budget
+from trtserve.cli.tune.traffic import as_served, read_traffic
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.compile import Runtime
 from trtserve.config.editing import edited, write_whole
@@ -38,9 +38,7 @@ def tune(
         raise ConfigError("there is nothing to tune: the sources hold no models")
     if samples and not samples.is_file():
         raise ConfigError(f"--samples: {samples}: there is no such file")
-    if endpoint and (budget_bytes := served_budget(endpoint)) and config.memory_budget is None:
-        # The default is a share of what is free, which that server may be holding.
-        config = config.model_copy(update={"memory_budget": str(budget_bytes)})
+    config = as_served(endpoint, config) if endpoint else config
     tuning = _work_out(sources, config, endpoint, samples)
     if not tuning.models:
         reasons = (f"model '{name}' isn't tuned: {why}" for name, why in tuning.skipped.items())

@@ -7,13 +7,14 @@ from typing import Any
 
 from trtserve.cli.summary import describe_ranges
 from trtserve.cli.tables import bar, table
+from trtserve.cli.verdict import conditions
 from trtserve.config.files import read_document, to_yaml
+from trtserve.repository.plans import Plan, quoted
 from trtserve.repository.tuning import Figures, Tuned, Tuning
 from trtserve.spec.tensors import Shape
 from trtserve.tuner.prober import describe_shapes
-from trtserve.tuner.solver import choose
 from trtserve.tuner.space import Point, elements
-from trtserve.units import format_size
+from trtserve.units import format_apart, format_size
 
 _MAX_BARS = 10
 _MAX_LEFT_OUT = 5
@@ -22,7 +23,8 @@ _LEGEND = (
     "The figures are activation memory. 'Between runs' is what the model's own contexts hold; the "
     "pool, which all models share, also keeps each stream's last block until it is needed or "
     "trimmed. 'At peak' has every stream at its largest. 'Measured' is from this device, 'from the "
-    "builder' is TensorRT's own figure, and 'estimated' is scaled from unoptimised runs on the CPU."
+    "builder' is TensorRT's own figure, and 'estimated' is scaled from unoptimised runs on the CPU. "
+    "An open-ended profile is shown at its largest request so far, and can take more."
 )
 
 
@@ -33,9 +35,12 @@ def as_text(tuning: Tuning) -> str:
 
 
 def as_json(tuning: Tuning) -> dict[str, Any]:
+    cramped = {x.source.name: tuning.why_unplanned for x in tuning.models if not x.proposal.choices}
     return {
         "models": [_model_json(each) for each in tuning.models if each.proposal.choices],
-        "skipped": [{"model": name, "reason": why} for name, why in tuning.skipped.items()],
+        "skipped": [
+            {"model": name, "reason": why} for name, why in (tuning.skipped | cramped).items()
+        ],
         "fits": tuning.fits,
         "verdict": _verdict(tuning),
     }
@@ -116,13 +121,11 @@ def _histogram(model: Tuned) -> list[tuple[str, ...]]:
     bins: dict[int, list[Point]] = defaultdict(list)
     for point in sorted(points, key=bits.__getitem__):
         bins[places[bits[point]]].append(point)
-    profiles = [each.profile for each in model.proposal.choices]
     counts = [sum(points[each] for each in own) for own in bins.values()]
     rows = [(*(each.name for each in space.variables), "requests", "", "proposed profile")]
     for own, count in zip(bins.values(), counts, strict=True):
         sizes = (sorted({min(axis), max(axis)}) for axis in zip(*own, strict=True))
-        chosen = (choose(profiles, space, each) for each in own)
-        names = dict.fromkeys("none" if each is None else profiles[each].name for each in chosen)
+        names = dict.fromkeys(model.profile_of(each) or "none" for each in own)
         ranges = ("..".join(map(str, each)) for each in sizes)
         rows.append((*ranges, f"{count:,}", bar(count, max(counts)), ", ".join(names)))
     return rows
@@ -173,36 +176,59 @@ def _notes(model: Tuned) -> Iterator[str]:
             "Its ranges are only those of its traffic, with no headroom: it can't be probed, since "
             f"{subject.survey.why_unprobed}."
         )
-    if (names := subject.prober.recipe.file.sizing_inputs) and not source.config.samples:
-        yield (
-            f"Its memory depends on the values of {', '.join(map(repr, names))}, so a real request "
-            "can need far more than these figures. Name a file of real ones under `samples`."
-        )
+    recipe = subject.prober.recipe
+    if recipe.file.sizing_inputs and not source.config.samples:
+        lead = f"Its memory depends on the values of {quoted(recipe.file.sizing_inputs)}"
+        if recipe.config.samples:
+            yield f"{lead}. Name that file under `samples` too, so that loads and `plan` use it."
+        else:
+            yield (
+                f"{lead}, so a real request can need far more than these figures. Name a file of "
+                "real ones under `samples`."
+            )
     if source.triton:
         yield (
             "A config.pbtxt has no place for these profiles, and is never edited. They go in a "
             "config.yaml beside it, which trtserve lays over it and Triton ignores."
         )
-    if source.config.preferred_profiles:
-        yield "Its `preferred_profiles` count these profiles now. Remove that key."
+    if source.config.strategy:
+        yield f"Each profile has its own, so `strategy: {source.config.strategy}` won't count."
+    if proposed := model.proposed:
+        specs, profile = proposed.recipe.signature.inputs, proposed.recipe.profiles[0]
+        if names := [each.name for each in specs if not profile.is_bounded([each.name])]:
+            yield (
+                f"The optional {quoted(names)} stays open-ended. For `plan` to give an answer, "
+                "write a range for it under `shapes`."
+            )
 
 
 def _verdict(tuning: Tuning) -> str:
-    if not tuning.plans:
-        if tuning.fits is False:
-            return (
-                f"It doesn't fit: {tuning.why_unplanned}. Raise --memory-budget, or try --load "
-                "on-demand."
+    sentences = list(map(_on_device, tuning.plans))
+    if not tuning.plans and tuning.fits is False:
+        other = ", or try --load on-demand" * (len(tuning.models) + len(tuning.skipped) > 1)
+        sentences = [f"It doesn't fit: {tuning.why_unplanned}. Raise --memory-budget{other}."]
+    elif not tuning.plans:
+        sentences = [f"It builds. Whether it fits is unknown, since {tuning.why_unplanned}."]
+    for model in (each for each in tuning.models if each.proposal.choices):
+        points = model.subject.points()
+        if count := sum(n for point, n in points.items() if model.profile_of(point) is None):
+            sentences.append(
+                f"But '{model.source.name}' would refuse {count:,} of its {sum(points.values()):,} "
+                "requests, for which the budget has no room."
             )
-        return f"It builds. Whether it fits is unknown, since {tuning.why_unplanned}."
+    return " ".join(sentences)
+
+
+def _on_device(plan: Plan) -> str:
     words = {True: "It fits", False: "It doesn't fit", None: "Whether it fits is unknown"}
-    return " ".join(
-        f"{words[plan.fits]} on {plan.device}: with these profiles the models need at least "
-        f"{format_size(plan.least_bytes)} of a budget of {format_size(plan.budget_bytes)}."
-        + " `trtserve plan` says why."
-        * (not plan.fits)
-        for plan in tuning.plans
+    least, budget = format_apart(plan.least_bytes, plan.budget_bytes)
+    text = (
+        f"{words[plan.fits]} on {plan.device}, with {plan.lanes} streams and --load {plan.load}: "
+        f"the models need at least {least} of a budget of {budget}."
     )
+    if not plan.fits:
+        return f"{text} Once it is written, `trtserve plan` says why." if plan.unknowns else text
+    return " ".join([text, *(each for model in plan.models for each in conditions(model))])
 
 
 def _wrapped(text: str, lead: str = "    ") -> str:

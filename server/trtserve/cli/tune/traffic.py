@@ -6,6 +6,7 @@ from urllib.parse import quote
 from pydantic import TypeAdapter, ValidationError
 
 from trtserve.cli.endpoint import Endpoint, error_text
+from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.tuning import NotTunedError, Traffic
@@ -17,13 +18,25 @@ _ANSWER = TypeAdapter(dict[str, list[ShapeCount]])
 _WITHOUT_URL = "or leave out --url to tune from --samples FILE or by probing"
 
 
-def served_budget(endpoint: Endpoint) -> int | None:
-    """Returns the budget of a server's first device. It raises if the server can't be reached."""
+def as_served(endpoint: Endpoint, config: ServerConfig) -> ServerConfig:
+    """Gives a config that server's budget, streams and load mode, unless it sets them itself.
+
+    It raises if the server can't be reached.
+    """
     endpoint.read("/v2")
     try:
-        return int(endpoint.read_if_there("/v2/memory")["devices"][0]["budget_bytes"])
+        status = endpoint.read_if_there("/v2/status")
+        budget = str(int(status["memory"]["devices"][0]["budget_bytes"]))
+        stream_count, load = int(status["devices"][0]["lanes"]), str(status["load"])
     except (LookupError, TypeError, ValueError):
-        return None
+        return config
+    given = config.model_fields_set
+    update: dict[str, object] = {"memory_budget": config.memory_budget or budget}
+    if load == "on-demand" and "load" not in given:
+        update["load"] = load
+    if "stream_count" not in config.device.model_fields_set:
+        update["device"] = config.device.model_copy(update={"stream_count": stream_count})
+    return config.model_copy(update=update)
 
 
 def read_traffic(
