@@ -20,6 +20,7 @@ from trtserve.errors import (
     QueueTimeoutError,
     UnavailableError,
 )
+from trtserve.repository.loader import Loader
 from trtserve.repository.manager import Manager
 
 pytestmark = pytest.mark.parametrize("device", ON_CUDA)
@@ -132,8 +133,9 @@ def test_a_damaged_file_or_a_smaller_budget_only_means_probing_again(host, tmp_p
     host.start(memory_budget="64MiB")
     assert longest(host) < 100_000
     ask(host, longest(host))
-    (path,) = (tmp_path / "cache/profiles-v1").rglob("*.json")
-    path.write_text(path.read_text()[:100])
+    for path in (paths := list((tmp_path / "cache/profiles-v1").rglob("*.json"))):
+        path.write_text(path.read_text()[:100])
+    assert paths
     ask(host.start(), 100)
 
 
@@ -188,11 +190,8 @@ def test_traffic_that_has_clearly_moved_gets_a_profile_of_its_own_once(host, reb
     common = host.model("m").profiles[0]
     assert (common.strategy, common.ranges["x"][1]) == ("on_profile_change", (1, 20, 30))
     assert (longest(host), rebuilds()) == (first, 1)
-    artifact = host.repository.servables["m"].artifact("1")
-    device = host.repository.rebuilds._device(
-        host.repository.servables["m"], artifact.compiled, artifact.compiled.subject
-    )
-    assert not artifact.compiled.has_moved(shapes.counts(), device)
+    model = host.repository.servables["m"].artifact("1").compiled
+    assert not model.has_moved(shapes.counts(), model.device(host.core.config, model.subject))
 
 
 def test_a_rebuild_never_deploys_a_file_that_was_replaced(host):
@@ -219,6 +218,114 @@ def test_an_unload_during_a_rebuild_answers_its_request_and_stays_unloaded(host,
 
     asyncio.run(send())
     assert host.model("m") is None
+
+
+def test_a_swap_that_fails_after_the_old_copy_has_left_brings_that_back(host, monkeypatch):
+    host.add("m", shaped.doubling())
+    host.start()
+    first, load_all = longest(host), Loader.load_all
+
+    def failing(loader, versions, *arguments, **options):
+        if max(x.ranges["x"][1].max for x in versions[0].compiled.recipe.profiles) > first:
+            host.repository.manager.admission.evict(host.repository.servables["m"], "it made way")
+            raise OutOfMemoryError("it is too large after all")
+        return load_all(loader, versions, *arguments, **options)
+
+    monkeypatch.setattr(Loader, "load_all", failing)
+    for _ in range(6):  # the failure is remembered, so it doesn't use up the rebuilds
+        with pytest.raises(UnavailableError, match="too large after all"):
+            ask(host, first + 1)
+    ask(host, first)
+
+
+def test_a_rebuild_leaves_room_for_the_largest_run_of_every_model(host, gpu):
+    profiles = [{"dims": {"batch": 1, "length": [1, 64, 35_000]}}]
+    host.add("m", shaped.doubling())
+    host.add("other", shaped.doubling(gain=3), profiles=profiles)
+    host.start(memory_budget="128MiB")
+    gpu.build_delay_s = 3
+
+    async def traffic():
+        waiting, x = host.send("m", {"x": shaped.values(longest(host) + 1)}), shaped.values(35_000)
+        await asyncio.to_thread(wait_until, lambda: host.device.is_building)
+        assert host.device.budget.free_bytes >= host.model("other").footprint.run_bytes
+        assert_doubled(await host.send("other", {"x": x}), x, 3)
+        await waiting
+
+    asyncio.run(traffic())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"memory_budget": "32MiB"},
+        {"memory_budget": "270MiB", "strategy": "static", "streams": 4},
+        {"device": {"memory_pool_size": "4MiB"}},
+    ],
+    ids=["a small budget", "static", "a small pool"],
+)
+def test_first_ranges_fit_the_settings_and_plan_judges_those(host, settings):
+    for name in "abc":
+        host.add(name, shaped.doubling(gain=ord(name)))
+    (plan,) = host.plans(**settings)
+    host.start(**settings)
+    assert plan.fits is not False
+    for model in plan.models:
+        loaded = host.model(model.model)
+        assert [x.activation_bytes for x in model.profiles] == [
+            x.at_max_bytes for x in loaded.needs.sizes
+        ]
+        ask(host, longest(host, model.model), model.model, ord(model.model))
+
+
+def test_a_start_with_less_room_shrinks_the_profiles_and_forgets_nothing(host):
+    host.add("m", shaped.doubling())
+    ask(host.start(memory_budget="256MiB"), 50_000)
+    grown = longest(host)
+    host.add("other", shaped.doubling(gain=3))
+    ask(host.start(memory_budget="128MiB"), 100, "other", 3)
+    assert host.model("m").footprint.run_bytes <= 40 << 20
+    shutil.rmtree(host.folder / "other")
+    assert longest(host.start(memory_budget="256MiB")) == grown
+
+
+def test_many_long_rows_get_a_profile_for_one_and_are_sliced(host):
+    host.add("m", shaped.doubling())
+    host.start(memory_budget="128MiB")
+    x = shaped.values(longest(host) + 1, rows=32)
+    assert_doubled(host.infer("m", x=x), x)
+
+
+def test_a_broadcast_or_an_empty_request_does_not_spoil_later_rebuilds(host):
+    host.add("m", "g (float[?, ?] x, float[?, ?] mask) => (float[?, ?] y) { y = Mul(x, mask) }")
+    host.start()
+
+    def send(length, mask_length):
+        x, mask = np.ones((1, length), np.float32), np.full((1, mask_length), 2, np.float32)
+        assert_doubled(host.infer("m", x=x, mask=mask), x)
+
+    send(100, 1)
+    send(0, 0)
+    host.repository.servables["m"].shapes.forget_recent()
+    send(100, 1)
+    send(10_000, 10_000)
+    assert {each.ranges["x"][1].min for each in host.model("m").profiles} == {0}
+
+
+def test_a_held_request_is_judged_by_the_copy_that_a_reload_has_brought(host, held_build):
+    host.add("m", shaped.doubling())
+    host.start()
+    (reached, release), x = held_build, shaped.values(2 * longest(host))
+
+    async def send():
+        waiting = host.send("m", {"x": x})
+        await asyncio.to_thread(reached.wait)
+        host.add("m", shaped.doubling(3), profiles=[{"dims": {"batch": 1, "length": [1, 8, 9000]}}])
+        await asyncio.wrap_future(host.repository.load("m"))
+        release.set()
+        assert_doubled(await waiting, x, 3)
+
+    asyncio.run(send())
 
 
 def test_written_ranges_are_never_changed(host, rebuilds):

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 
 from trtserve.backends.contract import Compiler
 from trtserve.backends.selection import builder_for_absent_gpus, open_compilers
@@ -11,10 +12,11 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.compile import CompiledModel, Runtime
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
-from trtserve.repository.artifact import compile_source
+from trtserve.repository.artifact import compile_source, room_among
 from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
+from trtserve.tuner.automatic import Site
 from trtserve.units import format_apart, format_size, format_whole_mib, parse_share_bytes
 
 logger = logging.getLogger(__name__)
@@ -47,7 +49,9 @@ def build(models: Found, config: ServerConfig, *, is_forced: bool) -> int:
                 continue
             try:
                 for compiler in compilers_for(source, compilers):
-                    model = compile_source(source, runtime_of(compiler, cache, config))
+                    runtime = runtime_of(compiler, cache, config)
+                    site = Site(partial(room_among, sources, source, config, runtime.budget_bytes))
+                    model = compile_source(source, runtime, site=site)
                     built.append(model)
                     print(_describe(source, model, compiler), flush=True)
             except TrtserveError as error:

@@ -269,6 +269,15 @@ class Claim:
         self._asked = 0, Span.RUN  # granted or being evicted for, and not yet reserved
 
     @property
+    def largest_run_bytes(self) -> int:
+        """What the models that are loaded on its device need for one run."""
+        here = (x.copies.get(self.device, {}).values() for x in self.servables())
+        return max((each.footprint.run_bytes for group in here for each in group), default=0)
+
+    def servables(self) -> Iterable[Servable]:
+        return self._admission.servables()
+
+    @property
     def is_at_start(self) -> bool:
         return self._ticket.is_at_start
 

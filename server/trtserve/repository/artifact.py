@@ -1,6 +1,6 @@
 """Compiles a model's source, with no device, and keeps all that loading it needs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,12 +31,15 @@ from trtserve.repository.text.settings import settle_text, with_text_files
 from trtserve.spec.tensors import Sample
 from trtserve.tuner.automatic import (
     AutoModel,
-    Learned,
+    Site,
     compile_automatic,
     first_ranges,
     is_automatic,
 )
 from trtserve.tuner.prober import Prober
+from trtserve.tuner.room import Room
+
+_MODELS_AT_ONCE = 4  # that are reckoned with, where they load on demand
 
 
 @dataclass(eq=False)
@@ -96,13 +99,41 @@ def compile_source(
     source: ModelSource,
     runtime: Runtime,
     rejected: Collection[str] = (),
-    learned: Learned | None = None,
+    site: Site | None = None,
 ) -> CompiledModel:
     """Compiles the source as it is at one moment, or finds that in the cache.
 
-    If its profiles are `auto`, they are the `learned` ones, or else those that were stored.
+    The `site` matters only if its profiles are `auto`. By default it has the device to itself.
     """
-    return again_if_changed(lambda: _compile(source, runtime, rejected, learned))
+    own_site = site or Site(lambda: Room(runtime.budget_bytes))
+    return again_if_changed(lambda: _compile(source, runtime, rejected, own_site))
+
+
+def room_among(
+    sources: Iterable[ModelSource],
+    own: ModelSource,
+    config: ServerConfig,
+    budget_bytes: int | None,
+    pool_bytes: int | None = None,
+) -> Room:
+    """Describes the room for one model beside the others, by the sizes of their files."""
+    others = [x for x in sources if x.name != own.name and x.config.device != "cpu"]
+    others = [x for x in others if x.config.is_engine or x.config.memory_bytes]
+    count = len({each.name for each in others}) + 1
+    if config.load != "all":  # they come and go, so only the pinned ones are sure to be there
+        others, count = [x for x in others if x.config.pinned], min(count, _MODELS_AT_ONCE)
+    # They are spread over the GPUs, though not evenly.
+    others_bytes = sum(map(_stored_bytes, others)) * (not config.device.enable_multi_gpu)
+    return Room(budget_bytes, pool_bytes, others_bytes, count)
+
+
+def _stored_bytes(source: ModelSource) -> int:
+    if not source.config.is_engine or not isinstance(path := source.location, Path):
+        return source.config.memory_bytes or 0
+    with suppress(OSError):  # with the usual names of its external weights
+        own = (each for each in path.parent.iterdir() if each.name.startswith(path.name))
+        return sum(each.stat().st_size for each in own)
+    return 0
 
 
 def open_prober(source: ModelSource, runtime: Runtime) -> Prober | None:
@@ -120,7 +151,7 @@ def longest_text(source: ModelSource) -> int | None:
 
 
 def _compile(
-    source: ModelSource, runtime: Runtime, rejected: Collection[str], learned: Learned | None
+    source: ModelSource, runtime: Runtime, rejected: Collection[str], site: Site
 ) -> CompiledModel:
     def build(file: ModelFile, config: ModelConfig) -> CompiledModel:
         cancellation.begin_step("compiling it")
@@ -132,7 +163,7 @@ def _compile(
             if not is_automatic(file, config := with_text_files(source), runtime):
                 return _with_safe_lengths(build(file, config), runtime)
             length = longest_text(source)
-            return compile_automatic(source.name, file, config, length, runtime, build, learned)
+            return compile_automatic(source.name, file, config, length, runtime, build, site)
     except NeedsRangesError as error:
         raise _with_advice(error, source, file, runtime) from None
 

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -11,7 +12,7 @@ from trtserve import cancellation
 from trtserve.backends.contract import Recipe
 from trtserve.backends.hashed_files import FileChangedError, stamps
 from trtserve.compiler.cache.store import BuildCache
-from trtserve.compiler.compile import Runtime
+from trtserve.compiler.compile import CompiledModel, Runtime
 from trtserve.compiler.resolve.config import open_max_rows
 from trtserve.compiler.resolve.io_mapping import label_faults
 from trtserve.compiler.samples import read_samples
@@ -29,18 +30,21 @@ from trtserve.profiler.measured import Measured, measured_path, read_measured, w
 from trtserve.profiler.profile_run import measure, run_warmup, warm_up, with_timings
 from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import PATIENCE_AT_START_S, Claim
-from trtserve.repository.artifact import Artifact, compile_source
+from trtserve.repository.artifact import Artifact, compile_source, room_among
 from trtserve.repository.discovery.sources import ModelSource, checksum_paths, verify_checksums
 from trtserve.repository.images.processor import preprocessing_paths
+from trtserve.repository.servable import Servable
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.scheduler.footprint import Footprint, work_out_footprint
-from trtserve.tuner.automatic import Learned
+from trtserve.tuner.automatic import Learned, Site
+from trtserve.tuner.room import Room
 from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
 
 # A build can take minutes, and the models that have loaded must have room to run meanwhile.
 _BUILD_SHARE_OF_FREE = 0.75
+_REBUILD_SHARE_OF_FREE = 0.4  # which leaves room for evicted models to come back too
 _TURN_PATIENCE_S = 2.0
 _MAX_CONTEXTS = 1024  # each is made at load, however small the budget finds it
 
@@ -73,7 +77,15 @@ class Loader:
     If a step raises, nothing of it stays held.
     """
 
-    def __init__(self, config: ServerConfig, cache: BuildCache, claim: Claim) -> None:
+    def __init__(
+        self,
+        config: ServerConfig,
+        cache: BuildCache,
+        claim: Claim,
+        room_of: Callable[[ModelSource], Room] | None = None,
+    ) -> None:
+        """`room_of` is for automatic profiles. By default it goes by the device and its models."""
+        self._room_of = room_of or partial(room_on, claim.device, claim.servables, config)
         self._config = config
         self.device = claim.device
         self._ledger = claim.device.budget.ledger
@@ -188,9 +200,11 @@ class Loader:
         cancellation.begin_step("verifying its checksums")
         verify_checksums(source)
         backend, budget_bytes = self.device.backend, self.device.budget.limit_bytes
-        runtime = Runtime(backend, self._cache, self._config, self._room_to_build, budget_bytes)
+        make_room = partial(self._room_to_build, is_optional=learned is not None)
+        runtime = Runtime(backend, self._cache, self._config, make_room, budget_bytes)
+        site = Site(partial(self._room_of, source), self._activation_bytes, learned)
         try:
-            compiled = compile_source(source, runtime, rejected, learned)
+            compiled = compile_source(source, runtime, rejected, site)
         finally:
             self._claim.holds_unseen = False
         for file, stamp in stamps(verified).items():
@@ -206,6 +220,14 @@ class Loader:
             path,
             read_measured(path),
         )
+
+    def _activation_bytes(self, compiled: CompiledModel) -> list[int | None]:
+        """Loads a plan only to ask it, since a builder needn't report its sizes."""
+        recipe, backend = compiled.recipe, self.device.backend
+        first_run = FirstRunCheck("", recipe.signature, is_due=False)
+        loaded = load_engine(backend, compiled, None, first_run, self._ledger, self._claim.reserve)
+        with closing(loaded.engine) as engine:
+            return [engine.activation_bytes(index) for index in range(len(recipe.profiles))]
 
     def _load(
         self, artifact: Artifact, stats: ModelStats, revision: int, *, warms_up: bool
@@ -332,9 +354,21 @@ class Loader:
         return measured
 
     @contextmanager
-    def _room_to_build(self, least_bytes: int, takes_more: bool) -> Iterator[int]:
-        """Reserves for a build. On the CPU, `takes_more` means that its process needs more."""
-        wanted_bytes = int(self.device.room_bytes() * _BUILD_SHARE_OF_FREE) if takes_more else 0
+    def _room_to_build(
+        self, least_bytes: int, takes_more: bool, *, is_optional: bool
+    ) -> Iterator[int]:
+        """Reserves for a build. On the CPU, `takes_more` means that its process needs more.
+
+        One that `is_optional`, as a rebuild is, is refused rather than hold up any model's runs.
+        """
+        run_bytes, share = self._claim.largest_run_bytes, _BUILD_SHARE_OF_FREE
+        if is_optional:
+            share = _REBUILD_SHARE_OF_FREE
+            self._claim.make_room("rebuilding it", least_bytes, Span.LONG_BUILD, run_bytes)
+        room_bytes = self.device.room_bytes()
+        wanted_bytes = int(room_bytes * share) if takes_more else 0
+        if self.device.info.ordinal is not None:
+            wanted_bytes = max(min(wanted_bytes, room_bytes - run_bytes), 0)
         if takes_more and self.device.info.ordinal is None:
             wanted_bytes, self._claim.holds_unseen = min(wanted_bytes, 2 * least_bytes), True
         span = Span.LONG_BUILD if takes_more else Span.BUILD
@@ -346,6 +380,18 @@ class Loader:
             raise OutOfMemoryError(f"{error}. Or compile it first, with `trtserve build`") from None
         with self.device.building(), reservation:
             yield reservation.left_bytes
+
+
+def room_on(
+    device: DeviceExecutor,
+    servables: Callable[[], Iterable[Servable]],
+    config: ServerConfig,
+    source: ModelSource,
+) -> Room:
+    """Describes the room for a model's automatic profiles on a device. It reads the disk."""
+    sources = (each for servable in servables() for each in servable.sources.values())
+    pool_bytes = device.scheduler.memory.pool.limit_bytes
+    return room_among(sources, source, config, device.budget.limit_bytes, pool_bytes)
 
 
 @contextmanager

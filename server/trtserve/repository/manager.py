@@ -49,7 +49,7 @@ T = TypeVar("T")
 _MAX_REASON_CHARACTERS = 8000  # every refusal and every status report repeats it
 # A load that an unload finds under way gets this long, so that a quick one answers its callers.
 UNLOAD_PATIENCE_S = 5.0
-_FILES_CHANGED = "its files have changed since it was loaded. Load it again"
+FILES_CHANGED = "its files have changed since it was loaded. Load it again"
 _DRAIN_POLL_S = 0.002
 _MAX_TRIES_PAST_CALLERS = 6
 _TRIES_PAST_ONE_CALLER = 2  # so that the others are spared, if its memory is enough
@@ -127,13 +127,11 @@ class Manager:
 
     def rebuild(self, servable: Servable, old: Artifact, learned: Learned) -> Artifacts:
         """Compiles a version with other profiles. It changes nothing, so any thread may call it."""
-        if not old.is_current():
-            raise TrtserveError(_FILES_CHANGED)
         with self.ticket(servable) as ticket:
             placer = Placer(self._config, self._cache, ticket, self.devices_of(old.source))
             self.run(ticket, partial(placer.rebuild, old.source, learned))
         if any(each.source_stamps != old.source_stamps for each in placer.artifacts.values()):
-            raise TrtserveError(_FILES_CHANGED)
+            raise TrtserveError(FILES_CHANGED)
         return placer.artifacts
 
     def swap(self, servable: Servable, old: Artifact, rebuilt: Artifacts) -> None:
@@ -146,12 +144,13 @@ class Manager:
         try:
             self._load(servable, sources, is_demanded=True, rebuilt=rebuilt)
         except TrtserveError:
-            if servable.copies:
-                servable.note_load(None)
-            elif old_devices:
-                self.load_as_it_was(servable)
-            else:
-                servable.note_load("evicted; its next request loads it", has_failed=False)
+            try:
+                if old_devices and not servable.copies:
+                    self._load(servable, sources, is_demanded=True, devices=old_devices)
+                reason = None if servable.copies else "evicted; its next request loads it"
+                servable.note_load(reason, has_failed=False)
+            except TrtserveError as error:
+                self._fail_demand(servable, error)
             raise
         finally:
             self.admission.end_swap(servable)

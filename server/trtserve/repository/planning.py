@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from trtserve.profiler.measured import Measured
 from trtserve.profiler.profile_run import is_sized_by_values, run_synthetic, warm_up
 from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import Admission, Claim, Ticket
-from trtserve.repository.artifact import Artifact
+from trtserve.repository.artifact import Artifact, room_among
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
 from trtserve.repository.pipelines import Pipeline, find_pipelines
@@ -143,7 +144,10 @@ def make_plans(
         planners, ticket = {}, Ticket(Admission(devices, list), nobody, is_at_start=False)
         for device, limit in zip(devices, limits, strict=True):
             claim = ticket.claim(device, may_evict=True)
-            loader = Loader(roomy, cache, claim)
+            room_of = partial(
+                room_among, sources, config=config, budget_bytes=limit[0], pool_bytes=limit[1]
+            )
+            loader = Loader(roomy, cache, claim, room_of)
             free_bytes = device.backend.gauges().free_bytes
             planners[device] = _Planner([], [], config, *limit, free_bytes, loader, device, claim)
         held = (each for each in sources if not each.config.ensemble)

@@ -9,14 +9,16 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from trtserve.compiler.validation import with_rows
 from trtserve.config.server import ServerConfig
 from trtserve.errors import (
     InvalidRequestError,
+    LoadCancelledError,
     OutOfMemoryError,
     OutsideProfilesError,
     TrtserveError,
@@ -24,27 +26,28 @@ from trtserve.errors import (
 )
 from trtserve.executor.executor import Respond
 from trtserve.repository.artifact import Artifact
-from trtserve.repository.manager import Manager
+from trtserve.repository.loader import room_on
+from trtserve.repository.manager import FILES_CHANGED, Manager
 from trtserve.repository.servable import Artifacts, Servable
 from trtserve.repository.workers import Workers
 from trtserve.scheduler.requests import Request, queue_full
 from trtserve.spec.tensors import InputShapes, describe
 from trtserve.spec.traffic import ShapeCount
-from trtserve.tuner.automatic import AutoModel, Learned, device_of, fitted
-from trtserve.tuner.solver import Device
+from trtserve.tuner.automatic import AutoModel, Learned, fitted
+from trtserve.tuner.room import Room
 from trtserve.tuner.subject import Subject, in_model_shapes
-from trtserve.units import format_size
+from trtserve.units import format_apart
 
 logger = logging.getLogger(__name__)
 
 PERIOD_S = 1.0
+_FAILED = "no profile takes its shapes, and a rebuild failed"
 _LONGEST_HOLD_S = 30.0  # before a rebuild starts. If it must wait longer, its requests get a 503.
 _MAX_REMEMBERED = 256
 _LEAST_RECENT_REQUESTS = 1000  # from which it is judged whether the traffic has moved
-# What one run may take: of the room beside all that can't be evicted, and of the whole budget.
-_SHARE_OF_ROOM_ALONE = 0.8
-_SHARE_OF_ROOM = 0.5
-_SHARE_OF_BUDGET = 0.25
+_MAX_SHAPES_AT_ONCE = 12  # so that probing tries every one
+_FAILURE_KEPT_S = 600.0
+_QUIET_PAUSES = 20  # after so many pauses with nothing to do, they are short again
 
 
 @dataclass
@@ -55,19 +58,29 @@ class _Pace:
     pause_s: float
     max_pause_s: float
     due_s: float = 0.0
+    _count: int = 0
 
     def count(self) -> None:
-        self.free_count -= 1
-        if self.free_count <= 0:
-            self.due_s = time.monotonic() + self.pause_s
-            self.pause_s = min(2 * self.pause_s, self.max_pause_s)
+        now_s = time.monotonic()
+        if now_s - self.due_s > _QUIET_PAUSES * max(self._pause_s, _LONGEST_HOLD_S):
+            self._count = 0
+        self._count += 1
+        self.due_s = now_s + self._pause_s
+
+    @property
+    def _pause_s(self) -> float:
+        if (excess := self._count - self.free_count) < 0:
+            return 0.0
+        return float(min(self.pause_s * 2 ** min(excess, 32), self.max_pause_s))
 
 
 @dataclass
 class _State:
     held: dict[Request, InputShapes] = field(default_factory=dict)
-    # By the artifact's revision and the shapes. The oldest comes first.
-    refusals: dict[tuple[int, InputShapes], TrtserveError] = field(default_factory=dict)
+    # By the artifact's revision and the shapes, with when each lapses. The oldest comes first.
+    refusals: dict[tuple[int, InputShapes], tuple[TrtserveError, float]] = field(
+        default_factory=dict
+    )
     is_working: bool = False
     probes: _Pace = field(default_factory=partial(_Pace, 4, 2.0, _LONGEST_HOLD_S))
     builds: _Pace = field(default_factory=partial(_Pace, 4, 60.0, 6 * 3600.0))
@@ -107,12 +120,16 @@ class Rebuilds:
         if not (artifact and isinstance(model := artifact.compiled, AutoModel)) or request.is_slice:
             raise error
         shapes, queue = error.shapes, artifact.source.config.queue
+        instance, rows = servable.loaded(request.version), {x[:1] for _, x in shapes}
+        if instance and instance.batching.enabled and len(rows) == 1 and rows != {(0,)}:
+            shapes = with_rows(shapes, 1)  # once one row runs, the server slices the rest
         is_covered = _admits(model, shapes)  # by a rebuild that has ended since
-        if not is_covered and (refusal := self._refusal(servable, model.subject, model, shapes)):
+        if not is_covered and (refusal := self._refusal(model.subject, model, shapes)):
             raise refusal
         with self._lock:
             state = self._states.setdefault(servable, _State())
-            if known := state.refusals.get((artifact.revision, shapes)):
+            known, until_s = state.refusals.get((artifact.revision, shapes), (error, 0.0))
+            if time.monotonic() < until_s:
                 raise known.again()
             if (wait_s := state.due_s - time.monotonic()) > _LONGEST_HOLD_S and not is_covered:
                 raise _too_soon(shapes, wait_s)
@@ -176,33 +193,46 @@ class Rebuilds:
             self._respond([(each.id, _too_soon(wanted[each], wait_s)) for each in late])
         if wait_s > 0:
             return
-        model, shapes = artifact.compiled, list(dict.fromkeys(wanted.values()))
+        shapes = list(dict.fromkeys(wanted.values()))[:_MAX_SHAPES_AT_ONCE]
+        answers = self._grow(servable, state, artifact, shapes)
+        # After a rebuild or a reload it is the new copy that judges them.
+        if servable.artifact(artifact.source.version) is artifact:
+            for request in self._take(state, [x for x in wanted if wanted[x] in answers]):
+                self._respond([(request.id, answers[wanted[request]].again())])
+        self._release(servable, state)
+
+    def _grow(
+        self, servable: Servable, state: _State, artifact: Artifact, shapes: list[InputShapes]
+    ) -> dict[InputShapes, TrtserveError]:
+        """Rebuilds for those of the shapes that can be served. Returns an error for each other."""
+        model, answers, revision = artifact.compiled, {}, artifact.revision
         assert isinstance(model, AutoModel)
-        subject, failure = model.subject, None
+        if not artifact.is_current():
+            return dict.fromkeys(shapes, UnavailableError(f"{_FAILED}: {FILES_CHANGED}"))
+        state.probes.count()
         try:
-            state.probes.count()
-            subject = self._probe(servable, model, [ShapeCount(dict(x), 1, 1) for x in shapes])
-            if any(not self._refusal(servable, subject, model, x, is_probed=True) for x in shapes):
-                reason = f"no profile takes {describe(shapes[0])}"
-                model = self._rebuild(servable, artifact, subject, state.builds, reason, shapes)
+            subject = self._probe(servable, artifact, [ShapeCount(dict(x), 1, 1) for x in shapes])
+            refusals = ((x, self._refusal(subject, model, x, is_probed=True)) for x in shapes)
+            answers = {own: refusal for own, refusal in refusals if refusal}
+            if wanted := [each for each in shapes if each not in answers]:
+                reason = f"no profile takes {describe(wanted[0])}"
+                rebuilt = self._rebuild(servable, artifact, subject, state.builds, reason, wanted)
+                model, revision = _model_of(rebuilt), next(iter(rebuilt.values())).revision
         except _NothingNewError:
             pass
         except TrtserveError as error:
-            logger.error(
-                "model '%s' keeps its profiles, since its rebuild failed: %s", servable.name, error
-            )
-            failure = UnavailableError(
-                f"no profile takes its shapes, and a rebuild failed: {error}"
-            )
-        for request in self._take(state, [x for x in wanted if not _admits(model, wanted[x])]):
-            own = wanted[request]
-            refusal = self._refusal(servable, subject, model, own, is_probed=not failure)
-            if isinstance(refusal, InvalidRequestError):
-                state.refusals[artifact.revision, own] = refusal
-            answer = refusal or failure or _too_large(own, "its profile would not fit the budget")
-            self._respond([(request.id, answer.again())])
+            logger.error("model '%s' keeps its profiles: %s", servable.name, error)
+            failure = UnavailableError(f"{_FAILED}: {error}")
+            answers = dict.fromkeys(shapes, failure) | answers
+            if isinstance(error, LoadCancelledError):  # which says nothing of these shapes
+                return answers
+        for each in shapes:
+            if not _admits(model, each):
+                answer = answers.setdefault(each, _too_large(each, "its profile would not fit"))
+                kept_s = math.inf if isinstance(answer, InvalidRequestError) else _FAILURE_KEPT_S
+                state.refusals[revision, each] = answer, time.monotonic() + kept_s
         state.refusals = dict(list(state.refusals.items())[-_MAX_REMEMBERED:])
-        self._release(servable, state)
+        return answers
 
     def _release(
         self, servable: Servable, state: _State
@@ -230,24 +260,27 @@ class Rebuilds:
         if artifact and isinstance(model := artifact.compiled, AutoModel):
             recent = in_model_shapes(model.subject.prober, servable.shapes.counts(recent=True))
             answered = [each for each in recent if each.was_answered]
-            if model.has_moved(answered, self._device(servable, model, model.subject)):
+            if model.has_moved(answered, model.device(self._config, model.subject)):
                 try:
-                    subject = self._probe(servable, model, [])
+                    subject = self._probe(servable, artifact, [])
                     self._rebuild(servable, artifact, subject, state.moves, "its traffic has moved")
                 except TrtserveError as error:
                     state.moves.count()
                     logger.warning("model '%s' keeps its profiles: %s", servable.name, error)
         servable.shapes.forget_recent()
 
-    def _probe(self, servable: Servable, model: AutoModel, asked: list[ShapeCount]) -> Subject:
+    def _probe(self, servable: Servable, artifact: Artifact, asked: list[ShapeCount]) -> Subject:
+        model = artifact.compiled
+        assert isinstance(model, AutoModel)
         old = model.subject
         recent = in_model_shapes(old.prober, servable.shapes.counts(recent=True))
         traffic = [*asked, *(x for x in recent if x.was_answered), *model.learned.past]
         probe = partial(Subject.probed, old.prober, traffic, old.text_length, self._config)
         subject = self._manager.read(servable.name, probe).rescaled(old.survey.costs.scale)
-        if len(list(self._manager.admission.servables())) > 1:
-            return replace(subject, why_pooled="other models may need the room")
-        return subject
+        splits_rows = bool(artifact.measured and artifact.measured.batching.enabled)
+        is_shared = len(list(self._manager.admission.servables())) > 1
+        why_pooled = "other models may need the room" * is_shared or subject.why_pooled
+        return replace(subject, splits_rows=splits_rows, why_pooled=why_pooled)
 
     def _rebuild(
         self,
@@ -256,70 +289,55 @@ class Rebuilds:
         subject: Subject,
         pace: _Pace,
         reason: str,
-        wanted: Iterable[InputShapes] = (),
-    ) -> AutoModel:
+        wanted: Sequence[InputShapes] = (),
+    ) -> Artifacts:
         """Builds new profiles beside the model as it serves, and then swaps it."""
-        old_model = old.compiled
-        assert isinstance(old_model, AutoModel)
+        model, has_built = old.compiled, False
+        assert isinstance(model, AutoModel)
 
         def build(learned: Learned) -> Artifacts:
-            if not all(map(learned.covers, old_model.learned.corners)):
-                raise OutOfMemoryError(
-                    "the budget has no room for all that it serves now, and more"
-                )
+            nonlocal has_built
+            if not all(map(learned.covers, model.learned.ends)):
+                raise OutOfMemoryError("the budget has no room for more than it serves now")
             if wanted and not any(learned.covers(dict(each)) for each in wanted):
                 raise _NothingNewError
-            logger.info("model '%s' is rebuilt in the background: %s", servable.name, reason)
-            pace.count()
+            if not has_built:
+                logger.info("model '%s' is rebuilt in the background: %s", servable.name, reason)
+                pace.count()
+            has_built = True
             return self._manager.rebuild(servable, old, learned)
 
-        work = partial(
-            fitted, subject, self._device(servable, old_model, subject), build, _model_of
-        )
+        device = model.device(self._config, subject, self._room_now(servable, old))
+        work = partial(fitted, subject, device, model.learned.file_name, build, _model_of)
         rebuilt = self._manager.read(servable.name, work)
         swap = partial(self._manager.swap, servable, old, rebuilt)
         self._workers.submit(servable.name, swap).result()
-        (model := _model_of(rebuilt)).save()
+        _model_of(rebuilt).save()
         servable.shapes.forget_recent()
-        return model
+        return rebuilt
 
-    def _device(self, servable: Servable, model: AutoModel, subject: Subject) -> Device:
-        """Describes the room that its profiles may take, which is never less than they have."""
-        admission = self._manager.admission
-        devices = list(servable.copies) or self._manager.devices_of(servable.source(None))
-        room_bytes = min(admission.most_room_bytes(each, servable) for each in devices)
-        room_bytes -= model.subject.weights_bytes
-        run_bytes = room_bytes * _SHARE_OF_ROOM_ALONE
-        if any(each is not servable and each.sources for each in admission.servables()):
-            budget_bytes = min(each.budget.limit_bytes for each in devices)
-            run_bytes = min(room_bytes * _SHARE_OF_ROOM, budget_bytes * _SHARE_OF_BUDGET)
-        pool_bytes = min(each.scheduler.memory.pool.limit_bytes for each in devices)
-        corners = map(subject.space.nearest_point, model.learned.corners)
-        present_bytes = max(model.built_bytes, *map(subject.run_bytes, corners))
-        run_bytes = max(min(int(run_bytes), pool_bytes), present_bytes)
-        return device_of(self._config, subject, room_bytes, run_bytes)
+    def _room_now(self, servable: Servable, artifact: Artifact) -> Room:
+        """Counts what the other models really keep, if that is more than their files show."""
+        admission, source = self._manager.admission, artifact.source
+        devices = list(servable.copies) or self._manager.devices_of(source)
+        device = min(devices, key=lambda each: admission.most_room_bytes(each, servable))
+        room = room_on(device, admission.servables, self._config, source)
+        kept_bytes = device.budget.limit_bytes - admission.most_room_bytes(device, servable)
+        return replace(room, others_bytes=max(room.others_bytes, kept_bytes))
 
     def _refusal(
-        self,
-        servable: Servable,
-        subject: Subject,
-        model: AutoModel,
-        shapes: InputShapes,
-        *,
-        is_probed: bool = False,
+        self, subject: Subject, model: AutoModel, shapes: InputShapes, *, is_probed: bool = False
     ) -> TrtserveError | None:
         """Returns the error for shapes that no rebuild will serve, as far as that is known."""
-        given = dict(shapes)
+        given, lead = dict(shapes), f"{describe(shapes)} can't be run"
         if not subject.prober.template.fits(given):
-            return InvalidRequestError(
-                f"{describe(shapes)} can't be run: an axis is fixed otherwise"
-            )
+            return InvalidRequestError(f"{lead}: the model's config fixes another size")
         if (is_probed or subject.is_past_limit(given)) and (why := subject.why_refused(given)):
-            return InvalidRequestError(f"{describe(shapes)} can't be run: {why}")
+            return InvalidRequestError(f"{lead}: {why}")
         size_bytes = subject.run_bytes(subject.space.nearest_point(given))
-        if size_bytes > (most_bytes := self._device(servable, model, subject).max_run_bytes or 0):
-            sizes = f"about {format_size(size_bytes)}, and one may have {format_size(most_bytes)}"
-            return _too_large(shapes, f"its run would need {sizes}")
+        if size_bytes > (most_bytes := model.device(self._config, subject).max_run_bytes or 0):
+            size, most = format_apart(size_bytes, most_bytes)
+            return _too_large(shapes, f"its run would need about {size}, and one may have {most}")
         return None
 
 
@@ -330,7 +348,7 @@ def _admits(model: AutoModel, shapes: InputShapes) -> bool:
 def _model_of(artifacts: Artifacts) -> AutoModel:
     """Returns the build with the largest run, where there is one for each model of GPU."""
     models = (x.compiled for x in artifacts.values() if isinstance(x.compiled, AutoModel))
-    return max(models, key=lambda each: each.built_bytes)
+    return max(models, key=lambda each: each.learned.run_bytes)
 
 
 def _too_large(shapes: InputShapes, why: str) -> OutOfMemoryError:

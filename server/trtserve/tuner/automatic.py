@@ -1,12 +1,11 @@
 """`profiles: auto`: what has been learned of a model, and the file that keeps it over a restart."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -19,10 +18,11 @@ from trtserve.config.model import ModelConfig, ProfileConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, OutOfMemoryError, UnsupportedModelError
 from trtserve.locks import replace_if_writable
-from trtserve.spec.profiles import Profile, Strategy
+from trtserve.spec.profiles import Profile
 from trtserve.spec.tensors import Shape
 from trtserve.spec.traffic import ShapeCount
 from trtserve.tuner.prober import Prober
+from trtserve.tuner.room import Room, forced_strategy
 from trtserve.tuner.search import Survey
 from trtserve.tuner.solver import Device, Proposal, choose, propose
 from trtserve.tuner.space import Point, Shapes, Space, elements, hull
@@ -33,15 +33,13 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FOLDER_NAME = "profiles-v1"
+_FOLDER_NAME = "profiles-v1"
 _HEADROOM = 1.5  # more than `tune` gives, since outgrowing it costs a rebuild
-# Of the room beside its weights, what a run may take at first: on a guess, or if its config tells
-# of shapes that it must serve.
-_FIRST_SHARE = 0.25
-_FIRST_SHARE_IF_TOLD = 0.8
-_MAX_BUILDS_TO_FIT = 3
+_SHARE_ON_A_GUESS = 0.25  # of the room, for ranges that no traffic has asked for
+_STORED_SLACK = 1.2  # the default budget follows what is free, so it differs from start to start
+_MAX_BUILDS_TO_FIT = 4
 _SCALE_MARGIN = 1.05
-_LEAST_CALIBRATED_BYTES = 8 << 20  # in a smaller run, a library's fixed overhead would be scaled
+_LEAST_CALIBRATED_BYTES = 2 << 20  # in a smaller run, a library's fixed overhead would be scaled
 _MAX_FILES_OF_MODEL = 8
 _MAX_STORED_SHAPES = 256
 _WEIGHT_OF_PAST = 250  # in requests, so that what comes now soon counts for more
@@ -59,7 +57,7 @@ class Learned:
     traffic: tuple[ShapeCount, ...]
     corners: tuple[dict[str, Shape], ...]  # each profile's largest shapes
     run_bytes: int  # the largest run's
-    kept_bytes: int  # in blocks that contexts keep
+    file_name: str  # a start in a smaller room begins a file of its own
 
     def covers(self, shapes: Shapes) -> bool:
         space = self.survey.space
@@ -73,7 +71,12 @@ class Learned:
         total = max(sum(each.count for each in self.traffic), _WEIGHT_OF_PAST)
         counts = ((x, x.count * _WEIGHT_OF_PAST // total) for x in self.traffic)
         faded = [ShapeCount(each.inputs, count) for each, count in counts if count]
-        return [*faded, *(ShapeCount(each, 0) for each in self.corners)]
+        return [*faded, *(ShapeCount(each, 0) for each in self.ends)]
+
+    @property
+    def ends(self) -> list[dict[str, Shape]]:
+        space = self.survey.space
+        return [space.shapes_at(space.least), *self.corners]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,28 +85,26 @@ class AutoModel(CompiledModel):
 
     subject: Subject
     learned: Learned
-    learned_path: Path
-
-    @property
-    def built_bytes(self) -> int:
-        """The largest run, by the builder's figures where it gives any."""
-        learned, sizes = self.learned, self.memory_plan.activation_bytes
-        io_ratio = learned.survey.costs.io_bytes_per_element
-        pairs = zip(sizes, learned.corners, strict=True)
-        return max(
-            learned.run_bytes if size is None else size + int(elements(corner) * io_ratio)
-            for size, corner in pairs
-        )
+    room: Room
+    learned_folder: Path
 
     def save(self) -> None:
-        learned, folder = self.learned, self.learned_path.parent
+        folder, path = self.learned_folder, self.learned_folder / self.learned.file_name
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            for path in _newest_first(folder)[_MAX_FILES_OF_MODEL - 1 :]:
-                path.unlink()
-        replace_if_writable(self.learned_path, _LEARNED.dump_json(learned))
-        if not self.learned_path.exists():
+            for old in _newest_first(folder)[_MAX_FILES_OF_MODEL - 1 :]:
+                old.unlink()
+        replace_if_writable(path, _LEARNED.dump_json(self.learned))
+        if not path.exists():
             logger.warning("%s can't be written, so a restart forgets these profiles", folder)
+
+    def device(self, server: ServerConfig, subject: Subject, room: Room | None = None) -> Device:
+        """Describes what its next profiles may take, which is never less than these have."""
+        corners = map(subject.space.nearest_point, self.learned.corners)
+        present_bytes = max(self.learned.run_bytes, *map(subject.run_bytes, corners))
+        room, config = room or self.room, subject.prober.recipe.config
+        run_bytes = room.max_run_bytes(subject.weights_bytes, config, server, is_told=False)
+        return _device(server, subject, room, max(run_bytes, present_bytes))
 
     def has_moved(self, recent: Sequence[ShapeCount], device: Device) -> bool:
         """Says whether new profiles would suit this traffic clearly better. Nothing is run."""
@@ -133,13 +134,13 @@ def is_automatic(file: ModelFile, config: ModelConfig, runtime: Runtime) -> bool
     return False
 
 
-def device_of(
-    server: ServerConfig, subject: Subject, room_bytes: int, max_run_bytes: int | None = None
-) -> Device:
-    """Describes a GPU on which this one model has `room_bytes` besides its weights."""
-    room_bytes = max(room_bytes, max_run_bytes or 0)
-    device = device_for("cuda", subject.weights_bytes + room_bytes, server.device.stream_count)
-    return replace(device, max_run_bytes=max_run_bytes, headroom=_HEADROOM)
+class Site(NamedTuple):
+    """Where a model with automatic profiles is compiled."""
+
+    room: Callable[[], Room]
+    # It gives a compiled model's activation bytes by profile, where the builder has not.
+    measure: Callable[[CompiledModel], Sequence[int | None]] | None = None
+    learned: Learned | None = None  # for a rebuild
 
 
 def compile_automatic(
@@ -149,31 +150,44 @@ def compile_automatic(
     text_length: int | None,
     runtime: Runtime,
     build: Callable[[ModelFile, ModelConfig], CompiledModel],
-    learned: Learned | None,
+    site: Site,
 ) -> AutoModel:
     """Builds for what is given, or was stored, or else for ranges that are probed now."""
-    file, server = runtime.hashed(file), runtime.server
+    file, server, room = runtime.hashed(file), runtime.server, site.room()
     prober = Prober(with_ranks(runtime.exact_recipe(file, config)))
-    path = _path_of(name, prober, text_length, runtime)
-    room_bytes = (runtime.budget_bytes or sys.maxsize) - file.size_bytes
+    folder, key = _place_of(name, prober, text_length, runtime)
 
-    def compiled(learned: Learned) -> AutoModel:
+    def compiled(learned: Learned, *, is_new: bool = True) -> AutoModel:
         profiles = learned.profiles
-        if config.strategy or server.strategy is not Strategy.USER_MANAGED:
+        if forced_strategy(config, server):
             profiles = tuple(each.model_copy(update={"strategy": None}) for each in profiles)
         model = build(file, config.model_copy(update={"profiles": profiles}))
+        if is_new:
+            sizes: Sequence[int | None] = model.memory_plan.activation_bytes
+            learned = _calibrated(
+                learned, site.measure(model) if None in sizes and site.measure else sizes
+            )
         subject = Subject.of(prober, learned.survey, list(learned.traffic), text_length, server)
-        model = AutoModel(**vars(model), subject=subject, learned=learned, learned_path=path)
-        return _calibrated(model)
+        return AutoModel(
+            **vars(model), subject=subject, learned=learned, room=room, learned_folder=folder
+        )
 
-    if learned:
-        return compiled(learned)
-    if (stored := _read(path)) and stored.run_bytes + stored.kept_bytes <= room_bytes:
-        return compiled(stored)
-    # Another version of the model, or a larger budget, has still shown what callers send.
-    stored = stored or next(filter(None, map(_read, _newest_first(path.parent))), None)
+    if site.learned:
+        return compiled(site.learned)
+    is_told = bool(config.samples or own_shapes(prober, text_length))
+    run_bytes = room.max_run_bytes(file.size_bytes, config, server, is_told=is_told)
+    stored = list(filter(None, map(_read, _newest_first(folder))))
+    fitting = [
+        x
+        for x in stored
+        if x.file_name.startswith(key) and x.run_bytes <= run_bytes * _STORED_SLACK
+    ]
+    if fitting := [x for x in fitting if x.run_bytes <= (room.pool_bytes or x.run_bytes)]:
+        return compiled(max(fitting, key=lambda each: each.run_bytes), is_new=False)
+
     logger.info("model '%s' has no ranges, so it is probed on the CPU", name)
-    traffic = _doubted(stored.past if stored else ())
+    # Another version of the model, or a larger budget, has still shown what callers send.
+    traffic = _doubted(stored[0].past) if stored and stored[0].traffic else []
     traffic += sample_counts(prober, config.samples) if config.samples else []
     try:
         subject = Subject.probed(prober, traffic, text_length, server)
@@ -182,21 +196,23 @@ def compile_automatic(
             f"TensorRT needs ranges, and none could be probed, since {error}"
         ) from None
     subject = replace(subject, why_pooled="other models may need the room")
-    is_told = config.samples or own_shapes(prober, text_length)
-    run_bytes = int(room_bytes * (_FIRST_SHARE_IF_TOLD if is_told else _FIRST_SHARE))
-    model = fitted(
-        subject, device_of(server, subject, room_bytes, run_bytes), compiled, lambda x: x
-    )
+    if not (traffic or is_told):
+        run_bytes = min(run_bytes, int(room.free_bytes(file.size_bytes) * _SHARE_ON_A_GUESS))
+    device = _device(server, subject, room, max(run_bytes, 1))
+    model = fitted(subject, device, f"{key}-{run_bytes}.json", compiled, lambda each: each)
     model.save()
     return model
 
 
 def first_ranges(file: ModelFile, config: ModelConfig, runtime: Runtime) -> Profile | None:
     """Probes a model whose config lacks some ranges, to offer them. Raises if it can't be run."""
-    prober = Prober(with_ranks(runtime.exact_recipe(file, config)))
+    prober, room = (
+        Prober(with_ranks(runtime.exact_recipe(file, config))),
+        Room(runtime.budget_bytes),
+    )
     subject = Subject.probed(prober, [], None, runtime.server)
-    room_bytes = (runtime.budget_bytes or sys.maxsize) - subject.weights_bytes
-    ((_, proposal),) = solve([subject], device_of(runtime.server, subject, room_bytes))
+    run_bytes = int(room.free_bytes(subject.weights_bytes) * _SHARE_ON_A_GUESS)
+    ((_, proposal),) = solve([subject], _device(runtime.server, subject, room, max(run_bytes, 1)))
     largest = max(proposal.choices, key=lambda each: each.run_bytes, default=None)
     return largest.profile if largest else None
 
@@ -204,28 +220,35 @@ def first_ranges(file: ModelFile, config: ModelConfig, runtime: Runtime) -> Prof
 def fitted(
     subject: Subject,
     device: Device,
+    file_name: str,
     build: Callable[[Learned], T],
     model_of: Callable[[T], AutoModel],
 ) -> T:
-    """Builds for a proposal, and for a smaller one if the builder's figures are over the limit."""
-    room_bytes = device.max_run_bytes or device.budget_bytes - subject.weights_bytes
+    """Builds for a proposal, and for a smaller one if the device's figures are over the limit."""
+    assert device.max_run_bytes is not None
     for _ in range(_MAX_BUILDS_TO_FIT):
         ((subject, proposal),) = solve([subject], device)
         if not proposal.choices and subject.traffic:  # all of it is too large
             ((subject, proposal),) = solve([replace(subject, traffic=[])], device)
         if not proposal.choices:
             break
-        model = model_of(built := build(_learned(subject, proposal)))
-        if model.built_bytes <= room_bytes:
+        built = build(_learned(subject, proposal, file_name))
+        if (run_bytes := model_of(built).learned.run_bytes) <= device.max_run_bytes:
             return built
-        subject = subject.rescaled(model.built_bytes / proposal.run_bytes * _SCALE_MARGIN)
+        subject = subject.rescaled(run_bytes / proposal.run_bytes * _SCALE_MARGIN)
     raise OutOfMemoryError(
-        f"no ranges were found whose runs fit in the {format_size(max(room_bytes, 0))} that the "
-        "memory budget leaves beside its weights. Raise --memory-budget"
+        f"no ranges were found whose runs fit in {format_size(device.max_run_bytes)}, which is its "
+        "share of the memory budget. Raise --memory-budget, or write its `profiles`"
     )
 
 
-def _learned(subject: Subject, proposal: Proposal) -> Learned:
+def _device(server: ServerConfig, subject: Subject, room: Room, run_bytes: int) -> Device:
+    free_bytes = max(room.free_bytes(subject.weights_bytes), run_bytes)
+    device = device_for("cuda", subject.weights_bytes + free_bytes, server.device.stream_count)
+    return replace(device, max_run_bytes=run_bytes, headroom=_HEADROOM)
+
+
+def _learned(subject: Subject, proposal: Proposal, file_name: str) -> Learned:
     space, points = subject.space, subject.points()
     covered = (x for x in points if points[x] and x not in proposal.left_out)
     frequent = sorted(covered, key=lambda each: -points[each])[:_MAX_STORED_SHAPES]
@@ -235,17 +258,21 @@ def _learned(subject: Subject, proposal: Proposal) -> Learned:
         tuple(ShapeCount(space.shapes_at(each), points[each]) for each in frequent),
         tuple(space.shapes_at(each.most) for each in proposal.choices),
         proposal.run_bytes,
-        proposal.kept_bytes * subject.context_count,
+        file_name,
     )
 
 
-def _calibrated(model: AutoModel) -> AutoModel:
-    """Scales the estimates from the CPU to what the builder has reported."""
-    if (run_bytes := model.learned.run_bytes) < _LEAST_CALIBRATED_BYTES:
-        return model
-    subject = model.subject.rescaled(model.built_bytes / run_bytes)
-    learned = replace(model.learned, survey=subject.survey, run_bytes=model.built_bytes)
-    return replace(model, subject=subject, learned=learned)
+def _calibrated(learned: Learned, activation_bytes: Sequence[int | None]) -> Learned:
+    """Replaces the estimate from the CPU by TensorRT's figure, and scales the costs to match."""
+    survey, pairs = learned.survey, zip(activation_bytes, learned.corners, strict=True)
+    io_ratio = survey.costs.io_bytes_per_element
+    run_bytes = max(
+        learned.run_bytes if size is None else size + int(elements(corner) * io_ratio)
+        for size, corner in pairs
+    )
+    if learned.run_bytes >= _LEAST_CALIBRATED_BYTES:
+        survey = replace(survey, costs=survey.costs.scaled(run_bytes / learned.run_bytes))
+    return replace(learned, survey=survey, run_bytes=run_bytes)
 
 
 def _doubted(counts: Iterable[ShapeCount]) -> list[ShapeCount]:
@@ -268,8 +295,10 @@ def _share_near_opt(
     return near / (sum(points.values()) or 1)
 
 
-def _path_of(name: str, prober: Prober, text_length: int | None, runtime: Runtime) -> Path:
-    """Returns a file for this content, in a folder for all versions with that name and inputs."""
+def _place_of(
+    name: str, prober: Prober, text_length: int | None, runtime: Runtime
+) -> tuple[Path, str]:
+    """Returns the folder of all versions with that name and inputs, and a key for this one."""
     recipe = prober.recipe
     folder = key_of([], repr((name, prober.template.sizes, runtime.compiler.capabilities.name)))
     terms = (
@@ -280,8 +309,9 @@ def _path_of(name: str, prober: Prober, text_length: int | None, runtime: Runtim
         recipe.config.batching.enabled,
         recipe.config.options.force_dynamic_alloc,
     )
-    file = key_of(recipe.file.digests, repr(terms))
-    return runtime.server.cache_dir / FOLDER_NAME / folder / f"{file}.json"
+    return runtime.server.cache_dir / _FOLDER_NAME / folder, key_of(
+        recipe.file.digests, repr(terms)
+    )
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -109,7 +109,7 @@ class _Runner:
             timer.cancel()
             context.close()
         io_bytes = need.io_bytes + sum(each.nbytes for each in outputs.values())
-        return Outcome(whole_pages(need.block_bytes) + need.io_bytes, io_bytes=io_bytes)
+        return Outcome(max(need.block_bytes + need.io_bytes, 1), io_bytes=io_bytes)
 
     def real_runs(self) -> Iterator[tuple[Shapes, int]]:
         """Runs some of the samples, from the largest down."""

@@ -137,12 +137,12 @@ class Search:
         while (queue or last_resorts) and len(self._outcomes) < 2 * _MAX_GUESSES:
             is_last_resort = last_resorts and (not queue or len(self._outcomes) >= _MAX_GUESSES)
             shapes = (last_resorts if is_last_resort else queue).popleft()
-            if shapes not in given and self._template.open_places:
-                if elements(shapes) > _MAX_GUESSED_ELEMENTS:
-                    continue
-                if self._may_broadcast(shapes) and not is_last_resort:
-                    last_resorts.append(shapes)
-                    continue
+            is_large = self._template.open_places and elements(shapes) > _MAX_GUESSED_ELEMENTS
+            if is_large and shapes not in given:
+                continue
+            if self._may_broadcast(shapes) and not is_last_resort:
+                last_resorts.append(shapes)
+                continue
             if (outcome := self._try(shapes)).size_bytes:
                 return shapes
             failure = failure or outcome.failure
@@ -167,11 +167,7 @@ class Search:
         return replace(space, variables=tuple(widened))
 
     def _odd_places(self, space: Space) -> set[Place]:
-        odd = set()
-        for shapes in self._known:
-            expected = space.shapes_at(space.nearest_point(shapes))
-            odd |= {x for x in self._template.open_places if _size(shapes, x) != _size(expected, x)}
-        return odd
+        return {place for shapes in self._known for place in space.odd_places(shapes)}
 
     def _try(self, shapes: Shapes) -> Outcome:
         if (key := tuple(shapes[name] for name in self._template.sizes)) not in self._outcomes:
@@ -183,8 +179,13 @@ class Search:
         groups: dict[object, list[Place]] = {}
         for place in self._template.open_places:
             name = () if place in self._template.rows else self._template.names.get(place, place)
-            groups.setdefault((name, *(_size(x, place) for x in self._known)), []).append(place)
-        return list(map(tuple, groups.values()))
+            groups.setdefault(name, []).append(place)
+        parts: dict[object, list[Place]] = {}
+        for key, places in groups.items():
+            telling = [x for x in self._known if all(_size(x, each) != 1 for each in places)]
+            for place in places:  # a size of 1 may only be broadcast
+                parts.setdefault((key, *(_size(x, place) for x in telling)), []).append(place)
+        return list(map(tuple, parts.values()))
 
     def _with_few_rows(self, shapes: Shapes) -> Shapes:
         rows = self._template.rows
@@ -194,7 +195,11 @@ class Search:
 
     def _seeds(self, doubtful: Sequence[Shapes]) -> Iterator[Shapes]:
         template = self._template
-        given = [min(each, key=elements) for each in (self._known, doubtful) if each]
+        given = [
+            min(each, key=lambda shapes: (self._may_broadcast(shapes), elements(shapes)))
+            for each in (self._known, doubtful)
+            if each
+        ]
         for shapes in given:
             # A round size first, since the steps are counted from the one that runs.
             for least, size in _STAND_INS:
@@ -211,8 +216,8 @@ class Search:
             yield from (self._with_few_rows(shapes), shapes)
 
     def _may_broadcast(self, shapes: Shapes) -> bool:
-        """An axis of 1 may run only because it is stretched to the size that was expected."""
-        ones = (x for x in self._template.open_places if _size(shapes, x) == 1)
+        """An axis of 1 may run only because it is stretched, and an empty one does no work."""
+        ones = (x for x in self._template.open_places if _size(shapes, x) <= 1)
         return any(x not in self._template.rows and not self._may_be_channels(x) for x in ones)
 
     def _may_be_channels(self, place: Place) -> bool:

@@ -154,7 +154,8 @@ class _Cover:
                 points.append(point)
         boxes = [self._trimmed(each, left_out) for each in self._clusters(points)]
         boxes.sort(key=lambda each: (-self._share(each), self._bytes_for(each)))
-        choices = list(map(self._choice, boxes))
+        # Headroom can make two boxes alike. The busier one comes first, and stays.
+        choices = list({each.most: each for each in map(self._choice, boxes[::-1])}.values())[::-1]
         found = shares([each.profile for each in choices], self._space, self._traffic)
         choices = [each._replace(share=x) for each, x in zip(choices, found, strict=True)]
         return Proposal(sorted(choices, key=lambda each: -each.share), left_out)
@@ -265,12 +266,13 @@ class _Cover:
     def _with_batches(self, most: Point, points: list[Point]) -> Point:
         """Adds rows for merged requests. A rare profile gets few: its requests seldom meet."""
         device, space = self._device, self._space
-        most_bytes, wanted = device.batch_bytes, self._demand.batch_rows
+        most_bytes = min(device.batch_bytes, self._room_bytes // device.stream_count)
+        wanted = self._demand.batch_rows
         if any(self._traffic.values()):
             wanted = min(_power_of_two(math.ceil(wanted * self._share(points))), wanted)
         else:  # most requests will be far smaller than its corner, and want company
-            most_bytes = max(most_bytes, _OPT_ROWS * self._cost(most))
-        most_bytes = min(most_bytes, self._room_bytes // device.stream_count)
+            few = hull([most, space.with_rows(most, min(_OPT_ROWS, wanted))])
+            most_bytes = max(most_bytes, min(self._cost(few), self._room_bytes))
         while wanted > space.rows_of(most):
             if self._cost(wider := hull([most, space.with_rows(most, wanted)])) <= most_bytes:
                 return wider

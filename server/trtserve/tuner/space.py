@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from trtserve.spec.profiles import AxisRange
@@ -78,12 +79,34 @@ class Space:
         return {name: tuple(shape) for name, shape in sizes.items()}
 
     def nearest_point(self, shapes: Shapes) -> Point:
-        return tuple(shapes[name][axis] for name, axis in (x.places[0] for x in self.variables))
+        """Takes each size from its first axis, or from another if the first is broadcast."""
+
+        def size(places: Sequence[Place]) -> int:
+            first, *others = (shapes[name][axis] for name, axis in places)
+            return max([first, *others]) if first == 1 and not self._has_sums else first
+
+        return tuple(size(each.places) for each in self.variables)
+
+    @cached_property
+    def _has_sums(self) -> bool:
+        places = [place for each in self.variables for place in each.places]
+        return len(set(places)) < len(places) or any(self.offsets[x][i] for x, i in places)
 
     def point_of(self, shapes: Shapes) -> Point | None:
         """Returns None if a fixed axis differs, or axes that move together do."""
         point = self.nearest_point(shapes)
         return point if self.shapes_at(point) == shapes else None
+
+    def odd_places(self, shapes: Shapes) -> set[Place]:
+        """Returns the axes that don't fit in. One that varies may be 1, and so be broadcast."""
+        expected = self.shapes_at(self.nearest_point(shapes))
+        varying = {place for each in self.variables for place in each.places}
+        return {
+            (name, axis)
+            for name, shape in shapes.items()
+            for axis, size in enumerate(shape)
+            if size != expected[name][axis] and not (size == 1 and (name, axis) in varying)
+        }
 
     def allows(self, point: Point) -> bool:
         return all(map(Variable.allows, self.variables, point)) and not self.is_too_wide(point)

@@ -21,7 +21,7 @@ from trtserve.tuner.space import Point, Shapes, Space, Variable
 
 # With no traffic, ranges end where one row takes this much, or has this many elements.
 _FIRST_RUN_BYTES = 256 << 20
-_FIRST_SHARE_OF_ROOM = 2
+_FIRST_SHARE_OF_ROOM = 4  # so that a few rows fit, and the load can check them for batching
 _FIRST_ELEMENTS = 1 << 22
 _FIRST_SIZE = 4096
 _FIRST_SIZES_PER_LEAST = 512  # a model whose least is large counts something small, such as audio
@@ -137,7 +137,8 @@ class Subject:
         """Returns the traffic that the model can run, by its sizes."""
         counts: Counter[Point] = Counter()
         for each in self.traffic:
-            if not self.why_refused(each.inputs):
+            is_broadcast = each.was_answered and self.space.point_of(each.inputs) is None
+            if is_broadcast or not self.why_refused(each.inputs):
                 counts[self.space.nearest_point(each.inputs)] += each.count
             elif each.least and self.space.point_of(each.least):  # some of that range may run
                 counts[self._allowed(self.space.nearest_point(each.inputs))] += 0

@@ -23,8 +23,8 @@ _LEGEND = (
     "The figures are activation memory. 'Between runs' is what the model's own contexts hold; the "
     "pool, which all models share, also keeps each stream's last block until it is needed or "
     "trimmed. 'At peak' has every stream at its largest. 'Measured' is from this device, 'from the "
-    "builder' is TensorRT's own figure, and 'estimated' is scaled from unoptimised runs on the CPU. "
-    "An open-ended profile is shown at its largest request so far, and can take more."
+    "builder' is TensorRT's own figure, and 'estimated' is scaled from unoptimised runs on the "
+    "CPU. An open-ended profile is shown at its largest request so far, and can take more."
 )
 
 
@@ -162,7 +162,9 @@ def _size(size_bytes: int, origin: str) -> tuple[str, str]:
 def _left_out(model: Tuned) -> list[tuple[dict[str, Shape], int, str]]:
     subject, points = model.subject, model.subject.points()
     found = [
-        (x.inputs, x.count, why) for x in subject.traffic if (why := subject.why_refused(x.inputs))
+        (x.inputs, x.count, why)
+        for x in subject.traffic
+        if not x.was_answered and (why := subject.why_refused(x.inputs))
     ]
     for point, why in model.proposal.left_out.items():
         found.append((subject.space.shapes_at(point), points.get(point, 0), why))
