@@ -23,7 +23,13 @@ from trtserve.errors import (
 from trtserve.repository.loader import Loader
 from trtserve.repository.manager import Manager
 
-pytestmark = pytest.mark.parametrize("device", ON_CUDA)
+on_cuda = pytest.mark.parametrize("device", ON_CUDA)
+
+
+@pytest.fixture
+def device():
+    """Most of these depend on the double's sizes, or on how quickly it builds."""
+    return "double"
 
 
 @pytest.fixture
@@ -75,6 +81,7 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+@on_cuda
 def test_a_model_with_no_ranges_starts_with_all_that_it_runs(host, rebuilds):
     host.add("m", shaped.positioned())
     host.start()
@@ -85,6 +92,7 @@ def test_a_model_with_no_ranges_starts_with_all_that_it_runs(host, rebuilds):
     assert rebuilds() == 0
 
 
+@on_cuda
 def test_a_longer_request_waits_for_a_rebuild_while_the_rest_are_answered(
     host, held_build, rebuilds
 ):
@@ -131,7 +139,7 @@ def test_a_damaged_file_or_a_smaller_budget_only_means_probing_again(host, tmp_p
     host.start()
     ask(host, 100_000)
     host.start(memory_budget="64MiB")
-    assert longest(host) < 100_000
+    assert 1000 < longest(host) < 100_000
     ask(host, longest(host))
     for path in (paths := list((tmp_path / "cache/profiles-v1").rglob("*.json"))):
         path.write_text(path.read_text()[:100])
@@ -153,6 +161,13 @@ def test_a_shape_that_the_model_cannot_run_causes_no_rebuild(host, rebuilds):
             host.infer("m", x=np.ones((1, 3, 32, 2001), np.float32))
     assert rebuilds() == 0
     assert host.infer("m", x=np.ones((1, 3, 32, 2048), np.float32)).outputs["y"].shape[3] == 2048
+
+
+def test_a_limit_on_a_product_refuses_only_what_is_past_it(host):
+    host.add("m", shaped.LIMITED_AREA)
+    host.start().infer("m", x=np.ones((1, 8, 1000), np.float32))
+    with pytest.raises(InvalidRequestError, match="the model fails on it"):
+        host.infer("m", x=np.ones((1, 300, 300), np.float32))
 
 
 def test_ever_longer_requests_are_soon_told_to_come_back_later(host, rebuilds):
@@ -351,6 +366,7 @@ def test_auto_lets_a_batch_axis_grow_that_has_a_default_range(host, rebuilds):
     assert rebuilds() == 1
 
 
+@on_cuda
 def test_a_bare_file_and_a_text_model_are_served_with_no_ranges(device, tmp_path):
     shutil.copy(write_model(tmp_path / "source", "m", shaped.doubling()), tmp_path / "bare.onnx")
     config = {"text": {"task": "embed", "max_length": 100, "truncate": True}}

@@ -275,7 +275,11 @@ class Rebuilds:
         old = model.subject
         recent = in_model_shapes(old.prober, servable.shapes.counts(recent=True))
         traffic = [*asked, *(x for x in recent if x.was_answered), *model.learned.past]
-        probe = partial(Subject.probed, old.prober, traffic, old.text_length, self._config)
+
+        def probe() -> Subject:
+            found = Subject.probed(old.prober, traffic, old.text_length, self._config)
+            return found.after_trying([each.inputs for each in asked])
+
         subject = self._manager.read(servable.name, probe).rescaled(old.survey.costs.scale)
         splits_rows = bool(artifact.measured and artifact.measured.batching.enabled)
         is_shared = len(list(self._manager.admission.servables())) > 1

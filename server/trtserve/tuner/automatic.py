@@ -195,7 +195,9 @@ def compile_automatic(
         raise NeedsRangesError(
             f"TensorRT needs ranges, and none could be probed, since {error}"
         ) from None
-    subject = replace(subject, why_pooled="other models may need the room")
+    # The guess stands in for whatever of the past this room is too small for.
+    guesses = bool(stored and stored[0].traffic)
+    subject = replace(subject, why_pooled="other models may need the room", guesses=guesses)
     if not (traffic or is_told):
         run_bytes = min(run_bytes, int(room.free_bytes(file.size_bytes) * _SHARE_ON_A_GUESS))
     device = _device(server, subject, room, max(run_bytes, 1))

@@ -61,6 +61,7 @@ class Subject:
     batch_rows: int
     why_pooled: str
     splits_rows: bool = False
+    guesses: bool = False  # it also covers what it would with no traffic
 
     @classmethod
     def of(
@@ -112,6 +113,14 @@ class Subject:
     def rescaled(self, factor: float) -> Self:
         return replace(self, survey=replace(self.survey, costs=self.survey.costs.scaled(factor)))
 
+    def after_trying(self, shapes: Sequence[Shapes]) -> Self:
+        """Runs those that its limits allow, since they don't show one on a product of axes."""
+        if not (allowed := [dict(each) for each in shapes if not self.why_refused(each)]):
+            return self
+        pairs = zip(allowed, self.prober.failures(allowed), strict=True)
+        failures = (*self.survey.failures, *(each for each in pairs if each[1]))
+        return replace(self, survey=replace(self.survey, failures=failures))
+
     def run_bytes(self, point: Point) -> int:
         return self.survey.costs.run_bytes(self.space, point)
 
@@ -150,9 +159,9 @@ class Subject:
         for shapes in own_shapes(self.prober, self.text_length):
             wanted = self._allowed(self.space.nearest_point(shapes))
             points.setdefault(self._within(wanted, room_bytes), 0)
-        if not points:
+        if self.guesses or not points:
             first_bytes = min(_FIRST_RUN_BYTES, room_bytes // _FIRST_SHARE_OF_ROOM)
-            points[self._within(self._widest(), first_bytes)] = 0
+            points.setdefault(self._within(self._widest(), first_bytes), 0)
         return Demand(
             self.space,
             self.survey.costs,
