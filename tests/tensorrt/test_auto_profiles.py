@@ -262,7 +262,7 @@ def test_a_rebuild_leaves_room_for_the_largest_run_of_every_model(host, gpu):
 
     async def traffic():
         waiting, x = host.send("m", {"x": shaped.values(longest(host) + 1)}), shaped.values(35_000)
-        await asyncio.to_thread(wait_until, lambda: host.device.is_building)
+        await asyncio.to_thread(wait_until, lambda: host.device.builds.is_under_way)
         assert host.device.budget.free_bytes >= host.model("other").footprint.run_bytes
         assert_doubled(await host.send("other", {"x": x}), x, 3)
         await waiting

@@ -12,10 +12,11 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.compile import CompiledModel, Runtime
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
-from trtserve.repository.artifact import compile_source, room_among
+from trtserve.repository.artifact import compile_source
 from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
+from trtserve.repository.rooms import room_among
 from trtserve.tuner.automatic import Site
 from trtserve.units import format_apart, format_size, format_whole_mib, parse_share_bytes
 

@@ -16,6 +16,7 @@ from typing import Protocol
 from trtserve.backends.contract import Backend, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, OutOfMemoryError
+from trtserve.executor.activity import Activity
 from trtserve.executor.instance import ModelInstance
 from trtserve.executor.limits import MAX_TRIES, Limits, Pressure, limits_of
 from trtserve.executor.run import BatchResult
@@ -78,8 +79,8 @@ class DeviceExecutor:
             shrinks_batches=config.device.dynamic_batch_sizing,
         )
         self.failure: DeviceLostError | None = None  # whoever sees one ends the server
-        self.build_count = 0  # that have begun
-        self.overlap_count = 0  # of loads that have begun without waiting for their turn
+        self.builds = Activity()
+        self.overlaps = Activity()  # loads that have gone ahead without their turn
         self.load_turn = threading.Lock()
         # The repository sets these three, which are called on a stream's thread.
         self.respond: Respond = lambda *_: None
@@ -95,7 +96,7 @@ class DeviceExecutor:
         # The stream that ran last is woken first, so light traffic grows only one pool block.
         self._sleepers: list[int] = []
         self._waking: int | None = None
-        self._waiting_loads = self._builds_under_way = self._overlaps_under_way = 0
+        self._waiting_loads = 0
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
         self._used_ns: int | None = None  # None: its pools are as the last idle trim left them
@@ -177,35 +178,12 @@ class DeviceExecutor:
     @contextmanager
     def building(self) -> Iterator[None]:
         """Notes a build for this device, whose process may take some of its memory."""
-        with self._lock:
-            self.build_count += 1
-            self._builds_under_way += 1
         try:
-            yield
+            with self.builds.under_way():
+                yield
         finally:
             with self._lock:
-                self._builds_under_way -= 1
                 self._note_progress()
-
-    @property
-    def is_building(self) -> bool:
-        return self._builds_under_way > 0
-
-    @contextmanager
-    def overlapping(self) -> Iterator[None]:
-        """Notes a load that goes ahead beside another, so that neither's overhead is sure."""
-        with self._lock:
-            self.overlap_count += 1
-            self._overlaps_under_way += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._overlaps_under_way -= 1
-
-    @property
-    def has_overlap(self) -> bool:
-        return self._overlaps_under_way > 0
 
     def room_bytes(self) -> int:
         """Returns the room for a load, which leaves a margin on a device that has run out."""

@@ -77,7 +77,7 @@ def _not_available(
     servable: Servable | None, name: str, version: str | None
 ) -> InvalidRequestError:
     """Returns the refusal in Triton's words, which clients match on."""
-    if version and servable and (servable.copies or servable.loads_on_demand):
+    if version and servable and servable.is_in_service:
         return InvalidRequestError(
             f"requested model version is not available for model {show(name)}: got {show(version)}"
         )

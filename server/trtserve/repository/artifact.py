@@ -1,6 +1,6 @@
 """Compiles a model's source, with no device, and keeps all that loading it needs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,8 +38,6 @@ from trtserve.tuner.automatic import (
 )
 from trtserve.tuner.prober import Prober
 from trtserve.tuner.room import Room
-
-_MODELS_AT_ONCE = 4  # that are reckoned with, where they load on demand
 
 
 @dataclass(eq=False)
@@ -107,33 +105,6 @@ def compile_source(
     """
     own_site = site or Site(lambda: Room(runtime.budget_bytes))
     return again_if_changed(lambda: _compile(source, runtime, rejected, own_site))
-
-
-def room_among(
-    sources: Iterable[ModelSource],
-    own: ModelSource,
-    config: ServerConfig,
-    budget_bytes: int | None,
-    pool_bytes: int | None = None,
-) -> Room:
-    """Describes the room for one model beside the others, by the sizes of their files."""
-    others = [x for x in sources if x.name != own.name and x.config.device != "cpu"]
-    others = [x for x in others if x.config.is_engine or x.config.memory_bytes]
-    count = len({each.name for each in others}) + 1
-    if config.load != "all":  # they come and go, so only the pinned ones are sure to be there
-        others, count = [x for x in others if x.config.pinned], min(count, _MODELS_AT_ONCE)
-    # They are spread over the GPUs, though not evenly.
-    others_bytes = sum(map(_stored_bytes, others)) * (not config.device.enable_multi_gpu)
-    return Room(budget_bytes, pool_bytes, others_bytes, count)
-
-
-def _stored_bytes(source: ModelSource) -> int:
-    if not source.config.is_engine or not isinstance(path := source.location, Path):
-        return source.config.memory_bytes or 0
-    with suppress(OSError):  # with the usual names of its external weights
-        own = (each for each in path.parent.iterdir() if each.name.startswith(path.name))
-        return sum(each.stat().st_size for each in own)
-    return 0
 
 
 def open_prober(source: ModelSource, runtime: Runtime) -> Prober | None:

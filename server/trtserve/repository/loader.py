@@ -1,12 +1,11 @@
 """Takes one model onto one device: it compiles, loads, measures, admits, and creates contexts."""
 
 import logging
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from trtserve import cancellation
 from trtserve.backends.contract import Recipe
@@ -18,7 +17,6 @@ from trtserve.compiler.resolve.io_mapping import label_faults
 from trtserve.compiler.samples import read_samples
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, DeviceFullError, OutOfMemoryError
-from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
 from trtserve.executor.limits import MAX_TRIES
 from trtserve.executor.stats import ModelStats
@@ -30,10 +28,11 @@ from trtserve.profiler.measured import Measured, measured_path, read_measured, w
 from trtserve.profiler.profile_run import measure, run_warmup, warm_up, with_timings
 from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import PATIENCE_AT_START_S, Claim
-from trtserve.repository.artifact import Artifact, compile_source, room_among
+from trtserve.repository.artifact import Artifact, compile_source
 from trtserve.repository.discovery.sources import ModelSource, checksum_paths, verify_checksums
 from trtserve.repository.images.processor import preprocessing_paths
-from trtserve.repository.servable import Servable
+from trtserve.repository.overhead import OverheadGauge, taking_turns
+from trtserve.repository.rooms import room_on
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.scheduler.footprint import Footprint, work_out_footprint
 from trtserve.tuner.automatic import Learned, Site
@@ -164,7 +163,7 @@ class Loader:
         """Loads each version, and returns their instances. The mappings are by version too."""
         instances: dict[str, ModelInstance] = {}
         patience_s = PATIENCE_AT_START_S if self._claim.is_at_start else _TURN_PATIENCE_S
-        with _taking_turns(self.device, patience_s), ExitStack() as undo:
+        with taking_turns(self.device, patience_s), ExitStack() as undo:
             for each in versions:
                 version = each.source.version
                 instances[version] = self._load(
@@ -292,7 +291,7 @@ class Loader:
             loaded, self._ledger, self._claim.reserve, lambda: scheduler.is_short_of_memory
         )
 
-    def _charge_overhead(self, instance: ModelInstance, gauge: "OverheadGauge") -> int:
+    def _charge_overhead(self, instance: ModelInstance, gauge: OverheadGauge) -> int:
         """Enters what the load took outside the allocator. Only a sure figure can refuse it."""
         size_bytes, sure_bytes = gauge.growth()
         if size_bytes and not self._claim.could_keep(size_bytes, instance.footprint.run_bytes):
@@ -382,37 +381,6 @@ class Loader:
             yield reservation.left_bytes
 
 
-def room_on(
-    device: DeviceExecutor,
-    servables: Callable[[], Iterable[Servable]],
-    config: ServerConfig,
-    source: ModelSource,
-) -> Room:
-    """Describes the room for a model's automatic profiles on a device. It reads the disk."""
-    sources = (each for servable in servables() for each in servable.sources.values())
-    pool_bytes = device.scheduler.memory.pool.limit_bytes
-    return room_among(sources, source, config, device.budget.limit_bytes, pool_bytes)
-
-
-@contextmanager
-def _taking_turns(device: DeviceExecutor, patience_s: float) -> Iterator[None]:
-    """Keeps loads on one GPU apart, since each would count the other's overhead as its own.
-
-    It waits only that long, for the other may never end.
-    """
-    is_gpu, deadline_s = device.info.ordinal is not None, time.monotonic() + patience_s
-    has_turn = is_gpu and device.load_turn.acquire(blocking=False)
-    while is_gpu and not has_turn and time.monotonic() < deadline_s:
-        cancellation.check()
-        has_turn = device.load_turn.acquire(timeout=cancellation.POLL_S)
-    try:
-        with device.overlapping() if is_gpu and not has_turn else nullcontext():
-            yield
-    finally:
-        if has_turn:
-            device.load_turn.release()
-
-
 def _require_few_contexts(source: ModelSource) -> None:
     """Refuses too many `contexts`. The budget can't, since a context may hold no memory."""
     if (count := source.config.contexts or 0) > _MAX_CONTEXTS:
@@ -437,45 +405,3 @@ def _log_findings(artifact: Artifact, measured: Measured) -> None:
             check.inputs,
             check.deviation.detail,
         )
-
-
-# With no figure for this process, what a neighbour takes during a load looks like the model's.
-_MAX_UNSURE_BYTES = 256 << 20
-# The driver rounds to 2 MiB, which is also done to the two blocks of a stream that grows meanwhile.
-_ROUNDING_BYTES = 4 << 20
-
-
-class Overhead(NamedTuple):
-    size_bytes: int
-    sure_bytes: int  # of those, what neither traffic nor another process can have caused
-
-
-class OverheadGauge:
-    """Measures what a load takes from a GPU outside our allocator: kernels, driver state, rounding.
-
-    It is made before the load, and compares the device's figure with the ledger's, so what runs
-    allocate meanwhile cancels out.
-    """
-
-    def __init__(self, device: DeviceExecutor) -> None:
-        self._device = device
-        # A CPU's resident memory moves with every request's body.
-        is_gpu = device.backend.capabilities.device_kind == "cuda"
-        self._builds = None if device.is_building else device.build_count
-        self._overlaps = None if device.has_overlap else device.overlap_count
-        self._start = device.budget.committed_beside(device.backend.gauges) if is_gpu else None
-
-    def growth(self) -> Overhead:
-        if self._start is None:
-            return Overhead(0, 0)
-        old_bytes, old = self._start
-        new_bytes, new = self._device.budget.committed_beside(self._device.backend.gauges)
-        entered_bytes = new_bytes - old_bytes
-        if old.observed_bytes is not None and new.observed_bytes is not None:
-            size_bytes = new.observed_bytes - old.observed_bytes - entered_bytes
-            is_alone = self._overlaps == self._device.overlap_count  # or it may be another load's
-            return Overhead(max(size_bytes, 0), max(size_bytes - _ROUNDING_BYTES, 0) * is_alone)
-        if self._builds != self._device.build_count:
-            return Overhead(0, 0)  # the device's figure has another model's build in it
-        size_bytes = old.free_bytes - new.free_bytes - entered_bytes
-        return Overhead(min(max(size_bytes, 0), _MAX_UNSURE_BYTES), 0)

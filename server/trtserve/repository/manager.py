@@ -136,8 +136,7 @@ class Manager:
 
     def swap(self, servable: Servable, old: Artifact, rebuilt: Artifacts) -> None:
         """Puts a rebuilt version into service. If that fails, the old one serves on."""
-        is_in_service = servable.copies or servable.loads_on_demand
-        if not is_in_service or old not in servable.artifacts.values():
+        if not servable.is_in_service or old not in servable.artifacts.values():
             raise LoadCancelledError("the model was reloaded or unloaded meanwhile")
         sources, _old_text = list(servable.sources.values()), servable.text
         old_devices = servable.begin_load()

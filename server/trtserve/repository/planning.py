@@ -28,7 +28,7 @@ from trtserve.profiler.measured import Measured
 from trtserve.profiler.profile_run import is_sized_by_values, run_synthetic, warm_up
 from trtserve.profiler.trials import TrialRunner
 from trtserve.repository.admission import Admission, Claim, Ticket
-from trtserve.repository.artifact import Artifact, room_among
+from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.loader import Loader
 from trtserve.repository.pipelines import Pipeline, find_pipelines
@@ -41,6 +41,7 @@ from trtserve.repository.plans import (
     Unknown,
     unknowns_of,
 )
+from trtserve.repository.rooms import room_among
 from trtserve.repository.servable import Servable
 from trtserve.scheduler.footprint import Footprint
 from trtserve.spec.profiles import Strategy

@@ -26,8 +26,8 @@ from trtserve.errors import (
 )
 from trtserve.executor.executor import Respond
 from trtserve.repository.artifact import Artifact
-from trtserve.repository.loader import room_on
 from trtserve.repository.manager import FILES_CHANGED, Manager
+from trtserve.repository.rooms import room_on
 from trtserve.repository.servable import Artifacts, Servable
 from trtserve.repository.workers import Workers
 from trtserve.scheduler.requests import Request, queue_full
@@ -243,8 +243,11 @@ class Rebuilds:
             version = request.version or next(reversed(servable.sources), "")
             artifact = servable.artifact(version) if version in servable.sources else None
             model = artifact.compiled if artifact else None
-            is_in_service = servable.copies or servable.loads_on_demand
-            if is_in_service and isinstance(model, AutoModel) and not _admits(model, shapes):
+            if (
+                servable.is_in_service
+                and isinstance(model, AutoModel)
+                and not _admits(model, shapes)
+            ):
                 if artifact is (first := first or artifact):
                     wanted[request] = shapes
             elif self._take(state, [request]):
@@ -258,8 +261,7 @@ class Rebuilds:
     def _follow_traffic(self, servable: Servable, state: _State) -> None:
         artifact = servable.artifact(servable.source(None).version)
         if artifact and isinstance(model := artifact.compiled, AutoModel):
-            recent = in_model_shapes(model.subject.prober, servable.shapes.counts(recent=True))
-            answered = [each for each in recent if each.was_answered]
+            answered = _recently_answered(servable, model)
             if model.has_moved(answered, model.device(self._config, model.subject)):
                 try:
                     subject = self._probe(servable, artifact, [])
@@ -273,8 +275,7 @@ class Rebuilds:
         model = artifact.compiled
         assert isinstance(model, AutoModel)
         old = model.subject
-        recent = in_model_shapes(old.prober, servable.shapes.counts(recent=True))
-        traffic = [*asked, *(x for x in recent if x.was_answered), *model.learned.past]
+        traffic = [*asked, *_recently_answered(servable, model), *model.learned.past]
 
         def probe() -> Subject:
             found = Subject.probed(old.prober, traffic, old.text_length, self._config)
@@ -347,6 +348,11 @@ class Rebuilds:
 
 def _admits(model: AutoModel, shapes: InputShapes) -> bool:
     return any(each.admits(shapes) for each in model.recipe.profiles)
+
+
+def _recently_answered(servable: Servable, model: AutoModel) -> list[ShapeCount]:
+    recent = in_model_shapes(model.subject.prober, servable.shapes.counts(recent=True))
+    return [each for each in recent if each.was_answered]
 
 
 def _model_of(artifacts: Artifacts) -> AutoModel:

@@ -139,6 +139,11 @@ class Servable:
         return self._highest.config.step_models if self._highest else []
 
     @property
+    def is_in_service(self) -> bool:
+        """Says whether it is loaded, or a request would load it."""
+        return bool(self.copies) or self.loads_on_demand
+
+    @property
     def is_evictable(self) -> bool:
         """Whether it isn't pinned, and a request could bring it back."""
         return self.loads_on_demand and not any(x.config.pinned for x in self.sources.values())

@@ -139,14 +139,15 @@ class Tuner:
             except (NotTunedError, UnsupportedModelError) as error:
                 skipped[name] = str(error)
                 others.append(versions)
+        known: _Others = []
         while models:
-            known = [(x, own) for x in others if (own := self._plans_of(x)) is not None]
+            known += [(x, own) for x in others if (own := self._plans_of(x)) is not None]
             try:
                 return Tuning(models, skipped, *self._settle(models, known))
             except _DroppedError as dropped:
                 models.remove(dropped.model)
                 skipped[dropped.model.source.name] = dropped.reason
-                others.append(dropped.model.versions)
+                others = [dropped.model.versions]  # the rest have been measured
         return Tuning([], skipped, [])
 
     def _settle(self, models: list[Tuned], others: _Others) -> tuple[list[Plan], str]:
