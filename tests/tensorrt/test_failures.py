@@ -14,6 +14,7 @@ from tests.support.two_layers import (
     send_mixed_traffic,
     two_layers,
 )
+from trtserve import cancellation
 from trtserve.errors import (
     DeviceError,
     DeviceFullError,
@@ -24,6 +25,7 @@ from trtserve.errors import (
     UnavailableError,
 )
 from trtserve.memory.ledger import Kind
+from trtserve.repository.overhead import taking_turns
 from trtserve.repository.servable import State
 from trtserve.spec.profiles import Strategy
 
@@ -294,3 +296,16 @@ def test_slow_loads_are_not_refused_for_each_others_overhead(host, gpu, monkeypa
     host.start(memory_budget=plan.least_bytes + plan.margin_bytes, load=load)
     requests = [(name, {"x": rows(2048)}) for name in "abcd" * 2]
     assert [each for each in host.at_once(requests) if isinstance(each, Exception)] == []
+
+
+def test_the_wait_for_a_turn_does_not_count_against_the_load_timeout(host):
+    host.add("m", two_layers(), profiles=SMALL_AND_LARGE)
+    device = host.start().device
+
+    def load():
+        cancellation.begin_step("the step before")
+        with taking_turns(device, patience_s=2):
+            return device.overlaps.is_under_way
+
+    with device.load_turn:  # as a slow load of another model would
+        assert cancellation.Task(step_limit_ns=10**9).run(load)

@@ -58,9 +58,10 @@ def taking_turns(device: DeviceExecutor, patience_s: float) -> Iterator[None]:
     """
     is_gpu, deadline_s = device.info.ordinal is not None, time.monotonic() + patience_s
     has_turn = is_gpu and device.load_turn.acquire(blocking=False)
-    while is_gpu and not has_turn and time.monotonic() < deadline_s:
-        cancellation.check()
-        has_turn = device.load_turn.acquire(timeout=cancellation.POLL_S)
+    with cancellation.waiting(None):
+        while is_gpu and not has_turn and time.monotonic() < deadline_s:
+            cancellation.check()
+            has_turn = device.load_turn.acquire(timeout=cancellation.POLL_S)
     try:
         with device.overlaps.under_way() if is_gpu and not has_turn else nullcontext():
             yield
