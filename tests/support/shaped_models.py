@@ -49,6 +49,25 @@ def counting_positions():
     )
 
 
+def listing_words(*, has_table=True):
+    """It lists its ids that are 0, so values decide a size. Without a table, it indexes that list.
+
+    Made-up ids then leave the list too short for a long row, where a caller's needn't.
+    """
+    source = "table" if has_table else "listed"
+    return _with(
+        f"""g (int64[batch, length] ids) => (float[batch, length, 2] y, int64[2, n] at) {{
+        is_zero = Equal(ids, zero) at = NonZero(is_zero) pairs = Transpose(at)
+        found = Cast<to = 1>(pairs) listed = Concat<axis = 0>(lead, found)
+        is_word = Not(is_zero) words = Cast<to = 7>(is_word)
+        places = CumSum(words, one) y = Gather({source}, places) }}""",
+        table=np.ones((POSITIONS, 2), np.float32),
+        lead=np.ones((20, 2), np.float32),
+        zero=np.array(0),
+        one=np.array(1),
+    )
+
+
 def pyramid():
     """Like a detector, it needs 3 channels, and sides that are multiples of 32."""
     return _with(

@@ -358,6 +358,19 @@ def test_a_written_profile_that_outgrows_the_table_of_positions_is_refused(host)
     assert host.start().infer("m", ids=np.full((1, 299), 7)).outputs["y"].shape[1] == 299
 
 
+def test_so_is_one_of_a_model_whose_values_decide_its_sizes(host):
+    host.add("m", shaped.listing_words(), profiles=[{"dims": {"length": [1, 8, 400]}}])
+    with pytest.raises(ConfigError, match=r"The nearest that runs is \[1, 299\]"):
+        host.start()
+
+
+def test_made_up_values_that_outgrow_a_tensor_of_their_own_making_refuse_nothing(host):
+    model = shaped.listing_words(has_table=False)
+    host.add("m", model, profiles=[{"dims": {"length": [1, 8, 400]}}])
+    ids = np.arange(400).reshape(1, 400) % 2
+    assert host.start().infer("m", ids=ids).outputs["y"].shape == (1, 400, 2)
+
+
 def test_auto_lets_a_batch_axis_grow_that_has_a_default_range(host, rebuilds):
     graph = "g (float[N, 4] x) => (float[N, 4] y) { y = Add(x, x) }"
     host.add("m", graph, profiles="auto", batching={"enabled": False})

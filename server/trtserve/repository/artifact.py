@@ -146,7 +146,7 @@ def _with_safe_lengths(model: CompiledModel, runtime: Runtime) -> CompiledModel:
         return model
     specs = recipe.signature.required_inputs
     takes_ids = any(x.datatype in ("INT32", "INT64") and -1 in x.wire_shape[1:] for x in specs)
-    if not takes_ids or file.sizing_inputs:
+    if not takes_ids:
         return model
     # An empty entry records that they have passed.
     key = key_of([], f"lengths {model.entry.key}")

@@ -9,6 +9,7 @@ from typing import Any
 from trtserve import cancellation
 from trtserve.backends.contract import Recipe
 from trtserve.backends.onnx import locale
+from trtserve.backends.onnx.file import table_lengths
 from trtserve.child import call_in_child
 from trtserve.compiler import synthetic
 from trtserve.compiler.resolve.bounds import row_axes
@@ -73,6 +74,10 @@ class Prober:
             faults = [each for each in self.profile_faults() if _OUT_OF_RANGE in each[1]]
         except UnsupportedModelError:
             return
+        if faults and (file := self.recipe.file).sizing_inputs:
+            # Made-up values may have left a tensor too short, which says nothing of real ones.
+            tables = [f"range [-{n},{n - 1}]" for n in table_lengths(file.read_path)]
+            faults = [each for each in faults if any(table in each[1] for table in tables)]
         if faults:
             raise ConfigError.at(*faults)
 

@@ -19,7 +19,7 @@ from trtserve.backends.onnx.analysis import (
     find_string_copies,
     is_timed_by_shapes,
 )
-from trtserve.backends.onnx.graph import all_nodes
+from trtserve.backends.onnx.graph import all_graphs, all_nodes
 from trtserve.backends.ultralytics import as_literal
 from trtserve.config.document import refuse_lfs_pointer
 from trtserve.errors import ConfigError, UnsupportedModelError
@@ -137,6 +137,16 @@ def name_nodes(model: onnx.ModelProto) -> None:
     """Names unnamed nodes as TensorRT's parser would, so that its messages lead back to them."""
     for node in all_nodes(model.graph.node):
         node.name = node.name or UNNAMED_NODE_PREFIX + next(filter(None, node.output), "")
+
+
+def table_lengths(path: Path) -> set[int]:
+    """Returns the lengths of the constants that a Gather reads, as they are or once widened."""
+    graph = _parse(path, skim)[0].graph
+    nodes = list(all_nodes(graph.node))
+    tensors = {x.name: x for each in all_graphs(graph) for x in each.initializer}
+    tensors |= {x.output[0]: x.attribute[0].t for x in nodes if x.op_type == "Constant"}
+    read = (x.input[0] for x in nodes if x.op_type in ("Gather", "Cast", "DequantizeLinear"))
+    return {length for name in read if name in tensors for length in tensors[name].dims[:1]}
 
 
 def _parse(
