@@ -7,6 +7,7 @@ TORCH_VENV := .venv-torch
 TORCH_PYTHON := $(TORCH_VENV)/bin/python
 # For a PyTorch that still loads TorchScript, which 2.16 no longer does.
 JIT_VENV := .venv-jit
+# The build cache of the reference tests, which keeps their exports.
 EXPORTS := exports
 OCR := examples/ocr
 # The GPU kit runs on the version of Python that makes it.
@@ -18,7 +19,7 @@ BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.evictio
 	memory.python memory.tuned speed.first_start speed.precision overload.responsiveness
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
-.PHONY: test-external test-reference bench-embeddings gpu-kit example-ocr serve-ocr
+.PHONY: test-external test-reference bench-embeddings bench-hub gpu-kit example-ocr serve-ocr
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -55,7 +56,7 @@ gpu-kit:
 	$(KIT_VENV)/bin/python -P tools/gpu_kit/build.py $(ARGS)
 
 # Against the models' own libraries, and through real clients. Its first run installs several GB.
-test-reference: $(patsubst %,$(EXPORTS)/%/config.yaml,embedder reranker resnet18) $(JIT_VENV)/.installed
+test-reference: $(TORCH_VENV)/.installed $(JIT_VENV)/.installed
 	$(TORCH_PYTHON) -m pytest tests/reference --server-python=$(SERVER_PYTHON) --exports=$(EXPORTS) $(ARGS)
 
 lint: $(VENV)/.dev
@@ -81,6 +82,10 @@ bench-peers: $(VENV)/.bench
 bench-embeddings: $(TORCH_VENV)/.installed
 	$(SERVER_PYTHON) -m benchmarks.speed.embeddings --torch-python $(TORCH_PYTHON) $(ARGS)
 
+# Its first run exports six models.
+bench-hub: $(TORCH_VENV)/.installed $(VENV)/.bench
+	$(BIN)/python -m benchmarks.speed.hub_models --torch-python $(TORCH_PYTHON) --cache-dir $(EXPORTS) $(ARGS)
+
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed.bare_tensorrt $(ARGS)
 
@@ -101,7 +106,7 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(B
 	$(INSTALL) --quiet --editable '.[$*]'
 	@touch $@
 
-$(TORCH_VENV)/.installed: tests/reference/requirements.txt examples/export-requirements.txt $(BUILD_INPUTS)
+$(TORCH_VENV)/.installed: tests/reference/requirements.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_PYTHON) -m pip install --quiet --requirement $<
 	@touch $@
@@ -116,9 +121,3 @@ $(OCR)/.venv/.assembled: $(OCR)/requirements.txt $(OCR)/assemble.py
 	$(OCR)/.venv/bin/pip install --quiet --requirement $<
 	$(OCR)/.venv/bin/python $(OCR)/assemble.py
 	@touch $@
-
-$(EXPORTS)/embedder/config.yaml: MODEL := embed sentence-transformers/all-MiniLM-L6-v2
-$(EXPORTS)/reranker/config.yaml: MODEL := rerank cross-encoder/ms-marco-MiniLM-L6-v2
-$(EXPORTS)/resnet18/config.yaml: MODEL := classify timm/resnet18.a1_in1k
-$(EXPORTS)/%/config.yaml: examples/export_model.py $(TORCH_VENV)/.installed
-	$(TORCH_PYTHON) $< $(MODEL) $(@D)

@@ -22,7 +22,8 @@ import openai
 from benchmarks.common.servers import require, running
 
 MODEL = "all-MiniLM-L6-v2"
-EXAMPLE = Path(__file__).parents[2] / "engines" / MODEL
+SOURCE = f"hf://sentence-transformers/{MODEL}"
+LEAST_SPEEDUP = 1.5
 CORES = len(os.sched_getaffinity(0))
 LEAST_COSINE = 0.9999
 BATCH_SIZES = (4, 8, 16, 32, 64)
@@ -130,13 +131,13 @@ def compare(embed, encode, sentences, list_size, rounds):
         cosines.append(np.sum(answers[0] * answers[1], axis=1))
     for name, each in seconds.items():
         print(f"  {name}: {spread(each)} s")
-    ratios = [ours / theirs for ours, theirs in zip(*seconds.values(), strict=True)]
+    ratios = [theirs / ours for ours, theirs in zip(*seconds.values(), strict=True)]
     cosine = np.min(cosines)
     return (
         (f"{label}: least cosine {cosine:.7f}, of at least {LEAST_COSINE}", cosine >= LEAST_COSINE),
         (
-            f"{label}: {spread(ratios)} times as long as sentence-transformers, of at most 1",
-            statistics.median(ratios) <= 1,
+            f"{label}: {spread(ratios)} times as fast as sentence-transformers, of {LEAST_SPEEDUP}",
+            statistics.median(ratios) >= LEAST_SPEEDUP,
         ),
     )
 
@@ -144,7 +145,7 @@ def compare(embed, encode, sentences, list_size, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--torch-python", default=".venv-torch/bin/python")
-    parser.add_argument("--source", default=EXAMPLE, help=f"a folder that serves {MODEL}")
+    parser.add_argument("--source", default=SOURCE, help=f"what serves {MODEL}")
     parser.add_argument("--sentences", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)

@@ -5,12 +5,14 @@ The child's log records and errors come back as if they were this process's own.
 
 import ctypes
 import logging
+import math
 import os
 import pickle
 import pkgutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from logging.handlers import QueueHandler
@@ -18,7 +20,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import IO, TYPE_CHECKING, Any
 
-from trtserve.errors import TrtserveError
+from trtserve.errors import TooSlowError, TrtserveError
 
 if TYPE_CHECKING:
     from trtserve.child_memory import Allowance
@@ -34,11 +36,13 @@ def call_in_child(
     activity: str,
     environ: Mapping[str, str] | None = None,
     allowance: "Allowance | None" = None,
+    time_limit_s: float = 0,
 ) -> Any:
     """Calls `function`, given as "module:name", which only the child imports.
 
     `activity` leads a message. The child is ended with an OutOfMemoryError before it exhausts the
-    host, or if it outgrows an `allowance` that can't be raised. A cancelled load ends it too.
+    host, or if it outgrows an `allowance` that can't be raised. A cancelled load ends it too, as
+    does a time limit other than 0.
     """
     from trtserve import cancellation  # a child does without these two
     from trtserve.child_memory import POLL_S, MemoryCap
@@ -59,10 +63,15 @@ def call_in_child(
             answers: list[object] = []
             talk = threading.Thread(target=_talk, args=(child, call, answers), daemon=True)
             talk.start()
+            end_s = time.monotonic() + (time_limit_s or math.inf)
             try:
                 while talk.is_alive():
                     cancellation.check()
                     cap.enforce(child.pid)
+                    if time.monotonic() > end_s:
+                        raise TooSlowError(
+                            f"{activity} took longer than {time_limit_s:g} s, and was stopped"
+                        )
                     talk.join(POLL_S)
                 if not answers:
                     child.wait()

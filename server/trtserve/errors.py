@@ -44,6 +44,7 @@ class ConfigError(TrtserveError):
 
     exit_status = 2
     faults: Sequence[Fault] = ()
+    is_of_pretrained = False  # it was found in reading a hub repository, or a folder like one
 
     @classmethod
     def at(cls, *faults: Fault) -> Self:
@@ -135,6 +136,10 @@ class UnavailableError(TrtserveError):
 
 class QueueTimeoutError(UnavailableError):
     outcome = "timeout"
+
+
+class TooSlowError(UnavailableError):
+    """A child process has reached its time limit."""
 
 
 class LoadCancelledError(UnavailableError):

@@ -272,6 +272,8 @@ class Front:
             with suppress(TrtserveError):  # a server says what is wrong, to one who has a key
                 fields = await self._intake.pace(parse_in_steps(body.copy()))
                 name = fields.get("model") if isinstance(fields, dict) else None
+            if isinstance(name, str):  # OWNER/REPO goes where REPO is
+                name = name.rpartition("/")[2]
         # Every replica loads those that are preloaded, so they share the work.
         return name if isinstance(name, str) and not self._config.preloads(name) else None
 

@@ -1,4 +1,4 @@
-"""One real server, on the exports that `make test-reference` makes, and the worst figures seen.
+"""One real server, on models from the hub, and the worst figures seen.
 
 The server runs under the tests' own Python, which has PyTorch, unless `--server-python` names
 another.
@@ -23,14 +23,14 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--server-python", default=sys.executable)
     parser.addoption("--torchscript-python", type=Path, default=ROOT / ".venv-jit/bin/python")
-    parser.addoption("--exports", default=ROOT / "exports")
+    parser.addoption("--exports", default=ROOT / "exports", help="a build cache that is kept")
 
 
 @pytest.fixture(scope="session")
 def serve(pytestconfig, tmp_path_factory):
     @contextmanager
-    def serve(*sources):
-        cache = tmp_path_factory.mktemp("cache")
+    def serve(*sources, cache=None):
+        cache = cache or tmp_path_factory.mktemp("cache")
         settings = ["--device", "cpu", "--grpc-port", 0, "--cache-dir", cache]
         command = [str(pytestconfig.getoption("--server-python")), "-m", "trtserve"]
         with pytest.MonkeyPatch.context() as patch:
@@ -43,9 +43,12 @@ def serve(pytestconfig, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(pytestconfig, serve):
-    exports = Path(pytestconfig.getoption("--exports"))
-    names = ("embedder", "reranker", "resnet18")
-    with serve(ROOT / "engines", *(exports / name for name in names)) as server:
+    sources = (
+        "embedder=hf://sentence-transformers/all-MiniLM-L6-v2",
+        "reranker=hf://cross-encoder/ms-marco-MiniLM-L6-v2",
+        "resnet18=hf://timm/resnet18.a1_in1k",
+    )
+    with serve(ROOT / "engines", *sources, cache=pytestconfig.getoption("--exports")) as server:
         yield server
 
 

@@ -1,9 +1,4 @@
-"""Models and their preprocessing from a JPEG, against timm and transformers.
-
-The photographs come with scikit-image, whose `skimage.data` documents them: Chelsea the cat by
-Stefan van der Walt (CC0), a coffee cup by Rachel Michetti (CC0), Eileen Collins by NASA, a launch
-by SpaceX (both public domain), and the grey cameraman by Lav Varshney (CC0).
-"""
+"""Models and their preprocessing from a JPEG, against timm and transformers."""
 
 import io
 import json
@@ -12,24 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import skimage.data
 import timm
 import torch
 import transformers
 import tritonclient.grpc as triton
 from huggingface_hub import hf_hub_download
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 
 from tests.support import harness
-
-PHOTOGRAPHS = ["chelsea", "coffee", "astronaut", "rocket", "camera"]
-# What undoes each EXIF orientation, so that the picture is stored turned and shown upright.
-TURNS = {
-    "exif-3": (3, Image.Transpose.ROTATE_180),
-    "exif-6": (6, Image.Transpose.ROTATE_90),
-    "exif-8": (8, Image.Transpose.ROTATE_270),
-}
-FORMS = ["landscape", "portrait", "large", "small", *TURNS]
+from tests.support.photographs import FORMS, PHOTOGRAPHS, make_jpeg
 
 PREPROCESSOR = "preprocessor_config.json"
 RESNET_50 = "microsoft/resnet-50"
@@ -70,27 +56,6 @@ MASKED = """g (float[N,3,H,W] pixel_values, int64[N,H,W] pixel_mask)
 }"""
 
 
-def make_jpeg(name, form):
-    picture = Image.fromarray(getattr(skimage.data, name)())
-    width, height = picture.size
-    exif = Image.Exif()
-    if form == "portrait":
-        margin = (width - height * 2 // 3) // 2
-        picture = picture.crop((margin, 0, width - margin, height))
-    else:
-        picture = picture.crop((0, 0, width, min(height, width * 3 // 4)))
-    if form == "large":
-        picture = ImageOps.scale(picture, 6)
-    elif form == "small":
-        picture = ImageOps.scale(picture, 0.3)
-    elif form in TURNS:
-        exif[ExifTags.Base.Orientation], turn = TURNS[form]
-        picture = picture.transpose(turn)
-    file = io.BytesIO()
-    picture.save(file, "JPEG", quality=90, exif=exif)
-    return file.getvalue()
-
-
 @pytest.fixture(scope="module")
 def timm_logits():
     model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()
@@ -114,7 +79,7 @@ def as_body(server, jpeg):
 
 
 def over_grpc(server, *jpegs, outputs=None):
-    files = triton.InferInput("x", [len(jpegs)], "BYTES")
+    files = triton.InferInput("pixel_values", [len(jpegs)], "BYTES")
     files.set_data_from_numpy(np.array(jpegs, object))
     with server.grpc_client() as client:
         return client.infer("resnet18", [files], outputs=outputs).as_numpy("logits")

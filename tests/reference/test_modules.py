@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from export_model import BATCH, LENGTH, write_onnx
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.support.reference_texts import TEXTS
 
 WIDTH = 16
+AXES = {0: torch.export.Dim("batch_size"), 1: torch.export.Dim("sequence_length")}
 SIZES = {
     "hidden_size": WIDTH,
     "num_hidden_layers": 1,
@@ -136,7 +136,15 @@ def write_base(folder, name, kind=transformers.AutoModel, output="last_hidden_st
         each.save_pretrained(folder)
     names = ["input_ids", "attention_mask", "position_ids", *["token_type_ids"] * (name == "bert")]
     inputs = {each: torch.ones(2, 5, dtype=torch.int64) for each in names}
-    write_onnx(WithPositions(model), inputs, {0: BATCH, 1: LENGTH}, output, folder)
+    torch.onnx.export(
+        WithPositions(model).eval(),
+        kwargs=inputs,
+        f=folder / "model.onnx",
+        dynamic_shapes=dict.fromkeys(inputs, AXES),
+        output_names=[output],
+        external_data=False,
+        verbose=False,
+    )
 
 
 def add_graph(folder, base, task):

@@ -30,7 +30,7 @@ from trtserve.cli.serve import _require_startable
 from trtserve.compiler import rewriting
 from trtserve.compiler.precision.materializers import MATERIALIZERS
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.repository.discovery.catalog import Catalog, sources_of
+from trtserve.repository.catalog import Catalog, sources_of
 from trtserve.repository.discovery.hub import HubFile
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -15,7 +15,7 @@ from trtserve.core.services import open_core
 from trtserve.errors import ConfigError
 from trtserve.executor.executor import open_devices
 from trtserve.observability.memory_report import memory_report
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.planning import make_plans
 from trtserve.spec.messages import CoreRequest
 

@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback, with one repository whose `main` a test can move."""
+"""A Hugging Face hub on loopback, with a repository whose `main` a test can move, and others."""
 
 import hashlib
 import json
@@ -17,24 +17,44 @@ class LocalHub:
         self.absent_status = 404  # a mirror may say 403
         self.broken_paths = set()
         self.has_api = True
+        self.others = {}  # further repositories' files, by name. Any other name is the one above.
+        self.refusals = {}  # by repository: a status and the hub's code for it
+        self.token = None  # with which those are served after all
+        self.cut_paths = set()  # whose downloads break off half way
+        self.stall = None  # an event, which such a download first waits for
+        self.downloads = []  # the paths that were asked for whole
 
     def push(self, files):
         self.main = hashlib.sha1(repr((self.main, files)).encode()).hexdigest()
         self.commits[self.main] = files
         return self.main
 
-    def answer(self, url):
+    def add(self, name, files):
+        """Adds a further repository. Each file is bytes, or a value to write as JSON."""
+        self.others[name] = commit = hashlib.sha1(repr((name, files)).encode()).hexdigest()
+        self.commits[commit] = {
+            path: each if isinstance(each, bytes) else json.dumps(each).encode()
+            for path, each in files.items()
+        }
+        return commit
+
+    def answer(self, url, authorization):
         """Returns the status, the headers and the body."""
         path = unquote(urlsplit(url).path)
-        if match := re.fullmatch("/[^/]+/[^/]+/resolve/([^/]+)/(.+)", path):
-            return self._file(self.main if match[1] == "main" else match[1], match[2])
-        match = re.fullmatch("/api/models/([^/]+/[^/]+)/(tree|revision)/([^/]+)", path)
-        if not (match and self.has_api):
+        file = re.fullmatch("/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        api = re.fullmatch("/api/models/([^/]+/[^/]+)(?:/(?:tree|revision)/([^/]+))?", path)
+        if not (match := file or (self.has_api and api)):
             return 404, {}, b""
-        commit = self.main if match[3] == "main" else match[3]
+        status, code = self.refusals.get(match[1], (None, None))
+        # A gated repository shows its list of files to anyone.
+        if status and authorization != f"Bearer {self.token}" and (file or code != "GatedRepo"):
+            return status, {"x-error-code": code} if code else {}, b""
+        commit = self.others.get(match[1], self.main) if match[2] in ("main", None) else match[2]
+        if file or commit not in self.commits:
+            return self._file(commit, file and file[3])
         tree = [{"type": "file", "path": x, "size": 1, "oid": "0"} for x in self.commits[commit]]
-        body = tree if match[2] == "tree" else {"id": match[1], "sha": commit}
-        return 200, {}, json.dumps(body).encode()
+        info = {"id": match[1], "sha": commit, "siblings": [{"rfilename": x["path"]} for x in tree]}
+        return 200, {}, json.dumps(tree if "/tree/" in path else info).encode()
 
     def _file(self, commit, path):
         if commit not in self.commits:
@@ -56,7 +76,7 @@ def local_hub(monkeypatch, home):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            status, headers, body = hub.answer(self.path)
+            status, headers, body = hub.answer(self.path, self.headers["authorization"])
             self.send_response(status)
             for name, value in (headers | {"content-length": len(body)}).items():
                 self.send_header(name, value)
@@ -64,7 +84,14 @@ def local_hub(monkeypatch, home):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            body, path = self.do_HEAD(), self.path.split("/", 5)[-1]
+            hub.downloads += [path] * ("/resolve/" in self.path)
+            if path in hub.cut_paths:
+                self.wfile.write(body[: len(body) // 2])
+                if hub.stall:
+                    hub.stall.wait(60)
+            else:
+                self.wfile.write(body)
 
         def log_message(self, *arguments):
             pass

@@ -14,7 +14,7 @@ from trtserve.compiler.resolve.config import as_served
 from trtserve.compiler.resolve.ranges import gpu_profiles
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 
 POINTS = """g (float[points, 5] x) => (float[1, 5] y) <int64[1] axis = {0}>
     {y = ReduceMax(x, axis)}"""

@@ -21,7 +21,7 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceError, DeviceFullError, OutOfMemoryError, TrtserveError
 from trtserve.repository import admission
 from trtserve.repository.artifact import compile_source
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 
 EXCLUSIVE_PROCESS = 3
 NOISE = r"(?i)assert|\.cpp|driver|cuda|error code|min, opt and max|myelin|without an answer"

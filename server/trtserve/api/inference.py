@@ -167,7 +167,7 @@ async def _read_with_images(
 ) -> tuple[InferRequest, Parameters]:
     """Reads a request to a model that has `images`, and turns its files into tensors.
 
-    It also returns the response's parameters. The request's timeout is what that work has left.
+    It also returns the response's parameters.
     """
     if (content := await exchange.read_image(call)) is None:
         request = exchange.read_at_once() or await exchange.read(call)
@@ -176,9 +176,11 @@ async def _read_with_images(
             memory.adopt(len(content))
             request = request_of_file(content, await view_of(call))
     call.memory.grow(request.size_bytes)
-    if not has_files(request, config.images):
-        return request, {}
+    return request, await decode_files(call, config, request) if has_files(request) else {}
 
+
+async def decode_files(call: Call, config: ModelConfig, request: InferRequest) -> Parameters:
+    """Replaces a request's files by tensors, within its timeout, which is then what is left."""
     limits_ns = (request.timeout_us * 1000, config.queue.terms(request.priority)[1])
     timeout_ns, started_ns = min(filter(None, limits_ns), default=0), time.monotonic_ns()
     try:
@@ -190,12 +192,14 @@ async def _read_with_images(
         ) from None
     if timeout_ns:
         request.timeout_us = max((started_ns + timeout_ns - time.monotonic_ns()) // 1000, 1)
-    return request, parameters
+    return parameters
 
 
 async def _decode_images(call: Call, request: InferRequest) -> Parameters:
     """Replaces the request's files by tensors. Whatever would refuse those is asked first."""
     core, files = call.client.core, Files(request.inputs, await view_of(call))
+    if not files:
+        return {}
     outlines = await files.outline(core.config.max_request_bytes, call.watch)
     core.validate(call.name, call.version, request.inputs | outlines, request.outputs)
     tensors_bytes = sum(each.nbytes for each in outlines.values())

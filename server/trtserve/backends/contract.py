@@ -126,6 +126,7 @@ class ModelFile:
     # The inputs whose values can decide a tensor's size or a loop's count, so that shapes alone
     # don't tell what a run needs. A plan has no graph to show them.
     sizing_inputs: tuple[str, ...] = ()
+    probability_outputs: frozenset[str] = frozenset()  # those that a softmax or a sigmoid makes
     sparse_bytes: int = 0  # that its sparse weights take once they are dense
     repeats_strings: bool = False  # it can make many copies of a caller's
     repeated_constant_bytes: int = 0  # the longest string of its own that a caller can have copied

@@ -13,7 +13,7 @@ from trtserve.compiler.compile import CompiledModel, Runtime
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError, TrtserveError
 from trtserve.repository.artifact import compile_source
-from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
+from trtserve.repository.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.rooms import room_among

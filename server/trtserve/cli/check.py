@@ -11,7 +11,7 @@ from trtserve.config.flags import load_server_config
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.repository.discovery.catalog import Catalog, sources_of
+from trtserve.repository.catalog import Catalog, sources_of
 from trtserve.repository.discovery.folders import (
     CONFIG_NAMES,
     TRITON_CONFIG_NAME,

@@ -8,6 +8,7 @@ from typing import Any
 from trtserve.backends.contract import Compiler
 from trtserve.backends.selection import open_compilers
 from trtserve.cli.build import runtime_of
+from trtserve.cli.check_facts import tokenizer_origin, worked_out
 from trtserve.cli.summary import describe_precision, describe_ranges
 from trtserve.cli.tables import table
 from trtserve.compiler.cache.store import BuildCache
@@ -18,8 +19,8 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, NeedsRangesError, TrtserveError, UnsupportedModelError
 from trtserve.executor.python.runtime import PythonRuntime
 from trtserve.repository.artifact import compile_source
+from trtserve.repository.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.described import Described
-from trtserve.repository.discovery.catalog import Found, are_all_onnx, sources_of
 from trtserve.repository.discovery.sources import ModelSource, verify_checksums
 from trtserve.repository.ensembles import EnsembleResolver, unknown_model
 from trtserve.repository.pipelines import require_known_calls
@@ -143,7 +144,8 @@ class _Checker:
         with source.locating_faults():
             if faults := list(label_faults(recipe.view, recipe.config, signature.outputs)):
                 raise ConfigError.at(*faults)
-        text_model, (report, rows) = open_text(source, recipe), _tensors(recipe.view)
+        text_model = open_text(source, recipe, compiled.export)
+        report, rows = _tensors(recipe.view)
         if source.triton:
             from trtserve.config.triton.message import to_json
             from trtserve.repository.triton_config import completed
@@ -159,17 +161,14 @@ class _Checker:
             ("profile", each.name, each.strategy, describe_ranges(signature, each))
             for each in recipe.profiles
         ]
-        if text_model:
-            task, length = text_model.config.task, text_model.max_length
-            tokenizer = str(text_model.tokenizer_location)
-            report["text"] = {"task": task, "max_length": length, "tokenizer": tokenizer}
-            report["text"]["facts"] = {
-                key: each._asdict() for key, each in text_model.facts.items()
-            }
-            rows.append(("text", task, f"{length} tokens", tokenizer))
-            rows += [
-                ("text", key, x.value, f"from {x.origin}") for key, x in text_model.facts.items()
-            ]
+        for section, facts in worked_out(source, compiled, text_model).items():
+            report[section] = {"facts": {key: each._asdict() for key, each in facts.items()}}
+            if section == "text" and text_model:
+                task, length = text_model.config.task, text_model.max_length
+                tokenizer = tokenizer_origin(source, compiled, text_model)
+                report["text"] |= {"task": task, "max_length": length, "tokenizer": tokenizer}
+                rows.append(("text", str(task), f"{length} tokens", tokenizer))
+            rows += [(section, key, x.value, f"from {x.origin}") for key, x in facts.items()]
         note = describe_precision(compiled)
         if reason := self._try_running(source, compiled):
             report |= {"status": "untried", "reason": reason}

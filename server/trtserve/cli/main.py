@@ -20,7 +20,7 @@ from trtserve.errors import ConfigError, TrtserveError
 
 if TYPE_CHECKING:
     from trtserve.config.server import ServerConfig
-    from trtserve.repository.discovery.catalog import Catalog
+    from trtserve.repository.catalog import Catalog
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ A SOURCE is one of:
   a model repository    REPO/NAME/VERSION/model.onnx, with an optional config.yaml or .pbtxt
   one model's folder    or a flat folder of model files
   a model file          .onnx, .plan or .engine, served under its stem
+  a model on the hub    hf://OWNER/REPO[@REVISION], served under REPO; or a folder like it
   a file on the hub     hf://OWNER/REPO[@REVISION]/PATH, served under REPO
   NAME=SOURCE           any one model, under that name
 """
@@ -38,7 +39,7 @@ Flags beat TRTSERVE_<FLAG> variables (such as TRTSERVE_MEMORY_BUDGET), which bea
 
 examples:
   trtserve serve engines
-  trtserve serve embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --memory-budget 1GiB
+  trtserve serve embed=hf://Xenova/all-MiniLM-L6-v2 --memory-budget 1GiB
 """
 _BUILD_EPILOG = f"""{_SOURCES}
 It takes the settings of `serve`, so that one command line or config does for both.
@@ -153,7 +154,7 @@ def _settings(
 ) -> "Iterator[tuple[Catalog, ServerConfig]]":
     from trtserve.config.files import locating
     from trtserve.config.flags import load_server_config
-    from trtserve.repository.discovery.catalog import Catalog
+    from trtserve.repository.catalog import Catalog
 
     config_path = arguments.config or os.environ.get("TRTSERVE_CONFIG")
     config_path = Path(config_path) if config_path else None

@@ -10,7 +10,7 @@ from trtserve.cli.tables import bar, table
 from trtserve.cli.verdict import verdict
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.catalog import are_all_onnx
+from trtserve.repository.catalog import are_all_onnx
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.planning import make_plans
 from trtserve.repository.plans import ModelPlan, Plan, ProfilePlan, fits_together

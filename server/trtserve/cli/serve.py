@@ -21,7 +21,8 @@ from trtserve.core.core import Core
 from trtserve.core.services import open_core
 from trtserve.errors import ConfigError, DeviceLostError, UnsupportedModelError
 from trtserve.executor.executor import open_devices
-from trtserve.repository.discovery.catalog import Catalog, Found, are_all_onnx, sources_of
+from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
+from trtserve.repository.startup import fails_alone
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +59,15 @@ def _require_startable(models: Found, config: ServerConfig) -> None:
             models[name] = ConfigError(
                 f"no source holds a model '{name}'. {suggest(name, list(models))}"
             )
+    is_hopeless = bool(config.exit_on_error) and not sources_of(models)
     for name, found in models.items():
-        if isinstance(found, ConfigError) and config.exit_on_error:
+        if isinstance(found, ConfigError) and (is_hopeless or not fails_alone(found, config)):
             is_invalid = config.exit_on_error is True and not isinstance(
                 found, UnsupportedModelError
             )
             if config.preloads(name) or is_invalid:
-                remedy = "\nWith --exit-on-error=false, the other models serve" * (len(models) > 1)
+                has_others = len(models) > 1 and not is_hopeless
+                remedy = "\nWith --exit-on-error=false, the other models serve" * has_others
                 raise type(found)(f"model '{name}': {found}{remedy}")
 
 

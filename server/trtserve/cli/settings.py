@@ -52,6 +52,7 @@ SETTINGS = {
     "grace_period": ("TIME", "for accepted requests to finish, after SIGTERM (default: 30s)"),
     "cache_dir": ("DIR", "where compiled models are kept (default: the user's cache folder)"),
     "max_cache_size": ("SIZE", "above this, the build cache drops unused entries (default: 20GiB)"),
+    "max_export_memory": ("SIZE", "for a hub model's export (default: 2GiB and 8 times its files)"),
     "triton_metrics": ("", "export Triton's nv_* metrics too"),
     "log_format": ("FORMAT", "plain or json (default: plain)"),
     "log_file": ("FILE", "append the log to this file, in place of standard error"),

@@ -27,6 +27,7 @@ from trtserve.backends.hashed_files import FileChangedError, HashedFiles, Stamps
 from trtserve.backends.onnx.file import store_graph
 from trtserve.compiler.cache.store import BuildCache, CacheEntry, Staging, key_of
 from trtserve.compiler.derived import Derivation, room_for
+from trtserve.compiler.export.cached import Export
 from trtserve.compiler.precision.accuracy import Check, Deviation
 from trtserve.compiler.precision.materializers import MATERIALIZERS
 from trtserve.compiler.resolve.bounds import bound_profiles, with_ranks
@@ -67,6 +68,7 @@ class CompiledModel:
     precision: str = "native"
     check: Check | None = None  # which its answers must pass on the device too
     other_entries: tuple[CacheEntry, ...] = ()  # held, since compiling it again would need them
+    export: Export | None = None  # of a pretrained model: its graph, its tokenizer, or both
     sample_digests: tuple[bytes, ...] = ()
     # What its trials read: the samples, and the cases of its check.
     trial_files: HashedFiles = field(default_factory=lambda: HashedFiles({}, {}))

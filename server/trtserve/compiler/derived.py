@@ -154,10 +154,8 @@ class Derivation:
         return entry
 
     def _file_in(self, entry: CacheEntry) -> ModelFile:
-        with entry.files.reading():
-            file = self._compiler.inspect(entry.folder / _MODEL_NAME)
-        hashed = entry.files.only(file.paths)
-        return replace(file, signature=self._served.signature, hashed=hashed)
+        file = entry.inspect(entry.folder / _MODEL_NAME, self._compiler)
+        return replace(file, signature=self._served.signature)
 
     def _hashed_inputs(self, staging: Staging) -> list[Tensors]:
         """Reads the samples again, from the very bytes that are in the key."""

@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
-from trtserve.config.fields import AnyCase, Count, Natural, Settings
+from trtserve.config.classes import ClassifierConfig
+from trtserve.config.fields import AnyCase, Count, Natural
 from trtserve.config.options import Factor, Number, NumberOrMany
 from trtserve.spec.views import Framing
 
@@ -59,12 +60,15 @@ class Preprocessing:
     refusals: Mapping[str, str] = field(default_factory=dict)
 
 
-class ImageConfig(Settings):
+class ImageConfig(ClassifierConfig):
     """How pictures become one input.
 
     A key that is left out is None, since the model's own files come before any default.
     """
 
+    task: Annotated[Literal["classify"], AnyCase] | None = Field(
+        default=None, description="Serves `/v1/classify`, if this is the model's one input."
+    )
     size: Size | None = Field(
         default=None,
         description="`[height, width]`, or one number for both. By default, what the model's "

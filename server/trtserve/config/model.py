@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from trtserve.config.document import KeyPath
 from trtserve.config.ensemble import EnsembleConfig
 from trtserve.config.fields import (
     AnyCase,
@@ -185,7 +186,8 @@ class _AutoProfiles(tuple[ProfileConfig, ...]):
 
 class ModelConfig(Settings):
     source: str | None = Field(
-        default=None, description="A path, or a hub file. By default, the folder's model file."
+        default=None,
+        description="A path, or a hub repository or file. By default, the folder's model.",
     )
     filename: Annotated[str, Field(min_length=1)] | None = Field(
         default=None, description="The model file's name in each version folder."
@@ -281,7 +283,7 @@ class ModelConfig(Settings):
         default=BatchingConfig(), description="Merging requests into one run."
     )
     text: TextConfig | None = Field(
-        default=None, description="Makes it take text, for embeddings or reranking."
+        default=None, description="Makes it take text, to embed, rerank or classify it."
     )
     images: Annotated[dict[str, ImageConfig], EmptySections] = Field(
         default_factory=dict, description="By input: makes it take JPEG, PNG and WebP files too."
@@ -348,6 +350,22 @@ class ModelConfig(Settings):
         return list(dict.fromkeys(x.model for x in self.ensemble.steps)) if self.ensemble else []
 
     @property
+    def classifier_sections(self) -> list[tuple[KeyPath, TextConfig | ImageConfig]]:
+        """The sections that could make it a classifier, each with the keys that lead to it."""
+        own: list[tuple[KeyPath, TextConfig | ImageConfig | None]] = [(("text",), self.text)]
+        own += [(("images", name), each) for name, each in self.images.items()]
+        return [(keys, section) for keys, section in own if section]
+
+    @property
+    def classifier(self) -> tuple[KeyPath, TextConfig | ImageConfig] | None:
+        return next((x for x in self.classifier_sections if x[1].task == "classify"), None)
+
+    @property
+    def task(self) -> str | None:
+        """What it serves under /v1."""
+        return next(filter(None, (section.task for _, section in self.classifier_sections)), None)
+
+    @property
     def gpu_keys(self) -> list[str]:
         """The keys that are turned on, of those that mean nothing on a CPU."""
         settings = {
@@ -368,6 +386,7 @@ class ModelConfig(Settings):
     def data_paths(self) -> list[Path]:
         """The files that it names, besides the model and its plugins."""
         paths = [self.samples, *(each.labels for each in self.outputs.values())]
+        paths += [section.labels_path for _, section in self.classifier_sections]
         paths += [each.file for request in self.warmup for each in request.inputs.values()]
         return list(filter(None, paths))
 
@@ -388,7 +407,8 @@ class ModelConfig(Settings):
             "plugins": tuple(map(found, self.plugins)),
             "outputs": {name: moved(each, "labels") for name, each in self.outputs.items()},
             "warmup": tuple(map(with_files, self.warmup)),
-            "text": self.text and self.text.with_path(found),
+            "text": self.text and self.text.with_paths(found),
+            "images": {name: each.with_paths(found) for name, each in self.images.items()},
         }
         given = {key: value for key, value in update.items() if value}
         return self.model_copy(update=given) if given else self

@@ -147,7 +147,7 @@ class ServerConfig(Settings):
         default=True,
         description="A model that fails at start-up stops the server, and so does an invalid "
         "config of one that would load later. `preloaded`: only the first. `false`: the rest "
-        "serve.",
+        "serve. Unless this is given, a pretrained model fails alone, if another serves.",
     )
     strict_readiness: bool = Field(
         default=False, description="Not ready while a model that failed at start-up stays failed."
@@ -250,6 +250,12 @@ class ServerConfig(Settings):
         alias="max_cache_size",
         description="Above this, the build cache drops the entries that were used longest ago, "
         "but never one in use.",
+    )
+    max_export_bytes: SizeBytes | None = Field(
+        default=None,
+        alias="max_export_memory",
+        description="The host memory that one export of a pretrained model may take. By default, "
+        "2 GiB and 8 times its files.",
     )
     plugins: Annotated[tuple[File, ...], OneOrMany] = Field(
         default=(), description="TensorRT plugin libraries for every model, beside its own."

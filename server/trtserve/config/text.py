@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from trtserve.config.fields import AnyCase, Count, Settings
+from trtserve.config.classes import ClassifierConfig
+from trtserve.config.fields import AnyCase, Count
 from trtserve.spec.embedding import GraphPooling, GraphSteps
 
 
@@ -15,9 +16,11 @@ def _pooling(value: object) -> object:
     return {"cls": "first", "lasttoken": "last"}.get(word, word)
 
 
-class TextConfig(Settings):
-    task: Annotated[Literal["embed", "rerank"], AnyCase] = Field(
-        description="Serves `/v1/embeddings`, or `/v1/rerank`."
+class TextConfig(ClassifierConfig):
+    task: Annotated[Literal["embed", "rerank", "classify"], AnyCase] | None = Field(
+        default=None,
+        description="Serves `/v1/embeddings`, `/v1/rerank` or `/v1/classify`. Only a pretrained "
+        "model may leave it out.",
     )
     tokenizer: str | None = Field(
         default=None,
@@ -27,10 +30,9 @@ class TextConfig(Settings):
         default=None, description="In tokens, special ones included. By default, the model's own."
     )
     truncate: bool = Field(
-        default=False, description="Cut longer text to `max_length`, instead of refusing it."
-    )
-    output: str | None = Field(
-        default=None, description="The model's output to use. By default, the usual one."
+        default=False,
+        description="Cut longer text to `max_length`, instead of refusing it. For a pretrained "
+        "model the default is true.",
     )
     pooling: Annotated[GraphPooling, BeforeValidator(_pooling)] | None = Field(
         default=None,
@@ -62,10 +64,11 @@ class TextConfig(Settings):
         """The steps that these keys ask for, before the model's own files are read."""
         return GraphSteps(self.pooling or "mean", self.normalize is not False)
 
-    def with_path(self, found: Callable[[Path], Path]) -> Self:
+    def with_paths(self, found: Callable[[Path], Path]) -> Self:
+        own = super().with_paths(found)
         if not self.tokenizer or self.tokenizer.startswith("hf://"):
-            return self
-        return self.model_copy(update={"tokenizer": str(found(Path(self.tokenizer)))})
+            return own
+        return own.model_copy(update={"tokenizer": str(found(Path(self.tokenizer)))})
 
 
 class SettledTextConfig(TextConfig):

@@ -31,7 +31,7 @@ from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.stats import ModelStats
 from trtserve.observability.reports import Reports
-from trtserve.repository.discovery.catalog import Catalog, Found
+from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable
@@ -269,9 +269,12 @@ class Core:
         instance = servable.loaded(version) if servable else None
         return instance.revision if instance else None
 
-    def text_tasks(self) -> dict[str, str]:
-        """Returns the task of each text model that is available, by name."""
-        return metadata.text_tasks(self.repository)
+    def task_models(self) -> list[metadata.TaskModel]:
+        """Lists the available models that embed, rerank or classify."""
+        return list(metadata.task_models(self.repository))
+
+    def name_under_v1(self, name: str) -> str:
+        return metadata.name_under_v1(self.repository, name)
 
     async def view(self, name: str, version: str | None) -> View:
         """Returns a model's tensors as clients see them. It needn't be loaded."""

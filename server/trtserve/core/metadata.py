@@ -4,24 +4,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from itertools import chain, repeat
+from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
 from trtserve.backends.contract import Recipe
 from trtserve.backends.support import Status
 from trtserve.compiler.precision import materializers
-from trtserve.errors import TrtserveError
+from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.executor.declared import declared_batching
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.profiler.checks.batching import Batching
 from trtserve.profiler.checks.padding import PaddingVerdict
 from trtserve.repository import servable as servables
 from trtserve.repository.artifact import Artifact
-from trtserve.repository.discovery.hub import HubFile
+from trtserve.repository.discovery.hub import SCHEME, HubFile
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable
+from trtserve.spec.classes import Activation, Classes
 from trtserve.spec.profiles import AxisRange, Profile, Strategy
 from trtserve.spec.tensors import DTYPES
 from trtserve.spec.views import ImageInput, TensorView, View
@@ -91,6 +93,19 @@ class ImageMetadata(BaseModel):
     max_pixels: int
 
 
+class ClassesMetadata(BaseModel):
+    labels: list[str] = Field(description="In the order of `probs`. Empty if it names none.")
+    activation: Activation | None = Field(description="None: softmax, or a lone class's sigmoid.")
+
+
+class TaskModel(NamedTuple):
+    """A model that can be called under /v1."""
+
+    name: str
+    task: str
+    hub_name: str | None
+
+
 class ModelMetadata(BaseModel):
     name: str
     versions: list[str]
@@ -103,6 +118,7 @@ class ModelMetadata(BaseModel):
     images: dict[str, ImageMetadata] | None = Field(
         None, description="The inputs that also take JPEG, PNG and WebP files, if there are any."
     )
+    classes: ClassesMetadata | None = Field(None, description="For `/v1/classify`.")
     commit: str | None = Field(
         None, description="For a model from the hub: the commit that it is pinned to."
     )
@@ -158,13 +174,29 @@ def index_rows(repository: Repository) -> Iterator[IndexRow]:
             yield IndexRow(name=name, version=version, state=state, reason=reason)
 
 
-def text_tasks(repository: Repository) -> dict[str, str]:
-    tasks: dict[str, str] = {}
+def task_models(repository: Repository) -> Iterator[TaskModel]:
     for name in sorted(repository.servables):
         with suppress(TrtserveError):
-            if text := repository.find_available(name, None)[1].config.text:
-                tasks[name] = text.task
-    return tasks
+            source = repository.find_available(name, None)[1]
+            if task := source.config.task:
+                yield TaskModel(name, task, source.hub_name)
+
+
+def name_under_v1(repository: Repository, name: str) -> str:
+    """Returns the name that a model is served under, given that or its full name on the hub."""
+    if "/" not in name:
+        return name
+    sources = (x for each in repository.servables.values() for x in each.sources.values())
+    names = sorted({each.name for each in sources if each.hub_name == name})
+    if len(names) > 1:
+        raise InvalidRequestError(
+            f"{name} is served as {' and as '.join(names)}. Name one of those"
+        )
+    # One that couldn't be read has no source, and its caller should still hear why.
+    failed = repository.servables.get(name.partition("/")[2])
+    if not names and failed and not failed.sources and f"{SCHEME}{name}" in failed.status.reason:
+        return failed.name
+    return names[0] if names else name
 
 
 def describe_model(
@@ -193,6 +225,7 @@ def describe_model(
         batching=_finding(batching),
         padding=_finding(padding) if recipe.padding else None,
         images={name: _image(each) for name, each in view.images.items()} or None,
+        classes=_classes(view.classes) if view.classes else None,
         commit=source.location.commit if isinstance(source.location, HubFile) else None,
         precision=_precision(requested, artifact),
         profiles=[_profile(each, view) for each in recipe.profiles],
@@ -215,6 +248,7 @@ def describe_declared(
         batching=_finding(declared_batching(config, view)),
         padding=None,
         images=None,
+        classes=None,
         commit=None,
         precision=None,
         profiles=[],
@@ -251,6 +285,10 @@ def _finding(found: Batching | PaddingVerdict) -> BatchingMetadata:
 def _image(image: ImageInput) -> ImageMetadata:
     size = [image.height, image.width]
     return ImageMetadata(size=size, resize=image.resize, max_pixels=image.max_pixels)
+
+
+def _classes(classes: Classes) -> ClassesMetadata:
+    return ClassesMetadata(labels=list(classes.labels), activation=classes.activation)
 
 
 def _precision(requested: str, artifact: Artifact | None) -> PrecisionMetadata:

@@ -10,7 +10,7 @@ from trtserve.core.client import CoreClient
 from trtserve.core.core import Core
 from trtserve.errors import NotFoundError, TrtserveError
 from trtserve.executor.executor import DeviceExecutor
-from trtserve.repository.discovery.catalog import Catalog, Found
+from trtserve.repository.catalog import Catalog, Found
 
 # Triton's call doesn't wait at all. The model that is unloaded may be waiting for the caller.
 _UNLOAD_PATIENCE_S = 2.0

@@ -12,6 +12,7 @@ from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import Stamps, again_if_changed, stamps
 from trtserve.compiler.cache.store import key_of
 from trtserve.compiler.compile import CompiledModel, Runtime, check_file_type
+from trtserve.compiler.export.cached import Export
 from trtserve.compiler.precision.accuracy import Check
 from trtserve.compiler.resolve.bounds import suggest_profiles, with_ranks
 from trtserve.compiler.resolve.config import as_served, for_device, open_max_rows
@@ -22,9 +23,11 @@ from trtserve.config.server import ServerConfig
 from trtserve.errors import NeedsRangesError, TrtserveError
 from trtserve.profiler.engine import FirstRunCheck
 from trtserve.profiler.measured import Measured
+from trtserve.repository.classes import with_classes
 from trtserve.repository.discovery.hub import HubFile
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.images.processor import with_preprocessing
+from trtserve.repository.pretrained.exporting import export_of, fitted_to_graph
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.repository.text.model import TextModel
 from trtserve.repository.text.settings import settle_text, with_text_files
@@ -109,7 +112,7 @@ def compile_source(
 
 def open_prober(source: ModelSource, runtime: Runtime) -> Prober | None:
     """Prepares to run a model on the CPU, as its config has it. None for a plan."""
-    file, source = _fetch(source, runtime)
+    file, source, _ = _fetch(source, runtime)
     with source.locating_faults():
         if file.is_prebuilt:
             return None
@@ -126,9 +129,9 @@ def _compile(
 ) -> CompiledModel:
     def build(file: ModelFile, config: ModelConfig) -> CompiledModel:
         cancellation.begin_step("compiling it")
-        return runtime.compile_model(file, config, rejected)
+        return replace(runtime.compile_model(file, config, rejected), export=export)
 
-    file, source = _fetch(source, runtime)
+    file, source, export = _fetch(source, runtime)
     try:
         with source.locating_faults():
             if not is_automatic(file, config := with_text_files(source), runtime):
@@ -154,20 +157,30 @@ def _with_safe_lengths(model: CompiledModel, runtime: Runtime) -> CompiledModel:
     return replace(model, other_entries=(*model.other_entries, passed))
 
 
-def _fetch(source: ModelSource, runtime: Runtime) -> tuple[ModelFile, ModelSource]:
+def _fetch(source: ModelSource, runtime: Runtime) -> tuple[ModelFile, ModelSource, Export | None]:
+    """Gets a model's files onto this machine. Returns the source with what they add to it."""
     cancellation.begin_step("downloading or reading it")
-    file = _inspect(source, runtime.compiler)
-    source = with_preprocessing(source)
-    if isinstance(source.location, HubFile):
-        for name in file.external_files:
-            source.location.beside(name).fetch()
-    return file, source
+    export = export_of(source, runtime)
+    if export and export.graph:
+        file = export.entry.inspect(export.graph, runtime.compiler)
+    else:
+        file = _inspect(source, runtime.compiler)
+        if isinstance(source.location, HubFile):
+            for name in file.external_files:
+                source.location.beside(name).fetch()
+    return file, _with_own_files(source, file, export), export
+
+
+def _with_own_files(source: ModelSource, file: ModelFile, export: Export | None) -> ModelSource:
+    return with_classes(fitted_to_graph(with_preprocessing(source), file), export)
 
 
 def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
-    """Reads a model's recipe without compiling it. None for a plan, which must be read whole."""
+    """Reads a model's recipe without compiling it. A plan or an export has none until then."""
+    if source.is_exported:
+        return None
     file = again_if_changed(lambda: _inspect(source, compiler))
-    source = with_preprocessing(source)
+    source = _with_own_files(source, file, None)
     with source.locating_faults():
         if file.is_prebuilt:
             return None

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from trtserve import cancellation
@@ -193,7 +192,7 @@ class Loader:
         self, source: ModelSource, rejected: Collection[str], learned: Learned | None
     ) -> Artifact:
         # Taken first: if the file is replaced meanwhile, the next load must see a change.
-        early = stamps([source.location] if isinstance(source.location, Path) else [])
+        early = stamps(source.local_paths)
         early |= stamps([*tokenizer_paths(source), *preprocessing_paths(source)])
         verified = stamps(checksum_paths(source))
         cancellation.begin_step("verifying its checksums")

@@ -503,7 +503,8 @@ def _make_room_for_waiting(ticket: Ticket, copies: Copies) -> None:
 def _text_of(artifacts: Iterable[Artifact], source: ModelSource) -> TextModel | None:
     own = [each for each in artifacts if each.source.version == source.version]
     known = next(filter(None, (each.text and each.text() for each in own)), None)
-    if text := known or open_text(source, own[0].compiled.recipe):
+    compiled = own[0].compiled
+    if text := known or open_text(source, compiled.recipe, compiled.export):
         for each in own:
             each.text = ref(text)
     return text

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from trtserve.errors import OutOfMemoryError
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.watch import QUIET_S, Reading, Watch
 
 logger = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ from trtserve.executor.stats import ModelStats
 from trtserve.protocol.json_data import show
 from trtserve.repository import rebuilds, recovery
 from trtserve.repository.admission import Ticket
+from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.described import Described
-from trtserve.repository.discovery.catalog import Catalog, Found
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.ensembles import EnsembleResolver
 from trtserve.repository.manager import FileCheck, Manager
@@ -334,7 +334,7 @@ class Repository:
                 self.manager.read(name, partial(self._steps.load, found[-1], load, rereads=rereads))
             self.manager.load(servable, found, check_files, ticket)
         except TrtserveError as error:
-            if not (ticket and (self.config.exit_on_error or self.startup.is_stopping)):
+            if not (ticket and (self.startup.ends_with(name) or self.startup.is_stopping)):
                 logger.error("model '%s' failed to load: %s", name, str(error))
             self.manager.record_failure(servable, error)
             if ticket:

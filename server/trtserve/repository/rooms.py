@@ -7,7 +7,9 @@ from pathlib import Path
 
 from trtserve.config.server import ServerConfig
 from trtserve.executor.executor import DeviceExecutor
+from trtserve.repository.discovery.model_files import path_if_here
 from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.pretrained.exporting import export_paths
 from trtserve.repository.servable import Servable
 from trtserve.tuner.room import Room
 
@@ -46,9 +48,14 @@ def room_among(
 
 
 def _stored_bytes(source: ModelSource, files_in: Callable[[Path], list[Path]]) -> int:
-    if not source.config.is_engine or not isinstance(path := source.location, Path):
+    if not source.config.is_engine:
         return source.config.memory_bytes or 0
-    with suppress(OSError):  # with the usual names of its external weights
+    with suppress(OSError):
+        if source.pretrained and source.is_exported:
+            return sum(each.stat().st_size for each in export_paths(source.pretrained))
+        if (path := path_if_here(source.location)) is None:
+            return 0
+        # With the usual names of its external weights.
         own = (each for each in files_in(path.parent) if each.name.startswith(path.name))
         return sum(each.stat().st_size for each in own)
     return 0

@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceLostError, LoadCancelledError, TrtserveError
 from trtserve.repository import pacing
 from trtserve.repository.admission import Ticket
-from trtserve.repository.discovery.catalog import Found
+from trtserve.repository.catalog import Found
 from trtserve.repository.manager import Manager
 from trtserve.repository.polling import Poller
 from trtserve.repository.servable import Servable
@@ -27,6 +28,16 @@ def _rank(found: Reading) -> int:
     return 2 if found[0].config.ensemble else 1
 
 
+def fails_alone(found: Reading, config: ServerConfig) -> bool:
+    """Says whether the other models serve if this one fails at start-up.
+
+    A pretrained model hangs on what its user doesn't control, such as the hub and its gates.
+    """
+    if not config.exit_on_error or "exit_on_error" in config.model_fields_set:
+        return not config.exit_on_error
+    return bool(found[0].pretrained) if isinstance(found, list) else found.is_of_pretrained
+
+
 class Startup:
     """Runs the loads at start-up, and keeps what readiness depends on.
 
@@ -41,6 +52,8 @@ class Startup:
         self.failed: frozenset[str] = frozenset()
         self._unfinished: frozenset[str] = frozenset()  # whose files are being written
         self._due = set(self.models)  # that no call has loaded or unloaded first
+        self._failing_alone = {x for x, found in models.items() if fails_alone(found, config)}
+        self._model_count = len(models)
         self._config = config
         self._lock = threading.Lock()  # among those who change the sets
 
@@ -59,6 +72,12 @@ class Startup:
     def is_due(self, name: str) -> bool:
         """Says whether a model's load at start-up is still wanted. Ask on that model's worker."""
         return name in self._due
+
+    def ends_with(self, name: str) -> bool:
+        """Says whether that model's failure at start-up stops the server."""
+        return name not in self._failing_alone or (
+            bool(self._config.exit_on_error) and self._model_count == 1
+        )
 
     def note_failure(self, name: str, error: TrtserveError) -> None:
         if not isinstance(error, LoadCancelledError):
@@ -82,9 +101,9 @@ class Startup:
         first, loads = servables(), dict[str, Future[None]]()
         fatal: Future[None] = Future()  # done once a load has failed so
 
-        def note_end(done: Future[None]) -> None:
+        def note_end(name: str, done: Future[None]) -> None:
             with self._lock:
-                if self._is_fatal(done) and not fatal.done():
+                if self._is_fatal(name, done) and not fatal.done():
                     fatal.set_result(None)
 
         for name, found in self.models.items():
@@ -98,10 +117,12 @@ class Startup:
                 ticket.close()
                 break
             loads[name] = load(name, found, ticket)
-            loads[name].add_done_callback(note_end)
+            loads[name].add_done_callback(partial(note_end, name))
         for each in loads.values():
             wait([each, fatal], return_when="FIRST_COMPLETED")
         self._raise_first_fatal(loads, manager)
+        if self._config.exit_on_error and 0 < self._model_count == len(self.failed):
+            raise TrtserveError("every model has failed to load")
         if poller:
             self._await_files(poller, servables)
         self.models, self.has_ended = {}, True
@@ -114,22 +135,22 @@ class Startup:
             self.failed |= {each.name for each in known if each.sources and not each.copies}
             self._unfinished -= ended
 
-    def _is_fatal(self, done: Future[None]) -> bool:
+    def _is_fatal(self, name: str, done: Future[None]) -> bool:
         if not done.done() or (error := done.exception()) is None:
             return False
         if isinstance(error, DeviceLostError) or not isinstance(error, TrtserveError):
             return True
         is_called_off = self.is_stopping or isinstance(error, LoadCancelledError)
-        return bool(self._config.exit_on_error) and not is_called_off
+        return self.ends_with(name) and not is_called_off
 
     def _raise_first_fatal(self, loads: Mapping[str, Future[None]], manager: Manager) -> None:
         """Reports the first model in order that fails, unless an earlier one takes too long."""
-        if not any(map(self._is_fatal, loads.values())):
+        if not any(map(self._is_fatal, loads, loads.values())):
             return
         deadline_s = time.monotonic() + _EARLIER_FAILURE_WAIT_S
         for name, done in loads.items():
             wait([done], max(deadline_s - time.monotonic(), 0))
-            if self._is_fatal(done):
+            if self._is_fatal(name, done):
                 manager.cancel_all("another model has failed to load")
                 error = done.exception()
                 assert error is not None

@@ -8,7 +8,7 @@ from functools import partial
 from trtserve import cancellation
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.executor.declared import DeclaredInstance
-from trtserve.repository.discovery.catalog import CALLER_ORIGIN, Catalog
+from trtserve.repository.catalog import CALLER_ORIGIN, Catalog
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.ensembles import EnsembleResolver, unknown_model
 from trtserve.repository.servable import Servable

@@ -118,12 +118,12 @@ def _age_s(path: Path) -> float:
 
 def _named_files(source: ModelSource) -> list[Path]:
     """Returns the files that its load would read, or look for, less external weights."""
-    paths = [source.own_config_path, source.location, *source.config.data_paths]
+    paths = [source.own_config_path, *source.local_paths, *source.config.data_paths]
     if source.triton and source.triton.origin.endswith(".pbtxt"):
         paths.append(Path(source.triton.origin))
     paths += [*source.config.plugins, *checksum_paths(source)]
     if source.config.ensemble:  # whose location is a folder
-        paths.remove(source.location)
+        paths = [each for each in paths if each != source.location]
     elif source.config.backend:
         paths += own_files(source)
     with suppress(Exception):  # which its load reports, and which mustn't stop the poll

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple, Self
 
 from trtserve.errors import InvalidRequestError, TrtserveError
+from trtserve.spec.classes import Classes
 from trtserve.spec.tensors import Array, Shape, TensorSpec
 
 
@@ -115,8 +116,9 @@ class View:
     limits_rows: bool  # False: the config gives no size, and one request may have more
     changes_outputs: bool  # some are reshaped, or left out
     metadata: str | None = None  # Ultralytics', as a Python literal
-    text_output: str | None = None  # which the text routes may ask for, even if it is left out
+    text_output: str | None = None  # which the routes under /v1 may ask for, even if it is left out
     images: Mapping[str, ImageInput] = field(default_factory=dict)
+    classes: Classes | None = None
 
     @cached_property
     def listed_inputs(self) -> list[TensorView]:

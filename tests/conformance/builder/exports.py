@@ -1,6 +1,6 @@
 """Writes the real exports that survey.py puts through the builder, as a model repository.
 
-It runs in the environment of examples/export-requirements.txt, and keeps what is there already.
+It runs in an environment with the `export` extra, and keeps what is there already.
 """
 
 import argparse

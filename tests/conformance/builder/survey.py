@@ -32,7 +32,7 @@ from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
 from trtserve.repository.artifact import compile_source
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 
 # The first that matches a refusal is its cause, in our words or in TensorRT's.
 CAUSES = {

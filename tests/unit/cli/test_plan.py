@@ -13,7 +13,7 @@ from tests.support.two_layers import SMALL_AND_LARGE, send_mixed_traffic, two_la
 from trtserve.cli.plan import plan as print_plan
 from trtserve.cli.verdict import verdict
 from trtserve.profiler import profile_run
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 
 WIDTH = 1 << 13
 UP_TO_FOUR = [{"dims": {"N": [1, 1, 4]}}]

@@ -15,7 +15,7 @@ from trtserve.config.options import EngineOptions
 from trtserve.config.presets import PRESETS
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 from trtserve.units import parse_duration_ns
 
 EVERY_FORM = ROOT / "tests/every_form.yaml"

@@ -25,7 +25,7 @@ from trtserve.cli.plan import plan
 from trtserve.config.flags import load_server_config
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, UnsupportedModelError
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 
 STRATEGY = "execution_context_allocation_strategy"
 BATCHED = "max_batch_size: 8\n" + declare("input", "x", [4]) + declare("output", "y", [4])

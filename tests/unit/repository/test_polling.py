@@ -16,7 +16,7 @@ from tests.support.triton_tools import NEGATE, adding, until, write_triton_model
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, OutOfMemoryError
 from trtserve.repository import loader
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.polling import Poller
 from trtserve.repository.watch import QUIET_S
 

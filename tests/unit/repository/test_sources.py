@@ -5,7 +5,7 @@ import pytest
 from trtserve.config.flags import load_server_config
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.discovery.hub import HubFile
 
 
@@ -82,7 +82,7 @@ def test_a_hub_source():
     ("sources", "message"),
     [
         (["absent"], "doesn't exist"),
-        (["hf://owner/name"], "expected hf://OWNER/REPO"),
+        (["hf://name"], "expected hf://OWNER/REPO"),
         (["notes.txt"], "is not a model file"),
         (["n=flat"], "holds 2"),
         (["=flat/a.onnx"], "can't be a model's name"),

@@ -22,7 +22,7 @@ from trtserve.backends.onnx.file import read_onnx_file
 from trtserve.compiler.resolve.config import as_served
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.catalog import Catalog
+from trtserve.repository.catalog import Catalog
 from trtserve.repository.text.files import tokenizer_paths
 from trtserve.repository.text.model import open_text
 from trtserve.repository.text.settings import with_text_files

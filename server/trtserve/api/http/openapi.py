@@ -15,6 +15,8 @@ from trtserve.api.http.schemas import (
     InferenceResponse,
 )
 from trtserve.api.http.text_schemas import (
+    ClassifyRequest,
+    ClassifyResponse,
     EmbeddingRequest,
     EmbeddingResponse,
     OpenAIError,
@@ -49,6 +51,7 @@ _OPTIONAL_BODIES = {
 }
 _TEXT_EXAMPLES: dict[type, object] = {
     EmbeddingRequest: {"model": "all-MiniLM-L6-v2", "input": "A cat is sleeping on the sofa."},
+    ClassifyRequest: {"model": "sentiment", "input": ["A fine film.", "A dull one."]},
     RerankRequest: {"query": "Where is the cat?", "documents": ["It rains.", "On the sofa."]},
 }
 
@@ -64,6 +67,8 @@ def add_inference(document: dict[str, Any]) -> None:
         EmbeddingResponse,
         RerankRequest,
         RerankResponse,
+        ClassifyRequest,
+        ClassifyResponse,
     )
     _, definitions = models_json_schema(
         [(model, "validation") for model in models],
@@ -85,6 +90,7 @@ def add_inference(document: dict[str, Any]) -> None:
         "/v1/embeddings": _text_operation(
             "embed", EmbeddingRequest, EmbeddingResponse, OpenAIError
         ),
+        "/v1/classify": _text_operation("classify", ClassifyRequest, ClassifyResponse, OpenAIError),
         "/v1/rerank": _text_operation("rerank", RerankRequest, RerankResponse, OpenAIError),
         "/v2/rerank": _text_operation("rerank_v2", RerankRequest, RerankResponse, Error),
     }

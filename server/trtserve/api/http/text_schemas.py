@@ -43,7 +43,8 @@ class ModelCard(BaseModel):
     object: Literal["model"] = "model"
     created: int = Field(description="When the server started, in Unix time.")
     owned_by: str = "trtserve"
-    task: str = Field(json_schema_extra={"enum": ["embed", "rerank"]})
+    task: str = Field(json_schema_extra={"enum": ["embed", "rerank", "classify"]})
+    root: str | None = Field(description="A hub model's full name, which names it here too.")
 
 
 class ModelList(BaseModel):
@@ -102,6 +103,30 @@ class EmbeddingResponse(BaseModel):
     model: str
     usage: EmbeddingUsage
     data: list[EmbeddingItem]
+
+
+class ClassifyRequest(_TextRequest):
+    model: str
+    input: str | Annotated[list[str], _SOME] | _Ids | Annotated[list[_Ids], _SOME] = Field(
+        description="Texts or token ids; or for a model of pictures, `data:` URLs."
+    )
+    use_activation: bool | None = Field(True, description="If false, `probs` has the logits.")
+
+
+class ClassifyItem(BaseModel):
+    index: int
+    label: str = Field(description="Of the most probable class.")
+    probs: list[float] = Field(description="In the order of the labels in the model's metadata.")
+    num_classes: int
+
+
+class ClassifyResponse(BaseModel):
+    id: str
+    created: int
+    object: Literal["list"]
+    model: str
+    usage: EmbeddingUsage
+    data: list[ClassifyItem]
 
 
 class RerankDocument(BaseModel):

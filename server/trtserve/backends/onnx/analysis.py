@@ -23,6 +23,8 @@ _KEY_ATTRIBUTES = {"keys_strings", "keys_tensor"}
 # An element takes this much of the run's block, so copies of no more than it can only double that.
 STRING_BYTES = 32
 
+_KEEPING_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+
 # Operators whose time follows from their shapes. The second kind takes sizes after its data.
 _ANY_VALUES = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
@@ -259,3 +261,13 @@ def _links_of_body(
         return [*zip(taken, given, strict=True), *carried, *zip(made, results, strict=False)]
     anything = _Values([*given, *results])
     return [(each, anything) for each in (*taken, *made)]
+
+
+def find_probability_outputs(graph: onnx.GraphProto) -> frozenset[str]:
+    """Names the outputs that a softmax or a sigmoid makes, with at most a new shape or type."""
+    names: set[str] = set()
+    for node in graph.node:
+        is_passed_on = node.op_type in _KEEPING_VALUES and names.intersection(node.input[:1])
+        if is_passed_on or node.op_type in ("Softmax", "Sigmoid"):
+            names.update(node.output)
+    return frozenset(names.intersection(each.name for each in graph.output))

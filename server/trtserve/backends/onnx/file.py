@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from trtserve.backends.contract import Compiler, ModelFile, Recipe
 from trtserve.backends.hashed_files import FileChangedError, Stamp, opened_unchanged, stamp_of
 from trtserve.backends.onnx.analysis import (
+    find_probability_outputs,
     find_sizing_inputs,
     find_string_copies,
     is_timed_by_shapes,
@@ -82,6 +83,7 @@ def read_onnx_file(path: Path) -> ModelFile:
         metadata=metadata,
         is_timed_by_shapes=is_timed_by_shapes(model, constants),
         sizing_inputs=find_sizing_inputs(model, [spec.name for spec in inputs]),
+        probability_outputs=find_probability_outputs(graph),
         repeats_strings=copies.of_inputs,
         repeated_constant_bytes=copies.constant_bytes,
         sparse_bytes=sum(map(_dense_bytes, _sparse_tensors(graph, nodes))),

@@ -18,7 +18,7 @@ from trtserve.config.editing import edited, write_whole
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError, TrtserveError
-from trtserve.repository.discovery.catalog import are_all_onnx
+from trtserve.repository.catalog import are_all_onnx
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import compilers_for
 from trtserve.repository.tuning import Tuner, Tuning

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trtserve.backends.contract import Compiler, ModelFile
 from trtserve.backends.hashed_files import FileChangedError, HashedFiles
 from trtserve.compiler.cache.provenance import was_built_from
 from trtserve.compiler.cache.trimming import Hold, Holds, holds_of, note_use, remove, trim
@@ -47,6 +48,12 @@ class CacheEntry:
     @property
     def key(self) -> str:
         return self.folder.parent.name
+
+    def inspect(self, path: Path, compiler: Compiler) -> ModelFile:
+        """Reads a model among its files, which then needn't be hashed again."""
+        with self.files.reading():
+            file = compiler.inspect(path)
+        return replace(file, hashed=self.files.only(file.paths))
 
 
 @dataclass(frozen=True)

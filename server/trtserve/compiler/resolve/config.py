@@ -7,6 +7,7 @@ from trtserve.backends.contract import Capabilities, Description, ModelFile, Rec
 from trtserve.backends.support import review
 from trtserve.compiler.edits.pooling import plan_embedding, text_output
 from trtserve.compiler.edits.preprocess import with_preprocessing
+from trtserve.compiler.resolve.classes import with_classes
 from trtserve.compiler.resolve.images import with_images
 from trtserve.compiler.resolve.io_mapping import Declarations
 from trtserve.compiler.resolve.padding import resolve_padding, token_padding
@@ -125,6 +126,8 @@ def as_served(
     view = with_images(view, config, profiles, faults)
     if read_as_text:
         view = replace(view, text_output=read_as_text.name)
+    with noting(faults):
+        view = with_classes(view, file, config)
     padding = token_padding(signature) if config.text else None
     if pad := config.batching.pad:
         padding = resolve_padding(signature, pad, faults)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 
 from trtserve.backends.contract import ModelFile
 from trtserve.compiler.resolve.ranges import noting
@@ -208,12 +209,16 @@ def _without_batch_axis(signature: Signature, max_batch_size: int) -> Iterator[F
 def with_labels(view: TensorView, own: TensorSpec, tensor: OutputConfig) -> TensorView:
     """Returns the view with its file's labels. `own` is the output as the model has it."""
     assert tensor.labels is not None
-    lines = re.split(r"\r\n|\r|\n", read_text(tensor.labels, max_bytes=_MAX_BYTES))
-    while lines and not lines[-1].strip():  # or they would make up for lines that are missing
-        lines.pop()
     is_open = own.axes is None or (bool(own.axes) and own.axes[-1].size is None)
     varies = is_open and -1 in (tensor.dims or ())
-    return replace(view, labels=tuple(lines), has_varying_classes=varies)
+    return replace(view, labels=read_labels(tensor.labels), has_varying_classes=varies)
+
+
+def read_labels(path: Path) -> tuple[str, ...]:
+    lines = re.split(r"\r\n|\r|\n", read_text(path, max_bytes=_MAX_BYTES))
+    while lines and not lines[-1].strip():  # or they would make up for lines that are missing
+        lines.pop()
+    return tuple(lines)
 
 
 def label_faults(

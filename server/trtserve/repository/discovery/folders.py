@@ -27,6 +27,7 @@ PLATFORM_SUFFIXES = {"tensorrt_plan": ".plan", "onnxruntime_onnx": ".onnx"}
 # By these, and in this order, Triton tells its other backends when a config names none.
 _FOREIGN_NAMES = ("model.graphdef", "model.savedmodel", "model.xml")
 CODE_NAMES = {"pytorch": "model.pt", "python": "model.py"}
+_PRETRAINED_WEIGHTS = re.compile(r"onnx|.*\.(onnx|safetensors)|pytorch_model.*\.bin")
 _MAX_FILE_BYTES = 2 << 30  # protobuf's limit, and so that of an ONNX file
 _MAX_SCRIPT_BYTES = 64 << 20
 _REMEMBERED_CONFIGS = 32
@@ -80,7 +81,17 @@ def is_model_folder(folder: Path) -> bool:
             for path in model_files(version)
         )
         or [path.stem for path in model_files(folder)] == ["model"]
+        or (is_pretrained_folder(folder) and not model_files(folder))
     )
+
+
+def is_pretrained_folder(folder: Path) -> bool:
+    """Says whether it is laid out as a hub repository is: a library's settings, beside weights."""
+    names = {path.name for path in entries(folder)}
+    if TRITON_CONFIG_NAME in names or holds_version(folder) or _holds_code(folder):
+        return False
+    has_weights = any(map(_PRETRAINED_WEIGHTS.fullmatch, names))
+    return "modules.json" in names or ("config.json" in names and has_weights)
 
 
 def config_path(folder: Path) -> Path:

@@ -50,10 +50,15 @@ def model_folders(source: ModelSource) -> list[Location]:
 
     They run from the model's file up to its config's folder, or else to just above a version, and
     on to the saved model that it was exported into. Then come those that links lead to. A hub
-    model has its config's folder, and then all up to its repository's root.
+    file has its config's folder, and then all up to its repository's root. In a pretrained model
+    the root comes first, since its library reads that.
     """
     model = source.location
     own = [source.own_config_path.absolute().parent] if source.own_config_path else []
+    if pretrained := source.pretrained:
+        folders = [*own, pretrained.root, inside(pretrained.root, pretrained.folder)]
+        folders += [] if source.is_exported else [folder_of(model)]
+        return list(dict.fromkeys([*folders, *filter(None, [pretrained.original])]))
     if isinstance(model, HubFile):
         return [*own, *(model.at(str(each)) for each in Path(model.path).parents)]
     parents = list(model.absolute().parents)
@@ -145,6 +150,13 @@ def find(file: Location) -> Path | None:
         return None
     except (OSError, ValueError) as error:
         raise _unreadable(file, error) from None
+    return file
+
+
+def path_if_here(file: Location) -> Path | None:
+    """Returns where it lies on this machine, or would once it is downloaded, if that is known."""
+    if isinstance(file, HubFile):
+        return file.snapshot.folder / file.path if file.snapshot else None
     return file
 
 

@@ -20,6 +20,7 @@ from trtserve.repository.discovery.folders import (
     holds_model,
     holds_version,
     is_model_folder,
+    is_pretrained_folder,
     model_files,
     read_config,
     version_folders,
@@ -43,6 +44,10 @@ class Place(NamedTuple):
         """Returns a place whose name can be written in JSON and in a metric's label."""
         shown = os.fsencode(name).decode(errors="backslashreplace")
         return cls(name, location) if name.isprintable() else cls(shown, location, shown != name)
+
+    @property
+    def is_of_hub(self) -> bool:
+        return isinstance(self.location, HubFile)
 
     @property
     def folder(self) -> Path | None:
@@ -129,7 +134,7 @@ def locate(source: str, base: Path) -> Path | HubFile:
     if "://" in source or not source or (path := existing(source, base)) is None:
         raise ConfigError(
             f"{source[:300]!r} doesn't exist. Name a model file, a folder of models, or "
-            f"{SCHEME}OWNER/REPO/PATH"
+            f"{SCHEME}OWNER/REPO"
         )
     return path
 
@@ -146,6 +151,8 @@ def _is_repository(path: Path) -> bool:
         return False
     if not is_model_folder(path):
         return True
+    if is_pretrained_folder(path) and not model_files(path):  # its folders may be its checkpoints
+        return any(map(holds_version, filter(os.path.isdir, entries(path))))
     if holds_version(path):
         return False
     with suppress(ConfigError):

@@ -18,6 +18,7 @@ from trtserve.repository.discovery.folders import (
     backend_of,
     config_path,
     find_versions,
+    is_pretrained_folder,
     model_file,
     model_files,
     read_config,
@@ -25,6 +26,7 @@ from trtserve.repository.discovery.folders import (
 )
 from trtserve.repository.discovery.hub import HubFile
 from trtserve.repository.discovery.scan import Place, existing, locate
+from trtserve.spec.classes import PretrainedTask
 
 if TYPE_CHECKING:
     from trtserve.config.triton.translation import TritonConfig
@@ -36,10 +38,29 @@ _ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz")  # of environments, which may
 
 
 @dataclass(frozen=True)
+class Pretrained:
+    """What has been worked out of a hub repository, or of a folder that is laid out like one."""
+
+    root: Path | HubFile
+    task: PretrainedTask
+    task_origin: str
+    folder: str  # of its config.json and weights, from the root
+    export_files: tuple[str, ...]  # in that folder. None are needed if nothing is to be exported.
+    exports_graph: bool  # False: it has an ONNX file, and at most its tokenizer must be made
+    original: HubFile | None = None  # of a conversion that has left out the files on pooling
+
+    @property
+    def local_paths(self) -> list[Path]:
+        """The files on this machine that its export is made from."""
+        root = self.root
+        return [root / self.folder / x for x in self.export_files] if isinstance(root, Path) else []
+
+
+@dataclass(frozen=True)
 class ModelSource:
     name: str
     version: str
-    location: Path | HubFile
+    location: Path | HubFile  # its file. For a pretrained model that has none, its root.
     config: ModelConfig
     config_origin: str  # where its keys were written, for messages
     own_config_path: Path | None = None  # in its folder
@@ -48,6 +69,24 @@ class ModelSource:
     triton: "TritonConfig | None" = None  # which lies under the YAML
     yaml_config: ModelConfig = field(default_factory=ModelConfig)  # without that
     stored_versions: tuple[str, ...] = field(default=(), compare=False)  # all in its folder
+    pretrained: Pretrained | None = None
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether its graph is made from its weights."""
+        return bool(self.pretrained and self.pretrained.exports_graph)
+
+    @property
+    def hub_name(self) -> str | None:
+        """OWNER/REPO, if it is a whole repository of the hub."""
+        root = self.pretrained and self.pretrained.root
+        return root.repo_id if isinstance(root, HubFile) else None
+
+    @property
+    def local_paths(self) -> list[Path]:
+        """The files on this machine that it is compiled from, less external weights."""
+        own = [self.location] if isinstance(self.location, Path) and not self.is_exported else []
+        return own + (self.pretrained.local_paths if self.pretrained else [])
 
     @property
     def config_path(self) -> Path | None:
@@ -143,6 +182,13 @@ def read(
         versions = {number: path for number, path in versions.items() if model_files(path)}
     if triton is None and len(versions) > 1:  # 0 is a version only to Triton, or where it is alone
         versions.pop("0", None)
+    is_named = config.filename or config.platform or not config.is_engine
+    if (
+        folder
+        and not (location or is_named or model_files(folder))
+        and is_pretrained_folder(folder)
+    ):
+        location = folder
     if location or not versions:
         versions = {"1": folder} if folder else {"1": Path()}
     if overlay and overlay.config.source:

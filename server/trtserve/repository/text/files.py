@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from trtserve.errors import ConfigError
-from trtserve.repository.discovery.hub import SCHEME, HubFile
+from trtserve.repository.discovery.hub import ROOT, SCHEME, HubFile
 from trtserve.repository.discovery.model_files import (
     EXPORT_FOLDER,
     Fact,
@@ -290,9 +290,15 @@ def find_text_files(source: ModelSource) -> tuple[TextFiles, TextFiles | None]:
         return own, read_text_files([*folders, beside], beside)
 
 
-def find_tokenizer(source: ModelSource, files: TextFiles) -> Location:
-    named = _named_tokenizer(source)
-    places = [named] if named else [inside(each, TOKENIZER_NAME) for each in files.folders]
+def find_tokenizer(source: ModelSource, files: TextFiles, exported: Path | None) -> Location:
+    """`exported` is the one that transformers made, which is what its library really uses."""
+    places = [inside(each, TOKENIZER_NAME) for each in files.folders]
+    if named := _named_tokenizer(source):
+        places = [named]
+    elif exported and source.pretrained:
+        own = source.folder and source.folder.absolute()
+        places = [own / TOKENIZER_NAME] if own and own != source.pretrained.root else []
+        places.append(exported)
     if found := next(filter(find, places), None):
         return found
     raise ConfigError(
@@ -327,6 +333,7 @@ def _named_tokenizer(source: ModelSource) -> Location | None:
     if not (name := source.config.text and source.config.text.tokenizer):
         return None
     if name.startswith(SCHEME):
-        return HubFile.parse(name)
+        named = HubFile.parse(name)
+        return named.at(TOKENIZER_NAME) if named.path == ROOT else named
     path = Path(name).absolute()
     return path / TOKENIZER_NAME if os.path.isdir(path) else path  # noqa: PTH112, it can't raise

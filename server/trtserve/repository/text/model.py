@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trtserve.backends.contract import Recipe
+from trtserve.compiler.export.cached import Export
 from trtserve.config.text import TextConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery.model_files import Fact, Location, read_file
@@ -20,6 +21,7 @@ from trtserve.repository.text.settings import (
     settle_text,
 )
 from trtserve.repository.text.tokenizer import Tokenizer, open_tokenizer
+from trtserve.spec.classes import Classes
 from trtserve.spec.embedding import FINISHED_OUTPUT, Embedding
 from trtserve.spec.tensors import FLOAT_DATATYPES, TensorSpec
 
@@ -55,10 +57,13 @@ class TextModel:
     inputs: TextInputs
     output: str
     vectors: Vectors | None  # for `embed`
+    classes: Classes | None  # for `classify`
     facts: Mapping[str, Fact[str]]  # what was worked out and from which file, for `check`
 
 
-def open_text(source: ModelSource, recipe: Recipe) -> TextModel | None:
+def open_text(
+    source: ModelSource, recipe: Recipe, export: Export | None = None
+) -> TextModel | None:
     if (config := source.config.text) is None:
         return None
     with source.locating_faults():
@@ -68,9 +73,12 @@ def open_text(source: ModelSource, recipe: Recipe) -> TextModel | None:
             inputs = TextInputs.of(recipe)
         with _at("text", *["output"] * bool(config.output)):
             vectors = _vectors(config, settings.vectors, recipe) if settings.vectors else None
-            output = vectors.embedding.output if vectors else _score_output(files, recipe)
+            if classes := recipe.view.classes:
+                output = classes.output
+            else:
+                output = vectors.embedding.output if vectors else _score_output(files, recipe)
         with _at("text", *["tokenizer"] * bool(config.tokenizer)):
-            location = find_tokenizer(source, files)
+            location = find_tokenizer(source, files, export.tokenizer if export else None)
             tokenizer = _read_tokenizer(location, config, files)
         max_length = _max_length(config, own_length, inputs, tokenizer)
         with _at("text"):
@@ -89,12 +97,13 @@ def open_text(source: ModelSource, recipe: Recipe) -> TextModel | None:
         pad_id=_pad_id(files, tokenizer),
         id_count=id_count.value if id_count else tokenizer.size,
         first_position=first_position,
-        uses_token_types=config.task == "rerank" and files.uses_token_types(),
+        uses_token_types=config.task != "embed" and files.uses_token_types(),
         prompts=prompts,
         default_prompt=prompts[settings.default_prompt.value] if settings.default_prompt else "",
         inputs=inputs,
         output=output,
         vectors=vectors,
+        classes=classes,
         facts=_facts(settings, vectors, recipe),
     )
 
@@ -110,7 +119,7 @@ def _at(*keys: str) -> Iterator[None]:
 def _read_tokenizer(location: Location, config: TextConfig, files: TextFiles) -> Tokenizer:
     content, edits = read_file(location, _MAX_TOKENIZER_BYTES), files.tokenizer_edits()
     try:
-        tokenizer = open_tokenizer(content, edits, 1 if config.task == "embed" else 2)
+        tokenizer = open_tokenizer(content, edits, 2 if config.task == "rerank" else 1)
     except ConfigError as error:
         raise error.within(str(location)) from None
     # transformers 4 adds such a token and transformers 5 doesn't, so neither answer is sure.
@@ -129,7 +138,8 @@ def _max_length(
 ) -> int:
     keys = ("text", *["max_length"] * (own.origin == CONFIG))
     max_length, special_count = min(own.value, inputs.max_length), tokenizer.template.size
-    if config.truncate and max_length < own.value and own.origin != DEFAULT:
+    is_asked = config.truncate and "truncate" in config.model_fields_set
+    if is_asked and max_length < own.value and own.origin != DEFAULT:
         text = (
             f"text is to be cut at {own.value} tokens, by {own.origin}, and the model's shapes or "
             f"profiles end at {max_length}. Add a longer profile, or set `max_length: {max_length}`"

@@ -77,7 +77,10 @@ def find_modules(folders: Sequence[Location]) -> Modules | None:
     if file := find_nearest(folders, MODULES_NAME):
         first, *later = read_module_list(file)
         if first.kind != "Transformer":
-            raise first.fault("isn't supported as the first: only sentence-transformers' own is")
+            raise first.fault(
+                "isn't supported as the first: only sentence-transformers' own Transformer is, and "
+                "a repository's code is never run"
+            )
         return Modules(folder_of(file), first, tuple(later), is_listed=True)
     if file := find_nearest(folders, USUAL_DENSE):
         raise ConfigError(

@@ -32,7 +32,11 @@ DEFAULT = "the default"
 MAX_PROMPT_CHARACTERS = 1 << 14  # it is tokenised with each text of a call
 
 _DEFAULT_MAX_LENGTH = 512
-_MODEL_TYPES = {"embed": "SentenceTransformer", "rerank": "CrossEncoder"}
+_MODEL_TYPES = {
+    "embed": "SentenceTransformer",
+    "rerank": "CrossEncoder",
+    "classify": "CrossEncoder",
+}
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,7 @@ def _steps(settings: TextSettings) -> dict[str, str]:
 
 
 def _settle(source: ModelSource, config: TextConfig, files: TextFiles) -> TextSettings:
+    assert config.task is not None
     files.require_plain_text()
     if files.sentence.get("model_type", str) not in (None, _MODEL_TYPES[config.task]):
         expected = f"'{_MODEL_TYPES[config.task]}', since `text.task` is {config.task}"
@@ -145,8 +150,8 @@ def _settle(source: ModelSource, config: TextConfig, files: TextFiles) -> TextSe
         vectors = _vector_settings(config, files, has_prompts=any(x for x, _ in prompts.values()))
     elif files.modules and files.modules.later and config.output is None:
         raise files.modules.later[0].fault(
-            "isn't supported for `rerank`. If the graph holds it, name the output that has the "
-            "logits with `text.output`"
+            f"isn't supported for `{config.task}`. If the graph holds it, name the output that has "
+            "the logits with `text.output`"
         )
     default_prompt = _default_prompt(config, files, list(prompts))
     return TextSettings(files, _max_length(config, files), prompts, default_prompt, vectors)

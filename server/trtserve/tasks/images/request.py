@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
@@ -29,9 +29,9 @@ Watch = Callable[[asyncio.Future[Any]], object]  # gets each future that is awai
 _Job = Callable[[], T | InvalidRequestError]
 
 
-def has_files(request: InferRequest, image_inputs: Collection[str]) -> bool:
-    inputs = request.inputs
-    return any(name in inputs and inputs[name].dtype.hasobject for name in image_inputs)
+def has_files(request: InferRequest) -> bool:
+    """Says whether it may have some, which only the model's view can tell for sure."""
+    return any(each.dtype.hasobject for each in request.inputs.values())
 
 
 def request_of_file(content: bytearray, view: View) -> InferRequest:
@@ -61,6 +61,9 @@ class Files:
         self._targets = {name: view.images[name] for name in self._files}
         self._sent_names = set(inputs)
         self._count = sum(map(len, self._files.values()))
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
 
     async def outline(self, max_bytes: int, watch: Watch) -> dict[str, Array]:
         """Returns arrays with the tensors' shapes and types, and no memory.

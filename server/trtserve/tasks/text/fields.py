@@ -35,13 +35,14 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("relevant_spans", "max_chunks_per_doc", "pooling", "pooling_type"), ()),
     **dict.fromkeys(("pooling_mode", "embd_normalize", "score_threshold", "dimensionality"), ()),
     **dict.fromkeys(("task_type", "text_type", "max_seq_length", "truncate_input_tokens"), ()),
+    **dict.fromkeys(("function_to_apply", "labels", "candidate_labels"), ()),
     # Other kinds of input.
     "rank_fields": (["text"], []),
     "modality": ("text",),
-    **dict.fromkeys(("messages", "images", "inputs", "texts", "chat_template"), ()),
+    **dict.fromkeys(("messages", "text_pair", "images", "inputs", "texts", "chat_template"), ()),
     **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
     **dict.fromkeys(("instruction", "instruct", "prefix"), ("",)),
-    # Keys of one route that the other lacks.
+    # Keys of one route that another lacks.
     **dict.fromkeys(("dimensions", "output_dimension", "input_type", "task"), ()),
     **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
     "add_special_tokens": (True,),

@@ -8,6 +8,7 @@ from trtserve.repository.text.model import TextModel
 from trtserve.repository.text.settings import CONFIG
 from trtserve.spec.embedding import PoolingMode
 from trtserve.spec.tensors import Array
+from trtserve.tasks.classes import require_finite, scores_of
 from trtserve.tasks.text.chunks import Chunk
 from trtserve.tasks.text.fields import FieldError
 from trtserve.tasks.text.requests import Embed
@@ -33,11 +34,13 @@ def vectors(model: TextModel, call: Embed, chunk: Chunk, output: Array) -> Array
         each = "text" if embedding.is_pooled else "token"
         raise _misshapen(model, output, f"a vector for each {each}")
     rows = output[: len(chunk.indexes)]
-    rows = _finite(rows if embedding.is_pooled else _pooled(settings.pooling.value, chunk, rows))
+    rows = require_finite(
+        rows if embedding.is_pooled else _pooled(settings.pooling.value, chunk, rows)
+    )
     for layer in model.vectors.layers:
         if layer.in_width not in (None, rows.shape[1]):
             raise _misshapen(model, output, f"{layer.in_width} values for {layer.module.kind}")
-        rows = _finite(layer.apply(rows))
+        rows = require_finite(layer.apply(rows))
     if settings.normalize.value and not embedding.is_normalized:
         rows = normalized(rows)
 
@@ -62,8 +65,13 @@ def logits(model: TextModel, chunk: Chunk, output: Array) -> Array:
     """
     if output.shape not in [(len(chunk.inputs["input_ids"]), *x) for x in ((), (1,), (2,))]:
         raise _misshapen(model, output, "one or two logits for each pair")
-    rows = _finite(output.reshape(len(output), -1)[: len(chunk.indexes)])
+    rows = require_finite(output.reshape(len(output), -1)[: len(chunk.indexes)])
     return rows if rows.shape[1] == 1 else rows[:, 1:] - rows[:, :1]
+
+
+def scores(model: TextModel, chunk: Chunk, output: Array) -> Array:
+    assert model.classes is not None
+    return scores_of(model.classes, output, len(chunk.inputs["input_ids"]))[: len(chunk.indexes)]
 
 
 def _pooled(modes: tuple[PoolingMode, ...], chunk: Chunk, output: Array) -> Array:
@@ -90,13 +98,6 @@ def _pool(mode: PoolingMode, tokens: Array, span: slice) -> Array:
             weights = np.arange(span.start + 1, span.stop + 1, dtype=np.float32)
             vector = weights @ tokens / weights.sum()
     return np.asarray(vector)
-
-
-def _finite(rows: Array) -> Array:
-    rows = rows.astype(np.float32, copy=False)
-    if not np.isfinite(rows).all():
-        raise TrtserveError("its answer holds NaN or infinity. A higher `precision` may mend that")
-    return rows
 
 
 def _misshapen(model: TextModel, output: Array, expected: str) -> TrtserveError:

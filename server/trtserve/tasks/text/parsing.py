@@ -38,6 +38,10 @@ def parse_in_steps(body: Text) -> Steps[Any]:
     return document
 
 
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
 class _Parser:
     """Parses JSON in steps.
 
@@ -107,7 +111,7 @@ class _Parser:
     def _string(self) -> Steps[str]:
         """Reads a string, from after its opening quote.
 
-        Of one that is too long, it keeps only enough to show that.
+        Of a text that is too long, it keeps only enough to show that. A picture is kept whole.
         """
         pieces, count = list[str](), 0
         while not self._body.startswith(b'"', self._at):
@@ -119,7 +123,7 @@ class _Parser:
             if not (run := self._take(_CHARACTERS, end)):
                 raise self.fault("the rest of a string")
             piece = parse(b'"%s"' % run, f"the string before byte {self._at}")
-            if count <= MAX_CHARACTERS:
+            if count <= MAX_CHARACTERS or is_data_url(pieces[0]):
                 pieces.append(piece)
                 count += len(piece)
         self._at += 1

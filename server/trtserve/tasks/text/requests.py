@@ -1,9 +1,9 @@
-"""What a call for embeddings or for reranking asks, from OpenAI's and Cohere's bodies."""
+"""What a call to embed, rerank or classify asks, from OpenAI's, Cohere's and vLLM's bodies."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from trtserve.protocol.json_data import show
 from trtserve.repository.text.settings import MAX_PROMPT_CHARACTERS
@@ -83,11 +83,19 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Embed:
+class Texts:
+    """A call whose inputs are each run alone."""
+
     inputs: list[str] | list[list[Any]]  # token ids are checked when the vocabulary is known
     truncate: Truncate
     prompt: Prompt
     adds_special_tokens: bool
+
+
+@dataclass(frozen=True)
+class Embed(Texts):
+    task: ClassVar = "embed"
+
     dimensions: int | None
     normalize: bool | None  # None: as the model does
     normalize_key: str
@@ -115,7 +123,31 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class Classify(Texts):
+    """Its inputs are pictures, if that is what the model takes."""
+
+    task: ClassVar = "classify"
+
+    returns_logits: bool
+
+    @classmethod
+    def of(cls, body: dict[str, Any]) -> Self:
+        fields = Fields(body)
+        call = cls(
+            _inputs(fields.raw("input")),
+            Truncate.of(fields),
+            Prompt.of(fields, "prompt_name", "prompt"),
+            fields.flag("add_special_tokens") is not False,
+            _wants_logits(fields),
+        )
+        fields.refuse_the_rest()
+        return call
+
+
+@dataclass(frozen=True)
 class Rerank:
+    task: ClassVar = "rerank"
+
     query: str
     documents: list[str]
     truncate: Truncate
@@ -134,9 +166,6 @@ class Rerank:
         fields = Fields(body)
         query, documents = fields.required("query", str), fields.required("documents", list)
         _check_count("documents", documents)
-        is_raw = {"raw_scores": fields.flag("raw_scores")}
-        for key in ("use_activation", "activation", "normalize"):
-            is_raw[key] = None if (flag := fields.flag(key)) is None else not flag
         call = cls(
             query,
             [_document(each, index) for index, each in enumerate(documents)],
@@ -146,10 +175,20 @@ class Rerank:
             limit("max_tokens_per_doc"),
             fields.any_of(fields.count, "top_n", "top_k")[1],
             bool(fields.any_of(fields.flag, "return_documents", "return_text")[1]),
-            bool(agreed(is_raw)[1]),
+            _wants_logits(fields),
         )
         fields.refuse_the_rest()
         return call
+
+
+TextCall = Embed | Classify | Rerank
+
+
+def _wants_logits(fields: Fields) -> bool:
+    is_raw = {"raw_scores": fields.flag("raw_scores")}
+    for key in ("use_activation", "activation", "normalize"):
+        is_raw[key] = None if (flag := fields.flag(key)) is None else not flag
+    return bool(agreed(is_raw)[1])
 
 
 def _inputs(given: Any) -> list[Any]:

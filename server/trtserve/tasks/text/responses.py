@@ -1,6 +1,7 @@
-"""Writes OpenAI's and Cohere's answers, in short steps."""
+"""Writes OpenAI's, Cohere's and vLLM's answers, in short steps."""
 
 import base64
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 
@@ -11,18 +12,24 @@ from trtserve.errors import InvalidRequestError
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, Steps
 from trtserve.spec.tensors import Array
+from trtserve.tasks import classes
 from trtserve.tasks.text.fields import FieldError
 from trtserve.tasks.text.parsing import MAX_CHARACTERS
-from trtserve.tasks.text.requests import Embed, Rerank
+from trtserve.tasks.text.requests import Classify, Embed, Rerank, TextCall
 from trtserve.tasks.text.run import Finished
 
 
-def encode_in_steps(call: Embed | Rerank, finished: Finished, max_bytes: int) -> Steps[Parts]:
-    name, count = finished.model, finished.token_count
+def encode_in_steps(call: TextCall, name: str, finished: Finished, max_bytes: int) -> Steps[Parts]:
+    count = finished.token_count
+    usage = {"prompt_tokens": count, "total_tokens": count}
+    head: dict[str, object] = {"object": "list", "model": name, "usage": usage, "data": []}
     if isinstance(call, Embed):
-        usage = {"prompt_tokens": count, "total_tokens": count}
-        head = {"object": "list", "model": name, "usage": usage, "data": []}
         return _with_items(head, _embeddings(call, finished.values), max_bytes)
+    if isinstance(call, Classify):
+        assert finished.classes is not None
+        items = classes.items(finished.classes, finished.values, is_raw=call.returns_logits)
+        head = {"id": f"classify-{uuid.uuid4().hex}", "created": int(time.time()), **head}
+        return _with_items(head, items, max_bytes)
     usage = {"total_tokens": count if call.documents else 0}
     head = {"id": str(uuid.uuid4()), "model": name, "usage": usage, "results": []}
     return _with_items(head, _ranked(call, finished.values[: len(call.documents), 0]), max_bytes)

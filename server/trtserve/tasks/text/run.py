@@ -1,4 +1,4 @@
-"""Takes one call for embeddings or reranking from its texts to its numbers. On the event loop."""
+"""Takes one call to embed, rerank or classify from its texts to its numbers. On the event loop."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,46 +6,56 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trtserve.config.model import ModelConfig
 from trtserve.core.client import CoreClient
 from trtserve.core.fan_out import FanOut, unless_replaced
 from trtserve.errors import InvalidRequestError
 from trtserve.repository.text.model import TextModel
+from trtserve.spec.classes import Classes
 from trtserve.spec.messages import Answer
 from trtserve.spec.tensors import Array
 from trtserve.tasks.text import outputs
 from trtserve.tasks.text.chunks import Chunk, TextChunks
 from trtserve.tasks.text.fields import FieldError
-from trtserve.tasks.text.requests import Embed, Rerank
+from trtserve.tasks.text.requests import Classify, Embed, TextCall
 from trtserve.tasks.text.tokens import Hold, tokenize
 
 _ON_THE_LOOP_VALUES = 1 << 15
 _HELD_BYTES_PER_VALUE = 4 + 13  # as FP32, and as digits in the answer
-_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
 
 
 class Finished(NamedTuple):
-    values: Array  # a row for each text: its vector, or its logit
+    values: Array  # a row for each text: its vector, or its logits
     token_count: int
-    model: str
     answer: Answer  # with no outputs, and the times of the whole call
+    classes: Classes | None
 
 
-async def run(client: CoreClient, name: str, call: Embed | Rerank, hold: Hold) -> Finished:
+def require_task(config: ModelConfig, task: str) -> None:
+    if config.task is None:
+        remedy = f"An engine's config needs `text: {{task: {task}}}`"
+        if task == "classify" and config.images:
+            remedy = f"Its config needs `task: classify` under `images.{next(iter(config.images))}`"
+        raise FieldError(f"it takes only tensors. {remedy}", "model")
+    if config.task != task:
+        raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
+
+
+async def run(client: CoreClient, name: str, call: TextCall, hold: Hold) -> Finished:
     """Tokenises the texts and runs them. If a reload comes between its chunks, it starts again."""
-    core, task = client.core, "embed" if isinstance(call, Embed) else "rerank"
+    core = client.core
     while True:
-        if (config := core.resolve(name, None)[1].text) is None:
-            needed = f"it takes only tensors. An engine's config needs `text: {{task: {task}}}`"
-            raise FieldError(needed, "model")
-        if config.task != task:
-            raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
-        if (found := await core.text_model(name)) and found[0].config.task == task:
+        require_task(config := core.resolve(name, None)[1], call.task)
+        if config.text is None:
+            raise FieldError("it has been reloaded, and now takes pictures", "model")
+        if (found := await core.text_model(name)) and found[0].config.task == call.task:
             with unless_replaced(core, name, None, found[1]):
                 return await _attempt(client, name, *found, call, hold)
 
 
 async def _attempt(
-    client: CoreClient, name: str, text: TextModel, revision: int, call: Embed | Rerank, hold: Hold
+    client: CoreClient, name: str, text: TextModel, revision: int, call: TextCall, hold: Hold
 ) -> Finished:
     if isinstance(call, Embed):
         outputs.require_answerable(text, call)
@@ -67,12 +77,11 @@ async def _attempt(
             for (chunk, _), result in zip(done, results, strict=True):
                 values[chunk.indexes] = result
     assert values is not None
-    return Finished(values, sum(len(row.ids) for row in rows), name, fan_out.answer({}))
+    return Finished(values, sum(len(row.ids) for row in rows), fan_out.answer({}), text.classes)
 
 
-def _results(
-    text: TextModel, call: Embed | Rerank, done: Sequence[tuple[Chunk, Array]]
-) -> list[Array]:
+def _results(text: TextModel, call: TextCall, done: Sequence[tuple[Chunk, Array]]) -> list[Array]:
     if isinstance(call, Embed):
         return [outputs.vectors(text, call, chunk, output) for chunk, output in done]
-    return [outputs.logits(text, chunk, output) for chunk, output in done]
+    convert = outputs.scores if isinstance(call, Classify) else outputs.logits
+    return [convert(text, chunk, output) for chunk, output in done]

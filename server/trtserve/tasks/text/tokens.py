@@ -14,7 +14,7 @@ from trtserve.repository.text.model import TextModel
 from trtserve.spec.tensors import Array
 from trtserve.tasks.text.fields import FieldError
 from trtserve.tasks.text.parsing import MAX_CHARACTERS
-from trtserve.tasks.text.requests import Embed, Rerank
+from trtserve.tasks.text.requests import Rerank, TextCall, Texts
 
 # Characters or ids for one turn in a thread. A call that is cancelled stops between two.
 _CHUNK_SIZE = 1 << 17
@@ -44,14 +44,14 @@ class Row(NamedTuple):
         return self.ids.nbytes + (0 if self.type_ids is None else self.type_ids.nbytes)
 
 
-async def tokenize(model: TextModel, call: Embed | Rerank, hold: Hold) -> list[Row]:
+async def tokenize(model: TextModel, call: TextCall, hold: Hold) -> list[Row]:
     """Tokenises a call's texts in worker threads, and returns a row of ids for each.
 
     With no documents, the query is paired with an empty one, so that it is checked as ever.
     """
     encoder, rows, token_count = _Encoder(model, call), list[Row](), 0
-    items: Sequence[Any] = call.inputs if isinstance(call, Embed) else call.documents or [""]
-    shared_size = len(encoder.prompt) + (0 if isinstance(call, Embed) else len(call.query))
+    items: Sequence[Any] = call.inputs if isinstance(call, Texts) else call.documents or [""]
+    shared_size = len(encoder.prompt) + (0 if isinstance(call, Texts) else len(call.query))
     for chunk, size in _chunks(items, shared_size):
         rows += await asyncio.get_running_loop().run_in_executor(
             _BULK_THREADS if size > _SMALL_SIZE else None, encoder.encode, items[chunk], chunk.start
@@ -78,9 +78,9 @@ def _chunks(items: Sequence[Any], shared_size: int) -> Iterator[tuple[slice, int
 class _Encoder:
     """Tokenises one call's texts, with its prompt and truncation. One thread at a time calls it."""
 
-    def __init__(self, model: TextModel, call: Embed | Rerank) -> None:
+    def __init__(self, model: TextModel, call: TextCall) -> None:
         self._model, self._call, self._tokenizer = model, call, model.tokenizer
-        self._key = "input" if isinstance(call, Embed) else "documents"
+        self._key = "input" if isinstance(call, Texts) else "documents"
         self.prompt = call.prompt.text(model.prompts, model.default_prompt)
         _check_unicode(self.prompt, "prompt", "prompt")
         self._adds_specials = isinstance(call, Rerank) or call.adds_special_tokens

@@ -1,9 +1,12 @@
 """Finds the models that the command line and the server config name, afresh at each call."""
 
 import logging
+import time
 from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,8 +15,10 @@ from trtserve.config.fields import suggest
 from trtserve.config.server import ServerConfig
 from trtserve.errors import ConfigError
 from trtserve.repository.discovery.folders import CODE_NAMES, read_triton_config, require_config
+from trtserve.repository.discovery.hub import SCHEME
 from trtserve.repository.discovery.scan import Place, Source
 from trtserve.repository.discovery.sources import UNKNOWN_MODEL, ModelSource, Overlay, read
+from trtserve.repository.pretrained.source import complete
 
 if TYPE_CHECKING:
     from trtserve.config.triton.translation import TritonConfig
@@ -21,6 +26,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 CALLER_ORIGIN = "the load's config"
+_HUB_READS_AT_ONCE = 4
+_HUB_RETRY_S = 60.0
 
 Found = dict[str, list[ModelSource] | ConfigError]  # by name: a model's versions, or its fault
 
@@ -46,6 +53,7 @@ class Catalog:
         self._sources = list({each.identity: each for each in reversed(given)}.values())[::-1]
         self._last_places: dict[Source, list[Place]] = {}
         self._known_places: dict[Source, set[Place]] = {}
+        self._hub_faults: dict[str, tuple[ConfigError, float]] = {}  # each until a poll asks again
         self._overlays = {
             name: Overlay(model, base, f"{config_path}: models.{name}")
             for name, model in config.models.items()
@@ -69,7 +77,12 @@ class Catalog:
         """Reads every model. It raises only if a source can't be read."""
         self._last_places = {each: each.find(logger.warning) for each in self._sources}
         places = self._by_name(self._last_places.values())
-        return {name: self._read_or_fault(name, places) for name in places}
+        read = partial(self._read_or_fault, places=places)
+        # At a first start each of these waits for the hub.
+        of_hub = [name for name in places if any(x.is_of_hub for x in places[name])]
+        with ThreadPoolExecutor(_HUB_READS_AT_ONCE, "hub") as threads:
+            early = dict(zip(of_hub, threads.map(read, of_hub), strict=True))
+        return {name: early.get(name) or read(name) for name in places}
 
     def survey(self, known_names: Collection[str]) -> Survey:
         """Reads every model again. A source that can't be read affects only its own.
@@ -90,7 +103,7 @@ class Catalog:
                 hidden.update(place.name for place in last)
                 faults.append(str(error))
         places = self._by_name(self._last_places.values())
-        models = {name: self._read_or_fault(name, places) for name in places if name not in hidden}
+        models = {name: self._poll(name, places) for name in places if name not in hidden}
         return Survey(models, hidden, faults)
 
     def names(self) -> list[str]:
@@ -104,6 +117,13 @@ class Catalog:
         if isinstance(found := self._read_or_fault(name, places, triton_json), ConfigError):
             raise found
         return found
+
+    def _poll(self, name: str, places: dict[str, list[Place]]) -> list[ModelSource] | ConfigError:
+        """Reads a model, unless the hub has lately refused it or been out of reach."""
+        fault, until_s = self._hub_faults.get(name, (None, 0))
+        if fault and time.monotonic() < until_s:
+            return fault
+        return self._read_or_fault(name, places)
 
     def _places(self) -> dict[str, list[Place]]:
         found = []
@@ -122,9 +142,12 @@ class Catalog:
         self, name: str, places: dict[str, list[Place]], triton_json: str | None = None
     ) -> list[ModelSource] | ConfigError:
         """Reads one model. Whatever is in its folder, a failure is that model's alone."""
+        self._hub_faults.pop(name, None)
         try:
-            return self._read(name, places, triton_json)
+            return list(map(complete, self._read(name, places, triton_json)))
         except ConfigError as error:
+            if error.is_of_pretrained and str(error).startswith(SCHEME):
+                self._hub_faults[name] = error, time.monotonic() + _HUB_RETRY_S
             return error.with_traceback(None)
         except Exception as error:
             logger.debug("model %r can't be read", name, exc_info=True)
@@ -170,7 +193,8 @@ def sources_of(models: Found) -> list[ModelSource]:
 def are_all_onnx(sources: Sequence[ModelSource]) -> bool:
     """Says whether there are engines among them, and none is a plan."""
     engines = [each for each in sources if each.config.is_engine]
-    return bool(engines) and all(str(each.location).lower().endswith(".onnx") for each in engines)
+    are_onnx = (x.is_exported or str(x.location).lower().endswith(".onnx") for x in engines)
+    return bool(engines) and all(are_onnx)
 
 
 def _with_own_code(given: Sequence[ModelSource], own: Sequence[ModelSource]) -> list[ModelSource]:

@@ -1,0 +1,1 @@
+"""Exports a pretrained model to ONNX, in a child process. Only that child imports PyTorch."""

@@ -1,0 +1,1 @@
+"""Serves a hub repository, or a folder that is laid out like one, by what its own files say."""
