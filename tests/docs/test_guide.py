@@ -182,6 +182,7 @@ def _downloaded(program):
     """The pages' commands run offline, on the files that this leaves in the hub's cache."""
     program("curl", "Debian's curl")
     assert run_command("check", ROOT / "engines").returncode == 0
+    assert run_command("check", "hf://Xenova/all-MiniLM-L6-v2").returncode == 0
     hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")  # which notes the branch too
 
 

@@ -54,7 +54,10 @@ STAGES = {"depths": [1, 1], "initializer_range": 0.3}
 PICTURE_MODELS = {
     "convnext": ("ConvNext", STAGES | {"num_stages": 2, "hidden_sizes": [8, 16]}),
     "swin": ("ViT", STAGES | {"embed_dim": 8, "num_heads": [1, 2]}),
-    "deit": ("DeiT", SIZES | {"architectures": [], "intermediate_size": 32, "initializer_range": 0.3}),
+    "deit": (
+        "DeiT",
+        SIZES | {"architectures": [], "intermediate_size": 32, "initializer_range": 0.3},
+    ),
     "mobilenet_v2": ("MobileNetV2", {"depth_multiplier": 0.35, "initializer_range": 0.3}),
 }
 TIMM_MODELS = ("test_vit", "test_efficientnet", "test_convnext")

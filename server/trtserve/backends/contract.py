@@ -164,6 +164,15 @@ class ModelFile:
             return self.hashed.size_bytes
         return sum(path.stat().st_size for path in self.paths)
 
+    def working_bytes(self, copy_count: int) -> int:
+        """Estimates a child that holds its graph so often. External weights are only mapped."""
+        return self.size_bytes + (copy_count - 1) * self._graph_bytes
+
+    @property
+    def _graph_bytes(self) -> int:
+        stamp = self.hashed.stamps[self.path] if self.hashed else None
+        return stamp.size_bytes if stamp else self.path.stat().st_size
+
     def with_digests(self) -> Self:
         """Hashes its files. Raises FileChangedError if they aren't those that were inspected."""
         return replace(self, hashed=HashedFiles.of(self.paths, {self.path: self.stamp}))

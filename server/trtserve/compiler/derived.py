@@ -103,7 +103,9 @@ class Derivation:
         method = f"edit {_METHOD_VERSION} {edits} {changed}"
         if pooling:  # only then, so that stored keys stay valid
             method += f" {pooling}"
-        return self._file_in(self._entry(key_of(self._source.digests, method), build))
+        return self._file_in(
+            self._entry(key_of(self._source.digests, method), build, is_copied=True)
+        )
 
     @cached_property
     def cases(self) -> CacheEntry:
@@ -149,8 +151,10 @@ class Derivation:
             deviation = _DEVIATION.validate_json((entry.folder / _DEVIATION_NAME).read_bytes())
         return (None if deviation.error is None else self._file_in(entry)), deviation
 
-    def _entry(self, key: str, build: Callable[[Staging], None]) -> CacheEntry:
-        self.entries.append(entry := self._cache.entry(key, build))
+    def _entry(
+        self, key: str, build: Callable[[Staging], None], *, is_copied: bool = False
+    ) -> CacheEntry:
+        self.entries.append(entry := self._cache.entry(key, build, is_copied=is_copied))
         return entry
 
     def _file_in(self, entry: CacheEntry) -> ModelFile:
@@ -171,11 +175,12 @@ class Derivation:
         allowance = None
         # The child's memory is the host's, which only a CPU's budget covers.
         if self._compiler.capabilities.device_kind == "cpu":
-            allowance = Allowance(
-                room_for(staging, self._compiler, self._make_room),
-                self._source.size_bytes * _HOST_BYTES_PER_SOURCE_BYTE[function],
-                _CHILD_OWN_BYTES,
-            )
+            copy_count = _HOST_BYTES_PER_SOURCE_BYTE[function]
+            expected_bytes = self._source.size_bytes * copy_count
+            if function == "edit":
+                expected_bytes = self._source.working_bytes(copy_count)
+            make_room = room_for(staging, self._compiler, self._make_room)
+            allowance = Allowance(make_room, expected_bytes, _CHILD_OWN_BYTES)
         try:
             return call_in_child(
                 f"trtserve.compiler.rewriting:{function}",

@@ -41,7 +41,9 @@ def edit(
     target: Path,
 ) -> None:
     """Adds the preprocessing and the pooling, and declares those inputs as they are served."""
-    model = onnx.load(file.read_path, "protobuf")
+    # An edit reads no weights. Those in files of their own are moved, where an entry can hold them.
+    keeps_files = all("/" not in each and each != target.name for each in file.external_files)
+    model = onnx.load(file.read_path, "protobuf", load_external_data=not keeps_files)
     for spec in file.signature.inputs:
         if spec.name in steps:
             add_nodes(model, spec, steps[spec.name])
@@ -52,7 +54,13 @@ def edit(
         sizes = [axis.name if axis.size is None else axis.size for axis in spec.axes or ()]
         declared = onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[spec.datatype], sizes)
         values[spec.name].type.CopyFrom(declared)
-    _save(model, file, target)
+    if not keeps_files:
+        _save(model, file, target)
+        return
+    assert file.copy is not None
+    for name in file.external_files:
+        file.copy.with_name(name).rename(target.with_name(name))
+    onnx.save(model, target)
 
 
 def record_cases(file: ModelFile, choices: Sequence[Sequence[Tensors]], folder: Path) -> None:

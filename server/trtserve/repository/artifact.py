@@ -160,6 +160,7 @@ def _with_safe_lengths(model: CompiledModel, runtime: Runtime) -> CompiledModel:
 def _fetch(source: ModelSource, runtime: Runtime) -> tuple[ModelFile, ModelSource, Export | None]:
     """Gets a model's files onto this machine. Returns the source with what they add to it."""
     cancellation.begin_step("downloading or reading it")
+    source = with_preprocessing(source)
     export = export_of(source, runtime)
     if export and export.graph:
         file = export.entry.inspect(export.graph, runtime.compiler)
@@ -168,11 +169,7 @@ def _fetch(source: ModelSource, runtime: Runtime) -> tuple[ModelFile, ModelSourc
         if isinstance(source.location, HubFile):
             for name in file.external_files:
                 source.location.beside(name).fetch()
-    return file, _with_own_files(source, file, export), export
-
-
-def _with_own_files(source: ModelSource, file: ModelFile, export: Export | None) -> ModelSource:
-    return with_classes(fitted_to_graph(with_preprocessing(source), file), export)
+    return file, with_classes(fitted_to_graph(source, file), export), export
 
 
 def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -> Recipe | None:
@@ -180,7 +177,7 @@ def read_recipe(source: ModelSource, compiler: Compiler, config: ServerConfig) -
     if source.is_exported:
         return None
     file = again_if_changed(lambda: _inspect(source, compiler))
-    source = _with_own_files(source, file, None)
+    source = with_classes(fitted_to_graph(with_preprocessing(source), file), None)
     with source.locating_faults():
         if file.is_prebuilt:
             return None

@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 from tests.support.harness import parse_model, serving
-from trtserve.backends.hashed_files import HashedFiles
+from trtserve.backends.hashed_files import HashedFiles, again_if_changed
 from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnxruntime.backend import OnnxRuntimeBackend
 from trtserve.backends.onnxruntime.environment import Environment
@@ -281,3 +281,28 @@ def test_a_model_and_its_weights_behind_links_to_different_folders(host, tmp_pat
         file.rename(blob)
         file.symlink_to(blob)
     assert factor_of(host.start()) == 2
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_damaged_weights_that_are_only_copied_never_reach_a_build(cache, is_silent):
+    store, content = BuildCache(cache.parent), bytes(9 << 20)
+
+    def weights():
+        def build(staging):
+            (staging.folder / "weights").write_bytes(content)
+
+        return store.entry("a" * 32, build, is_copied=True)
+
+    def derive():
+        source = weights()
+        path = source.folder / "weights"
+        return store.entry("b" * 32, lambda x: source.files.copy(path, x.folder / "copy"))
+
+    folder = weights().folder
+    time.sleep(0.02)  # past a tick of the file system's clock
+    (folder / "weights").write_bytes(b"!" + content[1:])
+    if is_silent:  # as a failing disk's damage is, which no time stamp shows
+        folder.with_name("manifest.json").touch()
+        time.sleep(0.02)
+    assert (again_if_changed(derive).folder / "copy").read_bytes() == content
+    assert store.build_count == 3

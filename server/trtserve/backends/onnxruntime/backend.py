@@ -167,7 +167,7 @@ class OnnxRuntimeBackend:
             environ={"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")},
             allowance=Allowance(
                 site.make_room,
-                file.size_bytes * _BUILD_BYTES_PER_SOURCE_BYTE,
+                file.working_bytes(_BUILD_BYTES_PER_SOURCE_BYTE),
                 _CHILD_OWN_BYTES,
             ),
         )

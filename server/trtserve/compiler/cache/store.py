@@ -14,11 +14,13 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from trtserve.backends.contract import Compiler, ModelFile
-from trtserve.backends.hashed_files import FileChangedError, HashedFiles
+from trtserve.backends.hashed_files import FileChangedError, HashedFiles, Stamps, stamps
 from trtserve.compiler.cache.provenance import was_built_from
 from trtserve.compiler.cache.trimming import Hold, Holds, holds_of, note_use, remove, trim
 from trtserve.errors import ConfigError, TrtserveError
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _MANIFEST_NAME = "manifest.json"
 _PROBE_BYTES = 1 << 16
+_QUICKLY_HASHED_BYTES = 8 << 20
 
 
 def key_of(digests: Iterable[bytes], build_key: str) -> str:
@@ -98,16 +101,22 @@ class BuildCache:
         self._root_lock, self._trim_lock = threading.Lock(), threading.Lock()
 
     def entry(
-        self, key: str, build: Callable[[Staging], None], dated_by: Sequence[Path] = ()
+        self,
+        key: str,
+        build: Callable[[Staging], None],
+        dated_by: Sequence[Path] = (),
+        *,
+        is_copied: bool = False,
     ) -> CacheEntry:
         """Returns the entry, after calling `build` if it is absent, damaged or unverified.
 
         `dated_by` has its sources, if their times may vouch for it in place of a slow build.
+        `is_copied`: its weights are only ever used through a copy, which is checked then.
         """
         is_wanted = self._built_keys is None or key in self._built_keys
         unverified = None
         for root in dict.fromkeys((self._first_root, self.root)) if is_wanted else ():
-            if found := self._read(root, key):
+            if found := self._read(root, key, is_copied=is_copied):
                 if found.is_verified:
                     return found
                 if dated_by and was_built_from(root / key, dated_by):
@@ -123,6 +132,11 @@ class BuildCache:
                 found = self._read(self.root, key) if is_wanted else None  # built meanwhile?
                 if not (found and found.is_verified):
                     found = self._build(self.root / key, build, found or unverified, hold)
+        except FileChangedError as error:
+            if error.path and self.root in error.path.parents:
+                with suppress(OSError):
+                    os.utime(error.path)  # so that the next look at its entry hashes it
+            raise
         except OSError as error:
             raise TrtserveError(
                 f"the build cache in {self.root} can't be written: {error.strerror}. "
@@ -170,15 +184,16 @@ class BuildCache:
     def _hold(self, root: Path, key: str) -> Hold:
         return self._holds_in(root).hold(key)
 
-    def _read(self, root: Path, key: str) -> CacheEntry | None:
+    def _read(self, root: Path, key: str, *, is_copied: bool = False) -> CacheEntry | None:
         """Reads an entry, or returns None if it is absent or damaged. Its digests are optional."""
         hold, folder = self._hold(root, key), root / key / "files"
         try:
             stored = json.loads((root / key / _MANIFEST_NAME).read_bytes())
-            files = HashedFiles.of(folder.iterdir())
+            untouched = _untouched_weights(folder, stored) if is_copied else HashedFiles({}, {})
+            files = untouched | HashedFiles.of(set(folder.iterdir()) - set(untouched.digests))
             found = _manifest(files)
             stored = {"sha256": found["sha256"], "verified": False, **stored}
-        except (OSError, TypeError, ValueError, FileChangedError):
+        except (OSError, LookupError, TypeError, ValueError, FileChangedError):
             return None
         if stored | {"verified": True} != found:
             return None
@@ -243,6 +258,20 @@ def require_space(folder: Path) -> None:
     with tempfile.TemporaryFile(dir=folder) as probe:
         probe.seek(max((path.stat().st_size for path in folder.rglob("*")), default=0))
         probe.write(os.urandom(_PROBE_BYTES))  # which no file system compresses
+
+
+def _untouched_weights(folder: Path, manifest: Any) -> HashedFiles:
+    """Returns the large files that are older than the manifest, with the digests that it gives.
+
+    Hashing them would take a third of a large model's start. No program can set a ctime back.
+    """
+    written_ns = folder.with_name(_MANIFEST_NAME).stat().st_mtime_ns
+    old: Stamps = {
+        path: stamp
+        for path, stamp in stamps(x for x in folder.iterdir() if x.suffix != ".json").items()
+        if stamp and stamp.changed_ns <= written_ns and stamp.size_bytes > _QUICKLY_HASHED_BYTES
+    }
+    return HashedFiles({x: bytes.fromhex(manifest["sha256"][x.name]) for x in old}, old)
 
 
 def _mark_verified(entry: CacheEntry) -> CacheEntry:

@@ -99,7 +99,8 @@ def export(
         report = _export_in_child(job, staging, server)
         (staging.folder / _REPORT_NAME).write_bytes(_REPORT.dump_json(report))
 
-    entry = cache.entry(key_of([], f"export {_METHOD_VERSION} {identity} {job[1:]}"), build)
+    key = key_of([], f"export {_METHOD_VERSION} {identity} {job[1:]}")
+    entry = cache.entry(key, build, is_copied=True)
     with entry.files.reading():
         return Export(entry, _REPORT.validate_json((entry.folder / _REPORT_NAME).read_bytes()))
 

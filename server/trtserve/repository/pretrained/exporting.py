@@ -16,14 +16,16 @@ from trtserve.errors import ConfigError, TrtserveError
 from trtserve.repository.discovery.hub import HubFile
 from trtserve.repository.discovery.model_files import inside, path_if_here
 from trtserve.repository.discovery.sources import ModelSource, Pretrained
-from trtserve.repository.images.processor import with_preprocessing
 from trtserve.repository.text.settings import settle_text
 
 _HEAD_BYTES = 256  # enough to tell a pointer of Git LFS
 
 
 def export_of(source: ModelSource, runtime: Runtime) -> Export | None:
-    """Returns a pretrained model's export, from the cache if it is there. None if it needs none."""
+    """Returns a pretrained model's export, from the cache if it is there. None if it needs none.
+
+    The source must have its preprocessing.
+    """
     if not ((pretrained := source.pretrained) and pretrained.export_files):
         return None
     root = pretrained.root
@@ -71,7 +73,7 @@ def _job(source: ModelSource, pretrained: Pretrained) -> Job:
     if source.config.text:
         length = settle_text(source).files.max_length()  # which refuses what it can, first
         return job._replace(max_length=length.value if length else None)
-    name, image = next(iter(with_preprocessing(source).config.images.items()))
+    name, image = next(iter(source.config.images.items()))
     if image.own is None and not (image.mean and image.std):
         text = "the model has no preprocessor_config.json, so give its `size`, `mean` and `std`"
         raise ConfigError.at((("images", name), text))
