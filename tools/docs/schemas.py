@@ -125,6 +125,11 @@ _FORMS = {
     "Preprocess.scale": Form("a number or a fraction", _NUMBER),
     "Preprocess.mean": _NUMBERS,
     "Preprocess.std": _NUMBERS,
+    **{
+        f"{name}.labels": Form("a list, or a path", _list_or_one([{"type": ["string", "number"]}]))
+        for name in ("TextConfig", "ImageConfig")
+    },
+    "ImageConfig.task": Form("`classify`", _words(["classify"])),
     "ImageConfig.size": Form("a number or a pair", _list_or_one(_NATURAL, minItems=2, maxItems=2)),
     "ImageConfig.crop_share": Form("a number or a fraction", _NUMBER),
     "ImageConfig.scale": Form("a number or a fraction", _NUMBER),
