@@ -93,6 +93,10 @@ class Fleet(Settings):
         config = load_server_config(Path(path) if path else None, given, os.environ)
         if lacking := [key for key in _LACKING if getattr(config, key) is not None]:
             raise ConfigError(f"{lacking[0]}: a fleet has only Ray's HTTP port. Leave it out")
+        if config.allow_client_shm:  # to a replica's server, every caller would be on loopback
+            raise ConfigError(
+                "allow_client_shm: a fleet's replicas don't share their callers' host. Leave it out"
+            )
         if config.strict_readiness and not config.exit_on_error:
             raise ConfigError(
                 "strict_readiness: without exit_on_error, one model that fails would keep its "

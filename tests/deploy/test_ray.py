@@ -64,6 +64,7 @@ def test_a_missing_extra_is_named():
         ({"memory_budget": "lots"}, "memory-budget: .*lots"),
         ({"allowed_hosts": ["a", "http://b"]}, "--allowed-hosts: got 'http://b'"),
         ({"load": "all"}, "load: a replica's is always on-demand"),
+        ({"allow_client_shm": True}, "allow_client_shm: a fleet's replicas don't share"),
         ({"grpc_port": 8001}, "grpc_port: a fleet has only Ray's HTTP port"),
         ({"config": "missing.yaml"}, "missing.yaml"),
     ],

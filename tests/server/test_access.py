@@ -328,7 +328,7 @@ def test_without_keys_only_loopback_has_admins_unless_the_rule_is_off(address, c
         assert ("can load and unload models. See --api-keys" in caplog.text) != is_local
 
 
-@pytest.mark.parametrize("line", ["", "--model-control-mode=poll"])
+@pytest.mark.parametrize("line", ["", "--model-control-mode=poll", "--allow-client-shm=true"])
 def test_tritons_other_modes_leave_the_rule_on(line):
     assert not lets_in(gate_on("0.0.0.0", triton_settings(line)), Role.ADMIN)
 
@@ -338,6 +338,17 @@ def test_with_keys_only_an_admin_key_will_do_even_with_the_rule_off(address, pat
     gate = gate_on(address, triton_settings("--model-control-mode=explicit"), KeyFile(path))
     assert [lets_in(gate, Role.ADMIN, key) for key in (None, INFER, ADMIN)] == [False, False, True]
     assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("is_open", "words"), [(False, "refuses shared memory"), (True, "can read and write shared")]
+)
+def test_shared_memory_beyond_loopback_with_no_keys_gets_a_warning(is_open, words, caplog):
+    config = ServerConfig(allow_client_shm=True, allow_remote_admin=is_open)
+    gate_on("127.0.0.1", config)
+    assert caplog.text == ""
+    gate_on("0.0.0.0", config)
+    assert words in caplog.text
 
 
 def test_both_ports_apply_the_rule(folders, monkeypatch):

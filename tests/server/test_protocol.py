@@ -293,7 +293,9 @@ def test_an_upgrade_offer_is_declined_and_the_request_answered(server):
 
 
 def test_missing_extensions_are_refused_not_ignored(server):
-    outputs = [{"name": "neg", "parameters": {"shared_memory_region": "r"}}]
+    outputs = [
+        {"name": "neg", "parameters": {"shared_memory_region": "r", "shared_memory_byte_size": 8}}
+    ]
     assert_refused(server, server.post("two", X, outputs=outputs), 501, "shared memory")
     response = server.http.post("/v2/models/two/infer", headers={"content-encoding": "br"})
     assert_refused(server, response, 501, "'br'")

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from tritonclient.grpc import service_pb2
 
-from trtserve.errors import InvalidRequestError, UnsupportedRequestError
+from trtserve.errors import InvalidRequestError
 from trtserve.protocol import compression, grpc_messages, grpc_wire, json_numbers, request
 from trtserve.protocol.steps import finish
 
@@ -255,9 +255,8 @@ def _in_steps(body, header_length):
 
 
 def _check_refusal(error):
-    message = str(error).encode()  # as it will be when it is sent
-    is_lacking = isinstance(error, UnsupportedRequestError) and b"shared memory" in message
-    assert 400 <= error.http_status < 500 or is_lacking
+    assert str(error).encode()  # as it will be when it is sent
+    assert 400 <= error.http_status < 500
 
 
 def _split(body, header_length):

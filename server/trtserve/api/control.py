@@ -38,7 +38,9 @@ class ServerMetadata(BaseModel):
 
 
 def describe_server(core: Core) -> ServerMetadata:
-    return ServerMetadata(name=core.config.server_name, version=__version__, extensions=_EXTENSIONS)
+    config = core.config
+    extensions = [*_EXTENSIONS, "system_shared_memory"] if config.allow_client_shm else _EXTENSIONS
+    return ServerMetadata(name=config.server_name, version=__version__, extensions=extensions)
 
 
 async def index(core: Core, *, only_ready: bool) -> list[IndexRow]:

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from trtserve.api.forwarding import add_headers
 from trtserve.api.intake import Call
+from trtserve.api.shared_copies import read_inputs, write_outputs
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.errors import (
@@ -21,7 +22,8 @@ from trtserve.errors import (
 from trtserve.memory.host import HostReservation
 from trtserve.protocol.classification import classify
 from trtserve.protocol.request import InferRequest
-from trtserve.protocol.steps import STEP_STRINGS, Steps
+from trtserve.protocol.shared_tensors import SharedTensors
+from trtserve.protocol.steps import STEP_BYTES, STEP_STRINGS, Steps
 from trtserve.spec.messages import MAX_WAIT_NS, Answer, CoreRequest, Extras
 from trtserve.spec.tensors import Array
 from trtserve.spec.views import View
@@ -54,6 +56,9 @@ class Exchange(Protocol[T_co]):
     async def read_image(self, call: Call) -> bytearray | None:
         """Reads the body, if it is declared to be an image. Otherwise nothing is read."""
 
+    def require_admin(self) -> None:
+        """Raises unless the caller may load models, which using shared memory takes too."""
+
     def write_at_once(self, result: Result, size_bytes: int) -> T_co | None: ...
 
     async def write(self, result: Result, size_bytes: int) -> T_co: ...
@@ -77,6 +82,8 @@ async def infer(
         else:
             request, placed = exchange.read_at_once() or await exchange.read(call), None
             call.memory.grow(request.size_bytes)
+            if request.shared:
+                await read_inputs(call, request, exchange.require_admin)
 
         if call.forwarded:
             add_headers(request, call.forwarded)
@@ -147,6 +154,8 @@ async def _encoded(
             size_bytes += await call.intake.pace(_content_bytes(array))
     if size_bytes > server.max_response_bytes:
         raise InvalidRequestError.of_outputs(server.max_response_bytes)
+    if request.shared:
+        size_bytes -= await _write_shared(call, request.shared, outputs)
     parameters = answer.parameters or placed
     if request.explain:
         parameters = _explain(answer) | {**(parameters or {})}
@@ -155,6 +164,19 @@ async def _encoded(
         _hold_response(call, size_bytes + _text_bytes(request, size_bytes, server))
         response = await exchange.write(result, size_bytes)
     return response
+
+
+async def _write_shared(call: Call, shared: SharedTensors, outputs: Mapping[str, Array]) -> int:
+    """Writes the outputs that are wanted in shared memory, and returns their size."""
+    wanted = {name: array for name, array in outputs.items() if name in shared.outputs}
+    size_bytes = sum(array.nbytes for array in wanted.values())
+    for array in wanted.values():
+        if array.dtype.hasobject:
+            size_bytes += await call.intake.pace(_content_bytes(array))
+    if size_bytes > STEP_BYTES:  # they are held while their steps wait
+        _hold_response(call, size_bytes)
+    await write_outputs(call, shared, wanted, size_bytes)
+    return size_bytes
 
 
 def _hold_response(call: Call, size_bytes: int) -> None:
@@ -176,6 +198,8 @@ async def _read_with_images(
             memory.adopt(len(content))
             request = request_of_file(content, await view_of(call))
     call.memory.grow(request.size_bytes)
+    if request.shared:
+        await read_inputs(call, request, exchange.require_admin)
     return request, await decode_files(call, config, request) if has_files(request) else {}
 
 

@@ -8,6 +8,8 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from trtserve.api.forwarding import HeaderForwarding
+from trtserve.api.shared_memory.region import Region
+from trtserve.api.shared_memory.registry import Registry
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.core.client import CoreClient
@@ -41,6 +43,7 @@ class Intake:
         self.is_given_up = False  # and for those that are still being read
         self.large_count = 0  # of requests, since the supervisor last looked
         self.heads = KnownHeads()
+        self.regions = Registry(is_on=config.allow_client_shm)
         self.http_forwarding, self.grpc_forwarding = (
             HeaderForwarding(pattern, config) if pattern else None
             for pattern in (config.header_forward_pattern, config.grpc.header_forward_pattern)
@@ -93,8 +96,8 @@ class Intake:
 class Call:
     """The bookkeeping of one inference call, of any kind and on any transport.
 
-    Leaving its `with` gives back its host memory, aborts what it still waits for, and counts it as
-    one outcome. Only a TrtserveError or a cancellation comes out of it.
+    Leaving its `with` gives back its host memory and regions, aborts what it still waits for, and
+    counts it as one outcome. Only a TrtserveError or a cancellation comes out of it.
     """
 
     __slots__ = (
@@ -112,6 +115,7 @@ class Call:
         "intake",
         "memory",
         "name",
+        "regions",
         "version",
     )
 
@@ -130,6 +134,7 @@ class Call:
         self.version: str | None = None  # as it was asked for
         self.answer: Answer | None = None  # which its owner sets, for the model's counts
         self.forwarded: dict[str, str] | None = None  # the headers that its model is to get
+        self.regions: dict[str, Region] | None = None  # the shared memory that it holds open
         self._watch = watch
         self._has_expired = has_expired
         self._started_ns = time.monotonic_ns()
@@ -207,6 +212,9 @@ class Call:
         core, request_ns = self.client.core, time.monotonic_ns() - self._started_ns
         self.intake.call_count -= 1
         self.memory.release()
+        if self.regions:
+            self.intake.regions.release(self.regions.values())
+            self.regions = None
         if self._awaited:
             self.intake.replies.discard(self._awaited)
             self._awaited = None  # a failed one refers to the frames that hold the tensors

@@ -146,6 +146,13 @@ class Listeners:
                 "anyone who can reach %s can load and unload models. See --api-keys",
                 _address_of(listener),
             )
+        if config.allow_client_shm and not (is_local or self._keys):
+            logger.warning(
+                "anyone who can reach %s can read and write shared memory. See --api-keys"
+                if config.allow_remote_admin
+                else "%s refuses shared memory: it needs --api-keys, or --allow-remote-admin",
+                _address_of(listener),
+            )
         hosts = HostCheck(config.allowed_hosts, address, config.host, has_keys=bool(self._keys))
         return Gate(self._keys, hosts, trusts_callers=is_local or config.allow_remote_admin)
 

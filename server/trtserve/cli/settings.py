@@ -42,7 +42,8 @@ SETTINGS = {
         "the largest request body (default: 64MiB, or less with under 2GiB of memory)",
     ),
     "api_keys": ("FILE", "lines of `infer KEY` or `admin KEY`; all but health then needs one"),
-    "allow_remote_admin": ("", "with no keys, take load and unload on any address"),
+    "allow_remote_admin": ("", "with no keys, take load, unload and shared memory on any address"),
+    "allow_client_shm": ("", "take tensors in system shared memory, from those who may load"),
     "allowed_hosts": ("NAME", "further Host names that a loopback server with no keys answers"),
     "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
     "tls_key": ("FILE", "its private key"),
@@ -58,7 +59,7 @@ SETTINGS = {
     "log_file": ("FILE", "append the log to this file, in place of standard error"),
     "log_level": ("LEVEL", "debug, info, warning or error (default: info)"),
 }
-_SWITCHES = ("triton_metrics", "allow_remote_admin")
+_SWITCHES = ("triton_metrics", "allow_remote_admin", "allow_client_shm")
 # Those that `trtserve triton` takes too: Triton has no flag for them.
 BESIDE_TRITON = [
     "device",

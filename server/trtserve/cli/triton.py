@@ -162,6 +162,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             metavar="REGEX",
             help="the headers that Python models get as request parameters",
         )
+    add(
+        "--allow-client-shm",
+        dest="triton_allow_client_shm",
+        type=_boolean,
+        metavar="BOOL",
+        help="system shared memory, for callers who may load (default: false)",
+    )
     add("--grpc-use-ssl", type=_boolean, metavar="BOOL", help="(default: false)")
     add("--grpc-use-ssl-mutual", type=_boolean, metavar="BOOL", help="(default: false)")
     for name in ("server-cert", "server-key", "root-cert"):
@@ -226,6 +233,7 @@ def translate(given: argparse.Namespace) -> Translation:
             else f"{given.exit_timeout_secs}s",
             "max_request_size": given.http_max_input_size,
             "reuse_port": given.reuse_http_port,
+            "allow_client_shm": given.triton_allow_client_shm,
             "header_forward_pattern": given.http_header_forward_pattern,
             "server_name": given.id,
             "triton_require_config": given.disable_auto_complete_config

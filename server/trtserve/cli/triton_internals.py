@@ -23,7 +23,6 @@ _TUNING = """
 """.split()  # noqa: SIM905
 # Refused unless they are turned off.
 _REFUSED = {
-    "allow-client-shm": "there is no shared memory. Have clients send tensors in their requests",
     "allow-sagemaker": "SageMaker's routes aren't served",
     "allow-vertex-ai": "Vertex AI's routes aren't served",
     "http-restricted-api": "use --api-keys",

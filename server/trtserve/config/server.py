@@ -224,7 +224,12 @@ class ServerConfig(Settings):
     )
     allow_remote_admin: bool = Field(
         default=False,
-        description="With no keys, take load, unload and trim on any address, not only loopback.",
+        description="With no keys, take load, unload, trim and shared memory on any address, not "
+        "only loopback.",
+    )
+    allow_client_shm: bool = Field(
+        default=False,
+        description="Take tensors in system shared memory, from callers who may load models.",
     )
     allowed_hosts: Annotated[tuple[str, ...], OneOrMany] = Field(
         default=(),

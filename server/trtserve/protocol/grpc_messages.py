@@ -13,12 +13,12 @@ from trtserve.protocol import binary_data, grpc_wire
 from trtserve.protocol.json_data import show
 from trtserve.protocol.request import (
     MAX_TENSORS,
+    REGION,
     InferRequest,
     checked_datatype,
     checked_shape,
     require_few,
     require_new,
-    tensor_parameters,
 )
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, STEP_STRINGS, Steps
@@ -44,22 +44,25 @@ def decode_in_steps(
     request, raw = InferRequest({}, {}, message.id), raw or message.raw_input_contents
     require_few(message.inputs, "inputs")
     is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step
-    for tensor in message.inputs:  # first, since such an input has no raw contents
-        if tensor.parameters:
-            tensor_parameters({"parameters": plain(tensor.parameters)})
-            if is_large:
-                yield
-    if raw and len(raw) != len(message.inputs):
+    sent_count = len(message.inputs)
+    for tensor in message.inputs:  # first, since one in shared memory has no raw contents
+        if REGION in tensor.parameters:
+            sent_count -= 1
+    if raw and len(raw) != sent_count:
         raise InvalidRequestError(
             f"raw_input_contents has {len(raw)} entries, expected one for each of "
-            f"{len(message.inputs)} inputs"
+            f"{sent_count} inputs"
         )
+    contents, has_shared = iter(raw), sent_count < len(message.inputs)
     for index, tensor in enumerate(message.inputs):
         if index and is_large:
             yield
         require_new(tensor.name, "input", request.inputs)
         try:
-            array = yield from _decode_input(request, tensor, raw[index] if raw else None)
+            if has_shared and REGION in tensor.parameters:
+                _add_shared_input(request, tensor)
+                continue
+            array = yield from _decode_input(request, tensor, next(contents, None))
         except TrtserveError as error:
             raise error.within(f"input {show(tensor.name)}") from None
         request.inputs[tensor.name] = array
@@ -93,7 +96,9 @@ def encode_in_steps(
     for name, array in outputs.items():
         datatype = DATATYPES[array.dtype]
         message.outputs.add(name=name, datatype=datatype, shape=array.shape)
-        parts = yield from binary_data.encode_in_steps(array, datatype)
+        parts: Parts = []  # one in shared memory has an empty entry, since clients count them
+        if not (request.shared and name in request.shared.outputs):
+            parts = yield from binary_data.encode_in_steps(array, datatype)
         raw += grpc_wire.field(grpc_wire.RAW_OUTPUT_CONTENTS, parts)
     for key, value in (parameters or {}).items():
         if isinstance(value, bool):
@@ -112,6 +117,15 @@ def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
     require_few(list(islice(parameters, MAX_TENSORS + 1)), "or more parameters")
     kinds = ((key, each, each.WhichOneof("parameter_choice")) for key, each in parameters.items())
     return {key: getattr(each, kind) if kind else None for key, each, kind in kinds}
+
+
+def _add_shared_input(request: InferRequest, tensor: Any) -> None:
+    datatype, shape = checked_datatype(tensor.datatype), checked_shape(tensor.shape)
+    if tensor.contents.ListFields():
+        raise InvalidRequestError(f"has both contents and a {REGION}, expected only one")
+    if datatype == "BYTES":
+        request.add_strings(math.prod(shape))
+    request.add_shared_input(tensor.name, datatype, shape, plain(tensor.parameters))
 
 
 def _decode_input(

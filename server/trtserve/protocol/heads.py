@@ -40,7 +40,7 @@ class KnownHeads:
 
     def remember(self, body: Text, header_length: bytes | None, request: InferRequest) -> None:
         """Remembers a request's JSON, if its inputs are binary and any bytes are valid there."""
-        if header_length is None or request.id:
+        if header_length is None or request.id or request.shared:
             return
         key, offset, tensors = _key(body, header_length), int(header_length), []
         if not key[1] or offset + request.size_bytes != len(body):

@@ -9,16 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.errors import (
-    InvalidRequestError,
-    TooLargeError,
-    TrtserveError,
-    UnsupportedRequestError,
-)
+from trtserve.errors import InvalidRequestError, TooLargeError, TrtserveError
 from trtserve.protocol import binary_data, json_data, json_text
 from trtserve.protocol.image_files import media_type
 from trtserve.protocol.json_data import show
 from trtserve.protocol.json_text import DataList, Text
+from trtserve.protocol.shared_tensors import Place, SharedInput, SharedTensors
 from trtserve.protocol.steps import Steps
 from trtserve.spec.messages import NO_EXTRAS, Extras
 from trtserve.spec.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
@@ -29,6 +25,9 @@ MAX_TENSORS = 1024
 MAX_STRINGS = 1 << 20  # each takes many times the 4 bytes that it can be sent in
 _STRING_OBJECT_BYTES = 48  # what Python takes for one, beside its content
 _MAX_CACHED_FORMS = 1024
+
+REGION = "shared_memory_region"
+_UNREAD = np.empty(0, np.uint8)  # keeps the name and place of an input in shared memory
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
 _FOR_THE_SERVER = frozenset({"binary_data_output", "explain", "timeout", "priority", EMPTY_FINAL})
@@ -61,6 +60,7 @@ class InferRequest:
     size_bytes: int = 0  # of its inputs. With strings, the body stands for their content.
     string_count: int = 0
     extras: Extras = NO_EXTRAS  # without its id
+    shared: SharedTensors | None = None  # `size_bytes` counts those inputs once they are read
 
     def add_strings(self, count: int) -> None:
         self.string_count += count
@@ -68,14 +68,27 @@ class InferRequest:
         if self.string_count > MAX_STRINGS:
             raise InvalidRequestError(f"the request has over {MAX_STRINGS} BYTES elements in all")
 
+    def add_shared_input(
+        self, name: str, datatype: str, shape: Shape, parameters: dict[str, Any]
+    ) -> None:
+        self.shared = self.shared or SharedTensors()
+        self.shared.inputs[name] = SharedInput(_place(parameters), datatype, shape)
+        self.inputs[name] = _UNREAD
+
     def add_output(self, entry: Any) -> None:
         name = _tensor_name(entry, "output", self.outputs)
         try:
-            parameters = tensor_parameters(entry)
+            parameters = _tensor_parameters(entry)
             self.outputs[name] = _field(parameters, "binary_data", bool, False)
             if count := _field(parameters, "classification", int, 0):
                 self.classes = self.classes or {}
                 self.classes[name] = count
+            if REGION in parameters:
+                if count or self.outputs[name]:
+                    other = "classification" if count else "binary_data"
+                    raise InvalidRequestError(f"can't set both '{REGION}' and '{other}'")
+                self.shared = self.shared or SharedTensors()
+                self.shared.outputs[name] = _place(parameters)
         except TrtserveError as error:
             raise error.within(f"output {show(name)}") from None
 
@@ -272,13 +285,19 @@ def require_new(name: str, role: str, earlier: dict[str, Any]) -> None:
         raise InvalidRequestError(f"{role} {show(name)} already exists in request")
 
 
-def tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
+def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
     if "parameters" not in entry:
         return {}
     parameters: dict[str, Any] = _field(entry, "parameters", dict, {})
-    if "shared_memory_region" in parameters:
-        raise UnsupportedRequestError.of("shared memory")
     return parameters
+
+
+def _place(parameters: dict[str, Any]) -> Place:
+    return Place(
+        _field(parameters, REGION, str),
+        _field(parameters, "shared_memory_offset", int, 0),
+        _field(parameters, "shared_memory_byte_size", int),
+    )
 
 
 def _add_inputs(
@@ -292,10 +311,14 @@ def _add_inputs(
         try:
             datatype, shape, count = _form(entry)
             data, content = entry.get("data"), None
-            if data is None or "parameters" in entry:
-                content = _binary_content(entry, binary, offset)
             if datatype == "BYTES":
                 request.add_strings(count)
+            if data is None or "parameters" in entry:
+                if REGION in (parameters := _tensor_parameters(entry)):
+                    _require_no_content(data, parameters)
+                    request.add_shared_input(name, datatype, shape, parameters)
+                    continue
+                content = _binary_content(data, parameters, binary, offset)
             if content is not None:
                 offset += len(content)
                 flat = _from_binary(name, content, datatype, count, later)
@@ -332,11 +355,16 @@ def _checked_form(datatype: str, *sizes: Any) -> tuple[str, Shape, int]:
     return checked_datatype(datatype), checked_shape(sizes), math.prod(sizes)
 
 
+def _require_no_content(data: object, parameters: dict[str, Any]) -> None:
+    if data is not None or parameters.get("binary_data_size") is not None:
+        other = "binary_data_size" if data is None else "data"
+        raise InvalidRequestError(f"has both '{other}' and a {REGION}, expected only one")
+
+
 def _binary_content(
-    entry: dict[str, Any], binary: memoryview | None, offset: int
+    data: object, parameters: dict[str, Any], binary: memoryview | None, offset: int
 ) -> memoryview | None:
     """Returns an input's part of the binary data, or None if it has `data`."""
-    data, parameters = entry.get("data"), tensor_parameters(entry)
     if parameters.get("binary_data_size") is None:
         if data is None:
             raise InvalidRequestError("has neither 'data' nor the parameter binary_data_size")

@@ -32,7 +32,9 @@ def encode_response(
     for name, array in outputs.items():
         datatype = DATATYPES[array.dtype]
         entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
-        if request.outputs.get(name, request.all_binary):
+        if request.shared and name in request.shared.outputs:
+            pass  # it has been written there
+        elif request.outputs.get(name, request.all_binary):
             binary.append(binary_data.encode(array, datatype))
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
@@ -69,6 +71,8 @@ def encode_in_steps(
     for name, array in outputs.items():
         datatype = DATATYPES[array.dtype]
         entries.append({"name": name, "datatype": datatype, "shape": array.shape})
+        if request.shared and name in request.shared.outputs:
+            continue
         if request.outputs.get(name, request.all_binary):
             binary += (parts := (yield from binary_data.encode_in_steps(array, datatype)))
             entries[-1]["parameters"] = {"binary_data_size": sum(map(len, parts))}

@@ -6,6 +6,8 @@ from typing import Any
 
 import grpc
 
+from trtserve.api.auth.access import Gate
+from trtserve.api.auth.keys import Role
 from trtserve.api.http.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Call, Intake
@@ -28,10 +30,11 @@ _WRITE_TIMEOUT_S = 60
 
 
 class _Exchange:
-    __slots__ = ("_context", "_intake", "_received")
+    __slots__ = ("_context", "_gate", "_intake", "_received")
     is_alone = False  # gRPC doesn't say what else has come
 
-    def __init__(self, intake: Intake, received: Received, context: Context) -> None:
+    def __init__(self, intake: Intake, gate: Gate, received: Received, context: Context) -> None:
+        self._gate = gate
         self._intake = intake
         self._received = received
         self._context = context
@@ -56,6 +59,10 @@ class _Exchange:
     async def read_image(self, call: Call) -> None:
         """Reads nothing, since a message is never a bare file."""
 
+    def require_admin(self) -> None:
+        given = header(self._context, "authorization")
+        self._gate.require(Role.ADMIN, given.encode(errors="replace"))
+
     def watch(self, reply: asyncio.Future[Any]) -> None:
         """Does nothing, since gRPC itself cancels the call's task, at the deadline too."""
 
@@ -76,17 +83,21 @@ def header(context: Context, name: str) -> str:
 
 
 async def infer_once(
-    client: CoreClient, intake: Intake, received: Received, context: Context
+    client: CoreClient, intake: Intake, gate: Gate, received: Received, context: Context
 ) -> Parts:
     name, version = received.message.model_name, received.message.model_version or None
-    exchange = _Exchange(intake, received, context)
+    exchange = _Exchange(intake, gate, received, context)
     return await infer(exchange.new_call(client), name, version, exchange)
 
 
 async def infer_stream(
-    client: CoreClient, intake: Intake, messages: AsyncIterator[Received], context: Context
+    client: CoreClient,
+    intake: Intake,
+    gate: Gate,
+    messages: AsyncIterator[Received],
+    context: Context,
 ) -> None:
-    await _Stream(client, intake, context).serve(messages)
+    await _Stream(client, intake, gate, context).serve(messages)
 
 
 class _Stream:
@@ -95,9 +106,10 @@ class _Stream:
     Answers go in the order of their requests. A decoupled model's responses go as they come.
     """
 
-    def __init__(self, client: CoreClient, intake: Intake, context: Context) -> None:
+    def __init__(self, client: CoreClient, intake: Intake, gate: Gate, context: Context) -> None:
         self._client = client
         self._intake = intake
+        self._gate = gate
         self._context = context
         # With this header, Triton ends the stream with the first failure's status instead.
         self._stops_on_error = header(context, "triton_grpc_error") == "true"
@@ -181,7 +193,7 @@ class _Stream:
             give_turn()  # it wasn't known to be decoupled, before its load
             await self._send(request_id, response, is_final=False)
 
-        exchange = _Exchange(self._intake, held.pop(), self._context)
+        exchange = _Exchange(self._intake, self._gate, held.pop(), self._context)
         call = exchange.new_call(self._client)
         response: Parts | TrtserveError
         try:

@@ -21,12 +21,12 @@ from trtserve.api.grpc.inference import Context, header, infer_once, infer_strea
 from trtserve.api.grpc.receiving import Receiver
 from trtserve.api.grpc.stopping import GrpcPort
 from trtserve.api.intake import Intake
+from trtserve.api.shared_memory.registry import cuda_status, refuse_cuda
 from trtserve.config.server import ServerConfig
 from trtserve.core.client import CoreClient
 from trtserve.core.core import Core
 from trtserve.errors import (
     InvalidRequestError,
-    NotFoundError,
     TooLargeError,
     TrtserveError,
     UnsupportedRequestError,
@@ -73,7 +73,7 @@ def create_server(
     server = grpc.aio.server(options=[*_options(config).items()])
     limits = config.read_timeout_ns / 1e9 or None, _max_message_bytes(config)
     receivers = {False: Receiver(*limits), True: Receiver(*limits, is_for_streams=True)}
-    port, calls = GrpcPort(server), _calls(client, intake)
+    port, calls = GrpcPort(server), _calls(client, intake, gate)
     handlers = {
         each.name: _handler(
             each,
@@ -137,7 +137,7 @@ def _options(config: ServerConfig) -> dict[str, int]:
 Call = Callable[[Any, Context], Awaitable[Any]]
 
 
-def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
+def _calls(client: CoreClient, intake: Intake, gate: Gate) -> dict[str, Call]:
     core = client.core
 
     async def live(request: Any, context: Context) -> Any:
@@ -170,9 +170,24 @@ def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
         rows = await control.index(core, only_ready=request.ready)
         return {"models": [row.model_dump(mode="json") for row in rows]}
 
-    async def no_regions(request: Any, context: Context) -> Any:
-        if request.name:
-            raise NotFoundError("Unable to find shared memory region: none can be registered")
+    async def regions(request: Any, context: Context) -> Any:
+        return {"regions": {x.name: x.model_dump() for x in intake.regions.status(request.name)}}
+
+    async def register(request: Any, context: Context) -> None:
+        intake.regions.register(request.name, request.key, request.offset, request.byte_size)
+
+    async def unregister(request: Any, context: Context) -> None:
+        intake.regions.unregister(request.name)
+
+    async def cuda_regions(request: Any, context: Context) -> None:
+        cuda_status(request.name)
+
+    async def register_cuda(request: Any, context: Context) -> None:
+        refuse_cuda()
+
+    async def unregister_cuda(request: Any, context: Context) -> None:
+        """Does nothing. Clients clear both kinds before they register either."""
+        intake.regions.require_on()
 
     return {
         "ServerLive": live,
@@ -180,8 +195,8 @@ def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
         "ModelReady": model_ready,
         "ServerMetadata": server_metadata,
         "ModelMetadata": lambda x, _: core.describe(x.name, x.version or None),
-        "ModelInfer": lambda x, context: infer_once(client, intake, x, context),
-        "ModelStreamInfer": lambda x, context: infer_stream(client, intake, x, context),
+        "ModelInfer": lambda x, context: infer_once(client, intake, gate, x, context),
+        "ModelStreamInfer": lambda x, context: infer_stream(client, intake, gate, x, context),
         "ModelConfig": config,
         "ModelStatistics": statistics,
         "RepositoryIndex": index,
@@ -189,8 +204,12 @@ def _calls(client: CoreClient, intake: Intake) -> dict[str, Call]:
         "RepositoryModelUnload": lambda x, _: control.unload(
             core, x.model_name, plain(x.parameters)
         ),
-        "SystemSharedMemoryStatus": no_regions,
-        "CudaSharedMemoryStatus": no_regions,
+        "SystemSharedMemoryStatus": regions,
+        "SystemSharedMemoryRegister": register,
+        "SystemSharedMemoryUnregister": unregister,
+        "CudaSharedMemoryStatus": cuda_regions,
+        "CudaSharedMemoryRegister": register_cuda,
+        "CudaSharedMemoryUnregister": unregister_cuda,
     }
 
 
@@ -208,6 +227,9 @@ def _handler(
     role, is_inference = _ROLES.get(method.name, Role.INFER), method.name.endswith("Infer")
     if not core.config.allow_load_calls:  # then it is for the call to say so
         role = min(role, Role.INFER)
+    may_be_large = is_inference or role is Role.ADMIN
+    if "SharedMemory" in method.name and core.config.allow_client_shm:
+        role = Role.ADMIN
 
     def admit(context: Context) -> None:
         # A browser can't speak gRPC itself, but a gRPC-Web proxy passes on its page's name.
@@ -218,7 +240,7 @@ def _handler(
             gate.require(role, given.encode(errors="replace"))
 
     def parsed(content: bytes) -> Received:
-        if len(content) > _MAX_OTHER_BYTES and not (is_inference or role is Role.ADMIN):
+        if len(content) > _MAX_OTHER_BYTES and not may_be_large:
             raise TooLargeError(f"the message exceeds the maximum allowed, {_MAX_OTHER_BYTES}")
         try:
             if is_inference:

@@ -17,6 +17,7 @@ from trtserve.api.http.docs_page import add_docs_page
 from trtserve.api.http.inference import InferenceRoute, error_response
 from trtserve.api.http.openapi import add_inference
 from trtserve.api.http.repository_routes import add_lacking_routes, add_repository_routes
+from trtserve.api.http.shared_memory_routes import add_shared_memory_routes
 from trtserve.api.http.status_page import add_status_page
 from trtserve.api.http.text_routes import add_model_list
 from trtserve.api.http.text_schemas import error_field
@@ -67,6 +68,7 @@ def create_app(client: CoreClient, intake: Intake, gate: Gate) -> ASGIApp:
     _add_statistics_routes(app, core)
     _add_model_routes(app, core)
     add_repository_routes(app, core, intake)
+    add_shared_memory_routes(app, core, intake)
     add_lacking_routes(app)
     add_model_list(app, core)
     _add_memory_routes(app, core)

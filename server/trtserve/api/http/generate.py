@@ -95,6 +95,9 @@ class _Exchange:
     async def read_image(self, call: Call) -> None:
         """Reads nothing, since the body is always JSON."""
 
+    def require_admin(self) -> None:
+        raise AssertionError("this body has no way to name shared memory")
+
     def write_at_once(self, result: Result, size_bytes: int) -> None:
         """Writes nothing. `write` is as quick for a small response."""
 

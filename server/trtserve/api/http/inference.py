@@ -18,6 +18,7 @@ from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.http.connection import AS_SENT, Connection, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
 from trtserve.api.http.generate import GENERATE_ROUTE, generate
+from trtserve.api.http.shared_memory_routes import SHARED_MEMORY_PATHS
 from trtserve.api.http.status_page import PAGE_FILES
 from trtserve.api.http.text_routes import TEXT_CALLS, answer_text
 from trtserve.api.http.text_schemas import error_field
@@ -96,7 +97,7 @@ class InferenceRoute:
             if intake.http_forwarding:
                 call.forwarded = intake.http_forwarding.select(scope["state"].get(AS_SENT, ()))
             if scope["method"] == "POST" and route:
-                exchange = _Exchange(self._core, intake, given, connection, receive)
+                exchange = _Exchange(self._core, intake, self._gate, given, connection, receive)
                 name, version = route
                 headers, parts = await infer(call, name, version, exchange)
                 status = 200
@@ -124,16 +125,19 @@ class InferenceRoute:
         return None
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
-        host, origin = headers.get(b"host"), headers.get(b"origin")
-        self._gate.hosts.require(host, origin)
-        # Where loads are off, it is for their route to say so.
-        is_off = path.startswith(_CONTROL_PATH) and not self._core.config.allow_load_calls
-        role = Role.ADMIN if path.startswith(ADMIN_PATHS) and not is_off else Role.INFER
-        self._gate.require(
-            Role.NONE if path in _OPEN_PATHS else role, headers.get(b"authorization")
-        )
-        if role is Role.ADMIN:
-            self._gate.hosts.require_own_page(host, origin)
+        self._gate.hosts.require(headers.get(b"host"), headers.get(b"origin"))
+        if self._needs_admin(path):
+            _require_admin(self._gate, headers)
+        elif path not in _OPEN_PATHS:
+            self._gate.require(Role.INFER, headers.get(b"authorization"))
+
+    def _needs_admin(self, path: str) -> bool:
+        """Where loads or shared memory are off, it is for their routes to say so."""
+        if path.startswith(SHARED_MEMORY_PATHS):
+            return self._core.config.allow_client_shm
+        if path.startswith(_CONTROL_PATH):
+            return self._core.config.allow_load_calls
+        return path.startswith(ADMIN_PATHS)
 
     async def _send(self, status: int, headers: Headers, parts: Parts, send: Send) -> None:
         size_bytes = sum(map(len, parts))
@@ -160,6 +164,7 @@ class _Exchange:
     __slots__ = (
         "_connection",
         "_core",
+        "_gate",
         "_headers",
         "_intake",
         "_receive",
@@ -170,12 +175,14 @@ class _Exchange:
         self,
         core: Core,
         intake: Intake,
+        gate: Gate,
         headers: dict[bytes, bytes],
         connection: Connection,
         receive: Receive,
     ) -> None:
         self._core = core
         self._intake = intake
+        self._gate = gate
         self._headers = headers
         self._connection = connection
         self._receive = receive
@@ -221,6 +228,9 @@ class _Exchange:
         with Body(self._intake, self._core.config.max_request_bytes) as reader:
             return await reader.read(self._headers, self._receive)
 
+    def require_admin(self) -> None:
+        _require_admin(self._gate, self._headers)
+
     def _decode(self, body: bytearray, header_length: bytes | None) -> InferRequest:
         request = decode_request(body, header_length)
         self._intake.heads.remember(body, header_length, request)
@@ -250,6 +260,11 @@ class _Exchange:
             parts = await asyncio.to_thread(compression.compress, parts, encoding)
             return (*headers, (b"content-encoding", encoding)), parts
         return headers, parts
+
+
+def _require_admin(gate: Gate, headers: dict[bytes, bytes]) -> None:
+    gate.require(Role.ADMIN, headers.get(b"authorization"))
+    gate.hosts.require_own_page(headers.get(b"host"), headers.get(b"origin"))
 
 
 def _binary_headers(json_bytes: int) -> Headers:

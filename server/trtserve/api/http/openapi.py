@@ -13,6 +13,7 @@ from trtserve.api.http.schemas import (
     IndexRequest,
     InferenceRequest,
     InferenceResponse,
+    RegisterRequest,
 )
 from trtserve.api.http.text_schemas import (
     ClassifyRequest,
@@ -38,10 +39,11 @@ _EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data"
 _ERRORS = {
     "400": "The request is malformed, or the model refused it.",
     "401": "The server has keys, and the request has none of them.",
-    "404": "No such model or version is ready.",
+    "403": "The caller may not make this call, or use shared memory.",
+    "404": "No such model or version is ready, or no such region is registered.",
     "413": "The body, or its images' tensors, are larger than --max-request-size.",
     "500": "The server failed.",
-    "501": "The request uses an extension that the server lacks.",
+    "501": "The request uses an extension that the server lacks, or has turned off.",
     "503": "The queue is full, the timeout passed, or the memory budget is too small.",
 }
 _OPTIONAL_BODIES = {
@@ -63,6 +65,7 @@ def add_inference(document: dict[str, Any]) -> None:
         Error,
         IndexRequest,
         ControlRequest,
+        RegisterRequest,
         EmbeddingRequest,
         EmbeddingResponse,
         RerankRequest,
@@ -79,6 +82,8 @@ def add_inference(document: dict[str, Any]) -> None:
     document["security"] = [{}, {"key": []}]
     for path, model in _OPTIONAL_BODIES.items():
         document["paths"][path]["post"]["requestBody"] = {"content": _json(model)}
+    register = document["paths"]["/v2/systemsharedmemory/region/{region}/register"]["post"]
+    register["requestBody"] = {"required": True, "content": _json(RegisterRequest)}
     document["paths"]["/v2/models/{name}/infer"] = _operation("infer", ["name"])
     document["paths"]["/v2/models/{name}/versions/{version}/infer"] = _operation(
         "infer_version", ["name", "version"]

@@ -14,7 +14,6 @@ from trtserve.core.core import Core
 from trtserve.core.metadata import IndexRow
 from trtserve.errors import (
     InvalidRequestError,
-    NotFoundError,
     TooLargeError,
     UnsupportedRequestError,
 )
@@ -24,27 +23,34 @@ B = TypeVar("B", bound=BaseModel)
 _MAX_CONFIG_BYTES = 1 << 20
 
 
-def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
-    async def read(request: Request, schema: type[B], max_bytes: int = _MAX_CONFIG_BYTES) -> B:
-        """Reads the body by hand, since clients send none, or JSON under any content type."""
-        with Body(intake, min(max_bytes, core.config.max_request_bytes)) as reader:
-            body = await reader.read(dict(request.headers.raw), request.receive)
-        if len(body) > _MAX_CONFIG_BYTES:  # which would hold up the event loop to parse
-            if b'"file:' in body:
-                raise UnsupportedRequestError(control.NO_UPLOADS)
-            raise TooLargeError(f"the body exceeds the maximum allowed, {_MAX_CONFIG_BYTES}")
-        try:
-            return schema.model_validate_json(body.strip() or b"{}", strict=True)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"])) or "the body"
-            raise InvalidRequestError(f"{place}: {fault['msg']}") from None
+async def read_body(
+    core: Core,
+    intake: Intake,
+    request: Request,
+    schema: type[B],
+    max_bytes: int = _MAX_CONFIG_BYTES,
+) -> B:
+    """Reads the body by hand, since clients send none, or JSON under any content type."""
+    with Body(intake, min(max_bytes, core.config.max_request_bytes)) as reader:
+        body = await reader.read(dict(request.headers.raw), request.receive)
+    if len(body) > _MAX_CONFIG_BYTES:  # which would hold up the event loop to parse
+        if b'"file:' in body:
+            raise UnsupportedRequestError(control.NO_UPLOADS)
+        raise TooLargeError(f"the body exceeds the maximum allowed, {_MAX_CONFIG_BYTES}")
+    try:
+        return schema.model_validate_json(body.strip() or b"{}", strict=True)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"])) or "the body"
+        raise InvalidRequestError(f"{place}: {fault['msg']}") from None
 
+
+def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
     @app.post("/v2/repository/index", response_model_exclude_none=True)
     async def index(request: Request) -> list[IndexRow]:
         """Lists every model in the sources, or with `{"ready": true}` only the loaded ones."""
         return await control.index(
-            core, only_ready=(await read(request, schemas.IndexRequest)).ready
+            core, only_ready=(await read_body(core, intake, request, schemas.IndexRequest)).ready
         )
 
     @app.post("/v2/repository/models/{name}/load", response_class=Response)
@@ -53,7 +59,8 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
         await control.load(
             core,
             name,
-            (await read(request, schemas.ControlRequest, sys.maxsize)).parameters or {},
+            (await read_body(core, intake, request, schemas.ControlRequest, sys.maxsize)).parameters
+            or {},
         )
         return Response()
 
@@ -63,7 +70,7 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
 
         The model stays out until it is loaded again.
         """
-        body = await read(request, schemas.ControlRequest)
+        body = await read_body(core, intake, request, schemas.ControlRequest)
         await control.unload(core, name, body.parameters or {})
         return Response()
 
@@ -78,23 +85,6 @@ def add_lacking_routes(app: FastAPI) -> None:
         for path in paths:
             app.add_api_route(path, route, methods=[method], include_in_schema=False)
 
-    async def no_regions() -> list[None]:
-        return []
-
-    async def no_such_region(region: str) -> None:
-        raise NotFoundError("Unable to find shared memory region: none can be registered")
-
-    for kind in ("/v2/systemsharedmemory", "/v2/cudasharedmemory"):
-        region = f"{kind}/region/{{region}}"
-        app.add_api_route(f"{kind}/status", no_regions, include_in_schema=False)
-        app.add_api_route(f"{region}/status", no_such_region, include_in_schema=False)
-        refuse(
-            "shared memory",
-            "POST",
-            f"{region}/register",
-            f"{region}/unregister",
-            f"{kind}/unregister",
-        )
     for method in ("GET", "POST"):
         refuse("tracing", method, "/v2/trace/setting", "/v2/models/{name}/trace/setting")
         refuse("the logging extension", method, "/v2/logging")

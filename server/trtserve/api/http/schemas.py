@@ -38,6 +38,12 @@ class ControlRequest(BaseModel):
     )
 
 
+class RegisterRequest(BaseModel):
+    key: str = Field(description="The name of a POSIX shared-memory object, such as `/frames`.")
+    offset: int = Field(0, ge=0, description="Where the region begins in that object.")
+    byte_size: int = Field(ge=0)
+
+
 class Shapes(BaseModel):
     shapes: list[ShapeCount]
 
@@ -46,7 +52,13 @@ class Trimmed(BaseModel):
     freed_bytes: int
 
 
-class TensorParameters(BaseModel):
+class SharedMemoryParameters(BaseModel):
+    shared_memory_region: str | None = Field(None, description="The region that holds the tensor.")
+    shared_memory_offset: int = Field(0, ge=0)
+    shared_memory_byte_size: int | None = Field(None, ge=0, description="Needed with a region.")
+
+
+class TensorParameters(SharedMemoryParameters):
     binary_data_size: int | None = _BINARY_SIZE
 
 
@@ -60,7 +72,7 @@ class Tensor(BaseModel):
     parameters: TensorParameters | None = None
 
 
-class OutputParameters(BaseModel):
+class OutputParameters(SharedMemoryParameters):
     binary_data: bool = False
     classification: int = Field(0, ge=0, description="Its largest values, as `value:index:label`.")
 
