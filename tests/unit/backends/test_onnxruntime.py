@@ -1,13 +1,15 @@
 """The block allocator, and the limits that the host sets."""
 
 import ctypes
+import mmap
 import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from trtserve.backends.onnxruntime import c_api
+from trtserve.backends.onnxruntime import c_api, values
 from trtserve.backends.onnxruntime.environment import environment
 from trtserve.backends.onnxruntime.host import HostAllocator
 from trtserve.host_limits import HostLimits
@@ -49,6 +51,22 @@ def test_allocations_are_first_fit_and_never_overlap():
         host.free(base)
     assert (usage.live_bytes, usage.peak_live_bytes) == (sum(sizes.values()), peak_bytes)
     assert usage.needed_bytes == top_bytes + SPAN_BYTES
+
+
+@pytest.mark.parametrize(
+    ("count", "offset", "part_count", "is_copied"),
+    [(1 << 18, 0, 1, False), (1 << 18, 1, 1, True), (1 << 18, 0, 2, True), (16, 0, 1, True)],
+)
+def test_only_one_large_aligned_array_is_used_where_it_lies(count, offset, part_count, is_copied):
+    part = np.frombuffer(mmap.mmap(-1, 4 * count + 1), np.float32, count, offset)
+    part[:] = 1
+    form = values.form_of("FP32", (count * part_count,))
+    layout = values.Layout(values.c_strings(["x"]), [("x", 0, form)], form.size_bytes, False)
+    block, inputs = mmap.mmap(-1, form.size_bytes), values.Inputs(environment())
+    copy = np.frombuffer(block, np.float32)
+    inputs.gather(layout, {"x": [part] * part_count}, block, copy.ctypes.data)
+    assert (copy.all(), inputs.is_lent) == (is_copied, not is_copied)
+    inputs.release()
 
 
 def test_telemetry_is_off_before_the_library_loads():

@@ -148,7 +148,7 @@ class OnnxRuntimeEngine:
         except OrtError as error:
             failure = str(error)
         finally:
-            if layout.has_text:
+            if layout.has_text or inputs.is_lent:
                 inputs.release()
             usage = c_api.end_block()
 

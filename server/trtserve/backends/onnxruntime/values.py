@@ -25,6 +25,7 @@ _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _LONG_COPY_BYTES = 1 << 20  # from here on, holding the GIL would hold up the event loop
 
 _ALIGNMENT_BYTES = 64
+_MALLOC_ALIGNMENT_BYTES = 16  # of the arrays that ONNX Runtime's own Python API lends it
 
 _MAX_REMEMBERED_SHAPES = 4096
 
@@ -147,6 +148,17 @@ def c_strings(names: list[str]) -> "CArray[c_char_p]":
     return (c_char_p * len(names))(*map(str.encode, names))
 
 
+def _lendable(layout: Layout, parts: Mapping[str, Sequence[Array]]) -> dict[str, int]:
+    """Returns the addresses of the inputs that needn't be copied. A run never writes to one."""
+    addresses = {}
+    for name, _, form in layout.places:
+        first = parts[name][0]
+        is_whole = first.nbytes == form.size_bytes >= _LONG_COPY_BYTES and first.flags.c_contiguous
+        if is_whole and not first.ctypes.data % _MALLOC_ALIGNMENT_BYTES:
+            addresses[name] = first.ctypes.data
+    return addresses
+
+
 class Inputs:
     """A context's input values, which point into the I/O block.
 
@@ -155,6 +167,7 @@ class Inputs:
 
     def __init__(self, env: Environment) -> None:
         self.values: CArray[c_void_p] = (c_void_p * 0)()
+        self.is_lent = False  # some point into a request's own arrays
         self._env = env
         self._layout: Layout | None = None
         self._address = 0
@@ -164,25 +177,28 @@ class Inputs:
     ) -> None:
         """Copies a run's inputs into the block, and points the values at them.
 
-        Values hold their own copy of text, so after a run with text, call `release`.
+        One large array that is a whole input is used where it lies. Values also hold their own
+        copy of text. After a run with either, call `release`.
         """
-        if layout is not self._layout or address != self._address:
+        lent = _lendable(layout, parts) if layout.io_bytes >= _LONG_COPY_BYTES else {}
+        if lent or layout is not self._layout or address != self._address:
             self.release()
-            self.values = (c_void_p * len(layout.places))()
+            self.values, self.is_lent = (c_void_p * len(layout.places))(), bool(lent)
             for index, (name, offset, form) in enumerate(layout.places):
                 self.values[index] = (
                     string_tensor(self._env, form, parts[name])
                     if form.is_text
-                    else tensor_at(self._env, address + offset, form)
+                    else tensor_at(self._env, lent.get(name, address + offset), form)
                 )
             self._layout, self._address = layout, address
         for name, offset, form in layout.places:
-            if not form.is_text:
+            if not (form.is_text or name in lent):
                 block.seek(offset)
                 write(block, address, parts[name], form.size_bytes)
 
     def release(self) -> None:
         held, self.values, self._layout = self.values, (c_void_p * 0)(), None
+        self.is_lent = False
         for value in held:
             self._env.api.release_value(value)
 
