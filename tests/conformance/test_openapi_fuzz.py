@@ -15,6 +15,7 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 
 from tests.support.harness import serving, tensor, write_model
 from tests.support.properties import seeded
+from tests.support.shared_memory import SYSTEM, shared_object
 from tests.support.text_models import text_model, write_text_model
 from tests.support.triton_tools import NEGATE
 
@@ -37,19 +38,25 @@ def server(tmp_path_factory):
     write_model(repository, "text", "g (string[N] x) => (string[N] y) {y = Identity(x)}")
     write_text_model(repository, "embed")
     write_text_model(repository, "rerank", text_model(1), task="rerank")
-    with serving(repository) as server:
+    with serving(repository, "--allow-client-shm") as server, shared_object(bytes(64)) as path:
+        server.region = {"key": path.name, "offset": 0, "byte_size": 64}
+        server.http.post(f"{SYSTEM}/region/r/register", json=server.region).raise_for_status()
         yield server
 
 
-def aim(case, draw):
+def aim(case, draw, region):
     """Made-up names alone would get no further than a 404."""
     name = draw(st.sampled_from(list(INPUTS)))
     if case.path.startswith("/v1/") or case.path.endswith("/rerank"):
         name = "rerank" if case.path.endswith("/rerank") else "embed"
-    for key, real in {"name": name, "version": "1"}.items():
+    for key, real in {"name": name, "version": "1", "region": "r"}.items():
         if key in (case.path_parameters or {}) and draw(st.integers(0, 3)) < 3:
             case.path_parameters[key] = real
-    if isinstance(case.body, dict) and not draw(st.booleans()):
+    if isinstance(case.body, dict) and case.path.endswith("/register"):
+        case.path_parameters["region"] = f"r{draw(st.integers(0, 99))}"
+        # Always its own key, since a made-up one could name another program's object.
+        case.body = case.body | {"key": region["key"]} if draw(st.booleans()) else region
+    elif isinstance(case.body, dict) and not draw(st.booleans()):
         if case.path.endswith("/infer"):
             case.body, case.headers = case.body | {"inputs": [INPUTS[name]]}, {}
             if draw(st.booleans()):
@@ -70,7 +77,7 @@ def fuzz(operation, server, session):
     @seeded(14 if operation.method == "post" else 4, has_threads=True)
     @given(st.one_of(modes), st.data())
     def send(case, data):
-        aim(case, data.draw)
+        aim(case, data.draw, server.region)
         response = case.call(base_url=server.url, session=session, allow_redirects=False)
         statuses[response.status_code] += 1
         # The caller's own timeout, of a few microseconds, is the one rightful cause.

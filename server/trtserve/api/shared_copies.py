@@ -6,6 +6,7 @@ event loop, in steps, so none can go on after its call has ended.
 """
 
 import asyncio
+import ctypes
 import math
 from collections.abc import Callable, Mapping
 
@@ -21,7 +22,9 @@ from trtserve.protocol.shared_tensors import Place, SharedInput, SharedTensors
 from trtserve.protocol.steps import STEP_BYTES, Steps
 from trtserve.spec.tensors import DATATYPES, DTYPES, Array
 
-_COPY_STEP_BYTES = 1 << 22
+_COPY_STEP_BYTES = 1 << 23
+_LARGE_BYTES = 1 << 20
+_yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` would keep the GIL
 
 
 async def read_inputs(call: Call, request: InferRequest, require_admin: Callable[[], None]) -> None:
@@ -104,6 +107,9 @@ def _read_all(call: Call, shared: SharedTensors, inputs: dict[str, Array]) -> St
         if unpaused_bytes > STEP_BYTES:
             unpaused_bytes = 0
             yield
+        if place.size_bytes >= _LARGE_BYTES:
+            # A stream that shares this core can then run the last input while that is in the cache.
+            _yield_core()
         content, count = np.empty(place.size_bytes, np.uint8).data, math.prod(shape)
         try:
             yield from _in_steps(_region(call, place).read, place.offset, content)

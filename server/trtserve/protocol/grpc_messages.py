@@ -46,8 +46,11 @@ def decode_in_steps(
     is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step
     sent_count = len(message.inputs)
     for tensor in message.inputs:  # first, since one in shared memory has no raw contents
-        if REGION in tensor.parameters:
-            sent_count -= 1
+        if tensor.parameters:
+            if REGION in plain(tensor.parameters):
+                sent_count -= 1
+            if is_large:
+                yield
     if raw and len(raw) != sent_count:
         raise InvalidRequestError(
             f"raw_input_contents has {len(raw)} entries, expected one for each of "

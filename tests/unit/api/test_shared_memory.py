@@ -33,7 +33,8 @@ def path(request, monkeypatch):
         return -1
 
     if request.param == "in a sandbox":
-        monkeypatch.setattr(region_module, "_process_vm_readv", forbidden)
+        monkeypatch.setattr(region_module, "_TO_MAPPING", forbidden)
+        monkeypatch.setattr(region_module, "_FROM_MAPPING", forbidden)
     with shared_object(bytes(64 * PAGE)) as path:
         yield path
 

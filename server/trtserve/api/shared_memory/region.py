@@ -1,8 +1,8 @@
 """One stretch of a POSIX shared-memory object, and the copies into and out of it.
 
 Its owner may shrink the object at any moment, and touching a mapping beyond its file's end gives
-SIGBUS. So only the kernel touches it, which reports an error instead. Reads use `preadv`. Writes go
-through a mapping, since `pwrite` would grow a file that has been shrunk.
+SIGBUS. So only the kernel touches it, which reports an error instead. `pwrite` won't do, since it
+would grow a file that has been shrunk, and `preadv` is slower, since it looks up every page.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import errno
 import mmap
 import os
 import stat
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -24,10 +25,17 @@ _PIPE_BYTES = 1 << 16
 _OUT_OF_ROOM = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 _Span = ctypes.c_size_t * 2  # a `struct iovec`
-_process_vm_readv = getattr(ctypes.CDLL(None, use_errno=True), "process_vm_readv", None)
-if _process_vm_readv:
-    _process_vm_readv.restype = ctypes.c_ssize_t
-    _process_vm_readv.argtypes = ctypes.c_int, *(_Span, ctypes.c_ulong) * 2, ctypes.c_ulong
+
+
+def _system_call(name: str) -> Callable[..., int] | None:
+    if function := getattr(ctypes.CDLL(None, use_errno=True), name, None):
+        function.restype = ctypes.c_ssize_t
+        function.argtypes = ctypes.c_int, *(_Span, ctypes.c_ulong) * 2, ctypes.c_ulong
+    return function
+
+
+# The mapping is always their local side: the kernel pins the other's pages, which are often huge.
+_TO_MAPPING, _FROM_MAPPING = _system_call("process_vm_readv"), _system_call("process_vm_writev")
 
 
 class Region:
@@ -82,34 +90,36 @@ class Region:
 
     def read(self, offset: int, target: memoryview) -> None:
         """Fills `target`, a view of bytes."""
-        self.require_within(offset, len(target))
-        if os.preadv(self._file, [target], self.offset + offset) != len(target):
-            raise self._shrunk()
+        self._copy(offset, target, is_write=False)
 
     def write(self, offset: int, source: memoryview) -> None:
         """Writes `source`, a view of bytes. If that fails, a part of it may have been written."""
-        self.require_within(offset, len(source))
-        start = self._lead_bytes + offset
-        with memoryview(self._mapping)[start : start + len(source)] as target:
-            is_whole = _copy(source, target)
-        # What lies past the file's end, in its last page, takes a write without an error.
-        if os.fstat(self._file).st_size < self.offset + offset + len(source):
-            raise self._shrunk()
-        if not is_whole:
-            raise UnavailableError(
-                f"shared memory region '{self.name}' can't be written: its file system is full, "
-                "or it was shrunk meanwhile"
-            )
+        self._copy(offset, source, is_write=True)
 
     def close(self) -> None:
         """Closes it. That takes long if it frees a large object, whose name has been removed."""
         self._mapping.close()
         os.close(self._file)
 
-    def _shrunk(self) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"shared memory region '{self.name}' has been shrunk since it was registered"
-        )
+    def _copy(self, offset: int, own: memoryview, *, is_write: bool) -> None:
+        self.require_within(offset, len(own))
+        start = self._lead_bytes + offset
+        with memoryview(self._mapping)[start : start + len(own)] as mapped:
+            is_whole = _copy_directly(_TO_MAPPING if is_write else _FROM_MAPPING, mapped, own)
+            if is_whole is None and is_write:
+                is_whole = _copy_through_pipe(own, mapped)
+            elif is_whole is None:
+                is_whole = os.preadv(self._file, [own], self.offset + offset) == len(own)
+        # What lies past the file's end, in its last page, is copied without an error.
+        if os.fstat(self._file).st_size < self.offset + offset + len(own):
+            raise InvalidRequestError(
+                f"shared memory region '{self.name}' has been shrunk since it was registered"
+            )
+        if not is_whole:
+            raise UnavailableError(
+                f"shared memory region '{self.name}' lacks pages: its file system is full, or it "
+                "was shrunk meanwhile"
+            )
 
 
 def _path_of(name: str, key: str) -> str:
@@ -127,13 +137,14 @@ def _path_of(name: str, key: str) -> str:
     return f"{_FOLDER}/{file}"
 
 
-def _copy(source: memoryview, target: memoryview) -> bool:
-    """Has the kernel copy within this process. Returns whether all of `target` was there."""
-    if _process_vm_readv:
-        copied: int = _process_vm_readv(os.getpid(), _span(target), 1, _span(source), 1, 0)
-        if copied >= 0 or ctypes.get_errno() == errno.EFAULT:
-            return copied == len(source)
-    return _copy_through_pipe(source, target)
+def _copy_directly(
+    call: Callable[..., int] | None, mapped: memoryview, own: memoryview
+) -> bool | None:
+    """Returns whether all of `mapped` was there, or None in a sandbox that forbids the call."""
+    if call is None:
+        return None
+    copied = call(os.getpid(), _span(mapped), 1, _span(own), 1, 0)
+    return copied == len(own) if copied >= 0 or ctypes.get_errno() == errno.EFAULT else None
 
 
 def _span(view: memoryview) -> ctypes.Array[ctypes.c_size_t]:
@@ -141,7 +152,7 @@ def _span(view: memoryview) -> ctypes.Array[ctypes.c_size_t]:
 
 
 def _copy_through_pipe(source: memoryview, target: memoryview) -> bool:
-    """Copies twice, for a sandbox that forbids `process_vm_readv`."""
+    """Copies twice, with plain system calls. Returns whether all of `target` was there."""
     reader, writer = os.pipe()
     try:
         os.set_blocking(writer, False)  # a pipe may hold as little as one page
