@@ -27,7 +27,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from benchmarks.common.raw_http import connect, get, post
 from benchmarks.common.servers import START_LIMIT_S, require
-from tests.soak import grpc_callers, http_callers, pipeline_callers
+from tests.soak import grpc_callers, http_callers, pipeline_callers, shared_callers
 from tests.soak.models import MODELS, write_repository
 from tests.soak.tally import ANSWER_LIMIT_S, Tally
 
@@ -68,6 +68,8 @@ def callers(repository):
         (4, 0.01, {pipes.ensemble: 4, pipes.call: 2, pipes.decoupled: 1}),
         (1, 2, {pipes.evicted: 1}),
         (1, 2, {pipes.kill: 1}),
+        (1, 0.02, {shared_callers.over_http: 4, shared_callers.shrunk: 1}),
+        (1, 0.05, {shared_callers.over_grpc: 1}),
     ]
 
 
@@ -78,6 +80,7 @@ def serving(folder):
     command += ["--host", "127.0.0.1", "--port", 0, "--grpc-port", 0, "--log-format", "json"]
     command += ["--load", "on-demand", "--memory-budget", BUDGET_BYTES, "--streams", STREAMS]
     command += [
+        "--allow-client-shm",
         "--max-request-size",
         http_callers.MAX_REQUEST_BYTES,
         "--cache-dir",
@@ -104,11 +107,10 @@ async def keep_calling(tally, port, stub, pause_s, turns):
     with await connect(port, tally.stray) as connection:
         while not tally.is_over:
             turn = random.choice(choices)
+            is_grpc = turn.__module__ == grpc_callers.__name__ or turn is shared_callers.over_grpc
             try:
                 async with asyncio.timeout(ANSWER_LIMIT_S):
-                    await turn(
-                        tally, stub if turn.__module__ == grpc_callers.__name__ else connection
-                    )
+                    await turn(tally, stub if is_grpc else connection)
             except (OSError, grpc.RpcError) as error:
                 return tally.fault("lost", turn.__name__, repr(error))
             except (LookupError, ValueError) as error:
@@ -214,6 +216,7 @@ def events(tally, metrics):
     )
     strategies = "static", "on_profile_change", "user_managed"
     calls = "reloads", "reloads of a broken file", "unloads and loads", "kills"
+    calls += ("requests failed by a shrunk region",)
     return {
         **{f"outcome {x}": outcomes[x,] for x in ("success", "invalid", "rejected", "timeout")},
         "outcome cancelled": outcomes["cancelled",],
