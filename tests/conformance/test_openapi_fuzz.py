@@ -38,6 +38,7 @@ def server(tmp_path_factory):
     write_model(repository, "text", "g (string[N] x) => (string[N] y) {y = Identity(x)}")
     write_text_model(repository, "embed")
     write_text_model(repository, "rerank", text_model(1), task="rerank")
+    write_text_model(repository, "classify", text_model(2), task="classify")
     with serving(repository, "--allow-client-shm") as server, shared_object(bytes(64)) as path:
         server.region = {"key": path.name, "offset": 0, "byte_size": 64}
         server.http.post(f"{SYSTEM}/region/r/register", json=server.region).raise_for_status()
@@ -48,7 +49,7 @@ def aim(case, draw, region):
     """Made-up names alone would get no further than a 404."""
     name = draw(st.sampled_from(list(INPUTS)))
     if case.path.startswith("/v1/") or case.path.endswith("/rerank"):
-        name = "rerank" if case.path.endswith("/rerank") else "embed"
+        name = next((x for x in ("rerank", "classify") if case.path.endswith(x)), "embed")
     for key, real in {"name": name, "version": "1", "region": "r"}.items():
         if key in (case.path_parameters or {}) and draw(st.integers(0, 3)) < 3:
             case.path_parameters[key] = real

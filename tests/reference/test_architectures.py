@@ -58,7 +58,7 @@ PICTURE_MODELS = {
         "DeiT",
         SIZES | {"architectures": [], "intermediate_size": 32, "initializer_range": 0.3},
     ),
-    "mobilenet_v2": ("MobileNetV2", {"depth_multiplier": 0.35, "initializer_range": 0.3}),
+    "mobilenet_v2": ("MobileNetV2", {"depth_multiplier": 0.35, "initializer_range": 0.2}),
 }
 TIMM_MODELS = ("test_vit", "test_efficientnet", "test_convnext")
 

@@ -85,6 +85,22 @@ def test_texts_get_the_models_own_activation_and_labels(server, name, activation
     assert_answers(post(server, name, TEXTS), logits, activation, labels)
 
 
+def test_text_is_padded_with_the_id_by_which_a_decoder_finds_its_end(tmp_path):
+    graph = """g (int64[N,6] input_ids, int64[N,6] attention_mask) => (float[N,6] logits) {
+        logits = Cast<to = 1>(input_ids)}"""
+    write_model(tmp_path, "m", graph, {"text": {"task": "classify", "activation": "none"}})
+    files = {"config.json": {"pad_token_id": 9}, "tokenizer.json": text_models.tokenizer_json()}
+    write_files(tmp_path / "m", files)
+    with serving(tmp_path) as server:
+        assert post(server, "m", "a").json()["data"][0]["probs"] == [2, 4, 3, 9, 9, 9]
+
+
+def test_a_load_call_takes_a_folders_own_config_back(server):
+    given = {"parameters": {"config": server.http.get("/v2/models/toxic/config").text}}
+    server.http.post("/v2/repository/models/toxic/load", json=given).raise_for_status()
+    assert post(server, "toxic", "a").json()["data"][0]["label"] == "toxic"
+
+
 def test_the_answer_has_vllms_form(server):
     answer = post(server, "weather", "a b").json()
     assert answer["id"].startswith("classify-")
@@ -131,7 +147,8 @@ def test_a_call_can_ask_for_logits(server):
         ("colours", [URLS[0], data_url(b"GIF89a and so on")], {}, "image 1 is not a JPEG, PNG"),
         ("colours", URLS[0][:-40], {}, "image 0 is"),
         ("colours", URLS, {"prompt": "a"}, "no prompt"),
-        ("weather", [], {}, "expected a string"),
+        ("colours", [], {}, "expected at least one text or picture"),
+        ("weather", [["a", "b"]], {}, "a pair of texts isn't supported"),
         ("weather", "a", {"candidate_labels": ["a"]}, "isn't supported"),
         ("weather", "a", {"dimensions": 2}, "isn't supported"),
         ("embedder", "a", {}, "its task is embed. Call /v1/embeddings"),

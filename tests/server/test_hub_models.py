@@ -93,12 +93,22 @@ def test_a_config_can_name_it_and_override_its_files(hub, tmp_path):
         assert answer.status_code == 400
 
 
-def test_a_conversion_pools_as_the_model_that_it_was_made_from(hub):
-    card = b"---\r\nlicense: mit\r\nbase_model:\r\n- one/vectors\r\n---\r\nbase_model: not/this"
-    hub.add("web/converted", text_files("BertModel") | {"README.md": card})
-    with serving("hf://web/converted") as server:
-        assert_embeds(server, "converted")
-    assert hub.downloads.count(GRAPH) == 1
+def test_a_conversion_pools_as_the_model_that_it_was_made_from(hub, tmp_path):
+    def conversion(entries, architecture="BertModel"):
+        card = f"\ufeff---\r\nlicense: mit\r\n{entries}\r\n---\r\nbase_model: not/this"
+        return text_files(architecture) | {"README.md": card.encode()}
+
+    hub.add("web/listed", conversion("base_model:\r\n- one/vectors"))
+    hub.add("web/decoder", conversion("base_model: ['one/vectors']", "Qwen3ForCausalLM"))
+    hub.add("web/tuned", conversion("base_model: one/vectors\nbase_model_relation: finetune"))
+    text_models.write_files(tmp_path / "copy", conversion("base_model: one/vectors # it"))
+    with serving(
+        *(f"hf://web/{x}" for x in ("listed", "decoder", "tuned")), tmp_path / "copy"
+    ) as server:
+        for name in ("listed", "decoder", "copy"):
+            assert_embeds(server, name)
+    assert "it differs from its base_model, hf://one/vectors" in "".join(server.log)
+    assert hub.downloads.count(GRAPH) == 2
 
 
 FAULTS = {

@@ -147,7 +147,7 @@ class ServerConfig(Settings):
         default=True,
         description="A model that fails at start-up stops the server, and so does an invalid "
         "config of one that would load later. `preloaded`: only the first. `false`: the rest "
-        "serve. Unless this is given, a pretrained model fails alone, if another serves.",
+        "serve. Unless `true` is written, a pretrained model fails alone, if another serves.",
     )
     strict_readiness: bool = Field(
         default=False, description="Not ready while a model that failed at start-up stays failed."

@@ -33,8 +33,9 @@ def fails_alone(found: Reading, config: ServerConfig) -> bool:
 
     A pretrained model hangs on what its user doesn't control, such as the hub and its gates.
     """
-    if not config.exit_on_error or "exit_on_error" in config.model_fields_set:
-        return not config.exit_on_error
+    is_asked = config.exit_on_error is True and "exit_on_error" in config.model_fields_set
+    if is_asked or not config.exit_on_error:
+        return not is_asked
     return bool(found[0].pretrained) if isinstance(found, list) else found.is_of_pretrained
 
 

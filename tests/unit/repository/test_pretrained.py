@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import os
+import time
 
 import pytest
 
@@ -148,6 +150,10 @@ def at_the_top(files):
         (embedder() | module_files("mean", "LSTM"), None, None),
         (embedder() | {GRAPH: picture_classifier()[GRAPH]}, None, None),
         (picture_classifier() | {"preprocessor_config.json": {"auto_map": ["a"]}}, None, None),
+        (picture_classifier() | {GRAPH: embedder()[GRAPH]}, None, None),
+        (pretrained.reranker() | {GRAPH: embedder()[GRAPH]}, None, None),
+        (embedder() | {"tokenizer.json": b"{}"}, None, None),
+        (text_files("BertModel") | {"README.md": b"---\nbase_model: a/b\n---"}, None, None),
     ],
 )
 def test_a_folder_with_its_own_model_file_serves_tensors_if_it_can_do_no_more(
@@ -155,6 +161,23 @@ def test_a_folder_with_its_own_model_file_serves_tensors_if_it_can_do_no_more(
 ):
     source = read(at_the_top(files), config)
     assert (source.location, source.config.task) == (tmp_path / "m/model.onnx", task)
+
+
+def test_such_a_folder_takes_the_shapes_that_its_graph_does(tmp_path):
+    write_files(tmp_path, at_the_top(picture_classifier()))
+    (report,) = json.loads(run_command("check", tmp_path, "--json").stdout)["models"]
+    assert (report["inputs"][0]["shape"], "classes" in report) == ([-1] * 4, True)
+
+
+def test_weights_that_were_saved_over_a_download_beat_its_graph(read, tmp_path):
+    assert not read(embedder() | {"model.safetensors": b""}).is_exported
+    os.utime(tmp_path / "m" / GRAPH, (0, time.time() - 3600))
+    assert read({}).is_exported
+
+
+def test_a_script_in_a_download_is_no_python_model(read):
+    source = read(embedder() | {"1/model.py": b"class TritonPythonModel: pass"})
+    assert (source.config.backend, source.config.task) == (None, "embed")
 
 
 def test_a_training_runs_checkpoints_are_no_models_but_a_repositorys_folders_are(tmp_path):

@@ -76,7 +76,7 @@ def stuck(request, host, monkeypatch, tmp_path):
         if request.param == "download":
             hub = stack.enter_context(local_hub(monkeypatch, tmp_path / "hub"))
             hub.push({"model.onnx": parse_model(NEGATE).SerializeToString()})
-            before(hub, "answer", action=lambda _: is_over.wait(120))
+            before(hub, "answer", action=lambda *_: is_over.wait(120))
             host.sources.append("stuck=hf://owner/repo/model.onnx")
         elif request.param == "warm-up":
             add_endless_warm_up(host, "stuck")

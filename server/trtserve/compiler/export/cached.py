@@ -116,7 +116,9 @@ def _require_extra(job: Job) -> None:
     """Raises before any weights are downloaded. It imports nothing."""
     if job.makes_graph:
         if not all(map(importlib.util.find_spec, ("onnxscript", "torch", "transformers"))):
-            raise lack_of_extra("it has no ONNX file in full precision, so it must be exported")
+            raise lack_of_extra(
+                "it has no ONNX file of its weights as they are, so it must be exported"
+            )
     elif not importlib.util.find_spec("transformers"):
         raise lack_of_extra("it has no tokenizer.json, so one must be made of its vocabulary")
 

@@ -125,7 +125,10 @@ def _text_cases(job: Job, model: Any, tokenizer: Any) -> Iterator[Inputs]:
     """Yields batches of real words, whose later rows are shorter and so are padded."""
     taken = inspect.signature(model.forward).parameters
     words, max_length = _WORDS.split(), job.max_length or _USUAL_MAX_LENGTH
-    tokenizer.padding_side = "right"  # as the server pads
+    tokenizer.padding_side = "right"  # as the server pads, and with the same id
+    own_id = None if job.task == "embed" else getattr(model.config, "pad_token_id", None)
+    if own_id is not None and 0 <= own_id < len(tokenizer):
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(own_id)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     for row_count, length in dict.fromkeys((x, min(y, max_length)) for x, y in _TEXT_SHAPES):
         texts = [

@@ -48,7 +48,8 @@ def holds_version(folder: Path) -> bool:
 
 def backend_of(folder: Path, config: ModelConfig) -> str | None:
     """Returns the backend that its files call for, if its config names none and it is no engine."""
-    if config.platform or config.source or not config.is_engine:
+    # A download must not run a script just because one lies in it.
+    if config.platform or config.source or not config.is_engine or is_pretrained_folder(folder):
         return None
     if config.filename:
         suffix = Path(config.filename).suffix
@@ -88,7 +89,7 @@ def is_model_folder(folder: Path) -> bool:
 def is_pretrained_folder(folder: Path) -> bool:
     """Says whether it is laid out as a hub repository is: a library's settings, beside weights."""
     names = {path.name for path in entries(folder)}
-    if TRITON_CONFIG_NAME in names or holds_version(folder) or _holds_code(folder):
+    if TRITON_CONFIG_NAME in names or holds_version(folder):
         return False
     has_weights = any(map(_PRETRAINED_WEIGHTS.fullmatch, names))
     return "modules.json" in names or ("config.json" in names and has_weights)

@@ -48,6 +48,7 @@ class Pretrained:
     export_files: tuple[str, ...]  # in that folder. None are needed if nothing is to be exported.
     exports_graph: bool  # False: it has an ONNX file, and at most its tokenizer must be made
     original: HubFile | None = None  # of a conversion that has left out the files on pooling
+    keeps_shapes: bool = False  # its graph is served for its tensors too, as a plain file's is
 
     @property
     def local_paths(self) -> list[Path]:
@@ -182,7 +183,10 @@ def read(
         versions = {number: path for number, path in versions.items() if model_files(path)}
     if triton is None and len(versions) > 1:  # 0 is a version only to Triton, or where it is alone
         versions.pop("0", None)
-    is_named = config.filename or config.platform or not config.is_engine
+    # The config that a server gives of such a model names a file, which only its export has.
+    is_named = not config.is_engine or (
+        folder and config.filename and (folder / config.filename).exists()
+    )
     if (
         folder
         and not (location or is_named or model_files(folder))

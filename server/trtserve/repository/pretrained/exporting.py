@@ -59,10 +59,13 @@ def fitted_to_graph(source: ModelSource, file: ModelFile) -> ModelSource:
     if not (source.pretrained and len(config.images) == len(inputs) == 1):
         return source
     (image,), (spec,) = config.images.values(), inputs
-    update: dict[str, object] = {"images": {spec.name: image}}
     size = image.size or (image.own and image.own.framing.size)
     is_open = spec.wire_shape in ([-1, 3, -1, -1], [-1, -1, -1, -1])
-    if size and is_open and not (config.inputs or config.profiles or image.layout):
+    is_told = config.inputs or config.profiles or image.layout or source.pretrained.keeps_shapes
+    if is_open and not image.layout:
+        image = image.model_copy(update={"layout": "nchw"})  # as transformers and timm have it
+    update: dict[str, object] = {"images": {spec.name: image}}
+    if size and is_open and not is_told:
         channel_count = 1 if image.channels == "grey" else 3
         update["inputs"] = {spec.name: InputConfig(dims=(channel_count, *size))}
     return replace(source, config=config.model_copy(update=update))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from trtserve.backends.hashed_files import stamps
 from trtserve.errors import UnsupportedModelError
 from trtserve.repository.discovery.folders import entries
 from trtserve.repository.discovery.hub import HubFile
@@ -22,6 +23,7 @@ _SETTINGS = (
     *("sentence_*_config.json", "tokenizer_config.json", "*processor_config.json"),
 )
 _SETTINGS_TIME_LIMIT_S = 60
+_COPYING_NS = 600 * 10**9
 _SHARD = re.compile(r"model[\w.]*-\d+-of-\d+\.safetensors")
 _PICKLED = re.compile(r".*\.(bin|pt|pth|ckpt|pkl|h5|msgpack)")
 # How exporters mark a lower precision, or a graph that is optimised for ONNX Runtime alone.
@@ -69,7 +71,7 @@ class Layout:
         """Returns the usual ONNX file, or else the only plain one if there are no weights."""
         graphs = self.graphs(folder)
         if usual := [each for each in graphs if posixpath.basename(each) == "model.onnx"]:
-            return usual[0]
+            return None if self._is_outdated(usual[0], folder) else usual[0]
         plain = [each for each in graphs if not _VARIANT.search(posixpath.basename(each))]
         return plain[0] if len(plain) == 1 and not self.weights(folder) else None
 
@@ -89,6 +91,14 @@ class Layout:
 
     def has_tokenizer_json(self, *folders: str) -> bool:
         return any(TOKENIZER_NAME in self.names_in(each) for each in folders)
+
+    def _is_outdated(self, graph: str, folder: str) -> bool:
+        """Says whether weights have been saved over a copy of a repository, long after it came."""
+        if isinstance(self.root, HubFile) or not (weights := self.weights(folder)):
+            return False
+        paths = self.root / graph, self.root / folder / weights[-1]
+        own, theirs = (each.modified_ns if each else 0 for each in stamps(paths).values())
+        return theirs - own > _COPYING_NS
 
     def lack_of_weights(self, folder: str) -> UnsupportedModelError:
         """Says why it can't be served, when it has neither safetensors nor a usable ONNX file."""

@@ -1,30 +1,36 @@
 """Completes a source that names a whole pretrained model: its task, its file and its config."""
 
+import logging
 import posixpath
-import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
-from trtserve.backends.hashed_files import Stamp, stamps
+from trtserve.backends.hashed_files import stamps
 from trtserve.backends.onnx.file import read_onnx_file
+from trtserve.compiler.resolve.config import as_served
 from trtserve.config.images import ImageConfig
 from trtserve.config.model import ModelConfig
+from trtserve.config.server import ServerConfig
 from trtserve.config.text import TextConfig
 from trtserve.errors import ConfigError, TrtserveError, UnsupportedModelError
+from trtserve.repository.classes import with_classes
 from trtserve.repository.discovery.folders import is_pretrained_folder
 from trtserve.repository.discovery.hub import ROOT, HubFile
-from trtserve.repository.discovery.model_files import Fact, JsonObject, Location, read_file
+from trtserve.repository.discovery.model_files import Fact, JsonObject, Location
 from trtserve.repository.discovery.sources import ModelSource, Pretrained
-from trtserve.repository.images.processor import with_preprocessing
+from trtserve.repository.images.processor import preprocessing_paths, with_preprocessing
+from trtserve.repository.pretrained.conversions import base_of, original_of
+from trtserve.repository.pretrained.exporting import fitted_to_graph
 from trtserve.repository.pretrained.layout import CONFIG_NAME, Layout
 from trtserve.repository.pretrained.task import read_task
 from trtserve.repository.text import modules
-from trtserve.repository.text.inputs import INPUT_NAMES
-from trtserve.repository.text.settings import CONFIG, settle_text
+from trtserve.repository.text.files import tokenizer_paths
+from trtserve.repository.text.model import open_text
+from trtserve.repository.text.settings import CONFIG, with_text_files
 from trtserve.spec.classes import PretrainedTask
-from trtserve.spec.tensors import Signature
+
+logger = logging.getLogger(__name__)
 
 PICTURE_INPUT = "pixel_values"  # as transformers names it, and so our exports
 
@@ -33,10 +39,10 @@ _KEYS_OF_A_GRAPH = {"source", "filename", "platform", "inputs", "outputs", "axes
 _KEYS_OF_A_GRAPH |= {"max_batch_size", "options", "text"}
 # An embedding model gives other vectors without these, so they are never assumed to be absent.
 _DECISIVE_NAMES = ("sentence_bert_config.json", "config_sentence_transformers.json")
-_MAX_CARD_BYTES = 4 << 20
-_BASE_MODEL = re.compile(
-    rb"""^base_model:\s+(?:- +)?["']?([\w.-]+)/([\w.-]+)["']?\s*$(?!\s*-)""", re.M
-)
+_MAX_VERDICTS = 4096
+
+# Whether a folder can have its task, by the state of its files, since every poll asks.
+_verdicts: dict[str, bool] = {}
 
 
 def complete(source: ModelSource) -> ModelSource:
@@ -72,25 +78,43 @@ def _completed(source: ModelSource, root: Location, graph: str | None = None) ->
 
 
 def _if_it_fits(source: ModelSource, folder: Path) -> ModelSource:
-    """Completes a folder whose model.onnx would serve tensors anyway, unless that could fail."""
+    """Completes a folder whose model.onnx would serve tensors anyway, unless that could fail.
+
+    It asks the hub nothing, and leaves the shapes that the graph takes as they are.
+    """
     with suppress(TrtserveError, OSError):
-        own = _work_out(source, Layout.of(folder), "model.onnx")
-        path = folder / "model.onnx"
-        names = {spec.name for spec in _signature(path, stamps([path])[path]).required_inputs}
+        if base_of(layout := Layout.of(folder), ROOT):
+            return source
+        own = _work_out(source, layout, "model.onnx")
         assert own.pretrained is not None
-        if own.config.text:
-            settle_text(own)
-            is_filled = {"input_ids", "attention_mask"} <= names <= set(INPUT_NAMES)
-            return own if is_filled and not own.pretrained.export_files else source
-        steps = with_preprocessing(own).config.images[PICTURE_INPUT].own
-        return own if len(names) == 1 and steps and not steps.refusals else source
+        own = replace(
+            own,
+            config=own.config.model_copy(update={"profiles": source.config.profiles}),
+            pretrained=replace(own.pretrained, keeps_shapes=True),
+        )
+        paths = [folder / "model.onnx", *tokenizer_paths(own), *preprocessing_paths(own)]
+        key = repr((own.config, own.pretrained, stamps(paths)))
+        if (fits := _verdicts.get(key)) is None:
+            if len(_verdicts) >= _MAX_VERDICTS:
+                _verdicts.clear()
+            fits = _verdicts[key] = _would_load(own, paths[0])
+        return own if fits else source
     return source
 
 
-@lru_cache(256)
-def _signature(path: Path, stamp: Stamp | None) -> Signature:
-    """Reads a graph once for each state of its file, since every poll asks."""
-    return read_onnx_file(path).signature
+def _would_load(source: ModelSource, path: Path) -> bool:
+    """Makes those checks of a load that its task adds."""
+    if source.pretrained and source.pretrained.export_files:
+        return False
+    try:
+        file = read_onnx_file(path)
+        own = with_classes(fitted_to_graph(with_preprocessing(source), file), None)
+        recipe = as_served(file, with_text_files(own), ServerConfig())
+        open_text(source, recipe)
+    except ConfigError as error:
+        logger.info("model '%s' takes only tensors, since %s", source.name, error)
+        return False
+    return all(each.own for each in own.config.images.values())
 
 
 def _work_out(source: ModelSource, layout: Layout, graph: str | None) -> ModelSource:
@@ -100,7 +124,7 @@ def _work_out(source: ModelSource, layout: Layout, graph: str | None) -> ModelSo
             f"{layout.root}: has no {CONFIG_NAME} to say what kind of model it is. Name one of its "
             f"ONNX files, as in {layout.at(next(iter(layout.graphs(folder)), 'PATH'))}"
         )
-    task, is_own_task = _task(config, layout, model)
+    task, is_own_task = _task(config, layout, folder, model)
     weights = layout.weights(folder)
     # The repository's graph ends in the head for its own task, whose output isn't a text's tokens.
     if is_own_task or task.value != "embed" or not weights or (config.text and config.text.output):
@@ -111,7 +135,7 @@ def _work_out(source: ModelSource, layout: Layout, graph: str | None) -> ModelSo
     if task.value != "classify pictures" and not (graph and config.text and config.text.tokenizer):
         files += _tokenizer_files(layout, folder, graph)
     if files:
-        _require_no_code(layout, folder, model)
+        _require_no_code(layout, folder, model, has_graph=bool(graph))
     pretrained = Pretrained(
         layout.root,
         task.value,
@@ -137,17 +161,25 @@ def _transformer_folder(layout: Layout) -> str:
 
 
 def _task(
-    config: ModelConfig, layout: Layout, model: JsonObject
+    config: ModelConfig, layout: Layout, folder: str, model: JsonObject
 ) -> tuple[Fact[PretrainedTask], bool]:
     """Returns the task, and whether it is the one that the model's own files give."""
-    if not (config.text and config.text.task):
-        task = read_task(layout, model)
-        if config.text and task.value == "classify pictures":
-            raise ConfigError.at((("text",), "this model takes pictures. Leave it out"))
-        return task, True
-    with suppress(UnsupportedModelError):
-        return Fact(config.text.task, CONFIG), read_task(layout, model).value == config.text.task
-    return Fact(config.text.task, CONFIG), False
+    given = config.text.task if config.text else None
+    try:
+        own = read_task(layout, model)
+    except UnsupportedModelError:
+        if given:
+            return Fact(given, CONFIG), False
+        # An embedding model's config.json may still name the class that it was trained from.
+        with suppress(ConfigError):
+            if original := _original(config, layout, folder):
+                return Fact("embed", str(original.at(modules.MODULES_NAME))), True
+        raise
+    if given:
+        return Fact(given, CONFIG), own.value == given
+    if config.text and own.value == "classify pictures":
+        raise ConfigError.at((("text",), "this model takes pictures. Leave it out"))
+    return own, True
 
 
 def _tokenizer_files(layout: Layout, folder: str, graph: str | None) -> list[str]:
@@ -159,17 +191,20 @@ def _tokenizer_files(layout: Layout, folder: str, graph: str | None) -> list[str
     raise UnsupportedModelError(f"{layout.root}: has no tokenizer.json, and no vocabulary")
 
 
-def _require_no_code(layout: Layout, folder: str, model: JsonObject) -> None:
+def _require_no_code(layout: Layout, folder: str, model: JsonObject, *, has_graph: bool) -> None:
     """Refuses what transformers would need the repository's code for, or would load wrongly.
 
     Without that code it falls back on its own class of the same `model_type`, which may differ.
     """
-    for file in (model, layout.read(folder, "tokenizer_config.json")):
+    for file in (*[model] * (not has_graph), layout.read(folder, "tokenizer_config.json")):
         if file.raw("auto_map"):
+            remedy = "Name a `text.tokenizer`" if has_graph else "Serve an ONNX export of it"
             raise UnsupportedModelError(
                 f"{file.origin}: auto_map: it needs the repository's own code "
-                "(trust_remote_code), which is never run. Serve an ONNX export of it"
+                f"(trust_remote_code), which is never run. {remedy}"
             )
+    if has_graph:
+        return
     if model.raw("quantization_config"):
         raise UnsupportedModelError(
             f"{model.origin}: quantization_config: quantised weights can't be exported. Name the "
@@ -192,19 +227,9 @@ def _original(config: ModelConfig, layout: Layout, folder: str) -> HubFile | Non
                 f"{layout.at(name)}: if the repository has that file, it decides the model's "
                 "answers, and the hub's cache doesn't say. Load it once with the hub in reach"
             )
-    is_told = has_modules or modules.USUAL_POOLING in layout.paths
-    is_told = is_told or bool(config.text and config.text.pooling)
-    if is_told or layout.weights(folder) or not layout.snapshot or "README.md" not in layout.paths:
+    if (base := base_of(layout, folder)) is None:
         return None
-    card = read_file(layout.at("README.md"), _MAX_CARD_BYTES).partition(b"\n---")[0]
-    if (found := _BASE_MODEL.search(card)) is None:
-        return None
-    original = HubFile(found[1].decode(), found[2].decode(), None, ROOT)
-    try:
-        return original if modules.MODULES_NAME in Layout.of(original).paths else None
-    except TrtserveError as error:
-        lead = f"{layout.root} doesn't say how to pool. Set `text.pooling`, or mend its base_model"
-        raise error.within(lead) from None
+    return original_of(layout, base, is_told_pooling=bool(config.text and config.text.pooling))
 
 
 def _with_task(config: ModelConfig, task: PretrainedTask) -> ModelConfig:

@@ -8,7 +8,7 @@ from trtserve.backends.contract import Recipe
 from trtserve.errors import ConfigError
 from trtserve.spec.tensors import TensorSpec
 
-INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _ANY_SIZE = range(1, sys.maxsize)
 
 
@@ -68,9 +68,9 @@ class TextInputs:
 
 
 def _check(spec: TensorSpec) -> None:
-    if spec.name not in INPUT_NAMES:
+    if spec.name not in _NAMES:
         raise ConfigError(
-            f"the model has an input '{spec.name}', and text fills only {', '.join(INPUT_NAMES)}"
+            f"the model has an input '{spec.name}', and text fills only {', '.join(_NAMES)}"
         )
     is_mask = spec.name == "attention_mask" and spec.datatype != "BYTES"
     if not (is_mask or spec.datatype in ("INT32", "INT64")):

@@ -83,7 +83,8 @@ def open_text(
         max_length = _max_length(config, own_length, inputs, tokenizer)
         with _at("text"):
             _require_harmless_padding(files, tokenizer, inputs, max_length, vectors, recipe)
-            _require_token_types(files, tokenizer, inputs)
+            if not source.is_exported:  # an export takes what its library gives it
+                _require_token_types(files, tokenizer, inputs)
             first_position = _first_position(files, tokenizer, inputs)
     side, id_count = files.side("truncation_side"), files.model.count("vocab_size")
     prompts = {name: prompt.value for name, prompt in settings.prompts.items()}
@@ -94,7 +95,7 @@ def open_text(
         own_max_length=max_length if own_length.origin == DEFAULT else own_length.value,
         max_length=max_length,
         cuts_left=side.value == "left" if side else tokenizer.cuts_left,
-        pad_id=_pad_id(files, tokenizer),
+        pad_id=_pad_id(files, tokenizer, is_scorer=config.task != "embed"),
         id_count=id_count.value if id_count else tokenizer.size,
         first_position=first_position,
         uses_token_types=config.task != "embed" and files.uses_token_types(),
@@ -208,11 +209,12 @@ def _first_position(files: TextFiles, tokenizer: Tokenizer, inputs: TextInputs) 
     return 0
 
 
-def _pad_id(files: TextFiles, tokenizer: Tokenizer) -> int:
-    named = files.pad_token()
-    ids = [tokenizer.id_of(named) if named else None, tokenizer.own_pad_id]
+def _pad_id(files: TextFiles, tokenizer: Tokenizer, *, is_scorer: bool) -> int:
+    """A decoder's classifier finds a text's end by the id in its config.json, not by the mask."""
+    named, own = files.pad_token(), files.model.get("pad_token_id", int) if is_scorer else None
+    ids = [own, tokenizer.id_of(named) if named else None, tokenizer.own_pad_id]
     ids += map(tokenizer.id_of, ("[PAD]", "<pad>"))
-    return next((each for each in ids if each is not None and each < tokenizer.size), 0)
+    return next((each for each in ids if each is not None and 0 <= each < tokenizer.size), 0)
 
 
 def _vectors(config: TextConfig, settings: VectorSettings, recipe: Recipe) -> Vectors:

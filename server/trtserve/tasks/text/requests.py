@@ -133,8 +133,13 @@ class Classify(Texts):
     @classmethod
     def of(cls, body: dict[str, Any]) -> Self:
         fields = Fields(body)
+        if (given := fields.raw("input")) == []:
+            raise unexpected("input", given, "at least one text or picture")
+        inputs = _inputs(given)
+        if isinstance(inputs[0], list) and isinstance(inputs[0][0], str):
+            raise FieldError("input[0]: a pair of texts isn't supported. Send single ones", "input")
         call = cls(
-            _inputs(fields.raw("input")),
+            inputs,
             Truncate.of(fields),
             Prompt.of(fields, "prompt_name", "prompt"),
             fields.flag("add_special_tokens") is not False,

@@ -39,7 +39,10 @@ def require_task(config: ModelConfig, task: str) -> None:
             remedy = f"Its config needs `task: classify` under `images.{next(iter(config.images))}`"
         raise FieldError(f"it takes only tensors. {remedy}", "model")
     if config.task != task:
-        raise FieldError(f"its task is {config.task}. Call {_ROUTES[config.task]}", "model")
+        remedy = f"Call {_ROUTES[config.task]}"
+        if (config.task, task) == ("rerank", "classify"):  # which no file tells apart for sure
+            remedy += ", or if it scores single texts, give it `text: {task: classify}`"
+        raise FieldError(f"its task is {config.task}. {remedy}", "model")
 
 
 async def run(client: CoreClient, name: str, call: TextCall, hold: Hold) -> Finished:
