@@ -168,7 +168,7 @@ def test_a_transparent_colour_is_matched_by_all_16_bits():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("size", [(16, 12), (90, 12), (16, 70)])
+@pytest.mark.parametrize("size", [(16, 12), (90, 12), (16, 70), (45, 12), (58, 12)])
 @pytest.mark.parametrize("interpolation", ["nearest", "bicubic"])
 def test_strips_give_the_pixels_of_one_resize(monkeypatch, orientation, size, interpolation):
     monkeypatch.setattr(reading, "STRIP_PIXELS", 400)

@@ -1,7 +1,7 @@
 """Turns one picture's file into one row of a tensor.
 
 A picture is held once. It is turned upright, converted and narrowed a strip at a time, which gives
-the pixels of one whole resize, since Pillow's is a pass across and then a pass down.
+the pixels of one whole resize wherever Pillow's is a pass across and then a pass down.
 """
 
 from typing import NamedTuple
@@ -84,11 +84,22 @@ def _plan_resize(placed: Placement, target: ImageInput) -> _Resize:
     return _Resize((width, height), box, (0, 0, width, height))
 
 
+def _strip_width(source: Source, resize: _Resize) -> int:
+    """Returns what strips are narrowed to. They stay whole where Pillow's first pass is down.
+
+    Each pass rounds to whole levels, so their order shows in the pixels.
+    """
+    (width, height), (across, down) = source.upright_size, resize.size
+    return width if height - down > 2 * (width - across) else min(width, across)
+
+
 def _needed_bytes(source: Source, resize: _Resize) -> int:
     """Estimates the most that decoding and resizing hold at once."""
     (width, height), (across, down) = source.upright_size, resize.size
     # Between the two passes; the scaled picture, its crop and their bytes; and one strip.
-    between = min(width, across) * height
+    between = (strip_width := _strip_width(source, resize)) * height
+    if strip_width > across:
+        between += width * down
     if across > width:
         between += across * min(int(resize.box[3] - resize.box[1]), 2 * _REDUCING_GAP * down)
     strip = min(width * height, max(STRIP_PIXELS, width))
@@ -109,7 +120,7 @@ def _visible_part(source: Source, resize: _Resize, target: ImageInput) -> list[I
     is_ready = planes[0].mode == mode and not planes[0].has_transparency_data
     if source.is_deep or source.orientation != 1 or not is_ready:
         (width, height), stored = source.upright_size, planes
-        across, planes = min(width, resize.size[0]), []
+        across, planes = _strip_width(source, resize), []
         for top, bottom in strips(width, height):
             parts = [_upright_strip(each, source.orientation, top, bottom) for each in stored]
             parts = _deep(parts, target) if source.is_deep else [_opaque(parts[0], mode, target)]
