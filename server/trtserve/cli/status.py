@@ -14,6 +14,7 @@ def status(url: str, key: str | None) -> None:
     report = Endpoint(url, key).read("/v2/memory")
     try:
         blocks = [_describe(device, report["models"]) for device in report["devices"]]
+        blocks += filter(None, [_sequences(report.get("sequences", []))])
     except (KeyError, TypeError):
         raise TrtserveError(f"{url} doesn't answer as a trtserve server does") from None
     print("\n\n".join(blocks))
@@ -72,6 +73,15 @@ def _describe(device: Json, all_models: list[Json]) -> str:
             f"{_ago(growth['time'])}, for model '{growth['model']}', profile '{growth['profile']}'."
         )
     return "\n\n".join(lines)
+
+
+def _sequences(models: list[Json]) -> str:
+    rows = [("sequences of", "open", "waiting", "slots", "state, on the host")]
+    for each in models:
+        open_count, waiting, slots = (str(each[key]) for key in ("open", "waiting", "slots"))
+        name, size = f"{each['model']} v{each['version']}", format_size(each["state_bytes"])
+        rows.append((name, open_count, waiting, slots, size))
+    return table(rows) if models else ""
 
 
 def _ago(unix_time_s: float) -> str:

@@ -76,6 +76,7 @@ def read_samples(recipe: Recipe, *, warns: bool = False) -> list[Sample]:
     for place, given in _from_npz(path, content, recipe) if is_archive else _lines(path, content):
         try:
             inputs = _from_body(given, recipe) if isinstance(given, bytes) else given
+            inputs = recipe.view.sequence.for_trial() | inputs if recipe.view.sequence else inputs
             check(inputs)
         except InvalidRequestError as error:
             faults.append(f"{place}: {error}")
@@ -146,7 +147,7 @@ def _from_npz(path: Path, content: bytes, recipe: Recipe) -> Iterator[tuple[str,
     for name, array in arrays.items():
         if name not in specs:
             raise ConfigError(f"{path}: the model has no input '{name}'. {suggest(name, [*specs])}")
-        array = _for_model(_cast(path, specs[name], array), recipe.view.inputs[name])
+        array = _for_model(_cast(path, specs[name], array), recipe.view.all_inputs[name])
         parts[name] = _split(array, specs[name], recipe)
     counts = {name: len(each) for name, each in parts.items()}
     count = max(counts.values(), default=0)
@@ -222,7 +223,7 @@ def warmup_inputs(recipe: Recipe, request: WarmupConfig) -> tuple[int, dict[str,
     fitter = Fitter.of(recipe, view)
     profile = fitter.choose_profile(fitter.fit(sent).shapes) or 0
     return profile, {
-        x: sent[x].reshape(view.inputs[x].shape_for_model(sent[x].shape)) for x in sent
+        x: sent[x].reshape(view.all_inputs[x].shape_for_model(sent[x].shape)) for x in sent
     }
 
 
@@ -231,7 +232,7 @@ def warmup_as_sent(view: View, request: WarmupConfig) -> dict[str, Array]:
     sent = {}
     rows = (request.batch_size,) if view.max_batch_size else ()
     for name, given in request.inputs.items():
-        known = view.inputs[name].spec.datatype if name in view.inputs else "FP32"
+        known = view.all_inputs[name].spec.datatype if name in view.all_inputs else "FP32"
         try:
             row = _warmup_row(given, given.datatype or known)
         except InvalidRequestError as error:
@@ -239,6 +240,13 @@ def warmup_as_sent(view: View, request: WarmupConfig) -> dict[str, Array]:
         if request.batch_size * row.size > MAX_ELEMENTS:
             raise InvalidRequestError("its batch_size is larger than any tensor")
         sent[name] = np.broadcast_to(row, (*rows, *given.dims))
+    for name, first in view.sequence.for_trial().items() if view.sequence else ():
+        shape = (*rows, *first.shape[len(rows) :])
+        # A config.pbtxt gives a control the dims [1], whatever the model's own shape is.
+        if name not in sent or sent[name].size == math.prod(shape):
+            sent[name] = (
+                sent[name].reshape(shape) if name in sent else np.broadcast_to(first, shape)
+            )
     return sent
 
 

@@ -85,7 +85,7 @@ class Fitter:
         """
         self._signature = signature
         self._inputs = {spec.name: spec for spec in signature.inputs}
-        self._sent = view.inputs if view else {x.name: TensorView(x) for x in signature.inputs}
+        self._sent = view.all_inputs if view else {x.name: TensorView(x) for x in signature.inputs}
         self._shape_inputs = [each.spec for each in self._sent.values() if each.spec.is_shape]
         self._outputs = view.outputs if view else {}
         self._text_output = view.text_output if view else None
@@ -241,7 +241,7 @@ class DeclaredFitter(Fitter):
         """`ragged` are the inputs whose shapes may differ within a batch."""
         inputs = (
             replace(x.spec, axes=axes_of(x.model_shape)) if x.model_shape is not None else x.spec
-            for x in view.inputs.values()
+            for x in view.all_inputs.values()
         )
         super().__init__(Signature(tuple(inputs), ()), (), (), 0, view)
         self._ragged = ragged

@@ -9,6 +9,7 @@ _OF_ALL = {"versions", "pinned", "max_batch_size", "inputs", "outputs", "queue"}
 _ONLY_OF_CODE = {"backend", "python", "instances", "memory_bytes", "parameters", "calls"}
 _OF_CODE = _OF_ALL | _ONLY_OF_CODE
 _OF_CODE |= {"filename", "device", "replicas", "gpus", "warmup", "batching", "decoupled"}
+_OF_CODE |= {"sequences"}
 _DEFAULTS = ModelConfig()
 
 
@@ -34,6 +35,11 @@ def kind_faults(config: ModelConfig, written: ModelConfig, *, has_folder: bool) 
         yield ("batching", "pad"), f"doesn't apply to {kind}. Leave it out"
     if config.backend == "python" or config.ensemble:
         return
+    if config.backend and config.sequences:
+        yield (
+            ("sequences",),
+            f"isn't supported by {kind}. Export it to ONNX, or call it from Python",
+        )
     if config.decoupled:
         yield ("decoupled",), f"isn't supported by {kind}, which gives each request one answer"
     for name, tensor in config.inputs.items():

@@ -38,6 +38,7 @@ from trtserve.config.fields import (
 from trtserve.config.images import ImageConfig
 from trtserve.config.options import EngineOptions
 from trtserve.config.queue import BatchingConfig, QueueConfig
+from trtserve.config.sequences import DEFAULT_SLOTS, SequenceConfig
 from trtserve.config.tensors import InputConfig, OutputConfig, WarmupConfig
 from trtserve.config.text import TextConfig
 from trtserve.units import parse_share_bytes
@@ -282,6 +283,9 @@ class ModelConfig(Settings):
     batching: BatchingConfig = Field(
         default=BatchingConfig(), description="Merging requests into one run."
     )
+    sequences: SequenceConfig | None = Field(
+        default=None, description="Makes its requests the chunks of sequences, which have state."
+    )
     text: TextConfig | None = Field(
         default=None, description="Makes it take text, to embed, rerank or classify it."
     )
@@ -366,6 +370,15 @@ class ModelConfig(Settings):
         return next(filter(None, (section.task for _, section in self.classifier_sections)), None)
 
     @property
+    def slot_count(self) -> int:
+        """How many of its sequences may be open."""
+        assert self.sequences is not None
+        if self.sequences.slots or self.sequences.strategy == "oldest":
+            return self.sequences.slots or DEFAULT_SLOTS
+        rows = self.max_batch_size if isinstance(self.max_batch_size, int) else 0
+        return max(rows, 1) * (self.instances if self.backend else self.contexts or 1)
+
+    @property
     def gpu_keys(self) -> list[str]:
         """The keys that are turned on, of those that mean nothing on a CPU."""
         settings = {
@@ -388,6 +401,7 @@ class ModelConfig(Settings):
         paths = [self.samples, *(each.labels for each in self.outputs.values())]
         paths += [section.labels_path for _, section in self.classifier_sections]
         paths += [each.file for request in self.warmup for each in request.inputs.values()]
+        paths += [x.initial_file for x in self.sequences.states.values()] if self.sequences else []
         return list(filter(None, paths))
 
     def with_paths(self, found: Callable[[Path], Path]) -> Self:
@@ -401,7 +415,12 @@ class ModelConfig(Settings):
             inputs = {name: moved(each, "file") for name, each in request.inputs.items()}
             return request.model_copy(update={"inputs": inputs})
 
+        def with_states(own: SequenceConfig) -> SequenceConfig:
+            states = {name: moved(each, "initial_file") for name, each in own.states.items()}
+            return own.model_copy(update={"states": states}) if states else own
+
         update = {
+            "sequences": self.sequences and with_states(self.sequences),
             "samples": self.samples and found(self.samples),
             "python": self.python and found(self.python),
             "plugins": tuple(map(found, self.plugins)),

@@ -191,8 +191,14 @@ class CoreClient:
         self, answer: asyncio.Future[Answer], whole: CoreRequest, work: Coroutine[Any, Any, Answer]
     ) -> None:
         """Answers a request's future by further work, whose end releases it in the core."""
+
+        def release(_: object) -> None:
+            error = None if answer.cancelled() else answer.exception()
+            own = error if isinstance(error, TrtserveError) else None
+            self.core.abort(whole.id, own, is_done=not (error or answer.cancelled()))
+
         self.spawn(work, answer)
-        answer.add_done_callback(lambda _: self.core.abort(whole.id))
+        answer.add_done_callback(release)
 
     def _start_relay(
         self,

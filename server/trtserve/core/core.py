@@ -12,13 +12,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from trtserve.backends.contract import Recipe
 from trtserve.compiler.resolve.declared import declared_view
 from trtserve.config.model import ModelConfig
 from trtserve.config.server import ServerConfig
 from trtserve.core import metadata
+from trtserve.core.sequences import Sequences
 from trtserve.errors import (
     DeviceLostError,
     InvalidRequestError,
@@ -37,12 +38,14 @@ from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, timed_out
+from trtserve.scheduler.sequences import lost
 from trtserve.spec.ensemble import Step
 from trtserve.spec.messages import (
     MAX_WAIT_NS,
     Answer,
     Capacity,
     CoreRequest,
+    Extras,
     Part,
     Receipt,
     Response,
@@ -77,6 +80,13 @@ class Core:
         self.config = config
         # For the command that starts and closes it. The front end never touches it.
         self.repository = Repository(models, config, devices, self._respond, catalog)
+        self._sequences = Sequences(
+            lambda: self.repository.servables,
+            config.max_pending_bytes,
+            self._enqueue_chunk,
+            lambda failed: self._respond([(request.id, error) for request, error in failed]),
+        )
+        self.repository.python.note_taken = self._note_taken
         self.reports = Reports(self.repository)
         self.has_gpu = any(each.backend.capabilities.device_kind == "cuda" for each in devices)
         self._clients: dict[int, Deliver] = {}
@@ -124,13 +134,15 @@ class Core:
         )
         self._open[sent.id] = client_id, servable, request
         try:
-            if sent.model in repository.oversized.names:
-                repository.oversized.refuse_if_known(servable, source.version, request)
-            try:
-                if servable.submit(request, sent.is_alone):
-                    repository.serve_waiting(servable)
-            except OutsideProfilesError as error:
-                repository.rebuilds.hold(servable, request, error)
+            sequence_id = sent.extras.correlation_id
+            if source.config.sequences or (
+                sequence_id and self._sequences.takes(source, sequence_id)
+            ):
+                self._sequences.add(servable, source, request, sent.is_alone)
+            else:
+                if sent.model in repository.oversized.names:
+                    repository.oversized.refuse_if_known(servable, source.version, request)
+                self._enqueue(servable, request, sent.is_alone)
         except BaseException:
             if self._open.pop(sent.id, None) and not request.is_slice:
                 _record_refusal(servable, request.inputs)
@@ -138,14 +150,30 @@ class Core:
         rows, max_rows = request.fit.rows, request.fit.max_rows
         return _receipt(timeout_ns, delay_ns, rows / max_rows if 0 < rows < max_rows else 1.0)
 
-    def abort(self, request_id: int) -> None:
-        """Drops a request, which then gets no response. If it is running, that run is its last."""
+    def abort(
+        self, request_id: int, error: TrtserveError | None = None, *, is_done: bool = False
+    ) -> None:
+        """Drops a request, which then gets no response. If it is running, that run is its last.
+
+        For one that its sender has carried on, `is_done` or the `error` says how that has ended.
+        """
         if found := self._open.pop(request_id, None):
             _, servable, request = found
             if not request.is_slice:  # one that went on in slices or steps ends here too
                 servable.shapes.record(request.inputs, not servable.has_handed_on(request))
             servable.abandon(request)
             self.repository.rebuilds.withdraw(servable, request)
+            if request.sequences is not None:
+                self._sequences.end(servable, request, None if is_done else lost(error))
+
+    def lose_chunk(
+        self, name: str, version: str | None, extras: Extras, error: TrtserveError | None
+    ) -> None:
+        """Ends a sequence whose chunk has failed outside the core. No `error`: its caller left."""
+        if servable := self.repository.servables.get(name):
+            self._sequences.lose(
+                servable, version, extras.correlation_id, extras.owner, lost(error)
+            )
 
     def expire(self, request_id: int) -> bool:
         """Fails a request whose timeout has passed. False if it runs, and may yet wait again."""
@@ -153,6 +181,9 @@ class Core:
             return True
         _, servable, request = found
         is_held = self.repository.rebuilds.withdraw(servable, request)
+        if request.sequences is not None and request.chunk is None:
+            # Its turn may be coming on another thread, and it must not run then.
+            is_held = request.is_abandoned = True
         if is_waiting := is_held or servable.withdraw(request, has_expired=True):
             self._respond([(request_id, timed_out(request))])
         return is_waiting
@@ -243,7 +274,7 @@ class Core:
     ) -> None:
         """Raises if a model that is loaded would refuse such tensors. No value is read."""
         servable = self.repository.find(name)
-        if instance := servable.loaded(version):
+        if (instance := servable.loaded(version)) and not instance.view.sequence:
             try:
                 instance.fitter.check_outputs(outputs)
                 instance.fitter.fit(inputs)
@@ -390,7 +421,8 @@ class Core:
         self.repository.cancel_loads()
 
     def watch_runs(self) -> None:
-        """Stops runs that take too long. It must be called several times a second."""
+        """Stops runs that take too long, and ends idle sequences. It is due every 50 ms or so."""
+        self._sequences.expire()
         for device in self.repository.devices:
             device.watch(self.config.run_timeout_ns, self.config.watchdog_ns)
 
@@ -411,6 +443,25 @@ class Core:
             return recipe
         return (await asyncio.wrap_future(readings.compile(servable, source))).compiled.recipe
 
+    def _enqueue(self, servable: Servable, request: Request, is_alone: bool) -> None:
+        try:
+            if servable.submit(request, is_alone):
+                self.repository.serve_waiting(servable)
+        except OutsideProfilesError as error:
+            self.repository.rebuilds.hold(servable, request, error)
+
+    def _enqueue_chunk(self, servable: Servable, request: Request, is_alone: bool) -> None:
+        try:
+            servable.source(request.version)
+        except TrtserveError as error:
+            raise error.within("the sequence has ended with the version that it began on") from None
+        if not request.is_abandoned:
+            self._enqueue(servable, request, is_alone)
+
+    def _note_taken(self, request_id: int) -> None:
+        if found := self._open.get(request_id):
+            self._sequences.end(found[1], found[2], None)
+
     def _respond(self, responses: Sequence[Response], is_idle: bool = False) -> None:
         """Sends each response to its client, unless its request has been aborted."""
         by_client: defaultdict[int, list[Response]] = defaultdict(list)
@@ -423,6 +474,9 @@ class Core:
                 found = self._open.get(response[0])
             elif (found := self._open.pop(response[0], None)) and not found[2].is_slice:
                 found[1].shapes.record(found[2].inputs, kind is not Answer)
+                if found[2].sequences is not None:
+                    outcome = cast(Answer | TrtserveError, response[1])
+                    response = response[0], self._sequences.settle(found[1], found[2], outcome)
             if found:
                 by_client[found[0]].append(response)
         for client_id, own in by_client.items():

@@ -15,7 +15,8 @@ from trtserve.core.core import Core
 from trtserve.errors import QueueTimeoutError, TrtserveError
 from trtserve.memory.host import HostBudget, HostReservation
 from trtserve.spec.ensemble import Link, Step
-from trtserve.spec.messages import Answer, CoreRequest, Steps
+from trtserve.spec.messages import Answer, CoreRequest, Extras, Steps
+from trtserve.spec.sequences import END, START
 from trtserve.spec.tensors import DATATYPES, Array, Tensors
 from trtserve.spec.views import TensorView
 
@@ -203,12 +204,21 @@ class EnsembleRun:
             plan.rows,
             self._started_ns - plan.arrived_ns,
             time.monotonic_ns() - self._started_ns,
+            _sequence_parameters(self._whole.extras),
             is_empty=tensors is None,
         )
 
 
 class _PassedOnError(TrtserveError):
     """Carries a later step's failure out through the decoupled step that it follows."""
+
+
+def _sequence_parameters(extras: Extras) -> dict[str, object] | None:
+    """Repeats a chunk's place in its sequence, as Triton's ensembles do."""
+    if not extras.correlation_id:
+        return None
+    flags = {"sequence_start": bool(extras.flags & START), "sequence_end": bool(extras.flags & END)}
+    return {"sequence_id": extras.correlation_id, **flags}
 
 
 def _ready(left: Sequence[Step], running: Sequence[Step]) -> list[Step]:

@@ -47,6 +47,7 @@ class ModelInstance(ScheduledModel):
         recipe, config = loaded.recipe, loaded.recipe.config
         self.version = version
         self.revision = revision
+        self.lineage = revision  # which its loader sets, where a rebuild needn't change it
         self.device_info = backend.device
         self.engine = loaded.engine
         self.signature = recipe.signature

@@ -4,7 +4,7 @@ The metrics and the start-up summary are drawn from it too. A figure that can't 
 and absent on the wire.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -70,20 +70,46 @@ class DeviceMemory(Figures):
 
 
 @dataclass(frozen=True)
+class SequenceMemory:
+    """A model's sequences. Their states are in host memory, and stay while it is evicted."""
+
+    model: str
+    version: str
+    open: int
+    waiting: int  # for a slot
+    slots: int
+    state_bytes: int
+
+
+@dataclass(frozen=True)
 class MemoryReport:
     schema_version: int
     devices: list[DeviceMemory]
     models: list[ModelMemory]
+    sequences: list[SequenceMemory]
 
 
 def memory_report(repository: Repository) -> MemoryReport:
     """Reads the ledger. Any thread may call it."""
-    report = MemoryReport(schema_version=1, devices=[], models=[])
+    report = MemoryReport(schema_version=1, devices=[], models=[], sequences=[])
     for device in repository.devices:
         whole, models = _device_memory(device, repository.servables.values())
         report.devices.append(whole)
         report.models.extend(models)
+    for servable in repository.servables.values():
+        report.sequences.extend(_sequences(servable))
     return report
+
+
+def _sequences(servable: Servable) -> Iterator[SequenceMemory]:
+    name, batchers = servable.name, servable.sequences
+    for version, source in servable.sources.items():
+        if source.config.sequences and version not in batchers:
+            yield SequenceMemory(name, version, 0, 0, source.config.slot_count, 0)
+    for version, each in batchers.items():
+        if each.limits and (each or version in servable.sources):
+            counts = each.open_count, each.backlog_count, each.limits.slot_count
+            yield SequenceMemory(name, version, *counts, each.state_bytes)
 
 
 def _device_memory(

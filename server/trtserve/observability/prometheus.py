@@ -53,6 +53,11 @@ _PROCESS_FIGURES = {
     "device_bytes": "Its use of the GPU, as the device reports it.",
 }
 # By metric: the field of ModelStats, its units in one of the metric's, and the help text.
+_SEQUENCE_FIGURES = {
+    "sequences_open": ("open", "Sequences that have a slot."),
+    "sequences_waiting": ("waiting", "Sequences that wait for a slot."),
+    "sequence_state_bytes": ("state_bytes", "The host memory that open sequences' states take."),
+}
 _HISTOGRAMS = {
     "request_duration_seconds": ("request_ns", 1e9, "From a request's headers to its response."),
     "queue_duration_seconds": ("queue_ns", 1e9, "From queueing to the run that answered."),
@@ -187,6 +192,9 @@ def _memory(report: MemoryReport) -> Iterator[Metric]:
     }
     names = (*_MODEL_ON_DEVICE, "process")
     yield from _figures("process", _PROCESS_FIGURES, names, processes.items())
+    for name, (field, text) in _SEQUENCE_FIGURES.items():
+        values = {(each.model, each.version): getattr(each, field) for each in report.sequences}
+        yield _gauge(name, text, _MODEL, values)
     kinds = {
         (each.device, kind): size_bytes
         for each in report.devices

@@ -61,9 +61,14 @@ class Artifact:
     @cached_property
     def revision(self) -> int:
         """A number that is equal for artifacts of the same files, config and profiles."""
-        source, stamps = self.source, frozenset(self.source_stamps.items())
         learned = self.compiled.learned.profiles if isinstance(self.compiled, AutoModel) else ()
-        return hash((source.version, repr(source.config), stamps, repr(learned)))
+        return hash((self.lineage, repr(learned)))
+
+    @cached_property
+    def lineage(self) -> int:
+        """The same, whatever profiles have been learned, since they change no answer."""
+        source = self.source
+        return hash((source.version, repr(source.config), frozenset(self.source_stamps.items())))
 
     @property
     def check(self) -> Check | None:

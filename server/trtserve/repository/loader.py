@@ -266,6 +266,7 @@ class Loader:
                 open_max_rows(recipe.config, self._config),
                 stats,
             )
+            instance.lineage = artifact.lineage
             undo.pop_all()
             undo.callback(instance.close)
             cancellation.begin_step("creating its contexts")

@@ -20,6 +20,7 @@ from trtserve.repository.described import Described
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, queue_full
+from trtserve.scheduler.sequences import SequenceBatcher, as_chunk
 from trtserve.spec.messages import Response
 from trtserve.spec.traffic import ShapeHistogram
 from trtserve.tuner.automatic import AutoModel
@@ -118,6 +119,7 @@ class Servable:
         self.text: TextModel | None = None  # of its highest version, while that is loaded
         self.stats: dict[str, ModelStats] = {}  # of a few former versions too
         self.shapes = ShapeHistogram()  # of all versions' requests
+        self.sequences: dict[str, SequenceBatcher] = {}  # by version. The core's lock guards them.
         self.ignored: list[str] = []  # the fields of its Triton config that the log has named
         self._devices = devices
         self._queues = queues
@@ -145,7 +147,12 @@ class Servable:
 
     @property
     def is_evictable(self) -> bool:
-        """Whether it isn't pinned, and a request could bring it back."""
+        """Whether it isn't pinned, and a request could bring it back as it is.
+
+        A Python model's code may hold the state of its open sequences.
+        """
+        if self.described and any(x.limits and x.open_count for x in self.sequences.values()):
+            return False
         return self.loads_on_demand and not any(x.config.pinned for x in self.sources.values())
 
     @property
@@ -219,6 +226,7 @@ class Servable:
         depths = Counter(each.version or max(self.sources, key=int) for each in self.waiting)
         for instance in self.instances:
             depths[instance.version] += instance.queue.depth
+        depths.update({version: each.held_count for version, each in self.sequences.items()})
         return depths
 
     def source(self, version: str | None) -> ModelSource:
@@ -299,7 +307,10 @@ class Servable:
 
     def submit(self, request: Request, is_alone: bool = False) -> bool:
         """Queues a request, or lets it wait for a load. True: the manager must now be told."""
-        is_accepted = request.is_continuation
+        # A sequence has one chunk here at a time, and its slot bounds how many do.
+        is_accepted = request.is_continuation or (
+            request.chunk is not None and not self.step_models
+        )
         if self.is_ready and self._queue(request, is_accepted, is_alone, None):
             return False
         responses: list[Response] = []
@@ -476,6 +487,20 @@ class Servable:
                 responses.append((request.id, error.with_traceback(None)))
         return responses
 
+    def _take_chunk(self, request: Request, instance: Instance) -> Instance:
+        """Adds its controls and states to a chunk, and returns the replica that is to run it."""
+        chunk, view = request.chunk, instance.view
+        assert chunk is not None
+        if isinstance(instance, ModelInstance):
+            chunk.enter(instance.lineage, "the model was reloaded")
+        elif replicas := [
+            x[instance.version] for x in self.copies.values() if instance.version in x
+        ]:
+            instance = replicas[chunk.slot // instance.declared.config.instances % len(replicas)]
+        instance.fitter.check_outputs(chunk.outputs)
+        request.inputs, request.outputs = as_chunk(self.name, view, chunk, request.extras)
+        return instance
+
     def _queue(
         self, request: Request, is_accepted: bool, is_alone: bool, splits: list[Response] | None
     ) -> bool:
@@ -486,7 +511,9 @@ class Servable:
         """
         if (instance := self.loaded(request.version)) is None:
             return False
-        if request.outputs:
+        if request.chunk and instance.view.sequence:
+            instance = self._take_chunk(request, instance)
+        elif request.outputs:
             instance.fitter.check_outputs(request.outputs)
         if isinstance(instance, ModelInstance):
             request.fit = (instance.fit_slice if request.is_slice else instance.fit)(request.inputs)

@@ -11,8 +11,9 @@ from trtserve.backends.contract import DeviceInfo
 from trtserve.config.model import ModelConfig
 from trtserve.config.queue import QueuePolicy
 from trtserve.config.tensors import InputConfig, TensorConfig
-from trtserve.config.triton.message import new_message
+from trtserve.config.triton.message import new_message, type_name
 from trtserve.config.triton.review import PLATFORMS
+from trtserve.config.triton.sequences import set_sequence_batching
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.repository.discovery.folders import CODE_NAMES
 from trtserve.repository.discovery.sources import ModelSource
@@ -59,7 +60,9 @@ def completed(source: ModelSource, view: View, platform: str) -> Any:
     for tensor in message.input:
         tensor.optional = view.inputs[tensor.name].spec.optional
     _set_versions(message.version_policy, config)
-    if _asks_for_batching(source) or (view.max_batch_size > 1 and config.batching.enabled):
+    if config.sequences:
+        _set_sequences(message, source)
+    elif _asks_for_batching(source) or (view.max_batch_size > 1 and config.batching.enabled):
         _set_batching(message.dynamic_batching, config, view.max_batch_size)
     if view.metadata and "metadata" not in message.parameters:
         message.parameters["metadata"].string_value = view.metadata
@@ -93,7 +96,9 @@ def declared_message(source: ModelSource) -> Any:
     if config.backend != "python":  # for which Triton gives none
         message.platform = config.own_platform
     message.default_model_filename = config.filename or CODE_NAMES[message.backend]
-    if config.batching.enabled in (True, "by_graph"):
+    if config.sequences:
+        _set_sequences(message, source)
+    elif config.batching.enabled in (True, "by_graph"):
         _set_batching(message.dynamic_batching, config, rows)
     else:
         message.ClearField("dynamic_batching")
@@ -116,7 +121,7 @@ def set_processes(message: Any, config: ModelConfig, devices: Sequence[DeviceInf
 
 def _declare(tensor: Any, given: TensorConfig) -> None:
     if given.datatype:
-        tensor.data_type = _type_name(given.datatype)
+        tensor.data_type = type_name(given.datatype)
     tensor.dims[:] = given.dims or ()
     if given.reshape is not None:
         tensor.reshape.SetInParent()
@@ -125,8 +130,9 @@ def _declare(tensor: Any, given: TensorConfig) -> None:
         tensor.optional, tensor.allow_ragged_batch = given.optional, given.ragged
 
 
-def _type_name(datatype: str) -> str:
-    return f"TYPE_{datatype}".replace("BYTES", "STRING")
+def _set_sequences(message: Any, source: ModelSource) -> None:
+    is_translated = "sequences" not in source.yaml_config.model_fields_set
+    set_sequence_batching(message, source.config, is_translated=is_translated)
 
 
 def _asks_for_batching(source: ModelSource) -> bool:
@@ -139,7 +145,7 @@ def _set_tensors(field: Any, tensors: Iterable[TensorView], view: View) -> None:
     served = {each.spec.name: each for each in tensors}
     for name, each in served.items():
         tensor = listed.get(name) or field.add(name=name)
-        tensor.data_type = _type_name(each.spec.datatype)
+        tensor.data_type = type_name(each.spec.datatype)
         tensor.dims[:], tensor.is_shape_tensor = each.spec.wire_shape[start:], each.spec.is_shape
         tensor.ClearField("reshape")
         if each.model_shape is not None and (start or each.model_shape):

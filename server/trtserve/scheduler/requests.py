@@ -1,6 +1,6 @@
 """A request as it waits in a queue, and a batch of them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 from trtserve.backends.contract import Need
@@ -12,6 +12,24 @@ from trtserve.spec.tensors import Array, InputShapes
 
 _NOTHING = Need()
 _NO_FIT = Fit((), 0, None, 0)
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """What a request has of its sequence, once its turn has come."""
+
+    inputs: Mapping[str, Array]  # these two are as its caller gave them
+    outputs: Collection[str]
+    slot: int
+    states: Mapping[str, Array]
+    home: Hashable  # what has run its sequence so far. None: it is the first.
+    is_taken: bool = False  # by a decoupled model, which may answer it after later ones
+
+    def enter(self, home: Hashable, loss: str) -> None:
+        """Raises unless it may run there. `loss` says what it would mean if it may not."""
+        if self.home not in (None, home):
+            raise UnavailableError(f"the sequence has ended, since {loss}. Start it again")
+        self.home = home
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +47,8 @@ class Request:
     is_slice: bool = False  # these three are as in CoreRequest
     is_continuation: bool = False
     extras: Extras = NO_EXTRAS
+    sequences: object = None  # the sequence batcher that has it, if it is a chunk
+    chunk: Chunk | None = None
     is_delayed: bool = False  # its timeout has put it behind the others of its level
     is_late: bool = False  # under overload, it has given way to those that can be in time
     is_abandoned: bool = False  # no one waits for its answer

@@ -30,6 +30,7 @@ class Extras(NamedTuple):
     is_streamed: bool = False  # its sender takes any number of responses
     call_id: int = 0  # of the Python model's call that it serves
     ensembles: tuple[str, ...] = ()  # that it is a step of, the outermost first
+    owner: str = ""  # which stands for its caller's key, since a sequence belongs to one
 
 
 NO_EXTRAS = Extras()

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.spec.classes import Classes
+from trtserve.spec.sequences import SequenceTensors
 from trtserve.spec.tensors import Array, Shape, TensorSpec
 
 
@@ -119,6 +120,13 @@ class View:
     text_output: str | None = None  # which the routes under /v1 may ask for, even if it is left out
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     classes: Classes | None = None
+    sequence: SequenceTensors | None = None
+
+    @cached_property
+    def all_inputs(self) -> Mapping[str, TensorView]:
+        """Its inputs, with those that the server adds to a sequence's chunks."""
+        added = self.sequence.inputs if self.sequence else {}
+        return {**self.inputs, **{name: TensorView(spec) for name, spec in added.items()}}
 
     @cached_property
     def listed_inputs(self) -> list[TensorView]:

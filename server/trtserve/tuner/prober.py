@@ -125,7 +125,7 @@ def _template_of(recipe: Recipe) -> Template:
         own = (
             [axis.size for axis in spec.axes] if spec.axes is not None else [None] * len(ranges[0])
         )
-        tensor = view.inputs[spec.name]
+        tensor = view.all_inputs[spec.name]
         declared = tensor.spec.wire_shape if tensor.model_shape is None else tensor.model_shape
         if len(declared) == len(own):
             own = [a if b == -1 else b for a, b in zip(own, declared, strict=True)]

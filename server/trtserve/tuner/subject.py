@@ -296,7 +296,7 @@ def solve(
 
 def in_model_shapes(prober: Prober, counts: Iterable[ShapeCount]) -> list[ShapeCount]:
     """Translates shapes as clients send them. It drops those of the wrong inputs or ranks."""
-    inputs, required = prober.recipe.view.inputs, prober.template.sizes
+    inputs, required = prober.recipe.view.all_inputs, prober.template.sizes
 
     def translated(sent: Mapping[str, Shape]) -> dict[str, Shape] | None:
         if not all(name in sent and inputs[name].spec.admits(sent[name]) for name in required):

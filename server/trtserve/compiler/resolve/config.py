@@ -20,6 +20,7 @@ from trtserve.compiler.resolve.ranges import (
     prefer_profiles,
     resolve_profiles,
 )
+from trtserve.compiler.resolve.sequences import with_sequences
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import BUILD_OPTIONS, EngineOptions
 from trtserve.config.server import ServerConfig
@@ -123,6 +124,7 @@ def as_served(
         raise ConfigError.at(*faults)
     file = replace(file, signature=signature)
     view = declared.view(file, profiles, server.device.batch_size)
+    view = with_sequences(view, config, signature, faults)
     view = with_images(view, config, profiles, faults)
     if read_as_text:
         view = replace(view, text_output=read_as_text.name)

@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from trtserve.compiler.resolve.io_mapping import with_labels
+from trtserve.compiler.resolve.sequences import with_sequences
 from trtserve.config.document import KeyPath
 from trtserve.config.ensemble import StepConfig
 from trtserve.config.fields import suggest
@@ -43,7 +44,11 @@ def declared_view(config: ModelConfig) -> View:
         raise ConfigError.at(*faults)
     inputs, outputs = views.values()
     is_reshaped = any(each.model_shape is not None for each in outputs.values())
-    return View(inputs, outputs, rows, limits_rows=True, changes_outputs=is_reshaped)
+    view = View(inputs, outputs, rows, limits_rows=True, changes_outputs=is_reshaped)
+    view = with_sequences(view, config, None, faults)
+    if faults:
+        raise ConfigError.at(*faults)
+    return view
 
 
 def _tensor_view(keys: tuple[str, str], tensor: TensorConfig, lead: Shape) -> TensorView:

@@ -20,6 +20,16 @@ def new_message() -> Any:
     return model_config_pb2.ModelConfig()
 
 
+def datatype_name(number: int) -> str | None:
+    """Returns the protocol's name for one of the message's datatypes, or None for none."""
+    name = model_config_pb2.DataType.Name(number).removeprefix("TYPE_")
+    return {"INVALID": None, "STRING": "BYTES"}.get(name, name)
+
+
+def type_name(datatype: str) -> str:
+    return f"TYPE_{datatype}".replace("BYTES", "STRING")
+
+
 def read_message(path: Path) -> Any:
     """Reads a config.pbtxt."""
     return parse_message(path, read_bytes(path, MAX_CONFIG_BYTES))

@@ -17,7 +17,7 @@ PROFILE_PARAMETERS = {point: f"trt_profile_{point}_shapes" for point in ("min", 
 
 # Serving a model without one of these would give other answers.
 _LACKING = {
-    "sequence_batching": "no state is kept between requests",
+    "sequence_batching.iterative_sequence": "a request is never run a second time",
     "batch_input": "ragged batches aren't formed",
     "batch_output": "ragged batches aren't formed",
     "model_operations.op_library_filename": "custom operator libraries aren't loaded. For "
@@ -52,6 +52,9 @@ _WITHOUT_EFFECT = (
     "optimization.output_pinned_memory",
     "optimization.priority",
     "response_cache.enable",
+    "sequence_batching.oldest.preserve_ordering",
+    "sequence_batching.state.use_growable_memory",
+    "sequence_batching.state.use_same_buffer_for_input_output",
 )
 
 

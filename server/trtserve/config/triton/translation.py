@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup, ModelQueuePolicy
+from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup, ModelQueuePolicy
 
 from trtserve.config.document import KeyPath
 from trtserve.config.files import dotted, validate
 from trtserve.config.model import ENSEMBLE_PLATFORM, MAX_INSTANCES, PROCESS_PLATFORMS, ModelConfig
 from trtserve.config.queue import QueuePolicy
+from trtserve.config.triton.message import datatype_name
 from trtserve.config.triton.review import (
     ENVIRONMENT_PARAMETER,
     PLATFORMS,
@@ -21,6 +22,7 @@ from trtserve.config.triton.review import (
     lacking,
     without_effect,
 )
+from trtserve.config.triton.sequences import sequence_keys
 from trtserve.errors import ConfigError, UnsupportedModelError
 
 Keys = dict[str, Any]  # as config.yaml would have them
@@ -44,6 +46,7 @@ _FIELDS = {
     "gpu_precision": "precision_mode",
     "gpu_profiles": "trt_profile_*_shapes",
     "ensemble": "ensemble_scheduling",
+    "sequences": "sequence_batching",
     "decoupled": "model_transaction_policy.decoupled",
     "python": f"parameters.{ENVIRONMENT_PARAMETER}",
     "instances": "instance_group.count",
@@ -63,6 +66,8 @@ _INNER_FIELDS = {
     "preferred_sizes": "preferred_batch_size",
     "default_priority": "default_priority_level",
     "by_priority": "priority_queue_policy",
+    "controls": "control_input",
+    "states": "state",
 }
 
 _Sizes = list[int]
@@ -103,7 +108,7 @@ def _place(origin: str, keys: KeyPath) -> str:
         case ("ensemble", "steps", *rest):
             rest[1:2] = [_STEP_FIELDS[str(key)] for key in rest[1:2]]
             keys = ("ensemble", "step", *rest)
-        case ("batching" | "queue" as section, str(key), *rest):
+        case ("batching" | "queue" | "sequences" as section, str(key), *rest):
             keys = (section, _INNER_FIELDS.get(key, key), *rest)
     return f"{origin}: {dotted((_FIELDS.get(str(keys[0]), keys[0]), *keys[1:]))}"
 
@@ -117,7 +122,7 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
     strategy = config.parameters.get(STRATEGY_PARAMETER)
     accelerator = _tensorrt_parameters(config.optimization.execution_accelerators)
     mode = accelerator.get("precision_mode")
-    keys = {
+    keys: Keys = {
         "platform": platform if platform in PLATFORMS.values() else None,
         "backend": next((key for key, x in PROCESS_PLATFORMS.items() if x == platform), None),
         "ensemble": _ensemble(config, platform),
@@ -141,7 +146,10 @@ def _keys(config: Any, file: Callable[[str], str]) -> Keys:
         "warmup": [_warmup(each, file) for each in config.model_warmup if each.batch_size],
         "options": {"cuda_graphs": 1} if config.optimization.cuda.graphs else None,
     }
-    return keys | _instances(config.instance_group) | _scheduling(config)
+    keys |= _instances(config.instance_group)
+    if config.HasField("sequence_batching"):
+        return keys | sequence_keys(config, keys.get("instances") or 1, file)
+    return keys | _scheduling(config)
 
 
 def _ensemble(config: Any, platform: str) -> Keys | None:
@@ -205,18 +213,13 @@ def _versions(policy: Any) -> object:
     return None
 
 
-def _datatype(number: int) -> str | None:
-    name = DataType.Name(number).removeprefix("TYPE_")
-    return {"INVALID": None, "STRING": "BYTES"}.get(name, name)
-
-
 def _tensors(role: str, tensors: Any, own_keys: Callable[[Any], Keys]) -> Keys:
     found: Keys = {}
     for each in tensors:
         if not each.name or each.name in found:
             raise ValueError(f"each {role} needs a name of its own, and got {each.name!r}")
         found[each.name] = own_keys(each) | {
-            "datatype": _datatype(each.data_type),
+            "datatype": datatype_name(each.data_type),
             "dims": list(each.dims) or None,
             "reshape": list(each.reshape.shape) if each.HasField("reshape") else None,
         }
@@ -231,7 +234,7 @@ def _tensorrt_parameters(accelerators: Any) -> dict[str, str]:
 def _warmup(sample: Any, file: Callable[[str], str]) -> Keys:
     inputs = {
         name: {
-            "datatype": _datatype(each.data_type),
+            "datatype": datatype_name(each.data_type),
             "dims": list(each.dims),
             "data": "random" if each.random_data else "zero",
             "file": f"warmup/{file(each.input_data_file)}" if each.input_data_file else None,

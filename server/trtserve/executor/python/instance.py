@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 from trtserve.backends.contract import DeviceInfo
@@ -12,6 +13,7 @@ from trtserve.errors import TrtserveError, UnavailableError
 from trtserve.executor.declared import Declaration, DeclaredInstance, ProcessId
 from trtserve.executor.python.deadlocks import Waits
 from trtserve.executor.python.runtime import PythonRuntime
+from trtserve.executor.python.slots import in_their_places, process_of
 from trtserve.executor.python.worker import Owner, Worker
 from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import Block
@@ -20,6 +22,7 @@ from trtserve.scheduler.requests import Batch, Request
 from trtserve.spec.messages import MAX_WAIT_NS, Part, Response
 
 _READINESS_S = 5.0
+_PROCESS_LOST = "the process that had its earlier chunks has gone, by a reload or a restart"
 
 _LOAD = attrgetter("load")
 _numbers = itertools.count(1)
@@ -111,6 +114,9 @@ class PythonInstance(DeclaredInstance):
         with self._lock:
             if not self._takes_requests:
                 return False
+            if request.chunk:  # so that no batch has chunks for two processes
+                own = process_of(request, len(self._workers)), request.fit.key
+                request.fit = request.fit._replace(key=own)
             self.queue.add(request, is_accepted=is_accepted)
             request.executor_id = self.executor_id
             needs_waking, self._needs_waking = self._needs_waking, False
@@ -248,6 +254,9 @@ class PythonInstance(DeclaredInstance):
     def _dispatch(self) -> None:
         """Gives each idle worker a batch, those with the fewest open requests first."""
         workers = self._workers
+        if self.view.sequence:
+            self._dispatch_chunks()
+            return
         for worker in workers if len(workers) == 1 else sorted(workers, key=_LOAD):
             if worker.is_idle:
                 now_ns = time.monotonic_ns()
@@ -258,14 +267,68 @@ class PythonInstance(DeclaredInstance):
                     return
                 worker.execute(batch, now_ns)
 
-    def _take_batch(self, now_ns: int) -> Batch | None:
+    def _dispatch_chunks(self) -> None:
+        """Gives each idle worker a batch of its own sequences, or fails them if it can't start."""
+        with self._lock:
+            self._needs_waking = False
+        for index, worker in enumerate(self._workers):
+            while worker.is_idle or worker.failure:
+                now_ns = time.monotonic_ns()
+                with self._lock:
+                    batch = self._take_batch(now_ns, index) if self.queue.depth else None
+                    self._needs_waking |= batch is None
+                if batch is None:
+                    break
+                self._execute_chunks(worker, batch, now_ns)
+
+    def _execute_chunks(self, worker: Worker, batch: Batch, now_ns: int) -> None:
+        tensors, config = self.view.sequence, self.declared.config
+        assert tensors is not None
+        assert config.sequences is not None
+        chunks, failures = list[Request](), list[Response]()
+        for request in batch.requests:
+            try:
+                # The slot of one that is abandoned may be another sequence's by now.
+                if worker.failure or request.is_abandoned:
+                    raise UnavailableError(f"its process can't be started again: {worker.failure}")
+                if request.chunk:
+                    request.chunk.enter((self.executor_id, worker.start_count), _PROCESS_LOST)
+                chunks.append(request)
+            except TrtserveError as error:
+                failures.append((request.id, error.with_traceback(None)))
+        laid_out = chunks
+        if config.sequences.strategy == "direct":
+            laid_out = in_their_places(chunks, len(self._workers), tensors)
+        with self._lock:
+            self.running_count += len(laid_out) - len(batch.requests)
+            self._drained.notify_all()
+        if laid_out:
+            worker.execute(replace(batch, requests=laid_out), now_ns)
+        if failures:
+            self._respond(failures, True)
+        # A decoupled model may keep a chunk open until a later one comes, which now goes after it.
+        for request in laid_out if self.declared.is_decoupled else ():
+            if request.chunk:
+                request.chunk.is_taken = True
+                self._runtime.note_taken(request.id)
+            elif request not in chunks:
+                worker.cancel(request.id)
+
+    def _take_batch(self, now_ns: int, process: int | None = None) -> Batch | None:
         """Takes the most urgent batch that is due. If none is yet, it comes back when one is."""
         queue, due_ns = self.queue, now_ns + MAX_WAIT_NS
         for batch in queue.candidates(self.batching.enabled):
+            if process is not None and process_of(batch.requests[0], len(self._workers)) not in (
+                None,
+                process,
+            ):
+                # The timer is shared, so it must not forget another process's batch.
+                due_ns = min(due_ns, batch.due_ns) if batch.due_ns > now_ns else due_ns
+                continue
             if batch.due_ns > now_ns and not self._is_draining:
                 due_ns = min(due_ns, batch.due_ns)
             elif queue.expired_ns and queue.defer_late(batch, now_ns):
-                return self._take_batch(now_ns)
+                return self._take_batch(now_ns, process)
             else:
                 self.running_count += len(batch.requests)  # first, for those who take no lock
                 queue.take(batch)

@@ -72,6 +72,8 @@ class PythonRuntime:
     def __init__(self, respond: Respond, queues: dict[str, Queues], run_timeout_ns: int) -> None:
         """`queues` is where requests are looked for. Each instance is there while it lives."""
         self.respond = respond
+        # It is told the id of each chunk that a decoupled model has been given.
+        self.note_taken: Callable[[int], None] = lambda _: None
         self.run_timeout_s = run_timeout_ns / 1e9 or None
         self.metrics = CustomMetrics()
         self.open_services: Callable[[], Services] | None = None  # the core sets it

@@ -75,6 +75,7 @@ class Worker:
         self.process: Process | None = None
         self.failure: str | None = None  # why its last restart has failed
         self.checks_readiness = False
+        self.start_count = 0  # of its processes
         self._launch = launch
         self._runtime = runtime
         self._calls: Calls | None = None
@@ -172,6 +173,7 @@ class Worker:
         self._is_async, self.checks_readiness = found["is_async"], found["checks_readiness"]
         process.handlers |= {"response": self._take_response, "done": self._end_batch}
         process.on_end.append(self._stop_serving)
+        self.start_count += 1
         self._is_serving = calls.is_serving = process.is_open
 
     def _stop_serving(self) -> None:
@@ -263,7 +265,10 @@ class Worker:
             assert self._owner is not None
             instance, started_ns = self._owner.instance, running.started_ns
             outputs, _ = unpack(frame, entries or [])
-            if not outputs.keys() <= instance.view.outputs.keys():
+            view = instance.view
+            if (others := outputs.keys() - view.outputs.keys()) and not (
+                view.sequence and others.issubset(view.sequence.outputs)
+            ):
                 raise ValueError("a response has an output that isn't declared")
             outcome = Answer(
                 outputs,

@@ -45,7 +45,9 @@ export function drawModels(report, models, traffic) {
   return [head, ...models.map((model) => {
     const key = modelKey(model);
     const copies = report.memory.models.filter((each) => modelKey(each) === key);
-    return modelRows(model, copies, traffic.get(key) ?? {}, report.devices.length > 1);
+    const rows = modelRows(model, copies, traffic.get(key) ?? {}, report.devices.length > 1);
+    rows.append(...report.memory.sequences.filter((each) => modelKey(each) === key).map(sequenceRow));
+    return rows;
   })];
 }
 
@@ -87,6 +89,12 @@ function processRow(process, declaredBytes) {
   const declared = declaredBytes ? formatSize(declaredBytes) : "no memory";
   const text = `uses ${uses.filter(Boolean).join(", ")}; its model declares ${declared}`;
   return textRow("process", `process ${process.process}`, text);
+}
+
+function sequenceRow({ open, waiting, slots, state_bytes: stateBytes }) {
+  const queued = waiting ? `, and ${count(waiting, "sequence")} waiting` : "";
+  const text = `${open.toLocaleString("en")} open, of ${count(slots, "slot")}${queued}`;
+  return textRow("process", "sequences", `${text}; ${formatSize(stateBytes)} of state on the host`);
 }
 
 function stepRow({ step, model, count: runCount, total_ns: totalNs }) {
