@@ -27,6 +27,7 @@ _EXTENSIONS = [
     "model_repository(unload_dependents)",
     "parameters",
     "schedule_policy",
+    "sequence",
     "statistics",
 ]
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Protocol, TypeVar
 
+from trtserve.api.chunks import owner_of, report_loss
 from trtserve.api.forwarding import add_headers
 from trtserve.api.intake import Call
 from trtserve.api.shared_copies import read_inputs, write_outputs
@@ -25,6 +26,7 @@ from trtserve.protocol.request import InferRequest
 from trtserve.protocol.shared_tensors import SharedTensors
 from trtserve.protocol.steps import STEP_BYTES, STEP_STRINGS, Steps
 from trtserve.spec.messages import MAX_WAIT_NS, Answer, CoreRequest, Extras
+from trtserve.spec.sequences import SequenceId
 from trtserve.spec.tensors import Array
 from trtserve.spec.views import View
 from trtserve.tasks.images.request import Files, Parameters, has_files, request_of_file
@@ -56,6 +58,9 @@ class Exchange(Protocol[T_co]):
     async def read_image(self, call: Call) -> bytearray | None:
         """Reads the body, if it is declared to be an image. Otherwise nothing is read."""
 
+    async def find_sequence_id(self) -> SequenceId:
+        """Returns the id that a request which couldn't be read or decoded names, or zero."""
+
     def require_admin(self) -> None:
         """Raises unless the caller may load models, which using shared memory takes too."""
 
@@ -76,44 +81,54 @@ async def infer(
     With `emit`, the model may be decoupled, and that is given each response before its last.
     """
     with call:
-        config = call.open(name, version)
-        if config.images:
-            request, placed = await _read_with_images(call, config, exchange)
-        else:
-            request, placed = exchange.read_at_once() or await exchange.read(call), None
+        request = placed = None
+        try:
+            config = call.open(name, version)
+            if config.images:
+                request = await _read_image(call, exchange)
+            request = request or exchange.read_at_once() or await exchange.read(call)
             call.memory.grow(request.size_bytes)
             if request.shared:
                 await read_inputs(call, request, exchange.require_admin)
+            if config.images and has_files(request):
+                placed = await decode_files(call, config, request)
 
-        if call.forwarded:
-            add_headers(request, call.forwarded)
-        extras = request.extras
-        if request.id or emit:
-            extras = Extras(request.id, *extras[1:4], emit is not None)
-        call.answer = answer = await call.submit(
-            CoreRequest(
-                name,
-                request.inputs,
-                version,
-                request.outputs,
-                request.timeout_us * 1000,
-                request.priority,
-                request.size_bytes,
-                exchange.is_alone,
-                extras,
-            ),
-            emit and partial(_emit_part, call, request, exchange, emit),
-        )
-        if not (request.outputs or request.explain or answer.view.changes_outputs):
-            size_bytes = 0  # most answers are small and need no change, so they skip a coroutine
-            for array in answer.outputs.values():
-                size_bytes += sys.maxsize if array.dtype.hasobject else array.nbytes
-            result = name, answer.version, request, answer.outputs, answer.parameters or placed
-            if size_bytes <= call.intake.max_response_bytes and (
-                response := exchange.write_at_once(result, size_bytes)
-            ):
-                return response
-        return await _encoded(call, request, answer, exchange, placed)
+            if call.forwarded:
+                add_headers(request, call.forwarded)
+            extras = request.extras
+            if request.id or emit:
+                extras = Extras(request.id, *extras[1:4], emit is not None)
+            if call.authorization and extras.correlation_id:
+                extras = extras._replace(owner=owner_of(call))
+            call.answer = answer = await call.submit(
+                CoreRequest(
+                    name,
+                    request.inputs,
+                    version,
+                    request.outputs,
+                    request.timeout_us * 1000,
+                    request.priority,
+                    request.size_bytes,
+                    exchange.is_alone,
+                    extras,
+                ),
+                emit and partial(_emit_part, call, request, exchange, emit),
+            )
+            if not (request.outputs or request.explain or answer.view.changes_outputs):
+                size_bytes = (
+                    0  # most answers are small and need no change, so they skip a coroutine
+                )
+                for array in answer.outputs.values():
+                    size_bytes += sys.maxsize if array.dtype.hasobject else array.nbytes
+                result = name, answer.version, request, answer.outputs, answer.parameters or placed
+                if size_bytes <= call.intake.max_response_bytes and (
+                    response := exchange.write_at_once(result, size_bytes)
+                ):
+                    return response
+            return await _encoded(call, request, answer, exchange, placed)
+        except (Exception, asyncio.CancelledError) as error:
+            await report_loss(call, name, version, request, exchange.find_sequence_id, error)
+            raise
 
 
 async def _emit_part(
@@ -184,23 +199,13 @@ def _hold_response(call: Call, size_bytes: int) -> None:
     call.memory.grow(size_bytes, call.intake.responding_bytes)
 
 
-async def _read_with_images(
-    call: Call, config: ModelConfig, exchange: Exchange[object]
-) -> tuple[InferRequest, Parameters]:
-    """Reads a request to a model that has `images`, and turns its files into tensors.
-
-    It also returns the response's parameters.
-    """
+async def _read_image(call: Call, exchange: Exchange[object]) -> InferRequest | None:
+    """Reads a body that is one bare file. None for any other, which is left unread."""
     if (content := await exchange.read_image(call)) is None:
-        request = exchange.read_at_once() or await exchange.read(call)
-    else:
-        with HostReservation(call.intake.reading) as memory:
-            memory.adopt(len(content))
-            request = request_of_file(content, await view_of(call))
-    call.memory.grow(request.size_bytes)
-    if request.shared:
-        await read_inputs(call, request, exchange.require_admin)
-    return request, await decode_files(call, config, request) if has_files(request) else {}
+        return None
+    with HostReservation(call.intake.reading) as memory:
+        memory.adopt(len(content))
+        return request_of_file(content, await view_of(call))
 
 
 async def decode_files(call: Call, config: ModelConfig, request: InferRequest) -> Parameters:

@@ -110,12 +110,15 @@ class Call:
         "_was_queued",
         "_watch",
         "answer",
+        "authorization",
         "client",
         "forwarded",
         "intake",
         "memory",
         "name",
+        "on_sent",
         "regions",
+        "reply",
         "version",
     )
 
@@ -135,6 +138,9 @@ class Call:
         self.answer: Answer | None = None  # which its owner sets, for the model's counts
         self.forwarded: dict[str, str] | None = None  # the headers that its model is to get
         self.regions: dict[str, Region] | None = None  # the shared memory that it holds open
+        self.authorization: bytes | None = None  # its header, if keys are on
+        self.reply: asyncio.Future[Answer] | None = None  # from when the core has its request
+        self.on_sent: Callable[[], None] | None = None
         self._watch = watch
         self._has_expired = has_expired
         self._started_ns = time.monotonic_ns()
@@ -185,9 +191,11 @@ class Call:
             self.require_open()
         if request.size_bytes > _LARGE_BYTES:
             self.intake.large_count += 1
-        answer, _ = self.client.submit(request, consume)
+        self.reply, _ = self.client.submit(request, consume)
         self._request_id, self._was_queued = request.id, True
-        return self.watch(answer)
+        if self.on_sent:
+            self.on_sent()
+        return self.watch(self.reply)
 
     def await_answer(self, answer: asyncio.Future[Answer]) -> asyncio.Future[Answer]:
         """Notes that the call has been accepted, and now waits for this."""
@@ -217,7 +225,9 @@ class Call:
             self.regions = None
         if self._awaited:
             self.intake.replies.discard(self._awaited)
-            self._awaited = None  # a failed one refers to the frames that hold the tensors
+            self._awaited = self.reply = (
+                None  # a failed one refers to the frames that hold the tensors
+            )
         if error is None:
             assert self.answer is not None
             core.record_success(self.name, request_ns, self.answer)

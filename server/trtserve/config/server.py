@@ -48,8 +48,9 @@ _HOST_SHARES = {
     "max_reading_bytes": 1 / 16,
     "max_pending_bytes": 1 / 8,
     "max_decoding_bytes": 1 / 8,
+    "max_total_state_bytes": 1 / 32,
 }
-_TRAFFIC_SHARE = 3 / 8  # what those make of `traffic_bytes`
+_TRAFFIC_SHARE = 13 / 32  # what those make of `traffic_bytes`
 # However much the user gives to the budget or to the limits, the other keeps this much of its own.
 _LEAST_SHARE_LEFT = 1 / 4
 
@@ -196,6 +197,11 @@ class ServerConfig(Settings):
         alias="max_decoding_size",
         description="The pictures that are being decoded, in all. By default, at most 1/8 of that "
         "memory.",
+    )
+    max_total_state_bytes: SizeBytes = Field(
+        default=512 << 20,
+        alias="max_total_state_size",
+        description="The states of all open sequences. By default, at most 1/32 of that memory.",
     )
     read_timeout_ns: DurationNs = Field(
         default=60 * 10**9,
@@ -381,7 +387,7 @@ class ServerConfig(Settings):
     @property
     def traffic_bytes(self) -> int:
         """The host memory that requests can make the server hold outside the budget."""
-        waiting_bytes = self.reading_bytes + self.max_pending_bytes
+        waiting_bytes = self.reading_bytes + self.max_pending_bytes + self.max_total_state_bytes
         return waiting_bytes + self.max_decoding_bytes + self.responding_bytes
 
     def budget_bytes(self, total_bytes: int, free_bytes: int, *, is_host: bool = False) -> int:

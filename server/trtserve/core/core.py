@@ -82,7 +82,7 @@ class Core:
         self.repository = Repository(models, config, devices, self._respond, catalog)
         self._sequences = Sequences(
             lambda: self.repository.servables,
-            config.max_pending_bytes,
+            config.max_total_state_bytes,
             self._enqueue_chunk,
             lambda failed: self._respond([(request.id, error) for request, error in failed]),
         )
@@ -165,6 +165,11 @@ class Core:
             self.repository.rebuilds.withdraw(servable, request)
             if request.sequences is not None:
                 self._sequences.end(servable, request, None if is_done else lost(error))
+
+    def has_sequences(self, name: str) -> bool:
+        """Says whether a model has been sent chunks, so that losing one may matter."""
+        servable = self.repository.servables.get(name)
+        return bool(servable and servable.sequences)
 
     def lose_chunk(
         self, name: str, version: str | None, extras: Extras, error: TrtserveError | None

@@ -101,13 +101,13 @@ class InferRequest:
         if parameters.keys() <= _FOR_THE_SERVER:
             return
         own = {key: value for key, value in parameters.items() if key not in _NOT_THE_MODELS}
-        sequence_id = parameters.get("sequence_id")
+        sequence_id: Any = parameters.get("sequence_id")
         text = json.dumps(own, separators=(",", ":"))
         self.size_bytes += len(text)
         self.extras = Extras(
             parameters=text,
-            correlation_id=sequence_id if isinstance(sequence_id, int | str) else 0,
-            flags=sum(bit for key, bit in _FLAGS.items() if parameters.get(key) is True),
+            correlation_id=sequence_id if type(sequence_id) in (int, str) else 0,
+            flags=sum(bit for key, bit in _FLAGS.items() if _field(parameters, key, bool, False)),
         )
 
 

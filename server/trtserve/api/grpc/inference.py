@@ -19,6 +19,7 @@ from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
 from trtserve.protocol.request import EMPTY_FINAL, InferRequest
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import finish
+from trtserve.spec.sequences import SequenceId
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -41,6 +42,8 @@ class _Exchange:
 
     def new_call(self, client: CoreClient) -> Call:
         call = Call(client, self._intake, self.watch, self.has_expired)
+        if self._gate.has_keys:
+            call.authorization = header(self._context, "authorization").encode(errors="replace")
         if forwarding := self._intake.grpc_forwarding:
             given = self._context.invocation_metadata() or ()
             # The values of keys that end in `-bin` are bytes, which no parameter can hold.
@@ -58,6 +61,10 @@ class _Exchange:
 
     async def read_image(self, call: Call) -> None:
         """Reads nothing, since a message is never a bare file."""
+
+    async def find_sequence_id(self) -> SequenceId:
+        given = self._received.message.parameters.get("sequence_id")
+        return (given.string_param or given.int64_param or given.uint64_param) if given else 0
 
     def require_admin(self) -> None:
         given = header(self._context, "authorization")
@@ -117,6 +124,7 @@ class _Stream:
         self._writing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_turn: asyncio.Future[None] | None = None  # done once its request has answered
+        self._last_chunk: asyncio.Event | None = None  # set once it has been sent on, or has failed
         # It is done at the first failure that ends the stream, or when nothing is left to do.
         self._end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -165,7 +173,11 @@ class _Stream:
             ):
                 before, turn = self._last_turn, self._end.get_loop().create_future()
                 self._last_turn = turn
-            self._start(self._answer([received], before, turn))
+            earlier = sent = None
+            if "sequence_id" in message.parameters:
+                earlier, sent = self._last_chunk, asyncio.Event()
+                self._last_chunk = sent
+            self._start(self._answer([received], before, turn, earlier, sent))
             del received, message  # or an idle stream would keep it
 
     async def _answer(
@@ -173,8 +185,15 @@ class _Stream:
         held: list[Received],
         before: asyncio.Future[None] | None,
         turn: asyncio.Future[None] | None,
+        earlier: asyncio.Event | None,
+        sent: asyncio.Event | None,
     ) -> None:
-        """Answers a request, taking it out of `held`, so that its tensors go once it has run."""
+        """Answers a request, taking it out of `held`, so that its tensors go once it has run.
+
+        A chunk waits until the `earlier` one has been `sent`, since a large one decodes for longer.
+        """
+        if earlier:
+            await earlier.wait()
         message = held[0].message
         request_id, name, version = message.id, message.model_name, message.model_version or None
         wants_empty = (
@@ -195,11 +214,14 @@ class _Stream:
 
         exchange = _Exchange(self._intake, self._gate, held.pop(), self._context)
         call = exchange.new_call(self._client)
+        call.on_sent = sent.set if sent else None
         response: Parts | TrtserveError
         try:
             response = await infer(call, name, version, exchange, emit)
         except TrtserveError as error:
             response = error.again()
+        if sent:
+            sent.set()
         is_empty, call.answer = call.answer and call.answer.is_empty, None
         del message, exchange
         if wants_empty or not is_empty:

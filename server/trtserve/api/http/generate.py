@@ -7,11 +7,13 @@ import orjson
 from starlette.types import Receive, Send
 
 from trtserve.api.http.bodies import Body
+from trtserve.api.http.id_search import IdSearch
 from trtserve.api.inference import Result, infer, view_of
 from trtserve.api.intake import Call
 from trtserve.errors import InvalidRequestError, TrtserveError
 from trtserve.protocol.generate import decode_generate, encode_generate
 from trtserve.protocol.request import InferRequest
+from trtserve.spec.sequences import SequenceId
 
 GENERATE_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/generate(_stream)?")
 
@@ -81,7 +83,7 @@ class _Exchange:
 
     def __init__(self, headers: Mapping[bytes, bytes], receive: Receive) -> None:
         self._headers = headers
-        self._receive = receive
+        self._search = IdSearch(headers, receive)
 
     def read_at_once(self) -> None:
         """Reads nothing, since decoding needs the model's inputs."""
@@ -89,11 +91,14 @@ class _Exchange:
     async def read(self, call: Call) -> InferRequest:
         self._intake = call.intake
         with Body(call.intake, call.client.core.config.max_request_bytes) as reader:
-            body = await reader.read(self._headers, self._receive)
+            body = await reader.read(self._headers, self._search.receive)
             return decode_generate(body, await view_of(call))
 
     async def read_image(self, call: Call) -> None:
         """Reads nothing, since the body is always JSON."""
+
+    async def find_sequence_id(self) -> SequenceId:
+        return await self._search.finish()
 
     def require_admin(self) -> None:
         raise AssertionError("this body has no way to name shared memory")

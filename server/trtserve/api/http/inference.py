@@ -18,6 +18,7 @@ from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.http.connection import AS_SENT, Connection, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
 from trtserve.api.http.generate import GENERATE_ROUTE, generate
+from trtserve.api.http.id_search import IdSearch
 from trtserve.api.http.shared_memory_routes import SHARED_MEMORY_PATHS
 from trtserve.api.http.status_page import PAGE_FILES
 from trtserve.api.http.text_routes import TEXT_CALLS, answer_text
@@ -44,6 +45,7 @@ from trtserve.protocol.request import (
     decode_request,
 )
 from trtserve.protocol.response import Parts
+from trtserve.spec.sequences import SequenceId
 
 _ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 # A browser can't send a key for the pages, which say nothing of this server's models.
@@ -94,6 +96,8 @@ class InferenceRoute:
             if not (route or generating or scope["path"] in TEXT_CALLS):
                 return await self._other_routes(scope, receive, send)
             call = Call(self._client, intake, connection.watch)
+            if self._gate.has_keys:
+                call.authorization = given.get(b"authorization")
             if intake.http_forwarding:
                 call.forwarded = intake.http_forwarding.select(scope["state"].get(AS_SENT, ()))
             if scope["method"] == "POST" and route:
@@ -168,6 +172,7 @@ class _Exchange:
         "_headers",
         "_intake",
         "_receive",
+        "_search",
         "is_alone",
     )
 
@@ -186,6 +191,7 @@ class _Exchange:
         self._headers = headers
         self._connection = connection
         self._receive = receive
+        self._search: IdSearch | None = None
         self.is_alone = len(connection.tasks) == 1 and not intake.call_count
 
     def read_at_once(self) -> InferRequest | None:
@@ -195,11 +201,16 @@ class _Exchange:
         body = self._connection.take_whole_body(SMALL_BYTES)
         if body is None:
             return None
-        if len(body) > (max_bytes := self._core.config.max_request_bytes):
-            raise TooLargeError.of_body(f"{len(body)} bytes", max_bytes)
-        if header_length is None:
-            return decode_request(body, None)
-        return self._intake.heads.decode(body, header_length) or self._decode(body, header_length)
+        try:
+            if len(body) > (max_bytes := self._core.config.max_request_bytes):
+                raise TooLargeError.of_body(f"{len(body)} bytes", max_bytes)
+            if header_length is None:
+                return decode_request(body, None)
+            heads = self._intake.heads
+            return heads.decode(body, header_length) or self._decode(body, header_length)
+        except TrtserveError:
+            self._id_search().take_whole(body)
+            raise
 
     async def read(self, call: Call) -> InferRequest:
         headers, max_bytes = self._headers, self._core.config.max_request_bytes
@@ -208,7 +219,10 @@ class _Exchange:
         if declared_bytes < 0 or SMALL_BYTES < declared_bytes <= max_bytes:
             self._core.require_room(call.name, call.version)
         with Body(self._intake, max_bytes) as reader:
-            body = await reader.read(headers, self._receive)
+            search = self._id_search() if self._core.has_sequences(call.name) else None
+            body = await reader.read(headers, search.receive if search else self._receive)
+            if search:
+                search.take_whole(body)
             if header_length == b"0":
                 return decode_raw(body, await self._core.view(call.name, call.version))
             if header_length and (request := heads.decode(body, header_length)):
@@ -227,6 +241,13 @@ class _Exchange:
         self._core.require_room(call.name, call.version)
         with Body(self._intake, self._core.config.max_request_bytes) as reader:
             return await reader.read(self._headers, self._receive)
+
+    async def find_sequence_id(self) -> SequenceId:
+        return await self._id_search().finish()
+
+    def _id_search(self) -> IdSearch:
+        self._search = self._search or IdSearch(self._headers, self._receive)
+        return self._search
 
     def require_admin(self) -> None:
         _require_admin(self._gate, self._headers)
