@@ -62,6 +62,7 @@ except ModuleNotFoundError as error:
         f"{error}. A fleet needs Ray Serve: in a clone, run `pip install '.[ray]'`"
     ) from None
 
+_SEQUENCE_START = re.compile(rb'"sequence_start"\s{0,64}:\s{0,64}true')
 _MAX_REQUESTS = 4096  # at once. At Ray's default of 5, no batch could be larger.
 _REPORT_S = 0.5
 _CLAIM_S = 10.0  # for a model that was sent to a replica to appear in its reports
@@ -253,6 +254,11 @@ class Front:
             with Body(self._intake, self._config.max_request_bytes) as reader:
                 async with asyncio.timeout(self._config.read_timeout_ns / 1e9 or None):
                     body = await reader.read(dict(request.headers.raw), request.receive)
+                if path.startswith("/v2/models/") and _SEQUENCE_START.search(body):
+                    # A chunk that reached another replica would leave its sequence one short.
+                    raise UnsupportedRequestError(
+                        "a fleet can't keep a sequence on one replica. Call a server of its own"
+                    )
                 model = await self._model(path, body)
                 return await self._send(Call(request.method, path, headers, body, model, rank))
         except TimeoutError:

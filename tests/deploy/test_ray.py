@@ -233,3 +233,10 @@ def test_a_server_ends_when_the_pipe_from_its_replica_closes(ray_serve, tmp_path
 def test_a_server_that_cannot_start_says_why(ray_serve, tmp_path):
     with pytest.raises(TrtserveError, match=r"didn't start:\n.*absent"):
         with_a_replica(ray_serve, tmp_path / "absent", None)
+
+
+@needs_ray
+def test_the_front_starts_no_sequence(ray_serve):
+    body = gzip.compress(b'{"parameters": {"sequence_id": 1, "sequence_start": true}}')
+    answer = asyncio.run(a_front(ray_serve)(a_request(body)))
+    assert b"a fleet can't keep a sequence on one replica" in answer.body

@@ -497,7 +497,7 @@ def test_a_loads_config_replaces_the_file_until_the_next_load(server, folder):
         ({"input": [{"name": "z"}]}, "no such input"),
         ({"name": "other"}, "expected 'override'"),
         ({"backend": "fil"}, "backend 'fil' isn't supported"),
-        ({"sequence_batching": {}}, "sequence_batching isn't supported"),
+        ({"sequence_batching": {"iterative_sequence": True}}, "iterative_sequence"),
         ({"default_model_filename": "absent.onnx"}, "doesn't exist"),
         pytest.param({"default_model_filename": "a" * 300}, "doesn't exist", id="long model"),
         pytest.param(

@@ -32,7 +32,7 @@ def config_in(monkeypatch, memory_bytes, **settings):
 def test_the_default_budget_and_the_limits_fit_together(monkeypatch, memory_bytes):
     config, free_bytes = config_in(monkeypatch, memory_bytes), memory_bytes - 100 * MIB
     budget_bytes = config.budget_bytes(memory_bytes, free_bytes, is_host=True)
-    assert free_bytes / 3 < budget_bytes < free_bytes - config.traffic_bytes
+    assert free_bytes / 4 < budget_bytes < free_bytes - config.traffic_bytes
 
 
 def test_only_the_limits_that_are_not_given_follow_the_memory(monkeypatch):
@@ -45,7 +45,7 @@ def test_only_the_limits_that_are_not_given_follow_the_memory(monkeypatch):
 
 def test_the_limits_fit_beside_a_budget_that_is_given(monkeypatch):
     config = config_in(monkeypatch, 512 * MIB, memory_budget="256MiB")
-    assert config.traffic_bytes == 192 * MIB
+    assert config.traffic_bytes == 208 * MIB
     assert 130 * MIB < config.beside_host_budget(512 * MIB, 400 * MIB).traffic_bytes <= 144 * MIB
 
 

@@ -1,5 +1,6 @@
 """Sequences, through a real server: for engines, Python models and ensembles."""
 
+import gzip
 import json
 import queue
 import time
@@ -334,3 +335,80 @@ def test_a_config_that_cant_be_right_is_refused(tmp_path, config, message):
     result = run_command("check", tmp_path)
     assert result.returncode == 1
     assert message in result.stdout
+
+
+def lost_bodies(chunk):
+    """Bodies that name their sequence, each with its headers, and that never reach the core."""
+    text = json.dumps(chunk).encode()
+    padded = json.dumps({"id": "x" * 100_000} | chunk).encode()
+    return {
+        "cut short": (text[:-1], {}),
+        "a bad value": (text.replace(b"[2]", b'["2"]'), {}),
+        "a bad flag": (text.replace(b'"sequence_end": false', b'"sequence_end": 0'), {}),
+        "long and cut short": (padded[:-1], {}),
+        "packed": (gzip.compress(padded[:-1]), {"content-encoding": "gzip"}),
+        "too large": (padded + b" " * 200_000, {}),
+    }
+
+
+def test_a_chunk_that_the_front_end_refuses_ends_its_sequence_too(tmp_path):
+    write_model(tmp_path, "m", HASH, {"sequences": STATES})
+    with serving(tmp_path, "--grpc-port", 0, "--max-request-size", "200kB") as server:
+        assert send(server, "m", 1, 1, "s") == 1
+        for sequence_id in (7, 'a "b"'):
+            for kind, (content, headers) in lost_bodies(body(sequence_id, 2)).items():
+                assert send(server, "m", sequence_id, 1, "s") == 1
+                answer = server.http.post("/v2/models/m/infer", content=content, headers=headers)
+                assert answer.status_code in (400, 413), kind
+                assert "an earlier chunk was refused" in send(server, "m", sequence_id, 3)[1], kind
+
+        assert send(server, "m", 7, 1, "s") == 1
+        empty = triton.InferInput("x", [1, 1], "INT32")
+        with server.grpc_client() as client, pytest.raises(triton.InferenceServerException):
+            client.infer("m", [empty], sequence_id=7)
+        assert "an earlier chunk was refused" in send(server, "m", 7, 3)[1]
+        assert send(server, "m", 1, 1, "e") == 4, "the others go on"
+
+
+def test_a_small_chunk_does_not_overtake_a_large_one_in_a_stream(tmp_path):
+    graph = HASH.replace("int32[N,1] x,", "int32[N,L] wide,").replace(
+        "three =", "x = ReduceMax(wide, axes) three ="
+    )
+    graph = graph.replace("{\n", "{ axes = Constant<value = int64[1] {1}>()\n", 1)
+    write_model(tmp_path, "m", graph, {"sequences": STATES})
+    answers, sizes = queue.Queue(), [1 << 20, 1] * 4
+    with serving(tmp_path, "--grpc-port", 0) as server, server.grpc_client() as client:
+        client.start_stream(lambda result, error: answers.put(error or result))
+        for value, size in enumerate(sizes):
+            x = triton.InferInput("wide", [1, size], "INT32")
+            x._input.contents.int_contents.extend([value] * size)  # which is decoded in steps
+            client.async_stream_infer("m", [x], sequence_id=1, sequence_start=value == 0)
+        got = [answers.get(timeout=60).as_numpy("y").item() for _ in sizes]
+    assert got == [folded(range(count + 1)) for count in range(len(sizes))]
+
+
+def test_a_sequence_belongs_to_its_key(tmp_path):
+    write_model(tmp_path / "models", "m", HASH, {"sequences": STATES})
+    (tmp_path / "keys").write_text(f"infer {'a' * 32}\nadmin {'b' * 32}\n")
+    own, other = ({"authorization": f"Bearer {each * 32}"} for each in "ab")
+    with serving(tmp_path / "models", "--api-keys", tmp_path / "keys", "--grpc-port", 0) as server:
+        assert send(server, "m", 1, 1, "s", headers=own) == 1
+        for flags in ("", "e"):
+            assert send(server, "m", 1, 5, flags, headers=other)[1].endswith(NOT_STARTED)
+        assert "another key has" in send(server, "m", 1, 5, "s", headers=other)[1]
+        assert send(server, "m", 1, "bad", headers=other)[0] == 400
+        x = triton.InferInput("x", [1, 1], "INT32").set_data_from_numpy(np.int32([[1]]))
+        with server.grpc_client() as client:
+            with pytest.raises(triton.InferenceServerException, match=NOT_STARTED):
+                client.infer("m", [x], sequence_id=1, headers=other)
+            assert client.infer("m", [x], sequence_id=1, headers=own).as_numpy("y").item() == 4
+
+
+def test_all_states_together_have_a_limit(tmp_path):
+    write_model(tmp_path / "models", "m", HASH, {"sequences": STATES})
+    (tmp_path / "server.yaml").write_text("max_total_state_size: 8")
+    with serving(tmp_path / "models", "--config", tmp_path / "server.yaml") as server:
+        assert [send(server, "m", each, 1, "s") for each in (1, 2)] == [1, 1]
+        status, error = send(server, "m", 3, 1, "s")
+        assert (status, "max_total_state_size" in error) == (503, True)
+        assert (send(server, "m", 1, 1, "e"), send(server, "m", 3, 1, "s")) == (4, 1)

@@ -95,7 +95,7 @@ _FORMS = {
     "ModelConfig.max_batch_size": Form("0 or more, or `auto`", [*_NATURAL, *_words(["auto"])]),
     **{
         f"{name}.datatype": Form("a datatype", _words([each.lower() for each in DTYPES]))
-        for name in ("InputConfig", "OutputConfig", "WarmupInput")
+        for name in ("InputConfig", "OutputConfig", "WarmupInput", "ControlConfig", "StateConfig")
     },
     "ModelConfig.device": Form("`auto`, `cpu`, `cuda` or `cuda:N`", _DEVICE),
     "ModelConfig.tolerance": Form(
@@ -105,6 +105,10 @@ _FORMS = {
     "ModelConfig.profiles": Form(
         "a list, or `auto`",
         [{"type": "array", "items": {"$ref": "#/$defs/ProfileConfig"}}, *_words(["auto"])],
+    ),
+    "ControlConfig.values": Form(
+        "two numbers",
+        [{"type": "array", "items": {"anyOf": _NUMBER}, "minItems": 2, "maxItems": 2}],
     ),
     "ModelConfig.plugins": _PATHS,
     "ModelConfig.calls": _PATHS._replace(words="a name or a list"),

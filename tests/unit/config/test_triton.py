@@ -112,7 +112,7 @@ def test_priorities_mean_nothing_without_levels(read):
 @pytest.mark.parametrize(
     ("pbtxt", "field"),
     [
-        ("sequence_batching {}", "sequence_batching"),
+        ("sequence_batching {iterative_sequence: true}", "sequence_batching.iterative_sequence"),
         ('backend: "fil"', "backend 'fil'"),
         ('platform: "tensorflow_savedmodel"', "platform 'tensorflow_savedmodel'"),
         ('runtime: "model.py"', "runtime 'model.py'"),
@@ -302,7 +302,7 @@ def test_max_batch_size_needs_a_batch_axis(tmp_path, checked):
 def test_check_says_of_each_model_whether_it_serves(tmp_path, checked):
     add(tmp_path, "narrowed", SEQUENCES, BATCHED + "response_cache {enable: true}")
     add(tmp_path, "open", SEQUENCES, "max_batch_size: 6")
-    add(tmp_path, "stateful", NEGATE, "sequence_batching {}")
+    add(tmp_path, "stateful", NEGATE, "sequence_batching {iterative_sequence: true}")
     (tmp_path / "vino" / "1").mkdir(parents=True)
     (tmp_path / "vino" / "1" / "model.xml").touch()
     (tmp_path / "vino" / "config.pbtxt").write_text("max_batch_size: 4")
@@ -347,8 +347,8 @@ def test_check_of_a_lone_file_has_tritons_keys_and_the_ignored_fields(tmp_path, 
     (tmp_path / "same.yaml").write_text(checked(path, as_json=False))
     assert checked(tmp_path / "same.yaml")["config"]["inputs"]["x"]["dims"] == [4]
 
-    path.write_text("sequence_batching {}")
-    assert "sequence_batching isn't supported" in checked(path)["error"]
+    path.write_text("sequence_batching {iterative_sequence: true}")
+    assert "iterative_sequence isn't supported" in checked(path)["error"]
 
 
 def test_check_of_a_file_beside_its_model_completes_it(tmp_path, checked, monkeypatch):
