@@ -3,6 +3,7 @@
 import gzip
 import json
 import queue
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,6 +50,27 @@ class TritonPythonModel:
                 sender.send(pb.InferenceResponse([pb.Tensor("y", x)]), flags=1)
             self.last = None if request.flags() & 2 else request.get_response_sender()
 """
+CALLER = """
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        (given,) = requests
+        place = {"correlation_id": given.correlation_id(), "flags": given.flags()}
+        call = pb.InferenceRequest(
+            model_name="m", requested_output_names=["y"], inputs=given.inputs(), **place
+        )
+        if (answer := call.exec()).has_error():
+            return [pb.InferenceResponse(error=answer.error())]
+        return [pb.InferenceResponse(answer.output_tensors())]
+"""
+
+
+def write_ensemble(folder, name, steps, outputs=Y):
+    steps = [{"model": m, "inputs": {"x": x}, "outputs": {"y": y}} for m, x, y in steps]
+    config = {"max_batch_size": 1, "inputs": X, "outputs": outputs, "ensemble": {"steps": steps}}
+    (folder / name).mkdir()
+    (folder / name / "config.yaml").write_text(json.dumps(config))
 
 
 def write_pbtxt(folder, name, graph, config):
@@ -69,13 +91,8 @@ def server(tmp_path_factory):
     write_python(
         folder, "late", LATE, f"{OLDEST % ('', '')} model_transaction_policy {{ decoupled: true }}"
     )
-    steps = [
-        {"model": "slow", "inputs": {"x": "x"}, "outputs": {"y": "same"}},
-        {"model": "engine", "inputs": {"x": "same"}, "outputs": {"y": "y"}},
-    ]
-    (folder / "ensemble").mkdir()
-    ensemble = {"max_batch_size": 1, "inputs": X, "outputs": Y, "ensemble": {"steps": steps}}
-    (folder / "ensemble/config.yaml").write_text(json.dumps(ensemble))
+    write_ensemble(folder, "ensemble", [("slow", "x", "same"), ("engine", "same", "y")])
+    write_ensemble(folder, "fork", [("engine", "x", "y"), ("pbtxt", "x", "z")], Y | {"z": Y["y"]})
 
     initial = 'initial_state { name: "s" data_type: TYPE_INT32 dims: 1 data_file: "first" }'
     write_pbtxt(folder, "from-file", HASH, OLDEST % (STATE % initial, ""))
@@ -292,6 +309,42 @@ def test_an_ensemble_repeats_a_chunks_place(server):
     }
 
 
+def test_a_step_gets_the_chunks_that_do_not_ask_for_its_output(server):
+    assert send(server, "engine", "f", 1, "s") == 1
+    assert send(server, "fork", "f", "no number")[0] == 400
+    assert "an earlier chunk was refused" in send(server, "engine", "f", 1)[1]
+    for value, flags, name in ((1, "s", "z"), (2, "", "y"), (3, "e", "z")):
+        chunk = body("f", value, flags) | {"outputs": [{"name": name}]}
+        (output,) = server.http.post("/v2/models/fork/infer", json=chunk).json()["outputs"]
+    assert output["data"] == [folded([1, 2, 3])]
+
+
+def test_an_ensemble_repeats_the_largest_id_over_grpc(server):
+    request = triton.service_pb2.ModelInferRequest(model_name="ensemble")
+    request.inputs.add(name="x", datatype="INT32", shape=[1, 1]).contents.int_contents.append(2)
+    request.parameters["sequence_id"].uint64_param = 2**64 - 1
+    request.parameters["sequence_start"].bool_param = True
+    with server.grpc_client() as client:
+        answer = client._client_stub.ModelInfer(request, timeout=60)
+    assert answer.parameters["sequence_id"].uint64_param == 2**64 - 1
+
+
+def test_an_id_that_starts_again_leaves_its_old_version(tmp_path):
+    write_model(tmp_path, "m", HASH, {"sequences": STATES, "versions": "all"})
+    with serving(tmp_path) as server:
+        assert send(server, "m", 1, 1, "s") == 1
+        write_model(tmp_path, "m", HASH, version=2)
+        server.http.post("/v2/repository/models/m/load").raise_for_status()
+        assert [send(server, "m", 1, 5, each) for each in "se"] == [5, 20]
+        assert NOT_STARTED in send(server, "m", 1, 1)[1]
+
+        assert [send(server, "m", each, 1, "s") for each in (1, 2)] == [1, 1]
+        shutil.rmtree(tmp_path / "m/2")
+        server.http.post("/v2/repository/models/m/load").raise_for_status()
+        assert "has ended" in send(server, "m", 1, 1)[1]
+        assert [send(server, "m", 1, 1, each) for each in "se"] == [1, 4]
+
+
 def test_a_sequence_outlasts_an_eviction_but_not_other_weights(tmp_path):
     write_model(tmp_path, "m", HASH, {"sequences": STATES})
     write_model(tmp_path, "both", HASH, {"sequences": STATES, "versions": "all"})
@@ -347,6 +400,10 @@ def lost_bodies(chunk):
         "a bad flag": (text.replace(b'"sequence_end": false', b'"sequence_end": 0'), {}),
         "long and cut short": (padded[:-1], {}),
         "packed": (gzip.compress(padded[:-1]), {"content-encoding": "gzip"}),
+        "packed and too large": (
+            gzip.compress(b" " * (3 << 20) + text),
+            {"content-encoding": "gzip"},
+        ),
         "too large": (padded + b" " * 200_000, {}),
     }
 
@@ -389,6 +446,9 @@ def test_a_small_chunk_does_not_overtake_a_large_one_in_a_stream(tmp_path):
 
 def test_a_sequence_belongs_to_its_key(tmp_path):
     write_model(tmp_path / "models", "m", HASH, {"sequences": STATES})
+    write_python(tmp_path / "models", "caller", CALLER, f"max_batch_size: 1 {TENSORS}")
+    write_python(tmp_path / "models", "slow", SLOW, f"max_batch_size: 1 {TENSORS}")
+    write_ensemble(tmp_path / "models", "chain", [("slow", "x", "same"), ("m", "same", "y")])
     (tmp_path / "keys").write_text(f"infer {'a' * 32}\nadmin {'b' * 32}\n")
     own, other = ({"authorization": f"Bearer {each * 32}"} for each in "ab")
     with serving(tmp_path / "models", "--api-keys", tmp_path / "keys", "--grpc-port", 0) as server:
@@ -402,6 +462,12 @@ def test_a_sequence_belongs_to_its_key(tmp_path):
             with pytest.raises(triton.InferenceServerException, match=NOT_STARTED):
                 client.infer("m", [x], sequence_id=1, headers=other)
             assert client.infer("m", [x], sequence_id=1, headers=own).as_numpy("y").item() == 4
+
+        for name in ("caller", "chain"):
+            assert send(server, name, name, 1, "s", headers=own) == 1
+            calls = [(other, 1), (other, 1), (own, 2)]
+            *theirs, ours = at_once(lambda x: send(server, name, name, x[1], headers=x[0]), calls)  # noqa: B023
+            assert (ours, [NOT_STARTED in each[1] for each in theirs]) == (5, [True, True])
 
 
 def test_all_states_together_have_a_limit(tmp_path):

@@ -167,9 +167,12 @@ class Core:
                 self._sequences.end(servable, request, None if is_done else lost(error))
 
     def has_sequences(self, name: str) -> bool:
-        """Says whether a model has been sent chunks, so that losing one may matter."""
+        """Says whether losing a chunk to a model may matter."""
         servable = self.repository.servables.get(name)
-        return bool(servable and servable.sequences)
+        return servable is not None and (
+            bool(servable.sequences)
+            or any(map(self._sequences.has_stateful_steps, servable.sources.values()))
+        )
 
     def lose_chunk(
         self, name: str, version: str | None, extras: Extras, error: TrtserveError | None

@@ -54,7 +54,9 @@ class EnsembleRun:
             name: array.reshape(plan.view.inputs[name].shape_for_model(array.shape))
             for name, array in whole.inputs.items()
         }
-        answer = await self._run_steps(tensors, plan.graph.steps_for(whole.outputs))
+        # A step that kept a state would miss the chunks that don't ask for its outputs.
+        wanted = () if whole.extras.correlation_id else whole.outputs
+        answer = await self._run_steps(tensors, plan.graph.steps_for(wanted))
         self._caller.core.record_ensemble_run(whole.model, answer)
         return answer
 

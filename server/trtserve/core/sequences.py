@@ -44,16 +44,18 @@ class Sequences:
         self._enqueue = enqueue
         self._fail = fail
         self._active: dict[SequenceBatcher, Servable] = {}  # those that have sequences
-        self._losses: list[
-            tuple[Servable, SequenceId, str, str]
-        ] = []  # of ensembles, for their steps
+        # Those of ensembles, which their steps have yet to hear of.
+        self._losses: list[tuple[Servable, SequenceId, str, str]] = []
         self._lock = threading.Lock()
 
     def takes(self, source: ModelSource, sequence_id: SequenceId) -> bool:
         """Says whether a request is a chunk. One to an ensemble is, if it will be to a step."""
         return source.config.sequences is not None or (
-            bool(sequence_id and source.config.ensemble) and any(self._stateful_steps(source))
+            bool(sequence_id) and self.has_stateful_steps(source)
         )
+
+    def has_stateful_steps(self, source: ModelSource) -> bool:
+        return source.config.ensemble is not None and any(self._stateful_steps(source))
 
     def add(
         self, servable: Servable, source: ModelSource, request: Request, is_alone: bool
@@ -71,6 +73,11 @@ class Sequences:
             version = request.version or source.version
             if not (request.version or extras.flags & START):
                 version = _version_of(servable, sequence_id, extras.owner) or version
+            elif not request.version:
+                for key, each in servable.sequences.items():
+                    if key != version and each.limits and each.has(sequence_id, extras.owner):
+                        why = "it was started again on another version"
+                        each.lose(sequence_id, extras.owner, why, time.monotonic_ns(), moves)
             request.version = version  # a sequence stays with the version that it began with
             batcher = self._batcher(servable, servable.sources.get(version), version)
             request.sequences = batcher
@@ -145,10 +152,8 @@ class Sequences:
     ) -> SequenceBatcher:
         """Returns a version's batcher, with the limits of its present config."""
         batcher = servable.sequences.get(version)
-        if (
-            batcher is not None and source is None
-        ):  # the version has gone, which its chunks will hear
-            return batcher
+        if batcher is not None and source is None:
+            return batcher  # the version has gone, which its chunks will hear
         assert source is not None
         config, limits = source.config, None
         if config.sequences:
@@ -255,7 +260,10 @@ def _is_passed(request: Request) -> bool:
 
 def _version_of(servable: Servable, sequence_id: SequenceId, owner: str) -> str | None:
     """Returns the highest version that has such a sequence, or remembers one."""
-    known = (key for key, each in servable.sequences.items() if each.knows(sequence_id, owner))
+    batchers = servable.sequences.items()
+    known = [key for key, each in batchers if each.has(sequence_id, owner)] or [
+        key for key, each in batchers if each.remembers(sequence_id, owner)
+    ]
     return max(known, key=int, default=None)
 
 

@@ -106,6 +106,8 @@ def encode_in_steps(
     for key, value in (parameters or {}).items():
         if isinstance(value, bool):
             message.parameters[key].bool_param = value
+        elif isinstance(value, int) and value >= 1 << 63:
+            message.parameters[key].uint64_param = value
         elif isinstance(value, int):
             message.parameters[key].int64_param = value
         elif isinstance(value, float):

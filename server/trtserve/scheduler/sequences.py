@@ -72,7 +72,7 @@ class SequenceBatcher:
         self.state_bytes = self.held_count = self.open_count = 0
         self._name = name
         self._on_loss = on_loss
-        self._sequences: dict[SequenceId, _Sequence] = {}
+        self._sequences: dict[Hashable, _Sequence] = {}
         self._idle: OrderedDict[_Sequence, int] = OrderedDict()  # since when, the longest first
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
         self._reasons: OrderedDict[tuple[SequenceId, str], str] = OrderedDict()  # why each ended
@@ -86,15 +86,19 @@ class SequenceBatcher:
     def backlog_count(self) -> int:
         return len(self._backlog)
 
-    def knows(self, sequence_id: SequenceId, owner: str) -> bool:
-        return sequence_id in self._sequences or (sequence_id, owner) in self._reasons
+    def has(self, sequence_id: SequenceId, owner: str) -> bool:
+        sequence = self._sequences.get(self._key(sequence_id, owner))
+        return sequence is not None and sequence.owner == owner
+
+    def remembers(self, sequence_id: SequenceId, owner: str) -> bool:
+        return (sequence_id, owner) in self._reasons
 
     def add(self, request: Request, now_ns: int, moves: Moves) -> None:
         """Takes a chunk, or fails it. One that is refused for want of room is a loss like any."""
         sequence_id, flags, owner = _terms(request)
         self.expire(now_ns, moves)
-        sequence = self._sequences.get(sequence_id)
-        if sequence and sequence.owner != owner and (flags & START or not self.limits):
+        sequence = self._sequences.get(self._of(request))
+        if sequence and sequence.owner != owner and flags & START:
             text = f"{self._lead(sequence_id)} is refused: another key has a sequence of that id"
             moves.failed.append((request, verbatim(text)))
             return
@@ -103,7 +107,7 @@ class SequenceBatcher:
             moves.failed.append((request, self._not_started(sequence_id, owner)))
             return
         if sequence is None:
-            sequence = self._sequences[sequence_id] = _Sequence(sequence_id, owner)
+            sequence = self._sequences[self._of(request)] = _Sequence(sequence_id, owner)
         sequence.takes_more = not flags & END
         if refusal := self._lack_of_room(sequence, request):
             moves.failed.append((request, refusal))
@@ -123,8 +127,8 @@ class SequenceBatcher:
         moves: Moves,
     ) -> None:
         """Notes that a running chunk has succeeded. Only this advances a sequence's state."""
-        sequence_id, flags, _ = _terms(request)
-        sequence = self._sequences[sequence_id]
+        flags = request.extras.flags
+        sequence = self._sequences[self._of(request)]
         assert sequence.running is request
         assert request.chunk is not None
         sequence.running, sequence.home = None, request.chunk.home
@@ -135,7 +139,7 @@ class SequenceBatcher:
 
     def drop(self, request: Request, reason: str, now_ns: int, moves: Moves) -> bool:
         """Notes that a chunk has failed or been given up. False if it was no longer here."""
-        if (sequence := self._sequences.get(request.extras.correlation_id)) is None:
+        if (sequence := self._sequences.get(self._of(request))) is None:
             return False
         if sequence.running is request:
             sequence.running = None
@@ -152,18 +156,18 @@ class SequenceBatcher:
         self, sequence_id: SequenceId, owner: str, reason: str, now_ns: int, moves: Moves
     ) -> None:
         """Notes that a chunk has failed on its way here, after those that have come."""
-        if (sequence := self._sequences.get(sequence_id)) is None:
+        if (sequence := self._sequences.get(self._key(sequence_id, owner))) is None:
             self._note_loss(sequence_id, owner, reason)
         elif sequence.owner == owner and not (sequence.line and type(sequence.line[-1]) is str):
             sequence.line.append(reason)
             self._advance(sequence, now_ns, moves)
 
     def is_running(self, request: Request) -> bool:
-        sequence = self._sequences.get(request.extras.correlation_id)
+        sequence = self._sequences.get(self._of(request))
         return sequence is not None and sequence.running is request
 
     def state_bytes_of(self, request: Request) -> int:
-        return self._sequences[request.extras.correlation_id].state_bytes
+        return self._sequences[self._of(request)].state_bytes
 
     def expire(self, now_ns: int, moves: Moves) -> None:
         """Ends the sequences that have been idle for too long."""
@@ -173,6 +177,13 @@ class SequenceBatcher:
                 return
             sequence.line.append(_IDLE)
             self._advance(sequence, now_ns, moves)
+
+    def _key(self, sequence_id: SequenceId, owner: str) -> Hashable:
+        """Two keys may share an id only in an ensemble, since a model may keep state by id."""
+        return sequence_id if self.limits else (sequence_id, owner)
+
+    def _of(self, request: Request) -> Hashable:
+        return self._key(request.extras.correlation_id, request.extras.owner)
 
     def _advance(self, sequence: _Sequence, now_ns: int, moves: Moves) -> None:
         """Lets a sequence go as far as it can, and then those that have waited for a slot."""
@@ -200,7 +211,7 @@ class SequenceBatcher:
             self._idle[sequence] = now_ns
         elif sequence.running is None:
             self._backlog.pop(sequence, None)
-            del self._sequences[sequence.id]
+            del self._sequences[self._key(sequence.id, sequence.owner)]
 
     def _start(self, sequence: _Sequence, request: Request) -> None:
         self._let_go(request)

@@ -13,7 +13,8 @@ from trtserve.spec.sequences import SequenceId
 
 _ID = re.compile(rb'"sequence_id"\s{0,64}:\s{0,64}(\d{1,20}(?=\D)|"(?:[^"\\]|\\.){1,1024}")')
 _OVERLAP_BYTES = 2300  # the longest match
-_MAX_UNPACKED_BYTES = 1 << 20  # of each piece, so that a bomb costs little
+_STEP_BYTES = 1 << 20
+_MAX_UNPACKED_BYTES = 256 << 20  # so that a bomb costs little
 _PATIENCE_S = 1
 
 
@@ -25,6 +26,7 @@ class IdSearch:
         self._found: SequenceId = 0
         self._tail = b""
         self._has_more = True
+        self._unpacked_bytes = 0
         is_packed = headers.get(b"content-encoding", b"identity") != b"identity"
         self._unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32) if is_packed else None
 
@@ -32,10 +34,15 @@ class IdSearch:
         """Stands in for ASGI's."""
         message = await self._receive()
         self._has_more, piece = message.get("more_body", False), message.get("body", b"")
-        with suppress(zlib.error):
-            if self._unpacker and not self._found:
-                piece = self._unpacker.decompress(piece, _MAX_UNPACKED_BYTES)
+        if self._unpacker is None:
             self._look(piece)
+            return message
+        with suppress(zlib.error):
+            while piece and self._unpacked_bytes < _MAX_UNPACKED_BYTES and not self._found:
+                self._look(part := self._unpacker.decompress(piece, _STEP_BYTES))
+                self._unpacked_bytes += len(part)
+                piece = self._unpacker.unconsumed_tail
+                await asyncio.sleep(0)
         return message
 
     def take_whole(self, body: bytes | bytearray) -> None:

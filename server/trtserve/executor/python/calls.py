@@ -62,10 +62,17 @@ def pack(process: Process, tensors: Mapping[str, Array]) -> list[Any]:
 
 
 class Calls:
-    def __init__(self, model: str, process: Process, runtime: PythonRuntime) -> None:
+    def __init__(
+        self,
+        model: str,
+        process: Process,
+        runtime: PythonRuntime,
+        owner_of: Callable[[int | str], str],  # of the sequence that a call's id names
+    ) -> None:
         self.open: dict[int, Call] = {}  # by number
         self.is_serving = False  # it has been initialized
         self._model = model
+        self._owner_of = owner_of
         self._process = process
         self._runtime = runtime
         self._loop = asyncio.get_running_loop()
@@ -103,6 +110,9 @@ class Calls:
             inputs, size_bytes = unpack(frame, entries)
             if len(inputs) < len(entries):
                 raise InvalidRequestError("two of its inputs have the same name")
+            extras = Extras(request_id, parameters, correlation_id, flags, is_streamed, call.id)
+            if correlation_id:
+                extras = extras._replace(owner=self._owner_of(correlation_id))
             request = CoreRequest(
                 model,
                 inputs,
@@ -112,7 +122,7 @@ class Calls:
                 0,
                 size_bytes + len(parameters),
                 self._runtime.call_count == 1,
-                Extras(request_id, parameters, correlation_id, flags, is_streamed, call.id),
+                extras,
             )
             consume = partial(self._pass_on, call) if is_streamed else None
             settle = partial(self._settle, call)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trtserve.errors import BY_CODE, TrtserveError
+from trtserve.errors import BY_CODE, InvalidRequestError, TrtserveError
 from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.python.calls import Call, Calls, unpack
 from trtserve.executor.python.deadlocks import ProcessWaits
@@ -113,6 +113,14 @@ class Worker:
     def served_call_ids(self) -> frozenset[int]:
         return frozenset(each.request.extras.call_id for each in self._running.values())
 
+    def _owner_of(self, sequence_id: int | str) -> str:
+        """A call that passes a request's id on acts for that request's key."""
+        served = (each.request.extras for each in self._running.values())
+        owners = {each.owner for each in served if each.correlation_id == sequence_id}
+        if len(owners) > 1:
+            raise InvalidRequestError(f"two keys' requests have the sequence id {sequence_id}")
+        return next(iter(owners), "")
+
     @property
     def _is_full(self) -> bool:
         return len(self._running) >= _MAX_RUNNING
@@ -124,7 +132,7 @@ class Worker:
         launch = self._launch
         environ = {"TRITON_MODEL_DIR": str(launch.version_folder), "ORT_DISABLE_TELEMETRY": "1"}
         self.process = process = Process(launch.model, launch.interpreter, environ)
-        self._calls = Calls(launch.model, process, self._runtime)
+        self._calls = Calls(launch.model, process, self._runtime, self._owner_of)
         paths = str(launch.script), str(launch.folder)
         completed = await self._ask("import", *paths, launch.config_json, launch.completes)
         return None if completed is None else str(completed)
