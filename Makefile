@@ -10,6 +10,7 @@ JIT_VENV := .venv-jit
 # The build cache of the reference tests, which keeps their exports.
 EXPORTS := exports
 OCR := examples/ocr
+VAD := examples/vad
 # The GPU kit runs on the version of Python that makes it.
 KIT_PYTHON ?= python3.12
 KIT_VENV := dist/gpu-kit-venv
@@ -20,6 +21,7 @@ BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.evictio
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 .PHONY: test-external test-reference bench-embeddings bench-hub gpu-kit example-ocr serve-ocr
+.PHONY: example-vad serve-vad
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: $(VENV)/.examples
@@ -35,6 +37,14 @@ example-ocr: $(VENV)/.examples $(OCR)/.venv/.assembled
 # Then: make example-ocr ARGS="--url 127.0.0.1:8000 picture.png"
 serve-ocr: $(VENV)/.examples $(OCR)/.venv/.assembled
 	$(BIN)/trtserve serve $(OCR)/models $(ARGS)
+
+# It too has a server of its own. For your own recordings: make example-vad ARGS="one.wav two.wav"
+example-vad: $(VENV)/.examples $(VAD)/.silero/.assembled
+	$(BIN)/python $(VAD)/client.py --trtserve $(BIN)/trtserve $(ARGS)
+
+# Then: make example-vad ARGS="--url 127.0.0.1:8001 one.wav"
+serve-vad: $(VENV)/.examples $(VAD)/.silero/.assembled
+	$(BIN)/trtserve serve $(VAD)/models --grpc-port 8001 $(ARGS)
 
 test: SELECTION := not external
 # What needs a cluster, a browser, another program or a fresh install.
@@ -96,6 +106,7 @@ soak: $(VENV)/.dev
 clean:
 	rm -rf $(VENV) $(TORCH_VENV) $(JIT_VENV) .peers dist
 	rm -rf $(OCR)/.venv $(OCR)/models/*/1/model.onnx $(OCR)/models/read/1/characters.txt
+	rm -rf $(VAD)/.silero $(VAD)/models/vad/1
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "trtserve needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
@@ -120,4 +131,11 @@ $(OCR)/.venv/.assembled: $(OCR)/requirements.txt $(OCR)/assemble.py
 	$(PYTHON) -m venv $(OCR)/.venv
 	$(OCR)/.venv/bin/pip install --quiet --requirement $<
 	$(OCR)/.venv/bin/python $(OCR)/assemble.py
+	@touch $@
+
+# Nothing imports the library, so it needs no environment, and none of its dependencies.
+$(VAD)/.silero/.assembled: $(VAD)/requirements.txt $(VAD)/assemble.py | $(VENV)/.examples
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(BIN)/python $(VAD)/assemble.py
 	@touch $@
