@@ -100,6 +100,8 @@ def server(tmp_path_factory):
     (folder / "from-file/initial_state/first").write_bytes(np.int32([7, 99]).tobytes())
     growing = {"states": {"past": {"output": "all", "initial_dims": [0]}}, "max_state_size": 12}
     write_model(folder, "growing", models.GROWING, {"outputs": {"all": {}}, "sequences": growing})
+    wide = {"states": {"past": {"output": "all", "initial_dims": [3]}}}
+    write_model(folder, "wide", models.GROWING, {"outputs": {"all": {}}, "sequences": wide})
     kinds = {"first": "start", "last": "end", "ready": "ready", "id": "id"}
     controls = {name: {"kind": kind} for name, kind in kinds.items()}
     controls["first"]["values"] = [-1, 0.5]
@@ -204,6 +206,10 @@ def test_the_config_that_clients_read_has_the_sequence_batcher(server, name):
     assert "dynamic_batching" not in config
     assert config["sequence_batching"]["max_sequence_idle_microseconds"] == 60_000_000
     assert config["sequence_batching"]["state"][0]["output_name"] == "next"
+
+
+def test_a_state_of_several_values_starts_as_zeros(server):
+    assert send(server, "wide", 1, 5, "se") == [0, 0, 0, 5]
 
 
 def test_a_state_can_start_from_a_file(server):

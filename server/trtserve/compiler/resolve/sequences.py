@@ -108,7 +108,7 @@ def _control(keys: KeyPath, config: ControlConfig, spec: TensorSpec) -> Control:
         raise ConfigError.at(
             ((*keys, "values"), f"{spec.datatype} can't hold {list(config.values)}")
         )
-    return Control(spec, config.kind, shape, tuple(np.broadcast_to(x, shape) for x in values))
+    return Control(spec, config.kind, shape, tuple(np.full(shape, x) for x in values))
 
 
 def _require_output(
@@ -143,7 +143,7 @@ def _initial(
         text = f"it takes {format_size(size_bytes)}, which is over max_state_size"
         raise ConfigError.at((keys, text))
     if config.initial_file is None:
-        return np.broadcast_to(np.full((), b"" if dtype.hasobject else 0, dtype), shape)
+        return np.broadcast_to(np.full(shape, b"" if dtype.hasobject else 0, dtype), shape)
     try:
         content = memoryview(read_bytes(config.initial_file, max_bytes))
         # As in Triton, the file may have more than is needed.
