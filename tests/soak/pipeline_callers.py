@@ -31,11 +31,15 @@ def write_repository(repository):
     write_chain(repository, "streamed", "count", "shift")
 
 
+def has_killed_since(sent_s):
+    return _last_kill_s > sent_s - _NOTICED_S
+
+
 def _judge(tally, kind, sent_s, failure, is_right):
     tally.count(kind)
     if failure is None and not is_right:
         tally.fault("wrong", kind, "other values than its request's")
-    elif failure and KILLED in failure and _last_kill_s > sent_s - _NOTICED_S:
+    elif failure and KILLED in failure and has_killed_since(sent_s):
         tally.calls["requests failed by a kill"] += 1
     elif failure:
         tally.fault("status", kind, failure)

@@ -27,7 +27,13 @@ from tritonclient.grpc import service_pb2_grpc
 
 from benchmarks.common.raw_http import connect, get, post
 from benchmarks.common.servers import START_LIMIT_S, require
-from tests.soak import grpc_callers, http_callers, pipeline_callers, shared_callers
+from tests.soak import (
+    grpc_callers,
+    http_callers,
+    pipeline_callers,
+    sequence_callers,
+    shared_callers,
+)
 from tests.soak.models import MODELS, write_repository
 from tests.soak.tally import ANSWER_LIMIT_S, Tally
 
@@ -35,6 +41,8 @@ MIB = 1 << 20
 BUDGET_BYTES, STREAMS = 16 * MIB, 2
 SAMPLE_PERIOD_S, SETTLE_S, STOP_LIMIT_S = 0.25, 3, 45
 FDS_PER_CHILD, BLOCK_FDS_PER_CHILD = 4, 8
+GRPC_TURNS = shared_callers.over_grpc, sequence_callers.over_grpc  # besides those of grpc_callers
+UNCOUNTED = *pipeline_callers.NAMES, *sequence_callers.NAMES  # their callers count no outcomes
 # By what is sampled: how far it may grow, from where it began.
 FLAT = {
     "resident MiB": lambda first: 0.03 * first,
@@ -70,6 +78,8 @@ def callers(repository):
         (1, 2, {pipes.kill: 1}),
         (1, 0.02, {shared_callers.over_http: 4, shared_callers.shrunk: 1}),
         (1, 0.05, {shared_callers.over_grpc: 1}),
+        (6, 0.02, {sequence_callers.over_http: 1}),
+        (2, 0.05, {sequence_callers.over_grpc: 1}),
     ]
 
 
@@ -107,7 +117,7 @@ async def keep_calling(tally, port, stub, pause_s, turns):
     with await connect(port, tally.stray) as connection:
         while not tally.is_over:
             turn = random.choice(choices)
-            is_grpc = turn.__module__ == grpc_callers.__name__ or turn is shared_callers.over_grpc
+            is_grpc = turn.__module__ == grpc_callers.__name__ or turn in GRPC_TURNS
             try:
                 async with asyncio.timeout(ANSWER_LIMIT_S):
                     await turn(tally, stub if is_grpc else connection)
@@ -162,7 +172,7 @@ async def at_rest(port):
         metrics = [each for family in families for each in family.samples]
         for model in MODELS:
             await fetch(http_callers.control(model, "unload"))
-        for name in pipeline_callers.NAMES:
+        for name in UNCOUNTED:
             await fetch(post(f"/v2/repository/models/{name}/unload"))
         await fetch(post("/v2/memory/trim"))
         return metrics, ledger, json.loads(await fetch(get("/v2/memory")))
@@ -198,7 +208,7 @@ def disagreements(tally, metrics):
         Counter(),
     )
     for name, outcome in sorted({*theirs, *tally.outcomes}):
-        if name in pipeline_callers.NAMES:
+        if name in UNCOUNTED:
             continue
         excess = theirs[name, outcome] - tally.outcomes[name, outcome]
         if excess > 0 and outcome in ("success", "rejected", "cancelled"):
@@ -216,7 +226,7 @@ def events(tally, metrics):
     )
     strategies = "static", "on_profile_change", "user_managed"
     calls = "reloads", "reloads of a broken file", "unloads and loads", "kills"
-    calls += ("requests failed by a shrunk region",)
+    calls += ("requests failed by a shrunk region", sequence_callers.WHOLE, sequence_callers.ENDED)
     return {
         **{f"outcome {x}": outcomes[x,] for x in ("success", "invalid", "rejected", "timeout")},
         "outcome cancelled": outcomes["cancelled",],
@@ -236,11 +246,13 @@ def rest_findings(tally, metrics, ledger, emptied):
     parts = models_bytes, device["idle_pool_bytes"], device["idle_io_bytes"]
     left_bytes = max(empty["committed_bytes"], empty["requested_bytes"], key=abs)
     peak_bytes = empty["peak_committed_bytes"]
+    held = [x for x in ledger["sequences"] if x["open"] or x["waiting"] or x["state_bytes"]]
     missing = [name for name, count in events(tally, metrics).items() if not count]
     return [
         (f"{len(missing)} sorts of event never happened {missing}", not missing),
         (f"{len(wrong)} of the server's counters disagree with the callers' {wrong}", not wrong),
         (f"at rest, {depth} requests are queued and {in_flight} in flight", not depth + in_flight),
+        (f"at rest, {len(held)} models hold sequences or states {held}", not held),
         (
             f"the device holds {device['committed_bytes']} bytes; models, idle pool and idle "
             f"buffers hold {' + '.join(map(str, parts))}",
@@ -291,6 +303,7 @@ def main():
         folder = Path(name)
         write_repository(folder / "models")
         pipeline_callers.write_repository(folder / "models")
+        sequence_callers.write_repository(folder / "models")
         with serving(folder) as (process, port, grpc_port):
             tally, elapsed_s, samples = uvloop.run(run(folder, process, port, grpc_port, options))
             print_table("Requests", tally.kinds.most_common())
