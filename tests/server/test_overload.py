@@ -5,6 +5,7 @@ import json
 import os
 import random
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
@@ -15,14 +16,18 @@ import pytest
 
 from tests.support.callers import ALONE, ON_BOTH, SLOW, VECTOR, Runs, calling, listening, message
 from tests.support.harness import tensor
+from tests.support.python_models import each_request, write_python
 from tests.support.triton_tools import until
 from trtserve.errors import QueueTimeoutError
+from trtserve.scheduler import patience
 from trtserve.spec.messages import CoreRequest
 
 # Its block grows with its input's value, which no shape foretells.
 FILL = """g (int64[1] x) => (float y) {
     k = Constant<value_int=1000>() n = Mul(x, k)
     ones = ConstantOfShape<value=float[1] {1}>(n) y = ReduceMax<keepdims=0>(ones)}"""
+
+NO_EXPRESS = {"enable_express_stream": False}
 
 
 @pytest.fixture
@@ -101,7 +106,7 @@ def test_a_full_queue_refuses_a_large_body_unread(host, busy):
 def test_a_timeout_fires_while_every_stream_is_busy(host, busy, runs):
     host.add("m", VECTOR, **ALONE)
     host.add("impatient", VECTOR, queue={"timeout": "50ms"}, **ALONE)
-    server, callers = busy(streams=2)
+    server, callers = busy(streams=2, device=NO_EXPRESS)
     patient = callers.queue("http", "m", 1, timeout=10**9)
     for transport in ON_BOTH:
         own = callers.call(transport, "m", 9, timeout=100_000)
@@ -162,7 +167,7 @@ def test_a_run_that_outgrew_its_block_runs_again_only_for_a_waiting_caller(host,
         reply, _ = host.client.submit(request)
         first.wait_for_slow()
         second = Runs(monkeypatch)
-        other = host.send("m", x(SLOW))  # it takes the stream before the retry can
+        other = host.send("m", x(SLOW))  # it has used less time, so it goes before the retry
         if fate == "leaves":
             host.client.abort(request.id)
         first.release()
@@ -179,7 +184,7 @@ def test_a_run_that_outgrew_its_block_runs_again_only_for_a_waiting_caller(host,
 
     host.add("fill", FILL)
     host.add("m", VECTOR, **ALONE)
-    host.start(streams=1)
+    host.start(streams=1, device=NO_EXPRESS)
     first = Runs(monkeypatch)
     assert bool(asyncio.run(send())) == (fate == "waits")
 
@@ -219,13 +224,60 @@ def test_priorities_hold_among_requests_that_waited_for_a_load(host, monkeypatch
 def test_a_flooded_model_leaves_another_its_places_and_its_turn(host, busy, runs):
     host.add("m", VECTOR, queue={"max_size": 4}, **ALONE)
     host.add("other", VECTOR, **ALONE)
-    _, callers = busy()
+    _, callers = busy(device=NO_EXPRESS)
     waiting = [callers.queue("http", "m", 1, priority=1) for _ in range(4)]
     assert "Exceeds maximum queue size" in callers.call("http", "m", 9).result()
     waiting += [callers.queue("http", "other", 2) for _ in range(2)]
     runs.release()
     assert [each.result() for each in waiting] == [-1] * 4 + [-2] * 2
-    assert runs.seen == [SLOW, 1, 2, 1, 2, 1, 1]
+    assert runs.seen == [SLOW, 2, 2, 1, 1, 1, 1]  # the slow run has used up the first's share
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_a_short_run_passes_the_long_ones_that_occupy_every_stream(host, busy, runs, streams):
+    host.add("m", VECTOR, **ALONE)
+    host.add("other", VECTOR, **ALONE)
+    _, callers = busy(streams)
+    own = callers.queue("http", "m", 1)
+    for transport in ON_BOTH * 3:
+        assert callers.call(transport, "other", 2).result() == -2
+    assert not own.done()
+    assert host.memory().peak_committed_bytes <= host.plans(streams)[0].total_bytes
+    runs.release()
+    assert own.result() == -1
+
+
+@pytest.mark.parametrize("model", ["engine", "python"])
+def test_once_callers_keep_leaving_those_who_would_leave_are_refused(
+    host, runs, monkeypatch, tmp_path, model
+):
+    def request(value, waited_s):
+        return CoreRequest(model, x(value), arrived_ns=time.monotonic_ns() - waited_s * 10**9)
+
+    async def send():
+        slow = host.send(model, x(SLOW))
+        until(lambda: SLOW in runs.seen or started.exists())
+        for leaving in [request(9, 20) for _ in range(8)]:
+            host.client.submit(leaving)[0].cancel()
+            host.client.abort(leaving.id)
+        waiting = [host.client.submit(request(each, each))[0] for each in (26, 15, 1)]
+        runs.release()
+        released.touch()
+        return await asyncio.gather(slow, *waiting, return_exceptions=True)
+
+    started, released = tmp_path / "started", tmp_path / "released"
+    held = f"""
+        open({str(started)!r}, "w").close()
+        while not os.path.exists({str(released)!r}):
+            time.sleep(0.01)
+        return answer(-x)"""
+    write_python(host.folder, "python", each_request(held))
+    host.add("engine", VECTOR, **ALONE)
+    host.start(streams=1)
+    monkeypatch.setattr(patience, "_TICK", 0)  # or they would have to leave seconds apart
+    _, patient, late, fresh = asyncio.run(send())
+    assert (patient.outputs["y"], fresh.outputs["y"]) == (-26, -1)
+    assert (late.http_status, "it is overloaded" in str(late)) == (503, True)
 
 
 def test_thousands_of_requests_leave_nothing_behind_and_both_streams_working(host, runs):
@@ -269,7 +321,7 @@ def test_thousands_of_requests_leave_nothing_behind_and_both_streams_working(hos
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_pinned_to_one_core_it_has_one_stream_and_no_other_compute_thread(host):
+def test_pinned_to_one_core_it_has_one_stream_and_the_express_one(host):
     host.add("m", "g (float[N, N] x) => (float[N, N] y) {y = MatMul(x, x)}")
     cores, before = os.sched_getaffinity(0), {each.id for each in psutil.Process().threads()}
     os.sched_setaffinity(0, [min(cores)])
@@ -279,4 +331,4 @@ def test_pinned_to_one_core_it_has_one_stream_and_no_other_compute_thread(host):
         os.sched_setaffinity(0, cores)
     host.infer("m", x=np.ones((32, 32), np.float32))
     assert host.device.info.stream_count == 1
-    until(lambda: len({x.id for x in psutil.Process().threads()} - before) == 1)
+    until(lambda: len({x.id for x in psutil.Process().threads()} - before) == 2)

@@ -62,6 +62,11 @@ class DeviceSettings(Settings):
     stream_count: Annotated[Count, Field(le=256)] = Field(
         default=4, description="How many batches run at once on each device."
     )
+    enable_express_stream: bool = Field(
+        default=True,
+        description="Keep one more stream for short runs, for when other models' long runs occupy "
+        "all of those.",
+    )
     enable_async_execution: bool = Field(
         default=True, description="Queue a run's copies and its compute, and wait only once."
     )

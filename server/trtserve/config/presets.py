@@ -42,6 +42,7 @@ PRESETS: dict[PresetName, Preset] = {
             batch_size=1,
             stream_count=1,
             optimization_level="debug",
+            enable_express_stream=False,
             enable_async_execution=False,
             enable_mixed_precision=False,
         ),

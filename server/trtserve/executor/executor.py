@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Protocol
+from typing import Literal, Protocol
 
 from trtserve.backends.contract import Backend, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
@@ -77,6 +77,7 @@ class DeviceExecutor:
             config.device.kernel_cache_size,
             pool_bytes,
             shrinks_batches=config.device.dynamic_batch_sizing,
+            has_express=config.device.enable_express_stream,
         )
         self.failure: DeviceLostError | None = None  # whoever sees one ends the server
         self.builds = Activity()
@@ -92,17 +93,20 @@ class DeviceExecutor:
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)  # for loads and unloads to wait on
         # A stream sleeps until something is put in its own.
-        self._alarms = [SimpleQueue[None]() for _ in range(self.info.stream_count)]
+        thread_count = self.info.stream_count + config.device.enable_express_stream
+        self._alarms = [SimpleQueue[None]() for _ in range(thread_count)]
         # The stream that ran last is woken first, so light traffic grows only one pool block.
         self._sleepers: list[int] = []
         self._waking: int | None = None
+        # The express stream isn't among those. It is `watching` while a model is shut out.
+        self._express_state: Literal["asleep", "watching", "awake"] = "awake"
         self._waiting_loads = 0
         self._refusals_in_hand = 0  # out of their queues, and not yet answered or taken back
         self._is_closing = False
         self._used_ns: int | None = None  # None: its pools are as the last idle trim left them
         self._streams = [
             threading.Thread(target=self._run_stream, args=(x,), name=f"stream-{x}", daemon=True)
-            for x in range(self.info.stream_count)
+            for x in range(thread_count)
         ]
         for thread in self._streams:
             thread.start()
@@ -135,7 +139,7 @@ class DeviceExecutor:
             if is_inline and self._sleepers:
                 work = self._take_work(self._sleepers[-1])
             if work is None:
-                if self._waking is None and self._sleepers:
+                if self._waking is None:
                     self._wake_a_stream()
                 return True
         if responses := self._carry_out(work):
@@ -151,8 +155,7 @@ class DeviceExecutor:
             instance = self._instances.get(request.model_id)
             if not (instance and self.scheduler.withdraw(instance, request)):
                 return False
-            if has_expired:
-                instance.queue.expired_ns = time.monotonic_ns()
+            instance.queue.note_gone(request, time.monotonic_ns(), has_expired=has_expired)
             self._note_progress()  # others may have been waiting behind it
             return True
 
@@ -319,8 +322,8 @@ class DeviceExecutor:
         """Lets running jobs end, and frees the pools. Queued requests get no answer."""
         with self._lock:
             self._is_closing = True
-            for stream in self._sleepers:
-                self._alarms[stream].put(None)
+            for alarm in self._alarms:
+                alarm.put(None)
         for thread in self._streams:
             thread.join()
         self.trim()
@@ -332,9 +335,20 @@ class DeviceExecutor:
 
     def _wake_a_stream(self) -> None:
         """Wakes one, if there is work. A stream that finds work wakes the next."""
-        if self._waking is None and self._sleepers and self.scheduler.turns:
+        scheduler = self.scheduler
+        if self._waking is not None or not scheduler.turns:
+            return
+        if self._sleepers:
             self._waking = self._sleepers[-1]
             self._alarms[self._waking].put(None)
+        elif (
+            self._express_state != "awake"
+            and scheduler.is_anyone_shut_out()
+            # While runs are short it looks by its own timer, and not at every request.
+            and (self._express_state == "asleep" or scheduler.blocked_ns(time.monotonic_ns()))
+        ):
+            self._express_state = "awake"
+            self._alarms[-1].put(None)
 
     def _run_stream(self, stream: int) -> None:
         """Runs a stream. It takes its next work before it responds: a caller may be right back."""
@@ -363,11 +377,17 @@ class DeviceExecutor:
                 self._sleepers.remove(stream)
             if self._waking == stream:
                 self._waking = None
-            if work := self._take_work(stream):
+            work, due_ns = self._take_work(stream), self.scheduler.due_ns
+            if stream == self.scheduler.express_stream:
+                self._express_state = "awake" if work else "watching" if due_ns else "asleep"
+            elif not work:
+                self._sleepers.append(stream)
+            # What the express stream has given back may be what another is waiting for.
+            if work or (stream == self.scheduler.express_stream and self._sleepers):
                 self._wake_a_stream()
+            if work:
                 return work, None
-            self._sleepers.append(stream)
-            if (due_ns := self.scheduler.due_ns) is None:
+            if due_ns is None:
                 return None, None
             return None, max(min(due_ns - time.monotonic_ns(), MAX_WAIT_NS), 0) / 1e9
 
@@ -472,6 +492,7 @@ class DeviceExecutor:
     def _release(self, job: Job, run: BatchResult) -> Free | None:
         now_s, self._used_ns = time.time(), run.started_ns + run.compute_ns
         run.record(now_s)
+        job.run_ns = run.compute_ns or time.monotonic_ns() - run.started_ns
         if self._waiting_loads or job.model.is_draining:
             self._progress.notify_all()
         return self.scheduler.release(job, run.result, now_s)

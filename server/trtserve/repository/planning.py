@@ -43,7 +43,7 @@ from trtserve.repository.plans import (
 )
 from trtserve.repository.rooms import room_among
 from trtserve.repository.servable import Servable
-from trtserve.scheduler.footprint import Footprint
+from trtserve.scheduler.footprint import MAX_EXPRESS_BYTES, Footprint
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import missing_batch_axis
 from trtserve.tuner.prober import Prober, describe_nearest
@@ -76,7 +76,12 @@ class Planned(NamedTuple):
 
 
 def add_up(
-    models: Sequence[Planned], stream_count: int, pool_limit_bytes: int | None, *, on_demand: bool
+    models: Sequence[Planned],
+    stream_count: int,
+    pool_limit_bytes: int | None,
+    *,
+    on_demand: bool,
+    has_express: bool = False,
 ) -> Totals:
     """Works out what a set of models will take of a budget, from their footprints."""
     footprints = [each for model in models for each in model.versions]
@@ -89,10 +94,15 @@ def add_up(
     run_count = min(stream_count, sum(each.run_count for each in footprints))
     most_bytes = sum(x.kept_bytes - x.contexts_bytes + x.most_contexts_bytes for x in footprints)
     least_pool_bytes = max(each.least_pool_bytes for each in footprints)
-    pool_bytes = lease_count * max(each.lease_bytes for each in footprints)
+    # The express stream runs only what finds every other stream taken by other models.
+    run_counts = sorted(each.run_count for each in footprints if each.run_count)
+    express_bytes = MAX_EXPRESS_BYTES if has_express and sum(run_counts[1:]) >= stream_count else 0
+    lease_bytes = max(each.lease_bytes for each in footprints)
+    pool_bytes = lease_count * lease_bytes + min(lease_bytes, express_bytes)
     most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))
     for name in ("io_bytes", "spare_bytes", "switch_bytes"):
-        most_bytes += run_count * max(getattr(each, name) for each in footprints)
+        size_bytes = max(getattr(each, name) for each in footprints)
+        most_bytes += run_count * size_bytes + min(size_bytes, express_bytes)
     # Such blocks stay while the next model loads, unless it needs their room.
     provided = [each for model in models[:-1] if model.is_provided for each in model.versions]
     provided_bytes = sum(
@@ -402,6 +412,7 @@ class _Planner:
             list(self._planned(strategy).values()),
             self.device.info.stream_count,
             self.pool_bytes,
+            has_express=self.device.scheduler.express_stream is not None,
             on_demand=self.config.load == "on-demand",
         )
         graph_states = [

@@ -3,12 +3,13 @@
 from bisect import bisect_left, insort, insort_left
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice, takewhile
 from typing import NamedTuple
 
 from trtserve.backends.contract import Need
 from trtserve.compiler.validation import with_rows
 from trtserve.config.queue import BatchingConfig, QueueConfig
+from trtserve.scheduler.patience import LEAST_WAIT_NS, Patience
 from trtserve.scheduler.requests import Batch, Request, queue_full
 from trtserve.spec.costs import RunCost
 from trtserve.spec.tensors import InputShapes
@@ -35,6 +36,7 @@ class DynamicBatcher:
         self.taken_places = 0  # without further slices, which have the place of their first
         self.retry_count = 0
         self.expired_ns = 0  # when a request last timed out here. Any thread may set it.
+        self.run_ns = 0  # how long its model's last run took
         self._waiting_bytes = 0
         self._config = config
         self._least_max_size = min(config.policy(x).max_size for x in (0, *config.by_priority))
@@ -44,6 +46,8 @@ class DynamicBatcher:
         self._choose_profile = choose_profile
         self._lines: dict[Hashable, deque[Request]] = {}  # by Fit.key, each in order; none is empty
         self._retries: list[Batch] = []
+        self._patience: dict[int, Patience] = {}  # by level, while callers are leaving
+        self._deferred: dict[Request, None] = {}  # that those have made late, the oldest first
 
     def __bool__(self) -> bool:
         return bool(self._lines or self._retries)
@@ -114,22 +118,44 @@ class DynamicBatcher:
                 yield from self._offers([*line, *others], group[-1][0].fit.max_rows)
             yield from self._offers(line, fit.max_rows)
 
-    def defer_late(self, batch: Batch, now_ns: int) -> bool:
-        """Moves requests that have used half their time to the back, while others are timing out.
+    def note_gone(self, request: Request, now_ns: int, *, has_expired: bool) -> None:
+        """Learns from a request that has been withdrawn, if it was for waiting too long."""
+        if has_expired:
+            self.expired_ns = now_ns
+        elif request.is_abandoned and (wait_ns := now_ns - request.arrived_ns) >= LEAST_WAIT_NS:
+            self._forget_stale(now_ns)
+            self._patience.setdefault(request.level, Patience()).note_left(wait_ns, now_ns)
 
-        In plain order each would start just before its timeout, and no answer would be in time.
-        Returns whether it moved any.
+    def next_to_shed(self, batch: Batch, now_ns: int) -> Request | None:
+        """Returns a request to refuse before that batch runs, since its caller would leave."""
+        if not self._patience or batch in self._retries:
+            return None
+        self._forget_stale(now_ns)
+        for request in (*islice(self._deferred, 1), *batch.requests):
+            if self._will_leave(request, now_ns) and self._patience[request.level].sheds():
+                return request
+        return None
+
+    def defer_late(self, batch: Batch, now_ns: int) -> bool:
+        """Moves requests that have used half their time to the back, while others run out of it.
+
+        In plain order each would start just before its timeout, or just before its caller left, and
+        no answer would be in time. Returns whether the order has changed.
         """
+        if not (self.expired_ns or self._patience or self._deferred) or batch in self._retries:
+            return False
+        if self._restore_patient(now_ns):
+            return True
+        waiting = [each for each in batch.requests if not each.is_late]
+        leaving = [each for each in waiting if self._will_leave(each, now_ns)]
         late = [
             each
-            for each in batch.requests
+            for each in waiting
             if now_ns - self.expired_ns < each.timeout_ns < 2 * (now_ns - each.arrived_ns)
-            and not (each.is_late or batch in self._retries)
+            or each in leaving
         ]
-        for request in late:
-            self._remove([request])
-            request.is_late = True
-        self._put_back(late)
+        self._move(late, is_late=True)
+        self._deferred.update(dict.fromkeys(leaving))
         return bool(late)
 
     def is_retry(self, batch: Batch) -> bool:
@@ -163,6 +189,36 @@ class DynamicBatcher:
         """Queues each of its requests as a batch of its own."""
         for request in batch.requests:
             self.retry(self._batch_of([request]), Need())
+
+    def _forget_stale(self, now_ns: int) -> None:
+        for level in [key for key, each in self._patience.items() if each.is_stale(now_ns)]:
+            del self._patience[level]
+
+    def _will_leave(self, request: Request, now_ns: int) -> bool:
+        """Says whether it has waited about as long as those who left. It notes one who stays on."""
+        patience, wait_ns = self._patience.get(request.level), now_ns - request.arrived_ns
+        # Refusing a chunk or a further slice would waste all the runs before it.
+        if patience is None or request.is_patient or request.chunk or request.is_continuation:
+            return False
+        if wait_ns > patience.outwaited_ns:
+            request.is_patient = True
+            patience.note_stayed()
+            return False
+        return wait_ns > self._max_delay_ns + patience.late_ns(self.run_ns)
+
+    def _restore_patient(self, now_ns: int) -> bool:
+        """Gives their places back to deferred requests whose callers have stayed after all."""
+        patient = [*takewhile(lambda each: not self._will_leave(each, now_ns), self._deferred)]
+        for request in patient:
+            request.is_patient = True  # so that it gives way only once
+        self._move(patient, is_late=False)
+        return bool(patient)
+
+    def _move(self, requests: Sequence[Request], *, is_late: bool) -> None:
+        self._remove(requests)
+        for request in requests:
+            request.is_late = is_late
+        self._put_back(requests)
 
     def _require_room(self, request: Request) -> None:
         depth, max_size = self.taken_places, self._config.policy(request.level).max_size
@@ -205,6 +261,8 @@ class DynamicBatcher:
             if request.fit.key is not key:  # hashing it is slow, and most share one
                 key, line = request.fit.key, self._lines[request.fit.key]
             line.remove(request)
+            if request.is_late:
+                self._deferred.pop(request, None)
             if not request.is_continuation:
                 self.taken_places -= 1
                 self._waiting_bytes -= request.size_bytes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trtserve.backends.contract import Context
-from trtserve.errors import DeviceFullError, OutOfMemoryError, QueueTimeoutError
+from trtserve.errors import UnavailableError
 from trtserve.memory.budget import Block, Reservation, whole_pages
 from trtserve.scheduler.model import ScheduledModel, Slot
 from trtserve.scheduler.requests import Batch, Request
@@ -65,6 +65,8 @@ class Job:
     grows_pool: bool
     free: Free | None = None  # to be done first
     started_ns: int = 0
+    expected_ns: int = 0  # which its model has been charged, until it ends
+    run_ns: int = 0  # once it has
     is_interrupted: bool = False  # then its context is closed afterwards
     ready_ns: int = 0  # when its context and its blocks were, on the monotonic clock
 
@@ -75,11 +77,11 @@ class Job:
 
 @dataclass(slots=True)
 class Refusal:
-    """An order to fail a request that has timed out, or doesn't fit the budget or the device."""
+    """An order to fail a request that has waited too long, or doesn't fit the memory."""
 
     request: Request
     model: ScheduledModel
-    error: OutOfMemoryError | QueueTimeoutError | DeviceFullError
+    error: UnavailableError
 
 
 Decision = Job | Free | Refusal

@@ -8,6 +8,9 @@ from trtserve.memory.budget import Saving, whole_pages
 from trtserve.profiler.measured import Measured
 from trtserve.spec.profiles import Profile, Strategy
 
+# The most that a run on the express stream may take of each kind of memory, so that plans know it.
+MAX_EXPRESS_BYTES = 8 << 20
+
 FEWER_CONTEXTS = "set fewer `contexts`"
 FEWER_MODELS = "keep fewer models loaded"
 SMALLER_REQUEST = "send a request that needs less"

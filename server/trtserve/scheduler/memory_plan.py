@@ -33,6 +33,7 @@ class MemoryPlan:
         jobs: Mapping[int, Job],
         stream_count: int,
         pool_limit_bytes: int | None,
+        express_stream: int | None = None,
     ) -> None:
         self.pool = Pool(budget.ledger, Kind.ACTIVATION, stream_count, pool_limit_bytes)
         self.buffers = Pool(budget.ledger, Kind.IO, stream_count)
@@ -41,6 +42,8 @@ class MemoryPlan:
         self._budget = budget
         self._jobs = jobs
         self._streams = range(stream_count)
+        # Its blocks give way like the others', but are never traded, so that they stay small.
+        self._express = express_stream
         # Contexts that traffic has made or resized since the load, with the bytes that each may
         # hold. They give way like the pools, so that one large request can't shut others out.
         self._yielding: dict[Slot | Free, tuple[ScheduledModel, int]] = {}
@@ -104,7 +107,8 @@ class MemoryPlan:
 
     def plan_preallocation(self, lease_bytes: int, io_bytes: int) -> Preallocation | None:
         """Plans blocks for a first run of these sizes, as far as there is room to spare."""
-        if self.changes or not (streams := self._idle_streams()):
+        streams = [each for each in self._idle_streams() if each != self._express]
+        if self.changes or not streams:
             return None
         stream = max(streams, key=self.pool.size_bytes)
         room = self._budget.reserve(self.buffers.growth_bytes(stream, io_bytes), self.pool.account)
@@ -231,11 +235,14 @@ class MemoryPlan:
         sizes = _size_run(
             model, batch, slot, self._budget, self.room_bytes(), pool.limit_bytes, self._savings
         )
+        if stream == self._express:
+            return sizes
         if pool.growth_bytes(stream, sizes.lease_bytes):
             leasing = {each for each, job in self._jobs.items() if job.sizes.lease_bytes}
-            pool.trade_up(stream, sizes.lease_bytes, set(self._streams) - leasing)
+            pool.trade_up(stream, sizes.lease_bytes, set(self._streams) - leasing - {self._express})
         if buffers.growth_bytes(stream, io_bytes := whole_pages(sizes.io_bytes)):
-            buffers.trade_up(stream, io_bytes, self._idle_streams())
+            idle = [each for each in self._idle_streams() if each != self._express]
+            buffers.trade_up(stream, io_bytes, idle)
         return sizes
 
     def _savings(self, model: ScheduledModel, needed_bytes: int) -> list[Saving]:

@@ -13,6 +13,7 @@ from trtserve.profiler.needs import RunNeeds
 from trtserve.scheduler.batcher import ChooseProfile, DynamicBatcher
 from trtserve.scheduler.footprint import group_profiles
 from trtserve.scheduler.requests import Batch
+from trtserve.scheduler.shares import Share
 from trtserve.spec.profiles import Profile, Strategy
 from trtserve.spec.tensors import InputShapes
 
@@ -124,6 +125,7 @@ class ScheduledModel:
         self.account = account
         self.profile_accounts = [Account(account) for _ in profiles]
         self.queue = DynamicBatcher(config.queue, config.batching, choose_profile)
+        self.share = Share()
         self.frees_leases = config.options.force_dynamic_alloc
         self.has_slow_setup = has_slow_setup
         self.merges_requests = False  # until the checks at load have shown that it may

@@ -51,6 +51,7 @@ class Request:
     chunk: Chunk | None = None
     is_delayed: bool = False  # its timeout has put it behind the others of its level
     is_late: bool = False  # under overload, it has given way to those that can be in time
+    is_patient: bool = False  # it has waited for longer than any caller who left
     is_abandoned: bool = False  # no one waits for its answer
     # These three are set when a model's queue takes it, which may be after a load.
     executor_id: str = ""
@@ -92,6 +93,13 @@ class Batch:
 
 def queue_full(limit: int, unit: str = "requests") -> UnavailableError:
     return UnavailableError(f"Exceeds maximum queue size of {limit} {unit}")
+
+
+def shed(request: Request, now_ns: int) -> UnavailableError:
+    return UnavailableError(
+        f"it is overloaded: callers are leaving before their turn, and this request has waited for "
+        f"{(now_ns - request.arrived_ns) / 1e6:.0f} ms. Try again later"
+    )
 
 
 def timed_out(request: Request) -> QueueTimeoutError:

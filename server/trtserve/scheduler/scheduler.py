@@ -4,7 +4,9 @@ It only decides. It has no clock, thread or backend, and its executor holds a lo
 """
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from trtserve.backends.contract import RunResult, ShortOfMemoryError, Use
 from trtserve.errors import OutOfMemoryError
@@ -12,9 +14,10 @@ from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.profiler.needs import least_after
 from trtserve.scheduler.decisions import Decision, Free, Job, Refusal
+from trtserve.scheduler.footprint import MAX_EXPRESS_BYTES
 from trtserve.scheduler.memory_plan import MemoryPlan
 from trtserve.scheduler.model import ScheduledModel, Slot
-from trtserve.scheduler.requests import Batch, Request, timed_out
+from trtserve.scheduler.requests import Batch, Request, shed, timed_out
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import InputShapes
 
@@ -24,6 +27,9 @@ _RUNS_BEFORE_OWN_CONTEXT = 2
 # A context is replaced only once it has gone unused for this many runs for each that is kept.
 # Otherwise, traffic of more shapes than there are places would make and close them all the time.
 _IDLE_RUNS_PER_SLOT = 32
+# The express stream takes a run once all others' runs are this long, and so many times its own.
+_LONG_RUN_NS, _LONG_RUN_FACTOR = 5_000_000, 10
+_CHARGED_NS = attrgetter("share.charged_ns")
 
 
 @dataclass(frozen=True)
@@ -46,17 +52,25 @@ class Scheduler:
         pool_limit_bytes: int | None = None,
         *,
         shrinks_batches: bool = False,
+        has_express: bool = False,
     ) -> None:
         self.budget = budget
         self.jobs: dict[int, Job] = {}  # those running, by stream
-        self.memory = MemoryPlan(budget, self.jobs, stream_count, pool_limit_bytes)
-        self.turns: dict[ScheduledModel, None] = {}  # models with work, in the order of their turns
+        # One more, for short runs while long ones occupy all the others.
+        self.express_stream = stream_count if has_express else None
+        self.memory = MemoryPlan(
+            budget, self.jobs, stream_count + has_express, pool_limit_bytes, self.express_stream
+        )
+        self.turns: dict[ScheduledModel, None] = {}  # models with work; the first wins a tie
         self.due_ns: int | None = None  # after `schedule` found nothing: when to ask again
         self.pool_grown_by: Growth | None = None
         self.memory_waits = 0
         self.memory_refusals = 0
         self._shrinks_batches = shrinks_batches
         self._waiting_for_memory: Request | None = None  # the first of the last batch that did
+        self._first: ScheduledModel | None = None  # whose batch is being found its memory
+        self._charged_ns = 0  # the most that a model had been charged as its run began
+        self._stream_count = stream_count
         self._graphs = _GraphSlots(graph_count, self.memory)
 
     @property
@@ -70,6 +84,8 @@ class Scheduler:
         request.model_id = model.id
         if request.arrived_ns > model.used_ns:
             model.used_ns = request.arrived_ns
+        if model.share.charged_ns < self._charged_ns and model not in self.turns:
+            model.share.charged_ns = self._charged_ns
         self.turns[model] = None
 
     def withdraw(self, model: ScheduledModel, request: Request) -> bool:
@@ -82,9 +98,8 @@ class Scheduler:
     def schedule(self, stream: int, now_ns: int) -> Decision | None:
         """Returns what the stream should do now, or None if it should sleep.
 
-        Models take turns, so none starves another. No new work overtakes a batch that waits for
-        memory, or small runs could starve a large one. Only a retry of its own model's goes first,
-        which costs that model one turn.
+        The model that has used the least time goes first. No new work overtakes a batch that waits
+        for memory, or small runs could starve a large one. Only a retry of its own model's does.
         """
         self.due_ns = None
         if self.memory.changes and self.memory.is_growing(stream):
@@ -98,7 +113,10 @@ class Scheduler:
                     self.withdraw(model, request)
                     model.queue.expired_ns = now_ns
                     return Refusal(request, model, timed_out(request))
-            if model.queue.expired_ns and model.queue.defer_late(batch, now_ns):
+            if leaving := model.queue.next_to_shed(batch, now_ns):
+                self.withdraw(model, leaving)
+                return Refusal(leaving, model, shed(leaving, now_ns))
+            if model.queue.defer_late(batch, now_ns):
                 continue
             refusal = None
             try:
@@ -108,8 +126,10 @@ class Scheduler:
             if work is None and not self.memory.changes:
                 work = self._claim_part(stream, model, batch)
             if isinstance(work, Job):
-                work.started_ns = now_ns
+                self._start(work, now_ns)
                 return work
+            if stream == self.express_stream:
+                return work  # it never waits for memory, and refuses nothing for the want of it
             if work or refusal is None:
                 self._wait(model, batch)
                 return work
@@ -128,8 +148,11 @@ class Scheduler:
         """
         model, batch, slot = job.model, job.batch, job.slot
         del self.jobs[job.stream]
+        model.share.charged_ns += job.run_ns - job.expected_ns
         if result:
             slot.stream, slot.shapes = job.stream, batch.shapes
+            model.share.record(batch.shapes, job.run_ns)
+            model.queue.run_ns = job.run_ns
             model.needs.record(batch.profile, batch.shapes, result)
         free = self.memory.take_context(model, slot) if job.is_interrupted else None
         model.groups[batch.profile].idle.append(job.place)
@@ -180,11 +203,30 @@ class Scheduler:
     def forget(self, model: ScheduledModel) -> list[Free]:
         """Drops a model that has no work left. Returns the contexts that traffic made for it."""
         self._graphs.forget(model)
+        if self._first is model:
+            self._first = None
         return self.memory.take_contexts_of(model)
+
+    def is_anyone_shut_out(self) -> bool:
+        """Says whether every stream is busy while a model that has none waits."""
+        is_busy = len(self.jobs) - (self.express_stream in self.jobs) == self._stream_count
+        return is_busy and any(not each.running_requests for each in self.turns)
+
+    def blocked_ns(self, now_ns: int) -> int:
+        """Returns how long the shortest of the runs under way is, or 0 if it isn't a long one."""
+        shortest_ns = min(max(x.expected_ns, now_ns - x.started_ns) for x in self.jobs.values())
+        return shortest_ns if shortest_ns >= _LONG_RUN_NS else 0
+
+    def _start(self, job: Job, now_ns: int) -> None:
+        share = job.model.share
+        job.started_ns, job.expected_ns = now_ns, _expected_ns(job.model, job.batch)
+        if share.charged_ns > self._charged_ns:
+            self._charged_ns = share.charged_ns
+        share.charged_ns += job.expected_ns
 
     def _wait(self, model: ScheduledModel, batch: Batch) -> None:
         """Keeps a batch first in line, while memory is freed for it or until a job ends."""
-        self.turns = {model: None} | self.turns
+        self._first = model
         if not self.memory.changes and self._waiting_for_memory is not batch.requests[0]:
             self._waiting_for_memory = batch.requests[0]
             self.memory_waits += 1
@@ -194,8 +236,45 @@ class Scheduler:
         for request in [each for each in batch.requests if each.is_abandoned]:
             self.withdraw(model, request)
 
+    def _in_turn(self) -> Iterable[ScheduledModel]:
+        if len(self.turns) == 1:
+            return self.turns
+        models = sorted(self.turns, key=_CHARGED_NS)
+        if (first := self._first) and first in self.turns:
+            models.remove(first)
+            models.insert(0, first)
+        return models
+
+    def _next_short(self, stream: int, now_ns: int) -> tuple[ScheduledModel, Batch, Slot] | None:
+        """Finds the express stream a run, which is short, small, and has its memory free."""
+        if not self.is_anyone_shut_out():
+            return None
+        self.due_ns = now_ns + _LONG_RUN_NS  # by when the runs under way may have proved long
+        if self.memory.changes or not (blocked_ns := self.blocked_ns(now_ns)):
+            return None
+        for model in (each for each in self._in_turn() if not each.running_requests):
+            batches = model.queue.candidates(merge=model.merges_requests)
+            batch = next((x for x in batches if x.due_ns <= now_ns or model.is_draining), None)
+            while batch:
+                slot = model.idle_slot(batch, stream)
+                is_short = _LONG_RUN_FACTOR * _expected_ns(model, batch) <= blocked_ns
+                if slot and is_short and self._fits_express(stream, model, batch, slot):
+                    return model, batch, slot
+                batch = model.queue.first_half(batch)
+        return None
+
+    def _fits_express(self, stream: int, model: ScheduledModel, batch: Batch, slot: Slot) -> bool:
+        if (sizes := self.memory.sizes_if_free(stream, model, batch, slot)) is None:
+            return False
+        spare_bytes = sizes.spare_bytes + sizes.likely_spare_bytes + sizes.passing_lease_bytes
+        old_bytes = slot.held_bytes if slot.profile != batch.profile else 0
+        kinds = sizes.lease_bytes, sizes.io_bytes, spare_bytes, sizes.context_growth_bytes
+        return max(*kinds, old_bytes) <= MAX_EXPRESS_BYTES
+
     def _next_ready(self, stream: int, now_ns: int) -> tuple[ScheduledModel, Batch, Slot] | None:
-        for model in self.turns:
+        if stream == self.express_stream:
+            return self._next_short(stream, now_ns)
+        for model in self._in_turn():
             if model.running_requests and not any(group.idle for group in model.groups):
                 continue  # without forming its batches, which takes long when many shapes wait
             for batch in model.queue.candidates(merge=model.merges_requests):
@@ -210,13 +289,14 @@ class Scheduler:
     ) -> Job | Free | None:
         """Takes the context and the memory together, or neither."""
         memory = self.memory
-        if self._waiting_for_memory and memory.pool.is_oversized(stream):
+        is_express = stream == self.express_stream
+        if self._waiting_for_memory and not is_express and memory.pool.is_oversized(stream):
             # Small runs are queueing for the room that a past large one took.
             return memory.take_block(memory.pool, stream)
         graph_key, graph_slot = None, None
         if (
             model.sizes.replays
-            and not model.frees_leases
+            and not (model.frees_leases or is_express)
             and model.groups[batch.profile].strategy is Strategy.USER_MANAGED
         ):
             graph_key = model, stream, batch.shapes
@@ -239,7 +319,8 @@ class Scheduler:
         reservation = self.budget.reserve(growth_bytes, model.profile_accounts[batch.profile])
         if reservation is None:
             return None
-        self._waiting_for_memory = None
+        if not is_express:
+            self._waiting_for_memory = None
         self._take(model, batch)
         model.groups[batch.profile].idle.remove(place)
         model.running_requests += len(batch.requests)
@@ -270,9 +351,19 @@ class Scheduler:
 
     def _take(self, model: ScheduledModel, batch: Batch) -> None:
         model.queue.take(batch)
+        if self._first is model:
+            self._first = None
         del self.turns[model]
         if model.queue:
             self.turns[model] = None
+
+
+def _expected_ns(model: ScheduledModel, batch: Batch) -> int:
+    """Guesses a run's time: from traffic, or else from the timings at load. 0 if it has neither."""
+    if (run_ns := model.share.expected_ns(batch.shapes)) is not None:
+        return run_ns
+    cost = batch.requests[0].fit.cost
+    return int(cost.fixed_ns + batch.rows * cost.row_ns) if cost else 0
 
 
 class _GraphSlots:

@@ -19,7 +19,7 @@ from trtserve.scheduler.scheduler import Scheduler
 from trtserve.spec.profiles import AxisRange, Profile, Strategy
 from trtserve.spec.tensors import Axis, Signature, TensorSpec
 
-MIB = 1 << 20
+MIB, MS = 1 << 20, 1_000_000
 X = TensorSpec("x", "FP32", (Axis(name="N", size=None),))
 UP_TO_FOUR = {"profiles": [{"dims": {"N": [1, 1, 4]}}]}
 ALONE = UP_TO_FOUR | {"batching": {"enabled": False}}
@@ -82,7 +82,8 @@ class Bench:
             self.freed.append(free.size_bytes)
             self.scheduler.memory.finish(free)
 
-    def finish(self, job):
+    def finish(self, job, run_ms=0):
+        job.run_ns = run_ms * MS
         memory, sizes, slot, size_bytes = (
             self.scheduler.memory,
             job.sizes,
@@ -180,6 +181,76 @@ def test_a_flooded_model_does_not_starve_another(bench):
     flood = [bench.submit("flooded") for _ in range(5)]
     quiet = bench.submit("quiet")
     assert [bench.finish(bench.next()) for _ in range(3)] == [[flood[0]], [quiet], [flood[1]]]
+
+
+def run_for(bench, times_ms, count):
+    """Keeps each model's queue full on one stream, and returns the time that each has had."""
+    used_ms = dict.fromkeys(times_ms, 0)
+    for _ in range(count):
+        for name in times_ms:
+            while bench.models[name].queue.depth < 2:
+                bench.submit(name)
+        name = (job := bench.next()).model.name
+        bench.finish(job, times_ms[name])
+        used_ms[name] += times_ms[name]
+    return used_ms
+
+
+def test_busy_models_get_equal_time_and_none_saves_any_up(bench):
+    bench = bench(slow=ALONE, quick=ALONE)
+    assert run_for(bench, {"slow": 100}, 50) == {"slow": 5000}
+    used_ms = run_for(bench, {"slow": 100, "quick": 1}, 505)
+    assert abs(used_ms["slow"] - used_ms["quick"]) <= 100
+
+
+EXPRESS = 3
+
+
+@pytest.fixture
+def crowded(bench):
+    """Returns a bench whose three streams are all in runs of `slow`, which took so long before."""
+
+    def start(slow_ms, other_ms, budget_bytes=100 * MIB, other=ALONE):
+        own = bench(budget_bytes, {"has_express": True}, slow=ALONE, other=other)
+        for name, run_ms in (("slow", slow_ms), ("other", other_ms)):
+            own.submit(name)
+            own.finish(own.next(), run_ms)
+        for _ in range(4):
+            own.submit("slow")
+        jobs.extend((own, own.next(stream)) for stream in range(3))
+        assert own.next(EXPRESS) is None  # it isn't for the model that has the others
+        return own
+
+    jobs = []
+    yield start
+    for own, job in jobs:
+        own.finish(job)
+
+
+def test_a_short_run_passes_long_ones_on_the_express_stream(crowded):
+    bench = crowded(1000, 100)
+    request = bench.submit("other")
+    assert bench.finish(bench.next(EXPRESS)) == [request]
+
+
+def test_runs_that_outlast_their_guess_open_the_express_stream(crowded):
+    bench = crowded(1, 1)
+    request = bench.submit("other")
+    for _ in range(2):
+        assert bench.next(EXPRESS) is None
+        bench.clock_ns = bench.scheduler.due_ns
+    assert bench.finish(bench.next(EXPRESS)) == [request]
+
+
+@pytest.mark.parametrize(
+    ("other_ms", "rows", "budget_mib"), [(101, 1, 100), (1, 9, 100), (1, 1, 7)]
+)
+def test_it_takes_no_run_that_is_long_or_large_or_has_no_room(crowded, other_ms, rows, budget_mib):
+    other = {"profiles": [{"dims": {"N": 1}}, {"dims": {"N": 9}}]}
+    bench = crowded(1000, other_ms, budget_mib * MIB, other)
+    bench.submit("other", rows)
+    assert (bench.next(EXPRESS), bench.freed) == (None, [])
+    assert not bench.scheduler.is_short_of_memory
 
 
 def test_contexts_bound_a_model_but_not_its_neighbour(bench):

@@ -18,8 +18,8 @@ from trtserve.executor.python.worker import Owner, Worker
 from trtserve.executor.stats import ModelStats
 from trtserve.memory.budget import Block
 from trtserve.memory.ledger import Account
-from trtserve.scheduler.requests import Batch, Request
-from trtserve.spec.messages import MAX_WAIT_NS, Part, Response
+from trtserve.scheduler.requests import Batch, Request, shed
+from trtserve.spec.messages import MAX_WAIT_NS, Answer, Part, Response
 
 _READINESS_S = 5.0
 _PROCESS_LOST = "the process that had its earlier chunks has gone, by a reload or a restart"
@@ -128,8 +128,7 @@ class PythonInstance(DeclaredInstance):
         """Takes a request out of the queue. If it is running and abandoned, the model is told."""
         with self._lock:
             if is_waiting := self.queue.withdraw(request):
-                if has_expired:
-                    self.queue.expired_ns = time.monotonic_ns()
+                self.queue.note_gone(request, time.monotonic_ns(), has_expired=has_expired)
                 self._drained.notify_all()
         if request.is_abandoned and not is_waiting:
             for worker in self._workers:
@@ -245,6 +244,8 @@ class PythonInstance(DeclaredInstance):
                 self.running_count -= ended_count
                 if self._is_draining:
                     self._drained.notify_all()
+        if responses and isinstance(last := responses[-1][1], Answer):
+            self.queue.run_ns = last.compute_ns
         self._dispatch()
         if responses:
             self._respond(responses, True)
@@ -315,9 +316,23 @@ class PythonInstance(DeclaredInstance):
                 worker.cancel(request.id)
 
     def _take_batch(self, now_ns: int, process: int | None = None) -> Batch | None:
-        """Takes the most urgent batch that is due. If none is yet, it comes back when one is."""
-        queue, due_ns = self.queue, now_ns + MAX_WAIT_NS
-        for batch in queue.candidates(self.batching.enabled):
+        """Takes the most urgent batch that is due, and whose callers will wait for its answer."""
+        queue = self.queue
+        while batch := self._first_due(now_ns, process):
+            if leaving := queue.next_to_shed(batch, now_ns):
+                queue.withdraw(leaving)
+                self._drained.notify_all()
+                self._loop.call_soon(self._respond, [(leaving.id, shed(leaving, now_ns))], True)
+            elif not queue.defer_late(batch, now_ns):
+                self.running_count += len(batch.requests)  # first, for those who take no lock
+                queue.take(batch)
+                return batch
+        return None
+
+    def _first_due(self, now_ns: int, process: int | None) -> Batch | None:
+        """Returns the most urgent batch that is due. If none is yet, it comes back when one is."""
+        due_ns = now_ns + MAX_WAIT_NS
+        for batch in self.queue.candidates(self.batching.enabled):
             if process is not None and process_of(batch.requests[0], len(self._workers)) not in (
                 None,
                 process,
@@ -327,11 +342,7 @@ class PythonInstance(DeclaredInstance):
                 continue
             if batch.due_ns > now_ns and not self._is_draining:
                 due_ns = min(due_ns, batch.due_ns)
-            elif queue.expired_ns and queue.defer_late(batch, now_ns):
-                return self._take_batch(now_ns, process)
             else:
-                self.running_count += len(batch.requests)  # first, for those who take no lock
-                queue.take(batch)
                 return batch
         if self._timer:
             self._timer.cancel()
