@@ -100,6 +100,7 @@ def test_the_server_lists_only_what_works(server):
         "model_repository(unload_dependents)",
         "parameters",
         "schedule_policy",
+        "sequence",
         "statistics",
     ]
 

@@ -1,6 +1,7 @@
 """Reads a model's configs, and picks its versions and their files. No model file is opened."""
 
 import hashlib
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -185,7 +186,7 @@ def read(
         versions.pop("0", None)
     # The config that a server gives of such a model names a file, which only its export has.
     is_named = not config.is_engine or (
-        folder and config.filename and (folder / config.filename).exists()
+        folder and config.filename and os.path.lexists(folder / config.filename)
     )
     if (
         folder

@@ -4,9 +4,6 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 from trtserve.errors import ConfigError, TrtserveError
 from trtserve.repository.discovery.hub import ROOT, HubFile
 from trtserve.repository.discovery.model_files import read_file
@@ -64,6 +61,9 @@ def original_of(layout: Layout, base: Base, *, is_told_pooling: bool) -> HubFile
 
 @lru_cache(256)
 def _parsed(text: str) -> dict[str, object]:
+    from ruamel.yaml import YAML  # which a start with no config does without
+    from ruamel.yaml.error import YAMLError
+
     try:
         entries = YAML(typ="safe", pure=True).load(text)
     except (YAMLError, ValueError, RecursionError):
