@@ -28,6 +28,11 @@ def test_a_version_that_never_served_is_not_found(served):
     assert text.startswith("Request for unknown model: 'm' version 99 is not found")
 
 
+def test_a_version_that_is_no_number_is_said_to_be(served):
+    _, text = refusal(served[0].http.get("/v2/models/m/versions/new"))
+    assert "failed to get model version from specified version string 'new'" in text
+
+
 def test_a_former_version_is_not_at_ready_state(served):
     status, text = refusal(served[0].post("m/versions/1", X))
     assert status == 503

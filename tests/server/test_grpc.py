@@ -140,7 +140,9 @@ BAD_MESSAGES = {
     "input 'x' is missing": message(inputs=[], raw_input_contents=[]),
     "has 2 entries, expected one for each of 1": message(raw_input_contents=[b"", b""]),
     "input byte size mismatch": message(raw_input_contents=[b"\0" * 15]),
-    "must not be given beside": with_input(contents={"fp32_contents": [1, 2, 3, 4]}),
+    "must not be specified when using raw_input_contents for": with_input(
+        contents={"fp32_contents": [1, 2, 3, 4]}
+    ),
     "datatype is 'FLOAT'": with_input(datatype="FLOAT"),
     "datatype is ''": with_input(datatype=""),
     "unexpected datatype": with_input(datatype="INT32"),

@@ -306,6 +306,11 @@ def test_a_decoupled_model_may_answer_a_chunk_after_the_next_has_come(server):
     assert stream(server, "late", [(1, x, flags_of(x, 3)) for x in range(3)]) == [1, 2, 2]
 
 
+def test_an_ensemble_passes_on_a_steps_refusal_in_tritons_words(server):
+    lead = "in ensemble 'ensemble', inference request for sequence 404 to model 'engine' must"
+    assert send(server, "ensemble", 404, 1, "")[1].startswith(lead)
+
+
 def test_an_ensemble_repeats_a_chunks_place(server):
     answer = server.http.post("/v2/models/ensemble/infer", json=body("z", 2, "se")).json()
     assert answer["parameters"] == {

@@ -93,7 +93,7 @@ class EnsembleRun:
         async def follow(outcome: Answer | TrtserveError) -> None:
             nonlocal final
             if isinstance(outcome, TrtserveError):  # which doesn't end its stream
-                await consume(outcome.within(str(step)))
+                await consume(self._of_step(step, outcome))
                 return
             try:
                 answer = await go_on(outcome)
@@ -122,7 +122,7 @@ class EnsembleRun:
                 raise outcome
             outputs = outcome.view.outputs_for_client(outcome.outputs, step.outputs)
         except TrtserveError as error:
-            raise error.within(str(step)) from None
+            raise self._of_step(step, error) from None
         for name, tensor in step.outputs.items():
             if (given := outcome.view.outputs.get(name)) and given.labels:
                 self._inherit_labels(tensor, given)
@@ -161,7 +161,15 @@ class EnsembleRun:
             )
             return self._caller.call(request, consume)
         except TrtserveError as error:
-            raise error.within(str(step)) from None
+            raise self._of_step(step, error) from None
+
+    def _of_step(self, step: Step, error: TrtserveError) -> TrtserveError:
+        """Names the step in its error. One that does so in Triton's words gets Triton's lead."""
+        if not (error.is_verbatim and f"'{step.model}'" in str(error)):
+            return error.within(str(step))
+        led = type(error)(f"in ensemble '{self._whole.model}', {error}")
+        led.is_verbatim = True
+        return led
 
     def _check_datatypes(self, links: Sequence[Link], tensors: Tensors) -> None:
         """Blames the step that has broken its config's word, and not the one that it feeds."""

@@ -51,6 +51,12 @@ def decode_in_steps(
                 sent_count -= 1
             if is_large:
                 yield
+    for tensor in message.inputs if raw else ():
+        if tensor.HasField("contents") and tensor.contents.ListFields():
+            raise InvalidRequestError(  # in Triton's words
+                "contents field must not be specified when using raw_input_contents for "
+                f"{show(tensor.name)} for model {show(message.model_name)}"
+            )
     if raw and len(raw) != sent_count:
         raise InvalidRequestError(
             f"raw_input_contents has {len(raw)} entries, expected one for each of "
@@ -137,9 +143,7 @@ def _decode_input(
     request: InferRequest, tensor: Any, raw: bytes | memoryview | None
 ) -> Steps[Array]:
     datatype, shape = checked_datatype(tensor.datatype), checked_shape(tensor.shape)
-    count, given = math.prod(shape), tensor.contents.ListFields()
-    if raw is not None and given:
-        raise InvalidRequestError("contents must not be given beside raw_input_contents")
+    count = math.prod(shape)
     if datatype == "BYTES":
         request.add_strings(count)
     if raw is None:

@@ -242,6 +242,8 @@ class Servable:
         if version in self._former_versions:
             raise self._not_ready(version, f"there is now {only}")
         shown = version if re.fullmatch(r"-?[0-9]{1,20}", version) else show(version)
+        if shown != version:
+            only += f": failed to get model version from specified version string {shown}"
         raise NotFoundError(
             f"Request for unknown model: '{self.name}' version {shown} is not found, {only}"
         )

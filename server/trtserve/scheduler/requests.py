@@ -103,6 +103,7 @@ def shed(request: Request, now_ns: int) -> UnavailableError:
 
 
 def timed_out(request: Request) -> QueueTimeoutError:
-    return QueueTimeoutError(
-        f"Request timeout expired after {request.timeout_ns / 1e6:g} ms in the queue"
-    )
+    text = f"Request timeout expired after {request.timeout_ns / 1e6:g} ms in the queue"
+    if request.sequences is not None:  # in Triton's words
+        text += ": the timeout of the corresponding sequence has been expired"
+    return QueueTimeoutError(text)
