@@ -8,7 +8,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,6 +24,7 @@ from trtserve.units import format_size
 
 _MAX_ID_CHARACTERS = 128  # as in Triton
 _STRING_OBJECT_BYTES = 41
+_NO_STATES: Mapping[str, Array] = {}
 
 # For each model: a servable, and what is to be done for it.
 _Work = deque[tuple[Servable, Moves]]
@@ -62,6 +62,12 @@ class Sequences:
     ) -> None:
         """Takes a chunk, whose response may come first. Raises if it is refused at the door."""
         sequence_id, extras = request.extras.correlation_id, request.extras
+        if servable.is_ready and self._resume(servable, source, request):
+            try:
+                self._enqueue(servable, request, is_alone)
+            except TrtserveError as error:
+                self._work_off(_Work([(servable, self._refused(request, error))]))
+            return
         _require_id(servable.name, sequence_id)
         try:
             servable.require_available(request.version)
@@ -89,22 +95,26 @@ class Sequences:
         self, servable: Servable, request: Request, outcome: Answer | TrtserveError
     ) -> Answer | TrtserveError:
         """Notes how a chunk's run has ended, and returns what its caller is to be told."""
-        states, size_bytes = dict[str, Array](), 0
-        if isinstance(outcome, Answer) and outcome.view.sequence and request.chunk:
+        states, size_bytes = _NO_STATES, 0
+        if isinstance(outcome, Answer) and (own := outcome.view.sequence) and own.states:
             try:
                 states, size_bytes = _next_states(servable, request, outcome)
-                outcome = replace(outcome, outputs=_asked_for(request, outcome))
+                outcome.outputs = _asked_for(request, outcome)
             except TrtserveError as error:
                 outcome = error.with_traceback(None)
-        loss = lost(outcome) if isinstance(outcome, TrtserveError) else None
-        return self.end(servable, request, loss, states, size_bytes) or outcome
+        if isinstance(outcome, TrtserveError):
+            return self.end(servable, request, lost(outcome)) or outcome
+        with self._lock:
+            if _batcher_of(request).rest(request, states, size_bytes, time.monotonic_ns()):
+                return outcome
+        return self.end(servable, request, None, states, size_bytes) or outcome
 
     def end(
         self,
         servable: Servable,
         request: Request,
         loss: str | None,
-        states: Mapping[str, Array] | None = None,
+        states: Mapping[str, Array] = _NO_STATES,
         size_bytes: int = 0,
     ) -> TrtserveError | None:
         """Ends a chunk's turn. Returns an error if it has succeeded, but its state has no room."""
@@ -116,7 +126,7 @@ class Sequences:
                 if refusal := self._lack_of_room(growth_bytes):
                     batcher.drop(request, lost(refusal), now_ns, moves)
                 else:
-                    batcher.finish(request, states or {}, size_bytes, now_ns, moves)
+                    batcher.finish(request, states, size_bytes, now_ns, moves)
             elif loss and not batcher.drop(request, loss, now_ns, moves) and _is_passed(request):
                 batcher.lose(extras.correlation_id, extras.owner, loss, now_ns, moves)
         self._carry_out(servable, moves)
@@ -147,6 +157,24 @@ class Sequences:
                     del self._active[batcher]
         self._work_off(work)
 
+    def _resume(self, servable: Servable, source: ModelSource, request: Request) -> bool:
+        """Takes the usual chunk, to a model with one version, in far fewer steps than `add`."""
+        if len(servable.sequences) != 1 or not (batcher := servable.sequences.get(source.version)):
+            return False
+        with self._lock:
+            if is_resumed := batcher.config is source.config and batcher.resume(
+                request, time.monotonic_ns()
+            ):
+                request.version = source.version
+        return is_resumed
+
+    def _refused(self, request: Request, error: TrtserveError) -> Moves:
+        """Drops a chunk whose turn has come, and which its model's queue won't take."""
+        moves = Moves(failed=[(request, error.with_traceback(None))])
+        with self._lock:
+            _batcher_of(request).drop(request, lost(error), time.monotonic_ns(), moves)
+        return moves
+
     def _batcher(
         self, servable: Servable, source: ModelSource | None, version: str
     ) -> SequenceBatcher:
@@ -166,7 +194,7 @@ class Sequences:
             batcher = SequenceBatcher(servable.name, limits, on_loss)
             kept = {key: x for key, x in servable.sequences.items() if x or key in servable.sources}
             servable.sequences = kept | {version: batcher}
-        batcher.limits = limits
+        batcher.limits, batcher.config = limits, config
         return batcher
 
     def _note_ensembles_loss(
@@ -239,11 +267,7 @@ class Sequences:
                 try:
                     self._enqueue(servable, request, request is lone)
                 except TrtserveError as error:
-                    work.append(
-                        (servable, more := Moves(failed=[(request, error.with_traceback(None))]))
-                    )
-                    with self._lock:
-                        _batcher_of(request).drop(request, lost(error), time.monotonic_ns(), more)
+                    work.append((servable, self._refused(request, error)))
             if moves.failed:
                 self._fail(moves.failed)
 

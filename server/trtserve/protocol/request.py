@@ -17,6 +17,7 @@ from trtserve.protocol.json_text import DataList, Text
 from trtserve.protocol.shared_tensors import Place, SharedInput, SharedTensors
 from trtserve.protocol.steps import Steps
 from trtserve.spec.messages import NO_EXTRAS, Extras
+from trtserve.spec.sequences import END, START, SequenceId
 from trtserve.spec.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, Array, Shape
 from trtserve.spec.views import View
 
@@ -30,9 +31,15 @@ REGION = "shared_memory_region"
 _UNREAD = np.empty(0, np.uint8)  # keeps the name and place of an input in shared memory
 
 EMPTY_FINAL = "triton_enable_empty_final_response"
-_FOR_THE_SERVER = frozenset({"binary_data_output", "explain", "timeout", "priority", EMPTY_FINAL})
-_FLAGS = {"sequence_start": 1, "sequence_end": 2}
-_NOT_THE_MODELS = _FOR_THE_SERVER | {"sequence_id", *_FLAGS}
+# By parameter: the field of an InferRequest that it sets, and its type.
+_FOR_THE_SERVER: dict[str, tuple[str, type]] = {
+    "binary_data_output": ("all_binary", bool),
+    "explain": ("explain", bool),
+    "timeout": ("timeout_us", int),
+    "priority": ("priority", int),
+}
+_FLAGS = {"sequence_start": START, "sequence_end": END}
+_NOT_THE_MODELS = frozenset({*_FOR_THE_SERVER, *_FLAGS, "sequence_id", EMPTY_FINAL})
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -94,21 +101,24 @@ class InferRequest:
 
     def set_parameters(self, parameters: dict[str, Any]) -> None:
         """Takes the request's parameters. Those that the protocol doesn't know are the model's."""
-        self.all_binary = _field(parameters, "binary_data_output", bool, False)
-        self.explain = _field(parameters, "explain", bool, False)
-        self.timeout_us = _field(parameters, "timeout", int, 0)
-        self.priority = _field(parameters, "priority", int, 0)
-        if parameters.keys() <= _FOR_THE_SERVER:
-            return
-        own = {key: value for key, value in parameters.items() if key not in _NOT_THE_MODELS}
-        sequence_id: Any = parameters.get("sequence_id")
-        text = json.dumps(own, separators=(",", ":"))
-        self.size_bytes += len(text)
-        self.extras = Extras(
-            parameters=text,
-            correlation_id=sequence_id if type(sequence_id) in (int, str) else 0,
-            flags=sum(bit for key, bit in _FLAGS.items() if _field(parameters, key, bool, False)),
-        )
+        sequence_id: SequenceId = 0
+        own, flags = {}, 0
+        for key, value in parameters.items():
+            if key == "sequence_id":
+                sequence_id = value if type(value) is int or type(value) is str else 0
+            elif key in _FLAGS:
+                flags |= _FLAGS[key] * _field(parameters, key, bool, False)
+            elif key in _FOR_THE_SERVER:
+                attribute, kind = _FOR_THE_SERVER[key]
+                setattr(self, attribute, _field(parameters, key, kind, kind()))
+            elif key != EMPTY_FINAL:
+                own[key] = value
+        if own:
+            text = json.dumps(own, separators=(",", ":"))
+            self.size_bytes += len(text)
+            self.extras = Extras("", text, sequence_id, flags)
+        elif sequence_id or flags:
+            self.extras = Extras("", NO_EXTRAS.parameters, sequence_id, flags)
 
 
 @dataclass(slots=True)

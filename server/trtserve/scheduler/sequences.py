@@ -50,7 +50,7 @@ class _Sequence:
     takes_more: bool = False  # the last chunk that came wasn't an end
     is_open: bool = False  # its first chunk has been let go, and no end or loss has come since
     slot: int | None = None
-    states: Mapping[str, Array] = field(default_factory=dict)
+    states: Mapping[str, Array] = field(default_factory=lambda: _NO_STATES)
     state_bytes: int = 0
     home: Hashable = None
 
@@ -69,6 +69,7 @@ class SequenceBatcher:
     ) -> None:
         """`on_loss` is told of each chunk that fails, in its turn: the id, the owner and why."""
         self.limits = limits
+        self.config: object = None  # that those came from
         self.state_bytes = self.held_count = self.open_count = 0
         self._name = name
         self._on_loss = on_loss
@@ -117,6 +118,39 @@ class SequenceBatcher:
             self.held_count += 1
             self._held_bytes += request.size_bytes
         self._advance(sequence, now_ns, moves)
+
+    def resume(self, request: Request, now_ns: int) -> bool:
+        """Lets the usual chunk go, whose sequence is waiting for it. Any other is for `add`."""
+        extras, limits = request.extras, self.limits
+        sequence = self._sequences.get(extras.correlation_id)
+        if limits is None or sequence is None or extras.flags or sequence.owner != extras.owner:
+            return False
+        since_ns = self._idle.get(sequence)
+        if since_ns is None or now_ns - since_ns > limits.idle_ns:
+            return False
+        del self._idle[sequence]
+        assert sequence.slot is not None
+        sequence.running, request.sequences = request, self
+        request.chunk = Chunk(
+            request.inputs, request.outputs, sequence.slot, sequence.states, sequence.home
+        )
+        return True
+
+    def rest(
+        self, request: Request, states: Mapping[str, Array], size_bytes: int, now_ns: int
+    ) -> bool:
+        """Finishes the usual chunk, which has none behind it and leaves its state's size as it is.
+
+        Any other is for `finish`.
+        """
+        sequence = self._sequences.get(request.extras.correlation_id)
+        if sequence is None or sequence.running is not request or request.extras.flags & END:
+            return False
+        if sequence.line or sequence.state_bytes != size_bytes or request.chunk is None:
+            return False
+        sequence.running, sequence.home, sequence.states = None, request.chunk.home, states
+        self._idle[sequence] = now_ns
+        return True
 
     def finish(
         self,
@@ -300,6 +334,8 @@ def as_chunk(
                 f"inference request to model '{name}' must specify batch-size 1 due to "
                 "requirements of sequence batcher"
             )
+    if not tensors.inputs:
+        return chunk.inputs, chunk.outputs
     added = tensors.for_chunk(extras.correlation_id, extras.flags, chunk.states)
     outputs = (
         {*(chunk.outputs or view.outputs), *tensors.outputs} if tensors.states else chunk.outputs

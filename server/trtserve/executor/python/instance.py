@@ -114,7 +114,7 @@ class PythonInstance(DeclaredInstance):
         with self._lock:
             if not self._takes_requests:
                 return False
-            if request.chunk:  # so that no batch has chunks for two processes
+            if request.chunk and len(self._workers) > 1:  # no batch has chunks for two processes
                 own = process_of(request, len(self._workers)), request.fit.key
                 request.fit = request.fit._replace(key=own)
             self.queue.add(request, is_accepted=is_accepted)
