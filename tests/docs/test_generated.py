@@ -24,6 +24,8 @@ EVERY_FORM = ROOT / "tests/every_form.yaml"
 NAMES = {*DeviceSettings.model_fields, *EngineOptions.model_fields} - {
     "kind",
     "cuda_layer",
+    "enable_express_stream",
+    "enable_intra_op_threads",
     "pool_idle_timeout_ns",
 }
 

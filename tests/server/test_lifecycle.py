@@ -362,13 +362,13 @@ def test_plan(tmp_path):
     (profile,) = roomy["models"][0]["profiles"]
     assert (profile["activation_bytes"] // MIB, profile["io_bytes"] // MIB) == (8, 8)
     assert {key: size // MIB for key, size in roomy["by_strategy"].items()} == {
-        "static": 3 * 2 * 8 + 2 * 8,
-        "on_profile_change": 3 * 2 * 8 + 2 * 8,
-        "user_managed": 2 * 8 + 2 * 8,
+        "static": 3 * 2 * 8 + 2 * 8 + 1,  # the last is the express stream's
+        "on_profile_change": 3 * 2 * 8 + 2 * 8 + 1,
+        "user_managed": 2 * 8 + 2 * 8 + 2,
     }
     assert (roomy["fits"], roomy["total_bytes"] // MIB, profile["optimal_batch_size"]) == (
         True,
-        32,
+        34,
         8,
     )
 

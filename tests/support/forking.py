@@ -202,9 +202,10 @@ def _import_for(address):
 
 def _register_operators():
     """A process's first environment does that, in most of the time that a small compile takes."""
-    from trtserve.backends.onnxruntime.c_api import Api, pointer_from
+    from trtserve.backends.onnxruntime.c_api import Api
+    from trtserve.backends.onnxruntime.environment import create_env
 
-    pointer_from(Api().create_env, 4, b"trtserve")
+    create_env(Api(), 1)
 
 
 def _become(caller):

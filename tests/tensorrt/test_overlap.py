@@ -50,7 +50,7 @@ def _no_passing_failures(gpu):
 
 def start_with_grown_blocks(host, streams):
     """Growing one takes a free, which would wait for a run that a test holds on another stream."""
-    device = host.start(streams=streams).device
+    device = host.start(streams=streams, device={"enable_express_stream": False}).device
     memory = device.scheduler.memory
     with device.loading(), device.budget.reserve(streams << 21, memory.pool.account) as room:
         for stream in range(streams):
@@ -220,6 +220,8 @@ async def send_two_batches(host, gpu, streams):
         first_replies = [host.send("m", {"x": part}) for part in first_parts]
         timeline.wait_until_held(1)
         second_replies = [host.send("m", {"x": part}) for part in second_parts]
+        if len(host.model("m").groups[0].slots) > 1:
+            timeline.wait_until_held(streams)  # or the other model, with its unused share, is first
         last_reply = host.send("other", {"x": rows(1)})  # for a stream that can't take the second
         timeline.wait_until_held(streams)
         calls = gpu.calls.copy()

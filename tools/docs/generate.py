@@ -111,8 +111,8 @@ The [config reference](config.md) gives the values and defaults.
 | `unavailable` | It has no counterpart. Turning it on is refused, with the reason and the nearest alternative. |
 | `not_applicable` | It means nothing there, as a GPU's setting on a CPU. It gets one log line, so that one file serves both. |
 
-A preset's values are never refused or logged. `device.kind` and `device.pool_idle_timeout` work
-the same on every backend, and `device.cuda_layer` on every GPU, so they aren't listed.
+A preset's values are never refused or logged. `device.kind`, `device.pool_idle_timeout` and `device.enable_express_stream` work
+the same on every backend, `device.cuda_layer` on every GPU, and `device.enable_intra_op_threads` only on the CPU, so they aren't listed.
 
 ## Device settings
 

@@ -59,11 +59,11 @@ def mixed_lengths(folder):
     for _ in range(20):
         ten = [*random.integers(8, 33, 8), *random.integers(64, 257, 2)]
         lengths += random.permutation(ten).tolist()
-    return _of_tokens(folder, lengths)
+    return of_tokens(folder, lengths)
 
 
 def one_length(folder):
-    return _of_tokens(folder, [32] * 64)
+    return of_tokens(folder, [32] * 64)
 
 
 def _of_floats(path, text, shape, count):
@@ -72,7 +72,7 @@ def _of_floats(path, text, shape, count):
     return _answered(path, [{"x": random.standard_normal(shape, np.float32)} for _ in range(count)])
 
 
-def _of_tokens(folder, lengths):
+def of_tokens(folder, lengths):
     random = np.random.default_rng(0)
     requests = [
         {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}

@@ -85,6 +85,7 @@ class DeviceInfo:
     name: str
     uuid: str | None
     stream_count: int
+    thread_count: int = 1  # the most that work on one run
 
     @property
     def ordinal(self) -> int | None:

@@ -43,7 +43,6 @@ def not_applicable(reason: str) -> Support:
 COMMON = {
     "batch_size": applied("It bounds the rows merged, where no profile does."),
     "dynamic_batch_sizing": applied("A batch is halved until it fits."),
-    "enable_express_stream": applied("Short runs pass other models' long ones."),
     "memory_pool_size": applied("Runs wait for the pool, and a larger one is refused."),
     "precision_mode": applied("It picks the weight materializer."),
     "enable_mixed_precision": applied("`adaptive` considers `mixed`."),

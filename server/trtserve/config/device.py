@@ -67,6 +67,9 @@ class DeviceSettings(Settings):
         description="Keep one more stream for short runs, for when other models' long runs occupy "
         "all of those.",
     )
+    enable_intra_op_threads: bool = Field(
+        default=True, description="Let a run on the CPU use the cores that no other run is using."
+    )
     enable_async_execution: bool = Field(
         default=True, description="Queue a run's copies and its compute, and wait only once."
     )

@@ -43,6 +43,7 @@ PRESETS: dict[PresetName, Preset] = {
             stream_count=1,
             optimization_level="debug",
             enable_express_stream=False,
+            enable_intra_op_threads=False,
             enable_async_execution=False,
             enable_mixed_precision=False,
         ),

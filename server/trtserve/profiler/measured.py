@@ -73,6 +73,8 @@ def measured_path(compiled: CompiledModel, device: DeviceInfo, open_max_rows: in
         conditions.append(["every sample", [repr(each) for each in recipe.config.warmup]])
     if any(optional_inputs_to_run(recipe, profile) for profile in recipe.profiles):
         conditions.append("optional inputs")
+    if device.thread_count > 1 and "Conv" in recipe.file.operators:
+        conditions.append(["threads", device.thread_count])  # it takes a buffer for each
     digest = key_of(compiled.sample_digests, json.dumps(conditions))[:16]
     return compiled.folder.parent / f"measured-{digest}.json"
 

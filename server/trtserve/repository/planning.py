@@ -43,7 +43,7 @@ from trtserve.repository.plans import (
 )
 from trtserve.repository.rooms import room_among
 from trtserve.repository.servable import Servable
-from trtserve.scheduler.footprint import MAX_EXPRESS_BYTES, Footprint
+from trtserve.scheduler.footprint import Footprint, max_express_bytes
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import missing_batch_axis
 from trtserve.tuner.prober import Prober, describe_nearest
@@ -96,7 +96,9 @@ def add_up(
     least_pool_bytes = max(each.least_pool_bytes for each in footprints)
     # The express stream runs only what finds every other stream taken by other models.
     run_counts = sorted(each.run_count for each in footprints if each.run_count)
-    express_bytes = MAX_EXPRESS_BYTES if has_express and sum(run_counts[1:]) >= stream_count else 0
+    express_bytes = 0
+    if has_express and sum(run_counts[1:]) >= stream_count:
+        express_bytes = max_express_bytes(max(each.warm_up_bytes for each in footprints))
     lease_bytes = max(each.lease_bytes for each in footprints)
     pool_bytes = lease_count * lease_bytes + min(lease_bytes, express_bytes)
     most_bytes += min(pool_bytes, max(pool_limit_bytes or pool_bytes, least_pool_bytes))

@@ -8,9 +8,6 @@ from trtserve.memory.budget import Saving, whole_pages
 from trtserve.profiler.measured import Measured
 from trtserve.spec.profiles import Profile, Strategy
 
-# The most that a run on the express stream may take of each kind of memory, so that plans know it.
-MAX_EXPRESS_BYTES = 8 << 20
-
 FEWER_CONTEXTS = "set fewer `contexts`"
 FEWER_MODELS = "keep fewer models loaded"
 SMALLER_REQUEST = "send a request that needs less"
@@ -44,6 +41,14 @@ class Footprint:
     @property
     def kept_bytes(self) -> int:
         return self.weights_bytes + self.contexts_bytes + self.overhead_bytes + self.declared_bytes
+
+
+def max_express_bytes(largest_run_bytes: int) -> int:
+    """Returns what a run on the express stream may take of each kind of memory, beside such a run.
+
+    It is little enough that plans can count it without growing much.
+    """
+    return max(largest_run_bytes // 16, 1 << 20)
 
 
 def savings_in(footprints: Sequence[Footprint]) -> list[Saving]:

@@ -134,6 +134,7 @@ class ScheduledModel:
         self.used_ns = 0  # its load, or the last request that it took
 
         profile_bytes = [each.block_bytes for each in needs.sizes]
+        self.largest_run_bytes = max(each.block_bytes + each.io_bytes for each in needs.sizes)
         # For each profile, the block that a context on it owns. A static one is for the largest
         # of all profiles, whichever it serves: that is TensorRT's rule.
         self.own_block_bytes = [

@@ -14,7 +14,7 @@ from trtserve.memory.budget import Budget, Reservation
 from trtserve.memory.ledger import Account
 from trtserve.profiler.needs import least_after
 from trtserve.scheduler.decisions import Decision, Free, Job, Refusal
-from trtserve.scheduler.footprint import MAX_EXPRESS_BYTES
+from trtserve.scheduler.footprint import max_express_bytes
 from trtserve.scheduler.memory_plan import MemoryPlan
 from trtserve.scheduler.model import ScheduledModel, Slot
 from trtserve.scheduler.requests import Batch, Request, shed, timed_out
@@ -269,7 +269,8 @@ class Scheduler:
         spare_bytes = sizes.spare_bytes + sizes.likely_spare_bytes + sizes.passing_lease_bytes
         old_bytes = slot.held_bytes if slot.profile != batch.profile else 0
         kinds = sizes.lease_bytes, sizes.io_bytes, spare_bytes, sizes.context_growth_bytes
-        return max(*kinds, old_bytes) <= MAX_EXPRESS_BYTES
+        models = model, *(each.model for each in self.jobs.values())
+        return max(*kinds, old_bytes) <= max_express_bytes(max(x.largest_run_bytes for x in models))
 
     def _next_ready(self, stream: int, now_ns: int) -> tuple[ScheduledModel, Batch, Slot] | None:
         if stream == self.express_stream:

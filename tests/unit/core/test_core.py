@@ -83,7 +83,7 @@ def test_once_a_slice_has_run_no_timeout_or_full_queue_stops_the_rest(host, monk
     queue_config = {"timeout": "1s", "max_size": 4}
     for name in ("m", "other"):
         host.add(name, NEGATE, queue=queue_config, **TWO_ROWS)
-    host.start(streams=1)
+    host.start(streams=1, device={"enable_express_stream": False})
     assert (sliced(host, monkeypatch, outlast_the_timeout) == -1).all()
     assert host.model("m").stats.request_times.count == 1
 

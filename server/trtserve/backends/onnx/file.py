@@ -92,6 +92,11 @@ def read_onnx_file(path: Path) -> ModelFile:
     )
 
 
+def read_skimmed_graph(path: Path) -> onnx.GraphProto:
+    """Reads a file's graph, without its large weights' data."""
+    return _parse(path, skim)[0].graph
+
+
 def read_graph(file: ModelFile) -> bytes:
     """Returns the model without its weights' data, as it was when it was inspected.
 
@@ -143,7 +148,7 @@ def name_nodes(model: onnx.ModelProto) -> None:
 
 def table_lengths(path: Path) -> set[int]:
     """Returns the lengths of the constants that a Gather reads, as they are or once widened."""
-    graph = _parse(path, skim)[0].graph
+    graph = read_skimmed_graph(path)
     nodes = list(all_nodes(graph.node))
     tensors = {x.name: x for each in all_graphs(graph) for x in each.initializer}
     tensors |= {x.output[0]: x.attribute[0].t for x in nodes if x.op_type == "Constant"}

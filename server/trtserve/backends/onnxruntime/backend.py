@@ -21,11 +21,12 @@ from trtserve.backends.contract import (
 )
 from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnx import locale
-from trtserve.backends.onnx.file import read_onnx_file, require_operators
+from trtserve.backends.onnx.file import read_onnx_file, read_skimmed_graph, require_operators
 from trtserve.backends.onnxruntime import c_api, host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 from trtserve.backends.onnxruntime.environment import Tuning, environment
+from trtserve.backends.onnxruntime.intra_op import may_use_threads
 from trtserve.backends.support import COMMON, applied, automatic, not_applicable, unavailable
 from trtserve.child import call_in_child
 from trtserve.child_memory import Allowance
@@ -54,7 +55,7 @@ SUPPORT = {
         not_applicable("It is for a GPU."),
     ),
     "stream_count": applied(
-        "Streams, each of which uses one core. A preset's count is kept within the allowed cores."
+        "Streams, with a core each under load. A preset's count is kept within the allowed cores."
     ),
     "optimization_level": applied("`debug` turns graph optimisation off; the rest turn it all on."),
     "enable_memory_compression": unavailable(
@@ -74,8 +75,8 @@ SUPPORT = {
     ),
     "graph_opt_level": applied("Its four levels: none, basic, extended and all."),
     "async_exec_level": unavailable(
-        "Other threads would allocate outside the run's block. Use `device.stream_count`, which "
-        "runs batches side by side."
+        "Branches on other threads would allocate outside the run's block. Use "
+        "`device.stream_count`, which runs batches side by side."
     ),
     "enable_nchw88": applied("The NCHWc transformer, on x86 with all optimisations on."),
     **dict.fromkeys(
@@ -86,6 +87,7 @@ SUPPORT = {
 
 
 _MODEL_NAME = "model.onnx"
+_LEAST_BYTES_FOR_THREADS = 1 << 20  # of weights. A smaller model's runs are seldom long.
 _WEIGHTS_NAME = "weights.bin"
 # Building holds the parsed file, the optimised graph and what it writes. An estimate: weights
 # that grow when constants are folded take more, which is reserved as they grow.
@@ -105,8 +107,9 @@ class OnnxRuntimeBackend:
         streams = settings.stream_count
         if "stream_count" not in settings.model_fields_set:  # it is the preset's
             streams = min(streams, self._limits.cores())
-        self.device = DeviceInfo("cpu", platform.machine(), None, streams)
         self._env = environment()
+        self._thread_count = self._env.thread_count if settings.enable_intra_op_threads else 1
+        self.device = DeviceInfo("cpu", platform.machine(), None, streams, self._thread_count)
         self.allocator = host.HostAllocator()
         self.capabilities = Capabilities(
             name="onnxruntime",
@@ -187,28 +190,37 @@ class OnnxRuntimeBackend:
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
         try:
             prepacks = recipe.config.options.weight_preprocess
+            uses_threads = (
+                self._thread_count > 1
+                and size_bytes >= _LEAST_BYTES_FOR_THREADS
+                and may_use_threads(read_skimmed_graph(folder / _MODEL_NAME))
+            )
             with _opening_lock:
                 turn = _opening.setdefault(folder, threading.Lock())
             with cancellation.holding(turn):
-                session = self._open_session(folder, prepacks=prepacks)
+                session = self._open_session(folder, prepacks=prepacks, uses_threads=uses_threads)
         except BaseException:
             weights.free()
             raise
         finally:
             heap.release_freed_heap()
-        return OnnxRuntimeEngine(self._env, self.allocator, session, recipe, weights)
+        return OnnxRuntimeEngine(
+            self._env, self.allocator, session, recipe, weights, uses_threads=uses_threads
+        )
 
     def close(self) -> None:
         """Does nothing: the environment belongs to the process, and stays."""
 
-    def _open_session(self, folder: Path, *, prepacks: bool) -> int:
+    def _open_session(self, folder: Path, *, prepacks: bool, uses_threads: bool) -> int:
         """Returns a session that no longer depends on its files.
 
         If they are truncated meanwhile it reads zeros, so the caller must check that they weren't.
         """
         c_api.begin_block(None, 0)  # which catches SIGBUS on this thread
         try:
-            session = self._env.create_session(folder / _MODEL_NAME, prepacks=prepacks)
+            session = self._env.create_session(
+                folder / _MODEL_NAME, prepacks=prepacks, uses_threads=uses_threads
+            )
             try:
                 detach_mappings(folder / _WEIGHTS_NAME)
             except BaseException:

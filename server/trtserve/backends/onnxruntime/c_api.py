@@ -57,7 +57,6 @@ class Api:
         call, release, ptr, size = self._checked, self._release, c_void_p, c_size_t
         sure = self._unfailing
         self._error_message = ctypes.PYFUNCTYPE(c_char_p, ptr)(self._table[2])
-        self.create_env = call(3, c_int, c_char_p, ptr)
         self.disable_telemetry_events = call(6, ptr)
         self.create_session = call(7, ptr, _PATH, ptr, ptr, slow=True)
         self.create_session_from_array = call(8, ptr, c_char_p, size, ptr, ptr, slow=True)
@@ -80,16 +79,24 @@ class Api:
         self.get_type_and_shape = call(65, ptr, ptr)
         self.create_cpu_memory_info = call(69, c_int, c_int, ptr)
         self.get_default_allocator = call(78, ptr)
-        self._release_status = release(93)
+        self.release_status = release(93)
         self.release_session = release(95, slow=True)
         self.release_value = release(96)
         self.release_run_options = release(97)
         self.release_type_and_shape = release(99)
         self.release_session_options = release(100)
+        self.create_env_with_threads = call(119, c_int, c_char_p, ptr, ptr)
+        self.disable_per_session_threads = call(120, ptr)
+        self.create_threading_options = call(121, ptr)
+        self.release_threading_options = release(122)
         self.add_session_config_entry = call(130, ptr, c_char_p, c_char_p)
+        self.set_global_intra_op_threads = call(147, ptr, c_int)
+        self.set_global_inter_op_threads = call(148, ptr, c_int)
+        self.set_global_spinning = call(149, ptr, c_int)
         self.register_allocator = call(176, ptr, ptr)
         self.has_value = call(192, ptr, ptr)
         self.resize_string_element = call(252, ptr, size, size, ptr)
+        self.run_async = call(260, ptr, ptr, ptr, ptr, size, ptr, size, ptr, ptr, ptr)
 
     def _checked(self, position: int, *argtypes: Any, slow: bool = False) -> Callable[..., None]:
         function = _prototype(slow)(c_void_p, *argtypes)(self._table[position])
@@ -97,7 +104,7 @@ class Api:
         def call(*args: object) -> None:
             if status := function(*args):
                 message = self._error_message(status).decode(errors="replace")
-                self._release_status(status)
+                self.release_status(status)
                 raise OrtError(" ".join(_SOURCE_LOCATION.sub("", message).split()))
 
         return call

@@ -48,6 +48,8 @@ class OnnxRuntimeEngine:
         session: int,
         recipe: Recipe,
         weights: Block,
+        *,
+        uses_threads: bool = False,
     ) -> None:
         signature, options = recipe.signature, recipe.config.options
         self._path = recipe.file.path
@@ -60,6 +62,8 @@ class OnnxRuntimeEngine:
         self._env = env
         self._allocator = allocator
         self._session = session
+        self._running = env.threads.running if env.threads else set()
+        self._threads = env.threads if uses_threads else None
         self._weights = weights
         specs = {spec.name: spec for spec in signature.inputs}
         self._layout = functools.lru_cache(_MAX_CACHED_SHAPES)(functools.partial(lay_out, specs))
@@ -140,8 +144,11 @@ class OnnxRuntimeEngine:
             copy_count = run_options.max_output_bytes // longest
             most_bytes = max(copy_count * STRING_BYTES, _LEAST_ROOM_BYTES)
             room_bytes = min(most_bytes, room_bytes)
-        c_api.begin_block(block.address, room_bytes)
         try:
+            self._running.add(inputs)
+            if self._threads:
+                self._threads.adjust()
+            c_api.begin_block(block.address, room_bytes)
             inputs.gather(layout, parts, self._allocator.mapping(io.address), io.address)
             request_count = len(parts[shapes[0][0]]) if shapes else 1
             outputs = self._run_session(layout.names, run_options, arrays, request_count, wanted)
@@ -151,6 +158,7 @@ class OnnxRuntimeEngine:
             if layout.has_text or inputs.is_lent:
                 inputs.release()
             usage = c_api.end_block()
+            self._running.discard(inputs)
 
         if (needed_bytes := usage.needed_bytes) > room_bytes:
             if most_bytes and needed_bytes > most_bytes:
