@@ -58,7 +58,6 @@ BODIES = [
     *(f"y = {each}<kernel_shape=[3,3]>(p)" for each in ("MaxPool", "AveragePool")),
     "y = GlobalAveragePool(p)",
     *(f'y = Resize<mode="{each}">(p, "", twice)' for each in ("nearest", "linear", "cubic")),
-    'y = Resize<mode="linear", antialias=1>(p, "", half)',
 ]
 # With these the optimiser changes to its blocked layout, where the processor has one.
 BLOCKED = [
@@ -80,7 +79,6 @@ CONSTANTS = {
     "w": _RANDOM.random((16, 16, 3, 3), np.float32),
     "c": _RANDOM.random(16, np.float32),
     "twice": np.float32([1, 1, 2, 2]),
-    "half": np.float32([1, 1, 0.5, 0.5]),
 }
 
 

@@ -197,8 +197,7 @@ class DynamicBatcher:
     def _will_leave(self, request: Request, now_ns: int) -> bool:
         """Says whether it has waited about as long as those who left. It notes one who stays on."""
         patience, wait_ns = self._patience.get(request.level), now_ns - request.arrived_ns
-        # Refusing a chunk or a further slice would waste all the runs before it.
-        if patience is None or request.is_patient or request.chunk or request.is_continuation:
+        if patience is None or request.is_patient or request.follows_other_runs:
             return False
         if wait_ns > patience.outwaited_ns:
             request.is_patient = True

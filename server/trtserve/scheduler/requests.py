@@ -72,6 +72,12 @@ class Request:
         self.failure_count += 1
         return self.failure_count - 1
 
+    @property
+    def follows_other_runs(self) -> bool:
+        """Whether refusing it would waste earlier runs: as a slice, a chunk or a chunk's step."""
+        is_step_of_chunk = self.extras.ensembles and self.extras.correlation_id
+        return bool(self.is_continuation or self.chunk or is_step_of_chunk)
+
     def place(self) -> tuple[int, bool, int]:
         """Returns its sort key in the queue. The lower goes first."""
         return self.level, self.is_delayed or self.is_late, self.arrived_ns

@@ -260,7 +260,7 @@ class Scheduler:
                 is_short = _LONG_RUN_FACTOR * _expected_ns(model, batch) <= blocked_ns
                 if slot and is_short and self._fits_express(stream, model, batch, slot):
                     return model, batch, slot
-                batch = model.queue.first_half(batch)
+                batch = None if model.queue.is_retry(batch) else model.queue.first_half(batch)
         return None
 
     def _fits_express(self, stream: int, model: ScheduledModel, batch: Batch, slot: Slot) -> bool:
@@ -276,13 +276,15 @@ class Scheduler:
         if stream == self.express_stream:
             return self._next_short(stream, now_ns)
         for model in self._in_turn():
-            if model.running_requests and not any(group.idle for group in model.groups):
-                continue  # without forming its batches, which takes long when many shapes wait
-            for batch in model.queue.candidates(merge=model.merges_requests):
+            # Forming its batches takes long when many shapes wait, so it is spared where it can be.
+            is_full = model.running_requests and not any(group.idle for group in model.groups)
+            for batch in () if is_full else model.queue.candidates(merge=model.merges_requests):
                 if batch.due_ns > now_ns and not model.is_draining:
                     self.due_ns = min(batch.due_ns, self.due_ns or batch.due_ns)
                 elif slot := model.idle_slot(batch, stream):
                     return model, batch, slot
+            # It can't use its turn, and saves no more up than one that has no work.
+            model.share.charged_ns = max(model.share.charged_ns, self._charged_ns)
         return None
 
     def _claim(

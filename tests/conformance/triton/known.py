@@ -79,6 +79,8 @@ KNOWN = {
     + status("generate_stream raises", 400, 500),
     "step-datatype": status("pipeline starts_lying", 400, 500),
     "step-timeout": each("http pipeline telling much", "body.outputs.y.data: * 9000000, * -> *"),
+    "ensemble-parameters": each("* pipeline *", 'body.parameters: {"sequence_end": * -> absent')
+    + each("* pipeline *|http generate*", "body.*sequence_*: * -> absent"),
     "stream-end": each("grpc pipeline stream * and the end", 'body.?.model_version: absent -> "1"'),
     "pipeline-stats": each("http pipeline stats *", "body.*.compute_*put.ns: * -> 0")
     + each("http pipeline stats failing", "body.*.fail.count: 2 -> 1")

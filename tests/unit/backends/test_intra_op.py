@@ -61,6 +61,8 @@ def test_no_listed_operator_allocates_on_another_thread():
         "y = Cast<to=10>(x)",
         "y = Cast<to=8>(x)",
         "y = TopK(x, one)",
+        'y = Resize<mode="linear", antialias=1>(p, "", twice)',
+        'k = Cast<to=6>(p) y = Resize<mode="linear">(k, "", twice)',
         "y = Div(i, i)",
         "y = Div(i, zero)",
         "s = Shape(x) y = Div(i, s)",
@@ -103,6 +105,31 @@ def test_they_are_held_under_load_and_come_back(host):
         threads.running -= others
     ask(host, 512)
     until(lambda: not threads._open_count)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Add(a, b) n = LayerNormalization(s, v, v)",
+        "c = MatMul(b, table) s = Add(a, c) n = LayerNormalization(s, v, v)",
+        "n = com.microsoft.SkipLayerNormalization(a, b, v, v)",
+    ],
+)
+def test_an_input_that_alone_is_empty_never_reaches_a_fused_normalisation(host, body):
+    model = parse_model(
+        f"g (float[N, L, 768] a, float[N, L, 768] b) => (float[N, L, 768] y) {{{body} "
+        "y = MatMul(n, table)}"
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    for name, array in {"table": TABLE, "v": TABLE[0]}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    host.add("m", model, batching={"enabled": False})
+    host.start()
+    whole = np.ones((2, 512, 768), np.float32)
+    for empty in (whole[:0], whole[:, :0]):
+        with pytest.raises(InvalidRequestError, match="is empty in only some inputs"):
+            host.infer("m", a=whole, b=empty)
+    assert host.infer("m", a=whole[:0], b=whole[:0]).outputs["y"].shape == (0, 512, 768)
 
 
 def test_with_them_the_budget_holds_and_a_bad_index_fails_alone(host):

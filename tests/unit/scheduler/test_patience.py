@@ -11,6 +11,7 @@ from trtserve.compiler.validation import Fit
 from trtserve.config.model import ModelConfig
 from trtserve.scheduler.batcher import DynamicBatcher
 from trtserve.scheduler.requests import Chunk, Request
+from trtserve.spec.messages import Extras
 
 S = 10**9
 FOR_EVER = 10_000
@@ -131,7 +132,13 @@ def test_a_long_queue_that_works_is_left_alone_again_after_a_spike():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"level": 1}, {"is_continuation": True}, {"chunk": Chunk({}, (), 0, {}, None)}]
+    "fields",
+    [
+        {"level": 1},
+        {"is_continuation": True},
+        {"extras": Extras(correlation_id=7, ensembles=("outer",))},
+        {"chunk": Chunk({}, (), 0, {}, None)},
+    ],
 )
 def test_what_is_more_urgent_or_half_done_is_never_shed(fields):
     run = Simulation().arrivals("flood", 250, 2, 0, 30).arrivals("own", 5, 60, 0, 30, **fields)

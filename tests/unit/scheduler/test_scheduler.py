@@ -203,6 +203,16 @@ def test_busy_models_get_equal_time_and_none_saves_any_up(bench):
     assert abs(used_ms["slow"] - used_ms["quick"]) <= 100
 
 
+def test_nor_does_one_whose_requests_always_wait_for_their_batch_to_fill(bench):
+    bench = bench(busy=ALONE, light=UP_TO_FOUR | {"batching": {"max_delay": "1s"}})
+    bench.submit("light")
+    run_for(bench, {"busy": 10}, 100)
+    bench.clock_ns += 1000 * MS
+    bench.models["light"].is_draining = True
+    used_ms = run_for(bench, {"busy": 10, "light": 10}, 20)
+    assert abs(used_ms["busy"] - used_ms["light"]) <= 20
+
+
 EXPRESS = 3
 
 
@@ -231,6 +241,15 @@ def test_a_short_run_passes_long_ones_on_the_express_stream(crowded):
     bench = crowded(1000, 100)
     request = bench.submit("other")
     assert bench.finish(bench.next(EXPRESS)) == [request]
+
+
+def test_it_never_takes_half_of_a_retry(crowded):
+    bench = crowded(1000, 1, other=UP_TO_FOUR)
+    bench.submit("other"), bench.submit("other")
+    queue = bench.models["other"].queue
+    queue.take(batch := next(iter(queue.candidates(merge=True))))
+    queue.retry(batch, Need())
+    assert (bench.next(EXPRESS), queue.retry_count) == (None, 2)
 
 
 def test_runs_that_outlast_their_guess_open_the_express_stream(crowded):

@@ -22,6 +22,7 @@ from trtserve.backends.contract import (
 from trtserve.backends.mappings import detach_mappings
 from trtserve.backends.onnx import locale
 from trtserve.backends.onnx.file import read_onnx_file, read_skimmed_graph, require_operators
+from trtserve.backends.onnx.graph import all_nodes
 from trtserve.backends.onnxruntime import c_api, host
 from trtserve.backends.onnxruntime.c_api import OrtError
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
@@ -88,6 +89,7 @@ SUPPORT = {
 
 _MODEL_NAME = "model.onnx"
 _LEAST_BYTES_FOR_THREADS = 1 << 20  # of weights. A smaller model's runs are seldom long.
+_ADDING_SKIPS = "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
 _WEIGHTS_NAME = "weights.bin"
 # Building holds the parsed file, the optimised graph and what it writes. An estimate: weights
 # that grow when constants are folded take more, which is reserved as they grow.
@@ -190,11 +192,10 @@ class OnnxRuntimeBackend:
         weights = reservation.adopt(size_bytes, Kind.WEIGHTS)
         try:
             prepacks = recipe.config.options.weight_preprocess
-            uses_threads = (
-                self._thread_count > 1
-                and size_bytes >= _LEAST_BYTES_FOR_THREADS
-                and may_use_threads(read_skimmed_graph(folder / _MODEL_NAME))
-            )
+            graph = read_skimmed_graph(folder / _MODEL_NAME)
+            is_large = size_bytes >= _LEAST_BYTES_FOR_THREADS
+            uses_threads = self._thread_count > 1 and is_large and may_use_threads(graph)
+            adds_skips = any(x.op_type in _ADDING_SKIPS for x in all_nodes(graph.node))
             with _opening_lock:
                 turn = _opening.setdefault(folder, threading.Lock())
             with cancellation.holding(turn):
@@ -205,7 +206,13 @@ class OnnxRuntimeBackend:
         finally:
             heap.release_freed_heap()
         return OnnxRuntimeEngine(
-            self._env, self.allocator, session, recipe, weights, uses_threads=uses_threads
+            self._env,
+            self.allocator,
+            session,
+            recipe,
+            weights,
+            uses_threads=uses_threads,
+            adds_skips=adds_skips,
         )
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from trtserve.heap import release_freed_heap
 from trtserve.memory.budget import Block, Reservation
 from trtserve.memory.ledger import Kind
 from trtserve.spec.profiles import Strategy
-from trtserve.spec.tensors import Array, InputShapes, describe
+from trtserve.spec.tensors import Array, InputShapes, TensorSpec, describe
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ class OnnxRuntimeEngine:
         weights: Block,
         *,
         uses_threads: bool = False,
+        adds_skips: bool = False,
     ) -> None:
+        """`adds_skips`: the graph has a kernel that crashes on adding an empty tensor to others."""
         signature, options = recipe.signature, recipe.config.options
         self._path = recipe.file.path
         self._max_output_bytes = recipe.max_output_bytes
@@ -66,6 +68,7 @@ class OnnxRuntimeEngine:
         self._threads = env.threads if uses_threads else None
         self._weights = weights
         specs = {spec.name: spec for spec in signature.inputs}
+        self._specs_to_agree = specs if adds_skips else None
         self._layout = functools.lru_cache(_MAX_CACHED_SHAPES)(functools.partial(lay_out, specs))
         self._outputs = signature.outputs
         self._output_names = c_strings([spec.name for spec in signature.outputs])
@@ -110,6 +113,8 @@ class OnnxRuntimeEngine:
 
         It makes every output, wanted or not, so that a run's block depends only on its shapes.
         """
+        if self._specs_to_agree and any(0 in shape for _, shape in shapes):
+            _require_empty_together(self._specs_to_agree, shapes)
         if not self._arrays.is_on:
             return self._run(shapes, parts, io, block, run_options, {}, wanted)
         if arrays := self._arrays.make(shapes):
@@ -215,6 +220,20 @@ class OnnxRuntimeEngine:
             # They lie in the block, so they must go before it ends.
             for value in results[:]:
                 api.release_value(value)
+
+
+def _require_empty_together(specs: Mapping[str, TensorSpec], shapes: InputShapes) -> None:
+    """Raises if an axis is empty in one input and not in another: the first, or one of a name."""
+    is_empty: dict[str | int, bool] = {}
+    for name, shape in shapes:
+        axes = specs[name].axes
+        named = [(x.name, size) for x, size in zip(axes or (), shape, strict=False) if x.name]
+        is_open = bool(shape) and (not axes or axes[0].size is None)
+        for key, size in [(0, shape[0]), *named] if is_open else named:
+            if is_empty.setdefault(key, not size) != (not size):
+                raise InvalidRequestError(
+                    f"it can't run {describe(shapes)}: axis {key!r} is empty in only some inputs"
+                )
 
 
 def _longest(parts: Mapping[str, Sequence[Array]]) -> int:

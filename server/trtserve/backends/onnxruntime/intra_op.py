@@ -77,7 +77,17 @@ def may_use_threads(graph: onnx.GraphProto) -> bool:
             floats.add(node.output[0])
         elif node.op_type == "Div" and not _never_traps(constants.get(node.input[1])):
             return False
+        if node.op_type == "Resize" and not (is_float and _is_plain_resize(node)):
+            return False
     return True
+
+
+def _is_plain_resize(node: onnx.NodeProto) -> bool:
+    """The others narrow a value or a coordinate inside their loops, which may throw."""
+    return not any(
+        (each.name == "antialias" and each.i) or each.s == b"tf_crop_and_resize"
+        for each in node.attribute
+    )
 
 
 def _never_traps(divisor: TensorProto | None) -> bool:
