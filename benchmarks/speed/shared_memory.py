@@ -122,8 +122,8 @@ def measure(folder, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=5, help="for each contender, in each round")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=int, default=1, help="for each contender, in each round")
     parser.add_argument("--connections", type=int, default=8)
     options = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2:

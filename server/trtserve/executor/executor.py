@@ -342,7 +342,8 @@ class DeviceExecutor:
             self._waking = self._sleepers[-1]
             self._alarms[self._waking].put(None)
         elif (
-            self._express_state != "awake"
+            len(self._instances) > 1
+            and self._express_state != "awake"
             and scheduler.is_anyone_shut_out()
             # While runs are short it looks by its own timer, and not at every request.
             and (self._express_state == "asleep" or scheduler.blocked_ns(time.monotonic_ns()))
