@@ -227,9 +227,11 @@ def _require_empty_together(specs: Mapping[str, TensorSpec], shapes: InputShapes
     is_empty: dict[str | int, bool] = {}
     for name, shape in shapes:
         axes = specs[name].axes
-        named = [(x.name, size) for x, size in zip(axes or (), shape, strict=False) if x.name]
-        is_open = bool(shape) and (not axes or axes[0].size is None)
-        for key, size in [(0, shape[0]), *named] if is_open else named:
+        sizes: list[tuple[str | int, int]] = []
+        if shape and (not axes or axes[0].size is None):
+            sizes.append((0, shape[0]))
+        sizes += ((x.name, size) for x, size in zip(axes or (), shape, strict=False) if x.name)
+        for key, size in sizes:
             if is_empty.setdefault(key, not size) != (not size):
                 raise InvalidRequestError(
                     f"it can't run {describe(shapes)}: axis {key!r} is empty in only some inputs"
