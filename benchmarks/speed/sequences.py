@@ -25,10 +25,8 @@ from benchmarks.common.raw_http import connect, post
 from benchmarks.common.servers import require
 from benchmarks.common.throughput import spread
 from benchmarks.speed.peers import launch
-from benchmarks.speed.peers.install import DEFAULT_ROOT, install
-from benchmarks.speed.peers.processes import exit_on_signals
 from benchmarks.speed.peers.workloads import Workload
-from benchmarks.speed.shared_memory import serving
+from benchmarks.speed.shared_memory import prepare_for_triton, serving
 from tests.support.harness import write_model
 from tests.support.sequence_models import BY_ID, TENSORS, folded, write_python
 
@@ -167,10 +165,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=int, default=1, help="for each case, in each round")
     options = parser.parse_args()
-    if len(os.sched_getaffinity(0)) < 2:
-        sys.exit("it needs two cores")
-    exit_on_signals()
-    install("triton", DEFAULT_ROOT)
+    prepare_for_triton()
     with tempfile.TemporaryDirectory() as folder:
         results, each_bytes = measure(Path(folder), options)
     print("| Case | Chunks a second | CPU µs a chunk | Callers' load |\n|---|--:|--:|--:|")

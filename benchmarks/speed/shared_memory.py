@@ -42,6 +42,13 @@ def frames(folder):
     return Workload(folder / "frame.onnx", [{"x": each} for each in arrays], answers)
 
 
+def prepare_for_triton():
+    if len(os.sched_getaffinity(0)) < 2:
+        sys.exit("it needs two cores")
+    exit_on_signals()
+    install("triton", DEFAULT_ROOT)
+
+
 @contextmanager
 def serving(start, flags, workload, folder, core):
     """Yields an HTTP client of the server, once that is ready, and the server's processes."""
@@ -126,10 +133,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=1, help="for each contender, in each round")
     parser.add_argument("--connections", type=int, default=8)
     options = parser.parse_args()
-    if len(os.sched_getaffinity(0)) < 2:
-        sys.exit("it needs two cores")
-    exit_on_signals()
-    install("triton", DEFAULT_ROOT)
+    prepare_for_triton()
     with tempfile.TemporaryDirectory() as folder:
         results = measure(Path(folder), options)
     print("| Server | Frames a second | CPU ms a frame |\n|---|--:|--:|")

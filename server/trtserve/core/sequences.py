@@ -16,7 +16,7 @@ from trtserve.errors import InvalidRequestError, TrtserveError, UnavailableError
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.servable import Servable
 from trtserve.scheduler.requests import Request
-from trtserve.scheduler.sequences import Limits, Moves, SequenceBatcher, lost, verbatim
+from trtserve.scheduler.sequences import NO_STATES, Limits, Moves, SequenceBatcher, lost, verbatim
 from trtserve.spec.messages import Answer
 from trtserve.spec.sequences import END, START, SequenceId
 from trtserve.spec.tensors import DATATYPES, Array
@@ -24,7 +24,6 @@ from trtserve.units import format_size
 
 _MAX_ID_CHARACTERS = 128  # as in Triton
 _STRING_OBJECT_BYTES = 41
-_NO_STATES: Mapping[str, Array] = {}
 
 # For each model: a servable, and what is to be done for it.
 _Work = deque[tuple[Servable, Moves]]
@@ -95,7 +94,7 @@ class Sequences:
         self, servable: Servable, request: Request, outcome: Answer | TrtserveError
     ) -> Answer | TrtserveError:
         """Notes how a chunk's run has ended, and returns what its caller is to be told."""
-        states, size_bytes = _NO_STATES, 0
+        states, size_bytes = NO_STATES, 0
         if isinstance(outcome, Answer) and (own := outcome.view.sequence) and own.states:
             try:
                 states, size_bytes = _next_states(servable, request, outcome)
@@ -114,7 +113,7 @@ class Sequences:
         servable: Servable,
         request: Request,
         loss: str | None,
-        states: Mapping[str, Array] = _NO_STATES,
+        states: Mapping[str, Array] = NO_STATES,
         size_bytes: int = 0,
     ) -> TrtserveError | None:
         """Ends a chunk's turn. Returns an error if it has succeeded, but its state has no room."""

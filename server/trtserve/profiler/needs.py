@@ -1,11 +1,11 @@
 """Learns how much memory a model's runs need, from the runs themselves."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trtserve.backends.contract import Need, RunResult, ShortOfMemoryError
 from trtserve.memory.budget import PAGE_BYTES, whole_pages
+from trtserve.spec import costs
 from trtserve.spec.tensors import InputShapes
 
 _MAX_REMEMBERED_SHAPES = 4096
@@ -113,9 +113,9 @@ class RunNeeds:
         a fixed overhead too.
         """
         near = max(self._sizes, key=lambda each: each.largest_elements)
-        if self._are_told or not 0 < near.largest_elements < _elements(shapes):
+        if self._are_told or not 0 < near.largest_elements < costs.elements(shapes):
             return 0
-        factor = min(_elements(shapes) / near.largest_elements, _MAX_EXTRAPOLATION)
+        factor = min(costs.elements(shapes) / near.largest_elements, _MAX_EXTRAPOLATION)
         return whole_pages(min(int(near.largest_bytes * factor), _MAX_EXTRAPOLATED_BYTES))
 
     def record(self, profile: int, shapes: InputShapes, result: RunResult) -> None:
@@ -129,7 +129,7 @@ class RunNeeds:
         if len(self._seen) > _MAX_REMEMBERED_SHAPES:
             del self._seen[next(iter(self._seen))]
         if block_bytes > (sizes := self._sizes[profile]).largest_bytes:
-            elements = _elements(shapes)
+            elements = costs.elements(shapes)
             self._sizes[profile] = replace(
                 sizes, largest_bytes=block_bytes, largest_elements=elements
             )
@@ -172,7 +172,7 @@ class RunNeeds:
         sizes = self._sizes[profile]
         if not sizes.largest_elements:
             return sizes.block_bytes
-        share = min(_elements(shapes) / sizes.largest_elements, 1)
+        share = min(costs.elements(shapes) / sizes.largest_elements, 1)
         return whole_pages(int(sizes.largest_bytes * share))
 
 
@@ -184,7 +184,3 @@ def least_after(least: Need, spare_bytes: int, shortage: ShortOfMemoryError) -> 
         # mustn't count twice. Whatever else is missing shows again in the next try.
         least = least._replace(spare_bytes=0)
     return Need(*map(max, least, (shortage.block_bytes, shortage.io_bytes, spare_bytes)))
-
-
-def _elements(shapes: InputShapes) -> int:
-    return sum(abs(math.prod(shape)) for _, shape in shapes)

@@ -107,8 +107,7 @@ class MemoryPlan:
 
     def plan_preallocation(self, lease_bytes: int, io_bytes: int) -> Preallocation | None:
         """Plans blocks for a first run of these sizes, as far as there is room to spare."""
-        streams = [each for each in self._idle_streams() if each != self._express]
-        if self.changes or not streams:
+        if self.changes or not (streams := self._idle_ordinary_streams()):
             return None
         stream = max(streams, key=self.pool.size_bytes)
         room = self._budget.reserve(self.buffers.growth_bytes(stream, io_bytes), self.pool.account)
@@ -214,6 +213,9 @@ class MemoryPlan:
     def _idle_streams(self) -> list[int]:
         return [x for x in self._streams if x not in self._jobs and not self.is_growing(x)]
 
+    def _idle_ordinary_streams(self) -> list[int]:
+        return [each for each in self._idle_streams() if each != self._express]
+
     def _block_offers(self, streams: list[int]) -> Iterator[_Offer]:
         for stream in streams:
             for pool in (self.pool, self.buffers):
@@ -241,8 +243,7 @@ class MemoryPlan:
             leasing = {each for each, job in self._jobs.items() if job.sizes.lease_bytes}
             pool.trade_up(stream, sizes.lease_bytes, set(self._streams) - leasing - {self._express})
         if buffers.growth_bytes(stream, io_bytes := whole_pages(sizes.io_bytes)):
-            idle = [each for each in self._idle_streams() if each != self._express]
-            buffers.trade_up(stream, io_bytes, idle)
+            buffers.trade_up(stream, io_bytes, self._idle_ordinary_streams())
         return sizes
 
     def _savings(self, model: ScheduledModel, needed_bytes: int) -> list[Saving]:

@@ -18,7 +18,7 @@ from trtserve.spec.sequences import END, START, SequenceId
 from trtserve.spec.tensors import Array
 from trtserve.spec.views import View
 
-_NO_STATES: Mapping[str, Array] = {}
+NO_STATES: Mapping[str, Array] = {}
 _MAX_REASONS = 4096  # beyond which an ended sequence is only unknown
 _IDLE = "it had no chunk for longer than its idle timeout"
 
@@ -50,7 +50,7 @@ class _Sequence:
     takes_more: bool = False  # the last chunk that came wasn't an end
     is_open: bool = False  # its first chunk has been let go, and no end or loss has come since
     slot: int | None = None
-    states: Mapping[str, Array] = field(default_factory=lambda: _NO_STATES)
+    states: Mapping[str, Array] = field(default_factory=dict)
     state_bytes: int = 0
     home: Hashable = None
 
@@ -250,7 +250,7 @@ class SequenceBatcher:
     def _start(self, sequence: _Sequence, request: Request) -> None:
         self._let_go(request)
         if request.extras.flags & START:  # which also replaces a sequence that was never ended
-            self._keep(sequence, _NO_STATES, 0)
+            self._keep(sequence, NO_STATES, 0)
             self._reasons.pop((sequence.id, sequence.owner), None)
             sequence.home = None
         assert sequence.slot is not None
@@ -261,7 +261,7 @@ class SequenceBatcher:
 
     def _close(self, sequence: _Sequence) -> None:
         sequence.is_open = False
-        self._keep(sequence, _NO_STATES, 0)
+        self._keep(sequence, NO_STATES, 0)
         if sequence.slot is not None:
             heapq.heappush(self._free_slots, sequence.slot)
             self.open_count -= 1

@@ -1,7 +1,6 @@
 """Shares a device among models by the time that they use, with start-time fair queueing."""
 
-import math
-
+from trtserve.spec.costs import elements
 from trtserve.spec.tensors import InputShapes
 
 _KEPT_SHAPES = 64
@@ -20,13 +19,9 @@ class Share:
         if (run_ns := self._runs_ns.get(shapes)) is not None or not self._runs_ns:
             return run_ns
         last, last_ns = next(reversed(self._runs_ns.items()))
-        return last_ns * _elements(shapes) // _elements(last)
+        return last_ns * max(elements(shapes), 1) // max(elements(last), 1)
 
     def record(self, shapes: InputShapes, run_ns: int) -> None:
         if self._runs_ns.pop(shapes, None) is None and len(self._runs_ns) >= _KEPT_SHAPES:
             del self._runs_ns[next(iter(self._runs_ns))]
         self._runs_ns[shapes] = run_ns
-
-
-def _elements(shapes: InputShapes) -> int:
-    return max(sum(math.prod(shape) for _, shape in shapes), 1)

@@ -35,6 +35,10 @@ class RunCost(NamedTuple):
         return math.ceil(rows_ns / max(self.row_ns, 1))
 
 
+def elements(shapes: InputShapes) -> int:
+    return sum(abs(math.prod(shape)) for _, shape in shapes)
+
+
 def row_elements(shapes: InputShapes) -> int:
     return sum(math.prod(shape[1:]) for _, shape in shapes)
 
@@ -48,14 +52,14 @@ def estimate(
     """
     if not (known := sorted(timings[profile] or chain(*timings)) if timings else []):
         return None
-    elements = row_elements(shapes)
-    index = bisect_left(known, elements, key=lambda each: each.row_elements)
+    count = row_elements(shapes)
+    index = bisect_left(known, count, key=lambda each: each.row_elements)
     if index in (0, len(known)):
         near = known[min(index, len(known) - 1)]
-        scale = elements / max(near.row_elements, 1)
+        scale = count / max(near.row_elements, 1)
         return RunCost(near.fixed_ns + _SCHEDULING_NS, near.row_ns * scale)
     low, high = known[index - 1], known[index]
-    share = (elements - low.row_elements) / (high.row_elements - low.row_elements)
+    share = (count - low.row_elements) / (high.row_elements - low.row_elements)
     return RunCost(
         low.fixed_ns + share * (high.fixed_ns - low.fixed_ns) + _SCHEDULING_NS,
         low.row_ns + share * (high.row_ns - low.row_ns),

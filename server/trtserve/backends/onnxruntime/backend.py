@@ -110,8 +110,8 @@ class OnnxRuntimeBackend:
         if "stream_count" not in settings.model_fields_set:  # it is the preset's
             streams = min(streams, self._limits.cores())
         self._env = environment()
-        self._thread_count = self._env.thread_count if settings.enable_intra_op_threads else 1
-        self.device = DeviceInfo("cpu", platform.machine(), None, streams, self._thread_count)
+        threads = self._env.thread_count if settings.enable_intra_op_threads else 1
+        self.device = DeviceInfo("cpu", platform.machine(), None, streams, threads)
         self.allocator = host.HostAllocator()
         self.capabilities = Capabilities(
             name="onnxruntime",
@@ -194,7 +194,7 @@ class OnnxRuntimeBackend:
             prepacks = recipe.config.options.weight_preprocess
             graph = read_skimmed_graph(folder / _MODEL_NAME)
             is_large = size_bytes >= _LEAST_BYTES_FOR_THREADS
-            uses_threads = self._thread_count > 1 and is_large and may_use_threads(graph)
+            uses_threads = self.device.thread_count > 1 and is_large and may_use_threads(graph)
             adds_skips = any(x.op_type in _ADDING_SKIPS for x in all_nodes(graph.node))
             with _opening_lock:
                 turn = _opening.setdefault(folder, threading.Lock())
