@@ -17,6 +17,7 @@ from trtserve.api.auth.keys import KeyFile, Role
 from trtserve.api.http.docs_page import DOCS_FILES
 from trtserve.api.http.status_page import PAGE_FILES
 from trtserve.api.listeners import Listeners
+from trtserve.api.sockets import _warn_if_open
 from trtserve.cli.check import check
 from trtserve.cli.main import _parser
 from trtserve.config.server import ServerConfig
@@ -297,6 +298,7 @@ def test_check_names_the_file_and_no_key(path, as_json, capsys):
 
 def gate_on(address, config, keys=None):
     listener = SimpleNamespace(getsockname=lambda: (address, 8000))
+    _warn_if_open(listener, config.model_copy(update={"api_keys": keys}))
     return Listeners(SimpleNamespace(config=config), None, keys, None)._gate(listener)
 
 

@@ -22,6 +22,7 @@ from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import read_tls
 from trtserve.api.intake import Intake
 from trtserve.api.listeners import Listeners
+from trtserve.api.sockets import Sockets
 
 # Its response is as large as the request asks.
 EXPAND = "g (float[1] x, int64[1] n) => (float[M] y) {y = Expand(x, n)}"
@@ -37,8 +38,9 @@ class Listening:
         self.repository, self.intake, self._loop = core.repository, Intake(config), loop
         keys = KeyFile(config.api_keys) if config.api_keys else None
         self.listeners = Listeners(core, self.intake, keys, read_tls(config))
-        self.run(self.listeners.open())
-        self.addresses = self.listeners.addresses
+        sockets = Sockets(config)
+        self.run(self.listeners.open(sockets))
+        self.addresses = sockets.addresses
         self.url = self.addresses["url"]
         self.http = stack.enter_context(
             httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)

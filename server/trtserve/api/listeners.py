@@ -1,11 +1,11 @@
 """The ports: HTTP and metrics on uvicorn, and gRPC, all on one event loop."""
 
 import asyncio
-import logging
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,7 +14,6 @@ from trtserve.api.auth.access import Gate
 from trtserve.api.auth.hosts import HostCheck, is_loopback
 from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import Tls
-from trtserve.api.grpc.stopping import GrpcPort
 from trtserve.api.http.app import create_app, create_metrics_app
 from trtserve.api.http.connection import (
     KEEP_ALIVE_S,
@@ -23,11 +22,12 @@ from trtserve.api.http.connection import (
     SpellingConnection,
 )
 from trtserve.api.intake import Intake
+from trtserve.api.sockets import Sockets
 from trtserve.core.client import CoreClient
 from trtserve.core.core import Core
-from trtserve.errors import TrtserveError
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from trtserve.api.grpc.port import GrpcPort
 
 _CLOSING_SWEEP_S = 0.1
 
@@ -58,10 +58,9 @@ class _HttpServer(uvicorn.Server):
 
 
 class Listeners:
-    """Opens, watches and closes the ports. Only the event loop calls it."""
+    """Serves, watches and closes the ports. Only the event loop calls it."""
 
     def __init__(self, core: Core, intake: Intake, keys: KeyFile | None, tls: Tls | None) -> None:
-        self.addresses: dict[str, str] = {}  # those that are open, of url, grpc and metrics_url
         self._core = core
         self._intake = intake
         self._keys = keys
@@ -71,34 +70,31 @@ class Listeners:
         self._grpc: GrpcPort | None = None
         self._stopping_s: float | None = None  # when a sweep first saw the server stopping
 
-    async def open(self) -> None:
-        """Opens all the ports, or none."""
-        core, config = self._core, self._core.config
+    async def open(self, sockets: Sockets) -> None:
+        """Serves on those sockets, and closes them when it is closed."""
+        core, config, intake, tls = self._core, self._core.config, self._intake, self._tls
         servers: dict[_HttpServer, socket.socket] = {}
-        with ExitStack() as undo:
-            client = self._client = undo.enter_context(
-                closing(CoreClient(core, self._intake.pending))
+        client = self._client = CoreClient(core, intake.pending)
+        if listener := sockets.http:
+            context = tls.http if tls and not config.tls_grpc_only else None
+            app = create_app(client, intake, self._gate(listener))
+            http = SpellingConnection if intake.http_forwarding else Connection
+            servers[_HttpServer(app, context, http)] = listener
+        if listener := sockets.metrics:
+            # This port takes no key, even where the others do.
+            address, host = listener.getsockname()[0], config.metrics_host or config.host
+            hosts = HostCheck(config.allowed_hosts, address, host, has_keys=False)
+            servers[_HttpServer(create_metrics_app(core, intake, hosts), None, Connection)] = (
+                listener
             )
-            if config.allow_http:
-                listener = _listen(config.host, config.port, "HTTP", config.reuse_port)
-                undo.enter_context(listener)
-                context = self._tls.context if self._tls and not config.tls_grpc_only else None
-                app = create_app(client, self._intake, self._gate(listener))
-                http = SpellingConnection if self._intake.http_forwarding else Connection
-                servers[_HttpServer(app, context, http)] = listener
-                self.addresses["url"] = f"http{'s' * bool(context)}://{_address_of(listener)}"
-            if config.metrics_port is not None:
-                host = config.metrics_host or config.host
-                listener = undo.enter_context(_listen(host, config.metrics_port, "metrics"))
-                # This port takes no key, even where the others do.
-                address = listener.getsockname()[0]
-                hosts = HostCheck(config.allowed_hosts, address, host, has_keys=False)
-                app = create_metrics_app(core, self._intake, hosts)
-                servers[_HttpServer(app, None, Connection)] = listener
-                self.addresses["metrics_url"] = f"http://{_address_of(listener)}"
-            if config.grpc_port is not None:
-                await self._open_grpc(client, config.grpc_host or config.host, config.grpc_port)
-            undo.pop_all()
+        if listener := sockets.grpc:
+            from trtserve.api.grpc.port import GrpcPort
+            from trtserve.api.grpc.service import Service
+
+            self._grpc = GrpcPort(
+                Service(client, intake, self._gate(listener)).handle, intake, config
+            )
+            await self._grpc.open(listener, tls.grpc if tls else None)
         self._http = {each: asyncio.create_task(each.serve([servers[each]])) for each in servers}
 
     def sweep(self) -> None:
@@ -140,52 +136,6 @@ class Listeners:
 
     def _gate(self, listener: socket.socket) -> Gate:
         config, address = self._core.config, listener.getsockname()[0]
-        is_local = is_loopback(address)
-        if config.allow_remote_admin and config.allow_load_calls and not (is_local or self._keys):
-            logger.warning(
-                "anyone who can reach %s can load and unload models. See --api-keys",
-                _address_of(listener),
-            )
-        if config.allow_client_shm and not (is_local or self._keys):
-            logger.warning(
-                "anyone who can reach %s can read and write shared memory. See --api-keys"
-                if config.allow_remote_admin
-                else "%s refuses shared memory: it needs --api-keys, or --allow-remote-admin",
-                _address_of(listener),
-            )
         hosts = HostCheck(config.allowed_hosts, address, config.host, has_keys=bool(self._keys))
-        return Gate(self._keys, hosts, trusts_callers=is_local or config.allow_remote_admin)
-
-    async def _open_grpc(self, client: CoreClient, host: str, port: int) -> None:
-        from trtserve.api.grpc.server import create_server
-
-        # gRPC doesn't say why it can't listen, and would listen on every address of a name.
-        with _listen(host, port, "gRPC", self._core.config.grpc.reuse_port) as probe:
-            address, gate = _address_of(probe).rpartition(":")[0], self._gate(probe)
-        try:
-            self._grpc = create_server(client, self._intake, gate, f"{address}:{port}", self._tls)
-        except RuntimeError:
-            raise TrtserveError(f"can't listen for gRPC on {host} port {port}") from None
-        await self._grpc.server.start()
-        self.addresses["grpc"] = f"{address}:{self._grpc.number}"
-
-
-def _listen(host: str, port: int, purpose: str, is_shared: bool = False) -> socket.socket:
-    try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, reuse_port=is_shared)
-    except (OSError, ValueError) as error:
-        flag = "--port" if purpose == "HTTP" else f"--{purpose.lower()}-port"
-        raise TrtserveError(
-            f"can't listen on {host} port {port}: {error}. Choose another address for {purpose}, "
-            f"or another port, with {flag}"
-        ) from None
-    # Connections inherit it. uvloop would set it anyway, but asyncio's own loop wouldn't.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        trusts_callers = is_loopback(address) or config.allow_remote_admin
+        return Gate(self._keys, hosts, trusts_callers=trusts_callers)

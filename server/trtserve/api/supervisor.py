@@ -13,6 +13,7 @@ from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import Tls
 from trtserve.api.intake import Intake
 from trtserve.api.listeners import Listeners
+from trtserve.api.sockets import Sockets
 from trtserve.core.core import Core
 from trtserve.errors import UnavailableError
 from trtserve.spec.messages import MAX_WAIT_NS
@@ -56,10 +57,11 @@ class Supervisor:
 
     async def _serve(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
         core, intake, config = self._core, self._intake, self._core.config
-        await self._listeners.open()
+        sockets = Sockets(config)
+        await self._listeners.open(sockets)
         gc.freeze()  # a full collection would go through every library's objects, and hold the loop
         gc.set_threshold(_YOUNG_OBJECTS)
-        on_open(self._listeners.addresses)
+        on_open(sockets.addresses)
         await self._watch(lambda: core.is_stopping)
         await self._watch(lambda: False, config.shutdown_delay_ns / 1e9)
 

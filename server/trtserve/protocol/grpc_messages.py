@@ -40,7 +40,7 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 def decode_in_steps(
     message: Any, message_bytes: int, raw: Sequence[bytes | memoryview] | None = None
 ) -> Steps[InferRequest]:
-    """Decodes a ModelInferRequest. Its arguments are the fields of a `Received`."""
+    """Decodes a ModelInferRequest. Its arguments are the first fields of a `Received`."""
     request, raw = InferRequest({}, {}, message.id), raw or message.raw_input_contents
     require_few(message.inputs, "inputs")
     is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step

@@ -5,17 +5,18 @@ holding the GIL. So those fields are stepped over or added here, and it gets the
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from trtserve.errors import TooLargeError
+from trtserve.errors import TooLargeError, TrtserveError
 from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, varint
 from trtserve.protocol.request import MAX_TENSORS
 from trtserve.protocol.response import Parts
-from trtserve.protocol.steps import STEP_BYTES
+from trtserve.protocol.steps import STEP_BYTES, Steps, finish
 
 # Field numbers, in grpc_service.proto.
 RAW_OUTPUT_CONTENTS = 6
@@ -48,15 +49,20 @@ class Received(NamedTuple):
     message: Any
     size_bytes: int
     raw: list[memoryview] | None = None  # in place of the message's own raw_input_contents
+    refusal: TrtserveError | None = None  # with one, the message is only its first fields
 
 
 def parse_request(content: bytes) -> Received:
-    """Parses a ModelInferRequest, without copying a large one's raw tensors.
-
-    Raises DecodeError, or TooLargeError.
-    """
+    """Parses a ModelInferRequest in one go. Raises DecodeError, or TooLargeError."""
     if len(content) <= STEP_BYTES:
         return Received(service_pb2.ModelInferRequest.FromString(content), len(content))
+    return finish(parse_in_steps(content))
+
+
+def parse_in_steps(content: bytes | bytearray) -> Steps[Received]:
+    """Parses a request, without copying a large one's raw tensors."""
+    if len(content) <= STEP_BYTES:
+        return parse_request(bytes(content))
     fields = list(islice(_fields(memoryview(content)), _MAX_FIELDS + 1))
     if len(fields) > _MAX_FIELDS:
         raise DecodeError(f"it has more than {_MAX_FIELDS} fields")
@@ -71,7 +77,22 @@ def parse_request(content: bytes) -> Received:
     for each in fields:
         if not each.holds(_RAW_INPUT_CONTENTS):
             message.MergeFromString(each.whole)
+            if len(each.whole) > STEP_BYTES:
+                yield
     return Received(message, len(content), raw)
+
+
+def parse_refused(head: bytes | bytearray, refusal: TrtserveError) -> Received:
+    """Parses what names a refused request's model, id and sequence, as far as that has come.
+
+    Protobuf's libraries write those fields first.
+    """
+    message = service_pb2.ModelInferRequest()
+    with suppress(DecodeError):
+        for each in _fields(memoryview(head)[:STEP_BYTES]):
+            if each.tag >> 3 < _INPUTS:
+                message.MergeFromString(each.whole)
+    return Received(message, 0, None, refusal)
 
 
 def _plain_bytes(fields: list[_Field]) -> int:

@@ -1,6 +1,7 @@
 """The server's certificate, for HTTP and for gRPC. It is read once, at the start."""
 
 import ssl
+from pathlib import Path
 from typing import NamedTuple
 
 from trtserve.config.document import read_bytes
@@ -17,27 +18,23 @@ _CAUSES = {
 
 
 class Tls(NamedTuple):
-    context: ssl.SSLContext
-    # In PEM, as gRPC takes them.
-    certificate: bytes
-    key: bytes
-    client_ca: bytes | None
+    http: ssl.SSLContext
+    grpc: ssl.SSLContext  # which offers HTTP/2
 
 
 def read_tls(config: ServerConfig) -> Tls | None:
-    """Reads the certificate's files, if there are any.
-
-    Making the context also checks them for gRPC, which wouldn't say what is wrong.
-    """
+    """Reads the certificate's files, if there are any."""
     if (certificate := config.tls_cert) is None:
         return None
-    key, client_ca = config.tls_key or certificate, config.tls_client_ca
-    contents = (
-        read_bytes(certificate),
-        read_bytes(key),
-        read_bytes(client_ca) if client_ca else None,
-    )
+    files = certificate, config.tls_key or certificate, config.tls_client_ca
+    for path in filter(None, files):
+        read_bytes(path)  # OpenSSL wouldn't say which of them can't be read
+    tls = Tls(_context(*files), _context(*files))
+    tls.grpc.set_alpn_protocols(["h2"])
+    return tls
 
+
+def _context(certificate: Path, key: Path, client_ca: Path | None) -> ssl.SSLContext:
     def refuse_password() -> bytes:
         raise ConfigError(f"{key}: is encrypted. Save the key without a password")
 
@@ -56,4 +53,4 @@ def read_tls(config: ServerConfig) -> Tls | None:
         except ssl.SSLError:
             raise ConfigError(f"{client_ca}: holds no certificate in PEM") from None
         context.verify_mode = ssl.CERT_REQUIRED
-    return Tls(context, *contents)
+    return context

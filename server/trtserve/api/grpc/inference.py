@@ -1,18 +1,18 @@
 """Inference over gRPC: one call, or a stream of them."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-import grpc
-
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
+from trtserve.api.grpc.rpc import Rpc
 from trtserve.api.http.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Call, Intake
 from trtserve.core.client import CoreClient
-from trtserve.errors import TrtserveError
+from trtserve.errors import TrtserveError, UnavailableError
 from trtserve.memory.host import HostReservation
 from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
 from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
@@ -21,43 +21,46 @@ from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import finish
 from trtserve.spec.sequences import SequenceId
 
-Context = grpc.aio.ServicerContext[Any, Any]
-
 # Past that many unanswered requests, a stream isn't read until its caller takes an answer.
 _MAX_STREAM_REQUESTS = 256
-# The caller gives up on its own clock, which may be just before the deadline has passed here.
-_DEADLINE_SLACK_S = 0.02
-_WRITE_TIMEOUT_S = 60
+# They belong to gRPC itself. The values of keys that end in `-bin` are bytes, as no parameter is.
+_NOT_METADATA = re.compile(r"te|content-type|grpc-.*|.*-bin")
 
 
 class _Exchange:
-    __slots__ = ("_context", "_gate", "_intake", "_received")
+    __slots__ = ("_gate", "_intake", "_received", "_rpc")
     is_alone = False  # gRPC doesn't say what else has come
 
-    def __init__(self, intake: Intake, gate: Gate, received: Received, context: Context) -> None:
+    def __init__(self, intake: Intake, gate: Gate, received: Received, rpc: Rpc) -> None:
         self._gate = gate
         self._intake = intake
         self._received = received
-        self._context = context
+        self._rpc = rpc
 
     def new_call(self, client: CoreClient) -> Call:
-        call = Call(client, self._intake, self.watch, self.has_expired)
+        call = Call(client, self._intake, self.watch, self._rpc.has_expired)
         if self._gate.has_keys:
-            call.authorization = header(self._context, "authorization").encode(errors="replace")
+            call.authorization = self._rpc.header("authorization")
         if forwarding := self._intake.grpc_forwarding:
-            given = self._context.invocation_metadata() or ()
-            # The values of keys that end in `-bin` are bytes, which no parameter can hold.
-            call.forwarded = forwarding.select((k, v) for k, v in given if isinstance(v, str))
+            call.forwarded = forwarding.select(
+                (key, value.decode(errors="replace"))
+                for key, value in self._rpc.headers.items()
+                if not _NOT_METADATA.fullmatch(key)
+            )
         return call
 
     def read_at_once(self) -> InferRequest | None:
-        is_small = self._received.size_bytes <= SMALL_BYTES
-        return finish(decode_in_steps(*self._received)) if is_small else None
+        message, size_bytes, raw, refusal = self._received
+        if refusal:
+            raise refusal.again()
+        return (
+            finish(decode_in_steps(message, size_bytes, raw)) if size_bytes <= SMALL_BYTES else None
+        )
 
     async def read(self, call: Call) -> InferRequest:
         with HostReservation(self._intake.reading) as memory:
             memory.grow(self._received.size_bytes)
-            return await self._intake.pace(decode_in_steps(*self._received))
+            return await self._intake.pace(decode_in_steps(*self._received[:3]))
 
     async def read_image(self, call: Call) -> None:
         """Reads nothing, since a message is never a bare file."""
@@ -67,11 +70,10 @@ class _Exchange:
         return (given.string_param or given.int64_param or given.uint64_param) if given else 0
 
     def require_admin(self) -> None:
-        given = header(self._context, "authorization")
-        self._gate.require(Role.ADMIN, given.encode(errors="replace"))
+        self._gate.require(Role.ADMIN, self._rpc.header("authorization"))
 
     def watch(self, reply: asyncio.Future[Any]) -> None:
-        """Does nothing, since gRPC itself cancels the call's task, at the deadline too."""
+        """Does nothing, since the call's whole task is cancelled, at its deadline too."""
 
     def write_at_once(self, result: Result, size_bytes: int) -> Parts | None:
         return finish(encode_in_steps(*result)) if size_bytes <= SMALL_BYTES else None
@@ -79,22 +81,25 @@ class _Exchange:
     async def write(self, result: Result, size_bytes: int) -> Parts:
         return await self._intake.pace(encode_in_steps(*result))
 
-    def has_expired(self) -> bool:
-        left_s: float | None = self._context.time_remaining()
-        return left_s is not None and left_s < _DEADLINE_SLACK_S
-
-
-def header(context: Context, name: str) -> str:
-    given = context.invocation_metadata() or ()
-    return next((str(value) for key, value in given if key == name), "")
-
 
 async def infer_once(
-    client: CoreClient, intake: Intake, gate: Gate, received: Received, context: Context
-) -> Parts:
+    client: CoreClient, intake: Intake, gate: Gate, held: list[Received], rpc: Rpc
+) -> None:
+    """Answers a request, taking it out of `held`, so that its tensors go once it has run."""
+    parts = await _run(client, intake, gate, held.pop(), rpc)
+    with HostReservation(intake.pending) as unsent:
+        unsent.adopt(sum(map(len, parts)))
+        await rpc.write(parts)
+
+
+def _run(
+    client: CoreClient, intake: Intake, gate: Gate, received: Received, rpc: Rpc
+) -> Coroutine[Any, Any, Parts]:
     name, version = received.message.model_name, received.message.model_version or None
-    exchange = _Exchange(intake, gate, received, context)
-    return await infer(exchange.new_call(client), name, version, exchange)
+    if received.refusal and not name:
+        raise received.refusal.again()
+    exchange = _Exchange(intake, gate, received, rpc)
+    return infer(exchange.new_call(client), name, version, exchange)
 
 
 async def infer_stream(
@@ -102,9 +107,9 @@ async def infer_stream(
     intake: Intake,
     gate: Gate,
     messages: AsyncIterator[Received],
-    context: Context,
+    rpc: Rpc,
 ) -> None:
-    await _Stream(client, intake, gate, context).serve(messages)
+    await _Stream(client, intake, gate, rpc).serve(messages)
 
 
 class _Stream:
@@ -113,13 +118,13 @@ class _Stream:
     Answers go in the order of their requests. A decoupled model's responses go as they come.
     """
 
-    def __init__(self, client: CoreClient, intake: Intake, gate: Gate, context: Context) -> None:
+    def __init__(self, client: CoreClient, intake: Intake, gate: Gate, rpc: Rpc) -> None:
         self._client = client
         self._intake = intake
         self._gate = gate
-        self._context = context
+        self._rpc = rpc
         # With this header, Triton ends the stream with the first failure's status instead.
-        self._stops_on_error = header(context, "triton_grpc_error") == "true"
+        self._stops_on_error = rpc.header("triton_grpc_error") == b"true"
         self._room = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
         self._writing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -166,6 +171,8 @@ class _Stream:
 
     async def _read(self, messages: AsyncIterator[Received]) -> None:
         async for received in messages:
+            if received.refusal and not isinstance(received.refusal, UnavailableError):
+                await self._end_with(received)
             await self._room.acquire()
             message, before, turn = received.message, None, None
             if not self._client.core.is_decoupled(
@@ -179,6 +186,12 @@ class _Stream:
                 self._last_chunk = sent
             self._start(self._answer([received], before, turn, earlier, sent))
             del received, message  # or an idle stream would keep it
+
+    async def _end_with(self, refused: Received) -> None:
+        """Raises for a message that can't be read, once it has been counted as any failure is."""
+        if self._last_chunk:
+            await self._last_chunk.wait()
+        await _run(self._client, self._intake, self._gate, refused, self._rpc)
 
     async def _answer(
         self,
@@ -212,7 +225,7 @@ class _Stream:
             give_turn()  # it wasn't known to be decoupled, before its load
             await self._send(request_id, response, is_final=False)
 
-        exchange = _Exchange(self._intake, self._gate, held.pop(), self._context)
+        exchange = _Exchange(self._intake, self._gate, held.pop(), self._rpc)
         call = exchange.new_call(self._client)
         call.on_sent = sent.set if sent else None
         response: Parts | TrtserveError
@@ -241,12 +254,8 @@ class _Stream:
             parts = stream_failure(request_id, self._client.core.public_text(response), is_final)
         else:
             parts = stream_answer(response, is_final)
-        content = b"".join(parts)
-        if isinstance(response, list):
-            response.clear()
-        del parts
         with HostReservation(self._intake.pending) as unsent:
-            unsent.adopt(len(content))
+            unsent.adopt(sum(map(len, parts)))
             if after and not after.done():
                 await asyncio.shield(after)
             if self._stops_on_error and isinstance(response, TrtserveError):
@@ -254,8 +263,8 @@ class _Stream:
                     self._end.set_exception(response)
                 raise asyncio.CancelledError
             try:
-                async with self._writing, asyncio.timeout(_WRITE_TIMEOUT_S):
-                    await self._context.write(content)
-            except (TimeoutError, grpc.aio.BaseError, asyncio.InvalidStateError):
-                self._end.cancel()  # its caller has left, or a status would wait behind the message
-                raise asyncio.CancelledError from None
+                async with self._writing:
+                    await self._rpc.write(parts)
+            except asyncio.CancelledError:
+                self._end.cancel()  # its caller has left, or has stopped reading
+                raise

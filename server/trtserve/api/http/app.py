@@ -172,11 +172,11 @@ def _add_statistics_routes(app: FastAPI, core: Core) -> None:
         return await asyncio.to_thread(core.reports.statistics)
 
     @app.get("/v2/models/{name}/stats")
-    async def statistics_of_model(name: str) -> Statistics:
+    def statistics_of_model(name: str) -> Statistics:
         return core.reports.statistics(name, None)
 
     @app.get("/v2/models/{name}/versions/{version}/stats")
-    async def statistics_of_version(name: str, version: str) -> Statistics:
+    def statistics_of_version(name: str, version: str) -> Statistics:
         return core.reports.statistics(name, version)
 
     @app.get("/v2/models/{name}/shapes", response_model_exclude_none=True)

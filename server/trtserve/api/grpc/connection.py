@@ -1,0 +1,233 @@
+"""One connection to the gRPC port: httpunk's HTTP/2, with gRPC's rules on pings and age.
+
+grpcio's own servers take ten times as long over a call, and receive each message whole before they
+tell its size. We use the library below its public interface, so its version is pinned.
+"""
+
+import asyncio
+import fcntl
+import math
+import random
+import struct
+import termios
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from httpunk import H2Reason, HTTPunkError
+from httpunk._httpunk import H2Codec
+from httpunk.asyncio import H2ServerProtocol
+from httpunk.h2.server import ServerConnection
+
+from trtserve.api.grpc.rpc import WRITE_TIMEOUT_S, Rpc
+from trtserve.api.intake import Intake
+from trtserve.config.server import ServerConfig
+
+Handle = Callable[[str, Rpc], Coroutine[Any, Any, None]]  # it is given the method's path
+
+MAX_HANDSHAKE_S = 120.0
+
+_LIMITS = {
+    "max_concurrent_streams": 4096,
+    # What may be on its way, and so what a gRPC stream that isn't being read can leave waiting.
+    "initial_window_size": 4 << 20,
+    "initial_connection_window_size": 16 << 20,
+    "max_frame_size": 1 << 18,
+    "max_header_list_size": 1 << 16,
+    "auto_date_header": False,
+}
+_PING = b"\0\0\x08\x06\0\0\0\0\0keepaliv"  # a whole frame, since the library sends none
+_SETTINGS_ACK: Any = H2Codec().receive(b"\0\0\0\4\1\0\0\0\0")[0]
+_IDLE_PING_INTERVAL_NS = 7200 * 10**9  # gRPC's, where pings without calls aren't permitted
+_AGE_JITTER = 0.1  # so that connections which came together don't leave together
+_QUIET_S = 0.5
+# With bytes still in the kernel's queue: long enough for TCP to send a lost packet again.
+_STALLED_S = 2.0
+
+
+class _Streams(ServerConnection):
+    """Starts a call for each of the library's streams, and cancels it when the stream is reset."""
+
+    owner: "GrpcConnection"
+    has_answered = False  # a call sets it at each message
+
+    async def start(self) -> None:
+        """Applies our limits at once. grpcio makes use of them before it acknowledges them."""
+        await super().start()
+        super().recv_settings(_SETTINGS_ACK)
+
+    def recv_settings(self, frame: Any) -> tuple[bool, list[object], int]:
+        return (False, [], 0) if frame.ack else super().recv_settings(frame)
+
+    def _on_request(self, st: Any, frame: Any, eof: bool) -> None:
+        self.accepted(st.id)
+        self.owner.start_call(st, frame, eof)
+
+    def _notify_stopped(self, handle: Any, stop: Any, notify_body: bool) -> None:  # type: ignore[override]
+        _cancel(handle)
+        super()._notify_stopped(handle, stop, notify_body)
+
+    def _notify_reset(self, handle: Any, stop: Any) -> None:  # type: ignore[override]
+        _cancel(handle)
+        super()._notify_reset(handle, stop)
+
+    def _signal_ready(self) -> None:
+        self.owner.has_shaken_hands = True
+
+    def recv_ping(self, frame: Any) -> int:
+        if not frame.ack:
+            self.owner.note_ping()
+        return super().recv_ping(frame)
+
+
+def _cancel(stream: Any) -> None:
+    if isinstance(stream.body_send, Rpc):
+        stream.body_send.cancel()
+
+
+class GrpcConnection(H2ServerProtocol):
+    """Only the event loop uses it. It is in `opened` while it is open."""
+
+    _transport: Any
+
+    def __init__(
+        self, handle: Handle, intake: Intake, config: ServerConfig, opened: "set[GrpcConnection]"
+    ) -> None:
+        super().__init__()
+        self.has_shaken_hands = False
+        self._handle, self._intake, self._opened = handle, intake, opened
+        self._settings = config.grpc
+        self._streams: Any = None
+        self._calls: set[Rpc] = set()
+        self._ended = asyncio.Event()
+        self._began_s = self._heard_s = self._moved_s = self._loop.time()
+        self._handshake_s = min(config.read_timeout_ns / 1e9 or math.inf, MAX_HANDSHAKE_S)
+        age_s = config.grpc.max_connection_age_ns / 1e9 or math.inf
+        self._old_s = self._began_s + age_s * random.uniform(1 - _AGE_JITTER, 1 + _AGE_JITTER)
+        self._leaving_s: float | None = None  # since when it has been told to go
+        self._pinged_s: float | None = None  # by us, with no answer yet
+        self._ping_count = self._strike_count = 0  # both since we last sent a message
+        self._peer_pinged_s = -math.inf
+        self._unsent_bytes = 0
+
+    def connection_made(self, transport: Any) -> None:
+        self._opened.add(self)
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._opened.discard(self)
+        self._ended.set()
+        super().connection_lost(exc)
+        for rpc in self._calls:
+            rpc.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_s, self._pinged_s = self._loop.time(), None
+        super().data_received(data)
+
+    def eof_received(self) -> bool:
+        super().eof_received()
+        return False  # HTTP/2 has no use for half a connection
+
+    async def receive_some(self, max_bytes: int = 1 << 16) -> Any:
+        """Reads nothing from a peer that doesn't read, whose pings' answers would pile up."""
+        if self._writing_paused:
+            await self.drain_future()
+        elif self._buffered:
+            await asyncio.sleep(0)  # a flood of tiny frames takes turns with the other connections
+        return await super().receive_some(max_bytes)
+
+    async def _serve(self) -> None:
+        self._streams = streams = _Streams(self, backend=self._backend, **_LIMITS)
+        streams.owner = self
+        with suppress(OSError, HTTPunkError):
+            await self._streams.start()
+            await self._streams.next_request()  # none comes this way, so it waits for the end
+            if not streams.is_failed():
+                # Closing on what the peer has yet to send could lose its last answers.
+                self._leaving_s = self._leaving_s or self._loop.time()
+                await self._ended.wait()
+        await self._streams.close()
+        del streams.owner
+
+    def start_call(self, stream: Any, frame: Any, has_all: bool) -> None:
+        self._calls.add(rpc := Rpc(self._streams, stream, frame.headers, self._intake))
+        if has_all:
+            rpc.send(None)
+        rpc.start(task := self._loop.create_task(self._handle(frame.path, rpc)))
+        task.add_done_callback(partial(self._end_call, rpc))
+
+    def note_ping(self) -> None:
+        """Counts a strike against a peer that pings too often, and sends it away after too many."""
+        own, now_s = self._settings, self._loop.time()
+        self._forget_pings_if_answered()
+        is_idle = not (self._calls or own.keepalive_permit_without_calls)
+        interval_ns = _IDLE_PING_INTERVAL_NS if is_idle else own.min_ping_interval_ns
+        self._strike_count += now_s - self._peer_pinged_s < interval_ns / 1e9
+        self._peer_pinged_s = now_s
+        if 0 < own.max_ping_strikes < self._strike_count:
+            self._streams._after(self._streams.send_goaway(H2Reason.ENHANCE_YOUR_CALM))
+            self._streams._fail(None)
+
+    def leave(self) -> None:
+        """Tells the peer to make no more calls here. `sweep` closes it once it is quiet."""
+        if self._leaving_s is None and self._streams:
+            self._leaving_s = self._moved_s = self._loop.time()
+            self._streams._after(self._streams.begin_graceful_shutdown())
+
+    def sweep(self, now_s: float, *, is_stopping: bool) -> None:
+        """Keeps its timers. It is called a few times a second."""
+        own = self._settings
+        if is_stopping or now_s > self._old_s:
+            self.leave()
+        if (unsent_bytes := self._count_unsent()) != self._unsent_bytes:
+            self._unsent_bytes, self._moved_s = unsent_bytes, now_s
+        is_stalled = unsent_bytes and now_s - self._moved_s > WRITE_TIMEOUT_S
+        is_mute = not self.has_shaken_hands and now_s - self._began_s > self._handshake_s
+        is_dead = self._pinged_s and 0 < own.keepalive_timeout_ns < (now_s - self._pinged_s) * 1e9
+        leaving_s = now_s - (self._leaving_s or now_s)
+        is_too_old = now_s > self._old_s and 0 < own.max_connection_age_grace_ns < leaving_s * 1e9
+        quiet_s = _STALLED_S if unsent_bytes else _QUIET_S
+        if is_stalled or is_mute or is_dead or is_too_old:
+            self.drop()
+        elif self._leaving_s is None:
+            self._ping_if_due(now_s)
+        elif any(each.is_held or not is_stopping for each in self._calls):
+            self._moved_s = now_s
+        elif (is_stopping or not unsent_bytes) and now_s - self._moved_s > quiet_s:
+            self.drop()  # a port scanner or a client that has hung would never leave
+
+    def drop(self) -> None:
+        self._transport.abort()
+
+    def _ping_if_due(self, now_s: float) -> None:
+        own = self._settings
+        self._forget_pings_if_answered()
+        if (
+            0 < own.keepalive_time_ns < (now_s - self._heard_s) * 1e9
+            and self._pinged_s is None
+            and self.has_shaken_hands
+            and (self._calls or own.keepalive_permit_without_calls)
+            and not 0 < own.max_pings_without_data <= self._ping_count
+            and not self._transport.is_closing()
+        ):
+            self._transport.write(_PING)  # between two of the library's writes, which are whole
+            self._pinged_s, self._ping_count = now_s, self._ping_count + 1
+
+    def _forget_pings_if_answered(self) -> None:
+        if self._streams and self._streams.has_answered:
+            self._streams.has_answered = False
+            self._ping_count, self._strike_count, self._peer_pinged_s = 0, 0, -math.inf
+
+    def _count_unsent(self) -> int:
+        """Counts what we and the kernel still hold for the peer."""
+        size_bytes: int = self._transport.get_write_buffer_size()
+        with suppress(OSError, ValueError, AttributeError):  # it is closing
+            descriptor = self._transport.get_extra_info("socket").fileno()
+            size_bytes += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
+        return size_bytes
+
+    def _end_call(self, rpc: Rpc, task: asyncio.Task[None]) -> None:
+        self._calls.discard(rpc)
+        rpc.close()

@@ -1,0 +1,54 @@
+"""The gRPC port: it accepts connections, keeps their timers, and stops without losing an answer."""
+
+import asyncio
+import math
+import socket
+import ssl
+
+from trtserve.api.grpc.connection import MAX_HANDSHAKE_S, GrpcConnection, Handle
+from trtserve.api.intake import Intake
+from trtserve.config.server import ServerConfig
+
+_BACKLOG = 2048
+_SWEEP_S = 0.25
+_STOPPING_SWEEP_S = 0.05
+
+
+class GrpcPort:
+    """Only the event loop calls it."""
+
+    def __init__(self, handle: Handle, intake: Intake, config: ServerConfig) -> None:
+        self._connections: set[GrpcConnection] = set()
+        self._connect = lambda: GrpcConnection(handle, intake, config, self._connections)
+        self._handshake_s = min(config.read_timeout_ns / 1e9 or math.inf, MAX_HANDSHAKE_S)
+        self._loop = asyncio.get_running_loop()
+
+    async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._server = await self._loop.create_server(
+            self._connect,
+            sock=listener,
+            backlog=_BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=self._handshake_s if tls else None,
+        )
+        self._keep_watch()
+
+    async def stop(self, grace_s: float) -> None:
+        """Closes the port. Answers that are being sent get `grace_s`, while they keep moving."""
+        self._server.close()
+        self._timer.cancel()
+        deadline_s = self._loop.time() + grace_s
+        while self._connections and self._loop.time() < deadline_s:
+            self._sweep(is_stopping=True)
+            await asyncio.sleep(_STOPPING_SWEEP_S)
+        for connection in list(self._connections):
+            connection.drop()
+
+    def _keep_watch(self) -> None:
+        self._timer = self._loop.call_later(_SWEEP_S, self._keep_watch)
+        self._sweep(is_stopping=False)
+
+    def _sweep(self, *, is_stopping: bool) -> None:
+        now_s = self._loop.time()
+        for connection in list(self._connections):
+            connection.sweep(now_s, is_stopping=is_stopping)

@@ -1,0 +1,246 @@
+"""One gRPC call on its HTTP/2 stream: its messages in both directions, its deadline and its status.
+
+A message is counted as it arrives and sent in pieces, like an HTTP body, so a large one neither
+escapes the limits nor holds up the event loop. Only that loop uses this.
+"""
+
+import asyncio
+import re
+import struct
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from grpc import StatusCode
+from httpunk import H2Reason, HeaderMap, HTTPunkError
+from starlette.types import Message
+
+from trtserve.api.http.bodies import SMALL_BYTES, Body
+from trtserve.api.intake import Intake
+from trtserve.errors import InvalidRequestError, TooLargeError, TrtserveError
+from trtserve.protocol import compression
+from trtserve.protocol.response import Parts
+
+WRITE_TIMEOUT_S = 60
+
+_PREFIX = struct.Struct(">BI")  # whether a message is compressed, and its size
+_PREFIX_BYTES = _PREFIX.size
+# A call may have this much waiting, uncounted. It is also what is kept of a refused message.
+_HEAD_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 18
+_MAX_DETAILS_BYTES = 2000  # they travel escaped in a header, which clients limit to 8 KiB
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+_TIMEOUT = re.compile(rb"(\d{1,10})([HMSmun])")
+_UNITS_S = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+# The caller gives up on its own clock, which may be just before the deadline has passed here.
+_DEADLINE_SLACK_S = 0.02
+_USUAL = ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")
+_HEADERS = {None: HeaderMap(_USUAL)} | {
+    each: HeaderMap([*_USUAL, ("grpc-encoding", each)]) for each in (b"gzip", b"deflate")
+}
+_OK = HeaderMap([("grpc-status", "0")])
+
+
+class Rpc:
+    """The library hands it its stream's data through `send`, in place of the stream's own queue."""
+
+    def __init__(self, streams: Any, stream: Any, headers: HeaderMap, intake: Intake) -> None:
+        self.headers = headers
+        self.is_held = False  # a stop waits for it
+        self.head = b""  # how the last large message began, unpacked if it was refused
+        self.encoding: bytes | None = None  # of its responses
+        self._streams, self._stream, self._intake = streams, stream, intake
+        self._queue, stream.body_send = stream.body_send, self
+        self._buffer = bytearray()
+        self._withheld_bytes = 0  # of flow-control credit, until they have been read
+        self._left_bytes = 0  # of the large message that is being read, or that was refused
+        self._arrival: asyncio.Future[None] | None = None
+        self._has_all = self._has_begun = self._is_mid_message = self._is_finished = False
+        self._task: asyncio.Task[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._due_s = 0.0
+
+    def header(self, name: str) -> bytes:
+        return self.headers.get(name) or b""
+
+    def start(self, task: asyncio.Task[None]) -> None:
+        self._task = task
+        if (given := self.headers.get("grpc-timeout")) and (found := _TIMEOUT.fullmatch(given)):
+            timeout_s = int(found[1]) * _UNITS_S[found[2]]
+            loop = task.get_loop()
+            self._due_s = loop.time() + timeout_s
+            self._deadline = loop.call_later(max(timeout_s, 1e-3), task.cancel)
+
+    def has_expired(self) -> bool:
+        if self._deadline is None or self._task is None:
+            return False
+        return self._due_s - self._task.get_loop().time() < _DEADLINE_SLACK_S
+
+    def cancel(self) -> None:
+        if self._task and not self._is_finished:
+            self._task.cancel()
+
+    def close(self) -> None:
+        """Follows the end of its task, however that came."""
+        if self.has_expired():
+            self.finish(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
+        else:
+            self.finish(StatusCode.CANCELLED, "the call was cancelled")
+        if self._deadline:
+            self._deadline.cancel()
+        self._stream.body_send, self._task = self._queue, None
+
+    # Reading
+
+    def send(self, item: object) -> None:
+        """Takes a frame's data, or None at the stream's end."""
+        if type(item) is tuple:
+            data, is_small_frame = item
+            if is_small_frame:  # the library drops a peer that has too many of those waiting
+                self._streams.release_data_frame(self._stream.id, len(data))
+            self._buffer += data
+            self._withheld_bytes += len(data)
+            if len(self._buffer) <= _HEAD_BYTES:
+                self._give_credit()
+        elif item is None:
+            self._has_all = True
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def read_at_once(self, max_bytes: int) -> bytes | None:
+        """Returns the next message if it is small and plain, and has all come."""
+        buffer = self._buffer
+        if len(buffer) < _PREFIX_BYTES or self._left_bytes:
+            return None
+        is_compressed, size_bytes = _PREFIX.unpack_from(buffer)
+        end = _PREFIX_BYTES + size_bytes
+        if is_compressed or end > len(buffer) or size_bytes > min(max_bytes, _HEAD_BYTES):
+            return None
+        content = bytes(buffer[_PREFIX_BYTES:end])
+        del buffer[:end]
+        return content
+
+    async def await_message(self) -> bool:
+        """Waits until another message begins, past the rest of a refused one. False at the end."""
+        while self._left_bytes:
+            await self._next_piece()
+        return await self._fill(1)
+
+    async def read(self, max_bytes: int, timeout_s: float | None) -> bytes | bytearray:
+        """Returns the next message. If it raises, `head` has what came of that one."""
+        self.head = b""
+        try:
+            async with asyncio.timeout(timeout_s):
+                if not await self._fill(_PREFIX_BYTES):
+                    raise InvalidRequestError("the call has no message")
+                is_compressed, size_bytes = _PREFIX.unpack_from(self._buffer)
+                await self._fill(_PREFIX_BYTES + min(size_bytes, _HEAD_BYTES))
+                if (content := self.read_at_once(max_bytes)) is not None:
+                    return content
+                del self._buffer[:_PREFIX_BYTES]
+                return await self._read_large(size_bytes, max_bytes, is_compressed)
+        except TimeoutError:
+            raise InvalidRequestError("the request took too long to arrive") from None
+
+    async def _read_large(self, size_bytes: int, max_bytes: int, is_compressed: int) -> bytearray:
+        self._left_bytes = size_bytes
+        self.head = bytes(self._buffer[: min(size_bytes, _HEAD_BYTES)])
+        encoding = self.header("grpc-encoding") if is_compressed else b""
+        headers = {b"content-length": b"%d" % size_bytes, b"content-encoding": encoding}
+        try:
+            with Body(self._intake, max_bytes) as body:
+                return await body.read(headers, self._next_piece)
+        except TrtserveError as error:
+            if packing := compression.request_encoding(encoding):
+                packed, self.head = self.head, b""
+                with suppress(TrtserveError):
+                    self.head = next(compression.decompress(packed, packing))
+            if isinstance(error, TooLargeError):
+                raise TooLargeError(
+                    f"the message exceeds the maximum allowed, {max_bytes} bytes"
+                ) from None
+            raise
+
+    async def _next_piece(self) -> Message:
+        """Takes what has come of a large message, in the form in which ASGI gives a body."""
+        if self._left_bytes and not await self._fill(1):
+            self._left_bytes = 0
+            raise InvalidRequestError("the message is cut short")
+        if len(self._buffer) <= self._left_bytes:
+            piece, self._buffer = self._buffer, bytearray()
+        else:
+            piece = self._buffer[: self._left_bytes]
+            del self._buffer[: self._left_bytes]
+        self._left_bytes -= len(piece)
+        return {"type": "http.request", "body": piece, "more_body": bool(self._left_bytes)}
+
+    async def _fill(self, size_bytes: int) -> bool:
+        """Waits until that much has come. False if the stream ends first."""
+        while len(self._buffer) < size_bytes:
+            if self._has_all:
+                return False
+            self._give_credit()
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        return True
+
+    def _give_credit(self) -> None:
+        if size_bytes := self._withheld_bytes:
+            self._withheld_bytes = 0
+            self._streams._after(self._streams.release_capacity(self._stream.id, size_bytes))
+
+    # Writing
+
+    async def write(self, parts: Parts) -> None:
+        """Sends one message, as fast as its caller takes it. One write at a time.
+
+        It raises CancelledError if the caller has left, or has stopped reading.
+        """
+        streams, stream, size_bytes = self._streams, self._stream, sum(map(len, parts))
+        if encoding := self.encoding:
+            if size_bytes <= SMALL_BYTES:
+                parts = compression.compress(parts, encoding)
+            else:
+                parts = await asyncio.to_thread(compression.compress, parts, encoding)
+            size_bytes = sum(map(len, parts))
+        parts, streams.has_answered = [_PREFIX.pack(bool(encoding), size_bytes), *parts], True
+        try:
+            if not self._has_begun:
+                self._has_begun = True
+                await streams._send_response_head(stream, 200, _HEADERS[encoding], end_stream=False)
+            if size_bytes <= _PIECE_BYTES:
+                content = b"".join(parts)
+                if (offset := streams._try_send_data(stream, content, 0, False)) is None:
+                    return
+                parts = [content[offset:]]
+            self._is_mid_message = True
+            for part in (memoryview(each) for each in parts):
+                for start in range(0, len(part), _PIECE_BYTES):
+                    piece = part[start : start + _PIECE_BYTES].tobytes()
+                    async with asyncio.timeout(WRITE_TIMEOUT_S):
+                        await streams._send_data(stream, piece, False)
+            self._is_mid_message = False
+        except (HTTPunkError, TimeoutError):
+            raise asyncio.CancelledError from None
+
+    def finish(self, code: StatusCode = StatusCode.OK, details: str = "") -> None:
+        """Sends the call's status, unless it has one. Whatever is still coming in is refused."""
+        if self._is_finished:
+            return
+        self._is_finished, streams, stream = True, self._streams, self._stream
+        self._give_credit()
+        self._buffer = bytearray()
+        if self._is_mid_message:  # a status can't follow half a message
+            streams._reset(stream, H2Reason.CANCEL)
+            return
+        trailers = _OK
+        if code is not StatusCode.OK:
+            cut = details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+            text = quote(cut.strip(), _UNESCAPED)
+            trailers = HeaderMap([("grpc-status", str(code.value[0])), ("grpc-message", text)])
+        with suppress(HTTPunkError):  # its caller has left
+            if self._has_begun:
+                streams._send_trailers(stream, trailers)
+            else:  # clients retry only a call that has had nothing but its status
+                only = HeaderMap([*_USUAL, *trailers.items()])
+                streams._after(streams.send_response_head(stream.id, 200, only, True).flags)
