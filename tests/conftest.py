@@ -28,6 +28,11 @@ def pytest_addoption(parser):
         help="fail, rather than skip, a test whose program isn't installed",
     )
     parser.addoption(
+        "--server-workers",
+        default="0",
+        help="give this many workers to every server that a test starts as a process",
+    )
+    parser.addoption(
         "--fresh-processes",
         action="store_true",
         help="start every process anew, rather than as a fork of one that has made its imports",
@@ -76,13 +81,14 @@ def package_index():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache(tmp_path_factory, pytestconfig):
     """Keeps the user's settings and build cache out of the tests. The hub's cache is shared."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TRTSERVE_")]:
             patch.delenv(name)
         patch.setenv("TRTSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TRTSERVE_DEVICE", "cpu")  # or on a machine with a GPU, `auto` would take it
+        patch.setenv("TRTSERVE_WORKERS", pytestconfig.getoption("--server-workers"))
         yield
 
 

@@ -126,15 +126,20 @@ class _Parent:
             self._pipe.flush()
 
 
-def _end_with_parent() -> None:
+def _await_parents_end() -> None:
     os.read(sys.stdin.fileno(), 1)  # the parent writes no more, so this returns when it has gone
     os._exit(1)
 
 
+def end_with_parent() -> None:
+    """Has Linux kill this process with its parent, even while it is stopped."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def _yield_to_parent() -> None:
-    """Has Linux kill it first if memory runs out, and with its parent even while it is stopped."""
+    """Has Linux kill it first if memory runs out."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        end_with_parent()
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -149,7 +154,7 @@ def _main() -> None:
     except (EOFError, pickle.UnpicklingError):  # the parent has been killed
         os._exit(1)
     logging.getLogger(__package__).setLevel(log_level)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_await_parents_end, daemon=True).start()
     try:
         parent.put_nowait(pkgutil.resolve_name(sys.argv[1])(*arguments))
     except (TrtserveError, OSError) as error:

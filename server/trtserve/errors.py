@@ -16,6 +16,7 @@ class TrtserveError(Exception):
     triton_code = "INTERNAL"  # Triton's, which a Python model sees
     is_verbatim = False  # a model's author wrote it for the caller, who may parse it
     retry_after_s = 1  # for a 503
+    is_refusal = False  # a core in another process has refused the request at once
 
     def __str__(self) -> str:
         """Returns the message, with escapes for the bytes of a file's name that aren't UTF-8."""

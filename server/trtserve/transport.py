@@ -27,11 +27,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
     from numpy.typing import NDArray
 
     Array = NDArray[Any]
+    Codec = tuple[Callable[[Any], bytes], Callable[[bytearray], Any]]  # of a frame's messages
 
 _HEAD = struct.Struct("<QQ")  # the sizes of a frame's JSON and of its tensors
 _HEAD_BYTES = _HEAD.size
@@ -120,7 +121,14 @@ class Channel:
     What it receives is input. If that is malformed, it raises, and the channel must be closed.
     """
 
-    def __init__(self, connection: socket.socket, dtypes: Mapping[str, np.dtype[Any]]) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        dtypes: Mapping[str, np.dtype[Any]],
+        codec: Codec | None = None,
+    ) -> None:
+        """Messages are JSON, unless two processes that trust each other agree on a `codec`."""
+        self._encode, self._decode = codec or (_encode_json, _decode_json)
         self.socket = connection
         self._descriptor = connection.fileno()
         self._dtypes = dtypes
@@ -177,7 +185,7 @@ class Channel:
             if self._lending or self._returning or self._dropping:
                 messages.append(self._news_of_blocks())
                 descriptors, self._new_descriptors = self._new_descriptors, []
-            text = "".join(_to_json(messages, 0)).encode()
+            text = self._encode(messages)
             unsent.append((_HEAD.pack(len(text), len(inline)) + text + inline, descriptors))
         while unsent:
             content, descriptors = unsent[0]
@@ -214,7 +222,7 @@ class Channel:
             start = _HEAD_BYTES + json_bytes
             if len(unread) < (end := start + inline_bytes):
                 break
-            messages, _ = _from_json(unread[_HEAD_BYTES:start].decode())
+            messages = self._decode(unread[_HEAD_BYTES:start])
             places = {0: unread[start:end]}
             if not messages[-1][0]:
                 self._borrow(places, *messages.pop()[1:])
@@ -320,6 +328,14 @@ class Channel:
         self._idle.remove(block)
         self._dropping.append(block.number)
         os.close(block.descriptor)
+
+
+def _encode_json(messages: Any) -> bytes:
+    return "".join(_to_json(messages, 0)).encode()
+
+
+def _decode_json(text: bytearray) -> Any:
+    return _from_json(text.decode())[0]
 
 
 def _rights(descriptors: list[int]) -> tuple[int, int, array.array[int]]:

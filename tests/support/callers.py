@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.harness import Server, tensor
 from tests.support.triton_tools import until
-from trtserve.api.supervisor import Supervisor
+from trtserve.api.front_end import FrontEnd
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
 
 VECTOR = "g (float[N] x) => (float[N] y) {y = Neg(x)}"
@@ -124,7 +124,7 @@ class _ServerInProcess(Server):
 def listening(host, **settings):
     """The host's models on real ports, from a thread of this process."""
     host.start(port=0, grpc_port=0, **settings)
-    supervisor, opened = Supervisor(host.core, None, None), Future()
+    supervisor, opened = FrontEnd(host.core, None, None), Future()
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(supervisor.run, opened.set_result)
         try:

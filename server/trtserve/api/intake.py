@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from trtserve.api.forwarding import HeaderForwarding
 from trtserve.api.shared_memory.region import Region
@@ -15,11 +16,11 @@ from trtserve.config.server import ServerConfig
 from trtserve.core.client import CoreClient
 from trtserve.core.ensemble import Consume
 from trtserve.errors import TrtserveError, UnavailableError
-from trtserve.memory.host import HostBudget, HostReservation
+from trtserve.memory.host import HostBudget, HostReservation, Tally
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
 from trtserve.spec.messages import Answer, CoreRequest
-from trtserve.tasks.images.memory import DecodingMemory
+from trtserve.tasks.images.memory import DecodingMemory, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,23 @@ _AHEAD_S = 0.1
 _LARGE_BYTES = 1 << 17
 
 
+class Sharing(NamedTuple):
+    """What a worker has in common with the others."""
+
+    reading: Tally | None = None
+    pending: Tally | None = None
+    decoding: Tally | None = None
+    decoding_turn: Turn = nullcontext
+    regions: Registry | None = None
+
+
 class Intake:
-    def __init__(self, config: ServerConfig) -> None:
-        self.reading = HostBudget(config.reading_bytes, "bodies being read")
-        self.pending = HostBudget(config.max_pending_bytes, "unanswered requests")
-        self.decoding = DecodingMemory(config.max_decoding_bytes)  # for the pictures' threads
+    def __init__(self, config: ServerConfig, sharing: Sharing | None = None) -> None:
+        reading, pending, decoding, turn, regions = sharing or Sharing()
+        self.reading = HostBudget(config.reading_bytes, "bodies being read", reading)
+        self.pending = HostBudget(config.max_pending_bytes, "unanswered requests", pending)
+        # For the pictures' threads.
+        self.decoding = DecodingMemory(config.max_decoding_bytes, decoding, turn)
         # Responses may go past `pending` by this, or a flood would leave no room to answer any.
         self.responding_bytes = config.responding_bytes
         self.max_response_bytes = config.max_response_bytes
@@ -41,9 +54,9 @@ class Intake:
         self.replies: set[asyncio.Future[Any]] = set()  # that those wait for
         self.refusal: UnavailableError | None = None  # for every new request
         self.is_given_up = False  # and for those that are still being read
-        self.large_count = 0  # of requests, since the supervisor last looked
+        self.large_count = 0  # of requests, since the heap was last tended
         self.heads = KnownHeads()
-        self.regions = Registry(is_on=config.allow_client_shm)
+        self.regions = regions or Registry(is_on=config.allow_client_shm)
         self.http_forwarding, self.grpc_forwarding = (
             HeaderForwarding(pattern, config) if pattern else None
             for pattern in (config.header_forward_pattern, config.grpc.header_forward_pattern)
@@ -191,6 +204,8 @@ class Call:
             self.require_open()
         if request.size_bytes > _LARGE_BYTES:
             self.intake.large_count += 1
+        if self.client.core.is_remote:  # which gets a copy
+            self.memory.grow(request.size_bytes)
         self.reply, _ = self.client.submit(request, consume)
         self._request_id, self._was_queued = request.id, True
         if self.on_sent:
@@ -236,6 +251,7 @@ class Call:
             self.client.abort(self._request_id)
         if isinstance(error, TrtserveError):
             outcome = error.outcome
+            self._was_queued &= not error.is_refusal
         elif isinstance(error, Exception):
             logger.error("model %r: a request failed", self.name, exc_info=error)
             outcome = "error"

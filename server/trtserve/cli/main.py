@@ -113,8 +113,7 @@ def _serve(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
         from trtserve.cli.serve import serve
 
     with _settings("serve", arguments, flags) as (catalog, config):
-        serve(catalog, config)
-    return 0
+        return serve(catalog, config)
 
 
 def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
@@ -129,8 +128,7 @@ def _triton(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
         mute_levels(found.muted_levels)
         if found.ignored:
             logger.info("these flags have no effect here: %s", ", ".join(found.ignored))
-        serve(catalog, found.finish(config))
-    return 0
+        return serve(catalog, found.finish(config))
 
 
 def _build(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:

@@ -1,18 +1,20 @@
 """`trtserve serve`: opens the ports, then loads the models while it answers."""
 
 import faulthandler
+import importlib
 import logging
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from trtserve.api.auth.hosts import parse_allowed_hosts
 from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import read_tls
-from trtserve.api.supervisor import Supervisor
+from trtserve.api.front_end import FrontEnd
 from trtserve.backends.selection import open_backends
 from trtserve.cli.summary import log_listening, log_summary
 from trtserve.config.fields import suggest
@@ -21,39 +23,81 @@ from trtserve.core.core import Core
 from trtserve.core.services import open_core
 from trtserve.errors import ConfigError, DeviceLostError, UnsupportedModelError
 from trtserve.executor.executor import open_devices
+from trtserve.processes.count import worker_count
 from trtserve.repository.catalog import Catalog, Found, are_all_onnx, sources_of
+from trtserve.repository.paths import PathHider
 from trtserve.repository.startup import fails_alone
+
+if TYPE_CHECKING:
+    from trtserve.processes.core_host import CoreHost
+    from trtserve.processes.history import History
 
 logger = logging.getLogger(__name__)
 
 _CANCELLED_LOADS_S = 0.5  # for them to end
 
 
-def serve(catalog: Catalog, config: ServerConfig) -> None:
-    models = catalog.read_each()
-    _require_startable(models, config)
-    sources = sources_of(models)
+def serve(catalog: Catalog, config: ServerConfig) -> int:
+    """Serves until it is stopped, and returns the exit status. So does a core that it forks."""
+    if not config.allow_http and config.grpc_port is None:
+        raise ConfigError("allow_http is false and there is no grpc_port, so nothing is served")
+    parse_allowed_hosts(config.allowed_hosts)
     keys, tls = KeyFile(config.api_keys) if config.api_keys else None, read_tls(config)
     _allow_more_files()
     faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
+    if not (count := worker_count(config)):
+        with _opened_core(catalog, config) as core:
+            front_end = FrontEnd(core, keys, tls)
+            _stop_at_signals(core, front_end)
+            _run(core, front_end)
+        logger.info("stopped")
+        return 0
+
+    from trtserve.processes.core_host import CoreHost
+    from trtserve.processes.supervisor import Supervisor
+    from trtserve.processes.worker import run_worker
+
+    if config.grpc_port is not None:  # once, and not in every worker
+        importlib.import_module("trtserve.api.grpc.service")
+    if isinstance(seat := Supervisor(config, count, keys).run(), int):
+        return seat
+    if not seat.is_core:
+        run_worker(seat, keys, tls, PathHider([config.cache_dir, *catalog.paths]))
+        os._exit(0)  # a thread may still be tokenising for a caller who has left
+    history = seat.history if seat.history.is_restart else None
+    with _opened_core(catalog, seat.config, history) as core:
+        host = CoreHost(core, seat)
+        _run(core, host, host.note_started)
+    logger.info("stopped")
+    return 0
+
+
+@contextmanager
+def _opened_core(
+    catalog: Catalog, config: ServerConfig, history: "History | None" = None
+) -> Iterator[Core]:
+    """Opens the devices and the core. With a `history`, it takes the place of one that has died."""
+    if history:
+        models, config = history.recall(catalog, config)
+    else:
+        _require_startable(models := catalog.read_each(), config)
+    sources = sources_of(models)
     opening = open_backends(
         config, [x.config for x in sources], needs_builder=are_all_onnx(sources)
     )
     with opening as backends, open_devices(backends, config) as devices:
-        if backends[0].capabilities.device_kind == "cpu":
+        if backends[0].capabilities.device_kind == "cpu" and not history:
             gauges = backends[0].gauges()
             config = config.beside_host_budget(gauges.total_bytes, gauges.free_bytes)
         core = open_core(models, config, devices, catalog)
-        _run(core, Supervisor(core, keys, tls))
-    logger.info("stopped")
+        if history:
+            history.restore(core.repository)
+        yield core
 
 
 def _require_startable(models: Found, config: ServerConfig) -> None:
     """Raises for whatever would stop the start-up, before any device is opened."""
-    if not config.allow_http and config.grpc_port is None:
-        raise ConfigError("allow_http is false and there is no grpc_port, so nothing is served")
-    parse_allowed_hosts(config.allowed_hosts)
     for name in config.preload:
         if name != "*" and name not in models:
             models[name] = ConfigError(
@@ -71,20 +115,28 @@ def _require_startable(models: Found, config: ServerConfig) -> None:
                 raise type(found)(f"model '{name}': {found}{remedy}")
 
 
-def _run(core: Core, supervisor: Supervisor) -> None:
-    repository, devices = core.repository, core.repository.devices
-    start: Future[None] = Future()
-
+def _stop_at_signals(core: Core, front_end: FrontEnd) -> None:
     def on_signal(number: int, frame: object) -> None:
         if core.is_stopping and number == signal.SIGINT:
-            supervisor.force()
-        supervisor.stop()
+            front_end.force()
+        front_end.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+
+
+def _run(
+    core: Core, host: "FrontEnd | CoreHost", note_started: Callable[[], None] = lambda: None
+) -> None:
+    repository, devices = core.repository, core.repository.devices
+    start: Future[None] = Future()
 
     def on_open(addresses: Mapping[str, str]) -> None:
         def on_started(start: Future[None]) -> None:
             if start.exception():
-                supervisor.force()
+                host.force()
             elif not core.is_stopping:
+                note_started()
                 log_summary(repository, addresses)
 
         nonlocal start
@@ -92,9 +144,7 @@ def _run(core: Core, supervisor: Supervisor) -> None:
         start = repository.start()
         start.add_done_callback(on_started)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, on_signal)
-    supervisor.run(on_open)
+    host.run(on_open)
 
     failure = repository.failure or (start.exception() if start.done() else None)
     if isinstance(failure, DeviceLostError):

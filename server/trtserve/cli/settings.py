@@ -8,6 +8,11 @@ SETTINGS = {
     "port": ("N", "the HTTP port; 0 picks a free one (default: 8000)"),
     "grpc_port": ("N", "serve gRPC too, on this port"),
     "metrics_port": ("N", "serve /metrics on this port too"),
+    "workers": (
+        "N",
+        "front-end processes, beside one for the models; 0: all in one process (default: auto, "
+        "which has some on a GPU with four cores or more)",
+    ),
     "device": ("DEVICE", "cpu, cuda:N, or auto: a GPU if one is usable (default: auto)"),
     "backend": (
         "NAME",
@@ -62,6 +67,7 @@ SETTINGS = {
 _SWITCHES = ("triton_metrics", "allow_remote_admin", "allow_client_shm")
 # Those that `trtserve triton` takes too: Triton has no flag for them.
 BESIDE_TRITON = [
+    "workers",
     "device",
     "backend",
     "preset",

@@ -91,6 +91,8 @@ BackendName = Literal["onnxruntime", "tensorrt", "tensorrt-lean", "tensorrt-rtx"
 
 
 class ServerConfig(Settings):
+    auto_keys = ("workers",)
+
     sources: Annotated[tuple[str, ...], OneOrMany] = Field(
         default=(), description="Served beside those on the command line."
     )
@@ -119,6 +121,11 @@ class ServerConfig(Settings):
         default=None, description="A port with only `/metrics`, which the HTTP port has too."
     )
     metrics_host: Host | None = Field(default=None, description="By default, `host`.")
+    workers: Annotated[Natural, Field(le=256)] | None = Field(
+        default=None,
+        description="Front-end processes, beside one for the models. 0: all in one process. By "
+        "default, or with `auto`, one for every two cores up to 8, on a GPU with 4 cores or more.",
+    )
     backend: Annotated[BackendName, BeforeValidator(_hyphenated)] | None = Field(
         default=None, description="By default, the first that is installed and fits the device."
     )

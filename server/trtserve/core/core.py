@@ -67,8 +67,11 @@ _receipt = lru_cache(256)(Receipt)  # few differ, and finding one is quicker tha
 class Core:
     """Runs requests on models, and describes them, all in plain data.
 
-    Any thread may call. The methods that wait for a load are coroutines.
+    Any thread may call. The methods that wait for a load are coroutines. One that the front end
+    calls needs its twin in processes/remote_core.py.
     """
+
+    is_remote = False
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class Core:
         self.config = config
         # For the command that starts and closes it. The front end never touches it.
         self.repository = Repository(models, config, devices, self._respond, catalog)
+        self._without_paths = self.repository.without_paths
         self._sequences = Sequences(
             lambda: self.repository.servables,
             config.max_total_state_bytes,
@@ -171,7 +175,10 @@ class Core:
         servable = self.repository.servables.get(name)
         return servable is not None and (
             bool(servable.sequences)
-            or any(map(self._sequences.has_stateful_steps, servable.sources.values()))
+            or any(
+                x.config.sequences or self._sequences.has_stateful_steps(x)
+                for x in servable.sources.values()
+            )
         )
 
     def lose_chunk(
@@ -222,9 +229,14 @@ class Core:
 
     def record_success(self, name: str, request_ns: int, answer: Answer) -> None:
         """Counts a call that has been answered."""
+        self.record_times(name, answer.version, request_ns, answer.queue_ns, answer.compute_ns)
+
+    def record_times(
+        self, name: str, version: str, request_ns: int, queue_ns: int, compute_ns: int
+    ) -> None:
         servable = self.repository.servables.get(name)
-        if servable and (stats := servable.stats.get(answer.version)):
-            stats.record_success(request_ns, answer.queue_ns, answer.compute_ns)
+        if servable and (stats := servable.stats.get(version)):
+            stats.record_success(request_ns, queue_ns, compute_ns)
 
     def record_failure(
         self, name: str | None, version: str, outcome: str, request_ns: int, *, was_queued: bool
@@ -441,7 +453,7 @@ class Core:
         """
         if isinstance(error, InvalidRequestError) or error.is_verbatim:
             return str(error)
-        return self.repository.without_paths(str(error))
+        return self._without_paths(str(error))
 
     async def _recipe(self, servable: Servable, source: ModelSource) -> Recipe:
         readings = self.repository.readings

@@ -147,6 +147,7 @@ class FanOut(Generic[C]):
             and (taken := self._refused or self._chunks.take(self._max_rows))
         ):
             self._refused = None
+            taken[1].awaits_receipt = bool(self._chunks or self._sent)
             try:
                 answer, receipt = self._sender.submit(taken[1])
             except UnavailableError:

@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Literal, Protocol
 
+from trtserve import crash_marks
 from trtserve.backends.contract import Backend, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, OutOfMemoryError
@@ -316,6 +317,8 @@ class DeviceExecutor:
                         context.interrupt()
 
     def fail(self, error: DeviceLostError) -> None:
+        if crash_marks.board:
+            crash_marks.board.freeze()
         self.failure = self.failure or error
 
     def close(self) -> None:
@@ -415,7 +418,10 @@ class DeviceExecutor:
 
     def _carry_out(self, work: Decision) -> Sequence[Response]:
         if isinstance(work, Job):
-            return self._run_job(work)
+            if crash_marks.board is None:
+                return self._run_job(work)
+            with crash_marks.board.marking(work.model.name):
+                return self._run_job(work)
         if isinstance(work, Refusal):
             return self._refuse(work)
         self._free([work])

@@ -1,6 +1,7 @@
 """Every report on the server, each as a snapshot of plain data. Any thread may ask for one."""
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
 
 from trtserve.observability.custom_metrics import custom_text
 from trtserve.observability.memory_report import MemoryReport, memory_report
@@ -20,6 +21,9 @@ class Reports:
         self._registry = CollectorRegistry()
         self._registry.register(ServerCollector(repository))
         ProcessCollector(registry=self._registry)
+
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def memory(self) -> MemoryReport:
         return memory_report(self._repository)

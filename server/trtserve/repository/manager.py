@@ -9,12 +9,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import ref
 
-from trtserve import cancellation
+from trtserve import cancellation, crash_marks
 from trtserve.backends.hashed_files import again_if_changed
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
@@ -363,8 +363,10 @@ class Manager:
             has_had_host = False
             while True:
                 cancellation.begin_step("waiting for memory")
+                board, name = crash_marks.board, ticket.servable.name
                 try:
-                    return work()
+                    with board.marking(name, is_load=True) if board else nullcontext():
+                        return work()
                 except ContendedError as contended:
                     elders, is_over = contended.elders, contended.is_over
                 except HostFullError:

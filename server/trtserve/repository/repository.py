@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Literal
 
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.resolve.declared import Interface
@@ -47,6 +48,9 @@ _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
 _MAX_REMOVED_NAMES = 4  # the index shows the last few as unloaded
 
+# A model has been loaded by a call, or in any way; or it has been unloaded.
+Control = Literal["load", "serve", "unload"]
+
 
 class Repository:
     """Owns the servables, the threads that load them, and the build cache. Any thread may call.
@@ -87,12 +91,16 @@ class Repository:
         self._steps = Steps(lambda: self.servables, catalog, self.workers)
         self.oversized = OversizedRequests(self.manager.admission)
         self._catalog = catalog
+        # A core that has workers sets these two, which any thread calls with a model's name.
+        self.on_change: Callable[[str], None] = lambda _: None
+        self.on_control: Callable[[str, Control, str | None], None] = lambda *_: None
         self._new_servable = partial(
             Servable,
             devices=self._devices,
             queues=queues,
             respond=respond,
             loads_on_demand=config.load == "on-demand",
+            on_change=lambda name: self.on_change(name),
         )
         self._recovery = recovery.Recovery(self.manager, self.workers)
         self._respond = respond
@@ -153,6 +161,15 @@ class Repository:
     def names(self) -> list[str]:
         """Lists all names, with those that have appeared since the start. It reads the disk."""
         return sorted({*self.servables, *(self._catalog.names() if self._catalog else ())})
+
+    def hold_out(self, name: str, reason: str, *, has_failed: bool) -> None:
+        """Keeps a model out of service until a call or a change loads it. It precedes `start`."""
+        if servable := self.servables.get(name):
+            servable.loads_on_demand = False
+            servable.note_load(reason, has_failed=has_failed)
+            self.startup.stop_awaiting(name)
+            if has_failed:
+                self.startup.note_failure(name, TrtserveError(reason))
 
     def start(self) -> Future[None]:
         """Loads the models of the start-up. Each serves as soon as it has loaded."""
@@ -294,6 +311,7 @@ class Repository:
             found, lead = error, unread
         try:
             self._load_found(name, found, rereads=True)
+            self.on_control(name, "load", triton_json)
         except TrtserveError as error:
             raise error.within(lead) from None
         finally:
@@ -342,6 +360,7 @@ class Repository:
             raise
         servable.is_only_a_step = is_step and (servable.is_only_a_step or not old_copies)
         self.startup.stop_awaiting(name)
+        self.on_control(name, "serve", None)
         self._mismatched.discard(servable)
         if servable.copies is not old_copies and not ticket:
             for each in self._steps.callers_of(name):
@@ -400,6 +419,7 @@ class Repository:
     def _unload_by_call(self, name: str, with_steps: bool) -> None:
         servable = self._known(name)
         steps = servable.step_models if with_steps and servable.copies else []
+        self.on_control(name, "unload", None)
         self._unload(servable)
         self._forget_deleted(name)
         self._drop_left_over(steps)

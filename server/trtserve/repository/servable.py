@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -105,6 +105,7 @@ class Servable:
         respond: Respond,
         *,
         loads_on_demand: bool,
+        on_change: Callable[[str], None] = lambda _: None,  # after its state or its sources change
         status: Status = Status(State.NEW),  # noqa: B008
     ) -> None:
         self.name = name
@@ -121,6 +122,8 @@ class Servable:
         self.shapes = ShapeHistogram()  # of all versions' requests
         self.sequences: dict[str, SequenceBatcher] = {}  # by version. The core's lock guards them.
         self.ignored: list[str] = []  # the fields of its Triton config that the log has named
+        self.is_coming_back = False  # a restarted core has yet to load it
+        self._on_change = on_change
         self._devices = devices
         self._queues = queues
         self._respond = respond
@@ -255,6 +258,7 @@ class Servable:
         self._former_versions = tuple(former)[-_MAX_FORMER_VERSIONS:]
         self.sources = by_version
         self._highest = sources[-1] if sources else None
+        self._on_change(self.name)
 
     def add_stats(self, sources: Sequence[ModelSource]) -> None:
         stats = {each.version: ModelStats() for each in sources} | self.stats
@@ -458,8 +462,12 @@ class Servable:
         failed_s = -math.inf if state is State.READY else self.status.failed_s
         self.status = Status(state, reason, has_failed, failed_s)
         self.is_ready = state is State.READY
+        self.is_coming_back &= state is State.LOADING
+        self._on_change(self.name)
 
     def _not_ready(self, version: str | None, why: str) -> TrtserveError:
+        if self.is_coming_back:
+            return UnavailableError(f"'{self.name}' is being loaded again, after a restart")
         lead = f"Request for unknown model: '{self.name}'"
         if version is None:
             return NotFoundError(f"{lead} has no available versions: {why}")

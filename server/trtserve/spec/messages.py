@@ -1,7 +1,7 @@
 """The messages that cross the core's boundary: a request going in, and what comes back.
 
-They are plain data. None refers to a future, a lock, a loaded model or a device, so they could
-travel between processes as they are.
+They are plain data. None refers to a future, a lock, a loaded model or a device, so they can
+travel between processes.
 """
 
 import itertools
@@ -55,6 +55,7 @@ class CoreRequest:
     # An earlier slice has run, so this one meets no timeout and no limit of the queue.
     is_continuation: bool = False
     arrived_ns: int = 0  # on the monotonic clock, if it counts as having come earlier than now
+    awaits_receipt: bool = False  # its sender must hear at once of a refusal, and of its share
     id: int = field(default_factory=_next_id)
 
     def renewed(self, **changes: Any) -> Self:

@@ -39,7 +39,7 @@ class KeyFile:
         is_due = time.monotonic() - self._checked_s > _RECHECK_S
         role = Role.NONE if is_due else self._look_up(key)
         if role is Role.NONE:  # it may be new
-            self._refresh()
+            self.refresh()
             role = self._look_up(key)
         return role
 
@@ -50,7 +50,7 @@ class KeyFile:
             max([0, *(role * hmac.compare_digest(digest, own) for own, role in self._keys)])
         )
 
-    def _refresh(self) -> None:
+    def refresh(self, *, is_quiet: bool = False) -> None:
         """Reads the file again if it has changed.
 
         A bad line mustn't keep a removed key alive, so the good lines count.
@@ -61,11 +61,13 @@ class KeyFile:
         try:
             self._keys, faults = _read(self._path)
         except ConfigError as error:  # it is tried again: the server may be out of descriptors
-            if found != self._unreadable_stamps:
+            if found != self._unreadable_stamps and not is_quiet:
                 logger.error("%s. The keys stay as they were", error)
             self._unreadable_stamps = found
             return
         self._stamps, self._unreadable_stamps = found, {}
+        if is_quiet:
+            return
         for fault in faults:
             logger.error("%s. It is passed over", fault)
         logger.info("%s: read again; it has %d keys", self._path, len(self._keys))

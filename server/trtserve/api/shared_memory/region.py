@@ -7,6 +7,7 @@ would grow a file that has been shrunk, and `preadv` is slower, since it looks u
 
 import ctypes
 import errno
+import itertools
 import mmap
 import os
 import stat
@@ -24,6 +25,7 @@ _TRITONS_OWN = "triton_python_backend_shm_region_"  # a Triton on this host keep
 _PIPE_BYTES = 1 << 16
 _OUT_OF_ROOM = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
+_next_serial = itertools.count().__next__
 _Span = ctypes.c_size_t * 2  # a `struct iovec`
 
 
@@ -44,15 +46,19 @@ class Region:
     Offsets count from the region's start. No copy may be under way when it is closed.
     """
 
-    def __init__(self, name: str, key: str, offset: int, size_bytes: int) -> None:
+    def __init__(
+        self, name: str, key: str, offset: int, size_bytes: int, *, descriptor: int | None = None
+    ) -> None:
+        """With a `descriptor`, which it takes over, another process has registered it."""
+        self.serial = _next_serial()
         self.name, self.key, self.offset, self.size_bytes = name, key, offset, size_bytes
         self._lead_bytes = offset % mmap.ALLOCATIONGRANULARITY  # a mapping begins at a page
         path, flags = _path_of(name, key), os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         try:
             with ExitStack() as undo:
-                self._file = os.open(path, flags)
-                undo.callback(os.close, self._file)
-                self._mapping = self._map()
+                self.descriptor = os.open(path, flags) if descriptor is None else descriptor
+                undo.callback(os.close, self.descriptor)
+                self._mapping = self._map(is_new=descriptor is None)
                 undo.pop_all()
         except OSError as error:
             kind = UnavailableError if error.errno in _OUT_OF_ROOM else InvalidRequestError
@@ -61,15 +67,17 @@ class Region:
                 "be on the caller's host, share its IPC namespace, and be allowed to write there"
             ) from None
 
-    def _map(self) -> mmap.mmap:
-        found = os.fstat(self._file)
+    def _map(self, *, is_new: bool) -> mmap.mmap:
+        found = os.fstat(self.descriptor)
         lead = f"failed to register shared memory region '{self.name}': invalid args"
-        if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
+        if is_new and (not stat.S_ISREG(found.st_mode) or found.st_nlink != 1):
             raise InvalidRequestError(f"{lead}: '{self.key}' is no plain shared-memory object")
         if self.size_bytes and self.offset + self.size_bytes <= found.st_size:
             with suppress(ValueError):  # it has been shrunk just now
                 start = self.offset - self._lead_bytes
-                return mmap.mmap(self._file, self._lead_bytes + self.size_bytes, offset=start)
+                return mmap.mmap(self.descriptor, self._lead_bytes + self.size_bytes, offset=start)
+        if not is_new:
+            raise self._shrunk()
         raise InvalidRequestError(
             f"{lead}: got {self.size_bytes} bytes from offset {self.offset}, expected one or more "
             f"within the {found.st_size} of '{self.key}'"
@@ -99,7 +107,12 @@ class Region:
     def close(self) -> None:
         """Closes it. That takes long if it frees a large object, whose name has been removed."""
         self._mapping.close()
-        os.close(self._file)
+        os.close(self.descriptor)
+
+    def _shrunk(self) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"shared memory region '{self.name}' has been shrunk since it was registered"
+        )
 
     def _copy(self, offset: int, own: memoryview, *, is_write: bool) -> None:
         self.require_within(offset, len(own))
@@ -109,12 +122,10 @@ class Region:
             if is_whole is None and is_write:
                 is_whole = _copy_through_pipe(own, mapped)
             elif is_whole is None:
-                is_whole = os.preadv(self._file, [own], self.offset + offset) == len(own)
+                is_whole = os.preadv(self.descriptor, [own], self.offset + offset) == len(own)
         # What lies past the file's end, in its last page, is copied without an error.
-        if os.fstat(self._file).st_size < self.offset + offset + len(own):
-            raise InvalidRequestError(
-                f"shared memory region '{self.name}' has been shrunk since it was registered"
-            )
+        if os.fstat(self.descriptor).st_size < self.offset + offset + len(own):
+            raise self._shrunk()
         if not is_whole:
             raise UnavailableError(
                 f"shared memory region '{self.name}' lacks pages: its file system is full, or it "

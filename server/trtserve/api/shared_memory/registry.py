@@ -5,7 +5,7 @@ Whoever calls it has checked the caller's rights. Its messages begin with Triton
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from pydantic import BaseModel
@@ -31,9 +31,16 @@ class RegionStatus(BaseModel):
     byte_size: int
 
 
+def _close_in_a_thread(region: Region) -> None:
+    asyncio.get_running_loop().run_in_executor(None, region.close)
+
+
 class Registry:
-    def __init__(self, *, is_on: bool) -> None:
+    def __init__(
+        self, *, is_on: bool, close: Callable[[Region], object] = _close_in_a_thread
+    ) -> None:
         self.is_on = is_on
+        self._close = close
         self._named: dict[str, Region] = {}
         self._open: set[Region] = set()  # with those in use whose names have been taken over
         self._leaving: set[Region] = set()  # unregistered, and still in use
@@ -95,6 +102,11 @@ class Registry:
             self._uses[region] -= 1
             self._close_if_left(region)
 
+    def close_all(self) -> None:
+        """Closes the copies that a fork has of them."""
+        while self._open:
+            self._open.pop().close()
+
     def _close_if_left(self, region: Region) -> None:
         if region not in self._leaving or self._uses[region]:
             return
@@ -103,7 +115,7 @@ class Registry:
         del self._uses[region]
         if self._named.get(region.name) is region:
             del self._named[region.name]
-        asyncio.get_running_loop().run_in_executor(None, region.close)
+        self._close(region)
 
 
 def refuse_cuda() -> NoReturn:

@@ -5,8 +5,9 @@ Each is a function from rows of FP32 vectors to such rows, which any thread may 
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 @dataclass(frozen=True)
 class Layer:
     module: Module
-    apply: Callable[[Array], Array]
+    apply: Callable[[Array], Array]  # no closure, since it is pickled for the workers
     in_width: int | None = None  # None: any, which it keeps
     out_width: int | None = None
 
@@ -100,28 +101,31 @@ def _dense(module: Module) -> Layer:
         shapes["linear.bias"] = [out_width]
     if has_residual and in_width != out_width:
         shapes["residual.weight"] = [out_width, in_width]
-    weights, activation = _read_weights(module, shapes), _ACTIVATIONS[name]
-
-    def apply(rows: Array) -> Array:
-        result = activation(rows @ weights["linear.weight"].T + weights.get("linear.bias", 0))
-        if has_residual:
-            result += rows if in_width == out_width else rows @ weights["residual.weight"].T
-        return result
-
+    apply = partial(_apply_dense, _read_weights(module, shapes), name, bool(has_residual))
     return Layer(module, apply, in_width, out_width)
+
+
+def _apply_dense(
+    weights: Mapping[str, Array], activation: str, has_residual: bool, rows: Array
+) -> Array:
+    linear = rows @ weights["linear.weight"].T + weights.get("linear.bias", 0)
+    result = _ACTIVATIONS[activation](linear)
+    if has_residual:
+        result += rows @ weights["residual.weight"].T if "residual.weight" in weights else rows
+    return result
 
 
 def _layer_norm(module: Module) -> Layer:
     width = module.config().require("dimension", int)
     weights = _read_weights(module, {"norm.weight": [width], "norm.bias": [width]})
+    return Layer(module, partial(_apply_layer_norm, weights), width, width)
 
-    def apply(rows: Array) -> Array:
-        centred = rows - rows.mean(axis=1, keepdims=True)
-        scaled = centred / np.sqrt(rows.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON)
-        result: Array = scaled * weights["norm.weight"] + weights["norm.bias"]
-        return result
 
-    return Layer(module, apply, width, width)
+def _apply_layer_norm(weights: Mapping[str, Array], rows: Array) -> Array:
+    centred = rows - rows.mean(axis=1, keepdims=True)
+    scaled = centred / np.sqrt(rows.var(axis=1, keepdims=True) + _LAYER_NORM_EPSILON)
+    result: Array = scaled * weights["norm.weight"] + weights["norm.bias"]
+    return result
 
 
 _READERS: dict[str, Callable[[Module], Layer]] = {

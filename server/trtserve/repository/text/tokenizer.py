@@ -111,6 +111,7 @@ class Tokenizer:
     """A tokenizer for single texts or for pairs. Any thread may use it."""
 
     def __init__(self, content: bytes, text_count: int) -> None:
+        self._makings = content, text_count
         library: Any = importlib.import_module("tokenizers")  # late: most servers don't need it
         editable = library.Tokenizer.from_str(content.decode("utf-8-sig"))
         padding, truncation = editable.padding, editable.truncation
@@ -132,6 +133,10 @@ class Tokenizer:
         self.own_pad_id: int | None = _setting(padding, "pad_id")
         self.size: int = self._tokenizer.get_vocab_size()
         self.template = self._learn_template(text_count)
+
+    def __reduce__(self) -> tuple[type, tuple[bytes, int]]:
+        """A worker makes its own from the same file."""
+        return Tokenizer, self._makings
 
     def split(self, texts: list[str]) -> list[list[int]]:
         """Returns the ids of each text, with no special tokens added."""

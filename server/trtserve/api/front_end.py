@@ -1,12 +1,8 @@
-"""Runs the event loop: it opens the ports, keeps watch, and stops in order."""
+"""The front end's life: it serves the ports, keeps watch, and stops in order."""
 
 import asyncio
-import faulthandler
-import gc
 import time
 from collections.abc import Callable, Mapping
-
-from uvicorn.loops.auto import auto_loop_factory
 
 from trtserve import heap
 from trtserve.api.auth.keys import KeyFile
@@ -15,38 +11,30 @@ from trtserve.api.intake import Intake
 from trtserve.api.listeners import Listeners
 from trtserve.api.sockets import Sockets
 from trtserve.core.core import Core
+from trtserve.core.event_loop import TICK_S, freeze_heap, run_loop
 from trtserve.errors import UnavailableError
-from trtserve.spec.messages import MAX_WAIT_NS
 
-_TICK_S = 0.05
 _SWEEP_S = 0.25
 _LAST_ANSWERS_S = 1.0  # for the answers to go out, and for a probe to see a failure
-_PULSE_S = 1.0
-# Before a collection. At the default of 700, a few dozen requests in flight cause one each round.
-_YOUNG_OBJECTS = 10_000
 _KEEP_HEAP_S = 5.0
-_FROZEN_S = 30.0  # past the watchdog's limit
 
 
-class Supervisor:
+class FrontEnd:
     """Serves until told to stop. Any thread or signal handler may call `stop` and `force`."""
 
-    def __init__(self, core: Core, keys: KeyFile | None, tls: Tls | None) -> None:
+    def __init__(
+        self, core: Core, keys: KeyFile | None, tls: Tls | None, intake: Intake | None = None
+    ) -> None:
         self.is_forced = False
         self._core = core
-        self._intake = Intake(core.config)
+        self._intake = intake or Intake(core.config)
         self._listeners = Listeners(core, self._intake, keys, tls)
         self._swept_s = 0.0
         self._keeps_heap_until_s: float | None = None
 
     def run(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
         """Serves until it is stopped or a device fails. `on_open` is given the addresses."""
-        with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-            runner.get_loop().call_soon(self._pulse)
-            try:
-                runner.run(self._serve(on_open))
-            finally:
-                faulthandler.cancel_dump_traceback_later()
+        run_loop(self._core, self.serve(Sockets(self._core.config), on_open))
 
     def stop(self) -> None:
         """Begins an orderly stop. Readiness fails from this moment."""
@@ -55,12 +43,10 @@ class Supervisor:
     def force(self) -> None:
         self.is_forced = True
 
-    async def _serve(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
+    async def serve(self, sockets: Sockets, on_open: Callable[[Mapping[str, str]], None]) -> None:
         core, intake, config = self._core, self._intake, self._core.config
-        sockets = Sockets(config)
         await self._listeners.open(sockets)
-        gc.freeze()  # a full collection would go through every library's objects, and hold the loop
-        gc.set_threshold(_YOUNG_OBJECTS)
+        freeze_heap()
         on_open(sockets.addresses)
         await self._watch(lambda: core.is_stopping)
         await self._watch(lambda: False, config.shutdown_delay_ns / 1e9)
@@ -81,17 +67,6 @@ class Supervisor:
         self._core.flush()  # each time, since a model may load for an accepted request
         return not self._intake.call_count
 
-    def _pulse(self) -> None:
-        """Rearms a timer that prints all stacks and exits with status 1 if Python stops running.
-
-        On a GPU, a free behind a hung run never returns, and holds the GIL. No Python runs after
-        that, so the watchdog doesn't either.
-        """
-        if (limit_ns := self._core.config.watchdog_ns) and self._core.has_gpu:
-            limit_s = min(limit_ns, MAX_WAIT_NS) / 1e9 + _FROZEN_S
-            faulthandler.dump_traceback_later(limit_s, exit=True)
-            asyncio.get_running_loop().call_later(_PULSE_S, self._pulse)
-
     async def _watch(self, is_over: Callable[[], bool], limit_s: float = float("inf")) -> None:
         """Keeps watch until it `is_over`, the time is up, a device fails or the stop is forced."""
         core = self._core
@@ -104,7 +79,7 @@ class Supervisor:
                 self._swept_s = now_s
                 self._listeners.sweep()
                 self._tend_heap(now_s)
-            await asyncio.sleep(_TICK_S)
+            await asyncio.sleep(TICK_S)
 
     def _tend_heap(self, now_s: float) -> None:
         """Has freed memory kept for reuse only while large requests keep coming."""
@@ -123,5 +98,5 @@ class Supervisor:
         while not closing.done():
             if self.is_forced and not was_forced:
                 return
-            await asyncio.wait([closing], timeout=_TICK_S)
+            await asyncio.wait([closing], timeout=TICK_S)
         closing.result()
