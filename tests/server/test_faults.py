@@ -42,6 +42,7 @@ def device():
 def failing(*arguments, program=TRTSERVE):
     """A server that has to end by itself, with status 1. Its log is whole afterwards."""
     command = [*program, *SERVE, *map(str, arguments), "--grpc-port", "0", "--log-format", "json"]
+    command += ["--workers", "0"]  # with any, its core would be restarted
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             server = Server(process)
@@ -185,9 +186,9 @@ def test_a_hung_run_that_freezes_the_interpreter_still_ends_the_server(host, gpu
     gpu.freeze_on_value = FREEZE
     host.add("m", VECTOR)
     program = """if True:
-        from trtserve.api import supervisor
+        from trtserve.core import event_loop
         from trtserve.cli.main import main
-        supervisor._FROZEN_S = 1
+        event_loop._FROZEN_S = 1
         main()"""
     flags = ["--device", "cuda:0", "--watchdog", "1s"]
     with (
@@ -207,7 +208,7 @@ def test_on_a_stop_accepted_work_finishes_and_new_work_is_refused(host, monkeypa
         accepted += [callers.queue(each, "m", 1) for each in ON_BOTH]
         with callers.stream(message("m", 2)) as busy, callers.stream() as idle:
             until(lambda: callers.depth("m") == 3)
-            server.supervisor.stop()
+            server.front_end.stop()
             assert health(server) == [200, 503]
             assert idle.code() is grpc.StatusCode.UNAVAILABLE
             for each in ON_BOTH:
@@ -229,7 +230,7 @@ def test_on_a_stop_a_request_that_waited_for_a_load_waits_for_no_company(host):
     ):
         host.repository.workers.submit("m", lambda: can_load.wait(60))
         accepted = callers.queue("http", "m", 1)
-        server.supervisor.stop()
+        server.front_end.stop()
         assert idle.code() is grpc.StatusCode.UNAVAILABLE
         can_load.set()
         assert accepted.result() == -1

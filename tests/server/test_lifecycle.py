@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
-import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
@@ -314,7 +313,7 @@ def test_fifty_cycles_in_a_budget_for_one_model(tmp_path):
             assert answer(server, name) == cycle % 2
             assert control(server, "unload", name).status_code == 200
             assert device(server)["committed_bytes"] == 0
-        mapped = psutil.Process(server.process.pid).memory_maps()
+        mapped = server.core.memory_maps()
         assert not [each for each in mapped if each.path.endswith("weights.bin")]
 
         assert [control(server, "load", name).status_code for name in "01"] == [200, 503]

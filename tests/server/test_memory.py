@@ -2,7 +2,6 @@
 
 import random
 
-import psutil
 import pytest
 
 from tests.support.harness import at_once, serving, write_model
@@ -79,7 +78,7 @@ def test_committed_and_resident_bytes_rise_and_fall_across_a_profile_switch(serv
         for rows in (1, 5, 1):
             run(server, "m", rows)
             held.append(server.metric("model_memory_held_bytes", kind="activation"))
-            resident.append(psutil.Process(server.process.pid).memory_info().rss)
+            resident.append(server.core.memory_info().rss)
         model = server.memory("m")
         assert server.metric("profile_switches_total") == 2
     small, large = (each["activation_bytes"] for each in model["profiles"].values())

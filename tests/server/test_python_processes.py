@@ -79,7 +79,7 @@ def test_a_fault_fails_the_request_in_hand_and_its_process_restarts(server, fold
     if "os.write" not in fault:
         assert f"model '{name}'" in logged(server, f'File "{path}", line')["message"]
     server.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
-    children = psutil.Process(server.process.pid).children(recursive=True)
+    children = server.core.children(recursive=True)
     assert len(children) == 1
 
 
@@ -125,7 +125,7 @@ def test_a_reload_that_fails_says_why_and_the_old_code_serves_on(server, folder,
     assert str(folder.parent) not in response.text
     assert y_in(ask(server, "mended", 2)) == [4]
     server.http.post("/v2/repository/models/mended/unload").raise_for_status()
-    assert len(psutil.Process(server.process.pid).children()) == 1
+    assert len(server.core.children()) == 1
     assert server.memory()["devices"][0]["committed_bytes"] == 0
 
 
@@ -299,7 +299,7 @@ def test_after_kill_9_nothing_is_left(tmp_path):
             with pytest.raises(Exception, match="timed out"), server.http:
                 server.http.post("/v2/models/m/infer", json={"inputs": [x]}, timeout=0.5)
             server.wait_for_log("model 'm': busy now")
-            children = psutil.Process(process.pid).children(recursive=True)
+            children = server.core.children(recursive=True)
             assert "memfd:trtserve" in Path(f"/proc/{children[0].pid}/maps").read_text()
         finally:
             process.kill()
@@ -315,7 +315,7 @@ def test_a_stop_finalizes_each_process(tmp_path):
     )
     write_python(tmp_path, "m", DOUBLE + finalize + start, instances=2)
     with serving(tmp_path) as server:
-        children = psutil.Process(server.process.pid).children()
+        children = server.core.children()
     assert sorted(each.name for each in tmp_path.glob(".end*")) == sorted(
         f".end{each.pid}" for each in children
     )

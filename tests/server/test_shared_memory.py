@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
@@ -149,8 +148,9 @@ def test_regions_are_registered_listed_and_unregistered(server, client, module, 
         status("a")
     client.unregister_system_shared_memory()
     assert not status()
-    files = psutil.Process(server.process.pid).open_files
-    eventually(lambda: not [each for each in files() if path.name in each.path])
+    eventually(
+        lambda: not any(path.name in x.path for p in server.processes for x in p.open_files())
+    )
     assert "system_shared_memory" in server.http.get("/v2").json()["extensions"]
 
 

@@ -147,7 +147,8 @@ def test_a_hang_up_withdraws_the_rest(host, monkeypatch):
         until(lambda: not host.model("m").queue.depth)
         runs.released.set()
         assert_embeds(post(server, "b"), ["b"])
-        assert (runs.seen, outcomes(host)) == (["a", "b"], {"cancelled": 1, "success": 1})
+        assert runs.seen == ["a", "b"]
+        until(lambda: outcomes(host) == {"cancelled": 1, "success": 1})
 
 
 def test_a_part_that_fails_ends_the_call(host, monkeypatch):
@@ -159,7 +160,7 @@ def test_a_part_that_fails_ends_the_call(host, monkeypatch):
         assert post(server, ["a"] * 50).json()["error"]["message"] == "model 'm': it won't"
         until(lambda: not host.model("m").in_flight)
         assert len(runs.seen) <= 2
-        assert outcomes(host) == {"invalid": 1}
+        until(lambda: outcomes(host) == {"invalid": 1})
 
 
 def test_the_queues_timeout_applies(host, monkeypatch):
@@ -170,7 +171,7 @@ def test_the_queues_timeout_applies(host, monkeypatch):
         runs.released.set()
         assert (response.status_code, response.headers["retry-after"]) == (503, "1")
         assert response.json()["error"]["type"] == "server_error"
-        assert outcomes(host) == {"timeout": 1}
+        until(lambda: outcomes(host) == {"timeout": 1})
 
 
 def test_a_call_under_way_is_finished_when_the_server_stops(host, monkeypatch, threads):
@@ -179,7 +180,7 @@ def test_a_call_under_way_is_finished_when_the_server_stops(host, monkeypatch, t
         runs, texts = HeldRuns(monkeypatch), sentences(50)
         call = threads.submit(post, server, texts)
         until(lambda: runs.seen)
-        server.supervisor.stop()
+        server.front_end.stop()
         until(lambda: post(server, []).status_code == 503)
         runs.released.set()
         assert_embeds(call.result(), texts)

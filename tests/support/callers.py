@@ -10,9 +10,12 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.harness import Server, tensor
+from tests.support.remote import as_front_end_sees
 from tests.support.triton_tools import until
 from trtserve.api.front_end import FrontEnd
+from trtserve.api.sockets import Sockets
 from trtserve.backends.onnxruntime.engine import OnnxRuntimeEngine
+from trtserve.core.event_loop import run_loop
 
 VECTOR = "g (float[N] x) => (float[N] y) {y = Neg(x)}"
 ALONE = {"batching": {"enabled": False}}
@@ -115,8 +118,8 @@ def calling(server):
 
 
 class _ServerInProcess(Server):
-    def __init__(self, supervisor, addresses):
-        self.supervisor, self.addresses, self.url = supervisor, addresses, addresses["url"]
+    def __init__(self, front_end, addresses):
+        self.front_end, self.addresses, self.url = front_end, addresses, addresses["url"]
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
 
 
@@ -124,13 +127,21 @@ class _ServerInProcess(Server):
 def listening(host, **settings):
     """The host's models on real ports, from a thread of this process."""
     host.start(port=0, grpc_port=0, **settings)
-    supervisor, opened = FrontEnd(host.core, None, None), Future()
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(supervisor.run, opened.set_result)
+    opened = Future()
+
+    async def serve(connect):
+        front_end = FrontEnd(connect(), None, None)
+        await front_end.serve(
+            Sockets(host.core.config), lambda x: opened.set_result((front_end, x))
+        )
+
+    with as_front_end_sees(host.core) as connect, ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_loop, host.core, serve(connect))
+        front_end, addresses = opened.result(60)
         try:
-            server = _ServerInProcess(supervisor, opened.result(60))
+            server = _ServerInProcess(front_end, addresses)
             with server.http:
                 yield server
         finally:
-            supervisor.stop()
+            front_end.stop()
             running.result(60)

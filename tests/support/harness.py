@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import httpx
 import onnx
+import psutil
 import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
@@ -77,6 +78,17 @@ class Server:
             if record["message"].startswith(start):
                 return record
         raise AssertionError(f"the server ended before '{start}':\n{''.join(self.log)}")
+
+    @property
+    def processes(self):
+        """All of them, with those of its Python models."""
+        return [own := psutil.Process(self.process.pid), *own.children(recursive=True)]
+
+    @property
+    def core(self):
+        """The process that has the models."""
+        own = psutil.Process(self.process.pid)
+        return next((each for each in own.children() if each.name() == "trtserve-core"), own)
 
     def client(self):
         return triton.InferenceServerClient(self.url.removeprefix("http://"))

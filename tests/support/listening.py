@@ -18,6 +18,7 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from tests.support.devices import Host
 from tests.support.harness import tensor
+from tests.support.remote import as_front_end_sees
 from trtserve.api.auth.keys import KeyFile
 from trtserve.api.auth.tls import read_tls
 from trtserve.api.intake import Intake
@@ -33,11 +34,11 @@ NO_PROXY = [("grpc.enable_http_proxy", 0)]
 class Listening:
     """Nothing times out over HTTP until the test calls `sweep`."""
 
-    def __init__(self, core, loop, stack):
+    def __init__(self, core, connect, loop, stack):
         self.core, config = core, core.config
         self.repository, self.intake, self._loop = core.repository, Intake(config), loop
         keys = KeyFile(config.api_keys) if config.api_keys else None
-        self.listeners = Listeners(core, self.intake, keys, read_tls(config))
+        self.listeners = Listeners(self.call(connect), self.intake, keys, read_tls(config))
         sockets = Sockets(config)
         self.run(self.listeners.open(sockets))
         self.addresses = sockets.addresses
@@ -77,12 +78,13 @@ def listening(source, cache_dir, **settings):
         logging.getLogger().addHandler(log)
         stack.callback(logging.getLogger().removeHandler, log)
         host.start(port=0, **settings)
+        connect = stack.enter_context(as_front_end_sees(host.core))
         loop = stack.enter_context(closing(auto_loop_factory()()))
         thread = threading.Thread(target=loop.run_forever, daemon=True)
         thread.start()
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, loop.stop)
-        server = Listening(host.core, loop, stack)
+        server = Listening(host.core, connect, loop, stack)
         try:
             yield server
         finally:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import TracebackType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from trtserve.api.forwarding import HeaderForwarding
 from trtserve.api.shared_memory.region import Region
@@ -20,6 +20,7 @@ from trtserve.memory.host import HostBudget, HostReservation, Tally
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
 from trtserve.spec.messages import Answer, CoreRequest
+from trtserve.spec.tensors import Tensors
 from trtserve.tasks.images.memory import DecodingMemory, Turn
 
 logger = logging.getLogger(__name__)
@@ -204,9 +205,9 @@ class Call:
             self.require_open()
         if request.size_bytes > _LARGE_BYTES:
             self.intake.large_count += 1
-        if self.client.core.is_remote:  # which gets a copy
-            self.memory.grow(request.size_bytes)
         self.reply, _ = self.client.submit(request, consume)
+        if self.client.core.is_remote:  # which has its own copy, and only one is counted
+            cast(Tensors, request.inputs).clear()
         self._request_id, self._was_queued = request.id, True
         if self.on_sent:
             self.on_sent()

@@ -173,10 +173,10 @@ class _ProcessMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         shared = self._shared
         restarts = CounterMetricFamily(
-            "trtserve_process_restarts", "Restarts of the core or of a worker.", labels=["process"]
+            "trtserve_server_restarts", "Restarts of the core or of a worker.", labels=["process"]
         )
         resident = GaugeMetricFamily(
-            "trtserve_process_memory_bytes",
+            "trtserve_server_resident_bytes",
             "The host memory that the core or a worker has resident.",
             labels=["process"],
         )

@@ -23,6 +23,7 @@ from trtserve.spec.sequences import SequenceId
 
 # Past that many unanswered requests, a stream isn't read until its caller takes an answer.
 _MAX_STREAM_REQUESTS = 256
+_DECODED = Received(None, 0)  # in place of a message, whose memory is then only its tensors'
 # They belong to gRPC itself. The values of keys that end in `-bin` are bytes, as no parameter is.
 _NOT_METADATA = re.compile(r"te|content-type|grpc-.*|.*-bin")
 
@@ -53,14 +54,17 @@ class _Exchange:
         message, size_bytes, raw, refusal = self._received
         if refusal:
             raise refusal.again()
-        return (
-            finish(decode_in_steps(message, size_bytes, raw)) if size_bytes <= SMALL_BYTES else None
-        )
+        if size_bytes > SMALL_BYTES:
+            return None
+        request, self._received = finish(decode_in_steps(message, size_bytes, raw)), _DECODED
+        return request
 
     async def read(self, call: Call) -> InferRequest:
         with HostReservation(self._intake.reading) as memory:
             memory.grow(self._received.size_bytes)
-            return await self._intake.pace(decode_in_steps(*self._received[:3]))
+            request = await self._intake.pace(decode_in_steps(*self._received[:3]))
+        self._received = _DECODED
+        return request
 
     async def read_image(self, call: Call) -> None:
         """Reads nothing, since a message is never a bare file."""
@@ -213,6 +217,8 @@ class _Stream:
             EMPTY_FINAL in message.parameters and message.parameters[EMPTY_FINAL].bool_param
         )
 
+        del message
+
         def give_turn() -> None:
             nonlocal turn
             if (own := turn) and before and not before.done():
@@ -236,7 +242,6 @@ class _Stream:
         if sent:
             sent.set()
         is_empty, call.answer = call.answer and call.answer.is_empty, None
-        del message, exchange
         if wants_empty or not is_empty:
             await self._send(request_id, response, is_final=True, after=before if turn else None)
         give_turn()

@@ -126,6 +126,7 @@ class Service:
     async def _infer_once(self, rpc: Rpc) -> None:
         content = rpc.read_at_once(self._max_bytes)
         held = [_parsed(content) if content else await self._read_request(rpc)]
+        del content
         rpc.is_held = True  # not before, or a caller who sends nothing would hold up a stop
         await infer_once(self._client, self._intake, self._gate, held, rpc)
 
