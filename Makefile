@@ -18,7 +18,7 @@ KIT_VENV := dist/gpu-kit-venv
 SERVER_PYTHON := $(TORCH_PYTHON)
 BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.eviction memory.thousand \
 	memory.python memory.tuned speed.first_start speed.precision speed.shared_memory speed.sequences \
-	speed.lone_run overload.responsiveness overload.crowding
+	speed.grpc_calls speed.workers speed.lone_run overload.responsiveness overload.crowding
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 .PHONY: test-external test-reference bench-embeddings bench-hub gpu-kit example-ocr serve-ocr

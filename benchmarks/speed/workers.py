@@ -68,11 +68,11 @@ def main():
     shares = [y / x for x, y in zip(alone, apart, strict=True)]
     require(
         (
-            f"a worker and the core reach {spread(shares, 2)} of one process; the least is {LEAST_SHARE}",
+            f"two processes reach {spread(shares, 2)} of one; at least {LEAST_SHARE}",
             statistics.median(shares) >= LEAST_SHARE,
         ),
         (
-            f"the core takes {spread(core_us, 1)} microseconds a request; the most is {MOST_CORE_US}",
+            f"the core takes {spread(core_us, 1)} µs a request; at most {MOST_CORE_US}",
             statistics.median(core_us) <= MOST_CORE_US,
         ),
     )

@@ -355,3 +355,13 @@ def test_the_health_service_follows_readiness(tmp_path):
         server.process.terminate()
         assert [each.status for each in watch][-1] == states.NOT_SERVING
         assert server.process.wait(timeout=60) == 0
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_long_typed_floats_are_read_where_they_lie(stub, missing):
+    x = np.arange(80_000, dtype=np.float32).reshape(-1, 4)
+    request = typed("FP32", x.shape, fp32_contents=x.ravel()[missing:])
+    if missing:
+        assert "has 79999 values, expected 80000" in failure(stub.ModelInfer, request)[1]
+    else:
+        assert stub.ModelInfer(request).raw_output_contents[0] == (-x).tobytes()

@@ -3,7 +3,8 @@
 It runs until both --seconds and --requests are reached, and never past --limit. Resident memory,
 threads and file descriptors are read from outside, four times a second. The first quarter of the
 run is a warm-up. Each is flat if its median over the last quarter exceeds that over the second
-by no more than: 3% of resident memory, 2 threads, 4 descriptors.
+by no more than: 3% of resident memory, 2 threads, 4 descriptors. With workers, those are sums over
+its own processes, and a fifth of --seconds follows in which they are killed.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from tritonclient.grpc import service_pb2_grpc
 from benchmarks.common.raw_http import connect, get, post
 from benchmarks.common.servers import START_LIMIT_S, require
 from tests.soak import (
+    crashes,
     grpc_callers,
     http_callers,
     pipeline_callers,
@@ -84,12 +86,14 @@ def callers(repository):
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, worker_count):
     """Yields the process, with its HTTP and gRPC ports."""
     command = [sys.executable, "-m", "trtserve", "serve", folder / "models", "--device", "cpu"]
     command += ["--host", "127.0.0.1", "--port", 0, "--grpc-port", 0, "--log-format", "json"]
     command += ["--load", "on-demand", "--memory-budget", BUDGET_BYTES, "--streams", STREAMS]
     command += [
+        "--workers",
+        worker_count,
         "--allow-client-shm",
         "--max-request-size",
         http_callers.MAX_REQUEST_BYTES,
@@ -130,25 +134,36 @@ async def keep_calling(tally, port, stub, pause_s, turns):
     return None
 
 
-def _own_fds(server):
+def _own_processes(process):
+    """The server's one, or its supervisor, core and workers."""
+    server = psutil.Process(process.pid)
+    return [server, *(x for x in server.children() if x.name().startswith("trtserve-"))]
+
+
+def _models_processes(own):
+    return [each for each in own[0].children(recursive=True) if each not in own]
+
+
+def _own_fds(own):
     """It leaves out those of the Python models that are loaded just now, and of their blocks."""
     links = []
-    for path in Path(f"/proc/{server.pid}/fd").iterdir():
+    for path in (x for each in own for x in Path(f"/proc/{each.pid}/fd").iterdir()):
         with suppress(OSError):
             links.append(str(path.readlink()))
-    child_count = len(server.children())
+    child_count = len(_models_processes(own))
     block_count = sum("memfd:" in each for each in links)
     excused_count = FDS_PER_CHILD * child_count + min(
-        block_count, BLOCK_FDS_PER_CHILD * child_count
+        block_count, BLOCK_FDS_PER_CHILD * (child_count + len(own) - 1)
     )
     return len(links) - excused_count
 
 
 async def sample(tally, process, options):
     """It ends the run, and does so at once after a fault."""
-    server, samples = psutil.Process(process.pid), []
+    own, samples = _own_processes(process), []
     while process.poll() is None and not tally.faults:
-        samples.append((server.memory_info().rss / MIB, server.num_threads(), _own_fds(server)))
+        resident_bytes = sum(each.memory_info().rss for each in own)
+        samples.append((resident_bytes / MIB, sum(x.num_threads() for x in own), _own_fds(own)))
         elapsed_s = time.monotonic() - tally.started_s
         is_enough = elapsed_s >= options.seconds and tally.request_count >= options.requests
         if is_enough or elapsed_s >= options.limit:
@@ -277,6 +292,23 @@ def flatness(name, values):
     )
 
 
+def crash_findings(process, port, grpc_port, seconds):
+    tally = uvloop.run(crashes.run(process, port, grpc_port, seconds))
+    print_table("With kills", [("requests", tally.request_count), *tally.calls.items()])
+    outages = ", ".join(f"{each:.1f}" for each in sorted(tally.outages_s))
+    return [
+        (f"the core was ready again after {outages} s", bool(outages)),
+        (f"{tally.calls['workers killed']} workers were killed", tally.calls["workers killed"] > 0),
+        *(
+            (
+                f"with kills, {len(tally.faults[x])} {text} {tally.faults[x][:3]}",
+                not tally.faults[x],
+            )
+            for x, text in FAULTS.items()
+        ),
+    ]
+
+
 def stop(process, log):
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
@@ -298,13 +330,14 @@ def main():
     parser.add_argument("--seconds", type=int, default=600, help="the least time")
     parser.add_argument("--requests", type=int, default=1_000_000, help="the fewest requests")
     parser.add_argument("--limit", type=int, default=1800, help="the most time, in seconds")
+    parser.add_argument("--workers", type=int, default=2, help="0: all in one process")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_repository(folder / "models")
         pipeline_callers.write_repository(folder / "models")
         sequence_callers.write_repository(folder / "models")
-        with serving(folder) as (process, port, grpc_port):
+        with serving(folder, options.workers) as (process, port, grpc_port):
             tally, elapsed_s, samples = uvloop.run(run(folder, process, port, grpc_port, options))
             print_table("Requests", tally.kinds.most_common())
             try:
@@ -314,10 +347,12 @@ def main():
             else:
                 print_table("Events", events(tally, metrics).items())
                 findings = rest_findings(tally, metrics, *ledgers)
-                left = psutil.Process(process.pid).children(recursive=True)
+                left = _models_processes(_own_processes(process))
                 failed_count = tally.calls["requests failed by a kill"]
                 text = f"{len(left)} processes are left after unloading all"
                 findings.append((f"{text}; the kills failed {failed_count} requests", not left))
+                if options.workers:
+                    findings += crash_findings(process, port, grpc_port, options.seconds / 5)
             findings += stop(process, folder / "log")
 
     count, faults = tally.request_count, tally.faults

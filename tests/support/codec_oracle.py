@@ -148,6 +148,10 @@ def check_grpc_bytes(content, step):
     assert received or len(UnknownFieldSet(message))
     if received:
         received.message.raw_input_contents.extend(map(bytes, received.raw or ()))
+        for index, content in (received.floats or {}).items():
+            tensor = received.message.inputs[index]
+            values = np.frombuffer(content, DTYPES[tensor.datatype]).tolist()
+            getattr(tensor.contents, f"{tensor.datatype.lower()}_contents").extend(values)
         as_text = [str(each) for each in (received.message, message)]  # NaN equals nothing
         assert as_text[0] == as_text[1]
         check_grpc(message, step)
@@ -183,7 +187,7 @@ def check_grpc(message, step):
         expected = None
     with steps_of(step):
         received = grpc_wire.parse_request(message.SerializeToString())
-        got = _outcome(lambda: finish(grpc_messages.decode_in_steps(*received)))
+        got = _outcome(lambda: finish(grpc_messages.decode_in_steps(*received[:-1])))
     assert got == expected, (got, expected)
     return expected
 

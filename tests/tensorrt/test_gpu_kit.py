@@ -145,7 +145,9 @@ def driver_folders(package_index, tmp_path_factory):
     return folder, pycuda
 
 
-@pytest.mark.parametrize("part", ["server-bindings", "memory", "ledger", "driver-figures"])
+@pytest.mark.parametrize(
+    "part", ["server-bindings", "memory", "ledger", "driver-figures", "workers"]
+)
 def test_the_server_passes_on_the_stand_in(tmp_path, driver_folders, part):
     function, _, need = kit("main").PARTS[part]
     report = run(tmp_path, {f"gpu_kit.parts.{function}": {}}, need, driver_folders)

@@ -33,6 +33,7 @@ PARTS = {
     "memory": ("memory:on_demand", 50, "stand-in"),
     "ledger": ("memory:ledger", 30, "stand-in"),
     "server-figures": ("figures:server_costs", 40, "stand-in"),
+    "workers": ("figures:worker_curve", 60, "stand-in"),
     "answers": ("answers:check_networks", 90, "torch"),
     "doctor": ("library:doctor", 50, "tensorrt"),
     "rate": ("library:rate", 60, "tensorrt"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -22,7 +23,9 @@ from trtserve.protocol.request import (
 )
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, STEP_NUMBERS, STEP_STRINGS, Steps
-from trtserve.spec.tensors import DATATYPES, DTYPES, Array
+from trtserve.spec.tensors import DATATYPES, DTYPES, Array, Shape
+
+_MAX_CACHED, _MAX_ENTRY_BYTES = 256, 512
 
 # By datatype, the field of `contents` that holds it, and that field's own type.
 _CONTENTS: dict[str, tuple[str, type]] = {
@@ -38,12 +41,63 @@ _CONTENTS: dict[str, tuple[str, type]] = {
 
 
 def decode_in_steps(
-    message: Any, message_bytes: int, raw: Sequence[bytes | memoryview] | None = None
+    message: Any,
+    message_bytes: int,
+    raw: Sequence[bytes | memoryview] | None = None,
+    floats: Mapping[int, memoryview] | None = None,
 ) -> Steps[InferRequest]:
     """Decodes a ModelInferRequest. Its arguments are the first fields of a `Received`."""
     request, raw = InferRequest({}, {}, message.id), raw or message.raw_input_contents
-    require_few(message.inputs, "inputs")
     is_large = message_bytes > STEP_BYTES  # then many short tensors could add up to a long step
+    if is_large or not _take_usual_inputs(request, message.inputs, raw):
+        yield from _decode_inputs(request, message, message_bytes, raw, floats or {})
+    for tensor in require_few(message.outputs, "outputs"):
+        request.add_output({"name": tensor.name, "parameters": plain(tensor.parameters)})
+        if tensor.parameters and is_large:
+            yield
+    if message.parameters:
+        request.set_parameters(plain(message.parameters))
+    return request
+
+
+def _take_usual_inputs(request: InferRequest, tensors: Any, raw: Sequence[Any]) -> bool:
+    """Decodes inputs that are all raw numbers, in far fewer steps. False for any others."""
+    if not len(tensors) == len(raw) <= MAX_TENSORS:
+        return False
+    inputs, size_bytes = {}, 0
+    for index in range(len(raw)):
+        entry, content = tensors[index].SerializeToString(), raw[index]
+        layout = _layout_of(entry) if len(entry) <= _MAX_ENTRY_BYTES else None
+        if layout is None or layout[3] != len(content) or layout[0] in inputs:
+            return False
+        inputs[layout[0]] = np.ndarray(layout[1], layout[2], content)
+        size_bytes += layout[3]
+    request.inputs, request.size_bytes = inputs, size_bytes
+    return True
+
+
+@lru_cache(_MAX_CACHED)
+def _layout_of(entry: bytes) -> tuple[str, Shape, np.dtype[Any], int] | None:
+    """Returns an input's name, shape, type and size, if any bytes of that size are valid for it."""
+    tensor = service_pb2.ModelInferRequest.InferInputTensor.FromString(entry)
+    if tensor.parameters or tensor.HasField("contents") or tensor.datatype in ("BOOL", "BYTES"):
+        return None
+    try:
+        dtype, shape = DTYPES[checked_datatype(tensor.datatype)], checked_shape(tensor.shape)
+    except InvalidRequestError:
+        return None
+    return tensor.name, shape, dtype, math.prod(shape) * dtype.itemsize
+
+
+def _decode_inputs(
+    request: InferRequest,
+    message: Any,
+    message_bytes: int,
+    raw: Sequence[bytes | memoryview],
+    floats: Mapping[int, memoryview],
+) -> Steps[None]:
+    require_few(message.inputs, "inputs")
+    is_large = message_bytes > STEP_BYTES
     sent_count = len(message.inputs)
     for tensor in message.inputs:  # first, since one in shared memory has no raw contents
         if tensor.parameters:
@@ -71,22 +125,18 @@ def decode_in_steps(
             if has_shared and REGION in tensor.parameters:
                 _add_shared_input(request, tensor)
                 continue
-            array = yield from _decode_input(request, tensor, next(contents, None))
+            array = yield from _decode_input(request, tensor, next(contents, floats.get(index)))
         except TrtserveError as error:
             raise error.within(f"input {show(tensor.name)}") from None
         request.inputs[tensor.name] = array
         request.size_bytes += array.nbytes
     if request.string_count:
         request.size_bytes += message_bytes
-    elif is_large and (other_bytes := message_bytes - sum(map(len, raw))) > STEP_BYTES:
-        request.size_bytes += other_bytes  # the message is kept until it is answered
-    for tensor in require_few(message.outputs, "outputs"):
-        request.add_output({"name": tensor.name, "parameters": plain(tensor.parameters)})
-        if tensor.parameters and is_large:
-            yield
-    if message.parameters:
-        request.set_parameters(plain(message.parameters))
-    return request
+    elif (
+        is_large
+        and (other_bytes := message_bytes - sum(map(len, (*raw, *floats.values())))) > STEP_BYTES
+    ):
+        request.size_bytes += other_bytes  # its tensors may keep the whole message
 
 
 def encode_in_steps(
@@ -100,15 +150,18 @@ def encode_in_steps(
 
     Its tensors are raw: tritonclient can't read typed contents.
     """
-    message = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=request.id)
     raw: Parts = []
+    layouts = []
     for name, array in outputs.items():
-        datatype = DATATYPES[array.dtype]
-        message.outputs.add(name=name, datatype=datatype, shape=array.shape)
+        layouts.append((name, datatype := DATATYPES[array.dtype], array.shape))
         parts: Parts = []  # one in shared memory has an empty entry, since clients count them
         if not (request.shared and name in request.shared.outputs):
             parts = yield from binary_data.encode_in_steps(array, datatype)
         raw += grpc_wire.field(grpc_wire.RAW_OUTPUT_CONTENTS, parts)
+    head = _response_head(model, version, *layouts)
+    if not (request.id or parameters):
+        return [head, *raw]
+    message = service_pb2.ModelInferResponse(id=request.id)  # messages that are joined are merged
     for key, value in (parameters or {}).items():
         if isinstance(value, bool):
             message.parameters[key].bool_param = value
@@ -120,7 +173,16 @@ def encode_in_steps(
             message.parameters[key].double_param = value
         else:
             message.parameters[key].string_param = str(value)
-    return [message.SerializeToString(), *raw]
+    return [head, message.SerializeToString(), *raw]
+
+
+@lru_cache(_MAX_CACHED)
+def _response_head(model: str, version: str, *layouts: tuple[str, str, Shape]) -> bytes:
+    message = service_pb2.ModelInferResponse(model_name=model, model_version=version)
+    for name, datatype, shape in layouts:
+        message.outputs.add(name=name, datatype=datatype, shape=shape)
+    head: bytes = message.SerializeToString()
+    return head
 
 
 def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:

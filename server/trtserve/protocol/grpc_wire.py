@@ -4,8 +4,10 @@ The protobuf library would copy each raw tensor twice on its way in and three ti
 holding the GIL. So those fields are stepped over or added here, and it gets the rest.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from trtserve.protocol.protobuf_wire import FIXED_BYTES, LENGTH_FIRST, VARINT, v
 from trtserve.protocol.request import MAX_TENSORS
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import STEP_BYTES, Steps, finish
+from trtserve.spec.tensors import MAX_RANK
 
 # Field numbers, in grpc_service.proto.
 RAW_OUTPUT_CONTENTS = 6
@@ -24,6 +27,7 @@ _RAW_INPUT_CONTENTS = 7
 _INFER_RESPONSE = 2
 _INPUTS = _CONTENTS = 5
 _PLAIN_CONTENTS = (6, 7, 8)
+_FLOATS = {"FP32": (6, 4), "FP64": (7, 8)}  # each with the size of a value
 
 _MAX_FIELDS = 8 * MAX_TENSORS  # parsed, each takes many times the 2 bytes that it can be sent in
 _MAX_COSTLY_BYTES = 4 << 20  # parsed in one go, and an integer's 1 byte becomes 8 or more
@@ -49,6 +53,7 @@ class Received(NamedTuple):
     message: Any
     size_bytes: int
     raw: list[memoryview] | None = None  # in place of the message's own raw_input_contents
+    floats: dict[int, memoryview] | None = None  # by input: in place of its typed contents
     refusal: TrtserveError | None = None  # with one, the message is only its first fields
 
 
@@ -73,13 +78,34 @@ def parse_in_steps(content: bytes | bytearray) -> Steps[Received]:
             f"the message, less its raw and floating-point contents, exceeds the maximum allowed, "
             f"{_MAX_COSTLY_BYTES} bytes. Send tensors in raw_input_contents"
         )
-    message = service_pb2.ModelInferRequest()
+    message, floats = service_pb2.ModelInferRequest(), {}
     for each in fields:
-        if not each.holds(_RAW_INPUT_CONTENTS):
+        is_long = len(each.whole) > STEP_BYTES
+        if is_long and not raw and each.holds(_INPUTS) and (found := _without_floats(each)):
+            floats[len(message.inputs)] = found[1]
+            message.inputs.append(found[0])
+        elif not each.holds(_RAW_INPUT_CONTENTS):
             message.MergeFromString(each.whole)
-            if len(each.whole) > STEP_BYTES:
+            if is_long:
                 yield
-    return Received(message, len(content), raw)
+    return Received(message, len(content), raw, floats)
+
+
+def _without_floats(entry: _Field) -> tuple[Any, memoryview] | None:
+    """Parses an input apart from its packed floats, which are raw contents in all but name."""
+    fields = list(islice(_fields(entry.body), _MAX_FIELDS + 1))
+    contents = [each for each in fields if each.holds(_CONTENTS)]
+    values = list(islice(_fields(contents[0].body), 2)) if len(contents) == 1 else []
+    if len(values) != 1 or len(fields) > _MAX_FIELDS:
+        return None
+    tensor = service_pb2.ModelInferRequest.InferInputTensor.FromString(
+        b"".join(each.whole for each in fields if not each.holds(_CONTENTS))
+    )
+    number, value_bytes = _FLOATS.get(tensor.datatype, (0, 0))
+    if tensor.parameters or not values[0].holds(number) or len(tensor.shape) > MAX_RANK:
+        return None
+    is_whole = len(values[0].body) == math.prod(tensor.shape) * value_bytes
+    return (tensor, values[0].body) if is_whole else None
 
 
 def parse_refused(head: bytes | bytearray, refusal: TrtserveError) -> Received:
@@ -92,7 +118,7 @@ def parse_refused(head: bytes | bytearray, refusal: TrtserveError) -> Received:
         for each in _fields(memoryview(head)[:STEP_BYTES]):
             if each.tag >> 3 < _INPUTS:
                 message.MergeFromString(each.whole)
-    return Received(message, 0, None, refusal)
+    return Received(message, 0, refusal=refusal)
 
 
 def _plain_bytes(fields: list[_Field]) -> int:
@@ -122,7 +148,12 @@ def _fields(view: memoryview) -> Iterator[_Field]:
 
 def field(number: int, parts: Parts) -> Parts:
     """Encodes a field that holds bytes, or a message."""
-    return [varint(number << 3 | LENGTH_FIRST) + varint(sum(map(len, parts))), *parts]
+    return [_field_head(number, sum(map(len, parts))), *parts]
+
+
+@lru_cache(256)
+def _field_head(number: int, size_bytes: int) -> bytes:
+    return varint(number << 3 | LENGTH_FIRST) + varint(size_bytes)
 
 
 def stream_answer(response: Parts, is_final: bool = True) -> Parts:

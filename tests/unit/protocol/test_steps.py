@@ -162,4 +162,4 @@ def test_what_a_grpc_message_keeps_alive_counts_in_its_size():
     message = service_pb2.ModelInferRequest(id="a" * (1 << 20), raw_input_contents=[bytes(8)])
     message.inputs.add(name="x", datatype="INT64", shape=[1])
     received = grpc_wire.parse_request(message.SerializeToString())
-    assert finish(grpc_messages.decode_in_steps(*received)).size_bytes == message.ByteSize()
+    assert finish(grpc_messages.decode_in_steps(*received[:-1])).size_bytes == message.ByteSize()

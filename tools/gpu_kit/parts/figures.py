@@ -1,6 +1,7 @@
 """Figures that the server's policies rest on: what the driver costs, and the host's limit."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -10,18 +11,17 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from gpu_kit import device
-from gpu_kit.parts import CUDA_LAYERS
+from gpu_kit.parts import CUDA_LAYERS, is_rehearsal
 from gpu_kit.parts.serving import control, phase_s, serving
 from gpu_kit.stand_in.plan import MIB, Plan
-from gpu_kit.traffic import PROCESS_COUNT, send_for
+from gpu_kit.traffic import PROCESS_COUNT, send_each, send_for
 from trtserve.backends.tensorrt.cuda import Cuda
 from trtserve.backends.tensorrt.driver import Graph, find_gpu
 
 _SAMPLE_COUNT = 32
 _BUSY_MS = 200
+_RESTART_LIMIT_S = 30
 _CAPTURE_COUNT = 300
 
 
@@ -146,24 +146,56 @@ def driver_costs(findings):
         _measure_captures(findings, kernels, stream)
 
 
-def _measure_limit(findings, server, model, seconds):
+def _measure_limit(findings, server, model, seconds, name="", client_count=PROCESS_COUNT):
     command = [sys.executable, "-m", "trtserve", "bench", model, "--url", server.url, "--json"]
     command += ["--shape", "x=1x16", "--connections", "16", "--warm-up", "300ms"]
     command += ["--duration", f"{seconds * 1000:.0f}ms"]
-    process = psutil.Process(server.process.pid)
-    cpu_s = sum(process.cpu_times()[:2])
-    with ThreadPoolExecutor(PROCESS_COUNT) as clients:
-        printed = list(clients.map(subprocess.check_output, [command] * PROCESS_COUNT))
+    processes, core = server.processes, [server.core]
+    cpu_s, core_s = _cpu_s(processes), _cpu_s(core)
+    with ThreadPoolExecutor(client_count) as clients:
+        printed = list(clients.map(subprocess.check_output, [command] * client_count))
     runs = [json.loads(each)["runs"][0] for each in printed]
     findings.measure(
-        f"the host's limit, {model}",
+        name or f"the host's limit, {model}",
         "tiny runs, whose launches are Python too and so cost more than a library's",
         requests_per_s=round(sum(run["requests_per_s"] for run in runs)),
         failed=sum(sum(run["failures"].values()) for run in runs),
-        server_cores=round((sum(process.cpu_times()[:2]) - cpu_s) / (seconds + 0.3), 2),
+        server_cores=round((_cpu_s(processes) - cpu_s) / (seconds + 0.3), 2),
+        core_process_cores=round((_cpu_s(core) - core_s) / (seconds + 0.3), 2),
         busiest_client_share=max(run["client_cpu_share"] for run in runs),
-        client_count=PROCESS_COUNT,
+        client_count=client_count,
     )
+
+
+def _cpu_s(processes):
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+
+def worker_curve(findings):
+    """The rate by the count of workers, and that a core which is killed gets its GPU back."""
+    (plan := Plan(0, width=4, rest_us=0)).write(Path("models"), "batched")
+    counts = (0, 2) if is_rehearsal() else (0, 1, 2, 4, 8, 12)
+    seconds, most_clients = (
+        phase_s(findings, len(counts)),
+        max(len(os.sched_getaffinity(0)) // 3, 1),
+    )
+    for count in counts:
+        with serving("--workers", count) as server:
+            clients = min(max(count, 2), most_clients)
+            _measure_limit(findings, server, "batched", seconds, f"{count} workers", clients)
+            if count == counts[-1]:
+                _check_restart(findings, server, {"batched": plan})
+
+
+def _check_restart(findings, server, plans):
+    server.core.kill()
+    started_s = time.monotonic()
+    while not (tally := send_each(server.url, plans, (1, 16))).is_all_right:
+        if tally.outcomes.keys() != {"503"} or time.monotonic() > started_s + _RESTART_LIMIT_S:
+            break
+        time.sleep(0.05)
+    seconds = round(time.monotonic() - started_s, 2)
+    findings.check("a core that is killed", tally.is_all_right, str(tally), seconds=seconds)
 
 
 def server_costs(findings):

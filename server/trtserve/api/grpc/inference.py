@@ -51,18 +51,18 @@ class _Exchange:
         return call
 
     def read_at_once(self) -> InferRequest | None:
-        message, size_bytes, raw, refusal = self._received
+        message, size_bytes, _, _, refusal = self._received
         if refusal:
             raise refusal.again()
         if size_bytes > SMALL_BYTES:
             return None
-        request, self._received = finish(decode_in_steps(message, size_bytes, raw)), _DECODED
+        request, self._received = finish(decode_in_steps(message, size_bytes)), _DECODED
         return request
 
     async def read(self, call: Call) -> InferRequest:
         with HostReservation(self._intake.reading) as memory:
             memory.grow(self._received.size_bytes)
-            request = await self._intake.pace(decode_in_steps(*self._received[:3]))
+            request = await self._intake.pace(decode_in_steps(*self._received[:-1]))
         self._received = _DECODED
         return request
 
