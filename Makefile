@@ -21,7 +21,7 @@ BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.evictio
 	speed.grpc_calls speed.workers speed.lone_run overload.responsiveness overload.crowding
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
-.PHONY: test-external test-reference bench-embeddings bench-hub gpu-kit example-ocr serve-ocr
+.PHONY: test-workers test-external test-reference bench-embeddings bench-hub gpu-kit example-ocr serve-ocr
 .PHONY: example-vad serve-vad
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
@@ -52,10 +52,14 @@ test: SELECTION := not external
 test-external: SELECTION := external
 # Tests start hundreds of processes. Without bytecode each would compile the source, and without
 # huge pages a third of their time in the kernel would go on page faults.
-test test-external: export PYTHONDONTWRITEBYTECODE :=
-test test-external: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
+test test-workers test-external: export PYTHONDONTWRITEBYTECODE :=
+test test-workers test-external: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 test test-external: $(VENV)/.dev
 	$(BIN)/pytest -m "$(SELECTION)" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-workers: FILES := tests/server
+test-workers: $(VENV)/.dev
+	$(BIN)/pytest -m "not external" --server-workers 2 --numprocesses 3 --dist loadfile $(FILES) $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev

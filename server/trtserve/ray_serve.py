@@ -69,7 +69,7 @@ _CLAIM_S = 10.0  # for a model that was sent to a replica to appear in its repor
 _IDLE_S = 60.0  # after which a model weighs half, as it can be evicted at little cost
 _EXIT_S = 2.0  # from a server's last connection to its end
 
-_FIXED = {"host": "127.0.0.1", "port": "0", "load": "on-demand"}
+_FIXED = {"workers": "0", "host": "127.0.0.1", "port": "0", "load": "on-demand"}
 _LACKING = ("grpc_port", "metrics_port", "tls_cert", "tls_key")
 _INDEX = "/v2/repository/index"
 _OF_ONE_REPLICA = ("/metrics", "/v2/memory", "/v2/status", "/v2/models/stats")

@@ -150,7 +150,7 @@ def check_grpc_bytes(content, step):
         received.message.raw_input_contents.extend(map(bytes, received.raw or ()))
         for index, content in (received.floats or {}).items():
             tensor = received.message.inputs[index]
-            values = np.frombuffer(content, DTYPES[tensor.datatype]).tolist()
+            values = content.cast({"FP32": "f", "FP64": "d"}[tensor.datatype]).tolist()
             getattr(tensor.contents, f"{tensor.datatype.lower()}_contents").extend(values)
         as_text = [str(each) for each in (received.message, message)]  # NaN equals nothing
         assert as_text[0] == as_text[1]

@@ -230,7 +230,8 @@ class ServerConfig(Settings):
     watchdog_ns: DurationNs = Field(
         default=300 * 10**9,
         alias="watchdog",
-        description="A longer run counts as a failed device, and ends the server. 0: no limit.",
+        description="A longer run counts as a failed device, and ends the server, or with workers "
+        "restarts its core. 0: no limit.",
     )
     api_keys: File | None = Field(
         default=None, description="A file with lines of `infer KEY` or `admin KEY`."

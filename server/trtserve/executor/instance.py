@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from trtserve.backends.contract import Backend, Context
 from trtserve.compiler import synthetic
@@ -22,6 +23,8 @@ from trtserve.profiler.profile_run import run_synthetic
 from trtserve.profiler.trials import Subject, TrialRunner
 from trtserve.scheduler.footprint import Footprint
 from trtserve.scheduler.model import ScheduledModel, Slot
+from trtserve.scheduler.requests import Batch
+from trtserve.scheduler.timings import TrafficTimings
 from trtserve.spec.messages import Split
 from trtserve.spec.profiles import Strategy
 from trtserve.spec.tensors import Array, InputShapes, Sample
@@ -84,6 +87,7 @@ class ModelInstance(ScheduledModel):
             self.batching.max_rows,
         )
         self.fitter = self._new_fitter(self.view, self._leeway)
+        self._traffic_timings = TrafficTimings(self._leeway.timings)
         self._slice_fitter: Fitter | None = None  # which few models ever need
         super().__init__(
             name,
@@ -123,7 +127,17 @@ class ModelInstance(ScheduledModel):
     def stop_batching(self, reason: str) -> None:
         """Turns batching off. Splitting rests on the same finding, so it stops too."""
         self.batching, self.merges_requests = Batching(False, reason), False
-        self.fitter = self._new_fitter(self.view, self._leeway._replace(splits=False))
+        self._revise(splits=False)
+
+    def note_time(self, batch: Batch, run_ns: int) -> None:
+        """Revises its timings, by runs that others were waiting behind. Under the device's lock.
+
+        Only then is there a choice of batches, and a lone run may have had more cores.
+        """
+        if not (self.queue.depth and self.merges_requests):
+            return
+        if timings := self._traffic_timings.record(batch.profile, batch.shapes, batch.rows, run_ns):
+            self._revise(timings=timings)
 
     def create_contexts(self, reserve: Reserve) -> None:
         for slot in self._slots_made_at_load:
@@ -196,6 +210,10 @@ class ModelInstance(ScheduledModel):
         overhead, self._overhead = self._overhead, None
         if overhead:
             overhead.free()
+
+    def _revise(self, **changes: Any) -> None:
+        self._leeway = self._leeway._replace(**changes)
+        self.fitter = self._new_fitter(self.view, self._leeway)
 
     @property
     def _slots_made_at_load(self) -> list[Slot]:

@@ -79,6 +79,7 @@ class BatchResult:
         if self.shares:
             count = 0 if batch.requests[0].is_continuation else len(self.shares)
             stats.record_batch(batch.rows, count, self._steps_ns, now_s)
+            instance.note_time(batch, self._steps_ns[1])
         elif self.is_unsplittable:
             instance.stop_batching(UNSPLITTABLE)
         if instance.may_run_inline:
