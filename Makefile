@@ -57,9 +57,10 @@ test test-workers test-external: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 test test-external: $(VENV)/.dev
 	$(BIN)/pytest -m "$(SELECTION)" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-workers: FILES := tests/server
+# The server's tests again, with workers. One file always has its own.
 test-workers: $(VENV)/.dev
-	$(BIN)/pytest -m "not external" --server-workers 2 --numprocesses 3 --dist loadfile $(FILES) $(ARGS)
+	$(BIN)/pytest -m "not external" --server-workers 2 --numprocesses 3 --dist loadfile \
+		--ignore tests/server/test_workers.py tests/server $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev

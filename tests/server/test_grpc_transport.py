@@ -1,5 +1,6 @@
 """What lies under gRPC's messages: flow control, pings, and messages that are refused unread."""
 
+import gc
 import queue
 import struct
 
@@ -12,9 +13,11 @@ from tests.support.grpc_links import EMPTY_SETTINGS, PREFACE, connect
 from tests.support.harness import write_model
 from tests.support.listening import NO_PROXY, Wire, grpc_request, head, listening, outcome
 from tests.support.sequence_models import HASH, STATES, send
-from tests.support.triton_tools import HELD, NEGATE, until
+from tests.support.triton_tools import NEGATE, until
+from trtserve.api.grpc.connection import GrpcConnection
 
 MIB = 1 << 20
+DATA, HEADERS, RESET, PING, GOAWAY, WINDOW_UPDATE, END_HEADERS = 0, 1, 3, 6, 7, 8, 4
 LIMITS = {"max_request_size": "8MiB", "max_reading_size": "16MiB"}
 
 
@@ -22,7 +25,7 @@ LIMITS = {"max_request_size": "8MiB", "max_reading_size": "16MiB"}
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write_model(folder, "negate", NEGATE)
-    write_model(folder, "held", NEGATE, HELD)
+    write_model(folder, "patient", NEGATE, {"max_batch_size": 64, "batching": {"max_delay": "1h"}})
     write_model(folder, "m", HASH, {"sequences": STATES})
     settings = {"grpc_port": 0, "grpc": {"max_ping_strikes": 2}, **LIMITS}
     with listening(folder, tmp_path_factory.mktemp("cache"), **settings) as server:
@@ -91,23 +94,96 @@ def test_refused_and_cancelled_calls_give_their_window_back(server):
     assert outcome(server.stub.ModelInfer, rows(3 * MIB)) == ("OK", "")
 
 
-def test_a_stream_that_is_not_being_read_holds_up_no_other_call(server):
+def test_refused_calls_never_cost_the_connection(server):
     waiting = queue.SimpleQueue()
-    for request in (rows(16, "held"), *[rows(16)] * 3000):
-        waiting.put(request)
-    call = server.stub.ModelStreamInfer(iter(waiting.get, None), timeout=60)
-    until(waiting.empty)
-    assert outcome(server.stub.ModelInfer, rows(16, "held")) == ("OK", "")
+    stream = server.stub.ModelStreamInfer(iter(waiting.get, None), timeout=120)
+    method = server.channel.unary_unary("/inference.GRPCInferenceService/ModelReady")
+    for _ in range(12):
+        calls = [method.future(bytes(MIB)) for _ in range(100)]
+        assert {each.code().name for each in calls} == {"RESOURCE_EXHAUSTED"}
+    waiting.put(rows(16))
     waiting.put(None)
-    assert [each.error_message for each in call] == [""] * 3001
+    assert [each.error_message for each in stream] == [""]
+
+
+def test_streams_that_are_not_being_read_hold_up_no_other_call(server):
+    requests = [rows(16, "patient"), *[rows(16)] * 300, *[rows(MIB)] * 5]
+    calls = [server.stub.ModelStreamInfer(iter(requests), timeout=60) for _ in range(6)]
+    until(lambda: server.core.repository.find("patient").queue_depths()["1"] == 6)
+    assert outcome(server.stub.ModelInfer, rows(16 * 58, "patient")) == ("OK", "")
+    assert [[each.error_message for each in call] for call in calls] == [[""] * 306] * 6
+
+
+def frame(kind, flags, stream_id, payload=b""):
+    return len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream_id) + payload
+
+
+def opening(stream_id, method=b"ModelInfer"):
+    path = b"/inference.GRPCInferenceService/" + method
+    fields = {b":path": path, b":authority": b"localhost", b"content-type": b"application/grpc"}
+    literals = (bytes([0, len(k)]) + k + bytes([len(x)]) + x for k, x in fields.items())
+    return frame(HEADERS, END_HEADERS, stream_id, b"\x83\x86" + b"".join(literals))
+
+
+@pytest.mark.parametrize("method", [b"ModelInfer", b"ModelStreamInfer"])
+@pytest.mark.parametrize("filler_bytes", [0, 1000, MIB])
+def test_a_chunk_that_is_cancelled_on_its_way_in_ends_its_sequence(server, method, filler_bytes):
+    assert send(server, "m", 4, 1, "s") == 1
+    content = chunk(4, 2, filler_bytes).SerializeToString()
+    data = struct.pack(">BI", 0, len(content)) + content[: min(len(content) - 1, 60_000)]
+    cancel = frame(RESET, 0, 1, struct.pack(">I", 8))
+    with connect(server, "grpc") as connection:
+        connection.sendall(PREFACE + EMPTY_SETTINGS + opening(1, method) + frame(DATA, 0, 1, data))
+        if filler_bytes == MIB:
+            until(lambda: server.intake.reading.held_bytes)
+        connection.sendall(cancel)
+        until(lambda: not server.core.repository.find("m").sequences["1"].has(4, ""))
+    assert "an earlier chunk was cancelled" in send(server, "m", 4, 3)[1]
+
+
+def test_a_call_that_crosses_the_goaway_spares_those_before_it(tmp_path):
+    write_model(tmp_path / "models", "negate", NEGATE)
+    settings = {"grpc_port": 0, "grpc": {"max_connection_age": "100ms"}}
+    content = rows(16).SerializeToString()
+    with (
+        listening(tmp_path / "models", tmp_path / "cache", **settings) as server,
+        connect(server, "grpc") as connection,
+        connection.makefile("rb") as file,
+    ):
+
+        def await_frame(kind):
+            while (head := file.read(9)) and head[3] != kind:
+                file.read(int.from_bytes(head[:3]))
+            assert head, "the connection has ended"
+            return file.read(int.from_bytes(head[:3]))
+
+        connection.sendall(PREFACE + EMPTY_SETTINGS + opening(1))
+        connection.sendall(frame(PING, 1, 0, await_frame(PING)))
+        assert await_frame(GOAWAY) == struct.pack(">II", 1, 0)
+        connection.sendall(opening(3) + frame(WINDOW_UPDATE, 0, 3, struct.pack(">I", 5)))
+        connection.sendall(frame(DATA, 1, 1, struct.pack(">BI", 0, len(content)) + content))
+        assert b"negate" in await_frame(DATA)
+
+
+def test_a_closed_connection_is_freed_without_the_cycle_collector(server):
+    def count():
+        return sum(type(each) is GrpcConnection for each in gc.get_objects())
+
+    before, options = count(), [*NO_PROXY, ("grpc.use_local_subchannel_pool", 1)]
+    gc.disable()
+    try:
+        with grpc.insecure_channel(server.addresses["grpc"], options) as channel:
+            service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(rows(16), timeout=60)
+        until(lambda: count() <= before)
+    finally:
+        gc.enable()
 
 
 def test_a_peer_that_pings_too_often_is_sent_away(server):
     with connect(server, "grpc") as connection, connection.makefile("rb") as file:
         connection.settimeout(30)
-        connection.sendall(PREFACE + EMPTY_SETTINGS + (b"\0\0\x08\6\0\0\0\0\0" + bytes(8)) * 4)
-        goaway_with_enhance_your_calm = b"\0\0\x08\7\0" + struct.pack(">III", 0, 0, 11)
-        assert goaway_with_enhance_your_calm in file.read()
+        connection.sendall(PREFACE + EMPTY_SETTINGS + frame(PING, 0, 0, bytes(8)) * 4)
+        assert frame(GOAWAY, 0, 0, struct.pack(">II", 0, 11) + b"too_many_pings") in file.read()
 
 
 @pytest.mark.parametrize(

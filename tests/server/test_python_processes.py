@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.support.harness import SERVE, TRTSERVE, Server, at_once, run_command, serving
@@ -19,6 +18,7 @@ from tests.support.python_models import (
     ask,
     each_request,
     eventually,
+    is_gone,
     logged,
     polling,
     write_python,
@@ -38,13 +38,6 @@ PID = each_request("return answer([os.getpid()])")
 
 def load(server, name, **parameters):
     return server.http.post(f"/v2/repository/models/{name}/load", json={"parameters": parameters})
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import numpy as np
@@ -25,7 +25,7 @@ from tests.support.harness import (
     write_model,
 )
 from tests.support.listening import Wire, head
-from tests.support.python_models import DOUBLE, logged, write_python
+from tests.support.python_models import DOUBLE, is_gone, logged, write_chain, write_python
 from tests.support.sequence_models import HASH, STATES, folded, send
 from tests.support.shared_memory import SYSTEM, shared_input, shared_object, shared_output
 from tests.support.triton_tools import HELD, NEGATE, until
@@ -50,6 +50,13 @@ def crashing(job, instance, *rest):
 
 run.execute = crashing
 """
+
+
+def with_site(folder, code):
+    """Returns an environment in which every Python process first runs that code."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(code)
+    return os.environ | {"PYTHONPATH": str(folder / "site")}
 
 
 def process_named(server, name):
@@ -235,13 +242,12 @@ def test_a_core_that_dies_comes_back_as_the_calls_had_left_it(folder):
 
 
 def test_a_model_that_keeps_crashing_the_core_is_set_aside_until_it_is_loaded(tmp_path):
-    (tmp_path / "site").mkdir()
     (flag := tmp_path / "flag").touch()
-    (tmp_path / "site/sitecustomize.py").write_text(CRASHING.format(flag=str(flag)))
+    (config := tmp_path / "server.yaml").write_text("strict_readiness: true")
     for name in ("bad", "good"):
         write_model(tmp_path / "models", name, NEGATE)
-    environ = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    with serving(tmp_path / "models", "--workers", 1, env=environ) as server:
+    environ = with_site(tmp_path, CRASHING.format(flag=str(flag)))
+    with serving(tmp_path / "models", "--workers", 1, "--config", config, env=environ) as server:
         for count in (1, 2, 3):
             assert server.post("bad", ROW).status_code == 503
             await_restart(server, count)
@@ -284,9 +290,85 @@ def ending(*arguments):
             process.kill()
 
 
+def test_a_stop_during_a_restart_is_clean_and_a_scrape_gets_a_503(tmp_path):
+    write_model(tmp_path, "negate", NEGATE)
+    with ending(tmp_path, "--workers", 1, "--metrics-port", 0) as server:
+        until(lambda: server.http.get("/v2/health/ready").is_success)
+        (supervisor := server.processes[0]).suspend()
+        server.core.kill()
+        assert server.http.get(f"{server.addresses['metrics_url']}/metrics").status_code == 503
+        supervisor.resume()
+        server.wait_for_log("the core was ended by a signal")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
+def test_a_core_that_stands_still_is_replaced_even_if_children_were_to_be_ignored(tmp_path):
+    write_model(tmp_path / "models", "negate", NEGATE)
+    environ = with_site(
+        tmp_path,
+        "import signal, sys\n"
+        "if 'serve' in sys.orig_argv:\n"
+        "    signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
+        "    from trtserve.processes import supervisor\n"
+        "    supervisor._FROZEN_S = 2\n",
+    )
+    with serving(tmp_path / "models", "--workers", 1, "--watchdog", "2s", env=environ) as server:
+        server.core.suspend()
+        assert server.post("negate", ROW).status_code == 503
+        await_restart(server, 1)
+        assert logged(server, "since it had stood still")
+
+
+def test_a_worker_whose_link_breaks_gets_another(tmp_path):
+    write_model(tmp_path, "negate", NEGATE)
+    large = tensor("x", "FP32", [4096, 4], [1] * 4 * 4096)
+    with ending(tmp_path, "--workers", 1) as server:
+        assert server.post("negate", tensor("x", "FP32", [2000, 4], [1] * 8000)).is_success
+        worker = process_named(server, "w0")
+        limits = worker.rlimit(psutil.RLIMIT_NOFILE)
+        worker.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))  # so its answer's block is dropped
+        assert server.post("negate", large).status_code == 503
+        worker.rlimit(psutil.RLIMIT_NOFILE, limits)
+
+        def is_answered():
+            with suppress(httpx.TransportError):  # the worker itself may have been replaced
+                return server.post("negate", large).is_success
+
+        until(is_answered)
+
+
+def test_a_restart_deploys_nothing_new_and_keeps_steps_as_they_were(tmp_path):
+    for name in ("first", "second", "kept"):
+        write_model(tmp_path, name, VECTOR)
+    write_chain(tmp_path, "pipe", "first", "second")
+    write_chain(tmp_path, "gone", "kept")
+    x = tensor("x", "FP32", [1], [1])
+    with serving(tmp_path, "--workers", 1, "--load", "explicit") as server:
+        for action, name in [
+            ("load", "pipe"),
+            ("load", "gone"),
+            ("unload", "gone"),
+            ("unload", "first"),
+        ]:
+            control(server, action, name)
+        write_model(tmp_path, "kept", VECTOR, version=2)
+        (tmp_path / "second/config.yaml").write_text("not: a config")
+        server.core.kill()
+        await_restart(server, 1)
+        names = "first", "second", "kept", "gone"
+        assert [server.post(each, x).status_code for each in names] == [404, 200, 200, 404]
+        assert server.post("kept", x).json()["model_version"] == "1"
+        control(server, "load", "first")
+        assert server.post("pipe", x).json()["outputs"][0]["data"] == [1]
+        control(server, "unload", "pipe", unload_dependents=True)
+        assert [server.post(each, x).status_code for each in names[:2]] == [200, 404]
+
+
 def test_a_core_that_cant_start_again_ends_the_server(tmp_path):
     write_model(tmp_path / "models", "negate", NEGATE)
-    with ending(tmp_path / "models", "--workers", 1) as server:
+    (config := tmp_path / "server.yaml").write_text("poll_interval: 1h")
+    with ending(tmp_path / "models", "--workers", 1, "--config", config) as server:
         (tmp_path / "models").rename(tmp_path / "gone")
         server.core.kill()
         assert server.process.wait(60) == 1
@@ -319,4 +401,4 @@ def test_nothing_outlives_a_supervisor_that_is_killed(tmp_path):
         until(lambda: len(server.processes) == 5)
         processes = server.processes
         server.process.kill()
-    until(lambda: not any(x.is_running() and x.status() != psutil.STATUS_ZOMBIE for x in processes))
+    until(lambda: all(map(is_gone, processes)))

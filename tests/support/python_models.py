@@ -122,3 +122,10 @@ def logged(server, text):
         return next((each for each in records if text in each["message"]), None)
 
     return eventually(find)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -34,7 +34,7 @@ def as_front_end_sees(core):
         channel.outbox.append(("worker", link.Descriptors(carrier[0]).send(session[0].fileno())))
         channel.flush()
         session[0].close()
-        host = CoreHost(core, Seat(1, core.config, shared, History(), control[1], carrier[1]))
+        host = CoreHost(core, {}, Seat(1, core.config, shared, History(), control[1], carrier[1]))
         running = stack.enter_context(ThreadPoolExecutor(1)).submit(host.run, None)
 
         def connect():

@@ -34,8 +34,11 @@ def device():
 
 @pytest.fixture
 def host(host, tmp_path):
-    """With a cache of its own, since that is where a model's profiles are kept."""
-    host._settings["cache_dir"] = tmp_path / "cache"
+    """With a cache of its own, since that is where a model's profiles are kept.
+
+    Ranges grow with the budget, and so does the time that their trial runs take.
+    """
+    host._settings |= {"cache_dir": tmp_path / "cache", "memory_budget": "384MiB"}
     return host
 
 

@@ -14,11 +14,11 @@ from trtserve.spec.messages import Extras
 from trtserve.spec.sequences import END, SequenceId
 
 
-def owner_of(call: Call) -> str:
+def owner_of(authorization: bytes | None) -> str:
     """Returns what stands for a call's key. With keys off, all callers are one."""
-    if not call.authorization:
+    if not authorization:
         return ""
-    return hashlib.sha256(call.authorization.strip().partition(b" ")[2].strip()).hexdigest()
+    return hashlib.sha256(authorization.strip().partition(b" ")[2].strip()).hexdigest()
 
 
 async def report_loss(
@@ -44,6 +44,6 @@ async def report_loss(
         core.lose_chunk(
             name,
             version,
-            Extras(correlation_id=sequence_id, owner=owner_of(call)),
+            Extras(correlation_id=sequence_id, owner=owner_of(call.authorization)),
             None if isinstance(error, asyncio.CancelledError) else cause,
         )

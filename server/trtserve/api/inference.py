@@ -99,7 +99,7 @@ async def infer(
             if request.id or emit:
                 extras = Extras(request.id, *extras[1:4], emit is not None)
             if call.authorization and extras.correlation_id:
-                extras = extras._replace(owner=owner_of(call))
+                extras = extras._replace(owner=owner_of(call.authorization))
             call.answer = answer = await call.submit(
                 CoreRequest(
                     name,

@@ -91,9 +91,7 @@ class Listeners:
             from trtserve.api.grpc.port import GrpcPort
             from trtserve.api.grpc.service import Service
 
-            self._grpc = GrpcPort(
-                Service(client, intake, self._gate(listener)).handle, intake, config
-            )
+            self._grpc = GrpcPort(Service(client, intake, self._gate(listener)), intake, config)
             await self._grpc.open(listener, tls.grpc if tls else None)
         self._http = {each: asyncio.create_task(each.serve([servers[each]])) for each in servers}
 

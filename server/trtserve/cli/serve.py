@@ -47,7 +47,7 @@ def serve(catalog: Catalog, config: ServerConfig) -> int:
     faulthandler.enable()  # a crash inside a library then says where it happened
     threading.excepthook = _exit_with_thread
     if not (count := worker_count(config)):
-        with _opened_core(catalog, config) as core:
+        with _opened_core(catalog, config) as (core, _):
             front_end = FrontEnd(core, keys, tls)
             _stop_at_signals(core, front_end)
             _run(core, front_end)
@@ -66,8 +66,8 @@ def serve(catalog: Catalog, config: ServerConfig) -> int:
         run_worker(seat, keys, tls, PathHider([config.cache_dir, *catalog.paths]))
         os._exit(0)  # a thread may still be tokenising for a caller who has left
     history = seat.history if seat.history.is_restart else None
-    with _opened_core(catalog, seat.config, history) as core:
-        host = CoreHost(core, seat)
+    with _opened_core(catalog, seat.config, history) as (core, models):
+        host = CoreHost(core, models, seat)
         _run(core, host, host.note_started)
     logger.info("stopped")
     return 0
@@ -76,7 +76,7 @@ def serve(catalog: Catalog, config: ServerConfig) -> int:
 @contextmanager
 def _opened_core(
     catalog: Catalog, config: ServerConfig, history: "History | None" = None
-) -> Iterator[Core]:
+) -> Iterator[tuple[Core, Found]]:
     """Opens the devices and the core. With a `history`, it takes the place of one that has died."""
     if history:
         models, config = history.recall(catalog, config)
@@ -93,7 +93,7 @@ def _opened_core(
         core = open_core(models, config, devices, catalog)
         if history:
             history.restore(core.repository)
-        yield core
+        yield core, models
 
 
 def _require_startable(models: Found, config: ServerConfig) -> None:

@@ -24,6 +24,8 @@ from trtserve.processes.remote_core import Facts
 from trtserve.processes.seat import Seat
 from trtserve.processes.shared import SharedState
 from trtserve.processes.worker_session import WorkerSession
+from trtserve.repository.catalog import Found
+from trtserve.repository.servable import Servable
 from trtserve.spec.tensors import DTYPES
 
 _TIDY_S = 1.0
@@ -31,14 +33,15 @@ _COUNTS_WAIT_S = 0.25  # a worker that is stuck mustn't hold up the reports
 _AS_THEY_ARE = (
     *("resolve", "require_available", "require_ready", "require_room", "is_decoupled"),
     *("capacity", "revision", "view", "has_sequences", "lose_chunk", "task_models"),
-    *("name_under_v1", "has_model", "describe", "capabilities", "load"),
+    *("name_under_v1", "has_model", "describe", "capabilities", "load", "triton_config"),
 )
 
 
 class CoreHost:
     """Takes the front end's place beside the core. It serves until the supervisor says to stop."""
 
-    def __init__(self, core: Core, seat: Seat) -> None:
+    def __init__(self, core: Core, found: Found, seat: Seat) -> None:
+        self._found = found
         self._core, self._seat, self._shared = core, seat, seat.shared
         self._sessions: list[WorkerSession] = []
         self._is_over = False
@@ -72,13 +75,17 @@ class CoreHost:
             "stop": self.force,
         }
         self._control = Link(self._seat.control, handlers, {}, self.force)
-        core.repository.on_control = partial(self._tell_from_any_thread, "control")
+        core.repository.on_loaded = self._note_loaded
+        core.repository.on_unloaded = partial(self._tell_from_any_thread, "unloaded")
+        if not self._seat.history.is_restart:
+            self._control.tell("found", {k: pickle.dumps(x) for k, x in self._found.items()})
         freeze_heap()
         self._control.tell("opened", core.config, core.has_gpu)
         tidied_s = 0.0
         while not (self._is_over or core.failure):
             if shared.stopping[0]:
                 core.begin_stop()
+            shared.beats[shared.core_number] += 1
             core.watch_runs()
             if tidies := (now_s := time.monotonic()) - tidied_s > _TIDY_S:
                 tidied_s = now_s
@@ -91,6 +98,10 @@ class CoreHost:
             session.link.close()
         core.cancel_loads()
         client.close()
+
+    def _note_loaded(self, servable: Servable) -> None:
+        sources = pickle.dumps(list(servable.sources.values()))
+        self._tell_from_any_thread("loaded", servable.name, sources, servable.is_only_a_step)
 
     def _tell_from_any_thread(self, *message: object) -> None:
         """Sends it at once, and so before the answer to whatever call has caused it."""
@@ -120,7 +131,6 @@ class CoreHost:
             "facts": self._facts,
             "validate": self._validate,
             "text_model": self._text_model,
-            "triton_config": self._triton_config,
             "unload": lambda name, with_steps: core.unload(name, with_steps=with_steps),
             "why_not_ready": lambda: core.why_not_ready,
         }
@@ -160,10 +170,6 @@ class CoreHost:
             return None
         text, revision = found
         return None if revision == known else await asyncio.to_thread(pickle.dumps, text), revision
-
-    async def _triton_config(self, name: str, version: str | None) -> bytes:
-        content: bytes = (await self._core.triton_config(name, version)).SerializeToString()
-        return content
 
 
 class _ProcessMetrics(Collector):

@@ -1,13 +1,13 @@
 """What a restarted core must know: the loads and unloads so far, and which models crash it."""
 
+import pickle
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trtserve.config.server import ServerConfig
 from trtserve.crash_marks import Mark
-from trtserve.errors import ConfigError
 from trtserve.repository.catalog import Catalog, Found
-from trtserve.repository.repository import Control, Repository
+from trtserve.repository.repository import Repository
 
 MAX_CRASHES = 3
 CRASH_WINDOW_S = 600.0
@@ -18,20 +18,23 @@ class History:
 
     def __init__(self) -> None:
         self.is_restart = False
-        self._loaded: dict[str, str | None] = {}  # by a call, each with the config that it gave
+        self._found: dict[str, bytes] = {}  # each model's sources or fault, pickled by a core
+        self._served: dict[str, bool] = {}  # and whether it was only as an ensemble's step
         self._unloaded: set[str] = set()
         self._set_aside: dict[str, str] = {}  # with why
         self._crashes: deque[tuple[float, dict[str, float]]] = deque()  # when, and whose blame
 
-    def note_control(self, name: str, control: Control, triton_json: str | None) -> None:
-        if control == "unload":
-            self._loaded.pop(name, None)
-            self._unloaded.add(name)
-            return
+    def note_found(self, found: Mapping[str, bytes]) -> None:
+        self._found |= found
+
+    def note_loaded(self, name: str, sources: bytes, is_only_a_step: bool) -> None:
+        self._found[name], self._served[name] = sources, is_only_a_step
         self._unloaded.discard(name)
         self._set_aside.pop(name, None)
-        if control == "load":
-            self._loaded[name] = triton_json
+
+    def note_unloaded(self, name: str) -> None:
+        self._served.pop(name, None)
+        self._unloaded.add(name)
 
     def note_crash(
         self, marks: Sequence[Mark], thread_id: int | None, now_s: float
@@ -59,15 +62,15 @@ class History:
         return list(totals), worst
 
     def recall(self, catalog: Catalog, config: ServerConfig) -> tuple[Found, ServerConfig]:
-        """Reads the models as the calls have left them. One that now fails takes no other along."""
-        models = catalog.read_each()
-        for name, triton_json in self._loaded.items():
-            if triton_json and name in models:
-                try:
-                    models[name] = catalog.read(name, triton_json)
-                except ConfigError as error:
-                    models[name] = error
-        changes = {"exit_on_error": False, "preload": (*config.preload, *self._loaded)}
+        """Returns the models as the last core had them, so that a restart deploys nothing new.
+
+        One that now fails takes no other along.
+        """
+        if config.poll_interval_ns:
+            models = catalog.read_each()
+        else:
+            models = {name: pickle.loads(each) for name, each in self._found.items()}
+        changes = {"exit_on_error": False, "preload": (*config.preload, *self._served)}
         return models, config.model_copy(update=changes)
 
     def restore(self, repository: Repository) -> None:
@@ -77,4 +80,5 @@ class History:
         for name, reason in self._set_aside.items():
             repository.hold_out(name, reason, has_failed=True)
         for name in filter(repository.startup.is_due, repository.servables):
-            repository.servables[name].is_coming_back = True
+            servable = repository.servables[name]
+            servable.is_coming_back, servable.is_only_a_step = True, self._served.get(name, False)

@@ -74,8 +74,12 @@ class Link:
             return
         try:
             is_blocked = not self.channel.flush()
-        except OSError:  # reading will find its end
+        except ConnectionError:  # reading will find its end
             is_blocked = False
+        except Exception:
+            logger.exception("a message to another of the server's processes can't be sent")
+            is_blocked, self._has_ended = False, True
+            self._loop.call_soon(self._handle)
         if is_blocked and not self._is_blocked:
             self._loop.add_writer(self.channel.socket.fileno(), self.flush)
         elif self._is_blocked and not is_blocked:
@@ -103,6 +107,8 @@ class Link:
         self.channel.outbox.append(("ask", number, service, arguments))
         while self.is_open and not self._has_ended:
             self.flush()
+            if self._has_ended:
+                break
             waiting.register(self.channel.socket, select.POLLIN | select.POLLOUT * self._is_blocked)
             waiting.poll()
             frames = self._receive()
@@ -160,7 +166,7 @@ class Link:
             for message in self.frame.messages:
                 try:
                     handlers[message[0]](*message[1:])
-                except Exception:  # its sender would wait for ever, so both start anew
+                except Exception:  # its sender would wait for ever, so the link starts anew
                     logger.exception("a message of the kind '%s' failed", message[0])
                     self.close()
                     break

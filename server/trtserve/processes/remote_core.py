@@ -118,6 +118,10 @@ class RemoteCore(Core):
         }
         self._link = Link(connection, handlers, {"ping": lambda: None}, self._lose_core)
 
+    @property
+    def is_attached(self) -> bool:
+        return self._link is not None
+
     def detach(self) -> None:
         if self._link:
             self._link.flush()
@@ -243,10 +247,9 @@ class RemoteCore(Core):
         return text.model, text.revision
 
     async def triton_config(self, name: str, version: str | None) -> Any:
-        module = await asyncio.to_thread(
-            importlib.import_module, "tritonclient.grpc.model_config_pb2"
-        )
-        return module.ModelConfig.FromString(await self._ask("triton_config", name, version))
+        # Its message's module takes long to import, and unpickling would do that on the loop.
+        await asyncio.to_thread(importlib.import_module, "trtserve.config.triton.message")
+        return await self._ask("triton_config", name, version)
 
     async def unload(self, name: str, *, with_steps: bool = False) -> None:
         await self._ask("unload", name, with_steps)

@@ -25,6 +25,7 @@ class SharedState:
         self.stopping = _numbers(1)
         self.restart_counts = _numbers(worker_count + 1)
         self.process_ids = _numbers(worker_count + 1)  # 0: it isn't running
+        self.beats = _numbers(worker_count + 1)  # each process's loop counts its own ticks
         self.epochs = _numbers(_EPOCH_COUNT)  # which change whenever a model's state does
         self.board = crash_marks.Board(memoryview(mmap.mmap(-1, crash_marks.BOARD_BYTES)))
         self._shares = {each: _numbers(worker_count + 1) for each in _PURPOSES}

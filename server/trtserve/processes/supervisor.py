@@ -18,7 +18,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
 from trtserve import crash_marks
 from trtserve.api.auth.keys import KeyFile
@@ -38,19 +39,33 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.05
 _RESTART_PERIOD_S = 1.0  # at the least, between two starts of one process
-_MAX_FAILED_STARTS = 5  # of the core in a row, with no model to blame
+_MAX_FAILED_STARTS = 5  # of the core, in a row
 _LAST_ANSWERS_S = 10.0  # past the grace period, after which a worker counts as stuck
 _CLOSING_S = 60.0  # for the core to finalize its models
+_FORCED_S = 3.0  # in place of both, after a second Ctrl-C
+_FROZEN_S = (
+    60.0  # for a worker's loop to stand still, and for the core's, past the watchdog's limit
+)
+_BLAMED_SHARE = 0.25  # of a failed start, if a model may be set aside for it in the end
 _MAX_STACKS_BYTES = 1 << 16
 _FROM_OUTSIDE = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP  # no model is blamed for these
 
 
-class _Child(NamedTuple):
+@dataclass
+class _Child:
     process_id: int
     link: Link
     descriptors: Descriptors
     loans: RegionLoans
     stacks: int  # a file in memory, where it writes its threads' stacks if it crashes
+    link_count: int = 0  # of a worker: the connections to a core that it has been given
+    beat: int = 0
+    still_s: float = 0  # for how long that has stayed the same
+    killed_for: str | None = None  # why the supervisor has killed it. Empty: to stop the server.
+
+    def kill(self, cause: str = "") -> None:
+        self.killed_for = cause
+        os.kill(self.process_id, signal.SIGKILL)
 
 
 class Supervisor:
@@ -66,7 +81,7 @@ class Supervisor:
         self._started_s: dict[int, float] = {}
         self._sockets: Sockets | None = None
         self._is_core_open = self._has_core_started = self._has_ever_started = False
-        self._failed_starts = 0
+        self._failed_starts = 0.0
         self._stopping_s: float | None = None
         self._closing_s: float | None = None
         self._is_forced = self._has_told_force = False
@@ -76,12 +91,14 @@ class Supervisor:
         """Supervises, and returns the exit status. In each fork it returns that one's seat."""
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, self._on_signal)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would hide every death
         while self._children or not self._shared.stopping[0]:
             for number in self._due_numbers():
                 if seat := self._fork(number):
                     return seat
             self._loop.run_until_complete(asyncio.sleep(_TICK_S))
             self._reap()
+            self._kill_frozen()
             if self._shared.stopping[0]:
                 self._go_on_stopping()
             elif self._keys:
@@ -139,11 +156,16 @@ class Supervisor:
         handlers: dict[str, Callable[..., None]] = {
             "opened": self._note_opened,
             "started": self._note_started,
-            "control": self._history.note_control,
+            "found": self._history.note_found,
+            "loaded": self._history.note_loaded,
+            "unloaded": self._history.note_unloaded,
+            "reconnect": partial(self._reconnect, number),
             "release": loans.release,
         }
         link = Link(control[0], handlers, loans.services, lambda: None, self._loop)
-        self._children[number] = _Child(process_id, link, carrier, loans, stacks)
+        self._children[number] = _Child(
+            process_id, link, carrier, loans, stacks, int(bool(to_core))
+        )
         self._shared.process_ids[number] = process_id
         return None
 
@@ -178,6 +200,14 @@ class Supervisor:
         core.link.flush()
         return workers_end
 
+    def _reconnect(self, number: int, link_count: int) -> None:
+        """Gives a worker a new link to the core, unless one is on its way."""
+        child = self._children[number]
+        if self._is_core_open and link_count == child.link_count:
+            child.link_count += 1
+            with self._connect_core() as connection:
+                child.link.tell("core", child.descriptors.send(connection.fileno()))
+
     def _note_opened(self, config: ServerConfig, has_gpu: bool) -> None:
         """Opens the ports, or leads their workers to a new core, now that it has its devices."""
         if self._shared.stopping[0]:
@@ -195,8 +225,7 @@ class Supervisor:
         self._is_core_open = True
         for number, child in self._children.items():
             if number != self._core_number:
-                with self._connect_core() as connection:
-                    child.link.tell("core", child.descriptors.send(connection.fileno()))
+                self._reconnect(number, child.link_count)
         self._children[self._core_number].link.tell("serve", self._sockets.addresses)
 
     def _note_started(self) -> None:
@@ -219,6 +248,22 @@ class Supervisor:
                     if child.process_id == ended[0]:
                         self._bury(number, child, os.waitstatus_to_exitcode(ended[1]))
 
+    def _kill_frozen(self) -> None:
+        """Counts our own ticks, and no time, so that pausing the whole server kills nothing."""
+        core, watchdog_s = self._children.get(self._core_number), self._config.watchdog_ns / 1e9
+        for number, child in self._children.items():
+            if child is core:
+                is_excused, limit_s = (
+                    not (self._is_core_open and watchdog_s),
+                    watchdog_s + _FROZEN_S,
+                )
+            else:  # it may be waiting for the core
+                is_excused, limit_s = bool(core and core.still_s > _RESTART_PERIOD_S), _FROZEN_S
+            before, child.beat = child.beat, self._shared.beats[number]
+            child.still_s = 0 if child.beat != before or is_excused else child.still_s + _TICK_S
+            if child.still_s > limit_s and not self._closing_s:
+                child.kill(f"was killed, since it had stood still for {limit_s:.0f} s")
+
     def _bury(self, number: int, child: _Child, status: int) -> None:
         child.link.drain()
         del self._children[number]
@@ -228,17 +273,19 @@ class Supervisor:
         stacks = os.pread(child.stacks, _MAX_STACKS_BYTES, 0).decode(errors="replace").strip()
         os.close(child.stacks)
         how = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else ""
-        text = f"{self._name(number)} {how or f'exited with status {status}'}"
+        text = f"{self._name(number)} {child.killed_for or how or f'exited with status {status}'}"
         if stacks:
             logger.error("%s crashed:\n%s", self._name(number), stacks)
         if number == self._core_number:
-            self._bury_core(text, status, stacks)
+            is_deliberate = child.killed_for == ""
+            is_from_outside = -status in _FROM_OUTSIDE and not child.killed_for
+            self._bury_core(text, 0 if is_deliberate else status, stacks, is_from_outside)
         elif not self._shared.stopping[0]:
             logger.error("%s, and is being replaced", text)
         elif status:
             logger.error("%s", text)
 
-    def _bury_core(self, text: str, status: int, stacks: str) -> None:
+    def _bury_core(self, text: str, status: int, stacks: str, is_from_outside: bool) -> None:
         marks, history = self._shared.board.take_marks(), self._history
         had_started, self._is_core_open, self._has_core_started = (
             self._has_core_started,
@@ -249,19 +296,23 @@ class Supervisor:
             if status and self._sockets and not self._outcome:
                 self._outcome = status if status > 0 else TrtserveError(text)
             return
-        if status >= 0 and not (self._has_ever_started or history.is_restart):
+        is_fatal = not (
+            self._sockets and (self._has_ever_started or not self._config.exit_on_error)
+        )
+        if is_fatal and status >= 0:
             self._end_with(status or 1)  # it has said why
             return
         thread = re.search(r"Current thread (0x[0-9a-f]+)", stacks)
         suspects, set_aside = history.note_crash(
-            [] if -status in _FROM_OUTSIDE else marks,
+            [] if is_from_outside else marks,
             int(thread[1], 16) if thread else None,
             time.monotonic(),
         )
         if suspects:
             text += f" while it was loading or running {', '.join(map(repr, suspects))}"
-        self._failed_starts = 0 if had_started or set_aside else self._failed_starts + 1
-        if not (self._sockets and (self._has_ever_started or not self._config.exit_on_error)):
+        self._failed_starts += _BLAMED_SHARE if suspects else 1
+        self._failed_starts *= not (had_started or set_aside)
+        if is_fatal:
             self._end_with(TrtserveError(text))
         elif self._failed_starts >= _MAX_FAILED_STARTS:
             self._end_with(
@@ -285,21 +336,22 @@ class Supervisor:
             for number, child in self._children.items():
                 if number != self._core_number:
                     child.link.tell("force")
-        grace_s = (
-            0 if self._is_forced else (config.shutdown_delay_ns + config.grace_period_ns) / 1e9
-        )
+        grace_s = (config.shutdown_delay_ns + config.grace_period_ns) / 1e9 + _LAST_ANSWERS_S
+        grace_s, closing_s = (_FORCED_S, _FORCED_S) if self._is_forced else (grace_s, _CLOSING_S)
         core = self._children.get(self._core_number)
         workers = [each for each in self._children.values() if each is not core]
-        if now_s - self._stopping_s > grace_s + _LAST_ANSWERS_S:
+        if now_s - self._stopping_s > grace_s:
             for each in workers:
-                os.kill(each.process_id, signal.SIGKILL)
+                each.kill("was killed, since it didn't stop")
         if core and not workers:
             if self._closing_s is None:
                 self._closing_s = now_s
                 core.link.tell("stop")
             # One that has yet to open its devices has accepted nothing, and may be downloading.
-            if not self._is_core_open or now_s - self._closing_s > _CLOSING_S:
-                os.kill(core.process_id, signal.SIGKILL)
+            if not self._is_core_open:
+                core.kill()
+            elif now_s - self._closing_s > closing_s:
+                core.kill("was killed, since it didn't stop")
 
     def _name(self, number: int) -> str:
         return "the core" if number == self._core_number else f"worker {number}"

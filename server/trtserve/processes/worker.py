@@ -17,6 +17,8 @@ from trtserve.processes.remote_core import RemoteCore
 from trtserve.processes.seat import Seat
 from trtserve.repository.paths import PathHider
 
+_BEAT_S = 0.5
+
 
 def run_worker(seat: Seat, keys: KeyFile | None, tls: Tls | None, paths: PathHider) -> None:
     heap.bound_freed_heap()
@@ -35,12 +37,26 @@ async def _serve(seat: Seat, keys: KeyFile | None, tls: Tls | None, paths: PathH
     )
     sharing = Sharing(reading, pending, decoding, shared.decoding_turn, regions)
     front_end = FrontEnd(core, keys, tls, Intake(config, sharing))
+    link_count = int(seat.core is not None)
+
+    def attach(number: int) -> None:
+        nonlocal link_count
+        link_count += 1
+        core.attach(socket.socket(fileno=descriptors.take(number)))
+
+    def beat() -> None:
+        shared.beats[seat.number] += 1
+        if not core.is_attached:  # a link can break while the core lives
+            regions.link.tell("reconnect", link_count)
+        asyncio.get_running_loop().call_later(_BEAT_S, beat)
+
     handlers: dict[str, Callable[..., None]] = {
-        "core": lambda number: core.attach(socket.socket(fileno=descriptors.take(number))),
+        "core": attach,
         "drop region": regions.drop,
         "force": front_end.force,
     }
     regions.link = Link(seat.control, handlers, {}, front_end.force)
+    beat()
     assert seat.sockets is not None
     await front_end.serve(seat.sockets, lambda _: None)
     core.detach()

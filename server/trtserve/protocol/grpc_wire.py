@@ -30,6 +30,7 @@ _PLAIN_CONTENTS = (6, 7, 8)
 _FLOATS = {"FP32": (6, 4), "FP64": (7, 8)}  # each with the size of a value
 
 _MAX_FIELDS = 8 * MAX_TENSORS  # parsed, each takes many times the 2 bytes that it can be sent in
+_MAX_INPUT_FIELDS = 64
 _MAX_COSTLY_BYTES = 4 << 20  # parsed in one go, and an integer's 1 byte becomes 8 or more
 _FINAL_FLAGS = {
     is_final: service_pb2.ModelInferResponse(
@@ -86,17 +87,17 @@ def parse_in_steps(content: bytes | bytearray) -> Steps[Received]:
             message.inputs.append(found[0])
         elif not each.holds(_RAW_INPUT_CONTENTS):
             message.MergeFromString(each.whole)
-            if is_long:
-                yield
+        if is_long:
+            yield
     return Received(message, len(content), raw, floats)
 
 
 def _without_floats(entry: _Field) -> tuple[Any, memoryview] | None:
     """Parses an input apart from its packed floats, which are raw contents in all but name."""
-    fields = list(islice(_fields(entry.body), _MAX_FIELDS + 1))
+    fields = list(islice(_fields(entry.body), _MAX_INPUT_FIELDS + 1))
     contents = [each for each in fields if each.holds(_CONTENTS)]
     values = list(islice(_fields(contents[0].body), 2)) if len(contents) == 1 else []
-    if len(values) != 1 or len(fields) > _MAX_FIELDS:
+    if len(values) != 1 or len(fields) > _MAX_INPUT_FIELDS:
         return None
     tensor = service_pb2.ModelInferRequest.InferInputTensor.FromString(
         b"".join(each.whole for each in fields if not each.holds(_CONTENTS))
@@ -109,16 +110,20 @@ def _without_floats(entry: _Field) -> tuple[Any, memoryview] | None:
 
 
 def parse_refused(head: bytes | bytearray, refusal: TrtserveError) -> Received:
-    """Parses what names a refused request's model, id and sequence, as far as that has come.
+    return Received(parse_head(head), 0, refusal=refusal)
+
+
+def parse_head(head: bytes | bytearray) -> Any:
+    """Parses what names a request's model, id and sequence, as far as that has come.
 
     Protobuf's libraries write those fields first.
     """
     message = service_pb2.ModelInferRequest()
     with suppress(DecodeError):
-        for each in _fields(memoryview(head)[:STEP_BYTES]):
+        for each in islice(_fields(memoryview(head)[:STEP_BYTES]), 2 * MAX_TENSORS):
             if each.tag >> 3 < _INPUTS:
                 message.MergeFromString(each.whole)
-    return Received(message, 0, refusal=refusal)
+    return message
 
 
 def _plain_bytes(fields: list[_Field]) -> int:

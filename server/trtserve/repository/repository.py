@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Literal
 
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.resolve.declared import Interface
@@ -48,9 +47,6 @@ _IDLE_CHECKS_PER_TIMEOUT = 4
 _IDLE_CHECK_LIMITS_S = (0.05, 10.0)
 _MAX_REMOVED_NAMES = 4  # the index shows the last few as unloaded
 
-# A model has been loaded by a call, or in any way; or it has been unloaded.
-Control = Literal["load", "serve", "unload"]
-
 
 class Repository:
     """Owns the servables, the threads that load them, and the build cache. Any thread may call.
@@ -91,9 +87,11 @@ class Repository:
         self._steps = Steps(lambda: self.servables, catalog, self.workers)
         self.oversized = OversizedRequests(self.manager.admission)
         self._catalog = catalog
-        # A core that has workers sets these two, which any thread calls with a model's name.
-        self.on_change: Callable[[str], None] = lambda _: None
-        self.on_control: Callable[[str, Control, str | None], None] = lambda *_: None
+        # A core that has workers sets these three, which any thread calls.
+        self.on_change: Callable[[str], None] = lambda _: None  # of that model's state
+        self.on_loaded: Callable[[Servable], None] = lambda _: None  # other than on demand
+        self.on_unloaded: Callable[[str], None] = lambda _: None  # by a call
+        self._held_out: set[str] = set()
         self._new_servable = partial(
             Servable,
             devices=self._devices,
@@ -168,8 +166,7 @@ class Repository:
             servable.loads_on_demand = False
             servable.note_load(reason, has_failed=has_failed)
             self.startup.stop_awaiting(name)
-            if has_failed:
-                self.startup.note_failure(name, TrtserveError(reason))
+            self._held_out.add(name)
 
     def start(self) -> Future[None]:
         """Loads the models of the start-up. Each serves as soon as it has loaded."""
@@ -218,7 +215,8 @@ class Repository:
         def load_if_due(name: str, found: Reading, ticket: Ticket) -> None:
             with ticket:
                 if self.startup.is_due(name):
-                    self._load_found(name, found, ticket=ticket)
+                    is_step = self.find(name).is_only_a_step and self.find(name).is_coming_back
+                    self._load_found(name, found, ticket=ticket, is_step=is_step)
 
         def load(name: str, found: Reading, ticket: Ticket) -> Future[None]:
             return self.workers.submit(name, partial(load_if_due, name, found, ticket))
@@ -311,7 +309,6 @@ class Repository:
             found, lead = error, unread
         try:
             self._load_found(name, found, rereads=True)
-            self.on_control(name, "load", triton_json)
         except TrtserveError as error:
             raise error.within(lead) from None
         finally:
@@ -360,7 +357,7 @@ class Repository:
             raise
         servable.is_only_a_step = is_step and (servable.is_only_a_step or not old_copies)
         self.startup.stop_awaiting(name)
-        self.on_control(name, "serve", None)
+        self.on_loaded(servable)
         self._mismatched.discard(servable)
         if servable.copies is not old_copies and not ticket:
             for each in self._steps.callers_of(name):
@@ -369,6 +366,8 @@ class Repository:
 
     def _load_step(self, name: str, found: Reading, *, rereads: bool, is_at_start: bool) -> None:
         step = self._known(name)
+        if is_at_start and name in self._held_out:  # its ensembles serve again when it does
+            return
         if is_at_start and step.status.has_failed:
             raise step.load_failure()
         if rereads or not step.copies:
@@ -419,7 +418,7 @@ class Repository:
     def _unload_by_call(self, name: str, with_steps: bool) -> None:
         servable = self._known(name)
         steps = servable.step_models if with_steps and servable.copies else []
-        self.on_control(name, "unload", None)
+        self.on_unloaded(name)
         self._unload(servable)
         self._forget_deleted(name)
         self._drop_left_over(steps)

@@ -10,7 +10,6 @@ import math
 import random
 import struct
 import termios
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,20 +20,21 @@ from httpunk.asyncio import H2ServerProtocol
 from httpunk.h2.server import ServerConnection
 
 from trtserve.api.grpc.rpc import WRITE_TIMEOUT_S, Rpc
+from trtserve.api.grpc.service import Service
 from trtserve.api.intake import Intake
 from trtserve.config.server import ServerConfig
-
-Handle = Callable[[str, Rpc], Coroutine[Any, Any, None]]  # it is given the method's path
 
 MAX_HANDSHAKE_S = 120.0
 
 _LIMITS = {
     "max_concurrent_streams": 4096,
     # What may be on its way, and so what a gRPC stream that isn't being read can leave waiting.
-    "initial_window_size": 4 << 20,
-    "initial_connection_window_size": 16 << 20,
+    "initial_window_size": 1 << 20,
+    "initial_connection_window_size": 64 << 20,
     "max_frame_size": 1 << 18,
-    "max_header_list_size": 1 << 16,
+    "max_header_list_size": 1 << 18,  # it drops the headers beyond this, so ours is far lower
+    # Otherwise what is still on its way for calls that we have ended counts against the peer.
+    "max_local_error_reset_streams": None,
     "auto_date_header": False,
 }
 _PING = b"\0\0\x08\x06\0\0\0\0\0keepaliv"  # a whole frame, since the library sends none
@@ -50,7 +50,7 @@ class _Streams(ServerConnection):
     """Starts a call for each of the library's streams, and cancels it when the stream is reset."""
 
     owner: "GrpcConnection"
-    has_answered = False  # a call sets it at each message
+    has_answered = False  # a call sets it whenever it sends
 
     async def start(self) -> None:
         """Applies our limits at once. grpcio makes use of them before it acknowledges them."""
@@ -59,6 +59,13 @@ class _Streams(ServerConnection):
 
     def recv_settings(self, frame: Any) -> tuple[bool, list[object], int]:
         return (False, [], 0) if frame.ack else super().recv_settings(frame)
+
+    def recv_window_update(self, frame: Any) -> list[object]:
+        """Ignores a call that has crossed our GOAWAY. The library would take it for a fault."""
+        return [] if frame.stream_id > self.max_stream_id else super().recv_window_update(frame)
+
+    def recv_reset(self, frame: Any) -> Any:
+        return None if frame.stream_id > self.max_stream_id else super().recv_reset(frame)
 
     def _on_request(self, st: Any, frame: Any, eof: bool) -> None:
         self.accepted(st.id)
@@ -92,11 +99,11 @@ class GrpcConnection(H2ServerProtocol):
     _transport: Any
 
     def __init__(
-        self, handle: Handle, intake: Intake, config: ServerConfig, opened: "set[GrpcConnection]"
+        self, service: Service, intake: Intake, config: ServerConfig, opened: "set[GrpcConnection]"
     ) -> None:
         super().__init__()
         self.has_shaken_hands = False
-        self._handle, self._intake, self._opened = handle, intake, opened
+        self._service, self._intake, self._opened = service, intake, opened
         self._settings = config.grpc
         self._streams: Any = None
         self._calls: set[Rpc] = set()
@@ -150,12 +157,15 @@ class GrpcConnection(H2ServerProtocol):
                 await self._ended.wait()
         await self._streams.close()
         del streams.owner
+        self._streams = None  # or its buffers would wait for the cycle collector
 
     def start_call(self, stream: Any, frame: Any, has_all: bool) -> None:
-        self._calls.add(rpc := Rpc(self._streams, stream, frame.headers, self._intake))
+        self._calls.add(
+            rpc := Rpc(self._streams, stream, frame, self._intake, self._service.lose_unread)
+        )
         if has_all:
             rpc.send(None)
-        rpc.start(task := self._loop.create_task(self._handle(frame.path, rpc)))
+        rpc.start(task := self._loop.create_task(self._service.handle(rpc)))
         task.add_done_callback(partial(self._end_call, rpc))
 
     def note_ping(self) -> None:
@@ -166,8 +176,10 @@ class GrpcConnection(H2ServerProtocol):
         interval_ns = _IDLE_PING_INTERVAL_NS if is_idle else own.min_ping_interval_ns
         self._strike_count += now_s - self._peer_pinged_s < interval_ns / 1e9
         self._peer_pinged_s = now_s
-        if 0 < own.max_ping_strikes < self._strike_count:
-            self._streams._after(self._streams.send_goaway(H2Reason.ENHANCE_YOUR_CALM))
+        if 0 < own.max_ping_strikes == self._strike_count - 1:
+            last_id, calm = self._streams.last_processed_id, int(H2Reason.ENHANCE_YOUR_CALM)
+            # Clients ping less often after these words.
+            self._transport.write(H2Codec().serialize_go_away(last_id, calm, b"too_many_pings"))
             self._streams._fail(None)
 
     def leave(self) -> None:
@@ -188,7 +200,7 @@ class GrpcConnection(H2ServerProtocol):
         is_dead = self._pinged_s and 0 < own.keepalive_timeout_ns < (now_s - self._pinged_s) * 1e9
         leaving_s = now_s - (self._leaving_s or now_s)
         is_too_old = now_s > self._old_s and 0 < own.max_connection_age_grace_ns < leaving_s * 1e9
-        quiet_s = _STALLED_S if unsent_bytes else _QUIET_S
+        quiet_s = _STALLED_S if unsent_bytes or not is_stopping else _QUIET_S
         if is_stalled or is_mute or is_dead or is_too_old:
             self.drop()
         elif self._leaving_s is None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any
 
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
+from trtserve.api.chunks import owner_of
 from trtserve.api.grpc.rpc import Rpc
 from trtserve.api.http.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
 from trtserve.api.intake import Call, Intake
 from trtserve.core.client import CoreClient
+from trtserve.core.core import Core
 from trtserve.errors import TrtserveError, UnavailableError
 from trtserve.memory.host import HostReservation
 from trtserve.protocol.grpc_messages import decode_in_steps, encode_in_steps
@@ -19,6 +21,7 @@ from trtserve.protocol.grpc_wire import Received, stream_answer, stream_failure
 from trtserve.protocol.request import EMPTY_FINAL, InferRequest
 from trtserve.protocol.response import Parts
 from trtserve.protocol.steps import finish
+from trtserve.spec.messages import Extras
 from trtserve.spec.sequences import SequenceId
 
 # Past that many unanswered requests, a stream isn't read until its caller takes an answer.
@@ -70,8 +73,7 @@ class _Exchange:
         """Reads nothing, since a message is never a bare file."""
 
     async def find_sequence_id(self) -> SequenceId:
-        given = self._received.message.parameters.get("sequence_id")
-        return (given.string_param or given.int64_param or given.uint64_param) if given else 0
+        return _sequence_id(self._received.message)
 
     def require_admin(self) -> None:
         self._gate.require(Role.ADMIN, self._rpc.header("authorization"))
@@ -84,6 +86,20 @@ class _Exchange:
 
     async def write(self, result: Result, size_bytes: int) -> Parts:
         return await self._intake.pace(encode_in_steps(*result))
+
+
+def _sequence_id(message: Any) -> SequenceId:
+    given = message.parameters.get("sequence_id")
+    return (given.string_param or given.int64_param or given.uint64_param) if given else 0
+
+
+def lose_chunks(core: Core, gate: Gate, rpc: Rpc, messages: Iterable[Any]) -> None:
+    """Ends the sequences of messages that have come, and that will never be run."""
+    owner = owner_of(rpc.header("authorization") if gate.has_keys else None)
+    places = {(x.model_name, x.model_version or None, _sequence_id(x)) for x in messages}
+    for name, version, sequence_id in places:
+        if sequence_id and core.has_sequences(name):
+            core.lose_chunk(name, version, Extras(correlation_id=sequence_id, owner=owner), None)
 
 
 async def infer_once(
@@ -134,6 +150,7 @@ class _Stream:
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_turn: asyncio.Future[None] | None = None  # done once its request has answered
         self._last_chunk: asyncio.Event | None = None  # set once it has been sent on, or has failed
+        self._unbegun: dict[asyncio.Event, Any] = {}  # the chunks that wait for an earlier one
         # It is done at the first failure that ends the stream, or when nothing is left to do.
         self._end: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -151,6 +168,7 @@ class _Stream:
             closed.cancel()
             for task in self._tasks:
                 task.cancel()
+            lose_chunks(self._client.core, self._gate, self._rpc, self._unbegun.values())
 
     def _start(
         self, work: Coroutine[Any, Any, None], *, is_reader: bool = False
@@ -174,10 +192,9 @@ class _Stream:
         return task
 
     async def _read(self, messages: AsyncIterator[Received]) -> None:
-        async for received in messages:
+        while await self._await_room() and (received := await anext(messages, None)):
             if received.refusal and not isinstance(received.refusal, UnavailableError):
                 await self._end_with(received)
-            await self._room.acquire()
             message, before, turn = received.message, None, None
             if not self._client.core.is_decoupled(
                 message.model_name, message.model_version or None
@@ -187,9 +204,17 @@ class _Stream:
             earlier = sent = None
             if "sequence_id" in message.parameters:
                 earlier, sent = self._last_chunk, asyncio.Event()
-                self._last_chunk = sent
+                self._last_chunk, self._unbegun[sent] = sent, message
             self._start(self._answer([received], before, turn, earlier, sent))
             del received, message  # or an idle stream would keep it
+
+    async def _await_room(self) -> bool:
+        """Waits before a message is read. A full server reads none from a caller who reads none."""
+        pending = self._intake.pending
+        while self._writing.locked() and pending.held_bytes > pending.limit_bytes:
+            async with self._writing:
+                pass
+        return await self._room.acquire()
 
     async def _end_with(self, refused: Received) -> None:
         """Raises for a message that can't be read, once it has been counted as any failure is."""
@@ -211,6 +236,8 @@ class _Stream:
         """
         if earlier:
             await earlier.wait()
+        if sent:
+            del self._unbegun[sent]
         message = held[0].message
         request_id, name, version = message.id, message.model_name, message.model_version or None
         wants_empty = (

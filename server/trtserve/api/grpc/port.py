@@ -5,7 +5,8 @@ import math
 import socket
 import ssl
 
-from trtserve.api.grpc.connection import MAX_HANDSHAKE_S, GrpcConnection, Handle
+from trtserve.api.grpc.connection import MAX_HANDSHAKE_S, GrpcConnection
+from trtserve.api.grpc.service import Service
 from trtserve.api.intake import Intake
 from trtserve.config.server import ServerConfig
 
@@ -17,9 +18,9 @@ _STOPPING_SWEEP_S = 0.05
 class GrpcPort:
     """Only the event loop calls it."""
 
-    def __init__(self, handle: Handle, intake: Intake, config: ServerConfig) -> None:
+    def __init__(self, service: Service, intake: Intake, config: ServerConfig) -> None:
         self._connections: set[GrpcConnection] = set()
-        self._connect = lambda: GrpcConnection(handle, intake, config, self._connections)
+        self._connect = lambda: GrpcConnection(service, intake, config, self._connections)
         self._handshake_s = min(config.read_timeout_ns / 1e9 or math.inf, MAX_HANDSHAKE_S)
         self._loop = asyncio.get_running_loop()
 

@@ -7,7 +7,9 @@ escapes the limits nor holds up the event loop. Only that loop uses this.
 import asyncio
 import re
 import struct
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
@@ -25,8 +27,8 @@ WRITE_TIMEOUT_S = 60
 
 _PREFIX = struct.Struct(">BI")  # whether a message is compressed, and its size
 _PREFIX_BYTES = _PREFIX.size
-# A call may have this much waiting, uncounted. It is also what is kept of a refused message.
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 16  # of a message that is refused, which tell whose it was
+_MAX_UNREAD_HEADS = 4096
 _PIECE_BYTES = 1 << 18
 _MAX_DETAILS_BYTES = 2000  # they travel escaped in a header, which clients limit to 8 KiB
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
@@ -44,10 +46,21 @@ _OK = HeaderMap([("grpc-status", "0")])
 class Rpc:
     """The library hands it its stream's data through `send`, in place of the stream's own queue."""
 
-    def __init__(self, streams: Any, stream: Any, headers: HeaderMap, intake: Intake) -> None:
-        self.headers = headers
+    def __init__(
+        self,
+        streams: Any,
+        stream: Any,
+        frame: Any,
+        intake: Intake,
+        on_unread: "Callable[[Rpc, Iterable[bytes]], None]",
+    ) -> None:
+        """`on_unread` is given the heads of the messages that it ends without having handed on."""
+        self.path: str = frame.path or ""
+        self.headers: HeaderMap = frame.headers
+        self._on_unread = on_unread
         self.is_held = False  # a stop waits for it
-        self.head = b""  # how the last large message began, unpacked if it was refused
+        self._head = b""  # how the large message that is being read began
+        self._is_head_packed = False
         self.encoding: bytes | None = None  # of its responses
         self._streams, self._stream, self._intake = streams, stream, intake
         self._queue, stream.body_send = stream.body_send, self
@@ -100,7 +113,7 @@ class Rpc:
                 self._streams.release_data_frame(self._stream.id, len(data))
             self._buffer += data
             self._withheld_bytes += len(data)
-            if len(self._buffer) <= _HEAD_BYTES:
+            if len(self._buffer) <= SMALL_BYTES:
                 self._give_credit()
         elif item is None:
             self._has_all = True
@@ -114,7 +127,7 @@ class Rpc:
             return None
         is_compressed, size_bytes = _PREFIX.unpack_from(buffer)
         end = _PREFIX_BYTES + size_bytes
-        if is_compressed or end > len(buffer) or size_bytes > min(max_bytes, _HEAD_BYTES):
+        if is_compressed or end > len(buffer) or size_bytes > min(max_bytes, SMALL_BYTES):
             return None
         content = bytes(buffer[_PREFIX_BYTES:end])
         del buffer[:end]
@@ -127,14 +140,14 @@ class Rpc:
         return await self._fill(1)
 
     async def read(self, max_bytes: int, timeout_s: float | None) -> bytes | bytearray:
-        """Returns the next message. If it raises, `head` has what came of that one."""
-        self.head = b""
+        """Returns the next message. Call `take_head` once it has been seen to, or has failed."""
         try:
             async with asyncio.timeout(timeout_s):
                 if not await self._fill(_PREFIX_BYTES):
                     raise InvalidRequestError("the call has no message")
                 is_compressed, size_bytes = _PREFIX.unpack_from(self._buffer)
-                await self._fill(_PREFIX_BYTES + min(size_bytes, _HEAD_BYTES))
+                uncounted_bytes = _HEAD_BYTES if size_bytes > max_bytes else SMALL_BYTES
+                await self._fill(_PREFIX_BYTES + min(size_bytes, uncounted_bytes))
                 if (content := self.read_at_once(max_bytes)) is not None:
                     return content
                 del self._buffer[:_PREFIX_BYTES]
@@ -144,22 +157,42 @@ class Rpc:
 
     async def _read_large(self, size_bytes: int, max_bytes: int, is_compressed: int) -> bytearray:
         self._left_bytes = size_bytes
-        self.head = bytes(self._buffer[: min(size_bytes, _HEAD_BYTES)])
+        self._head = bytes(self._buffer[: min(size_bytes, _HEAD_BYTES)])
+        self._is_head_packed = bool(is_compressed)
         encoding = self.header("grpc-encoding") if is_compressed else b""
+        if is_compressed and not compression.request_encoding(encoding):
+            raise InvalidRequestError("the message is compressed, and there is no grpc-encoding")
         headers = {b"content-length": b"%d" % size_bytes, b"content-encoding": encoding}
         try:
             with Body(self._intake, max_bytes) as body:
                 return await body.read(headers, self._next_piece)
-        except TrtserveError as error:
-            if packing := compression.request_encoding(encoding):
-                packed, self.head = self.head, b""
-                with suppress(TrtserveError):
-                    self.head = next(compression.decompress(packed, packing))
-            if isinstance(error, TooLargeError):
-                raise TooLargeError(
-                    f"the message exceeds the maximum allowed, {max_bytes} bytes"
-                ) from None
-            raise
+        except TooLargeError:
+            raise TooLargeError(
+                f"the message exceeds the maximum allowed, {max_bytes} bytes"
+            ) from None
+
+    def take_head(self) -> tuple[bytes, bool]:
+        """Returns how the last large message began, and whether that is packed."""
+        head, self._head = self._head, b""
+        return head, self._is_head_packed
+
+    def unpacked(self, head: bytes, is_packed: bool) -> bytes:
+        with suppress(TrtserveError):
+            if is_packed and (
+                packing := compression.request_encoding(self.header("grpc-encoding"))
+            ):
+                return next(compression.decompress(head, packing))
+        return b"" if is_packed else head
+
+    def _unread_heads(self) -> Iterator[bytes]:
+        yield self.unpacked(*self.take_head())
+        buffer, start = self._buffer, self._left_bytes
+        while start + _PREFIX_BYTES <= len(buffer):
+            is_packed, size_bytes = _PREFIX.unpack_from(buffer, start)
+            start += _PREFIX_BYTES
+            head = bytes(buffer[start : start + min(size_bytes, _HEAD_BYTES)])
+            yield self.unpacked(head, is_packed)
+            start += size_bytes
 
     async def _next_piece(self) -> Message:
         """Takes what has come of a large message, in the form in which ASGI gives a body."""
@@ -217,6 +250,7 @@ class Rpc:
             for part in (memoryview(each) for each in parts):
                 for start in range(0, len(part), _PIECE_BYTES):
                     piece = part[start : start + _PIECE_BYTES].tobytes()
+                    streams.has_answered = True
                     async with asyncio.timeout(WRITE_TIMEOUT_S):
                         await streams._send_data(stream, piece, False)
             self._is_mid_message = False
@@ -228,8 +262,10 @@ class Rpc:
         if self._is_finished:
             return
         self._is_finished, streams, stream = True, self._streams, self._stream
+        if self._buffer or self._head:
+            self._on_unread(self, islice(self._unread_heads(), _MAX_UNREAD_HEADS))
         self._give_credit()
-        self._buffer = bytearray()
+        self._buffer, streams.has_answered = bytearray(), True
         if self._is_mid_message:  # a status can't follow half a message
             streams._reset(stream, H2Reason.CANCEL)
             return

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,9 @@ from tritonclient.grpc import service_pb2
 from trtserve.api import control
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
-from trtserve.api.grpc.inference import infer_once, infer_stream
+from trtserve.api.grpc.inference import infer_once, infer_stream, lose_chunks
 from trtserve.api.grpc.rpc import Rpc
+from trtserve.api.http.bodies import SMALL_BYTES
 from trtserve.api.intake import Intake
 from trtserve.api.shared_memory.registry import cuda_status, refuse_cuda
 from trtserve.core.client import CoreClient
@@ -30,7 +32,13 @@ from trtserve.errors import (
 )
 from trtserve.protocol import compression
 from trtserve.protocol.grpc_messages import plain
-from trtserve.protocol.grpc_wire import Received, parse_in_steps, parse_refused, parse_request
+from trtserve.protocol.grpc_wire import (
+    Received,
+    parse_head,
+    parse_in_steps,
+    parse_refused,
+    parse_request,
+)
 from trtserve.protocol.json_data import show
 
 logger = logging.getLogger(__name__)
@@ -86,11 +94,11 @@ class Service:
         self._methods[f"{_HEALTH}/Check"] = self._check_health, Role.NONE
         self._methods[f"{_HEALTH}/Watch"] = self._watch_health, Role.NONE
 
-    async def handle(self, path: str, rpc: Rpc) -> None:
+    async def handle(self, rpc: Rpc) -> None:
         """Answers a call. Its key is checked before any message is read."""
         try:
-            if (found := self._methods.get(path)) is None:
-                raise UnsupportedRequestError(f"there is no method {show(path)}")
+            if (found := self._methods.get(rpc.path)) is None:
+                raise UnsupportedRequestError(f"there is no method {show(rpc.path)}")
             if not rpc.header("content-type").startswith(b"application/grpc"):
                 raise InvalidRequestError("the content type is not application/grpc")
             if sum(map(len, rpc.headers.values())) > _MAX_METADATA_BYTES:
@@ -105,8 +113,16 @@ class Service:
             code = _MODELS_CODES.get(error.triton_code) or _CODES.get(error.http_status)
             rpc.finish(code or StatusCode.INTERNAL, self._core.public_text(error))
         except Exception:
-            logger.exception("a call of %s failed", path)
+            logger.exception("a call of %s failed", rpc.path)
             rpc.finish(StatusCode.INTERNAL, "the call failed; the server's log has the cause")
+
+    def lose_unread(self, rpc: Rpc, heads: Iterable[bytes]) -> None:
+        """Ends the sequences of the chunks that a call has ended without reading."""
+        if rpc.path.endswith("Infer"):
+            with suppress(TrtserveError):
+                self._admit(rpc, Role.INFER)
+                chunks = (parse_head(each) for each in heads if b"sequence_id" in each)
+                lose_chunks(self._core, self._gate, rpc, chunks)
 
     def _role(self, name: str) -> Role:
         """Where loads or shared memory are off, it is for their calls to say so."""
@@ -125,7 +141,7 @@ class Service:
 
     async def _infer_once(self, rpc: Rpc) -> None:
         content = rpc.read_at_once(self._max_bytes)
-        held = [_parsed(content) if content else await self._read_request(rpc)]
+        held = [_parsed(content) if content is not None else await self._read_request(rpc)]
         del content
         rpc.is_held = True  # not before, or a caller who sends nothing would hold up a stop
         await infer_once(self._client, self._intake, self._gate, held, rpc)
@@ -144,15 +160,21 @@ class Service:
 
     async def _read_request(self, rpc: Rpc) -> Received:
         """Reads a request. Of one that is refused, it keeps enough to say whose that was."""
-        content = None
+        refusal: TrtserveError
         try:
             content = await rpc.read(self._max_bytes, self._timeout_s)
-            return await self._intake.pace(parse_in_steps(content))
+            if len(content) <= SMALL_BYTES:
+                rpc.take_head()
+                return _parsed(bytes(content))
+            received = await self._intake.pace(parse_in_steps(content))
         except DecodeError as error:
-            refusal: TrtserveError = _malformed("ModelInferRequest", error)
+            refusal = _malformed("ModelInferRequest", error)
         except TrtserveError as error:
             refusal = error.again()
-        return parse_refused(rpc.head if content is None else content, refusal)
+        else:
+            rpc.take_head()
+            return received
+        return parse_refused(rpc.unpacked(*rpc.take_head()), refusal)
 
     async def _answer(self, method: Any, call: Call, rpc: Rpc) -> None:
         request_type, response_type = (

@@ -1,6 +1,7 @@
 """The ASGI application: health, metadata, memory and metrics, behind the inference route."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -45,18 +46,13 @@ class _DescribedApp(FastAPI):
 
 def create_app(client: CoreClient, intake: Intake, gate: Gate) -> ASGIApp:
     core = client.core
-
-    async def our_error(request: Request, error: TrtserveError) -> Response:
-        headers, body = error_response(error, core, request.scope["path"])
-        return Response(body, error.http_status, {key.decode(): x.decode() for key, x in headers})
-
     app = _DescribedApp(
         title="trtserve",
         version=__version__,
         summary="The Open Inference Protocol, with Triton's extensions, and the memory ledger.",
         responses={"default": {"model": schemas.Error, "description": "An error."}},
         exception_handlers={
-            TrtserveError: our_error,
+            TrtserveError: partial(_our_error, core),
             HTTPException: _routing_error,
             Exception: _bug,
         },
@@ -79,7 +75,7 @@ def create_app(client: CoreClient, intake: Intake, gate: Gate) -> ASGIApp:
 
 
 def create_metrics_app(core: Core, intake: Intake, hosts: HostCheck) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, exception_handlers={TrtserveError: partial(_our_error, core)})
     _add_metrics_route(app, core, intake)
 
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
@@ -207,6 +203,11 @@ def _add_metrics_route(app: FastAPI, core: Core, intake: Intake) -> None:
             await intake.run_ahead(core.reports.metrics),
             media_type=_METRICS_CONTENT_TYPE,
         )
+
+
+async def _our_error(core: Core, request: Request, error: TrtserveError) -> Response:
+    headers, body = error_response(error, core, request.scope["path"])
+    return Response(body, error.http_status, {key.decode(): x.decode() for key, x in headers})
 
 
 async def _bug(request: Request, error: Exception) -> Response:

@@ -1,5 +1,6 @@
 """Triton's ModelConfig message: from a config.pbtxt or from JSON, and back to JSON."""
 
+import copyreg
 import re
 from pathlib import Path
 from typing import Any
@@ -94,3 +95,13 @@ def _cause(error: Exception) -> str:
     elif text.startswith("'//"):
         text += " Comments start with #"
     return text[:_MAX_ERROR_CHARACTERS]
+
+
+def _from_bytes(content: bytes) -> Any:
+    return model_config_pb2.ModelConfig.FromString(content)
+
+
+# It is sent between the server's processes, and its class names a module that doesn't exist.
+copyreg.pickle(
+    model_config_pb2.ModelConfig, lambda message: (_from_bytes, (message.SerializeToString(),))
+)
