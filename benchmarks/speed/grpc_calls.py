@@ -5,7 +5,6 @@ another. Triton runs the same file in its Python backend, with and without a del
 and the better of those counts. Every answer is checked, and the rounds are interleaved.
 """
 
-import argparse
 import asyncio
 import os
 import statistics
@@ -27,7 +26,7 @@ from benchmarks.common.servers import require
 from benchmarks.common.throughput import MODEL, VALUES, WRK_SCRIPT, run_wrk, spread
 from benchmarks.speed.peers import launch
 from benchmarks.speed.peers.workloads import Workload
-from benchmarks.speed.shared_memory import prepare_for_triton, serving
+from benchmarks.speed.shared_memory import rounds_against_triton, serving
 from tests.conformance.triton.answers import free_ports
 
 CONNECTIONS, EACH_AT_ONCE = 4, 8
@@ -141,11 +140,7 @@ def measure(folder, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--seconds", type=int, default=1, help="for each case, in each round")
-    options = parser.parse_args()
-    prepare_for_triton()
+    options = rounds_against_triton(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         rates, busiest = measure(Path(folder), options)
     print("| Server | Calls | Requests a second |\n|---|---|--:|")

@@ -6,7 +6,6 @@ connections, each of which takes its sequences in turn. The servers have one cor
 another. Every answer is checked, and the rounds are interleaved.
 """
 
-import argparse
 import asyncio
 import os
 import statistics
@@ -26,7 +25,7 @@ from benchmarks.common.servers import require
 from benchmarks.common.throughput import spread
 from benchmarks.speed.peers import launch
 from benchmarks.speed.peers.workloads import Workload
-from benchmarks.speed.shared_memory import prepare_for_triton, serving
+from benchmarks.speed.shared_memory import rounds_against_triton, serving
 from tests.support.harness import write_model
 from tests.support.sequence_models import BY_ID, TENSORS, folded, write_python
 
@@ -161,11 +160,7 @@ def measure(folder, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--seconds", type=int, default=1, help="for each case, in each round")
-    options = parser.parse_args()
-    prepare_for_triton()
+    options = rounds_against_triton(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         results, each_bytes = measure(Path(folder), options)
     print("| Case | Chunks a second | CPU µs a chunk | Callers' load |\n|---|--:|--:|--:|")

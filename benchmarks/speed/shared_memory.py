@@ -49,6 +49,16 @@ def prepare_for_triton():
     install("triton", DEFAULT_ROOT)
 
 
+def rounds_against_triton(description):
+    """Returns the command's options, once Triton is installed."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=int, default=1, help="for each case, in each round")
+    options = parser.parse_args()
+    prepare_for_triton()
+    return options
+
+
 @contextmanager
 def serving(start, flags, workload, folder, core):
     """Yields an HTTP client of the server, once that is ready, and the server's processes."""

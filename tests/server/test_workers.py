@@ -327,7 +327,7 @@ def test_a_worker_whose_link_breaks_gets_another(tmp_path):
         assert server.post("negate", tensor("x", "FP32", [2000, 4], [1] * 8000)).is_success
         worker = process_named(server, "w0")
         limits = worker.rlimit(psutil.RLIMIT_NOFILE)
-        worker.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))  # so its answer's block is dropped
+        worker.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))  # so its answer's block is dropped
         assert server.post("negate", large).status_code == 503
         worker.rlimit(psutil.RLIMIT_NOFILE, limits)
 
@@ -372,7 +372,7 @@ def test_a_core_that_cant_start_again_ends_the_server(tmp_path):
         (tmp_path / "models").rename(tmp_path / "gone")
         server.core.kill()
         assert server.process.wait(60) == 1
-        assert "has failed to start 5 times" in server.process.stderr.read()
+        assert "keeps failing to start" in server.process.stderr.read()
 
 
 def test_a_fault_at_start_up_ends_the_server_as_it_would_one_process(tmp_path):

@@ -4,6 +4,8 @@ import json
 import textwrap
 import time
 
+import psutil
+
 PRELUDE = """import asyncio, json, os, sys, threading, time
 import numpy as np
 import triton_python_backend_utils as pb_utils

@@ -10,7 +10,6 @@ import faulthandler
 import logging
 import math
 import os
-import re
 import selectors
 import signal
 import socket
@@ -18,7 +17,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from trtserve import crash_marks
@@ -29,6 +27,7 @@ from trtserve.api.sockets import Sockets
 from trtserve.child import end_with_parent
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError
+from trtserve.processes.forked import End, Forked
 from trtserve.processes.history import History
 from trtserve.processes.link import Descriptors, Link
 from trtserve.processes.regions import RegionLoans
@@ -43,29 +42,9 @@ _MAX_FAILED_STARTS = 5  # of the core, in a row
 _LAST_ANSWERS_S = 10.0  # past the grace period, after which a worker counts as stuck
 _CLOSING_S = 60.0  # for the core to finalize its models
 _FORCED_S = 3.0  # in place of both, after a second Ctrl-C
-_FROZEN_S = (
-    60.0  # for a worker's loop to stand still, and for the core's, past the watchdog's limit
-)
+_FROZEN_S = 60.0  # for a worker's loop to stand still; for the core's, past the watchdog's limit
 _BLAMED_SHARE = 0.25  # of a failed start, if a model may be set aside for it in the end
-_MAX_STACKS_BYTES = 1 << 16
-_FROM_OUTSIDE = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP  # no model is blamed for these
-
-
-@dataclass
-class _Child:
-    process_id: int
-    link: Link
-    descriptors: Descriptors
-    loans: RegionLoans
-    stacks: int  # a file in memory, where it writes its threads' stacks if it crashes
-    link_count: int = 0  # of a worker: the connections to a core that it has been given
-    beat: int = 0
-    still_s: float = 0  # for how long that has stayed the same
-    killed_for: str | None = None  # why the supervisor has killed it. Empty: to stop the server.
-
-    def kill(self, cause: str = "") -> None:
-        self.killed_for = cause
-        os.kill(self.process_id, signal.SIGKILL)
+_PR_SET_NAME = 15
 
 
 class Supervisor:
@@ -77,7 +56,7 @@ class Supervisor:
         self._regions = Registry(is_on=config.allow_client_shm, close=self._close_region)
         # An epoll would be shared with each fork, which must be able to close its copy.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        self._children: dict[int, _Child] = {}
+        self._children: dict[int, Forked] = {}
         self._started_s: dict[int, float] = {}
         self._sockets: Sockets | None = None
         self._is_core_open = self._has_core_started = self._has_ever_started = False
@@ -127,6 +106,7 @@ class Supervisor:
 
     def _fork(self, number: int) -> Seat | None:
         is_core, own_id = number == self._core_number, os.getpid()
+        name = "the core" if is_core else f"worker {number}"
         control, descriptors = socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)
         to_core = self._connect_core() if self._is_core_open and not is_core else None
         stacks = os.memfd_create("trtserve-stacks")
@@ -136,7 +116,7 @@ class Supervisor:
         try:
             process_id = os.fork()
         except OSError as error:
-            logger.error("%s can't be started: %s", self._name(number), error.strerror)
+            logger.error("%s can't be started: %s", name, error.strerror)
             process_id = -1
         if process_id == 0:
             control[0].close()
@@ -163,8 +143,8 @@ class Supervisor:
             "release": loans.release,
         }
         link = Link(control[0], handlers, loans.services, lambda: None, self._loop)
-        self._children[number] = _Child(
-            process_id, link, carrier, loans, stacks, int(bool(to_core))
+        self._children[number] = Forked(
+            name, process_id, link, carrier, loans, stacks, bool(to_core)
         )
         self._shared.process_ids[number] = process_id
         return None
@@ -180,13 +160,11 @@ class Supervisor:
             signal.signal(each, lambda *_: None)
         faulthandler.enable(stacks)
         for child in self._children.values():
-            child.link.channel.close()
-            child.descriptors.socket.close()
-            os.close(child.stacks)
+            child.close()
         self._regions.close_all()
         self._loop.close()
         name = "core" if number == self._core_number else f"w{number}"
-        ctypes.CDLL(None).prctl(15, f"trtserve-{name}".encode())  # PR_SET_NAME, for `top`
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, f"trtserve-{name}".encode())
         if number == self._core_number:
             crash_marks.board = self._shared.board
             if self._sockets:
@@ -253,73 +231,54 @@ class Supervisor:
         core, watchdog_s = self._children.get(self._core_number), self._config.watchdog_ns / 1e9
         for number, child in self._children.items():
             if child is core:
-                is_excused, limit_s = (
-                    not (self._is_core_open and watchdog_s),
-                    watchdog_s + _FROZEN_S,
-                )
+                is_watched, limit_s = self._is_core_open and watchdog_s > 0, watchdog_s + _FROZEN_S
             else:  # it may be waiting for the core
-                is_excused, limit_s = bool(core and core.still_s > _RESTART_PERIOD_S), _FROZEN_S
+                is_watched, limit_s = not (core and core.still_s > _RESTART_PERIOD_S), _FROZEN_S
             before, child.beat = child.beat, self._shared.beats[number]
-            child.still_s = 0 if child.beat != before or is_excused else child.still_s + _TICK_S
+            child.still_s = child.still_s + _TICK_S if is_watched and child.beat == before else 0
             if child.still_s > limit_s and not self._closing_s:
-                child.kill(f"was killed, since it had stood still for {limit_s:.0f} s")
+                child.kill(f"it had stood still for {limit_s:.0f} s")
 
-    def _bury(self, number: int, child: _Child, status: int) -> None:
-        child.link.drain()
+    def _bury(self, number: int, child: Forked, status: int) -> None:
+        end = child.bury(status)
         del self._children[number]
         self._shared.forget(number)
-        child.loans.release_all()
-        child.descriptors.socket.close()
-        stacks = os.pread(child.stacks, _MAX_STACKS_BYTES, 0).decode(errors="replace").strip()
-        os.close(child.stacks)
-        how = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else ""
-        text = f"{self._name(number)} {child.killed_for or how or f'exited with status {status}'}"
-        if stacks:
-            logger.error("%s crashed:\n%s", self._name(number), stacks)
+        if end.stacks:
+            logger.error("%s crashed:\n%s", child.name, end.stacks)
         if number == self._core_number:
-            is_deliberate = child.killed_for == ""
-            is_from_outside = -status in _FROM_OUTSIDE and not child.killed_for
-            self._bury_core(text, 0 if is_deliberate else status, stacks, is_from_outside)
+            self._follow_core(end)
+            self._is_core_open = self._has_core_started = False
         elif not self._shared.stopping[0]:
-            logger.error("%s, and is being replaced", text)
-        elif status:
-            logger.error("%s", text)
+            logger.error("%s, and is being replaced", end.text)
+        elif end.status:
+            logger.error("%s", end.text)
 
-    def _bury_core(self, text: str, status: int, stacks: str, is_from_outside: bool) -> None:
-        marks, history = self._shared.board.take_marks(), self._history
-        had_started, self._is_core_open, self._has_core_started = (
-            self._has_core_started,
-            False,
-            False,
-        )
+    def _follow_core(self, end: End) -> None:
+        """Decides whether a core that has ended is restarted, or the server ends too."""
+        marks, text = self._shared.board.take_marks(), end.text
         if self._shared.stopping[0]:
-            if status and self._sockets and not self._outcome:
-                self._outcome = status if status > 0 else TrtserveError(text)
+            if end.status and self._sockets and not self._outcome:
+                self._outcome = end.status if end.status > 0 else TrtserveError(text)
             return
-        is_fatal = not (
-            self._sockets and (self._has_ever_started or not self._config.exit_on_error)
-        )
-        if is_fatal and status >= 0:
-            self._end_with(status or 1)  # it has said why
+        may_restart = self._sockets and (self._has_ever_started or not self._config.exit_on_error)
+        if end.status >= 0 and not may_restart:
+            self._end_with(end.status or 1)  # it has said why
             return
-        thread = re.search(r"Current thread (0x[0-9a-f]+)", stacks)
-        suspects, set_aside = history.note_crash(
-            [] if is_from_outside else marks,
-            int(thread[1], 16) if thread else None,
-            time.monotonic(),
+        suspects, set_aside = self._history.note_crash(
+            [] if end.is_from_outside else marks, end.thread_id, time.monotonic()
         )
         if suspects:
             text += f" while it was loading or running {', '.join(map(repr, suspects))}"
-        self._failed_starts += _BLAMED_SHARE if suspects else 1
-        self._failed_starts *= not (had_started or set_aside)
-        if is_fatal:
+        if self._has_core_started or set_aside:
+            self._failed_starts = 0
+        else:
+            self._failed_starts += _BLAMED_SHARE if suspects else 1
+        if not may_restart:
             self._end_with(TrtserveError(text))
         elif self._failed_starts >= _MAX_FAILED_STARTS:
-            self._end_with(
-                TrtserveError(f"{text}, and has failed to start {_MAX_FAILED_STARTS} times")
-            )
+            self._end_with(TrtserveError(f"{text}, and keeps failing to start"))
         else:
-            history.is_restart = True
+            self._history.is_restart = True
             logger.error("%s, and is being restarted", text)
             if set_aside:
                 logger.error("model '%s' keeps crashing the core, and is set aside", set_aside)
@@ -342,16 +301,13 @@ class Supervisor:
         workers = [each for each in self._children.values() if each is not core]
         if now_s - self._stopping_s > grace_s:
             for each in workers:
-                each.kill("was killed, since it didn't stop")
+                each.kill("it didn't stop")
         if core and not workers:
             if self._closing_s is None:
                 self._closing_s = now_s
                 core.link.tell("stop")
             # One that has yet to open its devices has accepted nothing, and may be downloading.
             if not self._is_core_open:
-                core.kill()
+                core.kill("")
             elif now_s - self._closing_s > closing_s:
-                core.kill("was killed, since it didn't stop")
-
-    def _name(self, number: int) -> str:
-        return "the core" if number == self._core_number else f"worker {number}"
+                core.kill("it didn't stop")
