@@ -1,4 +1,4 @@
-# serve run deploy/ray/serve.yaml
+# . deploy/ray/safe.env && serve run deploy/ray/serve.yaml
 # docs/operations/ray.md has the arguments.
 http_options:
   host: 127.0.0.1 # Ray's default in a config is every address. Give api_keys before you open it.

@@ -4,6 +4,7 @@ import gzip
 import ipaddress
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import httpx
 import numpy as np
 import psutil
@@ -83,8 +85,7 @@ def http(folder):
     os.environ |= {
         "HOME": str(folder),
         "RAY_TMPDIR": str(folder),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, the node's address is loopback
+        **dict(re.findall(r"^export (\w+)=(.*)", EXAMPLE.with_name("safe.env").read_text(), re.M)),
         "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a replica
         "RAY_worker_niceness": "0",  # or beside other tests its workers would hardly run
     }
@@ -221,7 +222,7 @@ def test_the_front_answers_no_foreign_host_or_origin(http):
         assert http.post("/v2/memory/trim", headers=own).status_code == 200
 
 
-def test_every_listener_is_on_loopback():
+def test_every_listener_is_on_loopback_or_needs_the_token():
     listeners = [x for x in psutil.net_connections("tcp") if x.status == psutil.CONN_LISTEN]
     assert {each.pid for each in servers()} < {each.pid for each in listeners}
     unbound = [x for x in listeners if not is_loopback(x.laddr.ip)]
@@ -230,6 +231,13 @@ def test_every_listener_is_on_loopback():
     assert all(name.startswith("ray::ServeReplica:") for name in owners), owners
     assert len({each.pid for each in unbound}) == len(unbound)
     assert interfaces() == ["lo"]
+    assert unbound
+    for each in unbound:
+        with grpc.insecure_channel(f"127.0.0.1:{each.laddr.port}") as channel:
+            call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest").future(
+                b"", timeout=60
+            )
+            assert call.code() is grpc.StatusCode.UNAUTHENTICATED
 
 
 def is_loopback(text):
