@@ -1,11 +1,14 @@
 """Several processes as one server: what they share, and what follows when one of them dies."""
 
+import asyncio
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import httpx
 import numpy as np
@@ -29,6 +32,8 @@ from tests.support.python_models import DOUBLE, is_gone, logged, write_chain, wr
 from tests.support.sequence_models import HASH, STATES, folded, send
 from tests.support.shared_memory import SYSTEM, shared_input, shared_object, shared_output
 from tests.support.triton_tools import HELD, NEGATE, until
+from trtserve.api import accepting
+from trtserve.memory.host import Tally
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -136,6 +141,35 @@ def test_two_workers_requests_share_a_batch_and_a_count(server, pair):
     answers = at_once(lambda each: each.post("held", parameters={"explain": True}), pair)
     assert [each.json()["parameters"]["batch_rows"] for each in answers] == [2, 2]
     assert server.metric("requests_total", model="held", outcome="success") == before + 2
+
+
+def test_a_worker_that_is_ahead_leaves_connections_to_one_that_is_behind(monkeypatch):
+    monkeypatch.setattr(accepting, "_PATIENCE_S", 3600)
+
+    async def main():
+        counts, opened = [0, 0], [[], []]
+
+        def connect(number):
+            opened[number].append(protocol := asyncio.Protocol())
+            return protocol
+
+        async def settle(count):
+            while sum(map(len, opened)) < count:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
+
+        with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+            counts[1] = 1  # it is there, and takes none for now
+            for _ in range(20):
+                stack.enter_context(socket.create_connection(listener.getsockname()))
+            for number, count in enumerate((2, 20)):
+                own = listener.dup(), partial(connect, number), opened[number]
+                stack.callback(accepting.Acceptor(*own, Tally(counts, number)).close)
+                await settle(count)
+                assert sum(map(len, opened)) == count
+        return sorted(map(len, opened))
+
+    assert asyncio.run(asyncio.wait_for(main(), 60))[0] >= 8
 
 
 def test_a_sequence_goes_on_through_either_worker_and_ends_through_either(pair):

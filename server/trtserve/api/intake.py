@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar, cast
@@ -39,11 +39,12 @@ class Sharing(NamedTuple):
     decoding: Tally | None = None
     decoding_turn: Turn = nullcontext
     regions: Registry | None = None
+    connections: Mapping[str, Tally] = {}  # for `http` and `grpc`
 
 
 class Intake:
     def __init__(self, config: ServerConfig, sharing: Sharing | None = None) -> None:
-        reading, pending, decoding, turn, regions = sharing or Sharing()
+        reading, pending, decoding, turn, regions, self.connections = sharing or Sharing()
         self.reading = HostBudget(config.reading_bytes, "bodies being read", reading)
         self.pending = HostBudget(config.max_pending_bytes, "unanswered requests", pending)
         # For the pictures' threads.

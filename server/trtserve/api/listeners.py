@@ -5,11 +5,13 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from trtserve.api.accepting import Acceptor
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.hosts import HostCheck, is_loopback
 from trtserve.api.auth.keys import KeyFile
@@ -67,33 +69,37 @@ class Listeners:
         self._tls = tls
         self._http: dict[_HttpServer, asyncio.Task[None]] = {}
         self._client: CoreClient | None = None
+        self._acceptor: Acceptor | None = None  # a worker's, for the HTTP port
         self._grpc: GrpcPort | None = None
         self._stopping_s: float | None = None  # when a sweep first saw the server stopping
 
     async def open(self, sockets: Sockets) -> None:
         """Serves on those sockets, and closes them when it is closed."""
         core, config, intake, tls = self._core, self._core.config, self._intake, self._tls
-        servers: dict[_HttpServer, socket.socket] = {}
+        servers: dict[_HttpServer, list[socket.socket]] = {}
         client = self._client = CoreClient(core, intake.pending)
         if listener := sockets.http:
             context = tls.http if tls and not config.tls_grpc_only else None
             app = create_app(client, intake, self._gate(listener))
             http = SpellingConnection if intake.http_forwarding else Connection
-            servers[_HttpServer(app, context, http)] = listener
+            servers[server := _HttpServer(app, context, http)] = [listener]
+            if counts := intake.connections.get("http"):
+                state, servers[server] = server.server_state, []
+                connect = partial(http, server.config, state, {})
+                self._acceptor = Acceptor(listener, connect, state.connections, counts, ssl=context)
         if listener := sockets.metrics:
             # This port takes no key, even where the others do.
             address, host = listener.getsockname()[0], config.metrics_host or config.host
             hosts = HostCheck(config.allowed_hosts, address, host, has_keys=False)
-            servers[_HttpServer(create_metrics_app(core, intake, hosts), None, Connection)] = (
-                listener
-            )
+            app = create_metrics_app(core, intake, hosts)
+            servers[_HttpServer(app, None, Connection)] = [listener]
         if listener := sockets.grpc:
             from trtserve.api.grpc.port import GrpcPort
             from trtserve.api.grpc.service import Service
 
             self._grpc = GrpcPort(Service(client, intake, self._gate(listener)), intake, config)
             await self._grpc.open(listener, tls.grpc if tls else None)
-        self._http = {each: asyncio.create_task(each.serve([servers[each]])) for each in servers}
+        self._http = {each: asyncio.create_task(each.serve(servers[each])) for each in servers}
 
     def sweep(self) -> None:
         """Ends the connections that have stalled. Raises if a listener has failed."""
@@ -113,6 +119,9 @@ class Listeners:
 
     async def close(self, grace_s: float) -> None:
         """Closes the ports. Responses that are being sent get that long."""
+        if acceptor := self._acceptor:
+            self._acceptor = None
+            acceptor.close()
         for server in self._http:
             server.should_exit = True
         ending = [

@@ -14,7 +14,7 @@ from trtserve import crash_marks
 from trtserve.memory.host import Tally
 
 _EPOCH_COUNT = 4096  # models whose names collide only make each other be asked about again
-_PURPOSES = ("reading", "pending", "decoding")
+_PURPOSES = ("reading", "pending", "decoding", "http", "grpc")  # bytes, and then connections
 
 
 class SharedState:

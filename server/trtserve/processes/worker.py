@@ -35,7 +35,8 @@ async def _serve(seat: Seat, keys: KeyFile | None, tls: Tls | None, paths: PathH
     reading, pending, decoding = (
         shared.tally(each, seat.number) for each in ("reading", "pending", "decoding")
     )
-    sharing = Sharing(reading, pending, decoding, shared.decoding_turn, regions)
+    connections = {each: shared.tally(each, seat.number) for each in ("http", "grpc")}
+    sharing = Sharing(reading, pending, decoding, shared.decoding_turn, regions, connections)
     front_end = FrontEnd(core, keys, tls, Intake(config, sharing))
     link_count = int(seat.core is not None)
 

@@ -4,7 +4,9 @@ import asyncio
 import math
 import socket
 import ssl
+from typing import Any
 
+from trtserve.api.accepting import Acceptor
 from trtserve.api.grpc.connection import MAX_HANDSHAKE_S, GrpcConnection
 from trtserve.api.grpc.service import Service
 from trtserve.api.intake import Intake
@@ -22,16 +24,22 @@ class GrpcPort:
         self._connections: set[GrpcConnection] = set()
         self._connect = lambda: GrpcConnection(service, intake, config, self._connections)
         self._handshake_s = min(config.read_timeout_ns / 1e9 or math.inf, MAX_HANDSHAKE_S)
+        self._counts = intake.connections.get("grpc")
         self._loop = asyncio.get_running_loop()
 
     async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        self._server = await self._loop.create_server(
-            self._connect,
-            sock=listener,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=self._handshake_s if tls else None,
+        options: dict[str, Any] = (
+            {"ssl": tls, "ssl_handshake_timeout": self._handshake_s} if tls else {}
         )
+        self._server: asyncio.Server | Acceptor
+        if self._counts:
+            self._server = Acceptor(
+                listener, self._connect, self._connections, self._counts, **options
+            )
+        else:
+            self._server = await self._loop.create_server(
+                self._connect, sock=listener, backlog=_BACKLOG, **options
+            )
         self._keep_watch()
 
     async def stop(self, grace_s: float) -> None:
