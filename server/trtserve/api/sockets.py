@@ -10,7 +10,7 @@ from trtserve.errors import TrtserveError
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 2048
+BACKLOG = 2048
 
 
 class Sockets:
@@ -58,7 +58,7 @@ def _listen(host: str, port: int, purpose: str, is_shared: bool = False) -> sock
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
         listener = socket.create_server(
-            address, family=family, backlog=_BACKLOG, reuse_port=is_shared
+            address, family=family, backlog=BACKLOG, reuse_port=is_shared
         )
     except (OSError, ValueError) as error:
         flag = "--port" if purpose == "HTTP" else f"--{purpose.lower()}-port"

@@ -24,7 +24,7 @@ from trtserve.api.grpc.service import Service
 from trtserve.api.intake import Intake
 from trtserve.config.server import ServerConfig
 
-MAX_HANDSHAKE_S = 120.0
+_MAX_HANDSHAKE_S = 120.0
 
 _LIMITS = {
     "max_concurrent_streams": 4096,
@@ -44,6 +44,11 @@ _AGE_JITTER = 0.1  # so that connections which came together don't leave togethe
 _QUIET_S = 0.5
 # With bytes still in the kernel's queue: long enough for TCP to send a lost packet again.
 _STALLED_S = 2.0
+
+
+def handshake_limit_s(config: ServerConfig) -> float:
+    """Returns the time for TLS's handshake, and again for HTTP/2's."""
+    return min(config.read_timeout_ns / 1e9 or math.inf, _MAX_HANDSHAKE_S)
 
 
 class _Streams(ServerConnection):
@@ -109,7 +114,7 @@ class GrpcConnection(H2ServerProtocol):
         self._calls: set[Rpc] = set()
         self._ended = asyncio.Event()
         self._began_s = self._heard_s = self._moved_s = self._loop.time()
-        self._handshake_s = min(config.read_timeout_ns / 1e9 or math.inf, MAX_HANDSHAKE_S)
+        self._handshake_s = handshake_limit_s(config)
         age_s = config.grpc.max_connection_age_ns / 1e9 or math.inf
         self._old_s = self._began_s + age_s * random.uniform(1 - _AGE_JITTER, 1 + _AGE_JITTER)
         self._leaving_s: float | None = None  # since when it has been told to go

@@ -1,18 +1,17 @@
 """The gRPC port: it accepts connections, keeps their timers, and stops without losing an answer."""
 
 import asyncio
-import math
 import socket
 import ssl
 from typing import Any
 
 from trtserve.api.accepting import Acceptor
-from trtserve.api.grpc.connection import MAX_HANDSHAKE_S, GrpcConnection
+from trtserve.api.grpc.connection import GrpcConnection, handshake_limit_s
 from trtserve.api.grpc.service import Service
 from trtserve.api.intake import Intake
+from trtserve.api.sockets import BACKLOG
 from trtserve.config.server import ServerConfig
 
-_BACKLOG = 2048
 _SWEEP_S = 0.25
 _STOPPING_SWEEP_S = 0.05
 
@@ -23,7 +22,7 @@ class GrpcPort:
     def __init__(self, service: Service, intake: Intake, config: ServerConfig) -> None:
         self._connections: set[GrpcConnection] = set()
         self._connect = lambda: GrpcConnection(service, intake, config, self._connections)
-        self._handshake_s = min(config.read_timeout_ns / 1e9 or math.inf, MAX_HANDSHAKE_S)
+        self._handshake_s = handshake_limit_s(config)
         self._counts = intake.connections.get("grpc")
         self._loop = asyncio.get_running_loop()
 
@@ -38,7 +37,7 @@ class GrpcPort:
             )
         else:
             self._server = await self._loop.create_server(
-                self._connect, sock=listener, backlog=_BACKLOG, **options
+                self._connect, sock=listener, backlog=BACKLOG, **options
             )
         self._keep_watch()
 
