@@ -16,6 +16,7 @@ class TrtserveError(Exception):
     triton_code = "INTERNAL"  # Triton's, which a Python model sees
     is_verbatim = False  # a model's author wrote it for the caller, who may parse it
     retry_after_s = 1  # for a 503
+    shedding_cause = ""  # of an overload, in words that quote nothing of the request
     is_refusal = False  # a core in another process has refused the request at once
 
     def __str__(self) -> str:
@@ -135,8 +136,21 @@ class UnavailableError(TrtserveError):
     triton_code = "UNAVAILABLE"
 
 
+class QueueFullError(UnavailableError):
+    shedding_cause = "its queue is full"
+
+
+class OverloadedError(UnavailableError):
+    shedding_cause = "callers are leaving before their turn"
+
+
+class ServerFullError(UnavailableError):
+    shedding_cause = "the host memory for requests is used up"
+
+
 class QueueTimeoutError(UnavailableError):
     outcome = "timeout"
+    shedding_cause = "they time out while they wait"
 
 
 class TooSlowError(UnavailableError):

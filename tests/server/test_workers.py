@@ -206,6 +206,7 @@ def test_the_limit_on_bodies_is_the_servers_and_a_dead_workers_share_comes_back(
         process_named(server, "w0").kill()
         until(lambda: not is_full())
     assert logged(server, "worker 0 was ended by a signal (Killed), and is being replaced")
+    until(lambda: "worker 0 was ended" in pair[1].http.get("/v2/events").text)
 
 
 def test_a_dead_workers_requests_leave_the_queue(server, pair):
@@ -273,6 +274,10 @@ def test_a_core_that_dies_comes_back_as_the_calls_had_left_it(folder):
         assert server.http.get("/v2/models/negate/config").json()["max_batch_size"] == 7
         assert server.http.get("/v2/models/vector/ready").status_code == 404
         assert "must specify the START flag" in send(server, "m", 1, 2)[1]
+        events = [(x["kind"], x["model"]) for x in server.http.get("/v2/events").json()["events"]]
+        crash = events.index(("restart", None))
+        assert ("unload", "vector") in events[:crash]  # which the dead core had recorded
+        assert ("load", "negate") in events[crash:]
 
 
 def test_a_model_that_keeps_crashing_the_core_is_set_aside_until_it_is_loaded(tmp_path):

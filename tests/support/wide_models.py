@@ -35,3 +35,11 @@ def run(server, model, rows, value=1):
 
 def fill(server, size_bytes):
     return server.post("fill", tensor("n", "INT64", [1], [size_bytes // 4]))
+
+
+def lookup_model(offset=0, size_bytes=1 << 20):
+    """Its weights take that much, and y is x plus the offset."""
+    model = parse_model("g (int64[N] x) => (float[N] y) {y = Gather(table, x)}")
+    table = np.arange(size_bytes // 4, dtype=np.float32) + offset
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    return model

@@ -45,7 +45,11 @@ def host(host, tmp_path):
 @pytest.fixture
 def rebuilds(caplog):
     caplog.set_level(logging.INFO, "trtserve")
-    return lambda: sum("is rebuilt in the background" in each for each in caplog.messages)
+    return lambda: sum(
+        each.fields["event"] == "rebuild"
+        for each in caplog.records
+        if "is rebuilt in the background" in each.getMessage()
+    )
 
 
 @pytest.fixture

@@ -263,6 +263,8 @@ class Call:
         name = self.name if version else None
         core.record_failure(name, version or "", outcome, request_ns, was_queued=self._was_queued)
         if isinstance(error, TrtserveError):
+            if error.shedding_cause:
+                core.record_shedding(name, error.shedding_cause)
             if self._is_its_own:
                 raise error.of_model(self.name) from None
         elif isinstance(error, Exception):

@@ -76,7 +76,14 @@ class Endpoint:
         return answer
 
     def read(self, path: str, timeout_s: float = _TIMEOUT_S) -> Json:
-        answer = self.call(path, timeout_s=timeout_s)
+        return self._document(path, self.call(path, timeout_s=timeout_s))
+
+    def read_unless_missing(self, path: str) -> Json | None:
+        """Returns None for a 404, and raises for any other failure."""
+        answer = self.call(path)
+        return None if answer.status == 404 else self._document(path, answer)
+
+    def _document(self, path: str, answer: Answer) -> Json:
         document = _json_object(answer.body)
         is_astray = answer.status == 404 and not path.startswith("/v2/models/")
         if answer.status != 200 and document and "error" in document:

@@ -309,7 +309,7 @@ def _parser() -> argparse.ArgumentParser:
 
     status = add_command(
         "status",
-        "Show who holds a running server's memory.",
+        "Show who holds the memory of a running server or fleet, and what has happened lately.",
         "If it needs a key, put that in TRTSERVE_API_KEY.",
     )
     status.set_defaults(run=_status)

@@ -50,6 +50,7 @@ SETTINGS = {
     "allow_remote_admin": ("", "with no keys, take load, unload and shared memory on any address"),
     "allow_client_shm": ("", "take tensors in system shared memory, from those who may load"),
     "allowed_hosts": ("NAME", "further Host names that a loopback server with no keys answers"),
+    "peers": ("HOST", "a fleet's replicas, which load, unload and the index then cover"),
     "tls_cert": ("FILE", "a PEM certificate chain, for HTTP and gRPC"),
     "tls_key": ("FILE", "its private key"),
     "read_timeout": ("TIME", "the time that a caller has to send a request (default: 60s)"),
@@ -83,6 +84,7 @@ BESIDE_TRITON = [
     "api_keys",
     "allow_remote_admin",
     "allowed_hosts",
+    "peers",
     "tls_cert",
     "tls_key",
     "read_timeout",
@@ -97,7 +99,7 @@ def add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
         flag = f"--{name.replace('_', '-')}"
         if name in _SWITCHES:
             parser.add_argument(flag, action="store_const", const="true", help=text)
-        elif name == "allowed_hosts":
+        elif name in ("allowed_hosts", "peers"):
             parser.add_argument(flag, metavar=placeholder, nargs="+", action="extend", help=text)
         else:
             parser.add_argument(flag, metavar=placeholder, help=text)

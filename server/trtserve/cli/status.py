@@ -1,23 +1,77 @@
-"""`trtserve status`: who holds a running server's memory."""
+"""`trtserve status`: who holds the memory of a running server or fleet, and its latest events."""
 
 import time
+from collections import Counter
 
-from trtserve.cli.endpoint import Endpoint, Json
+from trtserve.cli.endpoint import Endpoint, Json, printable
 from trtserve.cli.tables import bar, table
 from trtserve.errors import TrtserveError
 from trtserve.units import format_size
 
 _KINDS = ("weights", "context", "activation", "io", "overhead", "declared")
+_EVENTS_PER_KIND = 5
+_NAMED_MODELS = 10  # of a replica's
 
 
 def status(url: str, key: str | None) -> None:
-    report = Endpoint(url, key).read("/v2/memory")
+    endpoint = Endpoint(url, key)
     try:
-        blocks = [_describe(device, report["models"]) for device in report["devices"]]
-        blocks += filter(None, [_sequences(report.get("sequences", []))])
+        if fleet := endpoint.read_unless_missing("/v2/fleet"):
+            blocks = _fleet(fleet["replicas"])
+        else:
+            report = endpoint.read("/v2/memory")
+            blocks = [_describe(device, report["models"]) for device in report["devices"]]
+            blocks.append(_sequences(report.get("sequences", [])))
+            blocks.append(_events(endpoint.read_if_there("/v2/events").get("events", [])))
     except (KeyError, TypeError):
         raise TrtserveError(f"{url} doesn't answer as a trtserve server does") from None
-    print("\n\n".join(blocks))
+    print("\n".join(map(printable, "\n\n".join(filter(None, blocks)).split("\n"))))
+
+
+def _fleet(replicas: list[Json]) -> list[str]:
+    running = [each for each in replicas if "memory" in each]
+    copies = Counter(x for each in running for x in {y["model"] for y in each["memory"]["models"]})
+    rows = [("replica", "device", "held", "budget", "full", "", "models")]
+    holdings = []
+    for each in running:
+        for device in each["memory"]["devices"]:
+            name, held, budget = each["replica"], device["committed_bytes"], device["budget_bytes"]
+            models = [x for x in each["memory"]["models"] if x["device"] == device["device"]]
+            sizes = format_size(held), format_size(budget), f"{held / budget:.0%}"
+            rows.append((name, device["device"], *sizes, bar(held, budget), str(len(models))))
+            holdings += [f"{name}, {device['device']}: {_holders(models)}"] if models else []
+    shared = [f"{name} ({count})" for name, count in copies.most_common() if count > 1]
+    return [
+        f"{len(running)} of {len(replicas)} replicas answer. Models loaded: {len(copies)}",
+        table(rows),
+        "\n".join(f"{x['replica']}: {x['error']}" for x in replicas if "error" in x),
+        "\n".join(holdings),
+        f"On several replicas: {', '.join(shared)}" if shared else "",
+        _events([x | {"replica": each["replica"]} for each in running for x in each["events"]]),
+    ]
+
+
+def _holders(models: list[Json]) -> str:
+    """Names them all, the largest first and with their sizes."""
+    ordered = sorted(models, key=lambda each: -each["committed_bytes"])
+    largest, rest = ordered[:_NAMED_MODELS], ordered[_NAMED_MODELS:]
+    sized = (f"{each['model']} ({format_size(each['committed_bytes'])})" for each in largest)
+    return ", ".join([*sized, *(each["model"] for each in rest)])
+
+
+def _events(events: list[Json]) -> str:
+    """Shows the last few of each kind, so that a storm of one hides no other."""
+    rows, seen = list[tuple[str, ...]](), Counter[str]()
+    for each in sorted(events, key=lambda each: -each["time"]):
+        seen[each["kind"]] += 1
+        if seen[each["kind"]] <= _EVENTS_PER_KIND:
+            text = " ".join(each["message"].split())
+            if each["count"] > 1:
+                text += f" ({each['count']} times, the last {_ago(each['last_time'])})"
+            where = [each["replica"]] if "replica" in each else []
+            rows.append((_ago(each["time"]), *where, each["kind"].replace("_", " "), text))
+    more = f", of the {len(events)} that /v2/events lists" * (len(events) > len(rows))
+    return f"The latest events{more}:\n{table(rows[::-1])}" if rows else ""
 
 
 def _describe(device: Json, all_models: list[Json]) -> str:

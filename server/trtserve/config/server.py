@@ -35,6 +35,7 @@ from trtserve.config.fields import (
 from trtserve.config.grpc import GrpcSettings
 from trtserve.config.model import ModelConfig
 from trtserve.config.options import EngineOptions
+from trtserve.config.peers import split_peer
 from trtserve.config.presets import PRESETS, LogLevel, PresetName
 from trtserve.host_limits import usable_memory_bytes
 from trtserve.spec.profiles import Strategy
@@ -279,6 +280,11 @@ class ServerConfig(Settings):
     plugins: Annotated[tuple[File, ...], OneOrMany] = Field(
         default=(), description="TensorRT plugin libraries for every model, beside its own."
     )
+    peers: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(),
+        description="A fleet's replicas, as `HOST` or `HOST:PORT`, where a name may have many "
+        "addresses. Load, unload, trim and the index then cover them all.",
+    )
     allow_host_code: bool = Field(
         default=False, description="Load any plan that carries code for the host."
     )
@@ -359,6 +365,19 @@ class ServerConfig(Settings):
         if info.data.get("tls_cert", path) is None:
             raise ValueError("needs --tls-cert, the server's certificate")
         return path
+
+    @field_validator("peers")
+    @classmethod
+    def _can_be_called(cls, given: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        peers = tuple(filter(None, (x.strip() for each in given for x in each.split(","))))
+        for each in peers:
+            split_peer(each, info.data.get("port", 1))
+        has_tls = info.data.get("tls_cert") and not info.data.get("tls_grpc_only")
+        if peers and (has_tls or not info.data.get("allow_http", True)):
+            raise ValueError("replicas call each other in plain HTTP. End TLS at the proxy")
+        if peers and info.data.get("allow_client_shm"):
+            raise ValueError("a region of shared memory is on one replica. Drop allow_client_shm")
+        return peers
 
     @field_validator("device", mode="wrap")
     @classmethod

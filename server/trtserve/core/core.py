@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, cast
 
+from trtserve import events
 from trtserve.backends.contract import Recipe
 from trtserve.compiler.resolve.declared import declared_view
 from trtserve.config.model import ModelConfig
@@ -249,6 +250,11 @@ class Core:
         if stats:
             stats.record_failure(outcome, request_ns, was_queued=was_queued)
 
+    def record_shedding(self, name: str | None, cause: str) -> None:
+        """Notes that a call was turned away in an overload. With no name, before it was read."""
+        subject = "the server" if name is None else f"model '{name}'"
+        events.record(events.Kind.SHEDDING, name, f"{subject} is turning requests away: {cause}")
+
     # What a request can be checked against before it is sent
 
     def resolve(self, name: str, version: str | None) -> tuple[str, ModelConfig]:
@@ -404,8 +410,12 @@ class Core:
                 "allow_load_calls"
             )
 
-    async def load(self, name: str, triton_json: str | None) -> None:
-        await asyncio.wrap_future(self.repository.load(name, triton_json))
+    async def load(
+        self, name: str, triton_json: str | None, *, on_demand: bool = False
+    ) -> list[str]:
+        """Returns what the load has changed of the model's inputs and outputs."""
+        task = self.repository.load(name, triton_json, on_demand=on_demand)
+        return await asyncio.wrap_future(task)
 
     async def unload(self, name: str, *, with_steps: bool = False) -> None:
         await asyncio.wrap_future(self.repository.unload(name, with_steps=with_steps))

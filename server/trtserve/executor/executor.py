@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Literal, Protocol
 
-from trtserve import crash_marks
+from trtserve import crash_marks, events
 from trtserve.backends.contract import Backend, ShortOfMemoryError
 from trtserve.config.server import ServerConfig
 from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, OutOfMemoryError
@@ -225,9 +225,15 @@ class DeviceExecutor:
                 self._waiting_loads -= 1
                 self._wake_a_stream()
 
-    def count_refusal(self) -> None:
+    def count_refusal(self, model: str, error: Exception) -> None:
+        """Notes that a request or a load can't fit. The device's lock must not be held."""
         with self._lock:
             self.scheduler.memory_refusals += 1
+        size_bytes = error.needed_bytes if isinstance(error, OutOfMemoryError) else 0
+        text, device = f"model '{model}' is refused memory: {error}", self.info.id
+        events.record(
+            events.Kind.REFUSAL, model, text, size_bytes=size_bytes or None, device=device
+        )
 
     def note_full(self, earlier_tries: int) -> None:
         """Shrinks the budget, since the device has run out though the budget had room."""
@@ -454,9 +460,9 @@ class DeviceExecutor:
             self._refusals_in_hand -= 1
             if tries_again and not request.is_abandoned:
                 self.scheduler.submit(instance, request, is_accepted=True)
-            if is_too_large and not (is_taken or tries_again):
-                self.scheduler.memory_refusals += 1
             self._progress.notify_all()
+        if is_too_large and not (is_taken or tries_again):
+            self.count_refusal(instance.name, error)
         return () if is_taken or tries_again else [(request.id, error)]
 
     def _has_regained_room(self, request: Request) -> bool:
@@ -519,12 +525,12 @@ class DeviceExecutor:
         logger.log(level, "model '%s': %s", instance.name, error)
         if is_full and is_last:
             self.pressure.give_up()
+            self.count_refusal(instance.name, error)
         elif is_full:
             self.note_full(earlier_tries)
         with self._lock:
             spoilt = self._release(job, run)
             if is_last:
-                scheduler.memory_refusals += 1 if is_full else 0
                 is_new_suspect, instance.is_suspect = not instance.is_suspect, True
             elif not earlier_tries:
                 scheduler.retry(job)

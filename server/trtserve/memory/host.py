@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from trtserve.errors import UnavailableError
+from trtserve.errors import ServerFullError
 
 
 class Tally(NamedTuple):
@@ -47,7 +47,7 @@ class HostReservation:
         used_bytes = others_bytes if overdraft_bytes else budget.held_bytes
         if others_bytes and used_bytes + size_bytes > limit_bytes:
             purpose = "requests and responses" if overdraft_bytes else budget.purpose
-            raise UnavailableError(
+            raise ServerFullError(
                 f"the server is full: it may hold {limit_bytes} bytes of {purpose}"
             )
 

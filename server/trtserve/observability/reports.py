@@ -1,8 +1,12 @@
 """Every report on the server, each as a snapshot of plain data. Any thread may ask for one."""
 
+from dataclasses import dataclass
+
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
+from trtserve import events
+from trtserve.observability import timeline
 from trtserve.observability.custom_metrics import custom_text
 from trtserve.observability.memory_report import MemoryReport, memory_report
 from trtserve.observability.prometheus import ServerCollector
@@ -10,6 +14,11 @@ from trtserve.observability.statistics import Statistics, all_statistics, model_
 from trtserve.observability.status_report import StatusReport, status_report
 from trtserve.observability.triton_metrics import TritonMetrics
 from trtserve.repository.repository import Repository
+
+
+@dataclass(frozen=True)
+class EventsReport:
+    events: list[events.Event]  # the oldest first
 
 
 class Reports:
@@ -21,6 +30,9 @@ class Reports:
         self._registry = CollectorRegistry()
         self._registry.register(ServerCollector(repository))
         ProcessCollector(registry=self._registry)
+        self._timeline = timeline.Timeline(repository)
+        self._timeline.sample()
+        repository.workers.repeat(self._timeline.sample, timeline.PERIOD_S)
 
     def register(self, collector: Collector) -> None:
         self._registry.register(collector)
@@ -30,6 +42,15 @@ class Reports:
 
     def status(self) -> StatusReport:
         return status_report(self._repository)
+
+    def timeline(self) -> timeline.TimelineReport:
+        return self._timeline.report()
+
+    def events(self) -> EventsReport:
+        report = EventsReport(events.journal.events())
+        for each in report.events:
+            each.message = self._repository.without_paths(each.message)
+        return report
 
     def metrics(self) -> bytes:
         """Returns a scrape, in Prometheus's text format."""

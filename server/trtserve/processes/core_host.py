@@ -15,6 +15,7 @@ import psutil
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from trtserve import events
 from trtserve.core.client import CoreClient
 from trtserve.core.core import Core
 from trtserve.core.event_loop import TICK_S, freeze_heap, run_loop
@@ -33,7 +34,7 @@ _COUNTS_WAIT_S = 0.25  # a worker that is stuck mustn't hold up the reports
 _AS_THEY_ARE = (
     *("resolve", "require_available", "require_ready", "require_room", "is_decoupled"),
     *("capacity", "revision", "view", "has_sequences", "lose_chunk", "task_models"),
-    *("name_under_v1", "has_model", "describe", "capabilities", "load", "triton_config"),
+    *("name_under_v1", "has_model", "describe", "capabilities", "triton_config"),
 )
 
 
@@ -73,9 +74,12 @@ class CoreHost:
             "worker": add_worker,
             "serve": on_open,
             "stop": self.force,
+            "events": events.journal.adopt,
         }
         self._control = Link(self._seat.control, handlers, {}, self.force)
         core.repository.on_loaded = self._note_loaded
+        core.repository.on_reread = self._note_reread
+        events.journal.on_new = self._pass_on_events
         core.repository.on_unloaded = partial(self._tell_from_any_thread, "unloaded")
         if not self._seat.history.is_restart:
             self._control.tell("found", {k: pickle.dumps(x) for k, x in self._found.items()})
@@ -89,6 +93,7 @@ class CoreHost:
             core.watch_runs()
             if tidies := (now_s := time.monotonic()) - tidied_s > _TIDY_S:
                 tidied_s = now_s
+                self._pass_on_events()
             for session in self._sessions:
                 session.tend(tidies=tidies)
             await asyncio.sleep(TICK_S)
@@ -102,6 +107,15 @@ class CoreHost:
     def _note_loaded(self, servable: Servable) -> None:
         sources = pickle.dumps(list(servable.sources.values()))
         self._tell_from_any_thread("loaded", servable.name, sources, servable.is_only_a_step)
+
+    def _note_reread(self, servable: Servable) -> None:
+        sources = pickle.dumps(list(servable.sources.values()))
+        self._tell_from_any_thread("reread", servable.name, sources)
+
+    def _pass_on_events(self) -> None:
+        """Has the supervisor keep them, so that the next core can tell what led to a crash."""
+        if changed := events.journal.take_changed():
+            self._tell_from_any_thread("events", changed)
 
     def _tell_from_any_thread(self, *message: object) -> None:
         """Sends it at once, and so before the answer to whatever call has caused it."""
@@ -121,16 +135,18 @@ class CoreHost:
     def _services(self) -> dict[str, Callable[..., Any]]:
         core, reports = self._core, self._core.reports
         slow: list[Callable[..., Any]] = [core.index, core.trim, core.shapes, reports.memory]
+        slow.append(reports.timeline)
         return {
             **{name: getattr(core, name) for name in _AS_THEY_ARE},
             **{each.__name__: partial(asyncio.to_thread, each) for each in slow},
             **{
                 each.__name__: partial(self._report, each)
-                for each in (reports.status, reports.metrics, reports.statistics)
+                for each in (reports.status, reports.events, reports.metrics, reports.statistics)
             },
             "facts": self._facts,
             "validate": self._validate,
             "text_model": self._text_model,
+            "load": lambda name, config, on_demand: core.load(name, config, on_demand=on_demand),
             "unload": lambda name, with_steps: core.unload(name, with_steps=with_steps),
             "why_not_ready": lambda: core.why_not_ready,
         }

@@ -28,7 +28,11 @@ class History:
         self._found |= found
 
     def note_loaded(self, name: str, sources: bytes, is_only_a_step: bool) -> None:
-        self._found[name], self._served[name] = sources, is_only_a_step
+        self._served[name] = is_only_a_step
+        self.note_reread(name, sources)
+
+    def note_reread(self, name: str, sources: bytes) -> None:
+        self._found[name] = sources
         self._unloaded.discard(name)
         self._set_aside.pop(name, None)
 

@@ -79,6 +79,8 @@ class _RemoteReports(Reports):
 
     memory = _called(Reports.memory)
     status = _called(Reports.status)
+    timeline = _called(Reports.timeline)
+    events = _called(Reports.events)
     metrics = _called(Reports.metrics)
     statistics = _called(Reports.statistics)
 
@@ -181,6 +183,10 @@ class RemoteCore(Core):
             count = "failure", name, version, outcome, request_ns, was_queued
             self._link.channel.outbox.append(count)
 
+    def record_shedding(self, name: str | None, cause: str) -> None:
+        if self._link:
+            self._link.channel.outbox.append(("shedding", name, cause))
+
     def has_sequences(self, name: str) -> bool:
         if self._link is None:
             return False
@@ -251,6 +257,12 @@ class RemoteCore(Core):
         await asyncio.to_thread(importlib.import_module, "trtserve.config.triton.message")
         return await self._ask("triton_config", name, version)
 
+    async def load(
+        self, name: str, triton_json: str | None, *, on_demand: bool = False
+    ) -> list[str]:
+        changes: list[str] = await self._ask("load", name, triton_json, on_demand)
+        return changes
+
     async def unload(self, name: str, *, with_steps: bool = False) -> None:
         await self._ask("unload", name, with_steps)
 
@@ -263,7 +275,6 @@ class RemoteCore(Core):
     trim = _called(Core.trim)
     require_ready = _asked(Core.require_ready)
     describe = _asked(Core.describe)
-    load = _asked(Core.load)
 
     # Health and stopping
 

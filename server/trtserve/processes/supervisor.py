@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from trtserve import crash_marks
+from trtserve import crash_marks, events
 from trtserve.api.auth.keys import KeyFile
 from trtserve.api.shared_memory.region import Region
 from trtserve.api.shared_memory.registry import Registry
@@ -77,6 +77,7 @@ class Supervisor:
                     return seat
             self._loop.run_until_complete(asyncio.sleep(_TICK_S))
             self._reap()
+            self._pass_on_events()
             self._kill_frozen()
             if self._shared.stopping[0]:
                 self._go_on_stopping()
@@ -138,6 +139,8 @@ class Supervisor:
             "started": self._note_started,
             "found": self._history.note_found,
             "loaded": self._history.note_loaded,
+            "reread": self._history.note_reread,
+            "events": events.journal.adopt,
             "unloaded": self._history.note_unloaded,
             "reconnect": partial(self._reconnect, number),
             "release": loans.release,
@@ -210,6 +213,12 @@ class Supervisor:
         self._has_core_started = self._has_ever_started = True
         self._failed_starts = 0
 
+    def _pass_on_events(self) -> None:
+        """Tells the core of restarts. One that is forked later has them in its copy."""
+        core, changed = self._children.get(self._core_number), events.journal.take_changed()
+        if core and changed:
+            core.link.tell("events", changed)
+
     def _close_region(self, region: Region) -> None:
         region.close()
         for child in self._children.values():
@@ -249,7 +258,7 @@ class Supervisor:
             self._follow_core(end)
             self._is_core_open = self._has_core_started = False
         elif not self._shared.stopping[0]:
-            logger.error("%s, and is being replaced", end.text)
+            events.record(events.Kind.RESTART, None, f"{end.text}, and is being replaced")
         elif end.status:
             logger.error("%s", end.text)
 
@@ -279,9 +288,11 @@ class Supervisor:
             self._end_with(TrtserveError(f"{text}, and keeps failing to start"))
         else:
             self._history.is_restart = True
-            logger.error("%s, and is being restarted", text)
+            blamed = suspects[0] if len(suspects) == 1 else None
+            events.record(events.Kind.RESTART, blamed, f"{text}, and is being restarted")
             if set_aside:
-                logger.error("model '%s' keeps crashing the core, and is set aside", set_aside)
+                text = f"model '{set_aside}' keeps crashing the core, and is set aside"
+                events.record(events.Kind.UNLOAD, set_aside, text, level=logging.ERROR)
 
     def _go_on_stopping(self) -> None:
         """Lets the workers drain, and only then stops the core."""

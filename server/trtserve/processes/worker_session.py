@@ -58,6 +58,7 @@ class WorkerSession:
             "acknowledge": self._acknowledge,
             "success": self._core.record_times,
             "failure": lambda *count: self._core.record_failure(*count[:-1], was_queued=count[-1]),
+            "shedding": self._core.record_shedding,
             "flush": self._core.flush,
             "drained": self._note_drained,
         }

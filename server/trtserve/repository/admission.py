@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, NoReturn
 
-from trtserve import cancellation
+from trtserve import cancellation, events
 from trtserve.errors import OutOfMemoryError
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
@@ -29,6 +29,7 @@ from trtserve.repository.eviction import Resident, Verdict, choose_victims
 from trtserve.repository.servable import Instance, Servable
 from trtserve.scheduler.footprint import FEWER_MODELS, SMALLER_REQUEST, Footprint, savings_in
 from trtserve.scheduler.requests import Request
+from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -338,11 +339,11 @@ class Claim:
             wanted_bytes = min(wanted_bytes, least_bytes + more_bytes)
             try:
                 reservation = self.device.reserve(owner, purpose, least_bytes, wanted_bytes)
-            except OutOfMemoryError:
+            except OutOfMemoryError as error:
                 with self._admission.changed:
                     self._asked = 0, span
                     if not (rivals := self._rivals()):
-                        self.device.count_refusal()
+                        self.device.count_refusal(self._ticket.servable.name, error)
                         raise
                     self._contend(rivals, least_bytes)  # one has grown since the decision
                     self._admission.wait()
@@ -532,11 +533,12 @@ class Claim:
         is_cut_short = span is Span.RUN and not self.device.backend.capabilities.knows_needs
         if verdict.needed_bytes > size_bytes:
             purpose += ", with room left for the largest run of any model,"
-        if self.may_evict:
-            self.device.count_refusal()
-        raise self.device.budget.refusal(
+        error = self.device.budget.refusal(
             purpose, verdict.needed_bytes, verdict.free_bytes, savings, is_cut_short=is_cut_short
         )
+        if self.may_evict:
+            self.device.count_refusal(self._ticket.servable.name, error)
+        raise error
 
     def _savings(self, size_bytes: int, span: Span, verdict: Verdict) -> list[Saving]:
         """Lists what could make room. Models that could be evicted count as gone already."""
@@ -614,7 +616,16 @@ class Claim:
             logger.info("model '%s': two copies don't fit, so the old one goes first", own.name)
             self._admission.begin_swap(own)
         else:
-            logger.info("evicting model '%s', to make room for '%s'", victim.name, own.name)
+            size_bytes = victim.held_bytes
+            events.record(
+                events.Kind.EVICTION,
+                victim.name,
+                f"evicting model '{victim.name}', which holds {format_size(size_bytes)}, to make "
+                f"room for '{own.name}'",
+                size_bytes=size_bytes,
+                device=self.device.info.id,
+                for_model=own.name,
+            )
             for version in victim.sources:
                 victim.stats_of(version).evictions += 1
         return self._admission.withdraw(victim, "evicted; its next request loads it")

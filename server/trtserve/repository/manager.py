@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import ref
 
-from trtserve import cancellation, crash_marks
+from trtserve import cancellation, crash_marks, events
 from trtserve.backends.hashed_files import again_if_changed
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.config.server import ServerConfig
@@ -39,8 +39,10 @@ from trtserve.repository.discovery.python_files import code_stamps
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.placement import Placer, devices_for
 from trtserve.repository.servable import Artifacts, Copies, Loaded, Servable
+from trtserve.repository.signatures import changes_between
 from trtserve.repository.text.model import TextModel, open_text
 from trtserve.tuner.automatic import Learned
+from trtserve.units import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -247,11 +249,12 @@ class Manager:
             if servable.is_drained():
                 break
             time.sleep(_DRAIN_POLL_S)
+        size_bytes = servable.held_bytes
         self.admission.evict(servable, "unloaded")
         servable.end_unload()
         for device in copies or self._devices:
             device.trim()  # the pool may have grown for this model alone
-        logger.info("unloaded model '%s'", servable.name)
+        record_unload(servable, size_bytes)
 
     def unload_idle(self, idle_ns: int) -> None:
         """Unloads every model that has been unused that long. Any thread may call it."""
@@ -264,9 +267,10 @@ class Manager:
                 if is_kept or not (servable.copies and servable.is_evictable):
                     continue
                 devices.update(servable.copies)
+                size_bytes = servable.held_bytes
                 instances = self.admission.withdraw(servable, "idle; its next request loads it")
             self.admission.retire(instances)
-            logger.info("unloaded model '%s', which was idle", servable.name)
+            record_unload(servable, size_bytes, ", since it was idle")
         for device in devices:
             device.trim()
 
@@ -380,7 +384,7 @@ class Manager:
                 ticket.await_any_of(elders, is_over)
 
     def _fail_demand(self, servable: Servable, error: TrtserveError) -> None:
-        logger.error("model '%s' failed to load: %s", servable.name, error)
+        record_load_failure(servable.name, error)
         self.record_failure(servable, error, must_wait=True)
         servable.fail_waiting(servable.load_failure())
 
@@ -416,13 +420,25 @@ class Manager:
                 servable.stats[each.version].load_s = time.monotonic() - started_s
             servable.loads_on_demand = self._config.load == "on-demand"
             with self.admission.changed:  # so that no load counts it twice, or not at all
-                replaced = servable.publish(loaded, sources)
+                former, replaced = servable.signatures, servable.publish(loaded, sources)
+                size_bytes = servable.held_bytes
                 self.admission.leaving |= dict.fromkeys(replaced, servable)
                 self.admission.end_swap(servable)
                 ticket.close()
         load_s = time.monotonic() - started_s
         self.admission.retire(replaced)
-        logger.info("loaded model '%s' in %.0f ms", servable.name, load_s * 1e3)
+        name, device = servable.name, ", ".join(each.info.id for each in loaded.copies)
+        for change in changes_between(former, servable.signatures):
+            events.record(events.Kind.SIGNATURE_CHANGE, name, f"model '{name}': {change}")
+        why = " with new profiles" if rebuilt else " for a request" * is_demanded
+        events.record(
+            events.Kind.LOAD,
+            name,
+            f"loaded model '{name}'{why} in {load_s * 1e3:.0f} ms. It holds "
+            f"{format_size(size_bytes)}",
+            size_bytes=size_bytes,
+            device=device,
+        )
 
     def _bring_up(
         self,
@@ -471,6 +487,15 @@ class Manager:
             instance = EnsembleInstance(each.declaration, each.graph, device.info, account, stats)
             loaded.copies[device][version] = instance
         return loaded
+
+
+def record_unload(servable: Servable, size_bytes: int, why: str = "") -> None:
+    text = f"unloaded model '{servable.name}'{why}. It held {format_size(size_bytes)}"
+    events.record(events.Kind.UNLOAD, servable.name, text, size_bytes=size_bytes)
+
+
+def record_load_failure(name: str, error: TrtserveError) -> None:
+    events.record(events.Kind.LOAD_FAILURE, name, f"model '{name}' failed to load: {error}")
 
 
 def _polled(found: Sequence[ModelSource]) -> object:

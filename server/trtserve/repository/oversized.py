@@ -86,7 +86,7 @@ class OversizedRequests:
         is_small = sum(each.size for each in request.inputs.values()) <= _MAX_ELEMENTS_AT_DOOR
         key = _key(servable, known.revision, request)
         if finding := self._known(servable, key, request, may_hash=is_small):
-            finding.device.count_refusal()
+            finding.device.count_refusal(servable.name, finding.error)
             raise finding.error.again()
 
     def _known(

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from trtserve import events
 from trtserve.compiler.validation import with_rows
 from trtserve.config.server import ServerConfig
 from trtserve.errors import (
@@ -221,7 +222,7 @@ class Rebuilds:
         except _NothingNewError:
             pass
         except TrtserveError as error:
-            logger.error("model '%s' keeps its profiles: %s", servable.name, error)
+            _record(servable, f"keeps its profiles: {error}", logging.ERROR)
             failure = UnavailableError(f"{_FAILED}: {error}")
             answers = dict.fromkeys(shapes, failure) | answers
             if isinstance(error, LoadCancelledError):  # which says nothing of these shapes
@@ -268,7 +269,7 @@ class Rebuilds:
                     self._rebuild(servable, artifact, subject, state.moves, "its traffic has moved")
                 except TrtserveError as error:
                     state.moves.count()
-                    logger.warning("model '%s' keeps its profiles: %s", servable.name, error)
+                    _record(servable, f"keeps its profiles: {error}", logging.WARNING)
         servable.shapes.forget_recent()
 
     def _probe(self, servable: Servable, artifact: Artifact, asked: list[ShapeCount]) -> Subject:
@@ -307,7 +308,7 @@ class Rebuilds:
             if wanted and not any(learned.covers(dict(each)) for each in wanted):
                 raise _NothingNewError
             if not has_built:
-                logger.info("model '%s' is rebuilt in the background: %s", servable.name, reason)
+                _record(servable, f"is rebuilt in the background: {reason}", logging.INFO)
                 pace.count()
             has_built = True
             return self._manager.rebuild(servable, old, learned)
@@ -353,6 +354,11 @@ def _admits(model: AutoModel, shapes: InputShapes) -> bool:
 def _recently_answered(servable: Servable, model: AutoModel) -> list[ShapeCount]:
     recent = in_model_shapes(model.subject.prober, servable.shapes.counts(recent=True))
     return [each for each in recent if each.was_answered]
+
+
+def _record(servable: Servable, text: str, level: int) -> None:
+    name = servable.name
+    events.record(events.Kind.REBUILD, name, f"model '{name}' {text}", level=level)
 
 
 def _model_of(artifacts: Artifacts) -> AutoModel:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from trtserve import cancellation
+from trtserve import cancellation, events
 from trtserve.errors import DeviceError, DeviceFullError, DeviceLostError, TrtserveError
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
@@ -58,7 +58,13 @@ class Recovery:
         except DeviceLostError as error:
             device.fail(error)
         except (DeviceError, DeviceFullError) as error:
-            logger.error("model '%s' no longer runs, so it is unloaded: %s", servable.name, error)
+            events.record(
+                events.Kind.UNLOAD,
+                servable.name,
+                f"model '{servable.name}' no longer runs, so it is unloaded: {error}",
+                size_bytes=servable.held_bytes,
+                level=logging.ERROR,
+            )
             manager.admission.evict(servable, "it no longer runs")
             for artifact in servable.artifacts.values():
                 artifact.has_stopped_running = True

@@ -28,12 +28,13 @@ from trtserve.repository.catalog import Catalog, Found
 from trtserve.repository.described import Described
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.ensembles import EnsembleResolver
-from trtserve.repository.manager import FileCheck, Manager
+from trtserve.repository.manager import FileCheck, Manager, record_load_failure, record_unload
 from trtserve.repository.oversized import OversizedRequests
 from trtserve.repository.paths import PathHider
 from trtserve.repository.polling import Poller
 from trtserve.repository.readings import Readings
 from trtserve.repository.servable import Servable, State, Status
+from trtserve.repository.signatures import changes_between
 from trtserve.repository.startup import Startup
 from trtserve.repository.steps import Steps
 from trtserve.repository.watch import QUIET_S, Reading
@@ -87,9 +88,10 @@ class Repository:
         self._steps = Steps(lambda: self.servables, catalog, self.workers)
         self.oversized = OversizedRequests(self.manager.admission)
         self._catalog = catalog
-        # A core that has workers sets these three, which any thread calls.
+        # A core that has workers sets these four, which any thread calls.
         self.on_change: Callable[[str], None] = lambda _: None  # of that model's state
         self.on_loaded: Callable[[Servable], None] = lambda _: None  # other than on demand
+        self.on_reread: Callable[[Servable], None] = lambda _: None  # and left for a request
         self.on_unloaded: Callable[[str], None] = lambda _: None  # by a call
         self._held_out: set[str] = set()
         self._new_servable = partial(
@@ -172,9 +174,14 @@ class Repository:
         """Loads the models of the start-up. Each serves as soon as it has loaded."""
         return self.workers.submit("", self._start)
 
-    def load(self, name: str, triton_json: str | None = None) -> Future[None]:
-        """Reads a model's folder again, and loads or swaps it."""
-        return self.workers.submit(name, partial(self._load_by_call, name, triton_json))
+    def load(
+        self, name: str, triton_json: str | None = None, *, on_demand: bool = False
+    ) -> Future[list[str]]:
+        """Reads a model's folder again, and loads or swaps it. Gives its signature's changes.
+
+        `on_demand`: where models load on demand, one that isn't loaded is left for a request.
+        """
+        return self.workers.submit(name, partial(self._load_by_call, name, triton_json, on_demand))
 
     def unload(self, name: str, *, with_steps: bool = False) -> Future[None]:
         """Unloads a model. It is done when its accepted work has ended and its memory is back.
@@ -297,7 +304,7 @@ class Repository:
                 self.servables = self.servables | {name: self._new_servable(name)}
             return self.find(name)
 
-    def _load_by_call(self, name: str, triton_json: str | None) -> None:
+    def _load_by_call(self, name: str, triton_json: str | None, on_demand: bool) -> list[str]:
         lead = f"failed to load {show(name)}"  # Triton's words, which clients match on
         unread = f"{lead}, failed to poll from model repository"
         try:
@@ -307,12 +314,43 @@ class Repository:
             raise error.within(unread) from None
         except ConfigError as error:
             found, lead = error, unread
+        servable = self._revived(name)
+        former = servable.signatures
         try:
-            self._load_found(name, found, rereads=True)
+            if on_demand:
+                self._reread(name, found)
+            else:
+                self._load_found(name, found, rereads=True)
         except TrtserveError as error:
             raise error.within(lead) from None
         finally:
             self._forget_deleted(name)
+        return changes_between(former, servable.signatures)
+
+    def _reread(self, name: str, found: Reading) -> None:
+        """Brings a model and its steps up to date, and loads only those that are loaded already."""
+        servable, config = self._revived(name), self.config
+        if isinstance(found, ConfigError) or config.load != "on-demand" or config.preloads(name):
+            self._load_found(name, found, rereads=True)
+            return
+        if found[0].config.ensemble:
+            if not servable.sources:
+                servable.set_sources(found)
+            reread = partial(self._steps.load, found[-1], self._reread, rereads=True)
+            self.manager.read(name, reread)
+        if servable.copies:
+            self._load_found(name, found, is_step=servable.is_only_a_step, loads_steps=False)
+        else:
+            servable.defer_load(found)
+            self.on_reread(servable)
+
+    def _revived(self, name: str) -> Servable:
+        """Returns a model's servable, which is a new one if it had gone from its source."""
+        with self._lock:
+            if name not in self.servables or name in self._removed_names:
+                self._removed_names = [each for each in self._removed_names if each != name]
+                self.servables = self.servables | {name: self._new_servable(name)}
+            return self.servables[name]
 
     def _load_changed(self, name: str, found: Reading, check_files: FileCheck) -> Future[None]:
         self.manager.cancel_polled_load(name, found if isinstance(found, list) else [])
@@ -333,11 +371,7 @@ class Repository:
 
         `rereads`: an ensemble's steps are read again too. `is_step`: an ensemble has asked for it.
         """
-        with self._lock:
-            if name not in self.servables or name in self._removed_names:
-                self._removed_names = [each for each in self._removed_names if each != name]
-                self.servables = self.servables | {name: self._new_servable(name)}
-            servable = self.servables[name]
+        servable = self._revived(name)
         old_copies = servable.copies
         try:
             if isinstance(found, ConfigError):
@@ -350,7 +384,7 @@ class Repository:
             self.manager.load(servable, found, check_files, ticket)
         except TrtserveError as error:
             if not (ticket and (self.startup.ends_with(name) or self.startup.is_stopping)):
-                logger.error("model '%s' failed to load: %s", name, str(error))
+                record_load_failure(name, error)
             self.manager.record_failure(servable, error)
             if ticket:
                 self.startup.note_failure(name, error)
@@ -389,6 +423,7 @@ class Repository:
             if ensemble.copies:
                 self._mismatched.add(ensemble)
                 self.manager.admission.evict(ensemble, "its steps have changed")
+                record_unload(ensemble, 0, ", since its steps have changed")
                 self.manager.record_failure(ensemble, error)
         ensemble.is_only_a_step = is_only_a_step
 
@@ -428,8 +463,10 @@ class Repository:
         for step in map(self.find, self._steps.left_over(names)):
             if step.loads_on_demand:
                 reason = "its ensemble was unloaded; its next request loads it"
+                size_bytes = step.held_bytes
                 evict = partial(self.manager.admission.evict, step, reason)
                 self.workers.submit(step.name, evict).result()
+                record_unload(step, size_bytes, " with its ensemble")
                 self._drop_left_over(step.step_models)
             else:
                 self.unload(step.name, with_steps=True).result()

@@ -18,6 +18,7 @@ from trtserve.protocol.json_data import show
 from trtserve.repository.artifact import Artifact
 from trtserve.repository.described import Described
 from trtserve.repository.discovery.sources import ModelSource
+from trtserve.repository.signatures import Signatures, signature_of
 from trtserve.repository.text.model import TextModel
 from trtserve.scheduler.requests import Request, queue_full
 from trtserve.scheduler.sequences import SequenceBatcher, as_chunk
@@ -115,6 +116,7 @@ class Servable:
         self.sources: dict[str, ModelSource] = {}  # by version, the highest last, like the rest
         self.artifacts: Artifacts = {}  # an engine's
         self.described: dict[str, Described] = {}  # any other model's, by version
+        self.signatures: Signatures = {}  # of its last load, which an eviction doesn't forget
         self.is_only_a_step = False  # it was loaded for an ensemble, and for nothing else
         self.copies: Copies = {}  # an instance leaves these before it stops taking requests
         self.text: TextModel | None = None  # of its highest version, while that is loaded
@@ -137,6 +139,11 @@ class Servable:
     @property
     def instances(self) -> list[Instance]:
         return [each for versions in self.copies.values() for each in versions.values()]
+
+    @property
+    def held_bytes(self) -> int:
+        """What its instances keep between runs, on all devices."""
+        return sum(each.account.kept_committed.now for each in self.instances)
 
     @property
     def step_models(self) -> list[str]:
@@ -401,6 +408,8 @@ class Servable:
         The waiting requests go straight to the new queues, so no eviction can come between.
         """
         _freed_after_the_lock = self.text, self.artifacts
+        views = {version: x.view for each in loaded.copies.values() for version, x in each.items()}
+        self.signatures = {version: signature_of(view) for version, view in views.items()}
         with self._lock:
             replaced = self.instances
             self.copies, self.artifacts, self.described, self.text = loaded
@@ -409,6 +418,23 @@ class Servable:
             responses = self._queue_waiting()
         self._respond(responses)
         return replaced
+
+    def defer_load(self, sources: Sequence[ModelSource]) -> None:
+        """Has the next request load these sources, in place of whatever it has had.
+
+        It must not be loaded. It reads the disk.
+        """
+        is_same = list(self.sources.values()) == list(sources) and self.is_current()
+        _freed_after_the_lock = self.artifacts
+        with self._lock:
+            if not is_same:
+                self.artifacts, self.described = {}, {}
+                self.set_sources(sources)
+            self.loads_on_demand = True
+            if self.status.state is not State.NEW:
+                self.status = self.status._replace(failed_s=-math.inf)
+                self._move(State.UNLOADED, "its next request loads it")
+        self.drop_former(sources)
 
     def note_load(
         self, failure: str | None, *, must_wait: bool = False, has_failed: bool = True

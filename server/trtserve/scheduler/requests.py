@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trtserve.backends.contract import Need
 from trtserve.compiler.validation import Fit
 from trtserve.config.queue import LEAST_URGENT
-from trtserve.errors import QueueTimeoutError, UnavailableError
+from trtserve.errors import OverloadedError, QueueFullError, QueueTimeoutError, UnavailableError
 from trtserve.spec.messages import NO_EXTRAS, Extras
 from trtserve.spec.tensors import Array, InputShapes
 
@@ -97,12 +97,12 @@ class Batch:
     whole: "Batch | None" = None  # the retry that it is the first part of
 
 
-def queue_full(limit: int, unit: str = "requests") -> UnavailableError:
-    return UnavailableError(f"Exceeds maximum queue size of {limit} {unit}")
+def queue_full(limit: int, unit: str = "requests") -> QueueFullError:
+    return QueueFullError(f"Exceeds maximum queue size of {limit} {unit}")
 
 
-def shed(request: Request, now_ns: int) -> UnavailableError:
-    return UnavailableError(
+def shed(request: Request, now_ns: int) -> OverloadedError:
+    return OverloadedError(
         f"it is overloaded: callers are leaving before their turn, and this request has waited for "
         f"{(now_ns - request.arrived_ns) / 1e6:.0f} ms. Try again later"
     )

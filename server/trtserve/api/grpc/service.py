@@ -17,6 +17,7 @@ from tritonclient.grpc import service_pb2
 from trtserve.api import control
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
+from trtserve.api.fleet import Header
 from trtserve.api.grpc.inference import infer_once, infer_stream, lose_chunks
 from trtserve.api.grpc.rpc import Rpc
 from trtserve.api.http.bodies import SMALL_BYTES
@@ -69,7 +70,7 @@ _ROLES = {
 
 
 # It gives the response, or a body in HTTP's form, whose keys are the response's fields.
-Call = Callable[[Any], Awaitable[Any]]
+Call = Callable[[Any, Header], Awaitable[Any]]
 _Method = Callable[[Rpc], Coroutine[Any, Any, None]]
 
 
@@ -191,7 +192,7 @@ class Service:
             raise _malformed(method.input_type.name, error) from None
         if getattr(message, "repository_name", ""):
             raise UnsupportedRequestError("repository_name isn't supported. Leave it empty")
-        body = await call(message)
+        body = await call(message, rpc.header)
         if not isinstance(body, response_type):
             fields = body.model_dump(mode="json") if isinstance(body, BaseModel) else body
             body = ParseDict(fields or {}, response_type(), ignore_unknown_fields=True)
@@ -254,8 +255,14 @@ def _calls(core: Core, intake: Intake) -> dict[str, Call]:
         model = request.name or None, request.version or None
         return await asyncio.to_thread(core.reports.statistics, *model)
 
-    async def index(request: Any) -> Any:
-        rows = await control.index(core, only_ready=request.ready)
+    async def load(request: Any, header: Header) -> None:
+        await control.load(core, header, request.model_name, plain(request.parameters))
+
+    async def unload(request: Any, header: Header) -> None:
+        await control.unload(core, header, request.model_name, plain(request.parameters))
+
+    async def index(request: Any, header: Header) -> Any:
+        rows = await control.index(core, header, only_ready=request.ready)
         return {"models": [row.model_dump(mode="json") for row in rows]}
 
     async def regions(request: Any) -> Any:
@@ -277,7 +284,7 @@ def _calls(core: Core, intake: Intake) -> dict[str, Call]:
         """Does nothing. Clients clear both kinds before they register either."""
         intake.regions.require_on()
 
-    return {
+    of_this_server: dict[str, Callable[[Any], Awaitable[Any]]] = {
         "ServerLive": live,
         "ServerReady": ready,
         "ModelReady": model_ready,
@@ -285,9 +292,6 @@ def _calls(core: Core, intake: Intake) -> dict[str, Call]:
         "ModelMetadata": lambda x: core.describe(x.name, x.version or None),
         "ModelConfig": config,
         "ModelStatistics": statistics,
-        "RepositoryIndex": index,
-        "RepositoryModelLoad": lambda x: control.load(core, x.model_name, plain(x.parameters)),
-        "RepositoryModelUnload": lambda x: control.unload(core, x.model_name, plain(x.parameters)),
         "SystemSharedMemoryStatus": regions,
         "SystemSharedMemoryRegister": register,
         "SystemSharedMemoryUnregister": unregister,
@@ -295,7 +299,17 @@ def _calls(core: Core, intake: Intake) -> dict[str, Call]:
         "CudaSharedMemoryRegister": register_cuda,
         "CudaSharedMemoryUnregister": unregister_cuda,
     }
+    return {
+        **{name: partial(_without_header, call) for name, call in of_this_server.items()},
+        "RepositoryIndex": index,
+        "RepositoryModelLoad": load,
+        "RepositoryModelUnload": unload,
+    }
 
 
-async def _lacking(request: Any) -> None:
+async def _without_header(call: Callable[[Any], Awaitable[Any]], request: Any, _: Header) -> Any:
+    return await call(request)
+
+
+async def _lacking(request: Any, _: Header) -> None:
     raise UnsupportedRequestError.of(request.DESCRIPTOR.name.removesuffix("Request"))

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
@@ -13,11 +14,12 @@ from trtserve import __version__
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.api.control import ServerMetadata, describe_server
+from trtserve.api.fleet import Fleet
 from trtserve.api.http import schemas
 from trtserve.api.http.docs_page import add_docs_page
 from trtserve.api.http.inference import InferenceRoute, error_response
 from trtserve.api.http.openapi import add_inference
-from trtserve.api.http.repository_routes import add_lacking_routes, add_repository_routes
+from trtserve.api.http.repository_routes import add_lacking_routes, add_repository_routes, header_of
 from trtserve.api.http.shared_memory_routes import add_shared_memory_routes
 from trtserve.api.http.status_page import add_status_page
 from trtserve.api.http.text_routes import add_model_list
@@ -28,7 +30,9 @@ from trtserve.core.core import Core
 from trtserve.core.metadata import Capabilities, ModelMetadata
 from trtserve.errors import ForbiddenError, InvalidRequestError, TrtserveError, UnavailableError
 from trtserve.observability.memory_report import MemoryReport
+from trtserve.observability.reports import EventsReport
 from trtserve.observability.statistics import Statistics
+from trtserve.observability.timeline import TimelineReport
 from trtserve.protocol.json_data import show
 
 _METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -182,17 +186,34 @@ def _add_statistics_routes(app: FastAPI, core: Core) -> None:
 
 
 def _add_memory_routes(app: FastAPI, core: Core) -> None:
-    """Adds the memory routes. They aren't `async`, since their work grows with the models."""
+    """Adds the memory routes. Their work grows with the models, so it stays off the loop."""
 
     @app.get("/v2/memory", response_model_exclude_none=True)
     def memory() -> MemoryReport:
         """Reports who holds each device's memory."""
         return core.reports.memory()
 
+    @app.get("/v2/memory/timeline")
+    def timeline() -> TimelineReport:
+        """Reports which models have held each device's memory, over the last 15 minutes."""
+        return core.reports.timeline()
+
+    @app.get("/v2/events")
+    def events() -> EventsReport:
+        """Lists the latest loads, evictions, refusals, rebuilds and restarts, the oldest first."""
+        return core.reports.events()
+
     @app.post("/v2/memory/trim")
-    def trim() -> schemas.Trimmed:
+    async def trim(request: Request) -> schemas.Trimmed:
         """Gives idle pool blocks and buffers back to the device. No model is unloaded."""
-        return schemas.Trimmed(freed_bytes=core.trim())
+        others_bytes = await Fleet(core.config, header_of(request)).trim()
+        return schemas.Trimmed(freed_bytes=others_bytes + await asyncio.to_thread(core.trim))
+
+    @app.get("/v2/fleet")
+    async def fleet(request: Request) -> Response:
+        """Gives the ledger and the events of each replica that `peers` names."""
+        report = await Fleet(core.config, header_of(request)).report()
+        return Response(orjson.dumps(report), media_type="application/json")
 
 
 def _add_metrics_route(app: FastAPI, core: Core, intake: Intake) -> None:

@@ -4,9 +4,11 @@ import sys
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
 from trtserve.api import control
+from trtserve.api.fleet import Header
 from trtserve.api.http import schemas
 from trtserve.api.http.bodies import Body
 from trtserve.api.intake import Intake
@@ -45,24 +47,28 @@ async def read_body(
         raise InvalidRequestError(f"{place}: {fault['msg']}") from None
 
 
+def header_of(request: Request) -> Header:
+    given = dict(request.headers.raw)
+    return lambda name: given.get(name.encode(), b"")
+
+
 def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
     @app.post("/v2/repository/index", response_model_exclude_none=True)
     async def index(request: Request) -> list[IndexRow]:
         """Lists every model in the sources, or with `{"ready": true}` only the loaded ones."""
-        return await control.index(
-            core, only_ready=(await read_body(core, intake, request, schemas.IndexRequest)).ready
-        )
+        body = await read_body(core, intake, request, schemas.IndexRequest)
+        return await control.index(core, header_of(request), only_ready=body.ready)
 
     @app.post("/v2/repository/models/{name}/load", response_class=Response)
     async def load(name: str, request: Request) -> Response:
-        """Loads it, or swaps in its changed files. It answers when that is done."""
-        await control.load(
-            core,
-            name,
-            (await read_body(core, intake, request, schemas.ControlRequest, sys.maxsize)).parameters
-            or {},
-        )
-        return Response()
+        """Loads it, or swaps in its changed files. It answers when that is done.
+
+        The answer is empty, unless the model's inputs or outputs have changed. It then lists that
+        under `signature_changes`.
+        """
+        body = await read_body(core, intake, request, schemas.ControlRequest, sys.maxsize)
+        changes = await control.load(core, header_of(request), name, body.parameters or {})
+        return JSONResponse({"signature_changes": changes}) if changes else Response()
 
     @app.post("/v2/repository/models/{name}/unload", response_class=Response)
     async def unload(name: str, request: Request) -> Response:
@@ -71,7 +77,7 @@ def add_repository_routes(app: FastAPI, core: Core, intake: Intake) -> None:
         The model stays out until it is loaded again.
         """
         body = await read_body(core, intake, request, schemas.ControlRequest)
-        await control.unload(core, name, body.parameters or {})
+        await control.unload(core, header_of(request), name, body.parameters or {})
         return Response()
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trtserve import events
 from trtserve.errors import BY_CODE, InvalidRequestError, TrtserveError
 from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.python.calls import Call, Calls, unpack
@@ -196,7 +197,9 @@ class Worker:
                 self._fail_running(TrtserveError(f"its process {cause}; the server's log has more"))
             what = f"its restart failed: {self.failure}" if self.failure else f"its process {cause}"
             delay_s, self._delay_s = self._delay_s, min(2 * self._delay_s, _MAX_DELAY_S)
-            logger.error("model '%s': %s. It restarts in %g s", self._launch.model, what, delay_s)
+            name = self._launch.model
+            text = f"model '{name}': {what}. It restarts in {delay_s:g} s"
+            events.record(events.Kind.RESTART, name, text)
             await asyncio.sleep(delay_s)
             self._owner.instance.stats.restarts += 1
             try:
