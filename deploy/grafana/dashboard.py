@@ -12,17 +12,25 @@ from grafana_foundation_sdk.models.dashboard import (
     VariableRefresh,
     VariableSort,
 )
-from panels import SOURCE, bytes_table, lines, stack
+from panels import SOURCE, lines, listing, stack
+from queries import (
+    DEVICE,
+    FAILED,
+    INSTANCE,
+    MODEL,
+    MODEL_ON_DEVICE,
+    device,
+    held,
+    lately,
+    most_counted,
+    most_held,
+    percentile,
+    rate,
+    top_levels,
+    top_rates,
+)
 
 Panels = Iterator[table.Panel | timeseries.Panel]
-
-INSTANCE = 'instance=~"$instance"'
-DEVICE = f'{INSTANCE}, device=~"$device"'
-MODEL = f'{INSTANCE}, model=~"$model"'  # requests and loads are counted for no one device
-MODEL_ON_DEVICE = f'{DEVICE}, model=~"$model"'
-FAILED = f'{MODEL}, outcome!="success"'
-# Ranked once, over the whole range. Ranked at each step, any number of models could be drawn.
-WHOLE_RANGE = "[$__range] @ end()"
 
 MARKS = {
     "Peak committed": "peak_committed",
@@ -33,33 +41,70 @@ MARKS = {
 FIGURES = {"Committed": "committed", "Requested": "requested"} | MARKS
 
 
-def device(figure: str) -> str:
-    return f"trtserve_device_memory_{figure}_bytes{{{DEVICE}}}"
-
-
-def held(figure: str, level: str = "model") -> str:
-    return f"trtserve_{level}_memory_{figure}_bytes{{{MODEL_ON_DEVICE}}}"
-
-
-def rate(counter: str, labels: str = MODEL, by: str = "") -> str:
-    total = f"sum by ({by}) " if by else "sum"
-    return f"{total}(rate(trtserve_{counter}{{{labels}}}[$__rate_interval]))"
-
-
-def most_counted(counter: str, labels: str = MODEL, by: str = "model") -> str:
-    return f"topk(10, sum by ({by}) (increase(trtserve_{counter}{{{labels}}}{WHOLE_RANGE})) > 0)"
-
-
-def most_held(gauge: str) -> str:
-    return f"topk(10, sum by (model) (sum_over_time({gauge}{WHOLE_RANGE})) > 0)"
-
-
-def top_rates(counter: str, labels: str = MODEL, by: str = "model") -> str:
-    return f"{rate(counter, labels, by)} and {most_counted(counter, labels, by)}"
-
-
-def percentile(percent: int, histogram: str, by: str = "le") -> str:
-    return f"histogram_quantile({percent / 100}, {rate(f'{histogram}_bucket', by=by)})"
+def fleet() -> Panels:
+    committed, budget, reclaimable = (
+        f"sum by (instance) ({device(each)})" for each in ("committed", "budget", "reclaimable")
+    )
+    yield listing(
+        "Replicas",
+        "Each server now, over its chosen devices. Full is committed over the budget, and is near "
+        "100% under on-demand loading. Firmly held leaves out what could be given back now. "
+        "Models, requests and queues are those of the chosen models.",
+        "instance",
+        {
+            "Full": f"{committed} / {budget}",
+            "Firmly held": f"({committed} - {reclaimable}) / {budget}",
+            "Committed": committed,
+            "Budget": budget,
+            "Models": f"count by (instance) (group by (instance, model) ({held('committed')}))",
+            "Requests": rate("requests_total", by="instance"),
+            "Queued": f"sum by (instance) (trtserve_queue_depth{{{MODEL}}})",
+        },
+        height=8,
+        width=16,
+        units={
+            "Full": "percentunit",
+            "Firmly held": "percentunit",
+            "Models": "none",
+            "Requests": "reqps",
+            "Queued": "none",
+        },
+    )
+    yield lines(
+        "How full each replica is",
+        "Committed bytes over the budget, for its chosen devices together.",
+        "percentunit",
+        {"{{instance}}": f"{committed} / {budget}"},
+    )
+    copies = f"sum by (instance, model) ({held('committed')})"
+    yield listing(
+        "Which replica holds what",
+        "Each loaded model on each server, with its versions and devices together.",
+        "instance, model",
+        {
+            "Committed": copies,
+            "Of the budget": f"{copies} / on (instance) group_left () {budget}",
+            "Requests": f"{rate('requests_total', by='instance, model')} and {copies}",
+        },
+        height=9,
+        width=14,
+        units={"Of the budget": "percentunit", "Requests": "reqps"},
+    )
+    several = f"count by (model) ({copies}) > 1"
+    yield listing(
+        "Models on more than one replica",
+        "Among the chosen servers. Extra is what all but the largest copy hold, which is what "
+        "keeping the model on one server would free.",
+        "model",
+        {
+            "Extra": f"sum by (model) ({copies}) - max by (model) ({copies}) and {several}",
+            "Replicas": several,
+            "Requests": f"{rate('requests_total', by='model')} and {several}",
+        },
+        height=9,
+        width=10,
+        units={"Replicas": "none", "Requests": "reqps"},
+    )
 
 
 def holders() -> Panels:
@@ -94,7 +139,7 @@ def holders() -> Panels:
         width=8,
     )
     shown = ("committed", "budget", "observed", "reclaimable", "free", "total")
-    yield bytes_table(
+    yield listing(
         "Devices",
         "Each device by itself, now. Committed near the budget is normal under on-demand loading. "
         "Reclaimable is the idle pool and the idle models that could be evicted. Free and total "
@@ -103,7 +148,7 @@ def holders() -> Panels:
         {figure.capitalize(): device(figure) for figure in shown},
         height=5,
     )
-    yield bytes_table(
+    yield listing(
         "Models",
         "Each loaded model. Committed is what is held, and requested what the work needs. Peak is "
         "the most at any moment since its load, and persisting the most that outlived a run. Those "
@@ -137,7 +182,7 @@ def needs() -> Panels:
         "bytes",
         {"{{model}}": f"{spare} and {most_held(held('committed'))}"},
     )
-    yield bytes_table(
+    yield listing(
         "Profiles",
         "The same figures for each profile, without the weights. A context's block is charged to "
         "the profile that it is on. A user_managed profile holds its lease only during a run.",
@@ -236,7 +281,7 @@ def traffic() -> Panels:
         "Requests waiting for a stream or a load at each scrape: in all, and the ten deepest "
         "queues.",
         "short",
-        {"(all)": f"sum({depth})", "{{model}}": f"sum by (model) ({depth}) and {most_held(depth)}"},
+        {"(all)": f"sum({depth})", "{{model}}": top_levels(depth)},
     )
     yield lines(
         "Profile switches",
@@ -244,6 +289,127 @@ def traffic() -> Panels:
         "slow; more contexts make fewer, and user_managed none.",
         "ops",
         {"(all)": rate("profile_switches_total"), "{{model}}": top_rates("profile_switches_total")},
+    )
+
+
+def shedding() -> Panels:
+    shed, left = f'{MODEL}, outcome=~"rejected|timeout"', f'{MODEL}, outcome="cancelled"'
+    every = rate("requests_total", by="instance")
+    yield lines(
+        "Share turned away",
+        "Each server's requests that got a 503 or timed out, over all of its requests.",
+        "percentunit",
+        {"{{instance}}": f"{rate('requests_total', shed, 'instance')} / {every}"},
+    )
+    yield lines(
+        "Turned away, by model",
+        "The ten with the most requests that got a 503 or timed out. Empty if none has any.",
+        "reqps",
+        {"{{model}}": top_rates("requests_total", shed)},
+    )
+    yield lines(
+        "Callers who left",
+        "The ten models with the most callers who hung up before their answer. When that goes on, "
+        "the server turns away those who would leave too, so this falls as the share rises.",
+        "reqps",
+        {"{{model}}": top_rates("requests_total", left)},
+    )
+
+
+def pipelines() -> Panels:
+    step, legend = "model, step, step_model", "{{model}}, step {{step}}: {{step_model}}"
+    slowest = most_counted("step_duration_seconds_sum", by=step)
+    yield lines(
+        "Step latency, p95",
+        "From a step's sending to its last response, with any wait or load, for the ten steps of "
+        "ensembles that took the most time in all.",
+        "s",
+        {legend: f"{percentile(95, 'step_duration_seconds', f'{step}, le')} and {slowest}"},
+        width=12,
+    )
+    yield lines(
+        "Where pipelines spend their time",
+        "The mean number of requests that are in each of those steps. The highest is the one to "
+        "give more instances, or to keep loaded.",
+        "short",
+        {legend: top_rates("step_duration_seconds_sum", by=step)},
+        width=12,
+    )
+    resident, private, on_gpu = (
+        f"trtserve_process_memory_{each}_bytes{{{MODEL_ON_DEVICE}}}"
+        for each in ("resident", "private", "device")
+    )
+    on_cpu = f'trtserve_process_memory_private_bytes{{{MODEL_ON_DEVICE}, device="cpu"}}'
+    own = "model, instance, device"
+    running = f"count by ({own}) ({resident})"
+    declared = f'trtserve_model_memory_held_bytes{{{MODEL_ON_DEVICE}, kind="declared"}}'
+    yield listing(
+        "Python instances",
+        "Each Python model's processes now. Used is their private host memory on the CPU, and "
+        "their device memory on a GPU that reports it. The budget counts only what is declared.",
+        own,
+        {
+            "Used": f"sum by ({own}) ({on_gpu} or {on_cpu})",
+            "Declared": f"sum by ({own}) ({declared}) and {running}",
+            "Resident": f"sum by ({own}) ({resident})",
+            "Processes": running,
+        },
+        height=8,
+        width=12,
+        units={"Processes": "none"},
+    )
+    yield lines(
+        "Python host memory",
+        "What no file or other process shares, for the ten Python models that used the most. One "
+        "that keeps growing has a leak.",
+        "bytes",
+        {"{{model}}": top_levels(private)},
+        width=6,
+    )
+    restarts = lately("process_restarts_total", MODEL, "model")
+    yield lines(
+        "Python restarts",
+        "Processes that crashed or hung in the 15 minutes before, for the ten models with the "
+        "most. Empty if none has.",
+        "short",
+        {"{{model}}": f"{restarts} and {most_counted('process_restarts_total')}"},
+        width=6,
+    )
+
+
+def sequences() -> Panels:
+    for title, description, unit, name in (
+        ("Open sequences", "Those that have a slot", "short", "sequences_open"),
+        ("Sequences waiting", "Those that wait for a slot", "short", "sequences_waiting"),
+        ("Sequence state", "The host memory of their states", "bytes", "sequence_state_bytes"),
+    ):
+        gauge = f"trtserve_{name}{{{MODEL}}}"
+        yield lines(
+            title,
+            f"{description}: in all, and for the ten models with the most.",
+            unit,
+            {"(all)": f"sum({gauge})", "{{model}}": top_levels(gauge)},
+        )
+
+
+def workers() -> Panels:
+    legend, by = "{{instance}} {{process}}", "instance, process"
+    restarts = lately("server_restarts_total", INSTANCE, by)
+    yield lines(
+        "Restarts of cores and workers",
+        "In the 15 minutes before, for the ten processes with the most. Empty if none has died. "
+        "A new core starts every other counter from 0.",
+        "short",
+        {legend: f"{restarts} and {most_counted('server_restarts_total', INSTANCE, by)}"},
+        width=12,
+    )
+    yield lines(
+        "Host memory of cores and workers",
+        "Resident, for the ten processes that held the most. Pages that they share count for "
+        "each, so these don't add up. Empty for servers without workers.",
+        "bytes",
+        {legend: top_levels(f"trtserve_server_resident_bytes{{{INSTANCE}}}", by)},
+        width=12,
     )
 
 
@@ -287,7 +453,7 @@ def build() -> dashboard.Dashboard:
     board = (
         dashboard.Dashboard("trtserve")
         .uid("trtserve")
-        .description("Who holds each device's memory, and how the models are serving.")
+        .description("Which replica holds what, and how the models are serving.")
         .tags(["trtserve"])
         .time("now-30m", "now")
         .refresh("30s")
@@ -303,11 +469,16 @@ def build() -> dashboard.Dashboard:
         .with_variable(choice("model", f"trtserve_model_ready{{{INSTANCE}}}"))
     )
     for title, panels in {
+        "The fleet": fleet(),
         "Memory now": holders(),
         "Peak and persisting, requested and committed": needs(),
         "The pool, and pressure on the budget": pressure(),
         "Traffic, on all of a server's devices": traffic(),
+        "Shedding": shedding(),
         "Loading, on all of a server's devices": loading(),
+        "Pipelines and Python models": pipelines(),
+        "Sequences": sequences(),
+        "Workers": workers(),
     }.items():
         board.with_row(dashboard.Row(title))
         for panel in panels:

@@ -70,10 +70,18 @@ def stack(
     return panel
 
 
-def bytes_table(
-    title: str, description: str, labels: str, columns: Mapping[str, str], height: int
+def listing(
+    title: str,
+    description: str,
+    labels: str,
+    columns: Mapping[str, str],
+    height: int,
+    width: int = 24,
+    units: Mapping[str, str] | None = None,
 ) -> table.Panel:
     """A row for each value of `labels`, at the end of the time range, sorted by the first column.
+
+    The columns are in bytes, unless they have `units`.
 
     Each row is one series of each column. `max` only drops its other labels, among them the
     metric's name, which would keep Grafana from merging the columns.
@@ -88,7 +96,7 @@ def bytes_table(
         "indexByName": {name: index for index, name in enumerate([*labels.split(", "), *names])},
         "renameByName": names,
     }
-    return (
+    panel = (
         table.Panel()
         .title(title)
         .description(description)
@@ -101,9 +109,12 @@ def bytes_table(
         .sort_by([common.TableSortByFieldState().display_name(next(iter(columns))).desc(True)])
         .min_width(100)
         .filterable(True)
-        .span(24)
+        .span(width)
         .height(height)
     )
+    for name, unit in (units or {}).items():
+        panel.override_by_name(name, [DynamicConfigValue("unit", unit)])
+    return panel
 
 
 def _query(index: int, expression: str) -> prometheus.Dataquery:

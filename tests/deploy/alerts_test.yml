@@ -22,6 +22,11 @@ tests:
       - {series: 'trtserve_requests_total{model="b", outcome="success"}', values: 0+1x120}
       - {series: 'trtserve_model_evictions_total{model="a"}', values: 0+1x120}
       - {series: 'trtserve_model_evictions_total{model="b"}', values: 0+1x120}
+      - {series: 'trtserve_requests_total{model="hot", outcome="error"}', values: 0x60 1x59}
+      - {series: 'trtserve_process_restarts_total{model="a"}', values: 0x60 1x59}
+      - {series: 'trtserve_sequences_waiting{model="b"}', values: 0x120}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", process="core"}', values: 0x120}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", process="worker-0"}', values: 0x120}
     promql_expr_test:
       - {expr: "count_over_time(ALERTS[2h])", eval_time: 2h, exp_samples: []}
 
@@ -137,6 +142,121 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="TrtserveShedding", instance="full"}', value: 1}
+
+  - name: errors, of which only the cause is named
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'trtserve_requests_total{instance="step", model="a", outcome="success"}', values: 0+94x30}
+      - {series: 'trtserve_requests_total{instance="step", model="a", outcome="error"}', values: 0+6x30}
+      - {series: 'trtserve_requests_total{instance="step", model="chain", outcome="error"}', values: 0+6x30}
+      - {series: 'trtserve_step_duration_seconds_count{instance="step", model="chain", step="0", step_model="a"}', values: 0+94x30}
+      - {series: 'trtserve_step_duration_seconds_count{instance="step", model="chain", step="1", step_model="b"}', values: 0+94x30}
+      # Its step is sound here, whatever it does on the other server.
+      - {series: 'trtserve_requests_total{instance="own", model="a", outcome="success"}', values: 0+100x30}
+      - {series: 'trtserve_requests_total{instance="own", model="chain", outcome="error"}', values: 0+100x30}
+      - {series: 'trtserve_step_duration_seconds_count{instance="own", model="chain", step="0", step_model="a"}', values: 0+100x30}
+      - {series: 'trtserve_requests_total{instance="crashing", model="a", outcome="error"}', values: 0+1x30}
+      - {series: 'trtserve_process_restarts_total{instance="crashing", model="a"}', values: 0+1x30}
+      - {series: 'trtserve_requests_total{instance="crashing", model="chain", outcome="error"}', values: 0+1x30}
+      - {series: 'trtserve_step_duration_seconds_count{instance="crashing", model="chain", step="0", step_model="a"}', values: 0x30}
+      - {series: 'trtserve_requests_total{instance="near-share", model="a", outcome="success"}', values: 0+50x30}
+      - {series: 'trtserve_requests_total{instance="near-share", model="a", outcome="invalid"}', values: 0+46x30}
+      - {series: 'trtserve_requests_total{instance="near-share", model="a", outcome="error"}', values: 0+4x30}
+      - {series: 'trtserve_requests_total{instance="near-burst", model="a", outcome="error"}', values: 0x16 500x13}
+    promql_expr_test:
+      - expr: &firing_for_models group by (alertname, instance, model) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TrtserveModelErrors", instance="step", model="a"}', value: 1}
+          - {labels: '{alertname="TrtserveModelErrors", instance="own", model="chain"}', value: 1}
+          - {labels: '{alertname="TrtservePythonRestarts", instance="crashing", model="a"}', value: 1}
+
+  - name: restarts of a Python model's processes
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'trtserve_process_restarts_total{instance="three", model="a"}', values: 0x10 1 1 2 2 3x15}
+      - {series: 'trtserve_process_restarts_total{instance="near-two", model="a"}', values: 0x10 1 1 2x17}
+      - {series: 'trtserve_process_restarts_total{instance="near-past", model="a"}', values: 0 9x29}
+      - {series: 'trtserve_process_restarts_total{instance="near-new-core", model="a"}', values: 9x15 0x14}
+    promql_expr_test:
+      - expr: *firing_for_models
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TrtservePythonRestarts", instance="three", model="a"}', value: 1}
+
+  - name: Python models that use more than they declare
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'trtserve_model_memory_held_bytes{instance="host", device="cpu", model="a", kind="declared"}', values: 1e9x30}
+      - {series: 'trtserve_process_memory_private_bytes{instance="host", device="cpu", model="a", process="0"}', values: 0.65e9x30}
+      - {series: 'trtserve_process_memory_private_bytes{instance="host", device="cpu", model="a", process="1"}', values: 0.65e9x30}
+      - {series: 'trtserve_model_memory_held_bytes{instance="gpu", device="cuda:0", model="a", kind="declared"}', values: 1e9x30}
+      - {series: 'trtserve_process_memory_device_bytes{instance="gpu", device="cuda:0", model="a", process="0"}', values: 1.3e9x30}
+      - {series: 'trtserve_model_memory_held_bytes{instance="near-share", device="cpu", model="a", kind="declared"}', values: 1e9x30}
+      - {series: 'trtserve_process_memory_private_bytes{instance="near-share", device="cpu", model="a", process="0"}', values: 1.2e9x30}
+      - {series: 'trtserve_model_memory_held_bytes{instance="near-none", device="cpu", model="a", kind="declared"}', values: 0x30}
+      - {series: 'trtserve_process_memory_private_bytes{instance="near-none", device="cpu", model="a", process="0"}', values: 5e9x30}
+      # What it declares is the GPU's memory, so its host memory doesn't count.
+      - {series: 'trtserve_model_memory_held_bytes{instance="near-gpu", device="cuda:0", model="a", kind="declared"}', values: 1e9x30}
+      - {series: 'trtserve_process_memory_private_bytes{instance="near-gpu", device="cuda:0", model="a", process="0"}', values: 5e9x30}
+    promql_expr_test:
+      - expr: *firing_for_models
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TrtservePythonOverDeclared", instance="host", model="a"}', value: 1}
+          - {labels: '{alertname="TrtservePythonOverDeclared", instance="gpu", model="a"}', value: 1}
+
+  - name: sequences that wait for a slot
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'trtserve_sequences_waiting{instance="full", model="a"}', values: 0x13 2x16}
+      - {series: 'trtserve_sequences_waiting{instance="near-bursts", model="a"}', values: 0x12 9x3 0 9x12}
+    promql_expr_test:
+      - expr: *firing_for_models
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TrtserveSequencesWaiting", instance="full", model="a"}', value: 1}
+
+  - name: restarts with workers, each of which raises one alert
+    interval: 1m
+    input_series:
+      - *up
+      # One scrape fails while the core is down, and then its counters start again.
+      - {series: 'up{job="trtserve", instance="core"}', values: 1x15 0 1x13}
+      - {series: 'process_start_time_seconds{job="trtserve", instance="core"}', values: -9000x15 stale 990x13}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="core", process="core"}', values: 0x15 stale 1x13}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="core", process="worker-0"}', values: 4x15 stale 4x13}
+      - {series: 'trtserve_memory_refusals_total{job="trtserve", instance="core", device="cpu"}', values: 7x15 stale 0x13}
+      - {series: 'trtserve_model_evictions_total{job="trtserve", instance="core", model="a"}', values: 900x15 stale 0x13}
+      - {series: 'trtserve_requests_total{job="trtserve", instance="core", model="a", outcome="success"}', values: 0+900x15 stale 0+900x13}
+      - {series: 'trtserve_requests_total{job="trtserve", instance="core", model="a", outcome="rejected"}', values: 5000x15 stale 200x13}
+      - {series: 'process_start_time_seconds{job="trtserve", instance="workers"}', values: 0x30}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="workers", process="core"}', values: 0x30}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="workers", process="worker-0"}', values: 0x15 1x14}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="workers", process="worker-1"}', values: 0x17 1x12}
+      - {series: 'process_start_time_seconds{job="trtserve", instance="whole"}', values: 0x15 950x14}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="whole", process="core"}', values: 2x15 0x14}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="whole", process="worker-0"}', values: 2x15 0x14}
+      # Two things happened here: the core restarted, and later the whole server.
+      - {series: 'process_start_time_seconds{job="trtserve", instance="both"}', values: 0x10 650x4 950x14}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="both", process="core"}', values: 0x10 1x4 0x14}
+      - {series: 'process_start_time_seconds{job="trtserve", instance="near-past"}', values: 0x2 170x27}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="near-past", process="core"}', values: 0x2 1x27}
+      - {series: 'trtserve_server_restarts_total{job="trtserve", instance="near-past", process="worker-0"}', values: 0x2 1x27}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TrtserveCoreRestarted", instance="core"}', value: 1}
+          - {labels: '{alertname="TrtserveWorkerRestarted", instance="workers"}', value: 1}
+          - {labels: '{alertname="TrtserveRestarted", instance="whole"}', value: 1}
+          - {labels: '{alertname="TrtserveCoreRestarted", instance="both"}', value: 1}
+          - {labels: '{alertname="TrtserveRestarted", instance="both"}', value: 1}
+      - {expr: 'count_over_time(ALERTS{alertstate="firing", instance="core", alertname!="TrtserveCoreRestarted"}[30m])', eval_time: 30m, exp_samples: []}
 
   - name: a lost device, after which the server stays down or is started again
     interval: 1m

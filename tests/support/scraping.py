@@ -60,7 +60,7 @@ class Prometheus:
         since_s = time.time()
         while True:
             times = [x for _, x in self.instant(f"timestamp(trtserve_device_info) > {since_s}")]
-            if len(times) == device_count and max(times) - min(times) < 0.7:
+            if len(times) == device_count and max(times) - min(times) < 0.35:
                 return max(times) + 0.005
             assert time.time() < since_s + 90, self.get("targets")
             time.sleep(0.05)
@@ -70,7 +70,7 @@ class Prometheus:
 def scraping(program, folder, targets):
     yaml = YAML(typ="safe", pure=True)
     config = yaml.load(DEPLOY / "prometheus/prometheus.yml")
-    config["global"] |= {"scrape_interval": "1s", "evaluation_interval": "250ms"}
+    config["global"] |= {"scrape_interval": "500ms", "evaluation_interval": "250ms"}
     (job,) = config["scrape_configs"]
     job["static_configs"][0]["targets"] = targets
     yaml.dump(config, folder / "prometheus.yml")
@@ -81,6 +81,7 @@ def scraping(program, folder, targets):
         f"--storage.tsdb.path={folder / 'data'}",
         "--web.listen-address=127.0.0.1:0",
         "--log.level=warn",
+        "--scrape.discovery-reload-interval=100ms",  # or the first scrape may wait 5 s more
     ]
     with subprocess.Popen(command) as process:
         try:
