@@ -20,6 +20,7 @@ from tests.support.bindings.libraries import CUDA_HEADERS, PYCUDA, RELEASES
 from tests.support.dockerfile import Builder, copy_context, described, stages
 from tests.support.harness import Server, write_model
 from tests.support.paths import ROOT
+from tests.support.proxy import CONFIG as PROXY_CONFIG
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.config.flags import load_server_config
 from trtserve.errors import ForbiddenError
@@ -242,6 +243,28 @@ def test_compose_answers_to_its_own_names_and_to_no_web_pages(compose):
         hosts.require(name, None)
     with pytest.raises(ForbiddenError, match="--allowed-hosts"):
         hosts.require(b"other.example:8000", None)
+
+
+@pytest.mark.parametrize("more", [(), ("compose.gpu.yaml",)])
+def test_a_fleet_is_reached_only_through_its_proxy(compose, program, more):
+    services = compose("compose.yaml", "compose.fleet.yaml", *more)
+    replica, proxy, prometheus = (services[name] for name in ("trtserve", "proxy", "prometheus"))
+    assert "ports" not in replica
+    assert {(x["host_ip"], x["target"]) for x in proxy["ports"]} == {
+        ("127.0.0.1", x) for x in PORTS[:2]
+    }
+    assert mounted(proxy, "/usr/local/etc/haproxy/haproxy.cfg") == PROXY_CONFIG
+    environment = {name: value for name, value in replica["environment"].items() if value}
+    path = mounted(replica, environment["TRTSERVE_CONFIG"])
+    config = load_server_config(path, {"memory_budget": None}, environment)
+    assert (config.load, config.peers) == ("on-demand", (proxy["environment"]["REPLICAS"],))
+    assert replica["scale"] * config.budget_bytes(1000, 1000) < 1000
+    stop_ns = int(replica["stop_grace_period"].removesuffix("s")) * 1e9
+    assert stop_ns > config.shutdown_delay_ns + config.grace_period_ns > config.grace_period_ns
+    scraping = mounted(prometheus, prometheus["command"][0].removeprefix("--config.file="))
+    output_of(program("promtool", "Debian's prometheus"), "check", "config", scraping)
+    ((found,),) = (each["dns_sd_configs"] for each in read_yaml(scraping)["scrape_configs"])
+    assert (found["names"], found["port"]) == (list(config.peers), config.metrics_port)
 
 
 def test_the_override_adds_a_gpu_and_insists_on_it(compose):

@@ -33,14 +33,18 @@ def read_yaml(path):
     return YAML(typ="safe").load(path)
 
 
+def role_of(manifest):
+    return "".join(re.findall(r"^trtserve-(proxy|replicas)", manifest["metadata"]["name"]))
+
+
 @pytest.fixture(scope="module")
 def built(program):
-    """By folder, then by kind."""
+    """By folder, then by kind. In the fleet, which has two of each, the role comes first."""
     kustomize, folders = program("kustomize", "conda-forge's kustomize"), {}
     for path in FOLDER.glob("*/kustomization.yaml"):
         text = subprocess.check_output([kustomize, "build", path.parent], text=True, timeout=120)
         manifests = list(YAML(typ="safe").load_all(text))
-        folders[path.parent.name] = {each["kind"]: each for each in manifests}
+        folders[path.parent.name] = {role_of(x) + x["kind"]: x for x in manifests}
         assert len(folders[path.parent.name]) == len(manifests)
     folders["kserve"]["InferenceService"] = read_yaml(FOLDER / "kserve/example.yaml")
     return folders
@@ -200,6 +204,41 @@ def test_a_pod_that_is_still_building_is_no_target(built):
     (rule,) = endpoint["relabelings"]
     assert (rule["action"], rule["sourceLabels"]) == ("drop", ["__meta_kubernetes_pod_phase"])
     assert [x for x in ("Pending", "Running") if re.fullmatch(rule["regex"], x)] == ["Pending"]
+
+
+def test_in_a_fleet_the_service_leads_to_proxies_that_find_every_replica(built, program, tmp_path):
+    fleet = built["fleet"]
+    proxy, replica = (fleet[f"{role}Deployment"]["spec"]["template"] for role in ("proxy", ""))
+    front, headless = fleet["Service"], fleet["replicasService"]
+    for service, own, other in ((front, proxy, replica), (headless, replica, proxy)):
+        selector, (container,) = service["spec"]["selector"].items(), own["spec"]["containers"]
+        assert selector <= own["metadata"]["labels"].items()
+        assert not selector <= other["metadata"]["labels"].items()
+        targets = {each["targetPort"]: each["port"] for each in service["spec"]["ports"]}
+        assert targets == {each["name"]: each["containerPort"] for each in container["ports"]}
+    monitor = built["autoscaled"]["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
+    assert monitor.items() <= headless["metadata"]["labels"].items()
+
+    (container,), name = replica["spec"]["containers"], headless["metadata"]["name"]
+    pod = Pod(replica["spec"], fleet["ConfigMap"], tmp_path)
+    _, environ, _ = pod.launch(container)
+    config = load_server_config(None, {"load": None, "peers": None}, environ)
+    assert (config.load, config.peers, headless["spec"]["clusterIP"]) == (
+        "on-demand",
+        (name,),
+        "None",
+    )
+
+    (container,), (volume,) = proxy["spec"]["containers"], proxy["spec"]["volumes"]
+    assert volume["configMap"]["name"] == fleet["proxyConfigMap"]["metadata"]["name"]
+    (path := tmp_path / "haproxy.cfg").write_text(fleet["proxyConfigMap"]["data"]["haproxy.cfg"])
+    given = {
+        x["name"]: x.get("value", "").replace("$(NAMESPACE)", "ours") for x in container["env"]
+    }
+    assert given["REPLICAS"] == f"{name}.ours.svc.cluster.local"
+    command = [program("haproxy", "Debian's haproxy"), "-c", "-dW", "-f", path]  # which only reads
+    done = subprocess.run(command, env=given, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
 
 
 def adapter_rule():

@@ -25,7 +25,7 @@ PLUS = "g (float[N] x) => (float[N] y) <float c = {{{}}}> {{y = Add(x, c)}}"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("events")
-    for name in "abc":
+    for name in "abcd":
         write_model(folder, name, lookup_model(size_bytes=8 * MIB))
     write_model(folder, "fill", FILL)
     write_model(folder, "changing", PLUS.format(1))
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    flags = "--load=on-demand", "--memory-budget=24MiB", "--exit-on-error=false"
+    flags = "--load=on-demand", "--memory-budget=26MiB", "--exit-on-error=false"
     with serving(folder, *flags) as server:
         yield server
 
@@ -53,11 +53,11 @@ def events(server, kind, model=None):
 
 def test_an_eviction_says_when_whom_how_much_and_for_whose_sake(server):
     began = time.time()
-    for name in "abc":
+    for name in "abcd":
         assert y_in(server.post(name, tensor("x", "INT64", [1], [SECRET]))) == [SECRET]
     eviction, (load,) = events(server, "eviction", "a")[0], events(server, "load", "a")
     assert began < load["time"] < eviction["time"] < time.time()
-    assert (eviction["for_model"], eviction["device"]) in [("b", "cpu"), ("c", "cpu")]
+    assert (eviction["for_model"], eviction["device"]) in [(x, "cpu") for x in "bcd"]
     assert 8 * MIB <= eviction["bytes"] == load["bytes"] < 9 * MIB
     line = logged(server, eviction["message"])
     assert (line["event"], line["model"], line["bytes"]) == ("eviction", "a", load["bytes"])
