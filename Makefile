@@ -17,8 +17,9 @@ KIT_VENV := dist/gpu-kit-venv
 # What runs the server beside PyTorch. Nothing is installed into one that you name.
 SERVER_PYTHON := $(TORCH_PYTHON)
 BENCHMARKS := speed.against_peers memory.ledger memory.strategies memory.eviction memory.thousand \
-	memory.python memory.tuned speed.first_start speed.precision speed.shared_memory speed.sequences \
-	speed.grpc_calls speed.workers speed.lone_run overload.responsiveness overload.crowding
+	memory.python memory.tuned memory.placement speed.first_start speed.precision speed.shared_memory speed.sequences \
+	speed.grpc_calls speed.workers speed.proxy speed.ray_fleet speed.lone_run \
+	overload.responsiveness overload.crowding
 
 .PHONY: serve example test test-gpu lint docs bench bench-peers bench-gpu soak clean
 .PHONY: test-workers test-external test-reference bench-embeddings bench-hub gpu-kit example-ocr serve-ocr
@@ -57,10 +58,13 @@ test test-workers test-external: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 test test-external: $(VENV)/.dev
 	$(BIN)/pytest -m "$(SELECTION)" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# The server's tests again, with workers. One file always has its own.
+# The server's tests again, with workers. Of those left out, the first always has its own, and the
+# rest test only what the core does, which is the same in either process.
+test-workers: LEFT_OUT := workers hub_models memory minilm pipeline_budget python_calls python_habits \
+	python_processes
 test-workers: $(VENV)/.dev
 	$(BIN)/pytest -m "not external" --server-workers 2 --numprocesses 3 --dist loadfile \
-		--ignore tests/server/test_workers.py tests/server $(ARGS)
+		$(LEFT_OUT:%=--ignore tests/server/test_%.py) tests/server $(ARGS)
 
 # On a machine with a GPU. See docs/architecture.md for what to install first.
 test-gpu: $(VENV)/.dev

@@ -38,7 +38,7 @@ def host(host, tmp_path):
 
     Ranges grow with the budget, and so does the time that their trial runs take.
     """
-    host._settings |= {"cache_dir": tmp_path / "cache", "memory_budget": "384MiB"}
+    host._settings |= {"cache_dir": tmp_path / "cache", "memory_budget": "160MiB"}
     return host
 
 
