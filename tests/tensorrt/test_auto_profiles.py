@@ -142,6 +142,7 @@ def test_what_was_learned_survives_a_restart_and_a_new_version(host, rebuilds, c
 
 
 def test_a_damaged_file_or_a_smaller_budget_only_means_probing_again(host, tmp_path):
+    host._settings["memory_budget"] = "384MiB"
     host.add("m", shaped.doubling())
     host.start()
     ask(host, 100_000)
