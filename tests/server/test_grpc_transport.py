@@ -3,10 +3,13 @@
 import gc
 import queue
 import struct
+from contextlib import ExitStack, contextmanager
+from urllib.parse import unquote
 
 import grpc
 import numpy as np
 import pytest
+from httpunk._httpunk import H2Codec, H2FrameHeaders
 from tritonclient.grpc import service_pb2_grpc
 
 from tests.support.grpc_links import EMPTY_SETTINGS, PREFACE, connect
@@ -62,19 +65,26 @@ def test_a_chunk_over_the_size_limit_ends_its_own_sequence(server, is_streamed, 
     assert send(server, "m", 2, 4, "e") == 7
 
 
-def test_a_message_that_finds_the_server_full_leaves_its_stream_open(server):
-    assert send(server, "m", 3, 1, "s") == 1
+@contextmanager
+def full(server):
+    """Two bodies that never end take all but two bytes of `max_reading_size`."""
     with Wire(server) as first, Wire(server) as second:
         for wire in (first, second):
             wire.send(head(b"content-length: %d" % (8 * MIB)) + bytes(8 * MIB - 1))
         until(lambda: server.intake.reading.held_bytes == 2 * (8 * MIB - 1))
+        yield
+    until(lambda: server.intake.reading.held_bytes == 0)
+
+
+def test_a_message_that_finds_the_server_full_leaves_its_stream_open(server):
+    assert send(server, "m", 3, 1, "s") == 1
+    with full(server):
         requests = [chunk(3, 2, 6 * MIB), chunk(3, 3), rows(16)]
         answers = list(server.stub.ModelStreamInfer(iter(requests), timeout=60))
     assert [each.infer_response.id for each in answers] == ["2", "3", ""]
     assert "the server is full" in answers[0].error_message
     assert "an earlier chunk was refused" in answers[1].error_message
     assert answers[2].error_message == ""
-    until(lambda: server.intake.reading.held_bytes == 0)
 
 
 def test_a_connections_first_message_may_be_large(server):
@@ -106,23 +116,105 @@ def test_refused_calls_never_cost_the_connection(server):
     assert [each.error_message for each in stream] == [""]
 
 
-def test_streams_that_are_not_being_read_hold_up_no_other_call(server):
+def test_streams_that_are_not_being_read_are_charged_and_hold_up_no_other_call(server):
     requests = [rows(16, "patient"), *[rows(16)] * 300, *[rows(MIB)] * 5]
     calls = [server.stub.ModelStreamInfer(iter(requests), timeout=60) for _ in range(6)]
     until(lambda: server.core.repository.find("patient").queue_depths()["1"] == 6)
+    until(lambda: server.intake.reading.held_bytes > 5 * MIB)
     assert outcome(server.stub.ModelInfer, rows(16 * 58, "patient")) == ("OK", "")
     assert [[each.error_message for each in call] for call in calls] == [[""] * 306] * 6
+    assert server.intake.reading.held_bytes == 0
+
+
+def test_a_full_server_answers_what_it_has_read_of_a_stream_and_drops_the_rest(server):
+    assert send(server, "m", 5, 1, "s") == 1
+    requests = [rows(16, "patient"), *[rows(16)] * 255, chunk(5, 2), *[rows(MIB)] * 2]
+    with full(server):
+        call = server.stub.ModelStreamInfer(iter(requests), timeout=60)
+        until(lambda: not server.core.repository.find("m").sequences["1"].has(5, ""))
+        until(lambda: server.intake.reading.held_bytes <= 16 * MIB)
+        assert outcome(server.stub.ModelInfer, rows(16 * 63, "patient")) == ("OK", "")
+        assert [next(call).error_message for _ in range(256)] == [""] * 256
+        with pytest.raises(grpc.RpcError, match="has dropped what this call had sent ahead"):
+            next(call)
+    assert call.code().name == "UNAVAILABLE"
 
 
 def frame(kind, flags, stream_id, payload=b""):
     return len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream_id) + payload
 
 
-def opening(stream_id, method=b"ModelInfer"):
+def opening(stream_id, method=b"ModelInfer", more=b""):
     path = b"/inference.GRPCInferenceService/" + method
     fields = {b":path": path, b":authority": b"localhost", b"content-type": b"application/grpc"}
     literals = (bytes([0, len(k)]) + k + bytes([len(x)]) + x for k, x in fields.items())
-    return frame(HEADERS, END_HEADERS, stream_id, b"\x83\x86" + b"".join(literals))
+    return frame(HEADERS, END_HEADERS, stream_id, b"\x83\x86" + b"".join(literals) + more)
+
+
+def first_status(connection):
+    codec = H2Codec("client")
+    while data := connection.recv(1 << 16):
+        for each in codec.receive(data):
+            if isinstance(each, H2FrameHeaders):
+                return int(each.headers["grpc-status"]), unquote(each.headers["grpc-message"])
+    raise AssertionError("the connection has ended")
+
+
+def test_the_beginnings_of_small_messages_are_bounded_over_all_connections(server):
+    begun = struct.pack(">BI", 0, 16_000) + bytes(15_995)
+    calls = b"".join(opening(each) + frame(DATA, 0, each, begun) for each in range(1, 800, 2))
+    charge_bytes = 400 * len(begun) - (64 << 10)
+    with ExitStack() as stack:
+        connections = [stack.enter_context(connect(server, "grpc")) for _ in range(3)]
+        for connection in connections[:2]:
+            connection.sendall(PREFACE + EMPTY_SETTINGS + calls)
+        until(lambda: server.intake.reading.held_bytes == 2 * charge_bytes)
+        connections[2].settimeout(30)
+        connections[2].sendall(PREFACE + EMPTY_SETTINGS + calls)
+        code, details = first_status(connections[2])
+        assert (code, "the server is full" in details) == (14, True)
+        assert 2 * charge_bytes <= server.intake.reading.held_bytes <= 16 * MIB
+        assert outcome(server.stub.ModelInfer, rows(16)) == ("OK", "")
+    until(lambda: server.intake.reading.held_bytes == 0)
+
+
+LARGE_METADATA = {
+    "one value": [("filler", "v" * 300_000)],
+    "many": [(f"key-{each}", "1") for each in range(9000)],
+    "long names": [("n" * 3000, "1")] * 100,
+}
+
+
+@pytest.mark.parametrize("kind", LARGE_METADATA)
+def test_metadata_that_the_library_would_cut_short_refuse_only_their_call(server, kind):
+    waiting = queue.SimpleQueue()
+    stream = server.stub.ModelStreamInfer(iter(waiting.get, None), timeout=60)
+    assert outcome(server.stub.ModelInfer, rows(16), metadata=LARGE_METADATA[kind]) == (
+        "RESOURCE_EXHAUSTED",
+        "the metadata exceed the maximum, 16384 bytes",
+    )
+    waiting.put(rows(16))
+    waiting.put(None)
+    assert [each.error_message for each in stream] == [""]
+
+
+def test_the_shortest_header_that_the_library_would_drop_is_noticed(server):
+    # Huffman's code has five zero bits for "0", and none shorter. These 155,000 bytes are 248,000.
+    kept, packed = b"\0\1a\x7f\x99\x74" + b"a" * 15_000, b"\0\1b\xff\xf9\xb9\x09" + bytes(155_000)
+    with connect(server, "grpc") as connection:
+        connection.settimeout(30)
+        connection.sendall(PREFACE + EMPTY_SETTINGS + opening(1, more=kept + packed))
+        assert first_status(connection) == (8, "the metadata exceed the maximum, 16384 bytes")
+
+
+def test_metadata_that_the_library_gives_up_on_end_the_connection_with_the_reason(server):
+    # The first field enters the table of headers, and each further byte repeats it.
+    block = b"\x83\x86\x40\x01k\x64" + b"v" * 100 + b"\xbe" * 10_000
+    with connect(server, "grpc") as connection, connection.makefile("rb") as file:
+        connection.settimeout(30)
+        connection.sendall(PREFACE + EMPTY_SETTINGS + frame(HEADERS, END_HEADERS, 1, block))
+        why = struct.pack(">II", 0, 11) + b"the metadata exceed the maximum, 16384 bytes"
+        assert frame(GOAWAY, 0, 0, why) in file.read()
 
 
 @pytest.mark.parametrize("method", [b"ModelInfer", b"ModelStreamInfer"])

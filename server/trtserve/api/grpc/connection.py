@@ -8,23 +8,33 @@ import asyncio
 import fcntl
 import math
 import random
+import re
 import struct
 import termios
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
+from grpc import StatusCode
 from httpunk import H2Reason, HTTPunkError
-from httpunk._httpunk import H2Codec
+from httpunk._httpunk import H2Codec, H2FrameHeaders, H2ProtocolError
 from httpunk.asyncio import H2ServerProtocol
 from httpunk.h2.server import ServerConnection
 
+from trtserve.api.grpc.backlog import FREE_BYTES, Backlog
 from trtserve.api.grpc.rpc import WRITE_TIMEOUT_S, Rpc
 from trtserve.api.grpc.service import Service
 from trtserve.api.intake import Intake
 from trtserve.config.server import ServerConfig
 
 _MAX_HANDSHAKE_S = 120.0
+_MAX_METADATA_BYTES = 1 << 14
+_FIELD_BYTES = 32  # what HTTP/2 counts for each header, beside its name and value
+_LARGE_METADATA = f"the metadata exceed the maximum, {_MAX_METADATA_BYTES} bytes"
+_ABANDONED_HEADERS = re.compile("header (block|list) size|too_many_continuations")
+# The pauses in which a full server lets a connection's calls catch up with what has come.
+_CATCHING_UP_S = (0, 0, 0, 0.002, 0.01, 0.04, 0.1, 0.1, 0.25)
 
 _LIMITS = {
     "max_concurrent_streams": 4096,
@@ -32,7 +42,7 @@ _LIMITS = {
     "initial_window_size": 1 << 20,
     "initial_connection_window_size": 64 << 20,
     "max_frame_size": 1 << 18,
-    "max_header_list_size": 1 << 18,  # it drops the headers beyond this, so ours is far lower
+    "max_header_list_size": 1 << 18,  # `_has_large_metadata` relies on this
     # Otherwise what is still on its way for calls that we have ended counts against the peer.
     "max_local_error_reset_streams": None,
     "auto_date_header": False,
@@ -56,11 +66,43 @@ class _Streams(ServerConnection):
 
     owner: "GrpcConnection"
     has_answered = False  # a call sets it whenever it sends
+    _partial_bytes = 0  # of the latest reads, if they have ended no frame
+    _long_headers: object = None  # a frame of them that took more such bytes than metadata may
 
     async def start(self) -> None:
         """Applies our limits at once. grpcio makes use of them before it acknowledges them."""
         await super().start()
         super().recv_settings(_SETTINGS_ACK)
+
+    def receive(self, data: bytes) -> list[Any]:
+        """Notes headers that are long on the wire. The library gives all their pieces as one."""
+        try:
+            frames = super().receive(data)
+        except H2ProtocolError as error:
+            # Later headers may refer to those that it has given up on, so the connection must end.
+            if _ABANDONED_HEADERS.search(error.args[-1]):
+                self.owner.send_away(_LARGE_METADATA.encode())
+            raise
+        if not frames:
+            self._partial_bytes += len(data)
+        elif self._partial_bytes:
+            if self._partial_bytes > _MAX_METADATA_BYTES and type(frames[0]) is H2FrameHeaders:
+                self._long_headers = frames[0]
+            self._partial_bytes = 0
+        return frames
+
+    def _has_large_metadata(self, frame: Any) -> bool:
+        """The library silently drops the header that passes its limit, and all that follow.
+
+        Then either those before it pass our limit, or that one has 240 KiB. Packed, that is still
+        150 KiB, and the first and last reads of it have at most 64 KiB each.
+        """
+        if frame is self._long_headers:
+            self._long_headers = None
+            return True
+        fields = frame.headers.raw_items()
+        size_bytes = sum(map(len, chain(*fields))) + _FIELD_BYTES * len(fields)
+        return size_bytes + len(frame.path or "") + len(frame.authority or "") > _MAX_METADATA_BYTES
 
     def recv_settings(self, frame: Any) -> tuple[bool, list[object], int]:
         return (False, [], 0) if frame.ack else super().recv_settings(frame)
@@ -74,7 +116,7 @@ class _Streams(ServerConnection):
 
     def _on_request(self, st: Any, frame: Any, eof: bool) -> None:
         self.accepted(st.id)
-        self.owner.start_call(st, frame, eof)
+        self.owner.start_call(st, frame, eof, is_refused=self._has_large_metadata(frame))
 
     def _notify_stopped(self, handle: Any, stop: Any, notify_body: bool) -> None:  # type: ignore[override]
         _cancel(handle)
@@ -98,6 +140,11 @@ def _cancel(stream: Any) -> None:
         stream.body_send.cancel()
 
 
+async def _refuse_metadata(rpc: Rpc) -> None:
+    """It is a task like any call's, so that a chunk which came with it ends its sequence."""
+    rpc.finish(StatusCode.RESOURCE_EXHAUSTED, _LARGE_METADATA)
+
+
 class GrpcConnection(H2ServerProtocol):
     """Only the event loop uses it. It is in `opened` while it is open."""
 
@@ -112,6 +159,7 @@ class GrpcConnection(H2ServerProtocol):
         self._settings = config.grpc
         self._streams: Any = None
         self._calls: set[Rpc] = set()
+        self._backlog = Backlog(intake.reading)
         self._ended = asyncio.Event()
         self._began_s = self._heard_s = self._moved_s = self._loop.time()
         self._handshake_s = handshake_limit_s(config)
@@ -144,11 +192,26 @@ class GrpcConnection(H2ServerProtocol):
 
     async def receive_some(self, max_bytes: int = 1 << 16) -> Any:
         """Reads nothing from a peer that doesn't read, whose pings' answers would pile up."""
+        if self._backlog.charge():
+            await self._shed_backlog()
         if self._writing_paused:
             await self.drain_future()
         elif self._buffered:
             await asyncio.sleep(0)  # a flood of tiny frames takes turns with the other connections
         return await super().receive_some(max_bytes)
+
+    async def _shed_backlog(self) -> None:
+        """Stops reading for a moment, and then refuses the calls that have the most unread.
+
+        It can't wait for longer: what would let those calls go on may be among the bytes to come.
+        """
+        for pause_s in _CATCHING_UP_S:
+            await asyncio.sleep(pause_s)
+            if not self._backlog.charge():
+                return
+        for rpc in sorted(self._calls, key=lambda each: -each.unread_bytes):
+            if self._backlog.size_bytes > FREE_BYTES:
+                rpc.refuse_unread(self._backlog.refusal())
 
     async def _serve(self) -> None:
         self._streams = streams = _Streams(self, backend=self._backend, **_LIMITS)
@@ -164,13 +227,14 @@ class GrpcConnection(H2ServerProtocol):
         del streams.owner
         self._streams = None  # or its buffers would wait for the cycle collector
 
-    def start_call(self, stream: Any, frame: Any, has_all: bool) -> None:
-        self._calls.add(
-            rpc := Rpc(self._streams, stream, frame, self._intake, self._service.lose_unread)
-        )
+    def start_call(self, stream: Any, frame: Any, has_all: bool, *, is_refused: bool) -> None:
+        service = self._service
+        rpc = Rpc(self._streams, stream, frame, self._intake, self._backlog, service.lose_unread)
+        self._calls.add(rpc)
         if has_all:
             rpc.send(None)
-        rpc.start(task := self._loop.create_task(self._service.handle(rpc)))
+        work = _refuse_metadata(rpc) if is_refused else service.handle(rpc)
+        rpc.start(task := self._loop.create_task(work))
         task.add_done_callback(partial(self._end_call, rpc))
 
     def note_ping(self) -> None:
@@ -182,10 +246,13 @@ class GrpcConnection(H2ServerProtocol):
         self._strike_count += now_s - self._peer_pinged_s < interval_ns / 1e9
         self._peer_pinged_s = now_s
         if 0 < own.max_ping_strikes == self._strike_count - 1:
-            last_id, calm = self._streams.last_processed_id, int(H2Reason.ENHANCE_YOUR_CALM)
-            # Clients ping less often after these words.
-            self._transport.write(H2Codec().serialize_go_away(last_id, calm, b"too_many_pings"))
-            self._streams._fail(None)
+            self.send_away(b"too_many_pings")  # clients ping less often after these words
+
+    def send_away(self, why: bytes) -> None:
+        """Ends the connection and its calls, with words that clients put in their errors."""
+        last_id, calm = self._streams.last_processed_id, int(H2Reason.ENHANCE_YOUR_CALM)
+        self._transport.write(H2Codec().serialize_go_away(last_id, calm, why))
+        self._streams._fail(None)
 
     def leave(self) -> None:
         """Tells the peer to make no more calls here. `sweep` closes it once it is quiet."""

@@ -17,6 +17,7 @@ from grpc import StatusCode
 from httpunk import H2Reason, HeaderMap, HTTPunkError
 from starlette.types import Message
 
+from trtserve.api.grpc.backlog import Backlog
 from trtserve.api.http.bodies import SMALL_BYTES, Body
 from trtserve.api.intake import Intake
 from trtserve.errors import InvalidRequestError, TooLargeError, TrtserveError
@@ -52,6 +53,7 @@ class Rpc:
         stream: Any,
         frame: Any,
         intake: Intake,
+        backlog: Backlog,
         on_unread: "Callable[[Rpc, Iterable[bytes]], None]",
     ) -> None:
         """`on_unread` is given the heads of the messages that it ends without having handed on."""
@@ -64,7 +66,8 @@ class Rpc:
         self.encoding: bytes | None = None  # of its responses
         self._streams, self._stream, self._intake = streams, stream, intake
         self._queue, stream.body_send = stream.body_send, self
-        self._buffer = bytearray()
+        self._buffer, self._backlog = bytearray(), backlog
+        self._refusal: TrtserveError | None = None  # of all that it hasn't read
         self._withheld_bytes = 0  # of flow-control credit, until they have been read
         self._left_bytes = 0  # of the large message that is being read, or that was refused
         self._arrival: asyncio.Future[None] | None = None
@@ -111,14 +114,27 @@ class Rpc:
             data, is_small_frame = item
             if is_small_frame:  # the library drops a peer that has too many of those waiting
                 self._streams.release_data_frame(self._stream.id, len(data))
-            self._buffer += data
             self._withheld_bytes += len(data)
+            if self._refusal or self._is_finished:
+                return
+            self._buffer += data
+            self._backlog.size_bytes += len(data)
             if len(self._buffer) <= SMALL_BYTES:
                 self._give_credit()
         elif item is None:
             self._has_all = True
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
+
+    @property
+    def unread_bytes(self) -> int:
+        return len(self._buffer)
+
+    def refuse_unread(self, refusal: TrtserveError) -> None:
+        """Drops what has come and what will. The next read fails, and earlier requests go on."""
+        self._refusal = refusal
+        self._drop_unread()
+        self.send(None)
 
     def read_at_once(self, max_bytes: int) -> bytes | None:
         """Returns the next message if it is small and plain, and has all come."""
@@ -131,6 +147,7 @@ class Rpc:
             return None
         content = bytes(buffer[_PREFIX_BYTES:end])
         del buffer[:end]
+        self._backlog.remove(end)
         return content
 
     async def await_message(self) -> bool:
@@ -151,6 +168,7 @@ class Rpc:
                 if (content := self.read_at_once(max_bytes)) is not None:
                     return content
                 del self._buffer[:_PREFIX_BYTES]
+                self._backlog.remove(_PREFIX_BYTES)
                 return await self._read_large(size_bytes, max_bytes, is_compressed)
         except TimeoutError:
             raise InvalidRequestError("the request took too long to arrive") from None
@@ -184,6 +202,12 @@ class Rpc:
                 return next(compression.decompress(head, packing))
         return b"" if is_packed else head
 
+    def _drop_unread(self) -> None:
+        if self._buffer or self._head:
+            self._on_unread(self, islice(self._unread_heads(), _MAX_UNREAD_HEADS))
+            self._backlog.remove(len(self._buffer))
+            self._buffer = bytearray()
+
     def _unread_heads(self) -> Iterator[bytes]:
         yield self.unpacked(*self.take_head())
         buffer, start = self._buffer, self._left_bytes
@@ -205,11 +229,14 @@ class Rpc:
             piece = self._buffer[: self._left_bytes]
             del self._buffer[: self._left_bytes]
         self._left_bytes -= len(piece)
+        self._backlog.remove(len(piece))
         return {"type": "http.request", "body": piece, "more_body": bool(self._left_bytes)}
 
     async def _fill(self, size_bytes: int) -> bool:
         """Waits until that much has come. False if the stream ends first."""
         while len(self._buffer) < size_bytes:
+            if self._refusal:
+                raise self._refusal.again()
             if self._has_all:
                 return False
             self._give_credit()
@@ -262,10 +289,9 @@ class Rpc:
         if self._is_finished:
             return
         self._is_finished, streams, stream = True, self._streams, self._stream
-        if self._buffer or self._head:
-            self._on_unread(self, islice(self._unread_heads(), _MAX_UNREAD_HEADS))
+        self._drop_unread()
         self._give_credit()
-        self._buffer, streams.has_answered = bytearray(), True
+        streams.has_answered = True
         if self._is_mid_message:  # a status can't follow half a message
             streams._reset(stream, H2Reason.CANCEL)
             return
