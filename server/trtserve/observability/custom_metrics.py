@@ -6,14 +6,15 @@ from itertools import accumulate
 
 from trtserve.executor.python.metrics import CustomMetrics, Series
 from trtserve.observability.triton_metrics import format_labels
+from trtserve.observability.turns import Turns
 
 
-def custom_text(metrics: CustomMetrics) -> bytes:
+def custom_text(metrics: CustomMetrics, turns: Turns) -> bytes:
     lines = []
     for family in list(metrics.families.values()):
         description = family.description.replace("\\", r"\\").replace("\n", r"\n")
         lines.append(f"# HELP {family.name} {description}\n# TYPE {family.name} {family.kind}\n")
-        for series in list(family.series.values()):
+        for series in turns.over(list(family.series.values())):
             lines += _samples(series)
     return "".join(lines).encode()
 

@@ -14,6 +14,7 @@ from trtserve.executor.declared import DeclaredInstance
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.executor.instance import ModelInstance
 from trtserve.memory.ledger import Account, Figures, Kind, Statement
+from trtserve.observability.turns import Turns
 from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Instance, Servable
 from trtserve.scheduler.scheduler import Growth
@@ -89,14 +90,15 @@ class MemoryReport:
     sequences: list[SequenceMemory]
 
 
-def memory_report(repository: Repository) -> MemoryReport:
-    """Reads the ledger. Any thread may call it."""
+def memory_report(repository: Repository, turns: Turns | None = None) -> MemoryReport:
+    """Reads the ledger. Any thread may call it. `turns` are those of the report that it is for."""
+    turns, servables = turns or Turns(), list(repository.servables.values())
     report = MemoryReport(schema_version=1, devices=[], models=[], sequences=[])
     for device in repository.devices:
-        whole, models = _device_memory(device, repository.servables.values())
+        whole, models = _device_memory(device, servables, turns)
         report.devices.append(whole)
         report.models.extend(models)
-    for servable in repository.servables.values():
+    for servable in turns.over(servables):
         report.sequences.extend(_sequences(servable))
     return report
 
@@ -113,25 +115,27 @@ def _sequences(servable: Servable) -> Iterator[SequenceMemory]:
 
 
 def _device_memory(
-    device: DeviceExecutor, servables: Iterable[Servable]
+    device: DeviceExecutor, servables: Iterable[Servable], turns: Turns
 ) -> tuple[DeviceMemory, list[ModelMemory]]:
     ledger, memory = device.budget.ledger, device.scheduler.memory
     loaded = [
         (each, servable)
-        for servable in servables
+        for servable in turns.over(servables)
         for each in servable.copies.get(device, {}).values()
     ]
     models = [model for model, _ in loaded]
     accounts = [ledger.device, memory.pool.account, memory.buffers.account]
-    for model in models:
+    for model in turns.over(models):
         accounts += [model.account, *model.profile_accounts]
     statements = ledger.statements(accounts)
 
     whole, pool, buffers = (statements[account] for account in accounts[:3])
-    held_bytes = {model: statements[model.account].figures.committed_bytes for model in models}
+    held_bytes = {x: statements[x.account].figures.committed_bytes for x in turns.over(models)}
     idle_bytes = pool.figures.committed_bytes + buffers.figures.committed_bytes
     evictable = (
-        model for model, servable in loaded if servable.is_evictable and not model.in_flight
+        model
+        for model, servable in turns.over(loaded)
+        if servable.is_evictable and not model.in_flight
     )
     gauges = device.backend.gauges()
     device_memory = DeviceMemory(
@@ -151,7 +155,7 @@ def _device_memory(
         by_kind=whole.by_kind,
         pool_grown_by=device.scheduler.pool_grown_by,
     )
-    return device_memory, [_model_memory(device, *each, statements) for each in loaded]
+    return device_memory, [_model_memory(device, *each, statements) for each in turns.over(loaded)]
 
 
 def _model_memory(

@@ -9,10 +9,11 @@ from trtserve import events
 from trtserve.observability import timeline
 from trtserve.observability.custom_metrics import custom_text
 from trtserve.observability.memory_report import MemoryReport, memory_report
-from trtserve.observability.prometheus import ServerCollector
+from trtserve.observability.prometheus import server_metrics
 from trtserve.observability.statistics import Statistics, all_statistics, model_statistics
 from trtserve.observability.status_report import StatusReport, status_report
 from trtserve.observability.triton_metrics import TritonMetrics
+from trtserve.observability.turns import Turns
 from trtserve.repository.repository import Repository
 
 
@@ -28,7 +29,6 @@ class Reports:
         self._repository = repository
         self._triton = TritonMetrics(repository)
         self._registry = CollectorRegistry()
-        self._registry.register(ServerCollector(repository))
         ProcessCollector(registry=self._registry)
         self._timeline = timeline.Timeline(repository)
         self._timeline.sample()
@@ -54,8 +54,10 @@ class Reports:
 
     def metrics(self) -> bytes:
         """Returns a scrape, in Prometheus's text format."""
-        own = custom_text(self._repository.python.metrics)
-        return generate_latest(self._registry) + self._triton.text() + own
+        parts = server_metrics(self._repository, turns := Turns())
+        parts += generate_latest(self._registry), self._triton.text(turns)
+        parts.append(custom_text(self._repository.python.metrics, turns))
+        return b"".join(parts)  # which lets go of the GIL while it copies
 
     def statistics(self, name: str | None = None, version: str | None = None) -> Statistics:
         """Returns Triton's statistics of one model, or of all that serve."""

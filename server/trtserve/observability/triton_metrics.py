@@ -5,16 +5,14 @@ which perf_analyzer misreads.
 """
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import psutil
 
 from trtserve.executor.stats import ModelStats
+from trtserve.observability.exposition import Series, escape
+from trtserve.observability.turns import Turns
 from trtserve.repository.repository import Repository
-
-Labels = Mapping[str, str]
-Series = Iterable[tuple[Labels, float | None]]
 
 # By Triton's reason. It doesn't count a request that fails validation.
 _FAILURES: dict[str, Callable[[ModelStats], int]] = {
@@ -54,50 +52,43 @@ class TritonMetrics:
         self._repository = repository
         self._cpu_s = _cpu_seconds() if "cpu" in repository.config.triton_metrics else (0.0, 0.0)
 
-    def text(self) -> bytes:
-        groups = {"inference": self._inference, "gpu": self._gpus, "cpu": self._cpu}
-        chosen = (
-            write()
-            for name, write in groups.items()
-            if name in self._repository.config.triton_metrics
-        )
-        return "".join(line for lines in chosen for line in lines).encode()
+    def text(self, turns: Turns | None = None) -> bytes:
+        chosen, turns = self._repository.config.triton_metrics, turns or Turns()
+        groups = {"inference": self._inference(turns), "gpu": self._gpus(), "cpu": self._cpu()}
+        return b"".join(each for name, group in groups.items() if name in chosen for each in group)
 
-    def _inference(self) -> Iterator[str]:
-        models: list[tuple[Labels, ModelStats]] = []
-        pending: list[tuple[Labels, float]] = []
-        for servable in self._repository.servables.values():
-            depths: Counter[str] = servable.queue_depths()
+    def _inference(self, turns: Turns) -> Iterator[bytes]:
+        models: dict[str, ModelStats] = {}
+        pending: dict[str, int] = {}
+        failures: dict[str, int] = {}
+        for servable in turns.over(list(self._repository.servables.values())):
+            depths = servable.queue_depths()
             for version, stats in servable.stats.items():
                 source = servable.sources.get(version)
                 tags = source.triton.message.metric_tags if source and source.triton else {}
                 labels = {
                     "_" + re.sub(r"[^a-zA-Z0-9_]", "_", key): tags[key] for key in sorted(tags)
                 }
-                models.append(
-                    (labels := labels | {"model": servable.name, "version": version}, stats)
-                )
-                pending.append((labels, depths[version]))
+                # In the order of their names, a failure's reason comes between these two.
+                lead = format_labels(labels | {"model": servable.name})[1:-1]
+                end = f'version="{escape(version)}"'
+                models[f"{lead},{end}"], pending[f"{lead},{end}"] = stats, depths[version]
+                for reason, read in _FAILURES.items():
+                    failures[f'{lead},reason="{reason}",{end}'] = read(stats)
         for name, (text, read) in _COUNTERS.items():
-            series = ((labels, read(stats)) for labels, stats in models)
+            series = ((labels, read(stats)) for labels, stats in turns.over(models.items()))
             yield from _family(f"nv_inference_{name}", "counter", text, series)
-        failures = (
-            ({**labels, "reason": reason}, read(stats))
-            for labels, stats in models
-            for reason, read in _FAILURES.items()
-        )
-        yield from _family(
-            "nv_inference_request_failure", "counter", "Requests that failed.", failures
-        )
-        yield from _family(
-            "nv_inference_pending_request_count", "gauge", "Requests that wait.", pending
-        )
-        loads = ((labels, stats.load_s) for labels, stats in models)
+        for name, kind, text, counts in (
+            ("request_failure", "counter", "Requests that failed.", failures),
+            ("pending_request_count", "gauge", "Requests that wait.", pending),
+        ):
+            yield from _family(f"nv_inference_{name}", kind, text, turns.over(counts.items()))
+        loads = ((labels, stats.load_s) for labels, stats in turns.over(models.items()))
         yield from _family("nv_model_load_duration_secs", "gauge", "Its last load.", loads)
 
-    def _gpus(self) -> Iterator[str]:
+    def _gpus(self) -> Iterator[bytes]:
         gpus = [
-            ({"gpu_uuid": each.info.uuid}, each.backend.gauges(), each.backend.activity())
+            (f'gpu_uuid="{escape(each.info.uuid)}"', each.backend.gauges(), each.backend.activity())
             for each in self._repository.devices
             if each.info.uuid
         ]
@@ -124,7 +115,7 @@ class TritonMetrics:
             "nv_energy_consumption", "counter", "In joules, since the start.", energies
         )
 
-    def _cpu(self) -> Iterator[str]:
+    def _cpu(self) -> Iterator[bytes]:
         before, now, memory = self._cpu_s, _cpu_seconds(), psutil.virtual_memory()
         self._cpu_s, idle_s, total_s = now, now[0] - before[0], now[1] - before[1]
         busy_share = min(max(1 - idle_s / total_s, 0), 1) if total_s > 0 else 0
@@ -133,7 +124,7 @@ class TritonMetrics:
             ("memory_total_bytes", "The host's.", memory.total),
             ("memory_used_bytes", "By any process.", memory.total - memory.available),
         ):
-            yield from _family(f"nv_cpu_{name}", "gauge", text, [({}, value)])
+            yield from _family(f"nv_cpu_{name}", "gauge", text, [("", value)])
 
 
 def _cpu_seconds() -> tuple[float, float]:
@@ -143,19 +134,17 @@ def _cpu_seconds() -> tuple[float, float]:
     return times["idle"] + times.get("iowait", 0), total_s
 
 
-def _family(name: str, kind: str, text: str, series: Series) -> Iterator[str]:
+def _family(name: str, kind: str, text: str, series: Series) -> Iterator[bytes]:
     """Yields one metric's lines. A figure that can't be given is left out."""
     lines = [
-        f"{name}{format_labels(labels)} {value if isinstance(value, int) else format(value, 'f')}\n"
-        for labels, value in series
-        if value is not None
+        f"{name}{labels and f'{{{labels}}}'} {x if isinstance(x, int) else format(x, 'f')}\n"
+        for labels, x in series
+        if x is not None
     ]
     if lines:
-        yield f"# HELP {name} {text}\n# TYPE {name} {kind}\n"
-        yield from lines
+        yield f"# HELP {name} {text}\n# TYPE {name} {kind}\n{''.join(lines)}".encode()
 
 
-def format_labels(labels: Labels) -> str:
-    escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-    pairs = ",".join(f'{key}="{labels[key].translate(escapes)}"' for key in sorted(labels))
+def format_labels(labels: Mapping[str, str]) -> str:
+    pairs = ",".join(f'{key}="{escape(labels[key])}"' for key in sorted(labels))
     return f"{{{pairs}}}" if pairs else ""
