@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.support.browsing import visiting
 from tests.support.harness import serving, write_model
+from tests.support.paths import ROOT
 from tests.support.triton_tools import NEGATE
 
 PREFIX = "/team/models"
@@ -54,6 +55,7 @@ def test_a_call_is_tried_with_a_key_and_no_other_host_is_asked(browser, server, 
         url = proxy_url if has_prefix else server.url
         with visiting(browser, SimpleNamespace(url=f"{url}/docs")) as page:
             page.get_by_role("button", name="Authorize").first.click()
+            expect(page.locator(".auth-container")).to_contain_text("--api-keys")
             page.locator(".auth-container input").fill("s3cret")
             page.locator(".auth-container button.authorize").click()
             page.locator(".auth-container button.btn-done").click()
@@ -62,3 +64,37 @@ def test_a_call_is_tried_with_a_key_and_no_other_host_is_asked(browser, server, 
             page.get_by_role("button", name="Execute").click()
             expect(page.locator(".request-url pre")).to_have_text(f"{url}/v2")
             expect(page.locator(".live-responses-table")).to_contain_text("binary_tensor_data")
+
+
+def test_the_routes_are_in_described_groups(server):
+    document = server.http.get("/openapi.json").json()
+    groups = {each["name"]: set() for each in document["tags"] if each["description"]}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            (group,) = operation["tags"]
+            groups[group].add(path)
+    assert all(groups.values())
+    assert groups["Server"] == {"/v2", "/v2/capabilities", "/v2/health/live", "/v2/health/ready"}
+    assert {"/v2/fleet", "/v2/events", "/v2/memory/timeline", "/metrics"} < groups["Monitoring"]
+    assert "/v2/rerank" in groups["Text"]
+
+
+def test_the_examples_work_on_the_shipped_model():
+    """Those that need another kind of model must name the one that their description serves."""
+    with serving(ROOT / "engines", "--streams", 2) as server:
+        paths, tried = server.http.get("/openapi.json").json()["paths"], set()
+        for path, operations in paths.items():
+            ((method, operation),) = operations.items()
+            if operation["tags"] == ["Shared memory"] or path.endswith(("/unload", "/fleet")):
+                continue
+            content = operation.get("requestBody", {}).get("content")
+            body = content["application/json"]["example"] if content else None
+            if path.endswith(("/rerank", "/classify")):
+                assert f"make serve ARGS=hf://{body['model']}" in operation["description"]
+                continue
+            names = {x["name"]: x.get("example") for x in operation.get("parameters", ())}
+            answer = server.http.request(method, path.format(**names), json=body)
+            assert answer.status_code == 200, (path, answer.text)
+            assert not answer.text.startswith('data: {"error"'), path
+            tried.add(path.rpartition("/")[2])
+    assert {"infer", "generate", "generate_stream", "embeddings", "load"} < tried

@@ -1,8 +1,10 @@
 """Adds inference to the OpenAPI document. FastAPI can't: the route isn't one of its own.
 
-Nor does it know the bodies of the repository's routes, which read them by hand.
+Nor does it know the bodies of the repository's routes, which read them by hand. The groups, the
+key and the examples of /docs are added here too.
 """
 
+import re
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
@@ -35,7 +37,23 @@ _JSON_LENGTH = {
     "0: the body is the one input's bytes.",
     "schema": {"type": "integer", "minimum": 0},
 }
-_EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
+# The examples are for the model that `make serve` serves. These are its tokens for "A cat."
+_MODEL = "all-MiniLM-L6-v2"
+_TOKENS = {
+    "input_ids": [101, 1037, 4937, 1012, 102],
+    "attention_mask": [1, 1, 1, 1, 1],
+    "token_type_ids": [0, 0, 0, 0, 0],
+}
+_EXAMPLE = {
+    "inputs": [
+        {"name": name, "datatype": "INT64", "shape": [1, len(data)], "data": data}
+        for name, data in _TOKENS.items()
+    ]
+}
+_PATH_EXAMPLES = {"name": _MODEL, "version": "1", "region": "frames"}
+# An embedding model neither reranks nor classifies, so these examples name models of the hub.
+_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _ERRORS = {
     "400": "The request is malformed, or the model refused it.",
     "401": "The server has keys, and the request has none of them.",
@@ -52,9 +70,47 @@ _OPTIONAL_BODIES = {
     "/v2/repository/models/{name}/unload": ControlRequest,
 }
 _TEXT_EXAMPLES: dict[type, object] = {
-    EmbeddingRequest: {"model": "all-MiniLM-L6-v2", "input": "A cat is sleeping on the sofa."},
-    ClassifyRequest: {"model": "sentiment", "input": ["A fine film.", "A dull one."]},
-    RerankRequest: {"query": "Where is the cat?", "documents": ["It rains.", "On the sofa."]},
+    EmbeddingRequest: {"model": _MODEL, "input": "A cat is sleeping on the sofa."},
+    ClassifyRequest: {"model": _CLASSIFIER, "input": ["A fine film.", "A dull one."]},
+    RerankRequest: {
+        "model": _RERANKER,
+        "query": "Where is the cat?",
+        "documents": ["It rains.", "The cat is on the sofa."],
+    },
+}
+_TEXT_DESCRIPTIONS: dict[type, str] = {
+    EmbeddingRequest: "Gives a vector for each text, as OpenAI's API does.",
+    ClassifyRequest: "Gives each text's or picture's classes. It needs a classifier: for the "
+    f"example, start the server with `make serve ARGS=hf://{_CLASSIFIER}`.",
+    RerankRequest: "Sorts documents by their relevance to a query, as Cohere's API does. It needs "
+    f"a cross-encoder: for the example, start the server with `make serve ARGS=hf://{_RERANKER}`.",
+}
+_INTRODUCTION = (
+    f"The examples are for `{_MODEL}`, which `make serve` serves, unless they say otherwise. "
+    "If the server has keys, give one under **Authorize** first."
+)
+_KEY = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "Needed only if the server was started with `--api-keys FILE`. Give the key "
+    "alone, without its role. It is sent as `Authorization: Bearer KEY`. Load, unload, trim and "
+    "shared memory need an `admin` key, liveness and readiness none, and the rest either role.",
+}
+# In the order of /docs: each group's description, and its paths. A path is in the first that fits.
+_GROUPS = {
+    "Inference": ("Run a model on tensors or pictures.", r".*/(infer|generate|generate_stream)"),
+    "Text": (
+        "Embed, rerank and classify, with OpenAI's and Cohere's clients.",
+        r"/v1/.*|.*/rerank",
+    ),
+    "Monitoring": (
+        "Who holds the memory, what has happened, and how the traffic fares.",
+        r"/metrics|/v2/(status|memory|events|fleet)(/.*)?|/v2/models/(.*/)?(stats|shapes)",
+    ),
+    "Models": ("A model's inputs, outputs, config and readiness.", r"/v2/models/.*"),
+    "Repository": ("List, load and unload models.", r"/v2/repository/.*"),
+    "Shared memory": ("Regions that hold tensors, on this machine.", r"/v2/\w+sharedmemory/.*"),
+    "Server": ("Its health, its extensions, and what its backends can do.", r".*"),
 }
 
 
@@ -78,10 +134,10 @@ def add_inference(document: dict[str, Any]) -> None:
         ref_template=_REFERENCE,
     )
     document["components"]["schemas"] |= definitions["$defs"]
-    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["components"]["securitySchemes"] = {"key": _KEY}
     document["security"] = [{}, {"key": []}]
     for path, model in _OPTIONAL_BODIES.items():
-        document["paths"][path]["post"]["requestBody"] = {"content": _json(model)}
+        document["paths"][path]["post"]["requestBody"] = {"content": _json(model, example={})}
     register = document["paths"]["/v2/systemsharedmemory/region/{region}/register"]["post"]
     register["requestBody"] = {"required": True, "content": _json(RegisterRequest)}
     document["paths"]["/v2/models/{name}/infer"] = _operation("infer", ["name"])
@@ -99,6 +155,20 @@ def add_inference(document: dict[str, Any]) -> None:
         "/v1/rerank": _text_operation("rerank", RerankRequest, RerankResponse, OpenAIError),
         "/v2/rerank": _text_operation("rerank_v2", RerankRequest, RerankResponse, Error),
     }
+    _arrange(document)
+
+
+def _arrange(document: dict[str, Any]) -> None:
+    """Puts each route in its group, and fills in its path for "Try it out"."""
+    document["info"]["description"] = _INTRODUCTION
+    document["tags"] = [{"name": name, "description": text} for name, (text, _) in _GROUPS.items()]
+    for path, operations in document["paths"].items():
+        group = next(name for name, (_, paths) in _GROUPS.items() if re.fullmatch(paths, path))
+        for operation in operations.values():
+            operation["tags"] = [group]
+            for parameter in operation.get("parameters", ()):
+                if parameter["in"] == "path" and parameter["name"] in _PATH_EXAMPLES:
+                    parameter["example"] = _PATH_EXAMPLES[parameter["name"]]
 
 
 def _text_operation(
@@ -109,6 +179,7 @@ def _text_operation(
     return {
         "post": {
             "summary": operation_id.partition("_")[0].title(),
+            "description": _TEXT_DESCRIPTIONS[request],
             "operationId": operation_id,
             "requestBody": {"required": True, "content": content},
             "responses": {"200": success, **_failures(error)},
@@ -135,7 +206,7 @@ def _generate_operation(route: str, path_parameters: list[str]) -> dict[str, Any
         events = {"text/event-stream": {"schema": event}}
         success = {"description": "An event for each response.", "content": events}
         failures = {key: x | {"content": x["content"] | events} for key, x in failures.items()}
-    request = {"application/json": flat | {"example": {"text_input": "Hello", "max_tokens": 8}}}
+    request = {"application/json": flat | {"example": _TOKENS}}
     return {
         "post": {
             "summary": route.replace("_", " ").title(),
@@ -159,6 +230,7 @@ def _operation(operation_id: str, path_parameters: list[str]) -> dict[str, Any]:
     return {
         "post": {
             "summary": "Infer",
+            "description": "Runs a model on tensors, in JSON or binary, or on a picture's file.",
             "operationId": operation_id,
             "parameters": [*parameters, {"name": HEADER_LENGTH, "in": "header", **_JSON_LENGTH}],
             "requestBody": {"required": True, "content": request},

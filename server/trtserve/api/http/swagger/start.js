@@ -2,4 +2,10 @@
 
 const spec = await (await fetch("openapi.json")).json();
 spec.servers = [{ url: new URL(".", location).href.replace(/\/$/, "") }];
-SwaggerUIBundle({ spec, dom_id: "#swagger-ui", deepLinking: true, validatorUrl: null });
+SwaggerUIBundle({
+  spec,
+  dom_id: "#swagger-ui",
+  deepLinking: true,
+  validatorUrl: null,
+  defaultModelsExpandDepth: 0, // the schemas outnumber the routes, and are slow to draw
+});
