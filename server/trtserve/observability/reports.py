@@ -9,9 +9,10 @@ from trtserve import events
 from trtserve.observability import timeline
 from trtserve.observability.custom_metrics import custom_text
 from trtserve.observability.memory_report import MemoryReport, memory_report
+from trtserve.observability.model_report import ModelReport, model_report
 from trtserve.observability.prometheus import server_metrics
 from trtserve.observability.statistics import Statistics, all_statistics, model_statistics
-from trtserve.observability.status_report import StatusReport, status_report
+from trtserve.observability.status_report import status_json
 from trtserve.observability.triton_metrics import TritonMetrics
 from trtserve.observability.turns import Turns
 from trtserve.repository.repository import Repository
@@ -40,8 +41,12 @@ class Reports:
     def memory(self) -> MemoryReport:
         return memory_report(self._repository)
 
-    def status(self) -> StatusReport:
-        return status_report(self._repository)
+    def status(self) -> bytes:
+        """Returns a StatusReport, in JSON."""
+        return status_json(self._repository)
+
+    def model_status(self, name: str) -> ModelReport:
+        return model_report(self._repository, name)
 
     def timeline(self) -> timeline.TimelineReport:
         return self._timeline.report()

@@ -1,21 +1,33 @@
-"""The body of GET /v2/status: all that the status page shows, at one instant.
+"""The body of GET /v2/status: the ledger, and each model's state and counts, for the status page.
 
 Counts are since the server's start. A reader gets rates from the difference between two reports.
 """
 
+import os
 import time
 import uuid
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cache
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import TypeAdapter
 
 from trtserve import __version__
 from trtserve.executor.stats import BOUNDS_NS, ModelStats
-from trtserve.observability.memory_report import MemoryReport, memory_report
+from trtserve.observability.memory_report import MemoryReport, ModelMemory, memory_report
 from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable, State, Status
 from trtserve.spec.profiles import Strategy
 
+T = TypeVar("T")
+
 _INSTANCE = uuid.uuid4().hex
+_ITEMS_PER_TURN = 16
+_PAUSE_S = 1e-4
+_MAX_REASON_CHARACTERS = 8000
 
 
 class Standing(StrEnum):
@@ -56,6 +68,8 @@ class ModelStatus:
     requests: dict[str, int]  # by outcome
     latency_counts: list[int]  # of successes, for each bound and then above the last
     latency_total_ns: int
+    loads: int
+    evictions: int
     steps: list[StepStatus] | None = None  # an ensemble's, once it has been loaded
     fault: str | None = None  # beside `ready`: its process or one of its steps can't answer
 
@@ -71,15 +85,49 @@ class StatusReport:
     latency_bounds_ns: tuple[int, ...]
     devices: list[DeviceStatus]
     models: list[ModelStatus]
+    unknown_requests: dict[str, int]  # by outcome: for no known model, or one that can't be read
     memory: MemoryReport
 
 
-def status_report(repository: Repository) -> StatusReport:
-    """Takes a snapshot of the server. Any thread may call it."""
+def status_json(repository: Repository) -> bytes:
+    """Writes a StatusReport as JSON. Call it off the event loop, since it pauses.
+
+    It is encoded here, a model at a time, because encoding or pickling a thousand in one call
+    would keep the GIL from the requests throughout.
+    """
+    report = _snapshot(repository)
+    outline = replace(report, models=[], memory=replace(report.memory, models=[]))
+    document = _adapter(StatusReport).dump_python(outline, mode="json", exclude_none=True)
+    document["models"] = _encoded(ModelStatus, report.models)
+    document["memory"]["models"] = _encoded(ModelMemory, report.memory.models)
+    return orjson.dumps(document)
+
+
+def in_turns(items: Iterable[T]) -> Iterator[T]:
+    """Yields them, and lets go of the GIL now and then. Python alone would keep it for 5 ms."""
+    for number, each in enumerate(items, 1):
+        yield each
+        if number % _ITEMS_PER_TURN == 0:
+            time.sleep(_PAUSE_S)
+
+
+def _encoded(kind: type, items: Iterable[object]) -> list[orjson.Fragment]:
+    return [
+        orjson.Fragment(_adapter(kind).dump_json(each, exclude_none=True))
+        for each in in_turns(items)
+    ]
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _snapshot(repository: Repository) -> StatusReport:
     return StatusReport(
         schema_version=1,
         version=__version__,
-        instance=_INSTANCE,
+        instance=f"{_INSTANCE}-{os.getpid()}",  # a restarted core is a fork, with new counts
         clock_ns=time.monotonic_ns(),
         why_not_ready=repository.why_not_ready,
         load=repository.config.load,
@@ -92,9 +140,10 @@ def status_report(repository: Repository) -> StatusReport:
         ],
         models=[
             _model_status(repository, servable, version)
-            for servable in repository.servables.values()
+            for servable in in_turns(repository.servables.values())
             for version in servable.sources or [None]
         ],
+        unknown_requests=repository.unknown_stats.outcomes.copy(),
         memory=memory_report(repository),
     )
 
@@ -108,18 +157,28 @@ def _model_status(repository: Repository, servable: Servable, version: str | Non
         model=servable.name,
         version=version,
         state=_standing(status, servable.loads_on_demand),
-        reason=status.reason or None,
+        reason=_as_text(status.reason),
         strategies={each.name: each.strategy for each in profiles},
         queue_depth=servable.queue_depths()[version] if version else 0,
         requests=stats.outcomes.copy(),
         latency_counts=stats.request_ns.counts.copy(),
         latency_total_ns=stats.request_ns.total,
+        loads=stats.loads,
+        evictions=stats.evictions,
         steps=[StepStatus(*key, sum(x.counts), x.total) for key, x in stats.step_ns.items()]
         or None,
-        fault=repository.why_not_serving(servable)
+        fault=_as_text(repository.why_not_serving(servable))
         if servable.described and servable.copies
         else None,
     )
+
+
+def _as_text(reason: str | None) -> str | None:
+    """A model's own code may raise an error of any length, or one that isn't valid Unicode."""
+    if not reason:
+        return None
+    cut = reason[:_MAX_REASON_CHARACTERS] + "..." * (len(reason) > _MAX_REASON_CHARACTERS)
+    return cut.encode(errors="backslashreplace").decode()
 
 
 def _standing(status: Status, loads_on_demand: bool) -> Standing:

@@ -135,7 +135,7 @@ class CoreHost:
     def _services(self) -> dict[str, Callable[..., Any]]:
         core, reports = self._core, self._core.reports
         slow: list[Callable[..., Any]] = [core.index, core.trim, core.shapes, reports.memory]
-        slow.append(reports.timeline)
+        slow += [reports.timeline, reports.model_status]
         return {
             **{name: getattr(core, name) for name in _AS_THEY_ARE},
             **{each.__name__: partial(asyncio.to_thread, each) for each in slow},

@@ -79,6 +79,7 @@ class _RemoteReports(Reports):
 
     memory = _called(Reports.memory)
     status = _called(Reports.status)
+    model_status = _called(Reports.model_status)
     timeline = _called(Reports.timeline)
     events = _called(Reports.events)
     metrics = _called(Reports.metrics)

@@ -1,10 +1,11 @@
-"""The status page: the files in page/, as they are, and the report that they draw."""
+"""The status page: the files in page/, as they are, and the reports that they draw."""
 
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 
 from trtserve.core.core import Core
+from trtserve.observability.model_report import ModelReport
 from trtserve.observability.status_report import StatusReport
 
 _FOLDER = Path(__file__).with_name("page")
@@ -30,7 +31,7 @@ PAGE_FILES = {
 
 
 def add_status_page(app: FastAPI, core: Core) -> None:
-    """Adds the page's routes. Neither is `async`, so both stay off the event loop."""
+    """Adds the page's routes. None is `async`, so all stay off the event loop."""
 
     def page_file(request: Request) -> Response:
         file = PAGE_FILES[request.scope["path"]]
@@ -41,7 +42,12 @@ def add_status_page(app: FastAPI, core: Core) -> None:
     for path in PAGE_FILES:
         app.add_route(path, page_file, include_in_schema=False)
 
-    @app.get("/v2/status", response_model_exclude_none=True)
-    def status() -> StatusReport:
+    @app.get("/v2/status", response_model=StatusReport)
+    def status() -> Response:
         """Returns what the status page shows: the ledger, and each model's state and counts."""
-        return core.reports.status()
+        return Response(core.reports.status(), media_type="application/json")
+
+    @app.get("/v2/status/models/{name}", response_model_exclude_none=True)
+    def model_status(name: str) -> ModelReport:
+        """Gives a model's shapes against its profiles, or its steps. It never causes a load."""
+        return core.reports.model_status(name)

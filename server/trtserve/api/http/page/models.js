@@ -1,82 +1,76 @@
 // The table of models: a row for each version, with its profiles, processes or steps beneath.
 
 import {
-  ABSENT, count, element, formatDuration, formatNumber, formatSize, modelKey,
+  ABSENT, count, element, formatDuration, formatNumber, formatSize, profileName,
 } from "./draw.js";
-
-// What needs attention comes first, and what is loaded before what isn't.
-const RANKS = { failed: 0, ready: 1, loading: 1, unloading: 1, on_demand: 2, unloaded: 2 };
-const BY_NAME = new Intl.Collator("en", { numeric: true });
 
 const TRAFFIC_COLUMNS = {
   "Requests/s": (traffic) => formatNumber(traffic.perS),
-  "Failed/s": (traffic) => formatNumber(traffic.failedPerS),
+  "Failed/s": (traffic) => element(traffic.failedPerS ? "b.bad" : "span", {},
+    formatNumber(traffic.failedPerS),
+  ),
   "Mean latency": (traffic) => formatDuration(traffic.meanNs),
   // The server counts latencies in buckets, so a percentile is known only by its bucket's bound.
   "p99 latency": ({ p99BoundNs, isP99Above }) =>
     p99BoundNs ? `${isP99Above ? ">" : "≤"} ${formatDuration(p99BoundNs)}` : ABSENT,
-  Queued: (traffic, model) => model.queue_depth.toLocaleString("en"),
+  Queued: (traffic, entry) => entry.queue_depth.toLocaleString("en"),
 };
 const MEMORY_COLUMNS = {
+  "Held now": "committed_bytes",
   "Peak requested": "peak_requested_bytes",
   "Peak committed": "peak_committed_bytes",
   "Persisting requested": "persisting_requested_bytes",
   "Persisting committed": "persisting_committed_bytes",
 };
-const COLUMN_COUNT = 2 + Object.keys({ ...TRAFFIC_COLUMNS, ...MEMORY_COLUMNS }).length;
+const HEADS = Object.keys({ ...TRAFFIC_COLUMNS, ...MEMORY_COLUMNS });
+const COLUMN_COUNT = 2 + HEADS.length;
 
-export function findModels(report, filter) {
-  const words = filter.toLowerCase().split(/\s+/);
-  const text = (each) => `${each.model} ${stateName(each)} ${hasFailed(each) ? "failed" : ""}`;
-  const matches = (each) => words.every((word) => text(each).toLowerCase().includes(word));
-  const rank = (each) => (hasFailed(each) ? RANKS.failed : RANKS[each.state]);
-  return report.models
-    .filter(matches)
-    .sort((a, b) => rank(a) - rank(b) || BY_NAME.compare(modelKey(a), modelKey(b)));
-}
-
-export function drawModels(report, models, traffic) {
-  const heads = [...Object.keys(TRAFFIC_COLUMNS), ...Object.keys(MEMORY_COLUMNS)];
+/** `detailsOf` draws an entry's details, if they are open. */
+export function drawModels(entries, namesDevices, detailsOf) {
   const head = element("thead", {}, element("tr", {},
     element("th", { scope: "col" }, "Model and profiles"),
     element("th", { scope: "col" }, "State and strategies"),
-    heads.map((each) => element("th.number", { scope: "col" }, each)),
+    HEADS.map((each) => element("th.number", { scope: "col" }, each)),
   ));
-  return [head, ...models.map((model) => {
-    const key = modelKey(model);
-    const copies = report.memory.models.filter((each) => modelKey(each) === key);
-    const rows = modelRows(model, copies, traffic.get(key) ?? {}, report.devices.length > 1);
-    rows.append(...report.memory.sequences.filter((each) => modelKey(each) === key).map(sequenceRow));
-    return rows;
-  })];
+  return [head, entries.map((each) => modelRows(each, namesDevices, detailsOf(each)))];
 }
 
 /** High-water marks don't add up, so with several devices each copy has rows of its own. */
-function modelRows(model, copies, traffic, namesDevices) {
-  const reason = model.state === "ready" ? `The last reload failed: ${model.reason}` : model.reason;
-  return element("tbody", { "data-model": model.model },
-    element("tr.model", {},
+function modelRows(entry, namesDevices, details) {
+  const { copies, traffic } = entry;
+  const reason = entry.state === "ready" ? `The last reload failed: ${entry.reason}` : entry.reason;
+  const toggle = { type: "button", "data-action": "toggle", value: entry.key };
+  const isQuiet = !(copies.length || traffic.perS || traffic.meanNs || entry.queue_depth);
+  return element("tbody", { "data-model": entry.model, "data-key": entry.key },
+    element(`tr.model.${isQuiet ? "unused" : ""}`, { "data-key": "model" },
       element("th", { scope: "row" },
-        model.model, " ",
-        model.version && element("small", {}, `v${model.version}`),
+        element("button.toggle", { ...toggle, "aria-expanded": Boolean(details) },
+          entry.model, " ", entry.version && element("small", {}, `v${entry.version}`),
+        ),
       ),
       element("td", {},
-        element(`span.state.${model.state}`, { title: model.reason ?? "" }, stateName(model)),
-        copies.some((each) => each.pinned) && element("small", {}, " pinned"),
+        element(`span.state.${entry.state}`, {}, entry.stateName),
+        entry.isPinned && element("small", {}, " pinned"),
       ),
-      Object.entries(TRAFFIC_COLUMNS).map(([name, text]) => cell(name, text(traffic, model))),
-      memoryCells(namesDevices ? undefined : copies[0]),
+      // With no config it has no version, and its requests count for no model.
+      Object.entries(TRAFFIC_COLUMNS).map(([name, text]) =>
+        cell(name, entry.version ? text(traffic, entry) : ABSENT),
+      ),
+      memoryCells(namesDevices ? { committed_bytes: entry.heldBytes } : copies[0]),
     ),
-    hasFailed(model) &&
-      element("tr", {}, element("td.fault", { colspan: COLUMN_COUNT }, model.fault ?? reason)),
-    copies.flatMap((copy) => [
+    entry.hasFailed && wideRow("fault", entry.fault ?? reason),
+    entry.state === "unloaded" && entry.reason && entry.reason !== "unloaded" &&
+      wideRow("note", entry.reason),
+    copies.map((copy) => [
       namesDevices && detailRow("copy", `on ${copy.device}`, "", copy),
-      ...copy.profiles.map((each) => detailRow("profile", each.profile, each.strategy, each)),
-      ...(copy.processes ?? []).map((each) => processRow(each, copy.by_kind.declared)),
+      copy.profiles.map((each) => detailRow("profile", each.profile, each.strategy, each)),
+      (copy.processes ?? []).map((each) => processRow(each, copy.by_kind.declared)),
     ]),
-    (model.steps ?? []).map(stepRow),
+    !details && (entry.steps ?? []).map(stepRow),
     copies.length === 0 &&
-      Object.entries(model.strategies).map((profile) => detailRow("profile", ...profile)),
+      Object.entries(entry.strategies).map((profile) => detailRow("profile", ...profile)),
+    entry.sequences.map(sequenceRow),
+    details && wideRow("opened", details),
   );
 }
 
@@ -102,6 +96,10 @@ function stepRow({ step, model, count: runCount, total_ns: totalNs }) {
   return textRow("step", `step ${step}: ${model}`, runCount ? text : "not called yet");
 }
 
+function wideRow(kind, content) {
+  return element("tr", { "data-key": kind }, element(`td.${kind}`, { colspan: COLUMN_COUNT }, content));
+}
+
 function textRow(kind, name, text) {
   return element(`tr.${kind}`, {},
     element("th", { scope: "row" }, name),
@@ -111,7 +109,7 @@ function textRow(kind, name, text) {
 
 function detailRow(kind, name, strategy, figures) {
   return element(`tr.${kind}`, {},
-    element("th", { scope: "row" }, name),
+    element("th", { scope: "row" }, profileName(name)),
     element("td", { colspan: 1 + Object.keys(TRAFFIC_COLUMNS).length },
       strategy && element("code", {}, strategy),
     ),
@@ -119,22 +117,13 @@ function detailRow(kind, name, strategy, figures) {
   );
 }
 
-function memoryCells(figures) {
+function memoryCells(figures = {}) {
   return Object.entries(MEMORY_COLUMNS).map(([name, key]) =>
-    cell(name, figures && formatSize(figures[key]), ".memory"),
+    cell(name, figures[key] !== undefined && formatSize(figures[key]), ".memory"),
   );
 }
 
 /** A narrow screen has no room for the table's head, and shows each cell's label instead. */
-function cell(label, text, classes = "") {
-  return element(`td.number${classes}`, { "data-label": label }, text);
-}
-
-/** Its last load, even if an older copy serves on; or its process, or one of its steps. */
-function hasFailed(model) {
-  return model.state === "failed" || (model.state === "ready" && Boolean(model.reason ?? model.fault));
-}
-
-function stateName(model) {
-  return model.state.replace("_", " ");
+function cell(label, content, classes = "") {
+  return element(`td.number${classes}`, { "data-label": label }, content);
 }
