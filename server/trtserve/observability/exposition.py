@@ -5,7 +5,7 @@ and escapes its labels. Here a set of labels is written once, and so is each dis
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 
 from prometheus_client.utils import floatToGoString
@@ -19,6 +19,7 @@ Series = Iterable[tuple[str, float | None]]
 _LABELS = "\0"  # their place in a histogram's lines
 
 
+@lru_cache(maxsize=4096)  # a model's name comes up dozens of times in a scrape
 def escape(value: str) -> str:
     return value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
 

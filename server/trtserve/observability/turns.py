@@ -10,7 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_SHORTEST_S, _LONGEST_S = 0.0003, 0.005
+_SHORTEST_S, _LONGEST_S = 0.0003, 0.003
 _PAUSE_S = 0.00001  # the kernel makes it longer, which is enough for another thread to wake
 
 
@@ -29,8 +29,8 @@ class Turns:
             yield item
 
     def _pause(self) -> None:
-        """The next turn is half as long as the others took, so a busy server can't starve it."""
+        """The next turn is as long as the others took, so a busy server can't starve it."""
         began_s = time.perf_counter()
         time.sleep(_PAUSE_S)
         now_s = time.perf_counter()
-        self._end_s = now_s + min(max((now_s - began_s) / 2, _SHORTEST_S), _LONGEST_S)
+        self._end_s = now_s + min(max(now_s - began_s, _SHORTEST_S), _LONGEST_S)
