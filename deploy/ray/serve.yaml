@@ -4,6 +4,9 @@ http_options:
   host: 127.0.0.1 # Ray's default in a config is every address. Give api_keys before you open it.
   port: 8000
 
+logging_config:
+  enable_access_log: false # or the proxy writes a line for each request
+
 applications:
   - name: trtserve
     import_path: trtserve.ray_serve:build

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -26,9 +26,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 from tritonclient.utils import InferenceServerException
 
-from tests.support.harness import at_once, parse_model, write_model
+from tests.support.harness import at_once, parse_model, tensor, write_model
 from tests.support.paths import ROOT
+from tests.support.python_models import each_request, write_python
 from tests.support.text_models import embedding, logits, text_model, write_text_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
 WIDTH = 1024  # so each has 4 MiB of weights
 WEIGHTS = {
@@ -39,10 +42,28 @@ BUDGET = "22MiB"
 ADDRESS = "127.0.0.1:8000"  # the example's. Nothing else is on this network.
 RANKS = (0, 1)
 EXAMPLE = ROOT / "deploy/ray/serve.yaml"
+# It goes round as often as its value says.
+LOOP = """g (float[1] x) => (float[1] y) {
+    most = ReduceMax<keepdims=0>(x) count = Cast<to=7>(most) go = Constant<value=bool {1}>()
+    y = Loop(count, go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {
+        d = Identity(c) w = Identity(v)}>}"""
+# It streams x[0] zeros. If it finds the file `hold`, it takes that, and waits to be cancelled.
+WAITER = each_request("""
+    sender = request.get_response_sender()
+    if os.path.exists(HOLD):
+        os.remove(HOLD)
+        while not request.is_cancelled():
+            time.sleep(0.02)
+        open(HOLD + ".cancelled", "w").close()
+    for _ in range(int(x[0])):
+        sender.send(answer([0]))
+    sender.send(flags=FINAL)
+""")
+WAITER += "def finalize(self):\n    open(HOLD + f'.finalized.{os.getpid()}', 'w').close()"
 
 
 def wait_until(condition):
-    deadline_s = time.monotonic() + 180
+    deadline_s = time.monotonic() + 120
     while True:
         with suppress(httpx.HTTPError):
             if result := condition():
@@ -60,11 +81,15 @@ def write_fleet(folder):
         write_model(folder / "models", name, model)
     write_text_model(folder / "models", "embed")
     write_text_model(folder / "models", "rank", text_model(1), task="rerank")
+    write_model(folder / "models", "loop", LOOP)
+    waiter = WAITER.replace("HOLD", repr(str(folder / "hold")))
+    write_python(folder / "models", "waiter", waiter, decoupled=True)
     config = YAML().load(EXAMPLE)
     (fleet,) = config["applications"]
     args = {"sources": [str(folder / "models")], "cpus": 0, "memory_budget": BUDGET}
-    fleet["args"].update(args, allow_remote_admin=True, max_request_size="1MiB")
+    fleet["args"].update(args, allow_remote_admin=True, max_request_size="1MiB", watchdog="2s")
     fleet["args"]["allowed_hosts"] = ["one.example", "two.example"]
+    fleet["deployments"] = [{"name": "Server", "graceful_shutdown_wait_loop_s": 0.1}]
     YAML().dump(config, folder / "serve.yaml")
     return folder / "serve.yaml"
 
@@ -104,7 +129,7 @@ def http(folder):
         command = [Path(sys.executable).with_name("serve"), "run", write_fleet(folder)]
         command += ["--non-blocking", "--address", cluster.address_info["gcs_address"]]
         subprocess.run(command, check=True, timeout=180)
-        with httpx.Client(base_url=f"http://{ADDRESS}", timeout=120) as http:
+        with httpx.Client(base_url=f"http://{ADDRESS}", timeout=60) as http:
             wait_until(lambda: all(http.get(f"/replicas/{x}/v2").is_success for x in RANKS))
             yield http
     finally:
@@ -115,10 +140,10 @@ def interfaces():
     return [name for name, stats in psutil.net_if_stats().items() if stats.isup]
 
 
-def infer(name, seed=0):
-    x = np.random.default_rng(seed).normal(size=(1, WIDTH)).astype(np.float32)
+def infer(name, seed=0, rows=1):
+    x = np.random.default_rng(seed).normal(size=(rows, WIDTH)).astype(np.float32)
     with triton.InferenceServerClient(ADDRESS, network_timeout=120) as client:
-        inputs = [triton.InferInput("x", [1, WIDTH], "FP32").set_data_from_numpy(x)]
+        inputs = [triton.InferInput("x", [rows, WIDTH], "FP32").set_data_from_numpy(x)]
         y = client.infer(name, inputs).as_numpy("y")
     np.testing.assert_allclose(y, x @ WEIGHTS[name], atol=1e-3)
 
@@ -140,14 +165,19 @@ def counts(http, metric):
     return +totals
 
 
-def servers():
-    """The `trtserve serve` of each replica, oldest first."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.cmdline()[4:6] == ["serve", "--"]:
-                found.append(process)
-    return found
+def replica_process(http, rank):
+    """It is the parent of its Python model's process."""
+    stream(http, 1, f"/replicas/{rank}")
+    report = http.get(f"/replicas/{rank}/v2/memory").json()
+    (waiter,) = [each for each in report["models"] if each["model"] == "waiter"]
+    model = psutil.Process(waiter["processes"][0]["pid"])
+    return model.parent(), model
+
+
+def stream(http, count, lead="", **options):
+    path = f"{lead}/v2/models/waiter/generate_stream"
+    answer = http.post(path, json={"x": [count]}, **options).raise_for_status()
+    assert answer.text.count('"y":') == count
 
 
 def test_a_fleet_holds_more_models_than_a_replica_and_each_once(http):
@@ -160,6 +190,10 @@ def test_a_fleet_holds_more_models_than_a_replica_and_each_once(http):
     assert loads.total() <= len(WEIGHTS) + 1
     (device,) = http.get("/replicas/0/v2/memory").json()["devices"]
     assert device["budget_bytes"] < sum(each.nbytes for each in WEIGHTS.values())
+
+
+def test_a_body_that_goes_through_rays_object_store_arrives_whole():
+    infer("m0", rows=64)
 
 
 def test_text_is_routed_by_the_model_in_its_body(http):
@@ -196,6 +230,11 @@ def test_what_each_replica_has_of_its_own_is_under_its_number(http):
     answer = http.get("/metrics")
     assert (answer.status_code, "/replicas/0/metrics" in answer.text) == (404, True)
     assert http.get("/").headers["location"] == "/replicas/0/"
+    fleet = http.get("/v2/fleet").json()["replicas"]
+    assert [each["replica"] for each in fleet] == ["0", "1"]
+    for rank, each in enumerate(fleet):
+        assert {model["model"] for model in each["memory"]["models"]} == held(http, rank)
+        assert each["events"]
     assert http.get("/replicas/7/metrics").json() == {"error": "replica 7 isn't running"}
 
 
@@ -204,9 +243,12 @@ def test_the_index_and_admin_calls_cover_every_replica(http):
     assert http.post("/v2/memory/trim", headers={"origin": "http://other.test"}).status_code == 403
     with triton.InferenceServerClient(ADDRESS, network_timeout=120) as client:
         rows = [(row["name"], row.get("state")) for row in client.get_model_repository_index()]
-        assert rows == [(name, "READY") for name in sorted([*WEIGHTS, "embed", "rank"])]
-        client.load_model("embed")
-        assert ["embed" in held(http, rank) for rank in RANKS] == [True, True]
+        ready = [(name, "READY") for name in [*WEIGHTS, "embed", "rank"]]
+        assert rows == sorted([*ready, ("loop", None), ("waiter", None)])
+        client.load_model("loop")
+        assert sorted("loop" in held(http, rank) for rank in RANKS) == [False, True]
+        for rank in RANKS:
+            http.post(f"/replicas/{rank}/v2/repository/models/embed/load").raise_for_status()
         client.unload_model("embed")
         assert ["embed" in held(http, rank) for rank in RANKS] == [False, False]
         assert not client.is_model_ready("embed")
@@ -222,9 +264,16 @@ def test_the_front_answers_no_foreign_host_or_origin(http):
         assert http.post("/v2/memory/trim", headers=own).status_code == 200
 
 
+def test_a_python_model_streams_and_learns_that_its_caller_has_left(http, folder):
+    stream(http, 100)
+    (folder / "hold").touch()
+    with pytest.raises(httpx.ReadTimeout):
+        stream(http, 1, timeout=0.5)
+    wait_until((folder / "hold.cancelled").exists)
+
+
 def test_every_listener_is_on_loopback_or_needs_the_token():
     listeners = [x for x in psutil.net_connections("tcp") if x.status == psutil.CONN_LISTEN]
-    assert {each.pid for each in servers()} < {each.pid for each in listeners}
     unbound = [x for x in listeners if not is_loopback(x.laddr.ip)]
     # Serve's one port in each replica takes every interface, and here there is no other.
     owners = [psutil.Process(each.pid).cmdline()[0] for each in unbound]
@@ -245,43 +294,74 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-@pytest.mark.parametrize("victim", ["replica", "server"])
-def test_service_goes_on_after_a_kill(http, victim):
-    """A server that loses its device ends, as this one does."""
-    answers, is_over = [], threading.Event()  # when each began and ended, and its model
+@contextmanager
+def steady_callers():
+    """None of their requests may fail. It gives a wait for an answer from every model."""
+    answers, is_over = [], threading.Event()  # when each began, and its model
 
     def call(name):
         while not is_over.wait(0.25):
             began_s = time.monotonic()
             infer(name)
-            answers.append((began_s, time.monotonic(), name))
+            answers.append((began_s, name))
 
-    def answered_since(since_s):
+    def have_answered(since_s):
         for each in callers:
             if each.done():
                 each.result()  # raises what it has met
-        ends = {name: end_s for began_s, end_s, name in answers[::-1] if began_s > since_s}
-        return len(ends) == len(WEIGHTS) and max(ends.values())
+        return {name for began_s, name in answers if began_s > since_s} == set(WEIGHTS)
 
-    server, survivor = servers()
-    replica = server.parent()
+    def await_answers():
+        since_s = time.monotonic()
+        wait_until(lambda: have_answered(since_s))
+        return time.monotonic() - since_s
+
     with ThreadPoolExecutor(len(WEIGHTS)) as threads:
         callers = [threads.submit(call, name) for name in WEIGHTS]
         try:
-            wait_until(lambda: answered_since(0))
-            killed_s = time.monotonic()
-            (replica if victim == "replica" else server).kill()
-            resumed_s = wait_until(lambda: answered_since(killed_s))
-            wait_until(lambda: has_ended(server) and has_ended(replica))
-            print(f"\nkilled a {victim}: all models answered within {resumed_s - killed_s:.1f} s")
-            if victim == "replica":  # from here on, the two cases are the same
-                wait_until(lambda: set(WEIGHTS) <= held(http, 0) | held(http, 1))
-                print(f"all were resident again after {time.monotonic() - killed_s:.1f} s")
+            await_answers()
+            yield await_answers
         finally:
             is_over.set()
     assert [each.exception() for each in callers] == [None] * len(WEIGHTS)
-    assert servers()[0] == survivor
     print(f"none of {len(answers)} requests failed")
+
+
+def test_replicas_that_are_killed_or_lose_their_device_are_replaced(http, folder):
+    """One follows the other at once, so for a while there may be none."""
+    (first,) = [each for each in RANKS if "waiter" in held(http, each)]
+    killed, model = replica_process(http, first)
+    (survivor,) = {x for x in psutil.process_iter() if is_replica(x)} - {killed}
+    (folder / "hold").touch()
+    with steady_callers() as await_answers, ThreadPoolExecutor(1) as thread:
+        under_way = thread.submit(stream, http, 3)
+        wait_until(lambda: not (folder / "hold").exists())
+        killed.kill()
+        print(f"\nkilled a replica: all models answered within {await_answers():.1f} s")
+        under_way.result()
+        wait_until(lambda: has_ended(model))
+
+        # To the watchdog, a run that never ends is a device that has failed.
+        endless = {"inputs": [tensor("x", "FP32", [1], [1e15])]}
+        answer = http.post(f"/replicas/{1 - first}/v2/models/loop/infer", json=endless)
+        assert (answer.status_code, "watchdog's limit" in answer.text) == (503, True)
+        await_answers()
+        wait_until(lambda: has_ended(survivor))
+
+
+def test_a_replica_stops_in_order(http, folder):
+    from ray.serve import delete
+
+    fleet = http.get("/v2/fleet").json()["replicas"]
+    replica, model = replica_process(http, next(x["replica"] for x in fleet if "memory" in x))
+    delete("trtserve", _blocking=False)
+    wait_until(lambda: has_ended(replica))
+    assert (folder / f"hold.finalized.{model.pid}").exists()
+
+
+def is_replica(process):
+    with suppress(psutil.Error):
+        return "".join(process.cmdline()).startswith("ray::ServeReplica:")
 
 
 def has_ended(process):

@@ -130,7 +130,7 @@ class Listeners:
         ]
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
-                while (await asyncio.wait(ending, timeout=_CLOSING_SWEEP_S))[1]:
+                while ending and (await asyncio.wait(ending, timeout=_CLOSING_SWEEP_S))[1]:
                     self.sweep()
         for server in self._http:
             server.force_exit = True

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from trtserve.api.auth.hosts import parse_allowed_hosts
 from trtserve.api.auth.keys import KeyFile
@@ -29,12 +29,20 @@ from trtserve.repository.paths import PathHider
 from trtserve.repository.startup import fails_alone
 
 if TYPE_CHECKING:
-    from trtserve.processes.core_host import CoreHost
     from trtserve.processes.history import History
 
 logger = logging.getLogger(__name__)
 
 _CANCELLED_LOADS_S = 0.5  # for them to end
+
+
+class Host(Protocol):
+    """What brings a core its requests."""
+
+    def run(self, on_open: Callable[[Mapping[str, str]], None]) -> None:
+        """Serves until it is stopped or a device fails. `on_open` is given the addresses."""
+
+    def force(self) -> None: ...
 
 
 def serve(catalog: Catalog, config: ServerConfig) -> int:
@@ -43,14 +51,12 @@ def serve(catalog: Catalog, config: ServerConfig) -> int:
         raise ConfigError("allow_http is false and there is no grpc_port, so nothing is served")
     parse_allowed_hosts(config.allowed_hosts)
     keys, tls = KeyFile(config.api_keys) if config.api_keys else None, read_tls(config)
-    _allow_more_files()
-    faulthandler.enable()  # a crash inside a library then says where it happened
-    threading.excepthook = _exit_with_thread
+    prepare_process()
     if not (count := worker_count(config)):
-        with _opened_core(catalog, config) as (core, _):
+        with opened_core(catalog, config) as (core, _):
             front_end = FrontEnd(core, keys, tls)
             _stop_at_signals(core, front_end)
-            _run(core, front_end)
+            run_core(core, front_end)
         logger.info("stopped")
         return 0
 
@@ -66,15 +72,15 @@ def serve(catalog: Catalog, config: ServerConfig) -> int:
         run_worker(seat, keys, tls, PathHider([config.cache_dir, *catalog.paths]))
         os._exit(0)  # a thread may still be tokenising for a caller who has left
     history = seat.history if seat.history.is_restart else None
-    with _opened_core(catalog, seat.config, history) as (core, models):
+    with opened_core(catalog, seat.config, history) as (core, models):
         host = CoreHost(core, models, seat)
-        _run(core, host, host.note_started)
+        run_core(core, host, host.note_started)
     logger.info("stopped")
     return 0
 
 
 @contextmanager
-def _opened_core(
+def opened_core(
     catalog: Catalog, config: ServerConfig, history: "History | None" = None
 ) -> Iterator[tuple[Core, Found]]:
     """Opens the devices and the core. With a `history`, it takes the place of one that has died."""
@@ -125,9 +131,8 @@ def _stop_at_signals(core: Core, front_end: FrontEnd) -> None:
         signal.signal(number, on_signal)
 
 
-def _run(
-    core: Core, host: "FrontEnd | CoreHost", note_started: Callable[[], None] = lambda: None
-) -> None:
+def run_core(core: Core, host: Host, note_started: Callable[[], None] = lambda: None) -> None:
+    """Loads the models while the host serves, and closes the core when the host has stopped."""
     repository, devices = core.repository, core.repository.devices
     start: Future[None] = Future()
 
@@ -163,6 +168,12 @@ def _run(
     repository.close()
     if failure:
         raise failure
+
+
+def prepare_process() -> None:
+    _allow_more_files()
+    faulthandler.enable()  # a crash inside a library then says where it happened
+    threading.excepthook = _exit_with_thread
 
 
 def _allow_more_files() -> None:

@@ -21,7 +21,7 @@ _YOUNG_OBJECTS = 10_000
 
 def run_loop(core: Core, main: Coroutine[Any, Any, None]) -> None:
     with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-        runner.get_loop().call_soon(_pulse, core)
+        runner.get_loop().call_soon(pulse, core)
         try:
             runner.run(main)
         finally:
@@ -34,7 +34,7 @@ def freeze_heap() -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
 
 
-def _pulse(core: Core) -> None:
+def pulse(core: Core) -> None:
     """Rearms a timer that prints all stacks and exits with status 1 if Python stops running.
 
     On a GPU, a free behind a hung run never returns, and holds the GIL. No Python runs after
@@ -43,4 +43,4 @@ def _pulse(core: Core) -> None:
     if (limit_ns := core.config.watchdog_ns) and core.has_gpu:
         limit_s = min(limit_ns, MAX_WAIT_NS) / 1e9 + _FROZEN_S
         faulthandler.dump_traceback_later(limit_s, exit=True)
-        asyncio.get_running_loop().call_later(_PULSE_S, _pulse, core)
+        asyncio.get_running_loop().call_later(_PULSE_S, pulse, core)

@@ -5,9 +5,9 @@ It also tells a request that its caller has left, which ASGI does only at the co
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import httptools
 import orjson
@@ -35,6 +35,24 @@ _TOO_MANY = 429, f"more than {_MAX_PIPELINED} requests are pipelined on one conn
 
 
 _Base = HttpToolsProtocol  # for what every request calls, where `super()` takes too long
+
+
+class Caller(Protocol):
+    """What the routes ask of whatever has brought a request. `Connection` explains each."""
+
+    awaited: asyncio.Future[Any] | None
+
+    @property
+    def tasks(self) -> Sized:
+        """The requests that the server has in hand."""
+
+    def watch(self, reply: asyncio.Future[Any]) -> None: ...
+
+    def take_whole_body(self, max_bytes: int) -> bytearray | None: ...
+
+    def respond(self, status: int, headers: Headers, body: bytes | memoryview) -> bool: ...
+
+    async def rest(self, wait: Callable[[], Awaitable[None]]) -> None: ...
 
 
 class _RefusedError(Exception):

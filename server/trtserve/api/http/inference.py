@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
 from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
-from trtserve.api.http.connection import AS_SENT, Connection, Headers
+from trtserve.api.http.connection import AS_SENT, Caller, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
 from trtserve.api.http.generate import GENERATE_ROUTE, generate
 from trtserve.api.http.id_search import IdSearch
@@ -83,7 +83,7 @@ class InferenceRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, given, intake = _model_in(scope["path"]), dict(scope["headers"]), self._intake
-        connection: Connection = scope["state"]["connection"]
+        connection: Caller = scope["state"]["connection"]
         try:
             if (
                 route is None
@@ -182,7 +182,7 @@ class _Exchange:
         intake: Intake,
         gate: Gate,
         headers: dict[bytes, bytes],
-        connection: Connection,
+        connection: Caller,
         receive: Receive,
     ) -> None:
         self._core = core

@@ -9,7 +9,7 @@ from starlette.types import Receive
 
 from trtserve.api.http import text_schemas
 from trtserve.api.http.bodies import Body
-from trtserve.api.http.connection import Connection
+from trtserve.api.http.connection import Caller
 from trtserve.api.inference import decode_files, view_of
 from trtserve.api.intake import Call
 from trtserve.config.model import ModelConfig
@@ -60,7 +60,7 @@ def add_model_list(app: FastAPI, core: Core) -> None:
 
 
 async def answer_text(
-    call: Call, path: str, headers: dict[bytes, bytes], receive: Receive, connection: Connection
+    call: Call, path: str, headers: dict[bytes, bytes], receive: Receive, connection: Caller
 ) -> Parts:
     """Answers a call to one of TEXT_CALLS. Until its body names a model, it counts for none."""
     kind, client, intake = TEXT_CALLS[path], call.client, call.intake
