@@ -7,8 +7,16 @@ Any thread may call. The lock is a leaf: nothing is called while it is held.
 """
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from operator import attrgetter
+
+# An account's Figures, in their order, and then its kept bytes.
+_levels = attrgetter(
+    *("requested.mark", "committed.mark", "kept_requested.mark", "kept_committed.mark"),
+    *("requested.now", "committed.now", "kept_committed.now"),
+)
 
 
 class Kind(StrEnum):
@@ -156,8 +164,13 @@ class Ledger:
 
     def statements(self, accounts: list[Account]) -> dict[Account, Statement]:
         """Reads these accounts at one instant, so that they add up under traffic too."""
+        return dict(self.each_statement(accounts))
+
+    def each_statement(self, accounts: list[Account]) -> Iterator[tuple[Account, Statement]]:
+        """The same, made one at a time. Only the reading holds the lock, which every run needs."""
         with self._lock:
-            return {account: _statement(account) for account in accounts}
+            levels, kinds = list(map(_levels, accounts)), [x.by_kind.copy() for x in accounts]
+        return zip(accounts, map(_statement, levels, kinds), strict=True)
 
 
 def _hold(account: Account, kind: Kind, delta_bytes: int, kept: bool) -> None:
@@ -172,13 +185,5 @@ def _hold(account: Account, kind: Kind, delta_bytes: int, kept: bool) -> None:
             each.kept_requested.add(needed_bytes)
 
 
-def _statement(account: Account) -> Statement:
-    figures = Figures(
-        peak_requested_bytes=account.requested.mark,
-        peak_committed_bytes=account.committed.mark,
-        persisting_requested_bytes=account.kept_requested.mark,
-        persisting_committed_bytes=account.kept_committed.mark,
-        requested_bytes=account.requested.now,
-        committed_bytes=account.committed.now,
-    )
-    return Statement(figures, dict(account.by_kind), account.kept_committed.now)
+def _statement(levels: tuple[int, ...], by_kind: dict[Kind, int]) -> Statement:
+    return Statement(Figures(*levels[:-1]), by_kind, levels[-1])

@@ -1,5 +1,6 @@
 """Every report on the server, each as a snapshot of plain data. Any thread may ask for one."""
 
+import zlib
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -63,6 +64,10 @@ class Reports:
         parts += generate_latest(self._registry), self._triton.text(turns)
         parts.append(custom_text(self._repository.python.metrics, turns))
         return b"".join(parts)  # which lets go of the GIL while it copies
+
+    def packed_metrics(self) -> bytes:
+        """Returns a scrape for a worker. Copying megabytes to it would hold up both event loops."""
+        return zlib.compress(self.metrics(), level=1)
 
     def statistics(self, name: str | None = None, version: str | None = None) -> Statistics:
         """Returns Triton's statistics of one model, or of all that serve."""

@@ -141,7 +141,12 @@ class CoreHost:
             **{each.__name__: partial(asyncio.to_thread, each) for each in slow},
             **{
                 each.__name__: partial(self._report, each)
-                for each in (reports.status, reports.events, reports.metrics, reports.statistics)
+                for each in (
+                    reports.status,
+                    reports.events,
+                    reports.packed_metrics,
+                    reports.statistics,
+                )
             },
             "facts": self._facts,
             "validate": self._validate,

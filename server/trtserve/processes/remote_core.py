@@ -10,6 +10,7 @@ import pickle
 import socket
 import threading
 import time
+import zlib
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -82,8 +83,11 @@ class _RemoteReports(Reports):
     model_status = _called(Reports.model_status)
     timeline = _called(Reports.timeline)
     events = _called(Reports.events)
-    metrics = _called(Reports.metrics)
+    packed_metrics = _called(Reports.packed_metrics)
     statistics = _called(Reports.statistics)
+
+    def metrics(self) -> bytes:
+        return zlib.decompress(self.packed_metrics())
 
 
 class RemoteCore(Core):

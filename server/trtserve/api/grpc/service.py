@@ -27,7 +27,6 @@ from trtserve.core.client import CoreClient
 from trtserve.core.core import Core
 from trtserve.errors import (
     InvalidRequestError,
-    TooLargeError,
     TrtserveError,
     UnsupportedRequestError,
 )
@@ -59,7 +58,6 @@ _CODES = {
 _MODELS_CODES = {name: StatusCode[name] for name in ("UNKNOWN", "ALREADY_EXISTS", "CANCELLED")}
 _MAX_MESSAGE_BYTES = (1 << 31) - 1  # protobuf's
 _MAX_OTHER_BYTES = 1 << 16  # of a message that names a model, and no more
-_MAX_METADATA_BYTES = 1 << 14
 _HEALTH_PERIOD_S = 0.2
 _ROLES = {
     "ServerLive": Role.NONE,
@@ -102,8 +100,6 @@ class Service:
                 raise UnsupportedRequestError(f"there is no method {show(rpc.path)}")
             if not rpc.header("content-type").startswith(b"application/grpc"):
                 raise InvalidRequestError("the content type is not application/grpc")
-            if sum(map(len, rpc.headers.values())) > _MAX_METADATA_BYTES:
-                raise TooLargeError(f"the metadata exceed the maximum, {_MAX_METADATA_BYTES} bytes")
             self._admit(rpc, found[1])
             if self._compresses:
                 offers = rpc.header("grpc-accept-encoding").replace(b"identity", b"")
