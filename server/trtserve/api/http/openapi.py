@@ -54,6 +54,7 @@ _PATH_EXAMPLES = {"name": _MODEL, "version": "1", "region": "frames"}
 # An embedding model neither reranks nor classifies, so these examples name models of the hub.
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_SERVING = "For the example, install the `export` extra, and run `make serve ARGS=hf://{}`."
 _ERRORS = {
     "400": "The request is malformed, or the model refused it.",
     "401": "The server has keys, and the request has none of them.",
@@ -80,10 +81,10 @@ _TEXT_EXAMPLES: dict[type, object] = {
 }
 _TEXT_DESCRIPTIONS: dict[type, str] = {
     EmbeddingRequest: "Gives a vector for each text, as OpenAI's API does.",
-    ClassifyRequest: "Gives each text's or picture's classes. It needs a classifier: for the "
-    f"example, start the server with `make serve ARGS=hf://{_CLASSIFIER}`.",
+    ClassifyRequest: "Gives each text's or picture's classes. It needs a classifier. "
+    + _SERVING.format(_CLASSIFIER),
     RerankRequest: "Sorts documents by their relevance to a query, as Cohere's API does. It needs "
-    f"a cross-encoder: for the example, start the server with `make serve ARGS=hf://{_RERANKER}`.",
+    "a cross-encoder. " + _SERVING.format(_RERANKER),
 }
 _INTRODUCTION = (
     f"The examples are for `{_MODEL}`, which `make serve` serves, unless they say otherwise. "
