@@ -116,7 +116,7 @@ function shapes(report) {
 
 /** Inputs of one shape are named together, as a text model's three are. */
 function byInput(texts) {
-  return [...groupBy(Object.keys(texts), (name) => texts[name])].map(([text, names]) =>
+  return [...groupBy(Object.keys(texts).sort(), (name) => texts[name])].map(([text, names]) =>
     element("div", {}, element("code", {}, text), " ", element("small", {}, names.join(", "))),
   );
 }
@@ -145,13 +145,17 @@ function advice(report, entry) {
       const names = keepers(copy).map((each) => `${profileName(each.profile)} (${each.strategy})`);
       const neededBytes = copy.peak_requested_bytes - copy.persisting_requested_bytes;
       return `On ${copy.device} it keeps ${formatSize(idleBytes(copy))} between runs, for ` +
-        `${names.join(" and ")}. Its runs have needed at most ${formatSize(neededBytes)} at once. ` +
+        `${listed(names, "conjunction")}. Its runs have needed at most ${formatSize(neededBytes)} at once. ` +
         "With the strategy user_managed, it would borrow from the pool instead.";
     }),
-    isJudged && unused.length && `No request has needed ${unused.map(profileName).join(" or ")}.`,
+    isJudged && unused.length && `No request has needed ${listed(unused.map(profileName), "disjunction")}.`,
     report.learns_profiles && "The server rebuilds its profiles when its traffic has moved.",
   ].flat().filter(Boolean);
   return items.length && element("ul.advice", {}, items.map((each) => element("li", {}, each)));
+}
+
+function listed(words, type) {
+  return new Intl.ListFormat("en-GB", { type }).format(words);
 }
 
 function tuneLine({ tune, why_not_tuned: whyNot }) {

@@ -37,7 +37,7 @@ export function eventRow(event, nowS) {
     element("span.who", {},
       event.model ? modelLink(event.model) : "the server",
       event.for_model && event.for_model !== event.model && [" for ", modelLink(event.for_model)],
-      event.device && element("small", {}, ` on ${event.device}`),
+      event.device && [" ", element("small", {}, `on ${event.device}`)],
     ),
     element("span.number.size", {}, event.bytes != null && formatSize(event.bytes)),
     element("span.message", {}, event.count > 1 && element("b", {}, `${repeats}: `), event.message),
