@@ -317,7 +317,14 @@ def test_a_sequence_runs_only_on_a_replica_that_is_named(with_a_pair, models):
             answer = await pair.post(f"/replicas/1{path}", json=body(*chunk))
         assert answer.json()["outputs"][0]["data"] == [folded([4, 5, 6])]
 
-    with_a_pair(check)
+        # The front refuses this chunk for its size, so the replica has to be told.
+        await pair.post(f"/replicas/1{path}", json=body(8, 1, "s"))
+        large = await pair.post(f"/replicas/1{path}", json=body(8, 2, filler="x" * 2000))
+        later = await pair.post(f"/replicas/1{path}", json=body(8, 3))
+        assert (large.status_code, later.status_code) == (413, 400)
+        assert "an earlier chunk was refused" in later.text
+
+    with_a_pair(check, max_request_size="1KiB")
 
 
 def test_a_load_is_on_one_replica_and_the_others_only_learn_of_it(with_a_pair, models):

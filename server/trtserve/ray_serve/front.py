@@ -11,16 +11,17 @@ from starlette.types import Message, Receive, Scope
 
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.api.http.bodies import Body
+from trtserve.api.http.id_search import IdSearch
 from trtserve.api.http.text_routes import TEXT_CALLS
 from trtserve.api.intake import Intake
 from trtserve.errors import NotFoundError, TrtserveError
 from trtserve.ray_serve.fleet_calls import CONTROL, handler_of
-from trtserve.ray_serve.messages import Call, Introduction, Reply
+from trtserve.ray_serve.messages import Call, Introduction, LostChunk, Reply
 from trtserve.ray_serve.roster import Peer, Roster
 from trtserve.tasks.text.parsing import parse_in_steps
 
 _REPLICA = re.compile(r"/replicas/([0-9]{1,6})(/.*|)", re.DOTALL)
-_MODEL = re.compile(r"/v2/models/(?P<name>[^/]+)")
+_MODEL = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?")
 _OF_ONE_REPLICA = frozenset(
     {
         "/metrics",
@@ -92,13 +93,31 @@ class Front:
         given = await self.roster.refresh()
         if self._terms is None or self._terms.given is not given:
             self._terms = _Terms(given, self._terms)
-        terms, path, headers = self._terms, call.path, dict(call.headers)
+        terms, path, headers = self._terms, call.path, call.headers
         terms.hosts.require(headers.get(b"host"), headers.get(b"origin"))
         if not path or (path == "/" and call.rank is None):
             location = quote(f"{root}/replicas/{call.rank or 0}/").encode()
             return None, Reply(307, ((b"location", location),))
         if call.rank is None and path in _OF_ONE_REPLICA:
             raise NotFoundError(f"each replica has its own: see {root}/replicas/0{path}")
+        if call.rank is None or call.method != "POST" or not (named := _MODEL.match(path)):
+            return await self._pass_on(terms, call, receive)
+        # It may be a chunk. If it gets no further, its sequence mustn't go on one chunk short.
+        search = IdSearch(headers, receive)
+        try:
+            return await self._pass_on(terms, call, search.receive)
+        except TrtserveError:
+            if sequence_id := await search.finish():
+                key = headers.get(b"authorization")
+                chunk = LostChunk(named["name"], named["version"], sequence_id, key)
+                with suppress(TrtserveError):
+                    await self.roster.choose(call).ask("lose_chunk", chunk)
+            raise
+
+    async def _pass_on(
+        self, terms: _Terms, call: Call, receive: Receive
+    ) -> tuple[Peer | None, Reply]:
+        path, headers = call.path, dict(call.headers)
         handler = handler_of(call.method, path) if call.rank is None else None
         # A body is unpacked here only if it is read here, as one proxy works for all replicas.
         is_read_here = handler is not None or path in TEXT_CALLS

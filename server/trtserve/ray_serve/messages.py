@@ -9,6 +9,7 @@ from trtserve.api.http.connection import Headers
 from trtserve.api.http.text_schemas import error_field
 from trtserve.config.server import ServerConfig
 from trtserve.errors import TrtserveError, UnavailableError
+from trtserve.spec.sequences import SequenceId
 
 _JSON = (b"content-type", b"application/json")
 
@@ -40,6 +41,15 @@ class Call(NamedTuple):
     query: bytes = b""
     model: str | None = None  # None: any replica will do
     rank: int | None = None  # the replica that the caller has named
+
+
+class LostChunk(NamedTuple):
+    """A sequence's chunk that the front has refused, so that its replica never got it."""
+
+    model: str
+    version: str | None
+    sequence_id: SequenceId
+    authorization: bytes | None
 
 
 class Reply(NamedTuple):

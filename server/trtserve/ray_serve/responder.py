@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.api.auth.keys import KeyFile, Role
+from trtserve.api.chunks import owner_of
 from trtserve.api.http.app import create_app
 from trtserve.api.http.inference import ADMIN_PATHS, InferenceRoute
 from trtserve.api.intake import Intake
@@ -18,9 +19,9 @@ from trtserve.core.core import Core
 from trtserve.core.ensemble import Consume
 from trtserve.errors import ForbiddenError, UnavailableError, UnsupportedRequestError
 from trtserve.ray_serve.exchange import Exchange, StreamedExchange
-from trtserve.ray_serve.messages import Call, Introduction, Reply
+from trtserve.ray_serve.messages import Call, Introduction, LostChunk, Reply
 from trtserve.ray_serve.reporter import Reporter
-from trtserve.spec.messages import Answer, CoreRequest, Receipt
+from trtserve.spec.messages import Answer, CoreRequest, Extras, Receipt
 from trtserve.spec.sequences import START
 
 _STALL_S = 20.0  # for a front to come back for more of a stream
@@ -110,6 +111,14 @@ class Responder:
         if reply.status == 200 and call.path.startswith(ADMIN_PATHS):
             return reply._replace(report=await self._reporter.report())
         return reply
+
+    async def lose_chunk(self, chunk: LostChunk) -> None:
+        """Ends its sequence. With keys on, that is found only by the key that started it."""
+        if self._core.has_sequences(chunk.model):
+            owner = owner_of(chunk.authorization) if self._core.config.api_keys else ""
+            extras = Extras(correlation_id=chunk.sequence_id, owner=owner)
+            refusal = UnavailableError("the front has refused it")
+            self._core.lose_chunk(chunk.model, chunk.version, extras, refusal)
 
     async def continue_stream(self, stream_id: int) -> Reply:
         """Waits for more of a stream's response."""
