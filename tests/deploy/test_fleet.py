@@ -25,7 +25,8 @@ from tests.support.wide_models import lookup_model
 
 MIB = 1 << 20
 MODELS = {f"m{number}": number for number in range(30)}  # each adds its number
-STATEFUL = [f"sum{number}" for number in range(12)]
+STATEFUL = [f"sum{number}" for number in range(41)]
+WAYS = ("plain", "packed", "long", "grpc", "packed grpc")
 BUDGET_BYTES = 29 * MIB
 SPILL_AT = 4
 # tritonclient adds to the headers that it is given, so it gets copies.
@@ -93,11 +94,26 @@ class Fleet:
         datatype = {"int64": "INT64", "int32": "INT32", "float32": "FP32"}[x.dtype.name]
         own = getattr(tritonclient, transport).InferInput("x", list(x.shape), datatype)
         with self.client(transport) as client:
-            result = client.infer(name, [own.set_data_from_numpy(x)], headers={**USER}, **options)
+            result = client.infer(
+                name, [own.set_data_from_numpy(x)], **{"headers": {**USER}} | options
+            )
         return result.as_numpy("y").ravel().tolist()
 
     def check(self, name, transport="http", count=1):
         assert self.infer(name, np.full(count, 7), transport) == [7 + MODELS[name]] * count
+
+    def send_chunk(self, way, name, sequence_id, value, flags):
+        if way.endswith("grpc"):
+            options = {"sequence_start": "s" in flags, "sequence_end": "e" in flags}
+            if way == "packed grpc":  # gRPC packs only what shrinks
+                options |= {"compression_algorithm": "gzip", "request_id": "a" * 200}
+                options["headers"] = USER | {"trtserve-model": name}
+            return self.infer(name, np.int32([[value]]), "grpc", sequence_id=sequence_id, **options)
+        chunk = json.dumps(body(sequence_id, value, flags)).encode()
+        headers = {"content-encoding": "gzip"} if way == "packed" else {}
+        chunk = gzip.compress(chunk) if headers else b" " * 300_000 * (way == "long") + chunk
+        answer = self.http.post(f"/v2/models/{name}/infer", content=chunk, headers=headers)
+        return answer.raise_for_status().json()["outputs"][0]["data"]
 
     def embed(self, texts, model="embed", **options):
         url, direct = f"http://{self.proxy.http}/v1", httpx.Client(trust_env=False, verify=False)
@@ -195,18 +211,10 @@ def test_a_hot_model_spills_to_a_second_replica(fleet, transport):
 
 def test_a_sequences_chunks_never_spill_even_if_the_proxy_cannot_read_them(fleet):
     def run(number):
-        values, path = range(number, number + 12), "/v2/models/sum0/infer"
+        values, way = range(number, number + 12), WAYS[number % len(WAYS)]
         for value in values:
             flags = "s" * (value == values[0]) + "e" * (value == values[-1])
-            chunk = json.dumps(body(number, value, flags)).encode()
-            if number % 4 == 0:
-                options = {"sequence_start": "s" in flags, "sequence_end": "e" in flags}
-                y = fleet.infer("sum0", np.int32([[value]]), "grpc", sequence_id=number, **options)
-                continue
-            headers = {"content-encoding": "gzip"} if number % 4 == 1 else {}
-            chunk = gzip.compress(chunk) if headers else b" " * 300_000 * (number % 4 == 2) + chunk
-            answer = fleet.http.post(path, content=chunk, headers=headers).raise_for_status()
-            y = answer.json()["outputs"][0]["data"]
+            y = fleet.send_chunk(way, "sum0", number, value, flags)
         assert y == [folded(values)]
 
     at_once(run, range(1, 6 * SPILL_AT))
@@ -287,9 +295,8 @@ def test_status_shows_which_replica_holds_what(fleet, monkeypatch):
 
 def test_a_new_replica_takes_about_its_share_of_the_models_and_no_open_sequence(fleet):
     def chunks(*chunk):
-        for name in STATEFUL[1:]:
-            answer = fleet.http.post(f"/v2/models/{name}/infer", json=body(1, *chunk))
-            yield answer.raise_for_status().json()["outputs"][0]["data"]
+        for number, name in enumerate(STATEFUL[1:]):
+            yield fleet.send_chunk(WAYS[number % len(WAYS)], name, 1, *chunk)
 
     list(chunks(5, "s"))
     fleet.start(3)

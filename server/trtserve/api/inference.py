@@ -98,8 +98,10 @@ async def infer(
             extras = request.extras
             if request.id or emit:
                 extras = Extras(request.id, *extras[1:4], emit is not None)
-            if call.authorization and extras.correlation_id:
-                extras = extras._replace(owner=owner_of(call.authorization))
+            if extras.correlation_id:
+                call.is_chunk = True
+                if call.authorization:
+                    extras = extras._replace(owner=owner_of(call.authorization))
             call.answer = answer = await call.submit(
                 CoreRequest(
                     name,

@@ -129,6 +129,7 @@ class Call:
         "client",
         "forwarded",
         "intake",
+        "is_chunk",
         "memory",
         "name",
         "on_sent",
@@ -160,7 +161,7 @@ class Call:
         self._has_expired = has_expired
         self._started_ns = time.monotonic_ns()
         self._served_version: str | None = None  # None: it counts for an unknown model
-        self._is_its_own = self._was_queued = False
+        self.is_chunk = self._is_its_own = self._was_queued = False
         self._awaited: asyncio.Future[Any] | None = None
         self._request_id: int | None = None
 

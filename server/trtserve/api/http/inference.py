@@ -58,6 +58,7 @@ _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
 _ONLY_JSON = (_JSON,)
+_OF_A_SEQUENCE = (b"trtserve-sequence", b"1")  # for a proxy that couldn't read the request
 _WRITE_BYTES = 1 << 20
 
 
@@ -116,6 +117,8 @@ class InferenceRoute:
                 status, headers = 405, (_JSON, (b"allow", b"POST"))
                 message = f"the method is {scope['method']}, expected POST"
                 parts = [orjson.dumps({"error": error_field(scope["path"], status, message)})]
+            if call.is_chunk:
+                headers += (_OF_A_SEQUENCE,)
         except TrtserveError as error:
             headers, refusal = error_response(error, self._core, scope["path"])
             status, parts = error.http_status, [refusal]
