@@ -101,7 +101,8 @@ def test_no_request_causes_a_server_error(server):
         for operation in operations:
             statuses = fuzz(operation, server, session)
             print(operation.label, dict(statuses))
-            assert statuses[200], f"{operation.label} never got past its checks: {statuses}"
+            expected = 404 if operation.path == "/v2/fleet" else 200  # it has no peers
+            assert statuses[expected], f"{operation.label} never got past its checks: {statuses}"
             if operation.path.endswith("load"):
                 for name in INPUTS:
                     server.http.post(f"/v2/repository/models/{name}/load").raise_for_status()

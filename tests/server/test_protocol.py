@@ -344,9 +344,9 @@ def test_openapi_describes_real_bodies(server):
         validate({"inputs": [X | {"datatype": "FP12"}]}, infer["requestBody"])
 
     gets = {path: item["get"] for path, item in document["paths"].items() if "get" in item}
-    assert len(gets) == 21
-    # No model here takes text, and no region is registered.
-    lacking = {"/v1/models/{name}", "/v2/systemsharedmemory/region/{region}/status"}
+    assert len(gets) == 25
+    # No model here takes text, no region is registered, and the server has no peers.
+    lacking = {"/v1/models/{name}", "/v2/systemsharedmemory/region/{region}/status", "/v2/fleet"}
     for path in set(gets) - {"/metrics", *lacking}:
         body = server.http.get(path.format(name="two", version=3)).raise_for_status().json()
         validate(body, gets[path]["responses"]["200"])

@@ -17,7 +17,7 @@ from trtserve.compiler.resolve.config import open_max_rows
 from trtserve.compiler.validation import Fitter, Leeway
 from trtserve.errors import InvalidRequestError, OutsideProfilesError
 from trtserve.executor.instance import ModelInstance
-from trtserve.observability.status_report import in_turns
+from trtserve.observability.turns import Turns
 from trtserve.repository.artifact import Artifact
 from trtserve.repository.discovery.hub import HubFile
 from trtserve.repository.discovery.sources import ModelSource
@@ -100,7 +100,7 @@ def model_report(repository: Repository, name: str) -> ModelReport:
     artifact = servable.artifact(source.version) if source else None
     recipe = artifact.compiled.recipe if artifact else None
     fitter = _fitter(repository, servable, artifact) if artifact else None
-    uses = [_use(each, recipe, fitter) for each in in_turns(servable.shapes.counts())]
+    uses = [_use(each, recipe, fitter) for each in Turns().over(servable.shapes.counts())]
     taken = Counter[str | None]()
     for each in uses:
         taken[each.profile] += each.count

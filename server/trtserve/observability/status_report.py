@@ -6,11 +6,11 @@ Counts are since the server's start. A reader gets rates from the difference bet
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 from pydantic import TypeAdapter
@@ -18,15 +18,12 @@ from pydantic import TypeAdapter
 from trtserve import __version__
 from trtserve.executor.stats import BOUNDS_NS, ModelStats
 from trtserve.observability.memory_report import MemoryReport, ModelMemory, memory_report
+from trtserve.observability.turns import Turns
 from trtserve.repository.repository import Repository
 from trtserve.repository.servable import Servable, State, Status
 from trtserve.spec.profiles import Strategy
 
-T = TypeVar("T")
-
 _INSTANCE = uuid.uuid4().hex
-_ITEMS_PER_TURN = 16
-_PAUSE_S = 1e-4
 _MAX_REASON_CHARACTERS = 8000
 
 
@@ -95,27 +92,16 @@ def status_json(repository: Repository) -> bytes:
     It is encoded here, a model at a time, because encoding or pickling a thousand in one call
     would keep the GIL from the requests throughout.
     """
-    report = _snapshot(repository)
+    report = _snapshot(repository, turns := Turns())
     outline = replace(report, models=[], memory=replace(report.memory, models=[]))
     document = _adapter(StatusReport).dump_python(outline, mode="json", exclude_none=True)
-    document["models"] = _encoded(ModelStatus, report.models)
-    document["memory"]["models"] = _encoded(ModelMemory, report.memory.models)
+    document["models"] = _encoded(ModelStatus, turns.over(report.models))
+    document["memory"]["models"] = _encoded(ModelMemory, turns.over(report.memory.models))
     return orjson.dumps(document)
 
 
-def in_turns(items: Iterable[T]) -> Iterator[T]:
-    """Yields them, and lets go of the GIL now and then. Python alone would keep it for 5 ms."""
-    for number, each in enumerate(items, 1):
-        yield each
-        if number % _ITEMS_PER_TURN == 0:
-            time.sleep(_PAUSE_S)
-
-
 def _encoded(kind: type, items: Iterable[object]) -> list[orjson.Fragment]:
-    return [
-        orjson.Fragment(_adapter(kind).dump_json(each, exclude_none=True))
-        for each in in_turns(items)
-    ]
+    return [orjson.Fragment(_adapter(kind).dump_json(each, exclude_none=True)) for each in items]
 
 
 @cache
@@ -123,7 +109,7 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _snapshot(repository: Repository) -> StatusReport:
+def _snapshot(repository: Repository, turns: Turns) -> StatusReport:
     return StatusReport(
         schema_version=1,
         version=__version__,
@@ -140,11 +126,11 @@ def _snapshot(repository: Repository) -> StatusReport:
         ],
         models=[
             _model_status(repository, servable, version)
-            for servable in in_turns(repository.servables.values())
+            for servable in turns.over(repository.servables.values())
             for version in servable.sources or [None]
         ],
         unknown_requests=repository.unknown_stats.outcomes.copy(),
-        memory=memory_report(repository),
+        memory=memory_report(repository, turns),
     )
 
 
