@@ -324,6 +324,29 @@ def test_a_sequence_runs_only_on_a_replica_that_is_named(with_a_pair, models):
         assert (large.status_code, later.status_code) == (413, 400)
         assert "an earlier chunk was refused" in later.text
 
+        # Ray cancels the front if the caller leaves, or if its own time limit passes.
+        await pair.post(f"/replicas/1{path}", json=body(9, 1, "s"))
+        content = json.dumps(body(9, 2)).encode()
+        async with pair.open(f"/replicas/1{path}", content, is_whole=False) as batches:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(batches), 0.02)
+        await until(lambda: not pair.front._errands)
+        later = await pair.post(f"/replicas/1{path}", json=body(9, 3))
+        assert "an earlier chunk was cancelled" in later.text
+
+        # A replica that was out of reach is told before it gets another chunk.
+        for each in (10, 11):
+            await pair.post(f"/replicas/1{path}", json=body(each, 1, "s"))
+        pair.replicas[1].fault = ReplicaLostError("no answer")
+        for each in (10, 11):
+            assert (await pair.post(f"/replicas/1{path}", json=body(each, 2))).status_code == 503
+        pair.replicas[1].fault = None
+        while not (await pair.get("/replicas/1/v2")).is_success:
+            await asyncio.sleep(0.02)
+        for each in (10, 11):
+            later = await pair.post(f"/replicas/1{path}", json=body(each, 3))
+            assert "an earlier chunk was refused" in later.text
+
     with_a_pair(check, max_request_size="1KiB")
 
 
@@ -365,6 +388,7 @@ def test_names_cross_once_and_a_quiet_replicas_report_stays_the_same(with_a_pair
         await pair.post("/v2/models/other/infer", json=ONE)
         assert (first.answers[0].names, second.answers[0].names) == ({"negate", "other"}, None)
         assert second.held == {"other"}
+        assert (await pair.get("/v2/status/models/other")).json()["requests"] == 1
         assert await first.reporter.report() == report
         assert "other" not in str(report)
 
@@ -402,6 +426,24 @@ def test_a_request_outlives_its_replica(with_a_pair, fault):
                 await asyncio.sleep(0.05)
 
     with_a_pair(check, allow_remote_admin=True)
+
+
+def test_a_replica_that_ray_lists_again_is_met_again(with_a_pair):
+    """Ray leaves one out while it is reconfigured, and no request need come meanwhile."""
+
+    async def check(pair):
+        own, second = pair.front.roster, pair.replicas[1]
+        await own.refresh()
+        second.fault = ReplicaLostError("no answer")
+        await pair.get("/replicas/1/v2")
+        own.listed, second.fault = pair.replicas[:1], None
+        await until(lambda: not own._meetings)
+        own.listed = [*pair.replicas]
+        await own.refresh()
+        await until(lambda: not own._meetings)
+        assert (await pair.get("/replicas/1/v2")).is_success
+
+    with_a_pair(check)
 
 
 def test_a_request_is_sent_no_more_than_twice(with_a_pair):
@@ -452,6 +494,8 @@ def test_a_stream_goes_at_its_readers_pace_and_ends_with_either_side(
             await anext(batches)
             await asyncio.sleep(0.3)
             assert len((await anext(batches))[0]["body"]) < 80_000
+            # An open stream makes its replica the busier one.
+            assert pair.front.roster._members[replica.key].call_count == 1
         await asyncio.wait_for(until(lambda: not replica.intake.call_count), 10)
 
         monkeypatch.setattr(responder, "_STALL_S", 0.05)

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -10,6 +10,7 @@ import orjson
 from starlette.types import Message, Receive, Scope
 
 from trtserve.api.auth.hosts import HostCheck
+from trtserve.api.chunks import owner_of
 from trtserve.api.http.bodies import Body
 from trtserve.api.http.id_search import IdSearch
 from trtserve.api.http.text_routes import TEXT_CALLS
@@ -22,6 +23,7 @@ from trtserve.tasks.text.parsing import parse_in_steps
 
 _REPLICA = re.compile(r"/replicas/([0-9]{1,6})(/.*|)", re.DOTALL)
 _MODEL = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?")
+_MODEL_STATUS = re.compile(r"/v2/status/models/(?P<name>[^/]+)")
 _OF_ONE_REPLICA = frozenset(
     {
         "/metrics",
@@ -33,6 +35,7 @@ _OF_ONE_REPLICA = frozenset(
     }
 )
 _ENCODING = b"content-encoding"
+_LONGEST_CHUNK_PATH = 1024  # no model has a longer one, and the roster may keep it
 
 
 class _TooSlowError(TrtserveError):
@@ -58,7 +61,7 @@ class Front:
     def __init__(self) -> None:
         self.roster = Roster()
         self._terms: _Terms | None = None
-        self._farewells: set[asyncio.Task[None]] = set()
+        self._errands: set[asyncio.Task[None]] = set()
 
     async def respond(self, scope: Scope, receive: Receive) -> AsyncGenerator[list[Message], None]:
         """Yields the ASGI messages of the response, as many at a time as there are."""
@@ -80,14 +83,20 @@ class Front:
             yield [start, _piece(reply)]
             return
         try:
-            yield [{**start, "headers": list(reply.headers)}, _piece(reply)]
-            while reply.stream_id:
-                reply = await _more(peer, reply.stream_id)
-                yield [_piece(reply)]
+            with self.roster.busy(peer):
+                yield [{**start, "headers": list(reply.headers)}, _piece(reply)]
+                while reply.stream_id:
+                    reply = await _more(peer, reply.stream_id)
+                    yield [_piece(reply)]
         finally:
             if reply.stream_id:  # the caller has left
-                self._farewells.add(task := asyncio.create_task(_end(peer, reply.stream_id)))
-                task.add_done_callback(self._farewells.discard)
+                self._see_through(_end(peer, reply.stream_id))
+
+    def _see_through(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Starts work that must outlast its request."""
+        self._errands.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._errands.discard)
+        return task
 
     async def _answer(self, call: Call, root: str, receive: Receive) -> tuple[Peer | None, Reply]:
         given = await self.roster.refresh()
@@ -100,18 +109,26 @@ class Front:
             return None, Reply(307, ((b"location", location),))
         if call.rank is None and path in _OF_ONE_REPLICA:
             raise NotFoundError(f"each replica has its own: see {root}/replicas/0{path}")
-        if call.rank is None or call.method != "POST" or not (named := _MODEL.match(path)):
+        named = _MODEL.match(path) if len(path) <= _LONGEST_CHUNK_PATH else None
+        if (rank := call.rank) is None or call.method != "POST" or not named:
             return await self._pass_on(terms, call, receive)
         # It may be a chunk. If it gets no further, its sequence mustn't go on one chunk short.
         search = IdSearch(headers, receive)
+
+        async def lose(*, was_cancelled: bool) -> None:
+            if sequence_id := await search.finish():
+                name, version = named.groups()
+                owner = owner_of(headers.get(b"authorization"))
+                chunk = LostChunk(rank, name, version, sequence_id, owner, was_cancelled)
+                await self.roster.lose_chunk(chunk)
+
         try:
             return await self._pass_on(terms, call, search.receive)
         except TrtserveError:
-            if sequence_id := await search.finish():
-                key = headers.get(b"authorization")
-                chunk = LostChunk(named["name"], named["version"], sequence_id, key)
-                with suppress(TrtserveError):
-                    await self.roster.choose(call).ask("lose_chunk", chunk)
+            await asyncio.shield(self._see_through(lose(was_cancelled=False)))
+            raise
+        except asyncio.CancelledError:  # its caller has left, or Ray's own time limit has passed
+            self._see_through(lose(was_cancelled=True))
             raise
 
     async def _pass_on(
@@ -141,7 +158,7 @@ class Front:
 
 async def _model(terms: _Terms, path: str, body: bytearray) -> str | None:
     name = None
-    if named := _MODEL.match(path) or CONTROL.fullmatch(path):
+    if named := _MODEL.match(path) or CONTROL.fullmatch(path) or _MODEL_STATUS.fullmatch(path):
         name = named["name"]
     elif path in TEXT_CALLS:
         with suppress(TrtserveError):  # a server says what is wrong, to one who has a key

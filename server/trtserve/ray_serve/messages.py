@@ -44,12 +44,14 @@ class Call(NamedTuple):
 
 
 class LostChunk(NamedTuple):
-    """A sequence's chunk that the front has refused, so that its replica never got it."""
+    """A sequence's chunk that has failed in the front, so that its replica may not have it."""
 
+    rank: int
     model: str
     version: str | None
     sequence_id: SequenceId
-    authorization: bytes | None
+    owner: str  # stands for its caller's key
+    was_cancelled: bool
 
 
 class Reply(NamedTuple):

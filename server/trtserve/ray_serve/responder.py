@@ -10,7 +10,6 @@ from starlette.types import ASGIApp
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.api.auth.keys import KeyFile, Role
-from trtserve.api.chunks import owner_of
 from trtserve.api.http.app import create_app
 from trtserve.api.http.inference import ADMIN_PATHS, InferenceRoute
 from trtserve.api.intake import Intake
@@ -115,9 +114,9 @@ class Responder:
     async def lose_chunk(self, chunk: LostChunk) -> None:
         """Ends its sequence. With keys on, that is found only by the key that started it."""
         if self._core.has_sequences(chunk.model):
-            owner = owner_of(chunk.authorization) if self._core.config.api_keys else ""
+            owner = chunk.owner if self._core.config.api_keys else ""
             extras = Extras(correlation_id=chunk.sequence_id, owner=owner)
-            refusal = UnavailableError("the front has refused it")
+            refusal = None if chunk.was_cancelled else UnavailableError("the front has refused it")
             self._core.lose_chunk(chunk.model, chunk.version, extras, refusal)
 
     async def continue_stream(self, stream_id: int) -> Reply:

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trtserve.errors import TrtserveError, UnavailableError
-from trtserve.ray_serve.messages import Call, Introduction, Reply, Report
+from trtserve.ray_serve.messages import Call, Introduction, LostChunk, Reply, Report
 from trtserve.ray_serve.placement import Placement
 
 MAX_CALLS = 4096  # that a front has on one replica, or that wait for any
@@ -63,6 +64,7 @@ class Roster:
         self._awaited: dict[str, float] = {}  # of those, the ones that requests wait for, and until
         self._latest: Introduction | None = None
         self._waiting_count = 0
+        self._untold: dict[LostChunk, None] = {}  # of replicas that are out of reach, in order
 
     async def refresh(self) -> Introduction:
         """Catches up with Ray, and waits until there is a member. Returns the newest's terms."""
@@ -91,9 +93,8 @@ class Roster:
     def choose(self, call: Call) -> Peer:
         """Returns the member for a call. It must follow `refresh`, unless the call names one."""
         if call.rank is not None:
-            for member in self._members.values():
-                if member.report["rank"] == call.rank:
-                    return member.peer
+            if peer := self._peer_at(call.rank):
+                return peer
             raise UnavailableError(f"replica {call.rank} isn't running")
         if key := call.model and self._placement.choose(call.model, time.monotonic()):
             return self._members[key].peer
@@ -109,24 +110,47 @@ class Roster:
             return await self._send_once(call)  # and no more: this call may be what ended it
 
     async def send_to(self, peer: Peer, call: Call) -> Reply:
-        if member := self._members.get(peer.key):
-            if member.call_count >= MAX_CALLS:
-                raise UnavailableError(f"replica {member.report['rank']} has too many requests")
-            member.call_count += 1
+        if (member := self._members.get(peer.key)) and member.call_count >= MAX_CALLS:
+            raise UnavailableError(f"replica {member.report['rank']} has too many requests")
         try:
-            reply: Reply = await peer.ask("answer", call)
+            with self.busy(peer):
+                reply: Reply = await peer.ask("answer", call)
             if reply.is_leaving:
                 raise ReplicaEndedError("a replica stopped before it answered")
         except ReplicaLostError:
             self._drop(peer.key)
             self._meet(peer)
             raise
-        finally:
-            if member:
-                member.call_count -= 1
         if reply.report:
             self._note(peer, reply.report)
         return reply
+
+    @contextmanager
+    def busy(self, peer: Peer) -> Iterator[None]:
+        """Counts a call that the replica has in hand."""
+        if member := self._members.get(peer.key):
+            member.call_count += 1
+        try:
+            yield
+        finally:
+            if member:
+                member.call_count -= 1
+
+    async def lose_chunk(self, chunk: LostChunk) -> None:
+        """Tells its replica: now, or else before that is a member again."""
+        if peer := self._peer_at(chunk.rank):
+            with suppress(ReplicaLostError):
+                await _tell(peer, chunk)
+                return
+        self._untold[chunk] = None
+        if len(self._untold) > MAX_CALLS:
+            del self._untold[next(iter(self._untold))]
+        if peer:
+            self._drop(peer.key)
+            self._meet(peer)
+
+    def _peer_at(self, rank: int) -> Peer | None:
+        return next((x.peer for x in self._members.values() if x.report["rank"] == rank), None)
 
     async def _send_once(self, call: Call) -> tuple[Peer, Reply]:
         await self.refresh()
@@ -139,8 +163,8 @@ class Roster:
         for key in earlier - self._keys:
             self._drop(key)
         for peer in self._seen:
-            if peer.key not in earlier:
-                self._meet(peer, is_awaited=True)
+            if peer.key not in self._members:  # Ray may have left it out for a while
+                self._meet(peer, is_awaited=peer.key not in earlier)
             elif report := peer.report:
                 self._note(peer, report)
 
@@ -174,6 +198,8 @@ class Roster:
                 known = self._names.copy()
                 try:
                     given = await peer.ask("introduce", frozenset(known))
+                    if given:
+                        await self._tell_losses(peer, given.report["rank"])
                 except TrtserveError:
                     given = None
                 self._awaited.pop(peer.key, None)
@@ -184,6 +210,12 @@ class Roster:
                 await asyncio.sleep(_RETRY_S)
         finally:
             del self._meetings[peer.key]
+
+    async def _tell_losses(self, peer: Peer, rank: int) -> None:
+        while chunks := [each for each in self._untold if each.rank == rank]:
+            for chunk in chunks:
+                await _tell(peer, chunk)
+                self._untold.pop(chunk, None)
 
     def _admit(
         self, peer: Peer, given: Introduction, known: Mapping[str, frozenset[str]]
@@ -201,3 +233,12 @@ class Roster:
         in_use = {each.names_digest for each in self._members.values()}
         self._names = {key: each for key, each in self._names.items() if key in in_use}
         return member
+
+
+async def _tell(peer: Peer, chunk: LostChunk) -> None:
+    """Raises only if the replica is out of reach. No caller's chunk may keep it from the fleet."""
+    try:
+        await peer.ask("lose_chunk", chunk)
+    except TrtserveError as error:
+        if isinstance(error, ReplicaLostError):
+            raise
