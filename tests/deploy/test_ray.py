@@ -376,6 +376,19 @@ def test_a_load_is_on_one_replica_and_the_others_only_learn_of_it(with_a_pair, m
     with_a_pair(check, allow_remote_admin=True)
 
 
+def test_a_replica_that_was_starting_gets_the_load_that_it_missed(with_a_pair, models):
+    async def check(pair):
+        pair.front.roster.listed = pair.replicas[:1]
+        write_model(models, "negate", NEGATE.replace("Neg(", "Abs("), version=2)
+        assert (await pair.post("/v2/repository/models/negate/load")).is_success
+        pair.front.roster.listed = pair.replicas
+        while (answer := await pair.post(f"/replicas/1{INFER}", json=ONE)).status_code == 503:
+            await asyncio.sleep(0.01)
+        assert answer.json()["model_version"] == "2"
+
+    with_a_pair(check, allow_remote_admin=True)
+
+
 def test_names_cross_once_and_a_quiet_replicas_report_stays_the_same(with_a_pair, models):
     write_model(models, "other", NEGATE)
 

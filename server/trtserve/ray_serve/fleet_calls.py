@@ -50,26 +50,30 @@ async def _load(roster: Roster, call: Call) -> Reply:
     fields = json.loads(call.body.strip() or b"{}")  # which that replica has found sound
     parameters = (fields.get("parameters") or {}) | {"on_demand": True}
     refresh = call._replace(body=orjson.dumps({"parameters": parameters}), model=None)
-    others = [each for each in roster.listed if each.key != home.key]
-    return _failure(await _change(roster, others, refresh)) or reply
+    return await _have_others_follow(roster, home, refresh) or reply
 
 
 async def _unload(roster: Roster, call: Call) -> Reply:
-    replies = await _change_all(roster, call)
-    return _failure(replies) or replies[0]
+    """One replica goes first, so that a call which is refused is kept for no other."""
+    home, reply = await roster.send(call := call._replace(model=None))
+    if reply.status != 200:
+        return reply
+    return await _have_others_follow(roster, home, call) or reply
+
+
+async def _have_others_follow(roster: Roster, home: Peer, call: Call) -> Reply | None:
+    """Returns the first failure, if there is one."""
+    roster.note_change(call.path.rpartition("/")[0], call)
+    others = [each for each in roster.listed if each.key != home.key]
+    return _failure(await _change(roster, others, call))
 
 
 async def _trim(roster: Roster, call: Call) -> Reply:
-    replies = await _change_all(roster, call)
+    if not (replies := await _change(roster, roster.listed, call)):
+        raise UnavailableError("no replica is running")
     return _failure(replies) or Reply.of_json(
         {"freed_bytes": sum(orjson.loads(each.body)["freed_bytes"] for each in replies)}
     )
-
-
-async def _change_all(roster: Roster, call: Call) -> list[Reply]:
-    if replies := await _change(roster, roster.listed, call._replace(model=None)):
-        return replies
-    raise UnavailableError("no replica is running")
 
 
 async def _change(roster: Roster, peers: Iterable[Peer], call: Call) -> list[Reply]:

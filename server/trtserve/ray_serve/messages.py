@@ -31,6 +31,7 @@ class Introduction(NamedTuple):
     address: str  # on which Ray's proxies listen
     report: Report
     names: frozenset[str] | None  # None: the front has said that it knows them
+    age_s: float  # since before it read its sources
 
 
 class Call(NamedTuple):

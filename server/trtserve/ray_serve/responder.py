@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+import time
 from dataclasses import dataclass
 
 import orjson
+import psutil
 from starlette.types import ASGIApp
 
 from trtserve.api.auth.access import Gate
@@ -92,7 +94,8 @@ class Responder:
             return None
         report = await self._reporter.report()
         names = None if report["names_digest"] in known_digests else self._reporter.names
-        return Introduction(self._core.config, self._address, report, names)
+        age_s = time.time() - psutil.Process().create_time()
+        return Introduction(self._core.config, self._address, report, names, age_s)
 
     async def answer(self, call: Call) -> Reply:
         if call.rank is not None and call.rank != self._reporter.place()[0]:

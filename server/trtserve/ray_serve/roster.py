@@ -47,6 +47,15 @@ class _Member:
     call_count: int = 0
 
 
+@dataclass
+class _Change:
+    """A load or an unload, which a replica that Ray doesn't list just then would miss."""
+
+    call: Call
+    made_s: float
+    told: set[str]  # the replicas' keys
+
+
 class Roster:
     """A replica is a member from its introduction until it fails to answer.
 
@@ -65,6 +74,7 @@ class Roster:
         self._latest: Introduction | None = None
         self._waiting_count = 0
         self._untold: dict[LostChunk, None] = {}  # of replicas that are out of reach, in order
+        self._changes: dict[str, _Change] = {}  # each model's latest, in order
 
     async def refresh(self) -> Introduction:
         """Catches up with Ray, and waits until there is a member. Returns the newest's terms."""
@@ -136,6 +146,13 @@ class Roster:
             if member:
                 member.call_count -= 1
 
+    def note_change(self, model: str, call: Call) -> None:
+        """Keeps a call that all listed replicas are getting, for those that are still starting."""
+        self._changes.pop(model, None)
+        self._changes[model] = _Change(call, time.monotonic(), {each.key for each in self.listed})
+        if len(self._changes) > MAX_CALLS:
+            del self._changes[next(iter(self._changes))]
+
     async def lose_chunk(self, chunk: LostChunk) -> None:
         """Tells its replica: now, or else before that is a member again."""
         if peer := self._peer_at(chunk.rank):
@@ -200,6 +217,7 @@ class Roster:
                     given = await peer.ask("introduce", frozenset(known))
                     if given:
                         await self._tell_losses(peer, given.report["rank"])
+                        await self._tell_changes(peer, time.monotonic() - given.age_s)
                 except TrtserveError:
                     given = None
                 self._awaited.pop(peer.key, None)
@@ -216,6 +234,15 @@ class Roster:
             for chunk in chunks:
                 await _tell(peer, chunk)
                 self._untold.pop(chunk, None)
+
+    async def _tell_changes(self, peer: Peer, born_s: float) -> None:
+        """Passes on the calls that a replica has missed since it began to read its sources."""
+        while missed := [
+            x for x in self._changes.values() if x.made_s > born_s and peer.key not in x.told
+        ]:
+            for change in missed:
+                await peer.ask("answer", change.call)
+                change.told.add(peer.key)
 
     def _admit(
         self, peer: Peer, given: Introduction, known: Mapping[str, frozenset[str]]
