@@ -145,7 +145,7 @@ class OverloadedError(UnavailableError):
 
 
 class ServerFullError(UnavailableError):
-    shedding_cause = "the host memory for requests is used up"
+    shedding_cause = "a limit on host memory has been reached"
 
 
 class QueueTimeoutError(UnavailableError):

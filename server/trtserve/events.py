@@ -137,5 +137,5 @@ def record(
     )
     journal.add(event)
     facts = {"model": model, "bytes": size_bytes, "device": device, "for_model": for_model}
-    fields = {"event": kind} | {key: x for key, x in facts.items() if x is not None}
+    fields = {"event": {"kind": kind} | {key: x for key, x in facts.items() if x is not None}}
     logger.log(level or _LEVELS.get(kind, logging.INFO), "%s", message, extra={"fields": fields})

@@ -28,7 +28,7 @@ MODELS = {f"m{number}": number for number in range(30)}  # each adds its number
 STATEFUL = [f"sum{number}" for number in range(41)]
 WAYS = ("plain", "packed", "long", "grpc", "packed grpc")
 BUDGET_BYTES = 29 * MIB
-SPILL_AT = 4
+SPILL_AT = 5
 # tritonclient adds to the headers that it is given, so it gets copies.
 ADMIN = {"authorization": "Bearer root"}
 USER = {"authorization": "Bearer user"}
@@ -139,7 +139,7 @@ def fleet(program, tmp_path_factory):
     models = folder / "models"
     for name, number in MODELS.items():
         write_model(models, name, lookup_model(number))
-    for name in STATEFUL:
+    for name in (*STATEFUL, "late"):
         write_model(models, name, HASH, {"sequences": STATES | {"idle_timeout": "10min"}})
     for name in ("embed", "other"):
         write_text_model(models, name)
@@ -287,6 +287,7 @@ def test_status_shows_which_replica_holds_what(fleet, monkeypatch):
         (line,) = (each for each in text.splitlines() if each.startswith(lead))
         assert {each.split()[0] for each in line.removeprefix(lead).split(", ")} == held
     assert "versioned (3)" in text
+    assert run_command("status", "--url", fleet.proxy.http, "--replica").stdout.startswith("cpu: ")
     assert "loaded model 'new-grpc'" in text
     assert fleet.http.get("/metrics").json() == {"error": "scrape each replica itself"}
     assert fleet.http.post("/v2/memory/trim").json()["freed_bytes"] > 0
@@ -343,14 +344,44 @@ def test_a_kill_fails_no_request_and_repeats_no_chunk(fleet):
     with under_traffic(fleet), ThreadPoolExecutor() as threads:
         with fleet.holding() as calls:
             plain = [call("http"), call("grpc")]
-            chunks = [call(each, sequence_id=1, sequence_start=True) for each in ("http", "grpc")]
+            start = {"sequence_id": 1, "sequence_start": True}
+            far = {"request_id": "a" * 9000}  # which puts its parameters out of the proxy's sight
+            chunks = [call("http", **start), call("grpc", **start), call("grpc", **start, **far)]
             (home,) = eventually(calls)
-            eventually(lambda: fleet.in_hand()[home] == 4)
+            eventually(lambda: fleet.in_hand()[home] == 5)
             fleet.kill(fleet.replicas.pop(home))
             assert "a replica ended before it answered" in str(chunks[0].exception())
-            assert "UNAVAILABLE" in str(chunks[1].exception())
+            assert all("UNAVAILABLE" in str(each.exception()) for each in chunks[1:])
         assert [each.result() for each in plain] == [[1], [1]]
         fleet.await_ready()
+
+
+def test_a_replica_that_comes_back_continues_no_sequence_whose_id_was_used_again(fleet):
+    ways, name = {"plain": 7, "grpc": 8}, "late"
+
+    def send(value, flags=""):
+        return [fleet.send_chunk(way, name, own, value, flags) for way, own in ways.items()]
+
+    send(5, "s")
+    (first,) = fleet.holders(name)
+    fleet.proxy.addresses.remove(address_of(first))
+    fleet.proxy.await_ready(address_of(each) for each in fleet.replicas if each != first)
+    send(100, "s")
+    fleet.proxy.addresses.append(address_of(first))
+    fleet.await_ready()
+    assert send(101) == [[folded([100, 101])]] * 2
+    (second,) = set(fleet.holders(name)) - {first}
+    fleet.kill(fleet.replicas.pop(second))
+    fleet.await_ready()
+    for _ in range(2):
+        with pytest.raises(httpx.HTTPStatusError, match="400") as refused:
+            fleet.send_chunk("plain", name, ways["plain"], 102, "")
+        assert "ended with its replica" in refused.value.response.text
+        with pytest.raises(InferenceServerException, match="status: 400"):
+            fleet.send_chunk("grpc", name, ways["grpc"], 102, "")
+    assert send(1, "s") == [[1]] * 2
+    fleet.start(second)
+    fleet.await_ready()
 
 
 def test_restarting_all_in_turn_fails_no_request(fleet):

@@ -30,6 +30,7 @@ def folder(tmp_path_factory):
     write_model(folder, "fill", FILL)
     write_model(folder, "changing", PLUS.format(1))
     write_model(folder, "broken", PLUS.format(1)).write_bytes(b"no model")
+    write_model(folder, "misread", PLUS.format(1), "no_such_key: 1")
     write_python(folder, "dying", each_request("os._exit(3)"))
     slow = each_request("time.sleep(0.3)\nreturn answer(x)")
     write_python(folder, "slow", slow, queue={"max_size": 1})
@@ -59,8 +60,8 @@ def test_an_eviction_says_when_whom_how_much_and_for_whose_sake(server):
     assert began < load["time"] < eviction["time"] < time.time()
     assert (eviction["for_model"], eviction["device"]) in [(x, "cpu") for x in "bcd"]
     assert 8 * MIB <= eviction["bytes"] == load["bytes"] < 9 * MIB
-    line = logged(server, eviction["message"])
-    assert (line["event"], line["model"], line["bytes"]) == ("eviction", "a", load["bytes"])
+    facts = {key: eviction[key] for key in ("kind", "model", "bytes", "device", "for_model")}
+    assert logged(server, eviction["message"])["event"] == facts
     assert eviction["message"] in run_command("status", "--url", server.url).stdout
     assert str(SECRET) not in "".join(each["message"] for each in events(server, "load"))
 
@@ -77,6 +78,7 @@ def test_the_timeline_keeps_who_held_the_memory_after_they_have_gone(server):
     assert held_bytes in [each["models"].get("a") for each in past]
     assert "a" not in now["models"]
     assert now["committed_bytes"] == server.memory()["devices"][0]["committed_bytes"]
+    control(server, "unload", "a").raise_for_status()  # which frees nothing, and is no event
     assert [each["bytes"] for each in events(server, "unload", "a")] == [held_bytes]
 
 
@@ -101,6 +103,7 @@ def test_a_failed_load_gives_its_cause_and_no_path(server, folder):
     message = events(server, "load_failure", "broken")[-1]["message"]
     assert "broken/1/model.onnx" in message
     assert str(folder.parent) not in message
+    assert "no_such_key" in events(server, "load_failure", "misread")[0]["message"]
 
 
 def test_a_python_models_restart_is_told(server):
@@ -138,6 +141,15 @@ def test_a_load_on_demand_reads_a_pipelines_files_again_and_loads_nothing(server
     control(server, "load", "chain", on_demand=True).raise_for_status()  # now they are loaded
     assert y_in(ask(server, "chain", 0)) == [200]
     assert "true or false" in control(server, "load", "chain", on_demand="yes").text
+
+
+def test_a_step_that_is_left_for_a_request_is_still_checked_against_its_ensemble(server, folder):
+    y_in(ask(server, "chain", 0))
+    control(server, "unload", "step").raise_for_status()
+    write_model(folder, "step", "g (float[N] x) => (int64[N] y) {y = Cast<to = 7>(x)}", version=3)
+    control(server, "load", "step", on_demand=True).raise_for_status()
+    eventually(lambda: events(server, "unload", "chain")[-1]["message"].count("steps have changed"))
+    assert ask(server, "chain", 0).status_code == 503
 
 
 def test_the_reports_need_a_key(folder, tmp_path):

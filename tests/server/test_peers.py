@@ -3,6 +3,9 @@
 from tests.support.harness import serving, write_model
 from tests.support.proxy import free_ports
 from tests.support.python_models import ask, control, ready_models, y_in
+from trtserve.cli.serve import opened_core
+from trtserve.config.flags import load_server_config
+from trtserve.repository.catalog import Catalog
 
 PLUS = "g (float[N] x) => (float[N] y) <float c = {{{}}}> {{y = Add(x, c)}}"
 
@@ -34,3 +37,15 @@ def test_a_replica_that_fails_to_follow_is_named_and_a_broken_version_reaches_no
             assert ready_models(own) == {"m", "only-here"}
             replicas = own.http.get("/v2/fleet").json()["replicas"]
             assert {"replica": stopped, "error": "it isn't running"} in replicas
+
+
+def test_a_replica_takes_in_what_was_deployed_before_its_ports_opened(tmp_path):
+    write_model(tmp_path / "models", "m", PLUS.format(1))
+    flags = {"peers": "127.0.0.1", "load": "on-demand", "device": "cpu", "cache_dir": tmp_path}
+    config = load_server_config(None, flags, {})
+    with opened_core(Catalog([str(tmp_path / "models")], config, None), config) as (core, _):
+        write_model(tmp_path / "models", "m", PLUS.format(2), version=2)
+        assert core.why_not_ready
+        core.repository.start().result()
+        assert (core.why_not_ready, core.resolve("m", None)[0]) == (None, "2")
+        core.repository.close()

@@ -56,21 +56,24 @@ class Proxy:
         self.http, self.grpc = (f"127.0.0.1:{each}" for each in ports)
 
     def ready(self):
-        """For each backend, the addresses that have passed their checks."""
+        """For each backend, the addresses that get requests. None if one's state is unsure."""
         with socket.socket(socket.AF_UNIX) as link:
             link.connect(self._control)
             link.sendall(b"show stat -1 4 -1\n")
             head, *lines = link.makefile().read().removeprefix("# ").strip().splitlines()
         rows = [dict(zip(head.split(","), line.split(","), strict=True)) for line in lines]
-        up = [x for x in rows if x["status"] == "UP" and x["check_status"].endswith("L7OK")]
+        up = [each for each in rows if each["status"].startswith("UP")]
+        if any(x["status"] != "UP" or not x["check_status"].endswith("L7OK") for x in up):
+            return None
         return [{x["addr"].split(":")[0] for x in up if x["pxname"] == name} for name in BACKENDS]
 
     def await_ready(self, addresses):
+        addresses = set(addresses)
         give_up_s = time.monotonic() + 30
         while True:
             assert self.process.poll() is None, "HAProxy has ended"
             try:
-                if (found := self.ready()) == [set(addresses)] * len(BACKENDS):
+                if (found := self.ready()) == [addresses] * len(BACKENDS):
                     return
             except (FileNotFoundError, ConnectionRefusedError) as error:
                 found = error

@@ -46,7 +46,7 @@ def host(host, tmp_path):
 def rebuilds(caplog):
     caplog.set_level(logging.INFO, "trtserve")
     return lambda: sum(
-        each.fields["event"] == "rebuild"
+        each.fields["event"]["kind"] == "rebuild"
         for each in caplog.records
         if "is rebuilt in the background" in each.getMessage()
     )

@@ -29,9 +29,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
-          livenessProbe:
-            httpGet: {path: /proxy/live, port: http}
-            timeoutSeconds: 5
+          # No liveness probe: at its limit of connections, a sound proxy would fail one.
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5

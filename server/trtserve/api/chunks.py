@@ -11,7 +11,7 @@ from trtserve.api.intake import Call
 from trtserve.errors import TrtserveError
 from trtserve.protocol.request import InferRequest
 from trtserve.spec.messages import Extras
-from trtserve.spec.sequences import END, SequenceId
+from trtserve.spec.sequences import END, START, SequenceId
 
 
 def owner_of(authorization: bytes | None) -> str:
@@ -19,6 +19,12 @@ def owner_of(authorization: bytes | None) -> str:
     if not authorization:
         return ""
     return hashlib.sha256(authorization.strip().partition(b" ")[2].strip()).hexdigest()
+
+
+def sequence_header(chunk: Extras) -> tuple[bytes, bytes]:
+    """Says which sequence an answer is of, and whether it starts it, for a fleet's proxy."""
+    digest = hashlib.sha256(ascii((chunk.owner, chunk.correlation_id)).encode()).hexdigest()
+    return b"trtserve-sequence", digest[:32].encode() + b";start" * bool(chunk.flags & START)
 
 
 async def report_loss(

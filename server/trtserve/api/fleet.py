@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
+from weakref import WeakValueDictionary
 
 import orjson
 
@@ -21,11 +22,13 @@ from trtserve.errors import InvalidRequestError, NotFoundError, UnavailableError
 SCOPE_HEADER = "trtserve-scope"
 _CONNECT_S = 3.0
 _REPORT_S = 5.0
+_LIVENESS_PERIOD_S, _LIVENESS_S = 1.0, 10.0
 _MAX_CAUSE_CHARACTERS = 500
 _MAX_NAMED_FAILURES = 3
 _DOWN = "it isn't running"
 
 Header = Callable[[str], bytes]  # gives one of a caller's headers, or nothing
+_turns = WeakValueDictionary[str, asyncio.Lock]()  # by model
 
 
 class _Answer(NamedTuple):
@@ -54,8 +57,11 @@ class Fleet:
         return await asyncio.to_thread(lambda: merge_index([*own, *rows]))
 
     async def control(self, name: str, verb: str, parameters: dict[str, object]) -> None:
+        if not self._peers:  # as when the call has come from a replica, which holds the turn
+            return
         path = f"/v2/repository/models/{quote(name, safe='')}/{verb}"
-        await self._change_all(path, {"parameters": parameters})
+        async with _turns.setdefault(name, asyncio.Lock()):  # or replicas might end up differing
+            await self._change_all(path, {"parameters": parameters})
 
     async def trim(self) -> int:
         return sum(each["freed_bytes"] for each in await self._change_all("/v2/memory/trim", {}))
@@ -105,15 +111,22 @@ class Fleet:
     async def _ask_all(
         self, method: str, path: str, body: object = None, timeout_s: float | None = None
     ) -> list[_Answer]:
-        """Calls every replica, this one too. A load has time limits of its own, and needs none."""
+        """Calls every replica, this one too. With no limit, it waits while a replica is live."""
         import httpx  # which a server with no peers never needs
 
         async def ask(address: str) -> _Answer:
+            asking = asyncio.create_task(
+                client.request(method, f"http://{address}{path}", json=body)
+            )
             try:
-                answer = await client.request(method, f"http://{address}{path}", json=body)
-                if answer.status_code == 200:
+                while not (await asyncio.wait([asking], timeout=_LIVENESS_PERIOD_S))[0]:
+                    if timeout_s is None:
+                        await client.get(f"http://{address}/v2/health/live", timeout=_LIVENESS_S)
+                if (answer := asking.result()).status_code == 200:
                     return _Answer(address, await asyncio.to_thread(_read, answer.content))
-                if (await client.get(f"http://{address}/v2/health/ready")).status_code == 503:
+                if (
+                    await client.get(f"http://{address}/v2/health/ready", timeout=_LIVENESS_S)
+                ).status_code == 503:
                     return _Answer(address, fault=_DOWN)  # it is stopping
                 return _Answer(address, fault=_cause(answer.status_code, answer.content))
             except httpx.HTTPError as error:
@@ -121,6 +134,8 @@ class Fleet:
                 return _Answer(address, fault=_DOWN if _was_refused(error) else cause)
             except orjson.JSONDecodeError:
                 return _Answer(address, fault="it doesn't answer as a trtserve server does")
+            finally:
+                asking.cancel()
 
         async with httpx.AsyncClient(
             headers=self._headers,

@@ -99,9 +99,9 @@ async def infer(
             if request.id or emit:
                 extras = Extras(request.id, *extras[1:4], emit is not None)
             if extras.correlation_id:
-                call.is_chunk = True
                 if call.authorization:
                     extras = extras._replace(owner=owner_of(call.authorization))
+                call.sequence = extras
             call.answer = answer = await call.submit(
                 CoreRequest(
                     name,

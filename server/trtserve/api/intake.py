@@ -19,7 +19,7 @@ from trtserve.errors import TrtserveError, UnavailableError
 from trtserve.memory.host import HostBudget, HostReservation, Tally
 from trtserve.protocol.heads import KnownHeads
 from trtserve.protocol.steps import Steps
-from trtserve.spec.messages import Answer, CoreRequest
+from trtserve.spec.messages import Answer, CoreRequest, Extras
 from trtserve.spec.tensors import Tensors
 from trtserve.tasks.images.memory import DecodingMemory, Turn
 
@@ -129,12 +129,12 @@ class Call:
         "client",
         "forwarded",
         "intake",
-        "is_chunk",
         "memory",
         "name",
         "on_sent",
         "regions",
         "reply",
+        "sequence",
         "version",
     )
 
@@ -156,12 +156,13 @@ class Call:
         self.regions: dict[str, Region] | None = None  # the shared memory that it holds open
         self.authorization: bytes | None = None  # its header, if keys are on
         self.reply: asyncio.Future[Answer] | None = None  # from when the core has its request
+        self.sequence: Extras | None = None  # if its request names one
         self.on_sent: Callable[[], None] | None = None
         self._watch = watch
         self._has_expired = has_expired
         self._started_ns = time.monotonic_ns()
         self._served_version: str | None = None  # None: it counts for an unknown model
-        self.is_chunk = self._is_its_own = self._was_queued = False
+        self._is_its_own = self._was_queued = False
         self._awaited: asyncio.Future[Any] | None = None
         self._request_id: int | None = None
 

@@ -196,7 +196,7 @@ def _tune(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
 def _status(arguments: argparse.Namespace, flags: dict[str, str | None]) -> int:
     from trtserve.cli.status import status
 
-    status(arguments.url, os.environ.get("TRTSERVE_API_KEY"))
+    status(arguments.url, os.environ.get("TRTSERVE_API_KEY"), is_of_replica=arguments.replica)
     return 0
 
 
@@ -314,6 +314,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     status.set_defaults(run=_status)
     client_flags.add_url(status)
+    status.add_argument(
+        "--replica", action="store_true", help="show the server at that URL, and not its fleet"
+    )
 
     infer = add_command("infer", "Send one request to a running server.", client_flags.INFER_EPILOG)
     infer.set_defaults(run=_infer)

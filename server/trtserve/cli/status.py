@@ -13,10 +13,10 @@ _EVENTS_PER_KIND = 5
 _NAMED_MODELS = 10  # of a replica's
 
 
-def status(url: str, key: str | None) -> None:
+def status(url: str, key: str | None, *, is_of_replica: bool) -> None:
     endpoint = Endpoint(url, key)
     try:
-        if fleet := endpoint.read_unless_missing("/v2/fleet"):
+        if not is_of_replica and (fleet := endpoint.read_unless_missing("/v2/fleet")):
             blocks = _fleet(fleet["replicas"])
         else:
             report = endpoint.read("/v2/memory")

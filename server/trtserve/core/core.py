@@ -451,8 +451,9 @@ class Core:
         self.repository.cancel_loads()
 
     def watch_runs(self) -> None:
-        """Stops runs that take too long, and ends idle sequences. It is due every 50 ms or so."""
+        """Stops overlong runs, ends idle sequences, and samples memory. Call it every 50 ms."""
         self._sequences.expire()
+        self.reports.sample_if_due()
         for device in self.repository.devices:
             device.watch(self.config.run_timeout_ns, self.config.watchdog_ns)
 

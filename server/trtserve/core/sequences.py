@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from trtserve.errors import InvalidRequestError, TrtserveError, UnavailableError
+from trtserve.errors import InvalidRequestError, ServerFullError, TrtserveError
 from trtserve.repository.discovery.sources import ModelSource
 from trtserve.repository.servable import Servable
 from trtserve.scheduler.requests import Request
@@ -241,7 +241,7 @@ class Sequences:
             return None
         if sum(each.state_bytes for each in self._active) + growth_bytes <= self._max_state_bytes:
             return None
-        return UnavailableError(
+        return ServerFullError(
             f"the server is full: it may hold {format_size(self._max_state_bytes)} of sequences' "
             "states. End some, or raise max_total_state_size"
         )

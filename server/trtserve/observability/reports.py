@@ -33,8 +33,7 @@ class Reports:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._timeline = timeline.Timeline(repository)
-        self._timeline.sample()
-        repository.workers.repeat(self._timeline.sample, timeline.PERIOD_S)
+        self.sample_if_due = self._timeline.sample_if_due
 
     def register(self, collector: Collector) -> None:
         self._registry.register(collector)

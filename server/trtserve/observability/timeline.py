@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from trtserve.executor.executor import DeviceExecutor
 from trtserve.repository.repository import Repository
 
-PERIOD_S = 2.0
-SPAN_S = 900.0
+_PERIOD_S = 2.0
+_SPAN_S = 900.0
 _NAMED_MODELS = 10
 
 
@@ -32,18 +32,22 @@ class TimelineReport:
 
 
 class Timeline:
-    """One thread calls `sample`, and any may call `report`."""
+    """The event loop calls `sample_if_due`, and any may call `report`."""
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self._samples = {device: deque[Sample]() for device in repository.devices}
+        self._due_s = 0.0
 
-    def sample(self) -> None:
+    def sample_if_due(self) -> None:
+        if (now_s := time.monotonic()) < self._due_s:
+            return
+        self._due_s = now_s + _PERIOD_S
         for device, samples in self._samples.items():
             sample = self._read(device)
             if not samples or sample != samples[-1]:
                 samples.append(sample)
-            while len(samples) > 1 and samples[1].time < sample.time - SPAN_S:
+            while len(samples) > 1 and samples[1].time < sample.time - _SPAN_S:
                 samples.popleft()
 
     def report(self) -> TimelineReport:

@@ -74,7 +74,8 @@ class History:
             models = catalog.read_each()
         else:
             models = {name: pickle.loads(each) for name, each in self._found.items()}
-        changes = {"exit_on_error": False, "preload": (*config.preload, *self._served)}
+        # With peers it would read the sources again, for load calls that it can't have missed.
+        changes = {"exit_on_error": False, "preload": (*config.preload, *self._served), "peers": ()}
         return models, config.model_copy(update=changes)
 
     def restore(self, repository: Repository) -> None:

@@ -254,7 +254,10 @@ class Manager:
         servable.end_unload()
         for device in copies or self._devices:
             device.trim()  # the pool may have grown for this model alone
-        record_unload(servable, size_bytes)
+        if copies:
+            record_unload(servable, size_bytes)
+        else:
+            logger.info("unloaded model '%s', which held nothing", servable.name)
 
     def unload_idle(self, idle_ns: int) -> None:
         """Unloads every model that has been unused that long. Any thread may call it."""

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from trtserve import events
 from trtserve.compiler.cache.store import BuildCache
 from trtserve.compiler.resolve.declared import Interface
 from trtserve.config.server import ServerConfig
@@ -116,7 +117,8 @@ class Repository:
             if not isinstance(found, ConfigError):
                 self.servables[name].set_sources(found)
             elif not reason:
-                logger.warning("model '%s' can't be loaded: %s", name, found)
+                text = f"model '{name}' can't be loaded: {found}"
+                events.record(events.Kind.LOAD_FAILURE, name, text, level=logging.WARNING)
                 self.manager.record_failure(self.servables[name], found)
         self._poller = None
         if catalog and config.poll_interval_ns:
@@ -228,8 +230,18 @@ class Repository:
         def load(name: str, found: Reading, ticket: Ticket) -> Future[None]:
             return self.workers.submit(name, partial(load_if_due, name, found, ticket))
 
+        if self.config.peers and self._catalog:
+            self._catch_up(self._catalog)
         self.startup.run(self.manager, lambda: self.servables, load, self._poller)
         self._cache.start_trimming()
+
+    def _catch_up(self, catalog: Catalog) -> None:
+        """Takes in what a fleet's load calls may have deployed while the ports weren't yet open."""
+        for name, found in catalog.read_each().items():
+            known = list(self.servables[name].sources.values()) if name in self.servables else []
+            if isinstance(found, list) and found != known:
+                with suppress(TrtserveError):  # which has been recorded
+                    self.load(name, on_demand=True).result()
 
     def _start_chores(self) -> None:
         config = self.config
@@ -343,6 +355,7 @@ class Repository:
         else:
             servable.defer_load(found)
             self.on_reread(servable)
+            self._check_callers(name)
 
     def _revived(self, name: str) -> Servable:
         """Returns a model's servable, which is a new one if it had gone from its source."""
@@ -394,9 +407,12 @@ class Repository:
         self.on_loaded(servable)
         self._mismatched.discard(servable)
         if servable.copies is not old_copies and not ticket:
-            for each in self._steps.callers_of(name):
-                if not self._steps.is_awaiting(each.name):
-                    self.workers.submit(each.name, partial(self._check_again, each))
+            self._check_callers(name)
+
+    def _check_callers(self, name: str) -> None:
+        for each in self._steps.callers_of(name):
+            if not self._steps.is_awaiting(each.name):
+                self.workers.submit(each.name, partial(self._check_again, each))
 
     def _load_step(self, name: str, found: Reading, *, rereads: bool, is_at_start: bool) -> None:
         step = self._known(name)

@@ -48,7 +48,7 @@ class Startup:
     def __init__(self, models: Found, config: ServerConfig) -> None:
         wanted = (each for each in models.items() if config.preloads(each[0]))
         self.models = dict(sorted(wanted, key=lambda each: _rank(each[1])))
-        self.has_ended = config.load != "all" and not config.preload
+        self.has_ended = config.load != "all" and not (config.preload or config.peers)
         self.is_stopping = False
         self.failed: frozenset[str] = frozenset()
         self._unfinished: frozenset[str] = frozenset()  # whose files are being written

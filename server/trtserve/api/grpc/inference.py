@@ -7,7 +7,7 @@ from typing import Any
 
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
-from trtserve.api.chunks import owner_of
+from trtserve.api.chunks import owner_of, sequence_header
 from trtserve.api.grpc.rpc import Rpc
 from trtserve.api.http.bodies import SMALL_BYTES
 from trtserve.api.inference import Result, infer
@@ -106,20 +106,22 @@ async def infer_once(
     client: CoreClient, intake: Intake, gate: Gate, held: list[Received], rpc: Rpc
 ) -> None:
     """Answers a request, taking it out of `held`, so that its tensors go once it has run."""
-    parts = await _run(client, intake, gate, held.pop(), rpc)
+    call, running = _start(client, intake, gate, held.pop(), rpc)
+    parts = await running
     with HostReservation(intake.pending) as unsent:
         unsent.adopt(sum(map(len, parts)))
-        await rpc.write(parts)
+        await rpc.write(parts, call.sequence and sequence_header(call.sequence))
 
 
-def _run(
+def _start(
     client: CoreClient, intake: Intake, gate: Gate, received: Received, rpc: Rpc
-) -> Coroutine[Any, Any, Parts]:
+) -> tuple[Call, Coroutine[Any, Any, Parts]]:
     name, version = received.message.model_name, received.message.model_version or None
     if received.refusal and not name:
         raise received.refusal.again()
     exchange = _Exchange(intake, gate, received, rpc)
-    return infer(exchange.new_call(client), name, version, exchange)
+    call = exchange.new_call(client)
+    return call, infer(call, name, version, exchange)
 
 
 async def infer_stream(
@@ -220,7 +222,8 @@ class _Stream:
         """Raises for a message that can't be read, once it has been counted as any failure is."""
         if self._last_chunk:
             await self._last_chunk.wait()
-        await _run(self._client, self._intake, self._gate, refused, self._rpc)
+        _, failing = _start(self._client, self._intake, self._gate, refused, self._rpc)
+        await failing
 
     async def _answer(
         self,

@@ -251,7 +251,7 @@ class Rpc:
 
     # Writing
 
-    async def write(self, parts: Parts) -> None:
+    async def write(self, parts: Parts, header: tuple[bytes, bytes] | None = None) -> None:
         """Sends one message, as fast as its caller takes it. One write at a time.
 
         It raises CancelledError if the caller has left, or has stopped reading.
@@ -267,7 +267,11 @@ class Rpc:
         try:
             if not self._has_begun:
                 self._has_begun = True
-                await streams._send_response_head(stream, 200, _HEADERS[encoding], end_stream=False)
+                head = _HEADERS[encoding]
+                head = (
+                    HeaderMap([*head.items(), (header[0].decode(), header[1])]) if header else head
+                )
+                await streams._send_response_head(stream, 200, head, end_stream=False)
             if size_bytes <= _PIECE_BYTES:
                 content = b"".join(parts)
                 if (offset := streams._try_send_data(stream, content, 0, False)) is None:

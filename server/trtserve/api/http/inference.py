@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trtserve.api.auth.access import Gate
 from trtserve.api.auth.keys import Role
+from trtserve.api.chunks import sequence_header
 from trtserve.api.http.bodies import SMALL_BYTES, Body, declared_length
 from trtserve.api.http.connection import AS_SENT, Caller, Headers
 from trtserve.api.http.docs_page import DOCS_FILES
@@ -58,7 +59,6 @@ _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
 _ONLY_JSON = (_JSON,)
-_OF_A_SEQUENCE = (b"trtserve-sequence", b"1")  # for a proxy that couldn't read the request
 _WRITE_BYTES = 1 << 20
 
 
@@ -117,8 +117,8 @@ class InferenceRoute:
                 status, headers = 405, (_JSON, (b"allow", b"POST"))
                 message = f"the method is {scope['method']}, expected POST"
                 parts = [orjson.dumps({"error": error_field(scope["path"], status, message)})]
-            if call.is_chunk:
-                headers += (_OF_A_SEQUENCE,)
+            if call.sequence:
+                headers += (sequence_header(call.sequence),)
         except TrtserveError as error:
             headers, refusal = error_response(error, self._core, scope["path"])
             status, parts = error.http_status, [refusal]
