@@ -1,7 +1,7 @@
 """What the fleet's HAProxy costs, on tiny requests.
 
-wrk calls one server directly, and then three through the proxy, with the requests spread over
-twelve models. Everything shares the same two cores. The rounds are interleaved.
+wrk calls one server directly, and then three through the proxy. One model is the worst case, since
+the lone server batches it best. Everything shares the same two cores. The rounds are interleaved.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from tests.support.harness import serving
 from tests.support.proxy import address_of, free_ports, proxying
 
 LEAST_SHARE = 0.6
-REPLICA_COUNT, MODEL_COUNT = 3, 12
+REPLICA_COUNT = 3
 IN_TURN = """
 local requests, count = {}, 0
 function init()
@@ -44,12 +44,13 @@ def measure(folder, options):
     (script := folder / "post.lua").write_text(WRK_SCRIPT + IN_TURN % len(names))
     ports, addresses = free_ports(), list(map(address_of, range(REPLICA_COUNT)))
     flags = *folder.glob("*.onnx"), "--device", "cpu", "--load", "on-demand"
+    variables = {"BUFFER_BYTES": options.buffer_bytes} if options.buffer_bytes else {}
     with ExitStack() as stack:
         plain = stack.enter_context(serving(*flags, env=os.environ))
         for address in addresses:
             own = "--host", address, "--port", ports[0], "--grpc-port", ports[1]
             stack.enter_context(serving(*flags, *own, command=["serve"], env=os.environ))
-        proxy = stack.enter_context(proxying(options.haproxy, ports, addresses))
+        proxy = stack.enter_context(proxying(options.haproxy, ports, addresses, **variables))
         proxy.await_ready(addresses)
         urls, process = (plain.url, f"http://{proxy.http}"), psutil.Process(proxy.process.pid)
         for url in (f"{each}/v2/models/{name}/infer" for each in urls for name in names):
@@ -72,7 +73,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=2, help="for each side, in each round")
     parser.add_argument("--connections", type=int, default=32)
-    parser.add_argument("--models", type=int, default=MODEL_COUNT)
+    parser.add_argument("--models", type=int, default=1)
+    parser.add_argument("--buffer-bytes", type=int, help="in place of the config's")
     parser.add_argument("--haproxy", default=shutil.which("haproxy"))
     if not (options := parser.parse_args()).haproxy:
         sys.exit("haproxy isn't installed. It is in Debian's haproxy")
