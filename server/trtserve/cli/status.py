@@ -13,7 +13,7 @@ _EVENTS_PER_KIND = 5
 _NAMED_MODELS = 10  # of a replica's
 
 
-def status(url: str, key: str | None, *, is_of_replica: bool) -> None:
+def status(url: str, key: str | None, *, is_of_replica: bool = False) -> None:
     endpoint = Endpoint(url, key)
     try:
         if not is_of_replica and (fleet := endpoint.read_unless_missing("/v2/fleet")):
