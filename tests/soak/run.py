@@ -194,6 +194,11 @@ async def at_rest(port):
 
 
 async def run(folder, process, port, grpc_port, options):
+    # A file that is broken before its model's first load leaves no old copy to serve on.
+    with await connect(port) as connection:
+        for model in MODELS:
+            if (answer := await connection.send(http_callers.control(model, "load"))).status != 200:
+                sys.exit(f"'{model.name}' didn't load: {answer.body}")
     tally = Tally()
     no_proxy = [("grpc.enable_http_proxy", 0)]
     async with grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}", no_proxy) as channel:
