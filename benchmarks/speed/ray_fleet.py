@@ -9,7 +9,6 @@ only loopback, and with process ids of its own, which all end with it. It needs 
 
 import argparse
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -24,13 +23,12 @@ import psutil
 
 from benchmarks.common.servers import require, running
 from benchmarks.common.throughput import BODY, MODEL, VALUES, WRK_SCRIPT, run_wrk, spread
+from tests.support.ray_clusters import ISOLATED, local_cluster
 
 LEAST_SHARE = 0.7  # of the empty deployment's rate
 CONNECTIONS = (1, 16)
 LIMIT_S = 120  # beside the rounds themselves
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
-ISOLATED += ["--mount-proc", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
-SAFE_ENV = Path(__file__).parents[2] / "deploy/ray/safe.env"
+UNSHARED = ["unshare", *ISOLATED, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
 PROXY = "http://127.0.0.1:8000"  # nothing else is on this network
 INFER = "/v2/models/tiny/infer"
 
@@ -38,47 +36,27 @@ INFER = "/v2/models/tiny/infer"
 @contextmanager
 def cluster(folder, model, replica_count):
     """Serves the fleet under / and the empty deployment under /empty."""
-    if [name for name, each in psutil.net_if_stats().items() if each.isup] != ["lo"]:
-        sys.exit("this network has more than loopback, so Ray isn't started")
-    # Without this file Ray asks the clouds' metadata addresses, even with usage reporting off.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    for name in [x for x in os.environ if x.startswith("RAY_") or x.lower().endswith("_proxy")]:
-        del os.environ[name]
-    os.environ |= dict(re.findall(r"^export (\w+)=(.*)", SAFE_ENV.read_text(), re.M))
-    # At Ray's own niceness, wrk would come first.
-    os.environ |= {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_worker_niceness": "0"}
-    import ray
-    from ray import serve
+    with local_cluster(folder):
+        from ray import serve
 
-    from trtserve.ray_serve import build
+        from trtserve.ray_serve import build
 
-    quiet = {"enable_access_log": False, "log_level": "WARNING"}
+        quiet = {"enable_access_log": False, "log_level": "WARNING"}
 
-    @serve.deployment(
-        num_replicas=replica_count,
-        ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=4096,
-        logging_config=quiet,
-    )
-    async def empty():
-        return b"{}"
+        @serve.deployment(
+            num_replicas=replica_count,
+            ray_actor_options={"num_cpus": 0},
+            max_ongoing_requests=4096,
+            logging_config=quiet,
+        )
+        async def empty():
+            return b"{}"
 
-    ray.init(
-        address="local",
-        num_cpus=1,
-        num_gpus=0,
-        resources={"TPU": 0},  # or it would ask a metadata address about any that it finds
-        include_dashboard=False,
-        object_store_memory=100 << 20,
-    )
-    try:
         serve.start(http_options={"host": "127.0.0.1", "port": 8000}, logging_config=quiet)
         args = {"sources": str(model), "replicas": replica_count, "cpus": 0, "device": "cpu"}
         serve.run(build(args | {"log_level": "warning"}), name="fleet")
         serve.run(empty.bind(), name="empty", route_prefix="/empty")
         yield
-    finally:
-        ray.shutdown()
 
 
 def cpu_s():
@@ -158,7 +136,7 @@ def main():
         return
     limit_s = LIMIT_S + options.rounds * options.seconds * 3 * len(CONNECTIONS)
     with tempfile.TemporaryDirectory() as folder:
-        command = [*ISOLATED, sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+        command = [*UNSHARED, sys.executable, "-m", __spec__.name, *sys.argv[1:]]
         sys.exit(subprocess.run([*command, "--isolated-in", folder], timeout=limit_s).returncode)
 
 

@@ -3,8 +3,6 @@
 import gzip
 import ipaddress
 import json
-import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -29,6 +27,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.harness import at_once, parse_model, tensor, write_model
 from tests.support.paths import ROOT
 from tests.support.python_models import each_request, write_python
+from tests.support.ray_clusters import interfaces, local_cluster
 from tests.support.text_models import embedding, logits, text_model, write_text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
@@ -102,42 +101,14 @@ def folder():
 
 @pytest.fixture(scope="module", autouse=True)
 def http(folder):
-    assert interfaces() == ["lo"], "these are run by test_ray.py"
-    # Without this file Ray asks the clouds' metadata addresses, even with usage reporting off.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    for name in [x for x in os.environ if x.startswith("RAY_") or x.lower().endswith("_proxy")]:
-        del os.environ[name]
-    os.environ |= {
-        "HOME": str(folder),
-        "RAY_TMPDIR": str(folder),
-        **dict(re.findall(r"^export (\w+)=(.*)", EXAMPLE.with_name("safe.env").read_text(), re.M)),
-        "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a replica
-        "RAY_worker_niceness": "0",  # or beside other tests its workers would hardly run
-    }
-    import ray
-
-    # Unlike `ray start`, this doesn't report that reporting is off.
-    cluster = ray.init(
-        address="local",
-        num_cpus=1,
-        num_gpus=0,
-        resources={"TPU": 0},  # or it would ask a metadata address about any that it finds
-        include_dashboard=False,
-        object_store_memory=100 << 20,
-    )
-    try:
+    # Other tests' memory is no reason to kill a replica.
+    with local_cluster(folder, RAY_memory_monitor_refresh_ms="0") as cluster:
         command = [Path(sys.executable).with_name("serve"), "run", write_fleet(folder)]
         command += ["--non-blocking", "--address", cluster.address_info["gcs_address"]]
         subprocess.run(command, check=True, timeout=180)
         with httpx.Client(base_url=f"http://{ADDRESS}", timeout=60) as http:
             wait_until(lambda: all(http.get(f"/replicas/{x}/v2").is_success for x in RANKS))
             yield http
-    finally:
-        ray.shutdown()
-
-
-def interfaces():
-    return [name for name, stats in psutil.net_if_stats().items() if stats.isup]
 
 
 def infer(name, seed=0, rows=1):

@@ -17,7 +17,9 @@ import pytest
 from tests.support.devices import Host
 from tests.support.harness import tensor, write_model
 from tests.support.python_models import each_request, write_python
+from tests.support.ray_clusters import ISOLATED
 from tests.support.sequence_models import HASH, STATES, body, folded
+from trtserve.api import control
 from trtserve.api.intake import Intake
 from trtserve.errors import ConfigError, DeviceLostError, TrtserveError
 from trtserve.ray_serve import build, responder, roster
@@ -32,9 +34,6 @@ needs_ray = pytest.mark.skipif(
     importlib.util.find_spec("ray") is None,
     reason="Ray isn't installed. It is in the extra `ray`",
 )
-# Serve's replicas listen on every interface, and no setting stops that. So the cluster gets a
-# network that has only loopback, and process ids of its own, which all end with the first.
-ISOLATED = ["--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 NEGATE = "g (float[N] x) => (float[N] y) {y = Neg(x)}"
 # It sends 0, 1, ... below x[0], each as x[1] values, for as long as they are wanted.
 COUNT = each_request("""
@@ -52,6 +51,7 @@ INFER = "/v2/models/negate/infer"
 @needs_ray
 @pytest.mark.timeout(660)
 def test_a_real_cluster(program, pytestconfig, tmp_path):
+    # Serve's replicas listen on every interface, and no setting stops that.
     isolated = [program("unshare", "util-linux"), *ISOLATED]
     isolated += ["sh", "-c", '"$0" link set lo up && "$@"', program("ip", "iproute2")]
     if (trial := subprocess.run([*isolated, "true"], capture_output=True, text=True)).returncode:
@@ -330,7 +330,7 @@ def test_a_sequence_runs_only_on_a_replica_that_is_named(with_a_pair, models):
         async with pair.open(f"/replicas/1{path}", content, is_whole=False) as batches:
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(anext(batches), 0.02)
-        await until(lambda: not pair.front._errands)
+        await until(lambda: not control._under_way)
         later = await pair.post(f"/replicas/1{path}", json=body(9, 3))
         assert "an earlier chunk was cancelled" in later.text
 

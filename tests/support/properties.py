@@ -155,7 +155,7 @@ def check_books(budget, memory, models):
         profiles_bytes = sum(each.committed.now for each in model.profile_accounts)
         own_bytes = model.footprint.weights_bytes + model.footprint.overhead_bytes
         assert model.account.committed.now == own_bytes + profiles_bytes
-    for account, statement in budget.ledger.statements(accounts).items():
+    for account, statement in budget.ledger.statements(accounts):
         figures = statement.figures
         assert 0 <= figures.requested_bytes <= figures.committed_bytes
         assert figures.committed_bytes == sum(statement.by_kind.values())

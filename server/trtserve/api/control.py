@@ -102,12 +102,17 @@ async def unload(core: Core, header: Header, name: str, parameters: Mapping[str,
     await _finished(unload_everywhere(), f"failed to unload {show(name)}")
 
 
-async def _finished(work: Coroutine[None, None, T], lead: str) -> T:
-    """Sees it through even if its caller leaves, or replicas would be left with other versions."""
+def see_through(work: Coroutine[None, None, T]) -> asyncio.Future[T]:
+    """Starts work that must outlast its request. Cancelling the future leaves it running."""
     _under_way.add(task := asyncio.create_task(work))
     task.add_done_callback(_under_way.discard)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return asyncio.shield(task)
+
+
+async def _finished(work: Coroutine[None, None, T], lead: str) -> T:
+    """Sees it through even if its caller leaves, or replicas would be left with other versions."""
     try:
-        return await asyncio.shield(task)
+        return await see_through(work)
     except TrtserveError as error:
         raise error.within(lead) from None

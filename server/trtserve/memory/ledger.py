@@ -162,12 +162,11 @@ class Ledger:
                 ):
                     level.mark = level.now
 
-    def statements(self, accounts: list[Account]) -> dict[Account, Statement]:
-        """Reads these accounts at one instant, so that they add up under traffic too."""
-        return dict(self.each_statement(accounts))
+    def statements(self, accounts: list[Account]) -> Iterator[tuple[Account, Statement]]:
+        """Reads these accounts at one instant, so that they add up under traffic too.
 
-    def each_statement(self, accounts: list[Account]) -> Iterator[tuple[Account, Statement]]:
-        """The same, made one at a time. Only the reading holds the lock, which every run needs."""
+        Only the reading holds the lock, which every run needs. Each statement is made when asked.
+        """
         with self._lock:
             levels, kinds = list(map(_levels, accounts)), [x.by_kind.copy() for x in accounts]
         return zip(accounts, map(_statement, levels, kinds), strict=True)

@@ -127,7 +127,7 @@ def _device_memory(
     accounts = [ledger.device, memory.pool.account, memory.buffers.account]
     for model in turns.over(models):
         accounts += [model.account, *model.profile_accounts]
-    statements = dict(turns.over(ledger.each_statement(accounts)))
+    statements = dict(turns.over(ledger.statements(accounts)))
 
     whole, pool, buffers = (statements[account] for account in accounts[:3])
     held_bytes = {x: statements[x.account].figures.committed_bytes for x in turns.over(models)}

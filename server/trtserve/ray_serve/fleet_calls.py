@@ -12,6 +12,7 @@ from typing import Any
 
 import orjson
 
+from trtserve.api.control import see_through
 from trtserve.api.fleet import merge_index
 from trtserve.core.metadata import IndexRow
 from trtserve.errors import UnavailableError
@@ -24,8 +25,6 @@ _REPORT_S = 5.0
 
 Handler = Callable[[Roster, Call], Awaitable[Reply]]
 
-_under_way: set[asyncio.Task[Reply]] = set()  # the loop itself keeps no task alive
-
 
 def handler_of(method: str, path: str) -> Handler | None:
     if method == "POST" and CONTROL.fullmatch(path):
@@ -36,10 +35,7 @@ def handler_of(method: str, path: str) -> Handler | None:
 async def _control(roster: Roster, call: Call) -> Reply:
     """Sees it through even if its caller leaves, or replicas would be left with other versions."""
     work = _load if call.path.endswith("/load") else _unload
-    _under_way.add(task := asyncio.create_task(work(roster, call)))
-    task.add_done_callback(_under_way.discard)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    return await asyncio.shield(task)
+    return await see_through(work(roster, call))
 
 
 async def _load(roster: Roster, call: Call) -> Reply:

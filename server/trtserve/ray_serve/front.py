@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -11,6 +11,7 @@ from starlette.types import Message, Receive, Scope
 
 from trtserve.api.auth.hosts import HostCheck
 from trtserve.api.chunks import owner_of
+from trtserve.api.control import see_through
 from trtserve.api.http.bodies import Body
 from trtserve.api.http.id_search import IdSearch
 from trtserve.api.http.text_routes import TEXT_CALLS
@@ -61,7 +62,6 @@ class Front:
     def __init__(self) -> None:
         self.roster = Roster()
         self._terms: _Terms | None = None
-        self._errands: set[asyncio.Task[None]] = set()
 
     async def respond(self, scope: Scope, receive: Receive) -> AsyncGenerator[list[Message], None]:
         """Yields the ASGI messages of the response, as many at a time as there are."""
@@ -90,13 +90,7 @@ class Front:
                     yield [_piece(reply)]
         finally:
             if reply.stream_id:  # the caller has left
-                self._see_through(_end(peer, reply.stream_id))
-
-    def _see_through(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Starts work that must outlast its request."""
-        self._errands.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._errands.discard)
-        return task
+                see_through(_end(peer, reply.stream_id))
 
     async def _answer(self, call: Call, root: str, receive: Receive) -> tuple[Peer | None, Reply]:
         given = await self.roster.refresh()
@@ -125,10 +119,10 @@ class Front:
         try:
             return await self._pass_on(terms, call, search.receive)
         except TrtserveError:
-            await asyncio.shield(self._see_through(lose(was_cancelled=False)))
+            await see_through(lose(was_cancelled=False))
             raise
         except asyncio.CancelledError:  # its caller has left, or Ray's own time limit has passed
-            self._see_through(lose(was_cancelled=True))
+            see_through(lose(was_cancelled=True))
             raise
 
     async def _pass_on(
